@@ -1,0 +1,76 @@
+//! The interface between models and devices: a few coarse operations on buffers that the back end owns.
+//!
+//! Every operation must be batch invariant: the bits of a row's result depend on that row and on its sequence's cached
+//! keys and values, and on nothing else.
+
+mod cache;
+mod layers;
+mod step;
+mod weights;
+
+pub use cache::{CacheFormat, CacheLayout};
+pub use layers::{Activation, Attention, Experts, Input, Linear, Mlp, Norm, Output};
+pub use step::{Chunk, Step};
+pub use weights::{Encoding, Float, MatrixSource, RowBlock, decode_fp8};
+
+use anyhow::Result;
+
+/// Where weights are loaded to.
+pub trait Storage: Sized {
+    /// A weight matrix in the device's own layout.
+    type Matrix: Send + Sync;
+    /// A norm's weights or a bias.
+    type Vector: Send + Sync;
+
+    /// Packs a matrix. Fails if it cannot be read or is not finite.
+    fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<Self::Matrix>;
+    fn load_vector(&mut self, values: &[f32]) -> Self::Vector;
+}
+
+/// A device that runs a decoder's arithmetic.
+pub trait Backend: Storage + Send + 'static {
+    /// Activations, one row a token. An operation gives its output the shape that it needs.
+    type Rows: Default + Send;
+    /// The paged keys and values of all layers.
+    type Cache: Send;
+    /// What attention works out once per step and reuses in every layer.
+    type Plan;
+
+    /// The memory that [`Storage::load_matrix`] would take.
+    fn matrix_bytes(&self, shape: (usize, usize), encoding: Encoding) -> usize;
+    /// The memory of one cache block.
+    fn block_bytes(&self, layout: &CacheLayout) -> usize;
+    /// Reserves a cache. Memory is committed as blocks are first written.
+    fn new_cache(&mut self, layout: &CacheLayout, blocks: usize) -> Result<Self::Cache>;
+    fn plan(&mut self, cache: &Self::Cache, step: &Step) -> Self::Plan;
+
+    /// Copies host values into rows of `width`.
+    fn write(&mut self, values: &[f32], width: usize, out: &mut Self::Rows);
+    /// Every row, on the host.
+    fn read<'a>(&mut self, rows: &'a Self::Rows) -> Vec<&'a [f32]>;
+    /// Whether each row is free of NaN and infinity.
+    fn finite(&mut self, rows: &Self::Rows) -> Vec<bool>;
+    /// `out[i] = rows[indices[i]]`.
+    fn gather(&mut self, rows: &Self::Rows, indices: &[usize], out: &mut Self::Rows);
+
+    /// `out[i] = table[tokens[i]] * scale`.
+    fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], scale: f32, out: &mut Self::Rows);
+    /// Applies several linear layers to one input.
+    fn linear(&mut self, input: Input<Self>, outputs: &mut [Output<Self>]);
+    /// `residual += norm(rows)`.
+    fn add_normed(&mut self, rows: &Self::Rows, norm: &Norm<Self>, residual: &mut Self::Rows);
+    /// `residual += experts(norm(residual))`, summed in the order of the experts' ids.
+    fn experts(&mut self, experts: &Experts<Self>, norm: &Norm<Self>, residual: &mut Self::Rows);
+    /// Rotates queries and keys, stores keys and values in the cache, and attends over what the cache then holds.
+    ///
+    /// A row of `rotations` has the token's cosines and then its sines.
+    fn attention(
+        &mut self,
+        layer: &Attention<Self>,
+        plan: &Self::Plan,
+        query_key_value: [&Self::Rows; 3],
+        rotations: &Self::Rows,
+        cache: &mut Self::Cache,
+        out: &mut Self::Rows,
+    );
+}

@@ -1,0 +1,58 @@
+use std::ops::Range;
+
+/// One forward pass as a flat value: consecutive tokens from each of several sequences.
+#[derive(Clone, Debug, Default)]
+pub struct Step {
+    tokens: Vec<u32>,
+    chunks: Vec<Chunk>,
+    blocks: Vec<u32>,
+}
+
+/// One sequence's share of a step.
+#[derive(Clone, Debug)]
+pub struct Chunk {
+    /// Its rows among the step's.
+    pub rows: Range<usize>,
+    /// The position of its first token in the sequence.
+    pub position: usize,
+    tables_start: usize,
+    table_len: usize,
+}
+
+impl Step {
+    /// Adds a chunk with one block table for each cache group.
+    ///
+    /// Each table covers the sequence up to the chunk's end. Entries behind a group's window are never read.
+    pub fn push(&mut self, tokens: &[u32], position: usize, tables: &[Vec<u32>]) {
+        assert!(!tokens.is_empty(), "a chunk has tokens");
+        let table_len = tables.first().map_or(0, Vec::len);
+        assert!(tables.iter().all(|table| table.len() == table_len), "a sequence's tables have one length");
+        let rows = self.tokens.len()..self.tokens.len() + tokens.len();
+        self.chunks.push(Chunk { rows, position, tables_start: self.blocks.len(), table_len });
+        self.tokens.extend_from_slice(tokens);
+        self.blocks.extend(tables.iter().flatten());
+    }
+
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    pub fn chunks(&self) -> &[Chunk] {
+        &self.chunks
+    }
+
+    /// Each row's position in its sequence.
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.chunks.iter().flat_map(Chunk::positions)
+    }
+
+    pub fn table(&self, chunk: &Chunk, group: usize) -> &[u32] {
+        &self.blocks[chunk.tables_start + group * chunk.table_len..][..chunk.table_len]
+    }
+}
+
+impl Chunk {
+    pub fn positions(&self) -> Range<usize> {
+        self.position..self.position + self.rows.len()
+    }
+}

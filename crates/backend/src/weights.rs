@@ -1,0 +1,75 @@
+//! The few forms in which any checkpoint's matrices reach a back end.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use half::{bf16, f16};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Float {
+    Bf16,
+    F16,
+    F32,
+}
+
+impl Float {
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+
+    /// Reads little-endian values, aligned or not.
+    pub fn decode(self, bytes: &[u8]) -> impl Iterator<Item = f32> {
+        bytes.chunks_exact(self.bytes()).map(move |b| match self {
+            Self::Bf16 => bf16::from_le_bytes([b[0], b[1]]).to_f32(),
+            Self::F16 => f16::from_le_bytes([b[0], b[1]]).to_f32(),
+            Self::F32 => f32::from_le_bytes([b[0], b[1], b[2], b[3]]),
+        })
+    }
+}
+
+/// How a matrix's values are coded. `group` consecutive inputs of a row share a scale; the last group may be short.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoding {
+    Dense(Float),
+    /// `code * scale + offset`, each code a signed byte that fits in `bits`.
+    Int {
+        bits: u8,
+        group: usize,
+        offsets: bool,
+    },
+    /// `code * scale`, each code in FP8 E4M3.
+    Fp8 {
+        group: usize,
+    },
+}
+
+/// Some rows of a matrix, one after another.
+#[derive(Default)]
+pub struct RowBlock {
+    /// Little-endian floats, or a byte for each code.
+    pub bytes: Vec<u8>,
+    /// One for each group of each row; unused for dense rows.
+    pub scales: Vec<f32>,
+    /// Like `scales`, where the encoding has offsets.
+    pub offsets: Vec<f32>,
+}
+
+/// A matrix in a checkpoint. Many threads read it at once, a few rows each.
+pub trait MatrixSource: Sync {
+    /// Outputs (rows) and inputs (columns).
+    fn shape(&self) -> (usize, usize);
+    fn encoding(&self) -> Encoding;
+    /// Replaces the contents of `block`.
+    fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()>;
+}
+
+/// The value of an FP8 E4M3 code.
+pub const fn decode_fp8(code: u8) -> f32 {
+    let (exponent, mantissa) = ((code >> 3) & 15, code & 7);
+    let magnitude = match (exponent, mantissa) {
+        (15, 7) => f32::NAN,
+        (0, _) => mantissa as f32 / 512.0,
+        _ => (((8 + mantissa) as u32) << exponent) as f32 / 1024.0,
+    };
+    if code & 0x80 == 0 { magnitude } else { -magnitude }
+}

@@ -1,0 +1,202 @@
+//! The paged cache, and how a token's keys and values are written to it.
+//!
+//! A block holds, for each of its layers and KV heads, pages of 16 tokens. A page is already the right operand of both
+//! products: keys with lanes across tokens, then values in slices of 32 dimensions with lanes across those, then a
+//! scale for each key and each value.
+
+use anyhow::{Context, Result};
+use bytemuck::{cast_slice, cast_slice_mut};
+use tokenmill_backend::{CacheFormat, CacheLayout};
+
+use super::Head;
+use crate::memory::{Line, Region};
+use crate::product::{Product, finest_step};
+use crate::rows::PADDING;
+use crate::simd::{LANES, Simd, VECTOR_BYTES};
+use crate::{Precision, fp8};
+
+/// Tokens in a page.
+pub const PAGE: usize = CacheLayout::BLOCK_UNIT;
+/// The largest quantised value. With [`super::tile::WEIGHT_NORM`] it keeps a tile's sums within an `i32`.
+pub const MAX_VALUE: f32 = 5790.0;
+
+#[derive(Clone, Copy)]
+pub struct PageShape {
+    /// The head size, padded.
+    pub dimensions: usize,
+    /// Bytes of a key's or value's element. FP8 pages also halve their scales, which are powers of two.
+    pub element: usize,
+}
+
+impl PageShape {
+    pub fn new(layout: &CacheLayout, precision: Precision) -> Self {
+        let element =
+            if layout.format == CacheFormat::Fp8 && precision == Precision::Int16 { 1 } else { precision.bytes() };
+        Self { dimensions: layout.head_size.next_multiple_of(PADDING), element }
+    }
+
+    #[inline(always)]
+    pub fn is_fp8(self) -> bool {
+        self.element == 1
+    }
+
+    /// The shape that the products read.
+    #[inline(always)]
+    pub fn widened(self) -> Self {
+        Self { element: self.element.max(2), ..self }
+    }
+
+    #[inline(always)]
+    pub fn values_at(self) -> usize {
+        PAGE * self.dimensions * self.element
+    }
+
+    #[inline(always)]
+    pub fn scales_at(self) -> usize {
+        2 * self.values_at()
+    }
+
+    #[inline(always)]
+    pub fn bytes(self) -> usize {
+        self.scales_at() + 2 * PAGE * if self.is_fp8() { 2 } else { 4 }
+    }
+
+    pub fn block_bytes(self, layout: &CacheLayout) -> usize {
+        layout.layers_per_block * layout.kv_heads * (layout.block_size / PAGE) * self.bytes()
+    }
+
+    /// Stores one token of one head. `fp8_scales` asks for rounding to FP8.
+    ///
+    /// # Safety
+    /// `page` must be a page of this shape, whose `token` nobody else reads or writes meanwhile.
+    #[inline(always)]
+    pub unsafe fn write<S: Simd, P: Product>(
+        self,
+        page: *mut u8,
+        token: usize,
+        key_and_value: [&mut [Line]; 2],
+        fp8_scales: Option<[f32; 2]>,
+    ) {
+        let [key, value] = key_and_value;
+        let (mut keys, mut values) = (Head::default(), Head::default());
+        let (key_step, key_bytes) = self.encode::<S, P>(key, 32_767.0, fp8_scales.map(|s| s[0]), &mut keys);
+        let (value_step, value_bytes) = self.encode::<S, P>(value, MAX_VALUE, fp8_scales.map(|s| s[1]), &mut values);
+        // A key's scale is masked where the token is not visible, and a value's is not. So NaN goes in the key's alone.
+        let steps = if value_step.is_nan() { [f32::NAN, 0.0] } else { [key_step, value_step] };
+
+        let per_lane = 4 / P::BYTES;
+        let key_at = |dimension: usize| (dimension / per_lane * PAGE + token) * per_lane + dimension % per_lane;
+        let value_at = |dimension: usize| {
+            let lane =
+                (dimension / PADDING * PAGE + token - token % per_lane) / per_lane * PADDING + dimension % PADDING;
+            PAGE * self.dimensions + lane * per_lane + token % per_lane
+        };
+        // SAFETY: both functions stay below the page's element count, and touch this token's elements alone.
+        unsafe {
+            if P::INTEGER && self.is_fp8() {
+                // Each stored vector holds two widened ones: the first in its high bytes.
+                let byte = |element: usize| element / 64 * 64 + element % 32 * 2 + 1 - element / 32 % 2;
+                for dimension in 0..self.dimensions {
+                    page.add(byte(key_at(dimension))).write(key_bytes[dimension]);
+                    page.add(byte(value_at(dimension))).write(value_bytes[dimension]);
+                }
+                let scales = page.add(self.scales_at()).cast::<u16>();
+                scales.add(token).write((steps[0].to_bits() >> 16) as u16);
+                scales.add(PAGE + token).write((steps[1].to_bits() >> 16) as u16);
+                return;
+            }
+            for (lane, &bits) in cast_slice::<u8, u32>(key_bytes).iter().enumerate() {
+                page.add(key_at(lane * per_lane) * P::BYTES).cast::<u32>().write(bits);
+            }
+            for (slice, elements) in value_bytes.chunks_exact(PADDING * P::BYTES).enumerate() {
+                let to = page.add(value_at(slice * PADDING) * P::BYTES);
+                for (lane, element) in elements.chunks_exact(P::BYTES).enumerate() {
+                    to.add(lane * 4).copy_from_nonoverlapping(element.as_ptr(), P::BYTES);
+                }
+            }
+            let scales = page.add(self.scales_at()).cast::<f32>();
+            scales.add(token).write(steps[0]);
+            scales.add(PAGE + token).write(steps[1]);
+        }
+    }
+
+    /// A head's stored elements, in `out`, and the value of one unit. With an FP8 scale, that scale is left out.
+    #[inline(always)]
+    fn encode<'a, S: Simd, P: Product>(
+        self,
+        head: &mut [Line],
+        max_element: f32,
+        fp8_scale: Option<f32>,
+        out: &'a mut Head,
+    ) -> (f32, &'a [u8]) {
+        let out: &mut [u8] = &mut cast_slice_mut(out)[..self.dimensions * self.element];
+        assert_eq!(head.len() * LANES, self.dimensions);
+        if finest_step::<S>(head, max_element).is_nan() {
+            return (f32::NAN, out);
+        }
+        if let Some(scale) = fp8_scale {
+            cast_slice_mut::<_, f32>(head).iter_mut().for_each(|value| *value = fp8::round(*value / scale));
+        }
+        if !(P::INTEGER && self.is_fp8()) {
+            // SAFETY: `out` has room for the head.
+            return (unsafe { P::quantize::<S>(head, max_element, out.as_mut_ptr()) }, out);
+        }
+        let step = fp8::power_of_two_step(finest_step::<S>(head, max_element.min(fp8::MAX_WIDENED)));
+        out.iter_mut().zip(cast_slice::<_, f32>(head)).for_each(|(out, value)| *out = fp8::encode(value / step));
+        (step, out)
+    }
+
+    /// Turns an FP8 page into an int16 one.
+    ///
+    /// # Safety
+    /// `from` must be a page of this shape, and `to` must have room for a widened one.
+    #[inline(always)]
+    pub unsafe fn widen<S: Simd>(self, from: *const u8, to: *mut u8, next: *const u8) {
+        // SAFETY: the caller's.
+        unsafe {
+            for at in (0..self.scales_at()).step_by(VECTOR_BYTES) {
+                crate::simd::prefetch(next.wrapping_add(at));
+                let both = S::load(from.add(at));
+                fp8::widen(both).store(to.add(2 * at));
+                fp8::widen(both.shl16(8)).store(to.add(2 * at + VECTOR_BYTES));
+            }
+            for at in [self.scales_at(), self.scales_at() + 2 * PAGE] {
+                S::load_bf16(from.add(at)).store(to.add(2 * at));
+            }
+        }
+    }
+}
+
+pub struct Cache {
+    memory: Region,
+    pub(super) layout: CacheLayout,
+    pub(super) page: PageShape,
+    pub(super) blocks: usize,
+}
+
+impl Cache {
+    pub(crate) fn new(layout: &CacheLayout, blocks: usize, precision: Precision) -> Result<Self> {
+        assert!(layout.block_size > 0 && layout.block_size.is_multiple_of(PAGE));
+        assert!(layout.head_size <= CacheLayout::MAX_HEAD_SIZE && layout.query_heads.is_multiple_of(layout.kv_heads));
+        let page = PageShape::new(layout, precision);
+        let bytes = blocks.checked_mul(page.block_bytes(layout)).context("the KV cache is too large to address")?;
+        Ok(Self { memory: Region::reserve(bytes)?, layout: layout.clone(), page, blocks })
+    }
+
+    /// Where the page with `position` lies for the first layer and head.
+    pub(super) fn page_offset(&self, table: &[u32], position: usize) -> usize {
+        let (block_size, block) = (self.layout.block_size, table[position / self.layout.block_size] as usize);
+        assert!(block < self.blocks, "block {block} is outside the cache");
+        block * self.page.block_bytes(&self.layout) + position % block_size / PAGE * self.page.bytes()
+    }
+
+    /// What [`Self::page_offset`] counts from, for a layer's head.
+    #[inline(always)]
+    pub(super) fn head_base(&self, slot: usize, head: usize) -> *mut u8 {
+        let layout = &self.layout;
+        assert!(slot < layout.layers_per_block && head < layout.kv_heads);
+        self.memory
+            .base()
+            .wrapping_add((slot * layout.kv_heads + head) * (layout.block_size / PAGE) * self.page.bytes())
+    }
+}

@@ -1,0 +1,254 @@
+//! Paged attention. The query heads of one KV head are rows of one small product with keys read back from the cache.
+
+mod cache;
+mod plan;
+mod prepare;
+mod tile;
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use bytemuck::cast_slice_mut;
+pub use cache::{Cache, PageShape};
+pub use plan::Plan;
+use tokenmill_backend::{Attention, CacheFormat, CacheLayout};
+
+use self::cache::PAGE;
+use self::plan::{GroupPlan, Task};
+use self::prepare::Prepared;
+use self::tile::{Queries, TILE, TILE_PAGES, Tile, Workspace, partial_lines};
+use crate::memory::{Buffer, Line, SharedMut};
+use crate::product::{MAX_TILE_ROWS, Product, even_parts, with_product, with_rows};
+use crate::rows::{Rows, padded_lines};
+use crate::simd::{LANES, Simd, with_simd};
+use crate::{Cpu, Machine, Precision};
+
+/// Room for any head.
+type Head = [Line; CacheLayout::MAX_HEAD_SIZE / LANES];
+
+#[derive(Default)]
+pub struct Scratch {
+    queries: Prepared,
+    partials: Buffer,
+}
+
+/// What one thread needs for a task.
+#[derive(Default)]
+struct TaskScratch {
+    work: Box<Workspace>,
+    queries: Buffer,
+    scales: Vec<f32>,
+    visible: Vec<Range<usize>>,
+    states: Buffer,
+    partials: Buffer,
+    widened: Buffer,
+}
+
+thread_local! {
+    static TASK: RefCell<TaskScratch> = RefCell::default();
+}
+
+/// One layer's attention in one step.
+pub struct Pass<'a> {
+    layer: &'a Attention<Cpu>,
+    plan: &'a GroupPlan,
+    cache: &'a Cache,
+    precision: Precision,
+    machine: &'a Machine,
+    rows: usize,
+}
+
+/// Where a pass's tasks read their queries and write their results.
+#[derive(Clone, Copy)]
+struct Buffers<'a> {
+    queries: &'a Prepared,
+    /// By slot and then by query head.
+    partials: SharedMut<Line>,
+    out: SharedMut<f32>,
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(
+        layer: &'a Attention<Cpu>,
+        plan: &'a Plan,
+        cache: &'a mut Cache,
+        precision: Precision,
+        machine: &'a Machine,
+    ) -> Self {
+        assert!(plan.cache == cache.head_base(0, 0), "the plan is for another cache");
+        assert_eq!(cache.page.widened().element, precision.bytes(), "the cache is from another back end");
+        Self { layer, plan: &plan.groups[layer.group], cache, precision, machine, rows: plan.rows }
+    }
+
+    pub fn run(&self, query_key_value: [&Rows; 3], rotations: &Rows, scratch: &mut Scratch, out: &mut Rows) {
+        let (layout, plan, machine) = (&self.cache.layout, self.plan, self.machine);
+        self.prepare(query_key_value, rotations, &mut scratch.queries);
+
+        let width = layout.query_heads * layout.head_size;
+        let out: &mut [f32] = cast_slice_mut(out.reshape(self.rows, width));
+        out.chunks_exact_mut(padded_lines(width) * LANES).for_each(|row| row[width..].fill(0.0));
+        let partials = scratch.partials.reserve(plan.slots * layout.query_heads * self.lines() * size_of::<Line>());
+        let buffers = Buffers {
+            queries: &scratch.queries,
+            partials: SharedMut::new(partials.as_mut_ptr()),
+            out: SharedMut::new(out.as_mut_ptr()),
+        };
+        machine.pool.run(plan.tasks.len() * layout.kv_heads, &|index| {
+            TASK.with_borrow_mut(|scratch| {
+                with_product!(self.precision, P => with_simd!(machine.isa, S => self.task::<S, P>(index, buffers, scratch)))
+            });
+        });
+        let merge_work = plan.slots.div_ceil(plan.merges.len().max(1)) * width;
+        machine.for_rows(
+            plan.merges.len() * layout.query_heads,
+            merge_work / layout.query_heads,
+            &|range| with_simd!(machine.isa, S => for index in range { self.merge::<S>(index, buffers) }),
+        );
+    }
+
+    /// Lines in a partial result.
+    #[inline(always)]
+    fn lines(&self) -> usize {
+        partial_lines(self.cache.page.dimensions)
+    }
+
+    #[inline(always)]
+    fn rows_per_token(&self) -> usize {
+        self.cache.layout.query_heads / self.cache.layout.kv_heads
+    }
+
+    #[inline(always)]
+    fn fp8_scales(&self, kv_head: usize) -> Option<[f32; 2]> {
+        (self.cache.layout.format == CacheFormat::Fp8).then(|| self.layer.fp8_scales[kv_head])
+    }
+
+    /// A task and its KV head. Heads come first, so that each thread's run of tasks is about as long as any other's.
+    #[inline(always)]
+    fn task_at(&self, index: usize) -> (&Task, usize) {
+        let tasks = &self.plan.tasks;
+        (&tasks[index % tasks.len()], index / tasks.len() % self.cache.layout.kv_heads)
+    }
+
+    /// A tile's pages. Those that the chunk lacks are masked, so its nearest page stands in.
+    #[inline(always)]
+    fn pages(&self, (task, kv_head): (&Task, usize), tile: usize) -> [*const u8; TILE_PAGES] {
+        let (base, pages) = (self.cache.head_base(self.layer.slot, kv_head), &self.plan.pages[task.chunk]);
+        std::array::from_fn(|page| {
+            let index = (tile * TILE_PAGES + page).saturating_sub(pages.first).min(pages.offsets.len() - 1);
+            base.wrapping_add(pages.offsets[index]).cast_const()
+        })
+    }
+
+    #[inline(always)]
+    fn task<S: Simd, P: Product>(&self, index: usize, buffers: Buffers, scratch: &mut TaskScratch) {
+        let (task, kv_head) = self.task_at(index);
+        let (per_token, lines, shape) = (self.rows_per_token(), self.lines(), self.cache.page);
+        let rows = task.tokens.len() * per_token;
+        // Each row's token and query head.
+        let members =
+            task.tokens.iter().flat_map(|token| (0..per_token).map(move |i| (token, kv_head * per_token + i)));
+
+        let queries = scratch.queries.reserve(rows * P::ROW_BYTES);
+        scratch.scales.clear();
+        for ((token, head), to) in members.clone().zip(queries.chunks_exact_mut(P::ROW_BYTES / size_of::<Line>())) {
+            scratch.scales.push(buffers.queries.copy(token.row, head, to));
+        }
+        let swept = task.tokens[0].slot.is_none();
+        let states = scratch.states.reserve(if swept { rows * lines * size_of::<Line>() } else { 0 });
+        states.chunks_exact_mut(lines).for_each(tile::clear);
+        let own_partials = scratch.partials.reserve(MAX_TILE_ROWS * lines * size_of::<Line>()).as_mut_ptr();
+
+        for number in task.tiles.clone() {
+            let within = |position: usize| position.saturating_sub(number * TILE).min(TILE);
+            scratch.visible.clear();
+            scratch.visible.extend(members.clone().map(|(token, _)| within(token.keys.start)..within(token.keys.end)));
+            let pages = self.pages((task, kv_head), number);
+            let next_pages = if number + 1 < task.tiles.end {
+                self.pages((task, kv_head), number + 1)
+            } else {
+                let next = self.task_at(index + 1);
+                self.pages(next, next.0.tiles.start)
+            };
+            let mut tile = Tile { pages, next_pages, shape: shape.widened() };
+            if P::INTEGER && shape.is_fp8() {
+                let widened = scratch.widened.reserve(TILE_PAGES * tile.shape.bytes()).as_mut_ptr().cast::<u8>();
+                tile.pages = std::array::from_fn(|page| widened.wrapping_add(page * tile.shape.bytes()).cast_const());
+                tile.next_pages = tile.pages;
+                for page in pages_seen(&scratch.visible) {
+                    // SAFETY: the plan checked the page, and `widened` has room for a tile.
+                    unsafe { shape.widen::<S>(pages[page], tile.pages[page].cast_mut(), next_pages[page]) };
+                }
+            }
+
+            let mut remaining = members.clone();
+            for part in even_parts(rows, S::TILE_ROWS) {
+                let mut partials = [own_partials; MAX_TILE_ROWS];
+                for (r, (token, head)) in remaining.by_ref().take(part.len()).enumerate() {
+                    let own = own_partials.wrapping_add(r * lines);
+                    partials[r] = token.slot.map_or(own, |slot| self.partial(buffers, slot, head));
+                }
+                let visible = &scratch.visible[part.clone()];
+                let pages = pages_seen(visible);
+                if pages.is_empty() {
+                    continue;
+                }
+                let values = queries[part.start * P::ROW_BYTES / size_of::<Line>()..].as_ptr().cast();
+                let queries = Queries { values, scales: &scratch.scales[part.clone()], visible, partials: &partials };
+                // SAFETY: the plan checked the pages, and gave each slot to one token of one task.
+                unsafe {
+                    with_rows!(S, part.len(), R => tile.scores::<S, P, R>(&queries, pages.clone(), &mut scratch.work));
+                    tile.weights::<S, P>(&queries, pages.clone(), &mut scratch.work);
+                    with_rows!(S, part.len(), R => tile.values::<S, P, R>(&queries, pages, &scratch.work));
+                }
+                for (r, row) in part.enumerate().filter(|&(r, _)| swept && !visible[r].is_empty()) {
+                    // SAFETY: the tile just wrote this partial result.
+                    let partial = unsafe { std::slice::from_raw_parts(partials[r], lines) };
+                    tile::merge::<S>(partial, &mut states[row * lines..][..lines]);
+                }
+            }
+        }
+        for ((token, head), state) in members.zip(states.chunks_exact_mut(lines)) {
+            self.finish::<S>(state, token.row, head, buffers);
+        }
+    }
+
+    #[inline(always)]
+    fn partial(&self, buffers: Buffers, slot: usize, head: usize) -> *mut Line {
+        buffers.partials.get().wrapping_add((slot * self.cache.layout.query_heads + head) * self.lines())
+    }
+
+    /// Merges the tiles of one head of a token whose tiles had tasks of their own.
+    #[inline(always)]
+    fn merge<S: Simd>(&self, index: usize, buffers: Buffers) {
+        let heads = self.cache.layout.query_heads;
+        let ((row, slots), head) = (&self.plan.merges[index / heads], index % heads);
+        let mut state = [Line::default(); CacheLayout::MAX_HEAD_SIZE / LANES + 2];
+        let state = &mut state[..self.lines()];
+        tile::clear(state);
+        for slot in slots.clone() {
+            // SAFETY: the region before this one wrote the slot.
+            tile::merge::<S>(
+                unsafe { std::slice::from_raw_parts(self.partial(buffers, slot, head), state.len()) },
+                state,
+            );
+        }
+        self.finish::<S>(state, *row, head, buffers);
+    }
+
+    #[inline(always)]
+    fn finish<S: Simd>(&self, state: &mut [Line], row: usize, head: usize, buffers: Buffers) {
+        let layout = &self.cache.layout;
+        let at = row * padded_lines(layout.query_heads * layout.head_size) * LANES + head * layout.head_size;
+        // SAFETY: the output has every row of the plan, and each head of a row is finished once.
+        let out = unsafe { std::slice::from_raw_parts_mut(buffers.out.get().add(at), layout.head_size) };
+        tile::finish::<S>(state, self.fp8_scales(head / self.rows_per_token()).map_or(1.0, |scales| scales[1]), out);
+    }
+}
+
+/// The pages of a tile that hold what any of the rows sees.
+#[inline(always)]
+fn pages_seen(visible: &[Range<usize>]) -> Range<usize> {
+    let seen = visible.iter().filter(|keys| !keys.is_empty());
+    let (start, end) = seen.fold((TILE, 0), |(start, end), keys| (start.min(keys.start), end.max(keys.end)));
+    start / PAGE..end.div_ceil(PAGE)
+}

@@ -1,0 +1,139 @@
+//! Cutting a step's attention into tasks.
+//!
+//! Keys fall into tiles at fixed positions. A token's result is its tiles' partial results merged in order, whoever
+//! computes them, so the plan affects speed and never bits. A long chunk sweeps its tiles in one task per block of
+//! tokens. A short one gives each tile a task, which it shares with every sequence that has the same blocks there.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use tokenmill_backend::{Chunk, Step};
+
+use super::cache::{Cache, PAGE};
+use super::tile::{TILE, partial_lines};
+use crate::memory::Line;
+use crate::product::{MAX_TILE_ROWS, even_parts};
+
+/// Query rows that take turns at a tile while it is in the cache.
+const TASK_ROWS: usize = 96;
+/// The longest chunk whose tiles get tasks of their own.
+const SHORT_CHUNK: usize = 8;
+/// Once partial results fill this, the other chunks are swept.
+const MAX_PARTIAL_BYTES: usize = 32 << 20;
+
+/// The tasks of one step, for each cache group.
+pub struct Plan {
+    pub(super) groups: Vec<GroupPlan>,
+    pub(super) rows: usize,
+    /// The cache that the offsets were checked against.
+    pub(super) cache: *const u8,
+}
+
+#[derive(Default)]
+pub(super) struct GroupPlan {
+    /// For each row, the offset of its page and its place in that page.
+    pub writes: Vec<(usize, usize)>,
+    /// For each chunk, the offsets of its pages from the first that any of its tokens sees.
+    pub pages: Vec<ChunkPages>,
+    /// Each runs once for every KV head.
+    pub tasks: Vec<Task>,
+    /// The rows whose tiles are merged afterwards, with their slots in order.
+    pub merges: Vec<(usize, Range<usize>)>,
+    pub slots: usize,
+}
+
+pub(super) struct ChunkPages {
+    pub first: usize,
+    pub offsets: Vec<usize>,
+}
+
+pub(super) struct Task {
+    /// Whose pages to read.
+    pub chunk: usize,
+    pub tiles: Range<usize>,
+    pub tokens: Vec<Token>,
+}
+
+pub(super) struct Token {
+    pub row: usize,
+    /// The positions that it sees.
+    pub keys: Range<usize>,
+    /// Where its partial result goes. Without one, the task has all its tiles and writes its output.
+    pub slot: Option<usize>,
+}
+
+/// What tokens must have in common, besides the tile, to share a task.
+#[derive(Hash, PartialEq, Eq)]
+enum Pages<'a> {
+    Shared(&'a [u32]),
+    Own(usize),
+}
+
+fn tiles_of(keys: &Range<usize>) -> Range<usize> {
+    keys.start / TILE..keys.end.div_ceil(TILE)
+}
+
+impl Plan {
+    pub(crate) fn new(cache: &Cache, step: &Step, threads: usize) -> Self {
+        let groups = (0..cache.layout.windows.len()).map(|group| GroupPlan::new(cache, step, group, threads));
+        Self { groups: groups.collect(), rows: step.tokens().len(), cache: cache.head_base(0, 0) }
+    }
+}
+
+impl GroupPlan {
+    fn new(cache: &Cache, step: &Step, group: usize, threads: usize) -> Self {
+        let layout = &cache.layout;
+        let rows_per_token = layout.query_heads / layout.kv_heads;
+        let max_tokens = (TASK_ROWS / rows_per_token).max(1);
+        // Small enough that every thread has a few tasks, but at least a full tile of rows.
+        let sweep_tokens = (step.tokens().len() * layout.kv_heads / (4 * threads))
+            .next_multiple_of(MAX_TILE_ROWS.div_ceil(rows_per_token))
+            .clamp(1, max_tokens);
+        let slot_bytes = layout.query_heads * partial_lines(cache.page.dimensions) * size_of::<Line>();
+        let visible =
+            |position: usize| layout.windows[group].map_or(0, |w| (position + 1).saturating_sub(w))..position + 1;
+        let tokens_of = |chunk: &Chunk| chunk.rows.clone().zip(chunk.positions().map(visible));
+
+        let mut plan = Self::default();
+        let mut open_tasks = HashMap::new();
+        for (index, chunk) in step.chunks().iter().enumerate() {
+            let table = step.table(chunk, group);
+            let keys = visible(chunk.position).start..chunk.positions().end;
+            let pages = keys.start / PAGE..keys.end.div_ceil(PAGE);
+            let offsets: Vec<_> = pages.clone().map(|page| cache.page_offset(table, page * PAGE)).collect();
+            plan.writes.extend(chunk.positions().map(|at| (offsets[at / PAGE - pages.start], at % PAGE)));
+            plan.pages.push(ChunkPages { first: pages.start, offsets });
+
+            let tiles = tiles_of(&keys).len();
+            let fits = (plan.slots + tiles * chunk.rows.len()) * slot_bytes <= MAX_PARTIAL_BYTES;
+            if chunk.rows.len() > SHORT_CHUNK || tiles == 1 || !fits {
+                for part in even_parts(chunk.rows.len(), sweep_tokens) {
+                    let tokens = tokens_of(chunk).skip(part.start).take(part.len());
+                    let tokens: Vec<_> = tokens.map(|(row, keys)| Token { row, keys, slot: None }).collect();
+                    let tiles = tiles_of(&(tokens[0].keys.start..tokens[tokens.len() - 1].keys.end));
+                    plan.tasks.push(Task { chunk: index, tiles, tokens });
+                }
+                continue;
+            }
+            for (row, token_keys) in tokens_of(chunk) {
+                let first_slot = plan.slots;
+                for tile in tiles_of(&token_keys) {
+                    // Only whole tiles are shared, so that the first sequence's pages cover what the others see.
+                    let whole = keys.start <= tile * TILE && (tile + 1) * TILE <= keys.end;
+                    let blocks = tile * TILE / layout.block_size..((tile + 1) * TILE).div_ceil(layout.block_size);
+                    let identity = if whole { Pages::Shared(&table[blocks]) } else { Pages::Own(index) };
+                    let fresh = plan.tasks.len();
+                    let task = open_tasks.entry((tile, identity)).or_insert(fresh);
+                    if plan.tasks.get(*task).is_none_or(|task| task.tokens.len() >= max_tokens) {
+                        *task = fresh;
+                        plan.tasks.push(Task { chunk: index, tiles: tile..tile + 1, tokens: Vec::new() });
+                    }
+                    plan.tasks[*task].tokens.push(Token { row, keys: token_keys.clone(), slot: Some(plan.slots) });
+                    plan.slots += 1;
+                }
+                plan.merges.push((row, first_slot..plan.slots));
+            }
+        }
+        plan
+    }
+}

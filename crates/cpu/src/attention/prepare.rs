@@ -1,0 +1,96 @@
+//! What comes before the products: heads are normalised and rotated, queries quantised, and keys and values cached.
+
+use std::f32::consts::LOG2_E;
+
+use bytemuck::cast_slice_mut;
+use tokenmill_backend::Norm;
+
+use super::{Head, Pass};
+use crate::Cpu;
+use crate::memory::{Buffer, Line, SharedMut};
+use crate::product::{Product, with_product};
+use crate::rows::{Rows, copy_padded, normalize};
+use crate::simd::{LANES, Simd, with_simd};
+
+/// A step's quantised queries, by row and then by head.
+#[derive(Default)]
+pub struct Prepared {
+    values: Buffer,
+    scales: Vec<f32>,
+    heads: usize,
+    head_lines: usize,
+}
+
+impl Prepared {
+    /// Copies a head to the front of `to`, and returns its scale.
+    #[inline(always)]
+    pub fn copy(&self, row: usize, head: usize, to: &mut [Line]) -> f32 {
+        let index = row * self.heads + head;
+        to[..self.head_lines].copy_from_slice(&self.values.lines()[index * self.head_lines..][..self.head_lines]);
+        self.scales[index]
+    }
+}
+
+impl Pass<'_> {
+    pub(super) fn prepare(&self, [queries, keys, values]: [&Rows; 3], rotations: &Rows, out: &mut Prepared) {
+        let (layout, shape, layer) = (&self.cache.layout, self.cache.page, self.layer);
+        for (rows, heads) in [(queries, layout.query_heads), (keys, layout.kv_heads), (values, layout.kv_heads)] {
+            assert_eq!((rows.len(), rows.width()), (self.rows, heads * layout.head_size));
+        }
+        let (heads, head_bytes) = (layout.query_heads, shape.dimensions * self.precision.bytes());
+        (out.heads, out.head_lines) = (heads, head_bytes / size_of::<Line>());
+        out.scales.resize(self.rows * heads, 0.0);
+        let quantized = SharedMut::new(out.values.reserve(self.rows * heads * head_bytes).as_mut_ptr().cast::<u8>());
+        let scales = SharedMut::new(out.scales.as_mut_ptr());
+
+        let (size, per_token) = (layout.head_size, self.rows_per_token());
+        // By head first, so that threads write to different pages.
+        self.machine.for_rows(layout.kv_heads * self.rows, 2 * (per_token + 4) * size, &|range| {
+            let (mut first, mut second) = (Head::default(), Head::default());
+            let (first, second) = (&mut first[..shape.dimensions / LANES], &mut second[..shape.dimensions / LANES]);
+            with_product!(self.precision, P => with_simd!(self.machine.isa, S => for index in range {
+                let (kv_head, row) = (index / self.rows, index % self.rows);
+                let (rotation, fp8_scales) = (rotations.values(row), self.fp8_scales(kv_head));
+                let factor = layer.scale * LOG2_E * fp8_scales.map_or(1.0, |scales| scales[0]);
+                for head in kv_head * per_token..(kv_head + 1) * per_token {
+                    rotate::<S>(&queries.values(row)[head * size..][..size], &layer.query_norm, rotation, first);
+                    let index = row * heads + head;
+                    // SAFETY: there is room for every head of every row, and this one is ours alone.
+                    unsafe {
+                        let step = P::quantize::<S>(first, 32_767.0, quantized.get().add(index * head_bytes));
+                        scales.get().add(index).write(step * factor);
+                    }
+                }
+                rotate::<S>(&keys.values(row)[kv_head * size..][..size], &layer.key_norm, rotation, first);
+                copy_padded(&values.values(row)[kv_head * size..][..size], second);
+                let (offset, token) = self.plan.writes[row];
+                let page = self.cache.head_base(layer.slot, kv_head).wrapping_add(offset);
+                // SAFETY: the plan checked the page, the pass has the cache to itself, and a step's rows have distinct
+                // places in it.
+                unsafe { shape.write::<S, P>(page, token, [first, second], fp8_scales) };
+            }))
+        });
+    }
+}
+
+/// Normalises a head if the layer does, and rotates each of its first dimensions with the one half a rotation on.
+#[inline(always)]
+fn rotate<S: Simd>(head: &[f32], norm: &Option<Norm<Cpu>>, rotation: &[f32], out: &mut [Line]) {
+    copy_padded(head, out);
+    if let Some(norm) = norm {
+        normalize::<S>(out, &norm.weight, norm.eps);
+    }
+    let (cosines, sines) = rotation.split_at(rotation.len() / 2);
+    let (low, high) = cast_slice_mut::<_, f32>(out)[..rotation.len()].split_at_mut(cosines.len());
+    let whole = cosines.len() / LANES;
+    for line in 0..whole {
+        let (cos, sin) = (S::read(&cosines.as_chunks().0[line]), S::read(&sines.as_chunks().0[line]));
+        let (low, high) = (&mut low.as_chunks_mut().0[line], &mut high.as_chunks_mut().0[line]);
+        let (x, y) = (S::read(low), S::read(high));
+        x.mul(cos).sub(y.mul(sin)).write(low);
+        y.mul(cos).add(x.mul(sin)).write(high);
+    }
+    for i in whole * LANES..cosines.len() {
+        (low[i], high[i]) = (low[i] * cosines[i] - high[i] * sines[i], high[i] * cosines[i] + low[i] * sines[i]);
+    }
+}

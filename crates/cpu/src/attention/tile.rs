@@ -1,0 +1,226 @@
+//! Attention over one tile of keys, and the merging of tiles.
+//!
+//! A partial result is one line for each 16 dimensions of the weighted values, a line of weights still to be summed, and
+//! a line with its [`EXPONENT`] and [`STEP`]. Exponents are whole numbers, so bringing two results to one exponent is
+//! exact.
+
+use std::ops::Range;
+
+use bytemuck::cast_slice_mut;
+
+use super::cache::{PAGE, PageShape};
+use crate::memory::Line;
+use crate::product::{GROUP, MAX_TILE_ROWS, MIN_STEP, Prefetch, Product, accumulate, tile_width};
+use crate::rows::PADDING;
+use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch};
+
+/// Keys in a tile.
+pub const TILE: usize = GROUP;
+pub const TILE_PAGES: usize = TILE / PAGE;
+/// The norm of a row's quantised weights. Over 256 keys they then sum to at most 16 times this, plus rounding.
+pub const WEIGHT_NORM: f32 = 23_000.0;
+/// Weights are `2^(score - exponent)`.
+const EXPONENT: usize = 0;
+/// The value of one unit of the weighted values.
+const STEP: usize = 1;
+
+pub fn partial_lines(dimensions: usize) -> usize {
+    dimensions / LANES + 2
+}
+
+/// Scores and quantised weights for one tile of rows.
+pub struct Workspace {
+    scores: [[Line; TILE_PAGES]; MAX_TILE_ROWS],
+    weights: [[Line; TILE_PAGES]; MAX_TILE_ROWS],
+}
+
+impl Default for Workspace {
+    fn default() -> Self {
+        Self { scores: bytemuck::Zeroable::zeroed(), weights: bytemuck::Zeroable::zeroed() }
+    }
+}
+
+/// One head's keys and values in one tile.
+pub struct Tile {
+    /// Every entry is a readable page, also where no row sees it.
+    pub pages: [*const u8; TILE_PAGES],
+    /// The pages that this thread is likely to need next.
+    pub next_pages: [*const u8; TILE_PAGES],
+    pub shape: PageShape,
+}
+
+/// A few query rows at a tile.
+pub struct Queries<'a> {
+    /// Quantised rows, [`Product::ROW_BYTES`] apart.
+    pub values: *const u8,
+    /// What turns each row's dot products into base-2 scores.
+    pub scales: &'a [f32],
+    /// The tile's keys that each row sees.
+    pub visible: &'a [Range<usize>],
+    /// Where each row's partial result goes.
+    pub partials: &'a [*mut Line],
+}
+
+impl Tile {
+    /// Multiplies `R` query rows, which see nothing outside `pages`, by the keys.
+    ///
+    /// # Safety
+    /// The pointers of `self` and `queries` must be as their fields say, and the partial results ours alone.
+    #[inline(always)]
+    pub unsafe fn scores<S: Simd, P: Product, const R: usize>(
+        &self,
+        queries: &Queries,
+        pages: Range<usize>,
+        work: &mut Workspace,
+    ) {
+        let (shape, width) = (self.shape, tile_width::<S>(R));
+        for first in pages.clone().step_by(width) {
+            let pair = [first, (first + 1).min(pages.end - 1)];
+            let keys = [self.pages[pair[0]], self.pages[pair[1]]];
+            let mut sums = [[S::zero(); 2]; R];
+            // While keys are multiplied, fetch the same pages' values and scales.
+            let mut ahead = [Prefetch { next: keys[0].wrapping_add(shape.values_at()), stride: VECTOR_BYTES }; 2];
+            ahead[1].next = keys[1].wrapping_add(shape.values_at());
+            // SAFETY: the caller's.
+            unsafe {
+                accumulate::<S, P, R>(
+                    &mut sums,
+                    queries.values,
+                    keys,
+                    VECTOR_BYTES,
+                    P::steps(shape.dimensions),
+                    &mut ahead,
+                );
+                for v in 0..width {
+                    let scales = S::load(keys[v].add(shape.scales_at()));
+                    for r in 0..R {
+                        P::to_f32(sums[r][v]).mul(scales).write(&mut work.scores[r][pair[v]].0);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Turns scores into quantised weights, with each value's scale folded in.
+    ///
+    /// # Safety
+    /// As for [`Self::scores`].
+    #[inline(always)]
+    pub unsafe fn weights<S: Simd, P: Product>(&self, queries: &Queries, pages: Range<usize>, work: &mut Workspace) {
+        let lines = self.shape.dimensions / LANES;
+        let rows = queries.visible.len();
+        // One pass over all rows at a time, so that the rows' chains of reductions overlap.
+        let mut exponents = [0.0; MAX_TILE_ROWS];
+        for (r, visible) in queries.visible.iter().enumerate() {
+            let span = pages.start * PAGE..pages.end * PAGE;
+            if *visible != span {
+                let scores: &mut [f32] = cast_slice_mut(&mut work.scores[r]);
+                scores[span.start..visible.start.clamp(span.start, span.end)].fill(f32::NEG_INFINITY);
+                scores[visible.end.clamp(span.start, span.end)..span.end].fill(f32::NEG_INFINITY);
+            }
+            let mut largest = [S::splat(f32::NEG_INFINITY); 2];
+            for pair in work.scores[r][pages.clone()].chunks(2) {
+                largest[0] = largest[0].max(S::read(&pair[0].0));
+                largest[1] = largest[1].max(S::read(&pair[pair.len() - 1].0));
+            }
+            exponents[r] = (largest[0].max(largest[1]).largest() * queries.scales[r]).ceil().max(f32::MIN);
+        }
+        let mut steps = [1.0; MAX_TILE_ROWS];
+        for r in 0..rows {
+            let (scale, shift) = (S::splat(queries.scales[r]), S::splat(-exponents[r]));
+            let (mut total, mut squares) = (S::zero(), S::zero());
+            for (line, page) in work.scores[r][pages.clone()].iter_mut().zip(&self.pages[pages.clone()]) {
+                let weight = S::read(&line.0).fma(scale, shift).exp2_below_128();
+                // SAFETY: a page ends with its values' scales.
+                let folded = weight.mul(unsafe { S::load(page.add(self.shape.scales_at() + VECTOR_BYTES)) });
+                total = total.add(weight);
+                squares = folded.fma(folded, squares);
+                folded.write(&mut line.0);
+            }
+            if P::INTEGER {
+                steps[r] = (squares.sum().sqrt() * (1.0 / WEIGHT_NORM)).max(MIN_STEP);
+            }
+            // SAFETY: the caller's.
+            let tail = unsafe { &mut *queries.partials[r].add(lines).cast::<[Line; 2]>() };
+            total.write(&mut tail[0].0);
+            (tail[1].0[EXPONENT], tail[1].0[STEP]) = (exponents[r], steps[r]);
+        }
+        for r in 0..rows {
+            let at = r * P::ROW_BYTES + pages.start * PAGE * P::BYTES;
+            // SAFETY: `weights` has room for all rows in either precision.
+            unsafe {
+                P::store::<S>(&work.scores[r][pages.clone()], steps[r], work.weights.as_mut_ptr().cast::<u8>().add(at))
+            };
+        }
+    }
+
+    /// Multiplies the weights by the values.
+    ///
+    /// # Safety
+    /// As for [`Self::scores`].
+    #[inline(always)]
+    pub unsafe fn values<S: Simd, P: Product, const R: usize>(
+        &self,
+        queries: &Queries,
+        pages: Range<usize>,
+        work: &Workspace,
+    ) {
+        let (shape, width) = (self.shape, tile_width::<S>(R));
+        let slice_bytes = PAGE * PADDING * P::BYTES;
+        for line in (0..shape.dimensions / LANES).step_by(width) {
+            let at = line / 2 * slice_bytes + line % 2 * VECTOR_BYTES;
+            let mut sums = [[S::zero(); 2]; R];
+            for page in pages.clone() {
+                let values = self.pages[page].wrapping_add(shape.values_at() + at);
+                let weights = work.weights.as_ptr().cast::<u8>().wrapping_add(page * PAGE * P::BYTES);
+                // While values are multiplied, fetch the next tile's keys and scales.
+                let next = self.next_pages[page];
+                prefetch(next.wrapping_add(shape.scales_at() + (line / 2 + line) % 2 * VECTOR_BYTES));
+                let mut ahead = [Prefetch { next: next.wrapping_add(at), stride: 2 * VECTOR_BYTES }; 2];
+                ahead[1].next = next.wrapping_add(at + VECTOR_BYTES);
+                let right = [values, values.wrapping_add(VECTOR_BYTES)];
+                // SAFETY: the caller's.
+                unsafe {
+                    accumulate::<S, P, R>(&mut sums, weights, right, 2 * VECTOR_BYTES, P::steps(PAGE), &mut ahead)
+                };
+            }
+            for r in 0..R {
+                for v in 0..width {
+                    // SAFETY: the caller's.
+                    unsafe { P::to_f32(sums[r][v]).store(queries.partials[r].add(line + v).cast()) };
+                }
+            }
+        }
+    }
+}
+
+/// Makes `state` the result of no keys.
+#[inline(always)]
+pub fn clear(state: &mut [Line]) {
+    state.fill(Line::default());
+    state[state.len() - 1].0[EXPONENT] = f32::MIN;
+}
+
+/// Adds the next tile's partial result to `state`.
+#[inline(always)]
+pub fn merge<S: Simd>(partial: &[Line], state: &mut [Line]) {
+    let ([values @ .., weights, own], [sums @ .., total, merged]) = (partial, state) else {
+        unreachable!("a partial result has at least two lines")
+    };
+    let exponent = own.0[EXPONENT].max(merged.0[EXPONENT]);
+    let power = |from: f32| f32::from_bits(((from - exponent + 127.0) as u32) << 23);
+    let (old, new) = (S::splat(power(merged.0[EXPONENT])), power(own.0[EXPONENT]));
+    merged.0[EXPONENT] = exponent;
+    S::read(&weights.0).fma(S::splat(new), S::read(&total.0).mul(old)).write(&mut total.0);
+    for (values, sum) in values.iter().zip(sums) {
+        S::read(&values.0).fma(S::splat(new * own.0[STEP]), S::read(&sum.0).mul(old)).write(&mut sum.0);
+    }
+}
+
+/// Writes the weighted mean of the values, times `scale`.
+#[inline(always)]
+pub fn finish<S: Simd>(state: &mut [Line], scale: f32, out: &mut [f32]) {
+    let [sums @ .., total, _] = state else { unreachable!("a partial result has at least two lines") };
+    let factor = scale / S::read(&total.0).sum();
+    out.iter_mut().zip(cast_slice_mut::<_, f32>(sums)).for_each(|(out, sum)| *out = *sum * factor);
+}

@@ -1,0 +1,80 @@
+//! Mixture of experts: rows are grouped by expert, and all experts share each parallel region.
+
+use tokenmill_backend::{Experts, Input, Linear, Mlp, Norm};
+
+use crate::matrix::{Job, Source, multiply};
+use crate::memory::Line;
+use crate::rows::{Rows, add_scaled, padded_lines};
+use crate::simd::with_simd;
+use crate::{Backend, Cpu};
+
+#[derive(Default)]
+pub struct Scratch {
+    logits: Rows,
+    gate: Rows,
+    up: Rows,
+    down: Rows,
+}
+
+/// A token's use of an expert.
+struct Choice {
+    expert: usize,
+    token: usize,
+    weight: f32,
+}
+
+/// A token's experts, in the order of their ids. The lower id wins a tie.
+fn route(token: usize, logits: &[f32], layer: &Experts<Cpu>) -> impl Iterator<Item = Choice> {
+    let mut chosen: Vec<usize> = (0..logits.len()).collect();
+    chosen.select_nth_unstable_by(layer.per_token - 1, |&a, &b| logits[b].total_cmp(&logits[a]).then(a.cmp(&b)));
+    chosen.truncate(layer.per_token);
+    chosen.sort_unstable();
+    let largest = logits.iter().copied().fold(f32::MIN, f32::max);
+    let weight = move |expert: usize| (logits[expert] - largest).exp();
+    let total: f32 =
+        if layer.renormalize { chosen.iter().copied().map(weight).sum() } else { (0..logits.len()).map(weight).sum() };
+    chosen.into_iter().map(move |expert| Choice { expert, token, weight: weight(expert) / total })
+}
+
+/// One job for each expert in use. `choices` are sorted by expert, and `out` gets a row for each.
+fn jobs<'a>(
+    layer: &'a Experts<Cpu>,
+    choices: &[&Choice],
+    projection: fn(&Mlp<Cpu>) -> &Linear<Cpu>,
+    out: &'a mut Rows,
+) -> Vec<Job<'a>> {
+    let width = projection(&layer.experts[0]).matrix.outputs();
+    let mut lines = out.reshape(choices.len(), width);
+    let mut row = 0;
+    let jobs = choices.chunk_by(|a, b| a.expert == b.expert).map(|run| {
+        let out = lines.split_off_mut(..run.len() * padded_lines(width)).expect("there is a row for each choice");
+        row += run.len();
+        Job::new(projection(&layer.experts[run[0].expert]), row - run.len()..row, out, false)
+    });
+    jobs.collect()
+}
+
+pub fn run(cpu: &mut Cpu, scratch: &mut Scratch, layer: &Experts<Cpu>, norm: &Norm<Cpu>, residual: &mut Rows) {
+    let Scratch { logits, gate, up, down } = scratch;
+    cpu.linear(Input::Normed(residual, norm), &mut [layer.router.store_in(logits)]);
+    let by_token: Vec<_> = (0..residual.len()).flat_map(|token| route(token, logits.values(token), layer)).collect();
+    let mut by_expert: Vec<_> = by_token.iter().collect();
+    by_expert.sort_by_key(|choice| choice.expert);
+    let tokens: Vec<_> = by_expert.iter().map(|choice| choice.token).collect();
+
+    let Cpu { machine, precision, input, .. } = cpu;
+    input.fill(Source { input: Input::Normed(residual, norm), rows: Some(&tokens) }, *precision, machine);
+    let mut first = jobs(layer, &by_expert, |mlp| &mlp.gate, gate);
+    first.extend(jobs(layer, &by_expert, |mlp| &mlp.up, up));
+    multiply(input, &first, machine);
+    let gated = Input::Gated { gate, up, activation: layer.experts[0].activation };
+    input.fill(Source { input: gated, rows: None }, *precision, machine);
+    multiply(input, &jobs(layer, &by_expert, |mlp| &mlp.down, down), machine);
+
+    machine.update_rows(residual, layer.per_token, &|token, sum: &mut [Line]| {
+        for choice in &by_token[token * layer.per_token..][..layer.per_token] {
+            let row = by_expert.partition_point(|other| (other.expert, other.token) < (choice.expert, token));
+            with_simd!(machine.isa, S => add_scaled::<S>(down.row(row), choice.weight, sum));
+        }
+    });
+}

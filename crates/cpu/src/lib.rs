@@ -1,0 +1,167 @@
+//! The CPU back end.
+//!
+//! Products are exact int16 sums over scaled groups, added in f32 in a fixed order. So a result has the same bits for
+//! any batch, tiling, thread count and instruction set.
+
+#![allow(unsafe_code)]
+// Kernels index several arrays by a constant range, which must unroll into registers.
+#![allow(clippy::needless_range_loop)]
+
+mod attention;
+mod experts;
+mod fp8;
+pub mod logits;
+mod machine;
+mod matrix;
+mod memory;
+mod pool;
+mod product;
+mod rows;
+mod simd;
+
+use anyhow::Result;
+pub use attention::{Cache, Plan};
+use bytemuck::cast_slice_mut;
+pub use machine::Machine;
+pub use matrix::Matrix;
+pub use pool::Pool;
+pub use product::Precision;
+pub use rows::{Rows, Vector};
+pub use simd::Isa;
+use tokenmill_backend::{
+    Attention, Backend, CacheLayout, Encoding, Experts, Input, MatrixSource, Norm, Output, Step, Storage,
+};
+
+use crate::matrix::{Job, Layout, Quantized, Source};
+use crate::memory::Arena;
+use crate::simd::with_simd;
+
+pub struct Cpu {
+    machine: Machine,
+    precision: Precision,
+    arena: Arena,
+    input: Quantized,
+    normed: Rows,
+    attention: attention::Scratch,
+    experts: experts::Scratch,
+}
+
+impl Cpu {
+    pub fn new(machine: Machine, precision: Precision) -> Self {
+        Self {
+            machine,
+            precision,
+            arena: Arena::default(),
+            input: Quantized::default(),
+            normed: Rows::default(),
+            attention: attention::Scratch::default(),
+            experts: experts::Scratch::default(),
+        }
+    }
+}
+
+impl Storage for Cpu {
+    type Matrix = Matrix;
+    type Vector = Vector;
+
+    fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<Matrix> {
+        Matrix::pack(source, self.precision, &mut self.arena, &self.machine)
+    }
+
+    fn load_vector(&mut self, values: &[f32]) -> Vector {
+        Vector::new(values)
+    }
+}
+
+impl Backend for Cpu {
+    type Rows = Rows;
+    type Cache = Cache;
+    type Plan = Plan;
+
+    fn matrix_bytes(&self, shape: (usize, usize), encoding: Encoding) -> usize {
+        Layout::new(shape, encoding, self.precision).bytes()
+    }
+
+    fn block_bytes(&self, layout: &CacheLayout) -> usize {
+        attention::PageShape::new(layout, self.precision).block_bytes(layout)
+    }
+
+    fn new_cache(&mut self, layout: &CacheLayout, blocks: usize) -> Result<Cache> {
+        Cache::new(layout, blocks, self.precision)
+    }
+
+    fn plan(&mut self, cache: &Cache, step: &Step) -> Plan {
+        Plan::new(cache, step, self.machine.pool.threads())
+    }
+
+    fn write(&mut self, values: &[f32], width: usize, out: &mut Rows) {
+        let lines = out.reshape(values.len() / width, width).chunks_exact_mut(rows::padded_lines(width));
+        values.chunks_exact(width).zip(lines).for_each(|(values, lines)| rows::copy_padded(values, lines));
+    }
+
+    fn read<'a>(&mut self, rows: &'a Rows) -> Vec<&'a [f32]> {
+        (0..rows.len()).map(|row| rows.values(row)).collect()
+    }
+
+    fn finite(&mut self, rows: &Rows) -> Vec<bool> {
+        let mut finite = Vec::with_capacity(rows.len());
+        with_simd!(self.machine.isa, S => for row in 0..rows.len() {
+            finite.push(rows::sum_of_squares::<S>(rows.row(row)).is_finite());
+        });
+        finite
+    }
+
+    fn gather(&mut self, rows: &Rows, indices: &[usize], out: &mut Rows) {
+        out.reshape(indices.len(), rows.width());
+        self.machine.update_rows(out, 1, &|row, lines| lines.copy_from_slice(rows.row(indices[row])));
+    }
+
+    fn embed(&mut self, table: &Matrix, tokens: &[u32], scale: f32, out: &mut Rows) {
+        out.reshape(tokens.len(), table.inputs());
+        self.machine.update_rows(out, 8, &|row, lines| {
+            with_simd!(self.machine.isa, S => table.read_row::<S>(tokens[row] as usize, scale, cast_slice_mut(lines)));
+        });
+    }
+
+    fn linear(&mut self, input: Input<Self>, outputs: &mut [Output<Self>]) {
+        self.input.fill(Source { input, rows: None }, self.precision, &self.machine);
+        let len = self.input.len();
+        let jobs = outputs.iter_mut().map(|Output { layer, rows, add }| {
+            let width = layer.matrix.outputs();
+            assert!(!*add || (rows.len(), rows.width()) == (len, width), "the sum has another shape");
+            Job::new(layer, 0..len, rows.reshape(len, width), *add)
+        });
+        matrix::multiply(&self.input, &jobs.collect::<Vec<_>>(), &self.machine);
+    }
+
+    fn add_normed(&mut self, rows: &Rows, norm: &Norm<Self>, residual: &mut Rows) {
+        let (machine, normed) = (&self.machine, &mut self.normed);
+        normed.reshape(rows.len(), rows.width());
+        machine.update_rows(normed, 1, &|row, lines| {
+            lines.copy_from_slice(rows.row(row));
+            with_simd!(machine.isa, S => rows::normalize::<S>(lines, &norm.weight, norm.eps));
+        });
+        machine.update_rows(residual, 1, &|row, sum| {
+            with_simd!(machine.isa, S => rows::add_scaled::<S>(normed.row(row), 1.0, sum));
+        });
+    }
+
+    fn experts(&mut self, layer: &Experts<Self>, norm: &Norm<Self>, residual: &mut Rows) {
+        let mut scratch = std::mem::take(&mut self.experts);
+        experts::run(self, &mut scratch, layer, norm, residual);
+        self.experts = scratch;
+    }
+
+    fn attention(
+        &mut self,
+        layer: &Attention<Self>,
+        plan: &Plan,
+        query_key_value: [&Rows; 3],
+        rotations: &Rows,
+        cache: &mut Cache,
+        out: &mut Rows,
+    ) {
+        let pass = attention::Pass::new(layer, plan, cache, self.precision, &self.machine);
+        pass.run(query_key_value, rotations, &mut self.attention, out);
+    }
+}

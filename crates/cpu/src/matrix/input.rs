@@ -1,0 +1,79 @@
+//! The left operand of a linear layer: activations, computed and quantised in one pass.
+
+use std::cell::RefCell;
+
+use tokenmill_backend::Input;
+
+use crate::memory::{Buffer, Line, SharedMut};
+use crate::product::{GROUP, Product, with_product};
+use crate::rows::{gate, normalize, padded_lines};
+use crate::simd::{LANES, Simd, with_simd};
+use crate::{Cpu, Machine, Precision};
+
+thread_local! {
+    static ROW: RefCell<Buffer> = RefCell::default();
+}
+
+/// An input, and optionally which of its rows to take.
+pub struct Source<'a> {
+    pub input: Input<'a, Cpu>,
+    pub rows: Option<&'a [usize]>,
+}
+
+/// Rows of up to [`GROUP`] elements, each with a scale, ordered by group and then by row.
+#[derive(Default)]
+pub struct Quantized {
+    pub(super) values: Buffer,
+    pub(super) scales: Vec<f32>,
+    pub(super) len: usize,
+    pub(super) width: usize,
+    pub(super) precision: Precision,
+}
+
+impl Quantized {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn fill(&mut self, source: Source, precision: Precision, machine: &Machine) {
+        let (Input::Plain(first) | Input::Normed(first, _) | Input::Gated { gate: first, .. }) = source.input;
+        if let Input::Gated { up, .. } = source.input {
+            assert_eq!(up.width(), first.width());
+        }
+        let (len, width) = (source.rows.map_or(first.len(), <[_]>::len), first.width());
+        (self.len, self.width, self.precision) = (len, width, precision);
+        let slots = len * width.div_ceil(GROUP);
+        self.scales.resize(slots, 0.0);
+        let values = SharedMut::new(self.values.reserve(slots * GROUP * precision.bytes()).as_mut_ptr().cast::<u8>());
+        let scales = SharedMut::new(self.scales.as_mut_ptr());
+        machine.for_rows(len, width, &|rows| {
+            ROW.with_borrow_mut(|scratch| {
+                let scratch = scratch.reserve(padded_lines(width) * size_of::<Line>());
+                with_simd!(machine.isa, S => for row in rows {
+                    let computed = compute::<S>(&source.input, source.rows.map_or(row, |rows| rows[row]), scratch);
+                    for (group, lines) in computed.chunks(GROUP / LANES).enumerate() {
+                        let slot = group * len + row;
+                        // SAFETY: the slot is within what was reserved, and belongs to this row's task alone.
+                        with_product!(precision, P => unsafe {
+                            let scale = P::quantize::<S>(lines, 32_767.0, values.get().add(slot * P::ROW_BYTES));
+                            scales.get().add(slot).write(scale);
+                        });
+                    }
+                })
+            });
+        });
+    }
+}
+
+#[inline(always)]
+fn compute<'a, S: Simd>(input: &Input<'a, Cpu>, row: usize, scratch: &'a mut [Line]) -> &'a [Line] {
+    match *input {
+        Input::Plain(rows) => return rows.row(row),
+        Input::Normed(rows, norm) => {
+            scratch.copy_from_slice(rows.row(row));
+            normalize::<S>(scratch, &norm.weight, norm.eps);
+        }
+        Input::Gated { gate: gates, up, activation } => gate::<S>(gates.row(row), up.row(row), activation, scratch),
+    }
+    scratch
+}

@@ -1,0 +1,200 @@
+//! From a checkpoint's rows to packed panels.
+
+use std::cell::RefCell;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use anyhow::{Result, ensure};
+use bytemuck::{cast_slice, cast_slice_mut};
+use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock, decode_fp8};
+
+use super::compact::UNIT;
+use super::{Code, Compact, Form, Layout, Matrix, PANEL, WORD_BYTES};
+use crate::memory::{Arena, Line};
+use crate::product::{GROUP, Product, finest_step, with_product};
+use crate::simd::{LANES, Simd, with_simd};
+use crate::{Machine, Precision, fp8};
+
+/// Leaves room for the rounding of a multiplier, an offset and their product.
+const MAX_COMPACT_ELEMENT: f32 = 32_700.0;
+
+static FP8_VALUES: LazyLock<[f32; 256]> = LazyLock::new(|| std::array::from_fn(|code| decode_fp8(code as u8)));
+
+thread_local! {
+    static BLOCK: RefCell<RowBlock> = RefCell::default();
+}
+
+impl Matrix {
+    pub(crate) fn pack(
+        source: &dyn MatrixSource,
+        precision: Precision,
+        arena: &mut Arena,
+        machine: &Machine,
+    ) -> Result<Self> {
+        let encoding = source.encoding();
+        let layout = Layout::new(source.shape(), encoding, precision);
+        ensure!(layout.outputs > 0 && layout.inputs > 0, "the matrix is empty");
+        let matrix = Self { layout, data: arena.allocate(layout.bytes(), &machine.pool)? };
+        let failure = Mutex::new(None);
+        machine.pool.run(layout.panels(), &|panel| {
+            let rows = panel * PANEL..layout.outputs.min((panel + 1) * PANEL);
+            // SAFETY: the panel lies in the new allocation, aligned, and this task alone has it.
+            let out =
+                unsafe { std::slice::from_raw_parts_mut(matrix.panel(panel) as *mut u32, layout.panel_bytes() / 4) };
+            let packed = BLOCK.with_borrow_mut(|block| {
+                source.read(rows.clone(), block)?;
+                let rows = SourceRows { block, encoding, inputs: layout.inputs, first: rows.start, len: rows.len() };
+                with_simd!(machine.isa, S => rows.pack::<S>(&layout, out))
+            });
+            if let Err(error) = packed {
+                failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+            }
+        });
+        failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(matrix), Err)
+    }
+}
+
+/// One panel's rows as the checkpoint has them.
+struct SourceRows<'a> {
+    block: &'a RowBlock,
+    encoding: Encoding,
+    inputs: usize,
+    first: usize,
+    len: usize,
+}
+
+impl SourceRows<'_> {
+    #[inline(always)]
+    fn pack<S: Simd>(&self, layout: &Layout, mut out: &mut [u32]) -> Result<()> {
+        let mut values = [Line::default(); GROUP / LANES];
+        let mut words = [0u32; 1 + GROUP];
+        for group in 0..layout.groups() {
+            let (start, inputs) = (group * GROUP, layout.group_inputs(group));
+            let (values, words) =
+                (&mut values[..inputs / LANES], &mut words[..layout.group_bytes(inputs) / WORD_BYTES]);
+            let (packed, rest) = out.split_at_mut(words.len() * PANEL);
+            out = rest;
+            for row in 0..self.len {
+                self.decode::<S>(row, start, cast_slice_mut(values));
+                let scale = match layout.form {
+                    Form::Plain(precision) => {
+                        let to = words[1..].as_mut_ptr().cast();
+                        // SAFETY: `words` has room for the group's values after its scale.
+                        with_product!(precision, P => unsafe { P::quantize::<S>(values, 32_767.0, to) })
+                    }
+                    Form::Compact(compact) => self.compact::<S>(compact, row, start, values, &mut words[1..]),
+                };
+                ensure!(scale.is_finite(), "row {} has a weight or scale that is NaN or too large", self.first + row);
+                words[0] = scale.to_bits();
+                for (word, outputs) in words.iter().zip(packed.as_chunks_mut::<PANEL>().0) {
+                    outputs[row % PANEL] = *word;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The scale and offset that apply to an input.
+    #[inline(always)]
+    fn factors(&self, row: usize, input: usize) -> (f32, f32) {
+        let (group, offsets) = match self.encoding {
+            Encoding::Dense(_) => return (1.0, 0.0),
+            Encoding::Int { group, offsets, .. } => (group, offsets),
+            Encoding::Fp8 { group } => (group, false),
+        };
+        let index = row * self.inputs.div_ceil(group) + input / group;
+        (self.block.scales[index], if offsets { self.block.offsets[index] } else { 0.0 })
+    }
+
+    /// Fills `out` with a row's real values from `start` on, and with zeros past the row's end.
+    #[inline(always)]
+    fn decode<S: Simd>(&self, row: usize, start: usize, out: &mut [f32]) {
+        let (out, padding) = out.split_at_mut(out.len().min(self.inputs - start));
+        padding.fill(0.0);
+        let first = row * self.inputs + start;
+        let group = match self.encoding {
+            Encoding::Dense(float) => {
+                return decode_floats::<S>(float, &self.block.bytes[first * float.bytes()..], out);
+            }
+            Encoding::Int { group, .. } | Encoding::Fp8 { group } => group,
+        };
+        let fp8_values = &*FP8_VALUES;
+        let mut at = 0;
+        while at < out.len() {
+            let end = out.len().min(at + group - (start + at) % group);
+            let (scale, offset) = self.factors(row, start + at);
+            let pairs = out[at..end].iter_mut().zip(&self.block.bytes[first + at..first + end]);
+            if let Encoding::Fp8 { .. } = self.encoding {
+                pairs.for_each(|(out, &code)| *out = fp8_values[usize::from(code)] * scale);
+            } else {
+                pairs.for_each(|(out, &code)| *out = f32::from(code as i8) * scale + offset);
+            }
+            at = end;
+        }
+    }
+
+    /// Writes a group's factors and codes, and returns its scale.
+    #[inline(always)]
+    fn compact<S: Simd>(&self, form: Compact, row: usize, start: usize, values: &[Line], words: &mut [u32]) -> f32 {
+        let mut step = finest_step::<S>(values, MAX_COMPACT_ELEMENT);
+        if step.is_nan() {
+            return step;
+        }
+        let inputs = values.len() * LANES;
+        let present = inputs.min(self.inputs - start);
+        let mut codes = [0; GROUP];
+        codes[..present].copy_from_slice(&self.block.bytes[row * self.inputs + start..][..present]);
+
+        // The real value of a full-scale code, and the real offset, for each span.
+        let mut factors = [[0.0; 2]; GROUP / 16];
+        for (span, codes) in codes[..present].chunks_mut(form.span).enumerate() {
+            let (scale, offset) = self.factors(row, start + span * form.span);
+            let full_scale = match form.code {
+                Code::Fp8 => transcode_fp8(codes),
+                code => (1 << (code.bits() - 1)) as f32,
+            };
+            factors[span] = [scale * full_scale, offset];
+            step = step.max((scale * full_scale).abs().max(offset.abs()) / MAX_COMPACT_ELEMENT);
+        }
+
+        let (factor_words, code_words) = words.split_at_mut(form.factor_words(inputs));
+        for (index, factor) in cast_slice_mut::<u32, i16>(factor_words).iter_mut().enumerate() {
+            let real = if form.offsets { factors[index / 2][index % 2] } else { factors[index][0] };
+            *factor = (real / step).round_ties_even() as i16;
+        }
+        let units: &[[u8; UNIT]] = cast_slice(&codes[..inputs]);
+        for (codes, words) in units.iter().zip(code_words.chunks_exact_mut(form.code.bits())) {
+            form.pack_unit(codes, words);
+        }
+        step
+    }
+}
+
+/// Rewrites E4M3 codes as [`fp8`] bytes, and returns the E4M3 value that 32,768 then stands for.
+#[inline(always)]
+fn transcode_fp8(codes: &mut [u8]) -> f32 {
+    let values = &*FP8_VALUES;
+    let largest = codes.iter().fold(1, |largest, code| largest.max(code & 0x7F));
+    let step = fp8::power_of_two_step(values[usize::from(largest)] / fp8::MAX_WIDENED);
+    let inverse = 1.0 / step;
+    codes.iter_mut().for_each(|code| *code = fp8::encode(values[usize::from(*code)] * inverse));
+    step * 32_768.0
+}
+
+#[inline(always)]
+fn decode_floats<S: Simd>(float: Float, bytes: &[u8], out: &mut [f32]) {
+    let bytes = &bytes[..out.len() * float.bytes()];
+    let (lines, tail) = out.as_chunks_mut::<LANES>();
+    let vectors = bytes.chunks_exact(LANES * float.bytes());
+    tail.iter_mut().zip(float.decode(vectors.remainder())).for_each(|(out, value)| *out = value);
+    for (line, bytes) in lines.iter_mut().zip(vectors) {
+        // SAFETY: `bytes` holds sixteen values.
+        let vector = unsafe {
+            match float {
+                Float::Bf16 => S::load_bf16(bytes.as_ptr()),
+                Float::F16 => S::load_f16(bytes.as_ptr()),
+                Float::F32 => S::load(bytes.as_ptr()),
+            }
+        };
+        vector.write(line);
+    }
+}

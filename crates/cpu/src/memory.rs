@@ -1,0 +1,139 @@
+//! Aligned buffers, and large regions on huge pages that are committed as they are touched.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bytemuck::{Pod, Zeroable};
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::Pool;
+use crate::simd::LANES;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// A pointer through which the tasks of a region write to disjoint places.
+pub struct SharedMut<T>(*mut T);
+
+impl<T> Clone for SharedMut<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+impl<T> Copy for SharedMut<T> {}
+// SAFETY: using the pointer is itself unsafe, and each use says why the tasks do not overlap.
+unsafe impl<T: Send> Sync for SharedMut<T> {}
+
+impl<T> SharedMut<T> {
+    pub fn new(pointer: *mut T) -> Self {
+        Self(pointer)
+    }
+
+    #[inline(always)]
+    pub fn get(self) -> *mut T {
+        self.0
+    }
+}
+
+/// A vector's worth of floats on its own cache line.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub struct Line(pub [f32; LANES]);
+
+// SAFETY: sixteen floats fill the 64 bytes, and any bits are a float.
+unsafe impl Zeroable for Line {}
+// SAFETY: as above.
+unsafe impl Pod for Line {}
+
+/// Aligned memory that only grows. It keeps whatever was last written.
+#[derive(Default)]
+pub struct Buffer(Vec<Line>);
+
+impl Buffer {
+    pub fn reserve(&mut self, bytes: usize) -> &mut [Line] {
+        let lines = bytes.div_ceil(size_of::<Line>());
+        if self.0.len() < lines {
+            self.0.reserve_exact(lines - self.0.len());
+            self.0.resize(lines, Line::default());
+        }
+        &mut self.0[..lines]
+    }
+
+    pub fn lines(&self) -> &[Line] {
+        &self.0
+    }
+
+    pub fn as_ptr(&self) -> *const u8 {
+        self.0.as_ptr().cast()
+    }
+}
+
+/// Zeroed address space.
+pub struct Region {
+    map: MmapRaw,
+    start: usize,
+    len: usize,
+}
+
+impl Region {
+    pub fn reserve(len: usize) -> Result<Self> {
+        let map = MmapOptions::new().len(len.saturating_add(HUGE_PAGE)).no_reserve_swap().map_anon();
+        let map = MmapRaw::from(map.with_context(|| format!("cannot reserve {len} bytes of memory"))?);
+        // Without huge pages things are only slower.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(Self { start: map.as_ptr().align_offset(HUGE_PAGE), map, len })
+    }
+
+    #[inline(always)]
+    pub fn base(&self) -> *mut u8 {
+        self.map.as_mut_ptr().wrapping_add(self.start)
+    }
+}
+
+/// Part of a region, which it keeps alive.
+pub struct Allocation {
+    region: Arc<Region>,
+    offset: usize,
+}
+
+impl Allocation {
+    #[inline(always)]
+    pub fn base(&self) -> *mut u8 {
+        self.region.base().wrapping_add(self.offset)
+    }
+}
+
+/// Lays weights end to end, so that small matrices share huge pages.
+#[derive(Default)]
+pub struct Arena {
+    region: Option<Arc<Region>>,
+    used: usize,
+    committed: usize,
+}
+
+impl Arena {
+    const REGION_BYTES: usize = 1 << 30;
+
+    /// Returns zeroed memory. `len` is a multiple of a cache line.
+    pub fn allocate(&mut self, len: usize, pool: &Pool) -> Result<Allocation> {
+        let region = match &self.region {
+            Some(region) if self.used + len <= region.len => region.clone(),
+            _ => {
+                let region = Arc::new(Region::reserve(len.max(Self::REGION_BYTES))?);
+                *self = Self { region: Some(region.clone()), used: 0, committed: 0 };
+                region
+            }
+        };
+        let offset = self.used;
+        self.used += len;
+        if self.used > self.committed {
+            // Threads that fault on one huge page each clear a copy of it. Give each a page of its own instead.
+            let wanted = (self.used - self.committed).div_ceil(HUGE_PAGE).next_multiple_of(pool.threads().min(8));
+            let pages = wanted.min((region.len - self.committed).div_ceil(HUGE_PAGE));
+            // SAFETY: each page starts inside the region, in memory that no finished allocation uses.
+            pool.run(pages, &|page| unsafe { region.base().add(self.committed + page * HUGE_PAGE).write_volatile(0) });
+            self.committed += pages * HUGE_PAGE;
+        }
+        Ok(Allocation { region, offset })
+    }
+}

@@ -1,0 +1,235 @@
+//! A persistent pool for short parallel regions.
+//!
+//! Each thread starts on its own run of consecutive tasks, which keeps its reads sequential, and then steals from the
+//! far end of the others'. A region ends when its tasks are counted as done, so nobody waits for a thread that the
+//! system has not scheduled.
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::num::NonZeroUsize;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::memory::SharedMut;
+
+/// How long a worker looks for the next region before it sleeps. It outlasts the gap between two steps.
+const SPIN: Duration = Duration::from_micros(500);
+/// Looks between offers of the core to another thread.
+const LOOKS_PER_YIELD: usize = 256;
+
+type Job = dyn Fn(usize) + Sync;
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    /// Held for a region: callers on different threads take turns.
+    turn: Mutex<()>,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Padded<T>(T);
+
+struct Shared {
+    job: UnsafeCell<&'static Job>,
+    /// Each thread's unclaimed tasks: the first in the low half, the end in the high half.
+    runs: Box<[Padded<AtomicU64>]>,
+    unfinished: Padded<AtomicUsize>,
+    regions: Padded<AtomicUsize>,
+    sleepers: AtomicUsize,
+    closed: AtomicBool,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+// SAFETY: `job` is written only while no task is unfinished, and read only by a thread that holds an unfinished task.
+unsafe impl Sync for Shared {}
+
+impl Pool {
+    /// The cores that CPU affinity and the container's quota leave to this process.
+    pub fn default_threads() -> NonZeroUsize {
+        thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)
+    }
+
+    /// The thread that calls [`Self::run`] counts as one of `threads`.
+    pub fn new(threads: NonZeroUsize) -> std::io::Result<Self> {
+        let shared = Arc::new(Shared {
+            job: UnsafeCell::new(&|_| ()),
+            runs: (0..threads.get()).map(|_| Padded::default()).collect(),
+            unfinished: Padded::default(),
+            regions: Padded::default(),
+            sleepers: AtomicUsize::new(0),
+            closed: AtomicBool::new(false),
+            panic: Mutex::new(None),
+        });
+        let mut pool = Self { shared, workers: Vec::new(), turn: Mutex::new(()) };
+        for me in 1..threads.get() {
+            let shared = pool.shared.clone();
+            pool.workers.push(thread::Builder::new().name(format!("worker-{me}")).spawn(move || shared.serve(me))?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.shared.runs.len()
+    }
+
+    /// Calls `job` once with each of `0..tasks`, and passes on a panic once all are done. Regions do not nest.
+    pub fn run(&self, tasks: usize, job: &(dyn Fn(usize) + Sync)) {
+        if tasks <= 1 || self.workers.is_empty() {
+            return (0..tasks).for_each(job);
+        }
+        assert!(u32::try_from(tasks).is_ok(), "too many tasks");
+        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let shared = &*self.shared;
+        // SAFETY: no task is unfinished, so nobody reads `job`; and this call outlives every task, so the borrow does.
+        unsafe { *shared.job.get() = std::mem::transmute::<&(dyn Fn(usize) + Sync), &'static Job>(job) };
+        shared.unfinished.0.store(tasks, Relaxed);
+        let border = |thread: usize| (tasks * thread).div_ceil(shared.runs.len()) as u64;
+        for (thread, run) in shared.runs.iter().enumerate() {
+            run.0.store(border(thread) | border(thread + 1) << 32, Release);
+        }
+        self.announce();
+        shared.work(0);
+        while !look_for(|| shared.unfinished.0.load(Acquire) == 0) {
+            thread::yield_now();
+        }
+        let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(payload) = panic {
+            resume_unwind(payload);
+        }
+    }
+
+    /// Calls `job` on every item, with its index.
+    pub fn for_each<T: Send>(&self, items: &mut [T], job: impl Fn(usize, &mut T) + Sync) {
+        let first = SharedMut::new(items.as_mut_ptr());
+        // SAFETY: each index is in bounds and goes to one task.
+        self.run(items.len(), &|index| job(index, unsafe { &mut *first.get().add(index) }));
+    }
+
+    fn announce(&self) {
+        self.shared.regions.0.fetch_add(1, SeqCst);
+        if self.shared.sleepers.load(SeqCst) > 0 {
+            self.workers.iter().for_each(|worker| worker.thread().unpark());
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.closed.store(true, SeqCst);
+        self.announce();
+        for worker in self.workers.drain(..) {
+            // Workers catch their tasks' panics, so there is no error to report.
+            let _ = worker.join();
+        }
+    }
+}
+
+fn look_for(condition: impl Fn() -> bool) -> bool {
+    (0..LOOKS_PER_YIELD).any(|_| {
+        condition() || {
+            std::hint::spin_loop();
+            false
+        }
+    })
+}
+
+impl Shared {
+    fn serve(&self, me: usize) {
+        loop {
+            let seen = self.regions.0.load(SeqCst);
+            if self.closed.load(SeqCst) {
+                return;
+            }
+            self.work(me);
+            let announced = || self.regions.0.load(SeqCst) != seen;
+            let idle_since = Instant::now();
+            while !look_for(announced) {
+                if idle_since.elapsed() < SPIN {
+                    thread::yield_now();
+                    continue;
+                }
+                self.sleepers.fetch_add(1, SeqCst);
+                while !announced() {
+                    thread::park();
+                }
+                self.sleepers.fetch_sub(1, SeqCst);
+            }
+        }
+    }
+
+    fn work(&self, me: usize) {
+        let mut done = 0;
+        for owner in (me..self.runs.len()).chain(0..me) {
+            while let Some(task) = self.claim(owner, owner == me) {
+                // SAFETY: the region cannot end, nor `job` change, until this task is counted below.
+                let job = unsafe { *self.job.get() };
+                if let Err(payload) = catch_unwind(AssertUnwindSafe(|| job(task))) {
+                    *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+                }
+                done += 1;
+            }
+        }
+        if done > 0 {
+            self.unfinished.0.fetch_sub(done, Release);
+        }
+    }
+
+    fn claim(&self, owner: usize, from_front: bool) -> Option<usize> {
+        let split = |run: u64| (run as u32 as usize, (run >> 32) as usize);
+        let shorten = |run| {
+            let (first, end) = split(run);
+            (first < end).then(|| if from_front { run + 1 } else { run - (1 << 32) })
+        };
+        let (first, end) = split(self.runs[owner].0.fetch_update(AcqRel, Acquire, shorten).ok()?);
+        Some(if from_front { first } else { end - 1 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pool(threads: usize) -> Pool {
+        Pool::new(NonZeroUsize::new(threads).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn every_task_runs_once() {
+        for threads in [1, 2, 7] {
+            let pool = pool(threads);
+            for tasks in (0..2000).map(|round| round % 41) {
+                let mut counts = vec![0; tasks];
+                pool.for_each(&mut counts, |index, count| *count += index + 1);
+                assert!(counts.into_iter().eq(1..=tasks));
+            }
+        }
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
+        let pool = pool(3);
+        let caught = catch_unwind(AssertUnwindSafe(|| pool.run(9, &|task| assert_ne!(task, 7, "seven"))));
+        assert!(caught.unwrap_err().downcast_ref::<String>().unwrap().contains("seven"));
+        let mut items = [0; 9];
+        pool.for_each(&mut items, |_, item| *item = 1);
+        assert_eq!(items, [1; 9]);
+    }
+
+    #[test]
+    fn idle_workers_sleep_and_wake_for_work() {
+        let pool = pool(3);
+        while pool.shared.sleepers.load(SeqCst) < 2 {
+            thread::sleep(Duration::from_millis(1));
+        }
+        // Passes only if all three threads take a task.
+        let barrier = std::sync::Barrier::new(3);
+        let mut leaders = [false; 3];
+        pool.for_each(&mut leaders, |_, leader| *leader = barrier.wait().is_leader());
+        assert_eq!(leaders.iter().filter(|&&leader| leader).count(), 1);
+    }
+}

@@ -1,0 +1,128 @@
+//! Activations and the element-wise kernels on them.
+
+use std::f32::consts::LOG2_E;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use tokenmill_backend::Activation;
+
+use crate::memory::{Buffer, Line};
+use crate::simd::{LANES, Simd};
+
+/// Rows and vectors are padded with zeros to a multiple of this many values, so kernels have no tails.
+pub const PADDING: usize = 2 * LANES;
+
+#[derive(Default)]
+pub struct Rows {
+    data: Buffer,
+    len: usize,
+    width: usize,
+}
+
+impl Rows {
+    /// Gives the rows a shape and returns their memory. The caller writes all of it, padding included.
+    pub(crate) fn reshape(&mut self, len: usize, width: usize) -> &mut [Line] {
+        (self.len, self.width) = (len, width);
+        self.lines_mut()
+    }
+
+    pub(crate) fn lines_mut(&mut self) -> &mut [Line] {
+        self.data.reserve(self.len * self.stride() * size_of::<Line>())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn width(&self) -> usize {
+        self.width
+    }
+
+    /// Lines in a row.
+    #[inline(always)]
+    pub(crate) fn stride(&self) -> usize {
+        padded_lines(self.width)
+    }
+
+    #[inline(always)]
+    pub(crate) fn row(&self, index: usize) -> &[Line] {
+        assert!(index < self.len);
+        &self.data.lines()[index * self.stride()..][..self.stride()]
+    }
+
+    #[inline(always)]
+    pub(crate) fn values(&self, index: usize) -> &[f32] {
+        &cast_slice(self.row(index))[..self.width]
+    }
+}
+
+#[inline(always)]
+pub fn padded_lines(width: usize) -> usize {
+    width.next_multiple_of(PADDING) / LANES
+}
+
+/// Copies `values` to the front of `lines` and zeroes the rest.
+#[inline(always)]
+pub fn copy_padded(values: &[f32], lines: &mut [Line]) {
+    let (front, padding) = cast_slice_mut(lines).split_at_mut(values.len());
+    front.copy_from_slice(values);
+    padding.fill(0.0);
+}
+
+pub struct Vector {
+    pub(crate) lines: Vec<Line>,
+    pub(crate) len: usize,
+}
+
+impl Vector {
+    pub(crate) fn new(values: &[f32]) -> Self {
+        let mut lines = vec![Line::default(); padded_lines(values.len())];
+        copy_padded(values, &mut lines);
+        Self { lines, len: values.len() }
+    }
+}
+
+#[inline(always)]
+pub fn sum_of_squares<S: Simd>(row: &[Line]) -> f32 {
+    let mut sum = S::zero();
+    for line in row {
+        let x = S::read(&line.0);
+        sum = x.fma(x, sum);
+    }
+    sum.sum()
+}
+
+/// RMS-normalises `row` in place.
+#[inline(always)]
+pub fn normalize<S: Simd>(row: &mut [Line], weight: &Vector, eps: f32) {
+    assert_eq!(row.len(), weight.lines.len());
+    let squares = sum_of_squares::<S>(row);
+    // An overflow must show as NaN, not as a row of zeros.
+    let factor = if squares.is_finite() { 1.0 / (squares / weight.len as f32 + eps).sqrt() } else { f32::NAN };
+    for (line, weight) in row.iter_mut().zip(&weight.lines) {
+        S::read(&line.0).mul(S::splat(factor)).mul(S::read(&weight.0)).write(&mut line.0);
+    }
+}
+
+/// `out = activation(gate) * up`.
+#[inline(always)]
+pub fn gate<S: Simd>(gate: &[Line], up: &[Line], activation: Activation, out: &mut [Line]) {
+    // Both activations are x * sigmoid(a*x + b*x^3).
+    let (a, b) = match activation {
+        Activation::Silu => (1.0, 0.0),
+        Activation::GeluTanh => (1.595_769_2, 1.595_769_2 * 0.044_715),
+    };
+    let (a, b) = (S::splat(-a * LOG2_E), S::splat(-b * LOG2_E));
+    for ((gate, up), out) in gate.iter().zip(up).zip(out) {
+        let x = S::read(&gate.0);
+        let exponent = x.mul(x).fma(b, a).mul(x);
+        x.div(S::splat(1.0).add(exponent.exp2())).mul(S::read(&up.0)).write(&mut out.0);
+    }
+}
+
+/// `sum += row * factor`.
+#[inline(always)]
+pub fn add_scaled<S: Simd>(row: &[Line], factor: f32, sum: &mut [Line]) {
+    for (line, sum) in row.iter().zip(sum) {
+        S::read(&line.0).fma(S::splat(factor), S::read(&sum.0)).write(&mut sum.0);
+    }
+}

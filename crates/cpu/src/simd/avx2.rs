@@ -1,0 +1,162 @@
+//! AVX2, with or without AVX-VNNI, as two registers to a vector.
+
+use std::arch::{asm, x86_64::*};
+
+use super::{Simd, lanewise};
+
+#[derive(Clone, Copy)]
+pub struct Pair<const VNNI: bool>([__m256; 2]);
+pub type Avx2 = Pair<false>;
+pub type AvxVnni = Pair<true>;
+
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn enable<T>(kernel: impl FnOnce() -> T) -> T {
+    kernel()
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+pub fn enable_vnni<T>(kernel: impl FnOnce() -> T) -> T {
+    kernel()
+}
+
+/// In assembly, because LLVM splits the intrinsic into a multiply and an add when it tunes for no particular core.
+#[inline]
+#[target_feature(enable = "avx2,avxvnni")]
+fn fused_dot(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: it only touches its registers.
+    unsafe {
+        asm!("{{vex}} vpdpwssd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b,
+            options(pure, nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
+/// In assembly, because LLVM would gather the multiplies ahead of the adds and spill accumulators to make room.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn split_dot(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: it only touches its registers.
+    unsafe {
+        asm!("vpmaddwd {product}, {a}, {b}", "vpaddd {sum}, {sum}, {product}",
+            sum = inout(ymm_reg) sum, a = in(ymm_reg) a, b = in(ymm_reg) b, product = out(ymm_reg) _,
+            options(pure, nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn sum_of_8(lanes: __m256) -> f32 {
+    let four = _mm_add_ps(_mm256_castps256_ps128(lanes), _mm256_extractf128_ps::<1>(lanes));
+    let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+pub(super) fn largest_of_8(lanes: __m256) -> f32 {
+    let four = _mm_max_ps(_mm256_castps256_ps128(lanes), _mm256_extractf128_ps::<1>(lanes));
+    let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+}
+
+/// AVX2 has no 16-bit variable shift. The two bytes of `0x4000 >> n` are entries `n + 1` and `n - 7` of one table, and a
+/// negative index reads zero.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn halvings(counts: __m256i) -> __m256i {
+    let table = _mm256_broadcastsi128_si256(_mm_setr_epi8(-128, 64, 32, 16, 8, 4, 2, 1, 0, 0, 0, 0, 0, 0, 0, 0));
+    let both = _mm256_or_si256(counts, _mm256_slli_epi16::<8>(counts));
+    let indices = _mm256_add_epi8(both, _mm256_set1_epi16(0x01F9));
+    _mm256_shuffle_epi8(table, _mm256_min_epi8(indices, _mm256_set1_epi8(15)))
+}
+
+impl<const VNNI: bool> Simd for Pair<VNNI> {
+    const TILE_ROWS: usize = 6;
+    const WIDE_TILE_ROWS: usize = 2;
+
+    #[inline(always)]
+    fn splat32(bits: u32) -> Self {
+        // SAFETY: the type is only named where the processor has these instructions.
+        Self([unsafe { _mm256_castsi256_ps(_mm256_set1_epi32(bits as i32)) }; 2])
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const u8) -> Self {
+        // SAFETY: the caller's.
+        Self(unsafe { [_mm256_loadu_ps(from.cast()), _mm256_loadu_ps(from.add(32).cast())] })
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(from: *const u8) -> Self {
+        // SAFETY: the caller's.
+        unsafe {
+            let low = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
+            let high = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.add(16).cast()));
+            Self([_mm256_castsi256_ps(low), _mm256_castsi256_ps(high)]).shl32(16)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const u8) -> Self {
+        // SAFETY: the caller's.
+        Self(unsafe {
+            [_mm256_cvtph_ps(_mm_loadu_si128(from.cast())), _mm256_cvtph_ps(_mm_loadu_si128(from.add(16).cast()))]
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut u8) {
+        // SAFETY: the caller's.
+        unsafe {
+            _mm256_storeu_ps(to.cast(), self.0[0]);
+            _mm256_storeu_ps(to.add(32).cast(), self.0[1]);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_rounded(self, to: *mut u8) {
+        // SAFETY: the caller's.
+        unsafe {
+            let interleaved = _mm256_packs_epi32(_mm256_cvtps_epi32(self.0[0]), _mm256_cvtps_epi32(self.0[1]));
+            _mm256_storeu_si256(to.cast(), _mm256_permute4x64_epi64::<0b11_01_10_00>(interleaved));
+        }
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        // SAFETY: as in `splat32`.
+        unsafe { sum_of_8(_mm256_add_ps(self.0[0], self.0[1])) }
+    }
+
+    #[inline(always)]
+    fn largest(self) -> f32 {
+        // SAFETY: as in `splat32`.
+        unsafe { largest_of_8(_mm256_max_ps(self.0[0], self.0[1])) }
+    }
+
+    lanewise! { [0 1]
+        fn add(a, b) { _mm256_add_ps(a, b) }
+        fn sub(a, b) { _mm256_sub_ps(a, b) }
+        fn mul(a, b) { _mm256_mul_ps(a, b) }
+        fn div(a, b) { _mm256_div_ps(a, b) }
+        fn fma(a, b, c) { _mm256_fmadd_ps(a, b, c) }
+        fn max(a, b) { _mm256_max_ps(a, b) }
+        fn min(a, b) { _mm256_min_ps(a, b) }
+        fn and(a, b) { _mm256_and_si256(a, b) }
+        fn or(a, b) { _mm256_or_si256(a, b) }
+        fn xor(a, b) { _mm256_xor_si256(a, b) }
+        fn f32_from32(a) { _mm256_cvtepi32_ps(a) }
+        fn add32(a, b) { _mm256_add_epi32(a, b) }
+        fn shl32(a; count) { _mm256_sll_epi32(a, _mm_cvtsi32_si128(count as i32)) }
+        fn shr32(a; count) { _mm256_srl_epi32(a, _mm_cvtsi32_si128(count as i32)) }
+        fn dot16(sum, a, b) { if VNNI { fused_dot(sum, a, b) } else { split_dot(sum, a, b) } }
+        fn add16(a, b) { _mm256_add_epi16(a, b) }
+        fn shl16(a; count) { _mm256_sll_epi16(a, _mm_cvtsi32_si128(count as i32)) }
+        fn sar16(a; count) { _mm256_sra_epi16(a, _mm_cvtsi32_si128(count as i32)) }
+        fn scale16(a, b) { _mm256_mulhrs_epi16(a, b) }
+        fn halvings16(a) { halvings(a) }
+    }
+}

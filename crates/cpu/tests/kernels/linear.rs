@@ -1,0 +1,189 @@
+use std::ops::Range;
+
+use half::{bf16, f16};
+use tokenmill_backend::{Backend, Encoding, Float, Input, Linear, MatrixSource, RowBlock, Storage, decode_fp8};
+use tokenmill_cpu::{Cpu, Isa, Precision, Rows};
+
+use crate::{bits, cpu, relative_error, uniform, upload};
+
+const ENCODINGS: [Encoding; 14] = [
+    Encoding::Dense(Float::Bf16),
+    Encoding::Dense(Float::F16),
+    Encoding::Dense(Float::F32),
+    Encoding::Int { bits: 4, group: 32, offsets: false },
+    Encoding::Int { bits: 4, group: 128, offsets: true },
+    Encoding::Int { bits: 4, group: 8, offsets: true },
+    Encoding::Int { bits: 5, group: 32, offsets: true },
+    Encoding::Int { bits: 6, group: 16, offsets: false },
+    Encoding::Int { bits: 8, group: 32, offsets: false },
+    Encoding::Int { bits: 8, group: 96, offsets: true },
+    Encoding::Int { bits: 8, group: 1000, offsets: false },
+    Encoding::Fp8 { group: 16 },
+    Encoding::Fp8 { group: 128 },
+    Encoding::Fp8 { group: 1000 },
+];
+
+struct Weights {
+    shape: (usize, usize),
+    encoding: Encoding,
+    stored: RowBlock,
+    real: Vec<f32>,
+}
+
+impl Weights {
+    fn dense(shape: (usize, usize), float: Float, values: &[f32]) -> Self {
+        let encode = |&value: &f32| match float {
+            Float::Bf16 => bf16::from_f32(value).to_le_bytes().to_vec(),
+            Float::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
+            Float::F32 => value.to_le_bytes().to_vec(),
+        };
+        let stored = RowBlock { bytes: values.iter().flat_map(encode).collect(), ..RowBlock::default() };
+        Self { shape, encoding: Encoding::Dense(float), real: float.decode(&stored.bytes).collect(), stored }
+    }
+
+    fn random(rng: &mut fastrand::Rng, (outputs, inputs): (usize, usize), encoding: Encoding) -> Self {
+        let (group, bits, offsets) = match encoding {
+            Encoding::Dense(float) => {
+                return Self::dense((outputs, inputs), float, &uniform(rng, outputs * inputs, 1.0));
+            }
+            Encoding::Int { bits, group, offsets } => (group, Some(bits), offsets),
+            Encoding::Fp8 { group } => (group, None, false),
+        };
+        let groups = inputs.div_ceil(group);
+        let code = |_| bits.map_or(rng.clone().u8(..0x7F) | rng.u8(..) & 0x80, |bits| (rng.i8(..) >> (8 - bits)) as u8);
+        let bytes: Vec<u8> = (0..outputs * inputs).map(code).collect();
+        let scales = uniform(rng, outputs * groups, 0.1);
+        let offsets = uniform(rng, outputs * groups, if offsets { 0.5 } else { 0.0 });
+        let real = bytes.iter().enumerate().map(|(at, &code)| {
+            let index = at / inputs * groups + at % inputs / group;
+            (if bits.is_some() { f32::from(code as i8) } else { decode_fp8(code) }) * scales[index] + offsets[index]
+        });
+        Self { shape: (outputs, inputs), encoding, real: real.collect(), stored: RowBlock { bytes, scales, offsets } }
+    }
+
+    fn times(&self, input: &[f32]) -> Vec<f64> {
+        let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
+        input.chunks(self.shape.1).flat_map(|x| self.real.chunks(self.shape.1).map(|w| dot(x, w))).collect()
+    }
+
+    fn load(&self, cpu: &mut Cpu) -> Linear<Cpu> {
+        Linear { matrix: cpu.load_matrix(self).unwrap(), bias: None }
+    }
+}
+
+impl MatrixSource for Weights {
+    fn shape(&self) -> (usize, usize) {
+        self.shape
+    }
+
+    fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> anyhow::Result<()> {
+        let part = |len: usize| rows.start * (len / self.shape.0)..rows.end * (len / self.shape.0);
+        let RowBlock { bytes, scales, offsets } = &self.stored;
+        block.bytes = bytes[part(bytes.len())].to_vec();
+        block.scales = scales[part(scales.len())].to_vec();
+        block.offsets = offsets[part(offsets.len())].to_vec();
+        Ok(())
+    }
+}
+
+fn apply(cpu: &mut Cpu, layer: &Linear<Cpu>, input: &[f32], width: usize) -> Vec<f32> {
+    let (input, mut out) = (upload(cpu, input, width), Rows::default());
+    cpu.linear(Input::Plain(&input), &mut [layer.store_in(&mut out)]);
+    cpu.read(&out).concat()
+}
+
+#[test]
+fn products_are_right_and_have_the_same_bits_everywhere() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for (precision, limit) in [(Precision::Int16, 4e-4), (Precision::F32, 1e-6)] {
+        for encoding in ENCODINGS {
+            for (outputs, inputs, rows) in [(33, 7, 200), (70, 600, 29), (rng.usize(8..99), rng.usize(1..800), 14)] {
+                let weights = Weights::random(&mut rng, (outputs, inputs), encoding);
+                let input = uniform(&mut rng, rows * inputs, 3.0);
+                let case = format!("{precision:?} {encoding:?} {outputs}x{inputs}");
+
+                let mut portable = cpu(Isa::PORTABLE, 1, precision);
+                let layer = weights.load(&mut portable);
+                let twin = apply(&mut portable, &layer, &input, inputs);
+                let error = relative_error(&twin, &weights.times(&input));
+                assert!(error < limit, "{case}: error {error}");
+
+                for isa in Isa::available() {
+                    let mut cpu = cpu(isa, 2, precision);
+                    let layer = weights.load(&mut cpu);
+                    for len in (1..=13).chain([rows]) {
+                        let got = apply(&mut cpu, &layer, &input[(rows - len) * inputs..], inputs);
+                        assert_eq!(bits(&got), bits(&twin[(rows - len) * outputs..]), "{case}: {len} rows on {isa}");
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn parallel_vectors_of_any_size_do_not_overflow() {
+    for size in [1e-12, 1.0, 1e12] {
+        let flat = vec![size; 512];
+        let spike: Vec<_> = (0..512).map(|at| if at % 256 == 3 { -size } else { 0.0 }).collect();
+        for values in [flat, spike] {
+            let weights = Weights::dense((1, 512), Float::F32, &values);
+            let mut cpu = cpu(Isa::best(), 1, Precision::Int16);
+            let layer = weights.load(&mut cpu);
+            assert!(relative_error(&apply(&mut cpu, &layer, &values, 512), &weights.times(&values)) < 4e-4);
+        }
+    }
+}
+
+#[test]
+fn compact_weights_times_themselves_do_not_overflow() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for encoding in ENCODINGS {
+        let weights = Weights::random(&mut rng, (40, 512), encoding);
+        let mut cpu = cpu(Isa::best(), 1, Precision::Int16);
+        let layer = weights.load(&mut cpu);
+        let error = relative_error(&apply(&mut cpu, &layer, &weights.real, 512), &weights.times(&weights.real));
+        assert!(error < 4e-4, "{encoding:?}: {error}");
+    }
+}
+
+#[test]
+fn a_row_that_is_not_finite_stays_so_and_spares_the_others() {
+    let weights = Weights::random(&mut fastrand::Rng::with_seed(3), (5, 40), ENCODINGS[0]);
+    for (isa, bad) in Isa::available().into_iter().flat_map(|isa| [(isa, f32::NAN), (isa, f32::INFINITY)]) {
+        let mut input = vec![1.0; 80];
+        input[57] = bad;
+        let mut cpu = cpu(isa, 1, Precision::Int16);
+        let layer = weights.load(&mut cpu);
+        let out = apply(&mut cpu, &layer, &input, 40);
+        assert!(out[..5].iter().all(|value| value.is_finite()) && out[5..].iter().all(|value| value.is_nan()));
+    }
+}
+
+#[test]
+fn weights_that_are_not_finite_are_refused_by_row() {
+    let mut values = vec![1.0; 50 * 9];
+    values[41 * 9 + 2] = f32::NAN;
+    let weights = Weights::dense((50, 9), Float::Bf16, &values);
+    for precision in [Precision::Int16, Precision::F32] {
+        let error = cpu(Isa::best(), 2, precision).load_matrix(&weights).err().unwrap();
+        assert!(error.to_string().contains("row 41"), "{error}");
+    }
+}
+
+#[test]
+fn embeddings_are_the_rows_of_the_packed_matrix() {
+    let mut rng = fastrand::Rng::with_seed(4);
+    for (precision, encoding) in ENCODINGS.iter().flat_map(|&e| [(Precision::Int16, e), (Precision::F32, e)]) {
+        let weights = Weights::random(&mut rng, (70, 300), encoding);
+        let (mut cpu, mut out) = (cpu(Isa::best(), 2, precision), Rows::default());
+        let table = cpu.load_matrix(&weights).unwrap();
+        cpu.embed(&table, &[69, 0, 33], 2.0, &mut out);
+        let exact = [69, 0, 33].iter().flat_map(|row| &weights.real[row * 300..][..300]).map(|&w| 2.0 * f64::from(w));
+        assert!(relative_error(&cpu.read(&out).concat(), &exact.collect::<Vec<_>>()) < 4e-4, "{encoding:?}");
+    }
+}

@@ -1,0 +1,55 @@
+use std::ops::Range;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub block_size: usize,
+    pub blocks: usize,
+    /// For each cache group, how many positions a token sees, its own included. `None` is all of them.
+    pub windows: Vec<Option<usize>>,
+    pub max_sequences: usize,
+    pub max_step_tokens: usize,
+    /// The work of attending to one key in one group. One unit of work is a token's pass through the weights.
+    pub key_work: f64,
+}
+
+impl Config {
+    /// The most blocks that a sequence of `len` tokens holds at once.
+    pub fn blocks_for(&self, len: usize) -> usize {
+        self.windows.iter().map(|&window| self.peak_blocks(window, 0..len)).sum()
+    }
+
+    /// The longest sequence that fits, up to `limit`.
+    pub fn longest_sequence(&self, limit: usize) -> usize {
+        let (mut fits, mut too_long) = (0, limit + 1);
+        while too_long - fits > 1 {
+            let middle = fits.midpoint(too_long);
+            *(if self.blocks_for(middle) <= self.blocks { &mut fits } else { &mut too_long }) = middle;
+        }
+        fits
+    }
+
+    /// The work of computing some positions.
+    pub fn work(&self, positions: Range<usize>) -> f64 {
+        let depth = positions.start.midpoint(positions.end);
+        let keys: usize = self.windows.iter().map(|window| window.map_or(depth, |window| window.min(depth))).sum();
+        positions.len() as f64 * (1.0 + keys as f64 * self.key_work)
+    }
+
+    /// About how many tokens from `position` on take `work`.
+    pub(crate) fn tokens_within(&self, position: usize, work: f64) -> usize {
+        let at = |position: usize| (work / self.work(position..position + 1)).min(self.max_step_tokens as f64) as usize;
+        at(position + at(position) / 2)
+    }
+
+    /// The first block that the token at `position` sees.
+    pub(crate) fn first_visible_block(&self, window: Option<usize>, position: usize) -> usize {
+        window.map_or(0, |window| (position + 1).saturating_sub(window) / self.block_size)
+    }
+
+    /// The most blocks that one group holds at once while `positions` are computed.
+    pub(crate) fn peak_blocks(&self, window: Option<usize>, positions: Range<usize>) -> usize {
+        let all = positions.end.div_ceil(self.block_size) - self.first_visible_block(window, positions.start);
+        let step = positions.len().min(self.max_step_tokens);
+        window.map_or(all, |window| all.min((window + step).div_ceil(self.block_size) + 1))
+    }
+}

@@ -1,0 +1,108 @@
+//! Reference-counted blocks, and the index that finds them again by content.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::BlockKey;
+
+/// A block's key, and the cache group whose layers it holds.
+pub type Entry = (BlockKey, usize);
+
+#[derive(Default)]
+struct Block {
+    users: u32,
+    entry: Option<Entry>,
+    /// When it lost its last user.
+    released: u64,
+}
+
+pub struct BlockPool {
+    capacity: usize,
+    /// Grows as blocks are first needed, so that memory is only committed then.
+    blocks: Vec<Block>,
+    /// Unused blocks with nothing worth keeping.
+    empty: Vec<u32>,
+    /// Unused blocks that the index still has, by time of release.
+    evictable: BTreeMap<u64, u32>,
+    index: HashMap<Entry, u32>,
+    clock: u64,
+}
+
+impl BlockPool {
+    pub fn new(capacity: usize) -> Self {
+        assert!(capacity < crate::NO_BLOCK as usize, "block ids are 32 bits");
+        Self {
+            capacity,
+            blocks: Vec::new(),
+            empty: Vec::new(),
+            evictable: BTreeMap::new(),
+            index: HashMap::new(),
+            clock: 0,
+        }
+    }
+
+    pub fn free(&self) -> usize {
+        self.capacity - self.blocks.len() + self.empty.len() + self.evictable.len()
+    }
+
+    pub fn find(&self, entry: Entry) -> Option<u32> {
+        self.index.get(&entry).copied()
+    }
+
+    /// Takes one of the [`Self::free`] blocks, and evicts only when nothing else is left.
+    pub fn allocate(&mut self) -> u32 {
+        let id = if let Some(id) = self.empty.pop() {
+            id
+        } else if self.blocks.len() < self.capacity {
+            self.blocks.push(Block::default());
+            self.blocks.len() as u32 - 1
+        } else {
+            let (_, id) = self.evictable.pop_first().expect("a block is free");
+            self.index.remove(&self.blocks[id as usize].entry.take().expect("an evictable block has an entry"));
+            id
+        };
+        self.blocks[id as usize].users = 1;
+        id
+    }
+
+    /// Becomes a user of a block that [`Self::find`] gave.
+    pub fn share(&mut self, id: u32) {
+        let block = &mut self.blocks[id as usize];
+        if block.users == 0 {
+            self.evictable.remove(&block.released);
+        }
+        block.users += 1;
+    }
+
+    pub fn release(&mut self, id: u32) {
+        let block = &mut self.blocks[id as usize];
+        block.users = block.users.checked_sub(1).expect("a released block has a user");
+        match block.entry {
+            _ if block.users > 0 => {}
+            None => self.empty.push(id),
+            Some(_) => {
+                self.clock += 1;
+                block.released = self.clock;
+                self.evictable.insert(self.clock, id);
+            }
+        }
+    }
+
+    /// Indexes a full block, and returns the block to use from now on: an equal one, if there already is one.
+    pub fn publish(&mut self, id: u32, entry: Entry) -> u32 {
+        if let Some(equal) = self.find(entry) {
+            self.share(equal);
+            self.release(id);
+            return equal;
+        }
+        self.index.insert(entry, id);
+        self.blocks[id as usize].entry = Some(entry);
+        id
+    }
+
+    /// Empties the index. Blocks in use stay with their users.
+    pub fn forget_all(&mut self) {
+        self.index.clear();
+        self.blocks.iter_mut().for_each(|block| block.entry = None);
+        self.empty.extend(std::mem::take(&mut self.evictable).into_values());
+    }
+}

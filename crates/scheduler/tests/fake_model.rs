@@ -1,0 +1,224 @@
+//! Drives the scheduler with a model whose "keys and values" are digests of the tokens so far, and which checks every
+//! cache slot that a real model would read.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use fastrand::Rng;
+use tokenmill_scheduler::{BlockKey, Config, NO_BLOCK, Schedule, Scheduler, SequenceId};
+
+struct World {
+    scheduler: Scheduler,
+    /// What each slot of each block holds.
+    cache: HashMap<(u32, usize), u64>,
+    /// Each live sequence's salt and final length.
+    live: BTreeMap<SequenceId, (Option<u8>, usize)>,
+    arrivals: u64,
+    computed_tokens: usize,
+}
+
+fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+fn plain_config() -> Config {
+    Config { block_size: 4, blocks: 1000, windows: vec![None], max_sequences: 16, max_step_tokens: 512, key_work: 0.0 }
+}
+
+impl World {
+    fn new(config: Config) -> Self {
+        Self {
+            scheduler: Scheduler::new(config),
+            cache: HashMap::new(),
+            live: BTreeMap::new(),
+            arrivals: 0,
+            computed_tokens: 0,
+        }
+    }
+
+    fn add(&mut self, prompt: Vec<u32>, final_len: usize, salt: Option<u8>, priority: i64) -> SequenceId {
+        self.arrivals += 1;
+        let id = SequenceId { priority, request: self.arrivals, sample: 0 };
+        self.scheduler.add(id, prompt, salt.map(|salt| BlockKey::scope(&[&[salt]])));
+        self.live.insert(id, (salt, final_len));
+        id
+    }
+
+    fn remove(&mut self, id: SequenceId) {
+        self.scheduler.remove(id);
+        self.live.remove(&id);
+    }
+
+    fn step(&mut self, budget: f64) -> Schedule {
+        let schedule = self.scheduler.schedule(budget);
+        let config = self.scheduler.config().clone();
+        assert!(schedule.grants.iter().map(|grant| grant.1.len()).sum::<usize>() <= config.max_step_tokens);
+        assert!(self.scheduler.running() <= config.max_sequences);
+        assert!(schedule.admitted.is_empty() || schedule.preempted.is_empty());
+
+        let mut owners = HashMap::<u32, usize>::new();
+        let tables = self.live.keys().flat_map(|&id| self.scheduler.sequence(id).tables().iter().flatten());
+        tables.filter(|&&block| block != NO_BLOCK).for_each(|&block| *owners.entry(block).or_default() += 1);
+        assert_eq!(owners.len(), self.scheduler.used_blocks(), "a block has leaked");
+        assert!(owners.keys().all(|&block| (block as usize) < config.blocks));
+
+        for (id, positions) in &schedule.grants {
+            let (sequence, (salt, _)) = (self.scheduler.sequence(*id), self.live[id]);
+            for (group, (table, window)) in sequence.tables().iter().zip(&config.windows).enumerate() {
+                let slot = |position: usize| (table[position / config.block_size], position % config.block_size);
+                let content = |position: usize| digest((salt, group, &sequence.tokens()[..=position]));
+                for position in positions.clone() {
+                    assert_eq!(owners[&slot(position).0], 1, "a shared block is written");
+                    self.cache.insert(slot(position), content(position));
+                }
+                for position in window.map_or(0, |window| (positions.start + 1).saturating_sub(window))..positions.end {
+                    assert_eq!(self.cache.get(&slot(position)), Some(&content(position)), "a wrong key is read");
+                }
+            }
+        }
+        for (id, positions) in &schedule.grants {
+            self.computed_tokens += positions.len();
+            let tokens = self.scheduler.sequence(*id).tokens();
+            let next: Vec<_> =
+                (positions.end == tokens.len()).then(|| (digest(tokens) % 2) as u32).into_iter().collect();
+            let finished = tokens.len() + next.len() == self.live[id].1;
+            self.scheduler.advance(*id, positions.end, &next);
+            if finished {
+                self.remove(*id);
+            }
+        }
+        schedule
+    }
+
+    fn drain(&mut self, budget: f64) {
+        for _ in 0..100_000 {
+            if self.live.is_empty() {
+                return assert_eq!(self.scheduler.used_blocks(), 0);
+            }
+            self.step(budget);
+        }
+        panic!("{} sequences never finish", self.live.len());
+    }
+}
+
+fn random_config(rng: &mut Rng) -> Config {
+    let windows = (0..rng.usize(1..4)).map(|_| rng.bool().then(|| rng.usize(1..20))).collect();
+    let mut config = Config {
+        block_size: rng.usize(1..9),
+        blocks: 0,
+        windows,
+        max_sequences: rng.usize(1..9),
+        max_step_tokens: rng.usize(1..40),
+        key_work: rng.f64() / 20.0,
+    };
+    config.blocks = config.blocks_for(60) + [0, 3, 20, 300][rng.usize(..4)];
+    assert_eq!(config.longest_sequence(60), 60);
+    config
+}
+
+/// Mostly one of a few stems, so that prefixes are shared.
+fn add_random(world: &mut World, rng: &mut Rng, priority: i64) -> SequenceId {
+    let (stem, len) = (rng.u32(..3), rng.usize(1..40));
+    let prompt = (0..len).map(|_| if rng.u8(..30) == 0 { 9 } else { stem }).collect();
+    world.add(prompt, len + rng.usize(1..22), [None, Some(0), Some(0), Some(1)][rng.usize(..4)], priority)
+}
+
+#[test]
+fn random_traffic_reads_the_right_keys_and_leaks_nothing() {
+    let (mut preemptions, mut reused) = (0, 0);
+    for seed in 0..200 {
+        let mut rng = Rng::with_seed(seed);
+        let mut world = World::new(random_config(&mut rng));
+        for _ in 0..150 {
+            match rng.u8(..40) {
+                0..6 => {
+                    let priority = rng.i64(0..2);
+                    let id = add_random(&mut world, &mut rng, priority);
+                    world.scheduler.limit_reuse(id, [usize::MAX, rng.usize(..20)][rng.usize(..2)]);
+                }
+                6..8 => rng.choice(world.live.keys().copied()).into_iter().for_each(|id| world.remove(id)),
+                8 => world.scheduler.reset_prefix_cache(),
+                _ => {}
+            }
+            let schedule = world.step(rng.f64() * 50.0);
+            preemptions += schedule.preempted.len();
+            reused += schedule.admitted.iter().map(|admitted| admitted.1).sum::<usize>();
+        }
+        world.drain(20.0);
+    }
+    assert!(preemptions > 100 && reused > 1000, "{preemptions} preemptions and {reused} cached tokens");
+}
+
+#[test]
+fn nothing_starves_while_newcomers_keep_the_queue_full() {
+    for seed in 0..100 {
+        let mut rng = Rng::with_seed(seed);
+        let mut world = World::new(random_config(&mut rng));
+        let mut early: HashSet<_> = (0..6).map(|_| add_random(&mut world, &mut rng, 0)).collect();
+        early.insert(world.add((0..59).collect(), 60, Some(0), 0));
+        for _ in 0..1000 {
+            while world.scheduler.waiting() < 4 {
+                world.add(vec![rng.u32(..), 1], 2 + rng.usize(1..9), Some(0), 0);
+            }
+            world.step(12.0);
+            early.retain(|id| world.live.contains_key(id));
+            if early.is_empty() {
+                break;
+            }
+        }
+        assert!(early.is_empty(), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_common_prefix_is_computed_once_and_outlives_its_leader() {
+    for cancel_leader in [false, true] {
+        let mut world = World::new(plain_config());
+        let ids: Vec<_> = (0..8).map(|own| world.add((0..100).chain([own]).collect(), 102, Some(0), 0)).collect();
+        world.step(40.0);
+        if cancel_leader {
+            world.remove(ids[0]);
+        }
+        world.drain(40.0);
+        assert_eq!(world.computed_tokens, if cancel_leader { 107 } else { 108 });
+    }
+}
+
+#[test]
+fn streams_and_short_prompts_go_on_during_a_long_prompt() {
+    let mut world = World::new(Config { key_work: 0.002, ..plain_config() });
+    let stream = world.add(vec![1], 500, None, 0);
+    let long = world.add(vec![2; 1000], 1001, None, 0);
+    let len_of =
+        |schedule: &Schedule, id| schedule.grants.iter().find(|grant| grant.0 == id).map_or(0, |grant| grant.1.len());
+    let mut chunks = Vec::new();
+    while world.live.contains_key(&long) {
+        let short = world.add(vec![3; 10], 11, None, 0);
+        let schedule = world.step(60.0);
+        assert_eq!((len_of(&schedule, stream), len_of(&schedule, short)), (1, 10));
+        chunks.push(len_of(&schedule, long));
+    }
+    // A token at depth 1,000 is three times the work.
+    assert_eq!((chunks[0], chunks[chunks.len() - 2]), (47, 16));
+}
+
+#[test]
+fn a_window_holds_few_blocks_however_long_the_sequence() {
+    let config = Config { windows: vec![Some(8)], max_step_tokens: 8, blocks: 5, ..plain_config() };
+    assert_eq!(config.longest_sequence(1000), 1000);
+    let mut world = World::new(config);
+    world.add((0..300).collect(), 400, Some(0), 0);
+    world.drain(100.0);
+    assert_eq!(world.computed_tokens, 399);
+}
+
+#[test]
+fn the_lowest_rank_is_preempted() {
+    let mut world = World::new(Config { blocks: 6, ..plain_config() });
+    let humble = world.add(vec![1; 8], 20, None, 5);
+    world.add(vec![2; 8], 20, None, 0);
+    let victims = std::iter::repeat_with(|| world.step(99.0).preempted).take(20).find(|victims| !victims.is_empty());
+    assert_eq!(victims, Some(vec![humble]));
+}
