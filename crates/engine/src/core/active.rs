@@ -1,0 +1,121 @@
+//! A request from the moment that it is taken until its last sample ends.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
+
+use tokenmill_scheduler::{BlockKey, SequenceId};
+
+use super::guarded;
+use crate::handle::Ticket;
+use crate::sampling::Noise;
+use crate::{Constraint, Finish, FinishedSample, PromptReport, SamplingParams, Scores, Sink, StepStats, Token};
+
+pub struct Active {
+    /// The first sample's. It computes the prompt, and the others join once they have their first tokens.
+    pub leader: SequenceId,
+    pub scope: Option<BlockKey>,
+    pub params: SamplingParams,
+    pub prompt_len: usize,
+    pub noise: Noise,
+    pub samples: Vec<Sample>,
+    pub prompt_scores: Vec<Scores>,
+    pub prompt_done: bool,
+    pub cached_tokens: usize,
+    pub arrival: Instant,
+    pub started: Option<Instant>,
+    pub ticket: Option<Ticket>,
+    pub unfinished: usize,
+    /// Only the engine's thread uses it. The lock lets sampling tasks share the rest.
+    pub sink: Mutex<Box<dyn Sink>>,
+}
+
+#[derive(Default)]
+pub struct Sample {
+    pub constraint: Option<Box<dyn Constraint>>,
+    pub preemptions: usize,
+    pub finished: bool,
+    generated: usize,
+    /// When its first and its latest token came.
+    token_times: Option<(Instant, Instant)>,
+}
+
+impl Active {
+    pub fn id(&self, sample: usize) -> SequenceId {
+        SequenceId { sample, ..self.leader }
+    }
+
+    pub fn sink(&mut self) -> &mut dyn Sink {
+        &mut **self.sink.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The first position whose logits the prompt's scores still need.
+    pub fn unscored(&self) -> Option<usize> {
+        let next = self.prompt_scores.len();
+        (self.params.prompt_logprobs.is_some() && !self.prompt_done && next + 1 < self.prompt_len).then_some(next)
+    }
+
+    pub fn finish_prompt(&mut self, stats: &mut StepStats) -> Result<(), String> {
+        self.prompt_done = true;
+        stats.prompts.push((self.prompt_len, self.cached_tokens));
+        let scores = self.params.prompt_logprobs.map(|_| std::mem::take(&mut self.prompt_scores));
+        let report = PromptReport { cached_tokens: self.cached_tokens, scores };
+        guarded(|| self.sink().prompt(report))
+    }
+
+    /// Hands over a token, and ends the sample if that token is its last.
+    pub fn emit(&mut self, index: usize, token: Token, eos_token_ids: &[u32], stats: &mut StepStats) {
+        let (now, params, sample) = (Instant::now(), &self.params, &mut self.samples[index]);
+        sample.generated += 1;
+        stats.generated_tokens += 1;
+        match sample.token_times {
+            Some((_, latest)) => stats.token_gaps.push(now - latest),
+            None => stats.first_token_latencies.push(now - self.arrival),
+        }
+        sample.token_times = Some((sample.token_times.map_or(now, |times| times.0), now));
+
+        // A constraint only allows an end once its text is whole, and nothing after that.
+        let ends = if params.ignore_eos && sample.constraint.is_none() { &[] } else { eos_token_ids };
+        let finish = match token.id {
+            id if ends.first() == Some(&id) => Some(Finish::EndOfSequence),
+            id if ends.contains(&id) || params.stop_token_ids.contains(&id) => Some(Finish::StopToken(id)),
+            _ => (sample.generated == params.max_tokens).then_some(Finish::Length),
+        };
+        match (guarded(|| self.sink().output(index, Some(token), finish.clone())), finish) {
+            (Err(panic), _) => self.end(index, Finish::Error(panic), stats),
+            (Ok(flow), _) if flow.is_break() => self.close(index, &Finish::Stopped, stats),
+            (Ok(_), Some(finish)) => self.close(index, &finish, stats),
+            (Ok(_), None) => {}
+        }
+    }
+
+    /// Ends a sample without a token.
+    pub fn end(&mut self, index: usize, finish: Finish, stats: &mut StepStats) {
+        self.close(index, &finish, stats);
+        // The panic hook has logged it, and the sample is over either way.
+        let _ = guarded(|| self.sink().output(index, None, Some(finish)));
+    }
+
+    fn close(&mut self, index: usize, finish: &Finish, stats: &mut StepStats) {
+        let (now, sample) = (Instant::now(), &mut self.samples[index]);
+        let started = self.started.unwrap_or(now);
+        let first_token = sample.token_times.map_or(now, |times| times.0);
+        sample.finished = true;
+        stats.finished_samples.push(FinishedSample {
+            reason: finish.reason(),
+            prompt_tokens: self.prompt_len,
+            cached_tokens: self.cached_tokens,
+            generated_tokens: sample.generated,
+            max_tokens: self.params.max_tokens,
+            preemptions: sample.preemptions,
+            queue_time: started - self.arrival,
+            prefill_time: first_token - started,
+            decode_time: now - first_token,
+        });
+        self.unfinished -= 1;
+        if self.unfinished == 0 {
+            self.ticket = None;
+            let longest = self.samples.iter().map(|sample| sample.generated).max().unwrap_or(0);
+            stats.finished_requests.push((self.samples.len(), longest));
+        }
+    }
+}

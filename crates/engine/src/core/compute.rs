@@ -1,0 +1,193 @@
+//! Carrying out a schedule: the forward pass, prompt scores, sampling, and recording the results.
+
+use std::ops::Range;
+
+use tokenmill_backend::Step;
+use tokenmill_scheduler::SequenceId;
+
+use super::{Core, guarded};
+use crate::sampling::{self, Position};
+use crate::{Constraint, Finish, Token};
+
+/// Logits are computed for this many rows at a time, which bounds their memory.
+const SLICE_ROWS: usize = 64;
+
+struct Grant {
+    id: SequenceId,
+    positions: Range<usize>,
+    /// The step's row of its first position.
+    row: usize,
+    /// Its result is recorded, or its request has ended.
+    settled: bool,
+}
+
+/// One sample's next token.
+struct Draw {
+    /// Its grant, among those of the slice.
+    grant: usize,
+    sample: usize,
+    constraint: Option<Box<dyn Constraint>>,
+    token: Result<Token, String>,
+}
+
+impl Core {
+    /// After a panic the grants are tried again one at a time, so that only the request at fault fails.
+    pub(super) fn compute(&mut self, grants: Vec<(SequenceId, Range<usize>)>) {
+        let mut grants: Vec<_> =
+            grants.into_iter().map(|(id, positions)| Grant { id, positions, row: 0, settled: false }).collect();
+        if grants.is_empty() || guarded(|| self.run(&mut grants)).is_ok() {
+            return;
+        }
+        for grant in &mut grants {
+            if self.is_open(grant)
+                && let Err(panic) = guarded(|| self.run(std::slice::from_mut(grant)))
+            {
+                self.end_request(grant.id.request, &Finish::Error(panic));
+            }
+        }
+    }
+
+    fn is_open(&self, grant: &Grant) -> bool {
+        !grant.settled && !self.requests[&grant.id.request].samples[grant.id.sample].finished
+    }
+
+    fn run(&mut self, grants: &mut [Grant]) {
+        let mut step = Step::default();
+        for grant in grants.iter_mut() {
+            let sequence = self.scheduler.sequence(grant.id);
+            grant.row = step.tokens().len();
+            step.push(&sequence.tokens()[grant.positions.clone()], grant.positions.start, sequence.tables());
+        }
+        let finite = self.model.forward(&step);
+        for grant in grants.iter() {
+            let result = match finite[grant.row..][..grant.positions.len()].contains(&false) {
+                true => Err("the model produced NaN or infinite values".to_owned()),
+                false => self.score_prompt(grant),
+            };
+            if let Err(cause) = result {
+                self.end_request(grant.id.request, &Finish::Error(cause));
+            }
+        }
+
+        let mut sampling = Vec::new();
+        for grant in grants.iter_mut() {
+            if !self.is_open(grant) {
+                continue;
+            }
+            let wants_tokens = self.requests[&grant.id.request].params.max_tokens > 0;
+            if wants_tokens && grant.positions.end == self.scheduler.sequence(grant.id).tokens().len() {
+                sampling.push(grant);
+            } else {
+                self.record(grant, Vec::new());
+            }
+        }
+        for slice in sampling.chunks_mut(SLICE_ROWS) {
+            let mut draws = self.sample(slice).into_iter().peekable();
+            for (index, grant) in slice.iter_mut().enumerate() {
+                self.record(grant, std::iter::from_fn(|| draws.next_if(|draw| draw.grant == index)).collect());
+            }
+        }
+    }
+
+    /// Scores the prompt tokens that follow a grant's positions, if the request wants that and lacks them.
+    fn score_prompt(&mut self, grant: &Grant) -> Result<(), String> {
+        let active = self.requests.get_mut(&grant.id.request).expect("the request is active");
+        let (Some(first), Some(k)) = (active.unscored(), active.params.prompt_logprobs) else { return Ok(()) };
+        let (sequence, isa, mode) = (self.scheduler.sequence(grant.id), self.machine.isa, self.logprobs_mode);
+        let end = grant.positions.end.min(active.prompt_len - 1);
+        for start in (first..end).step_by(SLICE_ROWS) {
+            let rows: Vec<_> =
+                (start..end.min(start + SLICE_ROWS)).map(|at| grant.row + at - grant.positions.start).collect();
+            let (logits, targets) = (self.model.logits(&rows), &sequence.tokens()[start + 1..]);
+            let mut scores = vec![Err(String::new()); rows.len()];
+            self.machine
+                .pool
+                .for_each(&mut scores, |i, out| *out = sampling::score(isa, mode, logits[i], targets[i], k));
+            active.prompt_scores.extend(scores.into_iter().collect::<Result<Vec<_>, _>>()?);
+        }
+        self.score_cache.remember(&active.prompt_scores, first, sequence.keys(), k);
+        Ok(())
+    }
+
+    /// Draws the token after each grant. The end of a prompt yields one for every sample of its request.
+    fn sample(&mut self, grants: &[&mut Grant]) -> Vec<Draw> {
+        let rows: Vec<_> = grants.iter().map(|grant| grant.row + grant.positions.len() - 1).collect();
+        let logits = self.model.logits(&rows);
+        let mut draws = Vec::new();
+        for (index, grant) in grants.iter().enumerate() {
+            let active = self.requests.get_mut(&grant.id.request).expect("the request is active");
+            let draw = |sample, constraint| Draw { grant: index, sample, constraint, token: Err(String::new()) };
+            let own = active.samples[grant.id.sample].constraint.take();
+            let followers = if active.prompt_done { 0..0 } else { 1..active.samples.len() };
+            let forks: Vec<_> = followers.map(|sample| draw(sample, own.as_ref().map(|own| own.fork()))).collect();
+            draws.push(draw(grant.id.sample, own));
+            draws.extend(forks);
+        }
+
+        let Self { requests, scheduler, machine, eos_token_ids, logprobs_mode, .. } = self;
+        machine.pool.for_each(&mut draws, |_, draw| {
+            let id = grants[draw.grant].id;
+            let active = &requests[&id.request];
+            let position = Position {
+                isa: machine.isa,
+                mode: *logprobs_mode,
+                params: &active.params,
+                eos_token_ids,
+                noise: active.noise.keyed(draw.sample as u64),
+                history: scheduler.sequence(id).tokens(),
+                prompt_len: active.prompt_len,
+            };
+            let constraint = &mut draw.constraint;
+            let choose = || {
+                let allowed = constraint.as_mut().map(|constraint| constraint.allowed()).transpose()?;
+                let token = position.sample(logits[draw.grant], allowed.as_deref())?;
+                constraint.iter_mut().try_for_each(|constraint| constraint.accept(token.id))?;
+                Ok(token)
+            };
+            draw.token = guarded(choose).flatten();
+        });
+        draws
+    }
+
+    /// Moves a sequence past its grant, and passes on the tokens drawn from it.
+    fn record(&mut self, grant: &mut Grant, draws: Vec<Draw>) {
+        if !self.is_open(grant) {
+            return;
+        }
+        grant.settled = true;
+        let (id, end) = (grant.id, grant.positions.end);
+        let active = self.requests.get_mut(&id.request).expect("the request is active");
+        let own = draws.first().and_then(|draw| draw.token.as_ref().ok()).map(|token| token.id);
+        self.scheduler.advance(id, end, own.as_slice());
+        if !active.prompt_done {
+            self.stats.computed_prompt_tokens += grant.positions.len();
+            if end < active.prompt_len {
+                return;
+            }
+            if let Err(panic) = active.finish_prompt(&mut self.stats) {
+                return self.end_request(id.request, &Finish::Error(panic));
+            }
+            if active.params.max_tokens == 0 {
+                return self.end_request(id.request, &Finish::Length);
+            }
+        }
+
+        self.touched.insert(id.request);
+        for Draw { sample, constraint, token, .. } in draws {
+            let token = match token {
+                Ok(token) => token,
+                Err(cause) => return self.end_request(id.request, &Finish::Error(cause)),
+            };
+            let first = token.id;
+            active.samples[sample].constraint = constraint;
+            active.emit(sample, token, &self.eos_token_ids, &mut self.stats);
+            if sample != id.sample && !active.samples[sample].finished {
+                let prompt = &self.scheduler.sequence(id).tokens()[..active.prompt_len];
+                self.scheduler.add(active.id(sample), [prompt, &[first]].concat(), active.scope);
+            }
+        }
+        if active.samples[id.sample].finished {
+            self.scheduler.remove(id);
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! The state that the engine's thread owns, and the outline of a step.
+
+mod active;
+mod compute;
+mod pace;
+mod score_cache;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
+
+use tokenmill_cpu::Machine;
+use tokenmill_model::Model;
+use tokenmill_scheduler::{BlockKey, Config, Schedule, Scheduler};
+
+use self::active::{Active, Sample};
+use self::pace::Pace;
+use self::score_cache::ScoreCache;
+use crate::handle::Ticket;
+use crate::sampling::Noise;
+use crate::{EngineInfo, EngineOptions, Finish, LogprobsMode, Request, Sink, StepStats};
+
+type Observer = Box<dyn FnMut(&StepStats) + Send>;
+
+pub struct Core {
+    pub observers: Vec<Observer>,
+    model: Box<dyn Model>,
+    machine: Machine,
+    scheduler: Scheduler,
+    pace: Pace,
+    score_cache: ScoreCache,
+    requests: BTreeMap<u64, Active>,
+    /// Requests whose prompts are not wholly scored.
+    scoring: BTreeSet<u64>,
+    /// Requests that got output in this step.
+    touched: BTreeSet<u64>,
+    stats: StepStats,
+    seeds: fastrand::Rng,
+    /// Rises with each reset, so that sequences from before it publish nothing that later ones can find.
+    cache_epoch: u64,
+    prefix_caching: bool,
+    max_model_len: usize,
+    eos_token_ids: Vec<u32>,
+    logprobs_mode: LogprobsMode,
+}
+
+/// Turns a panic into its message.
+fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|payload| {
+        let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+        format!("internal error: {}", text.unwrap_or("a panic"))
+    })
+}
+
+impl Core {
+    pub fn new(
+        model: Box<dyn Model>,
+        machine: Machine,
+        config: Config,
+        token_multiplies: f64,
+        info: &EngineInfo,
+        options: &EngineOptions,
+    ) -> Self {
+        Self {
+            observers: Vec::new(),
+            model,
+            machine,
+            pace: Pace::new(token_multiplies, info.threads),
+            score_cache: ScoreCache::new(config.block_size),
+            scheduler: Scheduler::new(config),
+            requests: BTreeMap::new(),
+            scoring: BTreeSet::new(),
+            touched: BTreeSet::new(),
+            stats: StepStats::default(),
+            seeds: options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+            cache_epoch: 0,
+            prefix_caching: options.prefix_caching,
+            max_model_len: info.limits.max_model_len,
+            eos_token_ids: info.eos_token_ids.clone(),
+            logprobs_mode: options.logprobs_mode,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    pub fn add(&mut self, id: u64, request: Request, sink: Box<dyn Sink>, ticket: Ticket) {
+        let Request { prompt, mut params, constraint, cache_salt, priority, arrival } = request;
+        params.max_tokens = params.max_tokens.min(self.max_model_len - prompt.len());
+        let scope = match self.prefix_caching {
+            true => {
+                Some(BlockKey::scope(&[&self.cache_epoch.to_le_bytes(), cache_salt.unwrap_or_default().as_bytes()]))
+            }
+            // A request's samples share their prompt all the same.
+            false => (params.n > 1).then(|| BlockKey::scope(&[&id.to_le_bytes()])),
+        };
+        let mut samples: Vec<_> = (0..params.n).map(|_| Sample::default()).collect();
+        samples[0].constraint = constraint;
+        let active = Active {
+            leader: tokenmill_scheduler::SequenceId { priority, request: id, sample: 0 },
+            scope,
+            prompt_len: prompt.len(),
+            noise: Noise::new(params.seed.map_or_else(|| self.seeds.u64(..), |seed| seed as u64)),
+            samples,
+            prompt_scores: Vec::new(),
+            prompt_done: false,
+            cached_tokens: 0,
+            arrival,
+            started: None,
+            ticket: Some(ticket),
+            unfinished: params.n,
+            sink: sink.into(),
+            params,
+        };
+        self.scheduler.add(active.leader, prompt, scope);
+        self.scoring.extend(active.unscored().map(|_| id));
+        self.requests.insert(id, active);
+    }
+
+    pub fn abort(&mut self, requests: Range<u64>) {
+        let ids: Vec<_> = self.requests.range(requests).map(|(&id, _)| id).collect();
+        ids.into_iter().for_each(|id| self.end_request(id, &Finish::Abort));
+    }
+
+    pub fn reset_prefix_cache(&mut self) {
+        self.cache_epoch += 1;
+        self.scheduler.reset_prefix_cache();
+        self.score_cache.clear();
+    }
+
+    fn end_request(&mut self, id: u64, finish: &Finish) {
+        if let Finish::Error(cause) = finish {
+            tracing::error!("A request failed: {cause}");
+        }
+        let active = self.requests.get_mut(&id).expect("the request is active");
+        for sample in 0..active.samples.len() {
+            if !active.samples[sample].finished {
+                active.end(sample, finish.clone(), &mut self.stats);
+            }
+            self.scheduler.remove(active.id(sample));
+        }
+        self.scoring.remove(&id);
+        self.touched.insert(id);
+    }
+
+    pub fn step(&mut self) {
+        self.recall_scores();
+        let Schedule { grants, admitted, preempted } = self.scheduler.schedule(self.pace.budget());
+        let began = Instant::now();
+        for (id, cached) in admitted {
+            let active = self.requests.get_mut(&id.request).expect("the request is active");
+            if active.ticket.take().is_some() {
+                (active.started, active.cached_tokens) = (Some(began), cached);
+                self.stats.cache_lookups.extend(self.prefix_caching.then_some((active.prompt_len, cached)));
+            }
+        }
+        self.stats.preemptions += preempted.len();
+        for id in preempted {
+            self.requests.get_mut(&id.request).expect("the request is active").samples[id.sample].preemptions += 1;
+        }
+
+        let work = grants.iter().map(|grant| (grant.1.len(), self.scheduler.config().work(grant.1.clone())));
+        let (prompt_work, all_work) = (work.clone().filter(|w| w.0 > 1).map(|w| w.1).sum(), work.map(|w| w.1).sum());
+        self.compute(grants);
+        self.pace.record(prompt_work, all_work, began.elapsed());
+        self.report();
+    }
+
+    /// Takes what prompt scores the cache has, and keeps the prefix cache from skipping the positions that are left.
+    fn recall_scores(&mut self) {
+        self.scoring.retain(|id| {
+            let Some(active) = self.requests.get_mut(id).filter(|active| !active.samples[0].finished) else {
+                return false;
+            };
+            if let (Some(_), Some(alternatives)) = (active.unscored(), active.params.prompt_logprobs) {
+                self.score_cache.extend(
+                    &mut active.prompt_scores,
+                    self.scheduler.sequence(active.leader).keys(),
+                    alternatives,
+                );
+            }
+            self.scheduler.limit_reuse(active.leader, active.unscored().unwrap_or(usize::MAX));
+            active.unscored().is_some()
+        });
+    }
+
+    /// Statistics go out before the output does, so that whoever has an answer finds it counted.
+    fn report(&mut self) {
+        let stats = StepStats {
+            running: self.scheduler.running(),
+            waiting: self.scheduler.waiting(),
+            cache_usage: self.scheduler.used_blocks() as f64 / self.scheduler.config().blocks as f64,
+            ..std::mem::take(&mut self.stats)
+        };
+        self.observers.iter_mut().for_each(|observer| observer(&stats));
+        for id in std::mem::take(&mut self.touched) {
+            let active = self.requests.get_mut(&id).expect("the request is active");
+            let done = active.unfinished == 0;
+            let flushed = guarded(|| active.sink().flush(done));
+            if done {
+                self.requests.remove(&id);
+            } else if let Err(panic) = flushed {
+                self.end_request(id, &Finish::Error(panic));
+            }
+        }
+    }
+}

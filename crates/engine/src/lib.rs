@@ -1,0 +1,34 @@
+//! The engine: one thread that owns every sequence, and a handle that other threads use to send it requests.
+//!
+//! ```no_run
+//! use tokenmill_engine::{Checkpoint, Engine, EngineOptions, Request, SamplingParams};
+//!
+//! let checkpoint = Checkpoint::open("my-model".as_ref(), &Default::default())?;
+//! let engine = Engine::start(&checkpoint, &EngineOptions::default())?;
+//! let params = SamplingParams { max_tokens: 8, temperature: 0.0, ..Default::default() };
+//! let outputs = engine.generate(vec![Request::new(vec![504, 3575, 282], params)])?;
+//! println!("{:?}", outputs[0].samples[0].ids());
+//! # anyhow::Ok(())
+//! ```
+
+mod collect;
+mod core;
+mod handle;
+mod memory;
+mod output;
+mod params;
+mod request;
+mod sampling;
+mod setup;
+mod stats;
+
+pub use collect::{RequestOutput, SampleOutput};
+pub use handle::{Engine, Submission};
+pub use output::{Finish, Logprob, PromptReport, Scores, Sink, Token};
+pub use params::{LogprobsMode, SamplingParams};
+pub use request::{Constraint, Limits, Refusal, Request};
+pub use setup::{EngineInfo, EngineOptions, MaxModelLen};
+pub use stats::{FinishedSample, StepStats};
+pub use tokenmill_backend::CacheFormat;
+pub use tokenmill_cpu::{Isa, Precision};
+pub use tokenmill_model::{Checkpoint, CheckpointOptions};

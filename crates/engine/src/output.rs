@@ -1,0 +1,68 @@
+//! What comes back from the engine.
+
+use std::ops::ControlFlow;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Logprob {
+    pub id: u32,
+    pub logprob: f32,
+    /// One more than the number of likelier tokens.
+    pub rank: u32,
+}
+
+/// One position's token and its likeliest alternatives, best first.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scores {
+    pub chosen: Logprob,
+    pub top: Vec<Logprob>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Token {
+    pub id: u32,
+    pub scores: Option<Scores>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// The model's first end-of-sequence token.
+    EndOfSequence,
+    /// One of the request's stop tokens, or a further end-of-sequence token of the model.
+    StopToken(u32),
+    /// The sink asked for it, as for a stop string.
+    Stopped,
+    Length,
+    Abort,
+    Error(String),
+}
+
+impl Finish {
+    pub const REASONS: [&str; 4] = ["stop", "length", "abort", "error"];
+
+    /// vLLM's `finish_reason`.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::EndOfSequence | Self::StopToken(_) | Self::Stopped => "stop",
+            Self::Length => "length",
+            Self::Abort => "abort",
+            Self::Error(_) => "error",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PromptReport {
+    pub cached_tokens: usize,
+    /// If they were asked for: the scores of every prompt token but the first.
+    pub scores: Option<Vec<Scores>>,
+}
+
+/// Receives one request's output on the engine's thread, so it must be quick and must never block.
+pub trait Sink: Send {
+    /// The prompt is computed. This comes before any token.
+    fn prompt(&mut self, report: PromptReport);
+    /// A sample's next token, its end, or both. A break ends that sample.
+    fn output(&mut self, sample: usize, token: Option<Token>, finish: Option<Finish>) -> ControlFlow<()>;
+    /// The step is over and counted in the statistics: pass on what it gave. `done` once every sample has ended.
+    fn flush(&mut self, done: bool);
+}

@@ -1,0 +1,72 @@
+//! From one position's logits to a token and its scores.
+
+mod adjust;
+mod distribution;
+mod draw;
+#[cfg(test)]
+mod tests;
+
+pub use draw::Noise;
+use tokenmill_cpu::Isa;
+
+use self::distribution::Distribution;
+use crate::params::MIN_TEMPERATURE;
+use crate::{LogprobsMode, SamplingParams, Scores, Token};
+
+impl LogprobsMode {
+    fn normalizes(self) -> bool {
+        matches!(self, Self::RawLogprobs | Self::ProcessedLogprobs)
+    }
+}
+
+/// The scores of a token that is already known. They equal the raw scores that sampling it would have given.
+pub fn score(isa: Isa, mode: LogprobsMode, logits: &[f32], token: u32, k: usize) -> Result<Scores, String> {
+    Ok(Distribution::new(isa, logits)?.scores(token, k, mode.normalizes()))
+}
+
+/// All that a token's choice depends on, besides its logits.
+pub struct Position<'a> {
+    pub isa: Isa,
+    pub mode: LogprobsMode,
+    pub params: &'a SamplingParams,
+    pub eos_token_ids: &'a [u32],
+    /// The sample's own.
+    pub noise: Noise,
+    /// The prompt and the output so far.
+    pub history: &'a [u32],
+    pub prompt_len: usize,
+}
+
+impl Position<'_> {
+    /// `allowed` is a constraint's mask.
+    pub fn sample(&self, logits: &[f32], allowed: Option<&[u32]>) -> Result<Token, String> {
+        let params = self.params;
+        let raw = Distribution::new(self.isa, logits)?;
+        let adjusted = self.adjust(logits, allowed);
+        let own = adjusted.as_deref().map(|logits| Distribution::new(self.isa, logits)).transpose()?;
+        let distribution = own.as_ref().unwrap_or(&raw);
+
+        let greedy = params.temperature == 0.0;
+        let temperature = if greedy { 1.0 } else { params.temperature.max(MIN_TEMPERATURE) };
+        let candidates = if greedy { None } else { draw::truncate(distribution, params, temperature) };
+        let id = match greedy {
+            true => distribution.at_least(distribution.largest).next().expect("some token is the best").0,
+            false => draw::draw(
+                distribution,
+                candidates.as_deref(),
+                temperature,
+                self.noise.keyed(self.history.len() as u64),
+            ),
+        };
+
+        let Some(k) = params.logprobs else { return Ok(Token { id, scores: None }) };
+        if let LogprobsMode::RawLogprobs | LogprobsMode::RawLogits = self.mode {
+            return Ok(Token { id, scores: Some(raw.scores(id, k, self.mode.normalizes())) });
+        }
+        let mut processed = vec![f32::NEG_INFINITY; logits.len()];
+        for (id, logit) in candidates.unwrap_or_else(|| distribution.at_least(f32::MIN).collect()) {
+            processed[id as usize] = logit / temperature;
+        }
+        Ok(Token { id, scores: Some(score(self.isa, self.mode, &processed, id, k)?) })
+    }
+}

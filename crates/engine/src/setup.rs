@@ -1,0 +1,264 @@
+//! From options and a checkpoint to a running engine: what fits in memory, and what to say when something does not.
+
+use std::num::NonZeroUsize;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use tokenmill_backend::{Backend, CacheFormat, CacheLayout};
+use tokenmill_cpu::{Cpu, Isa, Machine, Pool, Precision};
+use tokenmill_model::{Checkpoint, Decoder, Model};
+use tokenmill_scheduler::{Config, NO_BLOCK};
+
+use crate::core::Core;
+use crate::{Engine, Limits, LogprobsMode};
+
+/// Kept free for activations, logits, the tokenizer and requests in flight, or a quarter of what is left if less.
+const WORKING_BYTES: usize = 1 << 30;
+/// Attention takes longer for each multiply-add than a linear layer does.
+const ATTENTION_SLOWDOWN: f64 = 1.4;
+const MAX_SAMPLES: usize = 16_384;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum MaxModelLen {
+    /// The model's own, or the longest that fits in memory.
+    #[default]
+    Auto,
+    Exactly(usize),
+}
+
+#[derive(Clone, Debug)]
+pub struct EngineOptions {
+    pub precision: Precision,
+    pub isa: Option<Isa>,
+    pub threads: Option<NonZeroUsize>,
+    pub max_model_len: MaxModelLen,
+    /// Allows a context beyond the model's own.
+    pub allow_long_context: bool,
+    pub max_num_seqs: usize,
+    /// A ceiling: steps are usually shorter, to keep streams flowing.
+    pub max_num_batched_tokens: usize,
+    pub block_size: usize,
+    /// By default FP8 if the checkpoint was calibrated for it.
+    pub cache_format: Option<CacheFormat>,
+    /// The first of these three that is set decides the cache's size. By default it gets half of the free memory.
+    pub num_blocks: Option<usize>,
+    pub cache_bytes: Option<usize>,
+    /// The share of the free memory for weights and cache together.
+    pub memory_utilization: Option<f64>,
+    pub prefix_caching: bool,
+    pub max_queued_requests: usize,
+    pub max_queued_tokens: usize,
+    pub max_logprobs: usize,
+    pub logprobs_mode: LogprobsMode,
+    /// Seeds the requests that have no seed of their own. By default they differ from run to run.
+    pub seed: Option<u64>,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self {
+            precision: Precision::Int16,
+            isa: None,
+            threads: None,
+            max_model_len: MaxModelLen::Auto,
+            allow_long_context: false,
+            max_num_seqs: 256,
+            max_num_batched_tokens: 2048,
+            block_size: 16,
+            cache_format: None,
+            num_blocks: None,
+            cache_bytes: None,
+            memory_utilization: None,
+            prefix_caching: true,
+            max_queued_requests: 4096,
+            max_queued_tokens: usize::MAX,
+            max_logprobs: 20,
+            logprobs_mode: LogprobsMode::default(),
+            seed: None,
+        }
+    }
+}
+
+/// What the options came to on this machine.
+#[derive(Clone, Debug)]
+pub struct EngineInfo {
+    pub limits: Limits,
+    pub eos_token_ids: Vec<u32>,
+    pub isa: Isa,
+    pub threads: usize,
+    pub weight_bytes: usize,
+    pub load_time: Duration,
+    pub cache_format: CacheFormat,
+    pub cache_bytes: usize,
+    pub block_size: usize,
+    pub blocks: usize,
+    /// How many sequences of the longest length the cache holds.
+    pub max_concurrency: f64,
+}
+
+fn gib(bytes: usize) -> String {
+    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+impl Engine {
+    /// Loads the weights and starts the engine's thread.
+    pub fn start(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Self> {
+        Self::start_wrapped(checkpoint, options, |model| model)
+    }
+
+    /// As [`Self::start`], with something of the caller's around the model.
+    pub fn start_wrapped(
+        checkpoint: &Checkpoint,
+        options: &EngineOptions,
+        wrap: impl FnOnce(Box<dyn Model>) -> Box<dyn Model>,
+    ) -> Result<Self> {
+        options.check()?;
+        let began = Instant::now();
+        let (isa, threads) =
+            (options.isa.unwrap_or_else(Isa::best), options.threads.unwrap_or_else(Pool::default_threads));
+        let machine = Machine::new(isa, threads).context("cannot start the worker threads")?;
+        let backend = Cpu::new(machine.clone(), options.precision);
+        let model = &checkpoint.config;
+
+        let weight_bytes = checkpoint.measure(&backend)?;
+        let calibrated = if checkpoint.wants_fp8_cache { CacheFormat::Fp8 } else { CacheFormat::Native };
+        let layout = model.cache_layout(options.block_size, options.cache_format.unwrap_or(calibrated));
+        let block_bytes = backend.block_bytes(&layout);
+        let key_multiplies = 2 * layout.layers_per_block * layout.query_heads * layout.head_size;
+        let mut config = Config {
+            block_size: layout.block_size,
+            blocks: 0,
+            windows: layout.windows.clone(),
+            max_sequences: options.max_num_seqs,
+            max_step_tokens: options.max_num_batched_tokens,
+            key_work: ATTENTION_SLOWDOWN * key_multiplies as f64 / model.token_multiplies(),
+        };
+        let wanted = options.wanted_context(model.max_positions)?;
+        let sizes = Sizes { available: crate::memory::available_bytes()?, weight_bytes, block_bytes };
+        config.blocks = options.cache_blocks(&sizes, config.blocks_for(wanted))?;
+        let max_model_len = options.fit_context(wanted, &config, block_bytes)?;
+
+        let decoder = Decoder::load(backend, checkpoint, &layout, config.blocks, max_model_len)?;
+        let info = EngineInfo {
+            limits: Limits {
+                vocab_size: model.vocab_size,
+                max_model_len,
+                max_logprobs: options.max_logprobs.min(model.vocab_size),
+                max_samples: MAX_SAMPLES,
+                max_queued_requests: options.max_queued_requests,
+                max_queued_tokens: options.max_queued_tokens,
+            },
+            eos_token_ids: model.eos_token_ids.clone(),
+            isa,
+            threads: threads.get(),
+            weight_bytes,
+            load_time: began.elapsed(),
+            cache_format: layout.format,
+            cache_bytes: config.blocks * block_bytes,
+            block_size: config.block_size,
+            blocks: config.blocks,
+            max_concurrency: config.blocks as f64 / config.blocks_for(max_model_len) as f64,
+        };
+        let core = Core::new(wrap(Box::new(decoder)), machine, config, model.token_multiplies(), &info, options);
+        Self::spawn(core, info).context("cannot start the engine's thread")
+    }
+}
+
+struct Sizes {
+    available: usize,
+    weight_bytes: usize,
+    block_bytes: usize,
+}
+
+impl EngineOptions {
+    fn check(&self) -> Result<()> {
+        let (size, unit) = (self.block_size, CacheLayout::BLOCK_UNIT);
+        ensure!(
+            (1..=4096).contains(&size) && size.is_multiple_of(unit),
+            "--block-size must be a multiple of {unit} up to 4096, not {size}"
+        );
+        ensure!(self.max_num_seqs > 0, "--max-num-seqs must be at least 1");
+        ensure!(self.max_num_batched_tokens > 0, "--max-num-batched-tokens must be at least 1");
+        ensure!(self.max_queued_requests > 0, "--max-num-queued-reqs must be at least 1");
+        ensure!(self.threads.is_none_or(|threads| threads.get() <= 4096), "--threads must be at most 4096");
+        let share = self.memory_utilization.unwrap_or(1.0);
+        ensure!(share > 0.0 && share <= 1.0, "--gpu-memory-utilization must be above 0 and at most 1, not {share}");
+        Ok(())
+    }
+
+    fn wanted_context(&self, own: usize) -> Result<usize> {
+        let MaxModelLen::Exactly(len) = self.max_model_len else { return Ok(own) };
+        ensure!((2..=u32::MAX as usize).contains(&len), "--max-model-len must be from 2 to {}, not {len}", u32::MAX);
+        ensure!(
+            len <= own || self.allow_long_context,
+            "--max-model-len {len} is beyond this model's {own} positions; lower it, add RoPE scaling with --hf-overrides, \
+             or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to accept poorer answers"
+        );
+        Ok(len)
+    }
+
+    /// Never more than memory can back, since the kernel would end the process once the cache filled.
+    fn cache_blocks(&self, sizes: &Sizes, one_sequence: usize) -> Result<usize> {
+        let Sizes { available, weight_bytes, block_bytes } = *sizes;
+        let budget = (available as f64 * self.memory_utilization.unwrap_or(1.0)) as usize;
+        ensure!(
+            weight_bytes < budget,
+            "the model is too large: its weights take {} and {} of memory is available{}; use a quantised checkpoint, \
+             a smaller model or more memory",
+            gib(weight_bytes),
+            gib(budget),
+            if budget < available { " at this --gpu-memory-utilization" } else { "" }
+        );
+        let left = available - weight_bytes;
+        let most = ((left - WORKING_BYTES.min(left / 4)) / block_bytes).min(NO_BLOCK as usize - 1);
+        let Some(asked) = self.num_blocks.or(self.cache_bytes.map(|bytes| bytes / block_bytes)) else {
+            let share = self.memory_utilization.map(|_| (budget - weight_bytes) / block_bytes);
+            return Ok(share.unwrap_or((left / 2 / block_bytes).max(one_sequence)).min(most));
+        };
+        ensure!(
+            asked <= most,
+            "a KV cache of {} does not fit: {} is available for it; lower --kv-cache-memory-bytes or --num-gpu-blocks-override",
+            gib(asked.saturating_mul(block_bytes)),
+            gib(most * block_bytes)
+        );
+        Ok(asked)
+    }
+
+    fn fit_context(&self, wanted: usize, config: &Config, block_bytes: usize) -> Result<usize> {
+        let fits = config.longest_sequence(wanted);
+        if fits < wanted {
+            let (needed, has) = (config.blocks_for(wanted), config.blocks);
+            let shortfall = format!(
+                "a context of {wanted} tokens needs {needed} KV cache blocks ({}), and the cache has {has} ({}), enough for {fits} tokens",
+                gib(needed * block_bytes),
+                gib(has * block_bytes)
+            );
+            let advice = "lower --max-model-len, use --kv-cache-dtype fp8, or give the cache more memory";
+            ensure!(self.max_model_len == MaxModelLen::Auto && fits >= 2, "{shortfall}; {advice}");
+            tracing::warn!("Reducing max_model_len to {fits}: {shortfall}.");
+        }
+        Ok(fits)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: usize = 1 << 30;
+
+    #[test]
+    fn the_cache_takes_half_of_what_is_left_unless_more_is_needed_or_asked_for() {
+        let sizes = Sizes { available: 12 * GIB, weight_bytes: 2 * GIB, block_bytes: GIB };
+        let blocks = |options: EngineOptions, one_sequence| {
+            options.cache_blocks(&sizes, one_sequence).map_err(|e| e.to_string())
+        };
+        assert_eq!([1, 7, 99].map(|needed| blocks(EngineOptions::default(), needed).unwrap()), [5, 7, 9]);
+        assert_eq!(blocks(EngineOptions { memory_utilization: Some(0.5), ..Default::default() }, 7), Ok(4));
+        assert_eq!(blocks(EngineOptions { cache_bytes: Some(3 * GIB), ..Default::default() }, 7), Ok(3));
+        let too_many = blocks(EngineOptions { num_blocks: Some(10), ..Default::default() }, 1);
+        assert!(too_many.unwrap_err().contains("10.00 GiB does not fit"));
+        let too_large = blocks(EngineOptions { memory_utilization: Some(0.1), ..Default::default() }, 1);
+        assert!(too_large.unwrap_err().contains("weights take 2.00 GiB and 1.20 GiB"));
+    }
+}

@@ -1,0 +1,159 @@
+//! The few requests that we make of the Hub.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use ureq::config::RedirectAuthHeaders;
+use ureq::http::Response;
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body};
+
+use crate::Hub;
+use crate::cache::{is_hex, is_relative_name};
+
+const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+const PATH: &AsciiSet = &SEGMENT.remove(b'/');
+
+pub struct Client<'a> {
+    hub: &'a Hub,
+    repo: &'a str,
+    agent: Agent,
+}
+
+#[derive(Deserialize)]
+pub struct RemoteFile {
+    pub path: String,
+    #[serde(rename = "type")]
+    kind: String,
+    #[serde(default)]
+    pub size: u64,
+    oid: String,
+    lfs: Option<Lfs>,
+}
+
+#[derive(Deserialize)]
+struct Lfs {
+    oid: String,
+}
+
+impl RemoteFile {
+    /// The SHA-256 of a large file, or the Git object id of a small one.
+    pub fn digest(&self) -> &str {
+        self.lfs.as_ref().map_or(&self.oid, |lfs| &lfs.oid)
+    }
+}
+
+/// A refusal by the Hub, which trying again will not mend.
+#[derive(Debug)]
+pub struct Refused(String);
+
+impl std::fmt::Display for Refused {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Refused {}
+
+impl<'a> Client<'a> {
+    pub fn new(hub: &'a Hub, repo: &'a str) -> Self {
+        let crypto = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let tls =
+            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(crypto);
+        let patience =
+            std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(60);
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .http_status_as_error(false)
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .user_agent(concat!("tokenmill/", env!("CARGO_PKG_VERSION")))
+            .timeout_connect(Some(Duration::from_secs(20)))
+            .timeout_per_read(Some(Duration::from_secs(patience)));
+        Self { hub, repo, agent: config.build().into() }
+    }
+
+    fn endpoint(&self) -> &str {
+        self.hub.endpoint.trim_end_matches('/')
+    }
+
+    pub fn commit(&self, revision: &str) -> Result<String> {
+        #[derive(Deserialize)]
+        struct Info {
+            sha: String,
+        }
+        let url =
+            format!("{}/api/models/{}/revision/{}", self.endpoint(), self.repo, utf8_percent_encode(revision, SEGMENT));
+        let Info { sha } = json(self.get(&url, 0)?, &url)?;
+        ensure!(is_hex(&sha, 40), "{url} names no commit");
+        Ok(sha)
+    }
+
+    pub fn files(&self, commit: &str) -> Result<Vec<RemoteFile>> {
+        let mut next = Some(format!("{}/api/models/{}/tree/{commit}?recursive=true", self.endpoint(), self.repo));
+        let mut files = Vec::new();
+        while let Some(url) = next {
+            let response = self.get(&url, 0)?;
+            let link = response
+                .headers()
+                .get("link")
+                .and_then(|link| link.to_str().ok())
+                .filter(|link| link.contains("rel=\"next\""));
+            // Keep to our endpoint, whatever host a mirror's link names.
+            let query = link.and_then(|link| link.split_once('>')?.0.split_once('?'));
+            next = query.map(|(_, query)| format!("{}?{query}", url.split('?').next().unwrap_or_default()));
+            files.extend(json::<Vec<RemoteFile>>(response, &url)?);
+        }
+        files.retain(|file| file.kind == "file" && is_relative_name(&file.path));
+        Ok(files)
+    }
+
+    /// A file's contents from `offset` on, or from the start if the status is not 206.
+    pub fn contents(&self, commit: &str, path: &str, offset: u64) -> Result<Response<Body>> {
+        self.get(
+            &format!("{}/{}/resolve/{commit}/{}", self.endpoint(), self.repo, utf8_percent_encode(path, PATH)),
+            offset,
+        )
+    }
+
+    fn get(&self, url: &str, offset: u64) -> Result<Response<Body>> {
+        let mut request = self.agent.get(url);
+        if let Some(token) = &self.hub.token {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        if offset > 0 {
+            request = request.header("range", format!("bytes={offset}-"));
+        }
+        let mut response =
+            request.call().with_context(|| format!("cannot reach {} for `{}`", self.endpoint(), self.repo))?;
+        let status = response.status().as_u16();
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let code =
+            response.headers().get("x-error-code").and_then(|code| code.to_str().ok()).unwrap_or_default().to_owned();
+        let said = response.body_mut().read_to_string().unwrap_or_default();
+        let said = format!("HTTP {status}: {:?}", said.chars().take(300).collect::<String>());
+        let (repo, page) = (self.repo, format!("{}/{}", self.endpoint(), self.repo));
+        let access = match self.hub.token {
+            None => "set HF_TOKEN to the token of an account that has access",
+            Some(_) => "check that HF_TOKEN is valid and that its account has access",
+        };
+        bail!(Refused(match (status, code.as_str()) {
+            (_, "GatedRepo") => format!("`{repo}` is gated: accept its terms at {page}, and {access}"),
+            (_, "RevisionNotFound") => format!("`{repo}` has no such revision ({said})"),
+            (401 | 403 | 404, _) => format!(
+                "`{repo}` is not a local path, and the Hub does not offer it ({said}); if it is private or gated, {access}"
+            ),
+            (408 | 429 | 500.., _) => bail!("the Hub is not answering properly ({said})"),
+            _ => format!("the Hub refused {url} ({said})"),
+        }))
+    }
+}
+
+fn json<T: serde::de::DeserializeOwned>(mut response: Response<Body>, url: &str) -> Result<T> {
+    serde_json::from_slice(&response.body_mut().read_to_vec()?)
+        .with_context(|| format!("the answer from {url} is not the Hub's"))
+}

@@ -1,0 +1,98 @@
+//! Downloads that resume, and that take their final name only once their digest is right.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
+
+use crate::cache::{RepoCache, is_hex};
+use crate::client::{Client, Refused, RemoteFile};
+
+/// Failures in a row that brought no new bytes.
+const ATTEMPTS: u32 = 4;
+
+pub fn fetch(client: &Client, cache: &RepoCache, commit: &str, file: &RemoteFile) -> Result<()> {
+    let digest = file.digest();
+    // The Hub hides a gated file's digest. Asking for the file tells why.
+    if !is_hex(digest, 40) && !is_hex(digest, 64) {
+        client.contents(commit, &file.path, 0)?;
+        anyhow::bail!("the Hub gave no digest for it");
+    }
+    let _lock = cache.lock(digest)?;
+    let has_size = |path: &Path| path.metadata().is_ok_and(|found| found.len() == file.size);
+    if has_size(&cache.snapshot(commit).join(&file.path)) {
+        return Ok(());
+    }
+    let blob = cache.blob(digest);
+    if !has_size(&blob) {
+        let partial = blob.with_extension("incomplete");
+        let resumed = partial.exists();
+        tracing::info!("Downloading {} ({:.1} MB)", file.path, file.size as f64 / 1e6);
+        let whole = download(client, commit, file, &partial)? || (resumed && download(client, commit, file, &partial)?);
+        ensure!(whole, "what arrived does not match its checksum");
+        fs::rename(&partial, &blob)?;
+    }
+    cache.link(commit, &file.path, digest)
+}
+
+/// Completes `path`, and removes it again unless its digest is right.
+fn download(client: &Client, commit: &str, file: &RemoteFile, path: &Path) -> Result<bool> {
+    let out = File::options().read(true).append(true).create(true).open(path);
+    let mut out = out.with_context(|| format!("cannot write {}", path.display()))?;
+    let style = ProgressStyle::with_template("{msg} [{bar:30}] {bytes}/{total_bytes} {bytes_per_sec} {eta}")?
+        .progress_chars("=> ");
+    let bar = ProgressBar::new(file.size).with_style(style).with_message(file.path.clone());
+
+    let (mut failures, mut furthest) = (0, out.metadata()?.len());
+    while out.metadata()?.len() < file.size {
+        let Err(error) = append(client, commit, file, &mut out, &bar) else { break };
+        let len = out.metadata()?.len();
+        failures = if len > furthest { 0 } else { failures + 1 };
+        furthest = furthest.max(len);
+        if error.is::<Refused>() {
+            return Err(error);
+        }
+        if failures == ATTEMPTS {
+            return Err(error.context(format!("it stopped after {len} of {} bytes; run again to resume", file.size)));
+        }
+        std::thread::sleep(Duration::from_millis(100 << failures));
+    }
+    bar.finish_and_clear();
+
+    out.sync_all()?;
+    out.rewind()?;
+    let found = match file.digest().len() {
+        64 => hex_digest(Sha256::new(), out)?,
+        _ => hex_digest(Sha1::new_with_prefix(format!("blob {}\0", file.size)), out)?,
+    };
+    if found != file.digest() {
+        fs::remove_file(path)?;
+    }
+    Ok(found == file.digest())
+}
+
+fn append(client: &Client, commit: &str, file: &RemoteFile, out: &mut File, bar: &ProgressBar) -> Result<()> {
+    let response = client.contents(commit, &file.path, out.metadata()?.len())?;
+    if response.status() != 206 {
+        out.set_len(0)?;
+    }
+    let offset = out.metadata()?.len();
+    bar.set_position(offset);
+    let body = bar.wrap_read(response.into_body().into_reader().take(file.size - offset));
+    let copied = io::copy(&mut io::BufReader::with_capacity(1 << 20, body), out)?;
+    ensure!(offset + copied == file.size, "the connection closed early");
+    Ok(())
+}
+
+fn hex_digest(mut hasher: impl Digest, mut file: File) -> Result<String> {
+    let mut buffer = vec![0; 1 << 20];
+    while let len @ 1.. = file.read(&mut buffer)? {
+        hasher.update(&buffer[..len]);
+    }
+    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+}

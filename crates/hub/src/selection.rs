@@ -1,0 +1,86 @@
+//! Which of a repository's files a server needs.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+pub const INDEX: &str = "model.safetensors.index.json";
+const SMALL_FILES: [&str; 11] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+    "quantize_config.json",
+    "quant_config.json",
+    INDEX,
+];
+
+pub struct Wanted<'a> {
+    /// A GGUF file's name, or the quantisation in it.
+    pub variant: Option<&'a str>,
+    pub weights: bool,
+}
+
+pub struct Choice {
+    /// Weights come last, so that a snapshot with all its weights has the rest as well.
+    pub files: Vec<String>,
+    pub is_gguf: bool,
+}
+
+impl Choice {
+    pub fn path_in(&self, snapshot: PathBuf) -> PathBuf {
+        if self.is_gguf { snapshot.join(&self.files[0]) } else { snapshot }
+    }
+}
+
+impl Wanted<'_> {
+    pub fn choose(&self, names: &[String]) -> Result<Choice> {
+        let matching = |test: &dyn Fn(&str) -> bool| {
+            let mut found: Vec<_> = names.iter().filter(|name| test(name)).cloned().collect();
+            found.sort();
+            found
+        };
+        let top_level = |name: &str| name.ends_with(".safetensors") && !name.contains('/');
+        // Some repositories have the same weights again under another name.
+        let mut weights = matching(&|name| top_level(name) && name.starts_with("model"));
+        if weights.is_empty() {
+            weights = matching(&top_level);
+        }
+        let ggufs = matching(&|name| name.ends_with(".gguf") && !name.contains("mmproj"));
+        if self.variant.is_some() || (weights.is_empty() && !ggufs.is_empty()) {
+            return self.choose_gguf(ggufs);
+        }
+        ensure!(names.iter().any(|name| name == "config.json"), "it has no config.json");
+        ensure!(!self.weights || !weights.is_empty(), "it has no safetensors or GGUF weights");
+        let mut files = matching(&|name| SMALL_FILES.contains(&name));
+        files.extend(weights.into_iter().filter(|_| self.weights));
+        Ok(Choice { files, is_gguf: false })
+    }
+
+    fn choose_gguf(&self, all: Vec<String>) -> Result<Choice> {
+        let stem = |name: &str| {
+            let stem = name.trim_end_matches(".gguf");
+            stem.rsplit_once("-of-")
+                .and_then(|(numbered, _)| numbered.rsplit_once('-'))
+                .map_or(stem, |parts| parts.0)
+                .to_lowercase()
+        };
+        let fits = |name: &&String| {
+            self.variant.is_none_or(|variant| {
+                let before = stem(name).strip_suffix(&stem(variant)).map(str::to_owned);
+                before.is_some_and(|before| !before.ends_with(|c: char| c.is_ascii_alphanumeric()))
+            })
+        };
+        let files: Vec<_> = all.iter().filter(fits).cloned().collect();
+        ensure!(
+            files.first().is_some_and(|first| files.iter().all(|other| stem(other) == stem(first))),
+            "name one GGUF file after a colon, as in owner/name:Q4_K_M; it has [{}]",
+            all.join(", ")
+        );
+        Ok(Choice { files, is_gguf: true })
+    }
+}

@@ -1,0 +1,123 @@
+//! A model on disk: a folder of safetensors with its config, or a GGUF file.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Map, Value};
+use tokenmill_backend::Backend;
+
+use crate::config::{Fields, ModelConfig};
+use crate::files::{read_json, read_optional_json};
+use crate::layers::{Loader, Measure};
+use crate::weights::{Dummy, Gguf, Safetensors, Scheme, Weights};
+
+#[derive(Clone, Debug, Default)]
+pub struct CheckpointOptions {
+    /// Replaces keys of the config. An object is merged into the object that it meets.
+    pub overrides: Map<String, Value>,
+    /// Makes up the weights, in the shapes and formats that the config calls for.
+    pub dummy_weights: bool,
+}
+
+pub struct Checkpoint {
+    pub config: ModelConfig,
+    /// The contents of `generation_config.json`.
+    pub generation_config: Map<String, Value>,
+    /// A GGUF file's metadata, which has its tokenizer and chat template.
+    pub gguf_metadata: Option<Map<String, Value>>,
+    /// The name of the quantisation method, as vLLM's `--quantization` has it.
+    pub quantization: Option<&'static str>,
+    /// Whether the checkpoint was calibrated for an FP8 cache.
+    pub wants_fp8_cache: bool,
+    pub(crate) weights: Box<dyn Weights>,
+}
+
+impl Checkpoint {
+    /// Reads the config and the tensors' headers, but no weights.
+    pub fn open(path: &Path, options: &CheckpointOptions) -> Result<Self> {
+        ensure!(path.exists(), "{} does not exist", path.display());
+        let mut checkpoint = match gguf_file(path)? {
+            Some(file) => Self::open_gguf(&file, options)?,
+            None => Self::open_folder(path, options)?,
+        };
+        let generation = Fields(&checkpoint.generation_config);
+        let ids = &mut checkpoint.config.eos_token_ids;
+        ids.extend(generation.token_ids("eos_token_id").context("in generation_config.json")?);
+        let mut seen = std::collections::HashSet::new();
+        ids.retain(|&id| (id as usize) < checkpoint.config.vocab_size && seen.insert(id));
+        Ok(checkpoint)
+    }
+
+    fn open_folder(folder: &Path, options: &CheckpointOptions) -> Result<Self> {
+        let path = folder.join("config.json");
+        ensure!(path.exists(), "{} has no config.json, so it is not a model folder", folder.display());
+        let mut json = read_json(&path)?;
+        merge(&mut json, &options.overrides);
+        let in_config = || format!("cannot use {}", path.display());
+        let config = ModelConfig::parse(Fields(&json)).with_context(in_config)?;
+        let scheme = Scheme::parse(Fields(&json), folder).with_context(in_config)?;
+        Ok(Self {
+            config,
+            generation_config: read_optional_json(&folder.join("generation_config.json"))?,
+            gguf_metadata: None,
+            quantization: scheme.name(),
+            wants_fp8_cache: scheme.fp8_cache,
+            weights: match options.dummy_weights {
+                true => Box::new(Dummy(scheme)),
+                false => Box::new(Safetensors::open(folder, scheme)?),
+            },
+        })
+    }
+
+    fn open_gguf(path: &Path, options: &CheckpointOptions) -> Result<Self> {
+        ensure!(!options.dummy_weights, "dummy weights need a folder with a config.json, not a GGUF file");
+        let (file, metadata) = Gguf::open(path)?;
+        let config = file.config(Fields(&metadata), |json| merge(json, &options.overrides));
+        Ok(Self {
+            config: config.with_context(|| format!("cannot use {}", path.display()))?,
+            generation_config: Map::new(),
+            gguf_metadata: Some(metadata),
+            quantization: Some("gguf"),
+            wants_fp8_cache: false,
+            weights: Box::new(file),
+        })
+    }
+
+    /// Checks every tensor's name and shape, and returns the memory that the weights will take on `backend`.
+    pub fn measure<B: Backend>(&self, backend: &B) -> Result<usize> {
+        let mut measure = Measure { backend, bytes: 0 };
+        Loader { storage: &mut measure, weights: &*self.weights, config: &self.config }.load()?;
+        if let [first, others @ ..] = &self.weights.unused()[..] {
+            tracing::warn!("The model does not use the checkpoint's tensor `{first}`, nor {} others.", others.len());
+        }
+        Ok(measure.bytes)
+    }
+}
+
+/// `path` if it is a file, or the only GGUF file of a folder that has no safetensors.
+fn gguf_file(path: &Path) -> Result<Option<PathBuf>> {
+    if path.is_file() {
+        return Ok(Some(path.to_owned()));
+    }
+    if !crate::weights::files_with_extension(path, "safetensors")?.is_empty() {
+        return Ok(None);
+    }
+    let mut files = crate::weights::files_with_extension(path, "gguf")?;
+    files.retain(|file| Gguf::is_first_part(file));
+    if let [first, _, ..] = &files[..] {
+        bail!("{} has {} GGUF files; name one, such as {}", path.display(), files.len(), first.display());
+    }
+    Ok(files.pop())
+}
+
+fn merge(config: &mut Map<String, Value>, overrides: &Map<String, Value>) {
+    for (key, value) in overrides {
+        // A multimodal config keeps the decoder's keys one level down.
+        let outer = config.contains_key(key) || key == "quantization_config";
+        match (config.get_mut(if outer { key.as_str() } else { "text_config" }), value) {
+            (Some(Value::Object(inner)), Value::Object(more)) if outer => merge(inner, more),
+            (Some(Value::Object(text)), _) if !outer => merge(text, &Map::from_iter([(key.clone(), value.clone())])),
+            _ => drop(config.insert(key.clone(), value.clone())),
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! Rotary position embeddings, in every spelling and with every kind of scaling that does not depend on the request.
+
+use std::f64::consts::TAU;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Map;
+
+use super::{Family, Fields};
+
+const KNOWN_KEYS: [&str; 17] = [
+    "rope_type",
+    "type",
+    "rope_theta",
+    "partial_rotary_factor",
+    "factor",
+    "original_max_position_embeddings",
+    "attention_factor",
+    "beta_fast",
+    "beta_slow",
+    "mscale",
+    "mscale_all_dim",
+    "truncate",
+    "short_factor",
+    "long_factor",
+    "low_freq_factor",
+    "high_freq_factor",
+    "finetuned",
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    theta: f32,
+    /// What slows each pair's rotation.
+    divisors: Vec<f32>,
+    /// For longrope: the divisors of a server whose context is longer than this.
+    long: Option<(usize, Vec<f32>)>,
+    amplitude: f32,
+    /// The context that the scaling is meant for, where that is not the config's own.
+    pub context: Option<usize>,
+}
+
+/// The cosines and sines of any position.
+pub struct Rotations {
+    frequencies: Vec<f32>,
+    amplitude: f32,
+}
+
+impl Rope {
+    /// `sliding` chooses among the settings of a model that has one for each type of layer.
+    pub fn parse(config: Fields, family: Family, head_size: usize, sliding: bool) -> Result<Self> {
+        let local = sliding && family == Family::Gemma3;
+        let mut merged = Map::new();
+        let theta = if local { "rope_local_base_freq" } else { "rope_theta" };
+        merged.extend(config.0.get(theta).map(|value| ("rope_theta".to_owned(), value.clone())));
+        merged.extend(config.0.get_key_value("partial_rotary_factor").map(|(key, value)| (key.clone(), value.clone())));
+        for key in ["rope_parameters", "rope_scaling"] {
+            let Some(all) = config.object(key)? else { continue };
+            let by_type = all.0.contains_key("full_attention") || all.0.contains_key("sliding_attention");
+            let own = match by_type {
+                true => all.object(if sliding { "sliding_attention" } else { "full_attention" })?,
+                false => (!local).then_some(all),
+            };
+            for (key, value) in own.into_iter().flat_map(|own| own.0).filter(|entry| !entry.1.is_null()) {
+                merged.insert(if key == "type" { "rope_type".to_owned() } else { key.clone() }, value.clone());
+            }
+        }
+        Self::from_parameters(Fields(&merged), config, family, head_size).context("in the RoPE settings")
+    }
+
+    fn from_parameters(rope: Fields, config: Fields, family: Family, head_size: usize) -> Result<Self> {
+        if let Some(key) = rope.0.keys().find(|key| !KNOWN_KEYS.contains(&key.as_str())) {
+            bail!("`{key}` is not supported");
+        }
+        let theta = rope.positive("rope_theta")?.unwrap_or(10_000.0);
+        let dimensions = (head_size as f64 * rope.positive("partial_rotary_factor")?.unwrap_or(1.0)) as usize;
+        ensure!(
+            (2..=head_size).contains(&dimensions) && dimensions.is_multiple_of(2),
+            "cannot rotate {dimensions} dimensions"
+        );
+        let pairs = dimensions / 2;
+        let positions = config.size("max_position_embeddings")?;
+        let original = "original_max_position_embeddings";
+        let original = config.optional_size(original)?.or(rope.optional_size(original)?).unwrap_or(positions);
+        let required = |key: &str| rope.positive(key)?.with_context(|| format!("`{key}` is missing"));
+        let stretch = || anyhow::Ok(rope.positive("factor")?.unwrap_or(positions as f64 / original as f64));
+        // A pair turns this many times over the original context.
+        let turns = |pair: usize| original as f64 / TAU / theta.powf(pair as f64 / pairs as f64);
+        // From no slowing at 0 to slowing by `factor` at 1.
+        let blend = |share: f64, factor: f64| (1.0 / (1.0 + share.clamp(0.0, 1.0) * (1.0 / factor - 1.0))) as f32;
+
+        let mut this =
+            Self { theta: theta as f32, divisors: vec![1.0; pairs], long: None, amplitude: 1.0, context: None };
+        let kind = rope.get::<String>("rope_type")?.unwrap_or_else(|| "default".into());
+        match kind.as_str() {
+            "default" => {}
+            "linear" => {
+                let factor = required("factor")?;
+                this.divisors.fill(factor as f32);
+                // Gemma 3's config already counts the stretched positions.
+                this.context = (family != Family::Gemma3).then_some((positions as f64 * factor) as usize);
+            }
+            "llama3" => {
+                let (factor, low, high) =
+                    (required("factor")?, required("low_freq_factor")?, required("high_freq_factor")?);
+                let share = |pair| if turns(pair) < low { 1.0 } else { ((high - turns(pair)) / (high - low)).max(0.0) };
+                this.divisors = (0..pairs).map(|pair| blend(share(pair), factor)).collect();
+            }
+            _ if kind == "longrope" || kind == "su" || (kind == "yarn" && rope.is_set("long_factor")) => {
+                let [short, long] = ["short_factor", "long_factor"].map(|key| {
+                    let divisors: Vec<f32> = rope.required(key)?;
+                    let valid = divisors.len() == pairs && divisors.iter().all(|&divisor| divisor > 0.0);
+                    ensure!(valid, "`{key}` must be {pairs} positive numbers");
+                    Ok(divisors)
+                });
+                (this.divisors, this.long) = (short?, Some((original, long?)));
+                let usual = (1.0 + stretch()?.max(1.0).ln() / (original as f64).ln()).sqrt();
+                this.amplitude = rope.positive("attention_factor")?.unwrap_or(usual) as f32;
+            }
+            "yarn" => {
+                let factor = stretch()?;
+                let pair_turning = |count: f64| pairs as f64 * (turns(0) / count).ln() / theta.ln();
+                let mut low = pair_turning(rope.positive("beta_fast")?.unwrap_or(32.0));
+                let mut high = pair_turning(rope.positive("beta_slow")?.unwrap_or(1.0));
+                if rope.get("truncate")?.unwrap_or(true) {
+                    (low, high) = (low.floor(), high.ceil());
+                }
+                let (low, high) = (low.max(0.0), high.min(dimensions as f64 - 1.0));
+                let width = if high == low { 0.001 } else { high - low };
+                this.divisors = (0..pairs).map(|pair| blend((pair as f64 - low) / width, factor)).collect();
+                let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+                let usual = match (rope.get::<f64>("mscale")?, rope.get::<f64>("mscale_all_dim")?) {
+                    (Some(own), Some(all)) if own != 0.0 && all != 0.0 => gain(own) / gain(all),
+                    _ => gain(1.0),
+                };
+                this.amplitude = rope.positive("attention_factor")?.unwrap_or(usual) as f32;
+                this.context = Some((original as f64 * factor) as usize);
+            }
+            "dynamic" => bail!(
+                "dynamic NTK scaling makes a token's result depend on the length of its request; \
+                 choose linear or yarn scaling with --hf-overrides"
+            ),
+            other => bail!("the type `{other}` is not supported; default, linear, llama3, yarn and longrope are"),
+        }
+        Ok(this)
+    }
+
+    /// Slows each pair further, as a GGUF file's frequency factors do.
+    pub fn divide_by(&mut self, factors: &[f32]) {
+        self.divisors.iter_mut().zip(factors).for_each(|(divisor, factor)| *divisor *= factor);
+    }
+
+    pub fn pairs(&self) -> usize {
+        self.divisors.len()
+    }
+
+    pub fn rotations(&self, max_model_len: usize) -> Rotations {
+        let divisors = self.long.as_ref().filter(|long| max_model_len > long.0).map_or(&self.divisors, |long| &long.1);
+        // In f32, as models were trained: the rounding of a frequency shows at large positions.
+        let frequency = |(pair, divisor)| 1.0 / self.theta.powf(pair as f32 / divisors.len() as f32) / divisor;
+        Rotations { frequencies: divisors.iter().enumerate().map(frequency).collect(), amplitude: self.amplitude }
+    }
+}
+
+impl Rotations {
+    pub fn width(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
+    /// Appends a position's cosines and then its sines.
+    pub fn append(&self, position: usize, out: &mut Vec<f32>) {
+        let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
+        out.extend(angles.clone().map(|angle| angle.cos() * self.amplitude));
+        out.extend(angles.map(|angle| angle.sin() * self.amplitude));
+    }
+}

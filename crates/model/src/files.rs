@@ -1,0 +1,78 @@
+//! Reading a model's files, with errors that name the file and the likely cause.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Map, Value};
+
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
+
+/// An open file that many threads read at once.
+pub(crate) struct DataFile {
+    pub file: File,
+    pub path: PathBuf,
+    pub len: u64,
+}
+
+impl DataFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+        let mut start = [0; LFS_POINTER.len()];
+        ensure!(
+            file.read_exact_at(&mut start, 0).is_err() || start != LFS_POINTER,
+            "{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository",
+            path.display()
+        );
+        Ok(Self { len: file.metadata()?.len(), file, path: path.to_owned() })
+    }
+
+    /// Replaces `bytes` with `len` bytes from `offset`.
+    pub fn read(&self, offset: u64, len: usize, bytes: &mut Vec<u8>) -> Result<()> {
+        bytes.resize(len, 0);
+        self.file.read_exact_at(bytes, offset).with_context(|| format!("cannot read {}", self.path.display()))
+    }
+
+    /// Fails unless the file reaches `end`.
+    pub fn require(&self, end: u64) -> Result<()> {
+        ensure!(
+            end <= self.len,
+            "{} is cut off: it has {} bytes and needs at least {end}; download it again",
+            self.path.display(),
+            self.len
+        );
+        Ok(())
+    }
+}
+
+/// Reads UTF-8, or UTF-16 that has a byte-order mark. The mark is dropped.
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    DataFile::open(path)?.file.read_to_end(&mut bytes).with_context(|| format!("cannot read {}", path.display()))?;
+    decode_text(bytes).with_context(|| format!("{} is not UTF-8 text", path.display()))
+}
+
+/// As [`read_text`], for bytes at hand.
+pub fn decode_text(mut bytes: Vec<u8>) -> Result<String> {
+    let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| {
+        Ok(char::decode_utf16(units.as_chunks().0.iter().copied().map(unit)).collect::<Result<_, _>>()?)
+    };
+    match bytes.as_slice() {
+        [0xFF, 0xFE, units @ ..] => return utf16(units, u16::from_le_bytes),
+        [0xFE, 0xFF, units @ ..] => return utf16(units, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, ..] => drop(bytes.drain(..3)),
+        _ => {}
+    }
+    Ok(String::from_utf8(bytes)?)
+}
+
+pub fn read_json(path: &Path) -> Result<Map<String, Value>> {
+    serde_json::from_str(&read_text(path)?).with_context(|| format!("{} is not a JSON object", path.display()))
+}
+
+/// An empty object if the file does not exist.
+pub fn read_optional_json(path: &Path) -> Result<Map<String, Value>> {
+    if path.exists() { read_json(path) } else { Ok(Map::new()) }
+}

@@ -1,0 +1,219 @@
+//! The decoder's weights, and the names under which checkpoints keep them.
+
+use anyhow::{Context, Result, ensure};
+use tokenmill_backend::{Attention, Backend, Experts, Linear, MatrixSource, Mlp, Norm, Storage};
+
+use crate::config::{LayerConfig, ModelConfig};
+use crate::weights::{RowRange, Source, Weights};
+
+pub struct Layers<B: Storage> {
+    pub embedding: B::Matrix,
+    pub layers: Vec<Layer<B>>,
+    pub final_norm: Norm<B>,
+    /// `None` where the embedding serves as the output layer too.
+    pub head: Option<B::Matrix>,
+}
+
+pub struct Layer<B: Storage> {
+    pub attention_norms: BlockNorms<B>,
+    pub query_key_value: [Linear<B>; 3],
+    pub attention: Attention<B>,
+    pub output: Linear<B>,
+    pub rope: usize,
+    pub mlp_norms: BlockNorms<B>,
+    pub feed_forward: FeedForward<B>,
+}
+
+/// The norms on a block's input, and on its output before that joins the residual.
+pub struct BlockNorms<B: Storage> {
+    pub input: Norm<B>,
+    pub output: Option<Norm<B>>,
+}
+
+pub enum FeedForward<B: Storage> {
+    Dense(Mlp<B>),
+    Experts(Experts<B>),
+}
+
+/// A storage that only adds up sizes, so that names, shapes and memory are checked before anything is packed.
+pub struct Measure<'a, B> {
+    pub backend: &'a B,
+    pub bytes: usize,
+}
+
+impl<B: Backend> Storage for Measure<'_, B> {
+    type Matrix = ();
+    type Vector = ();
+
+    fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<()> {
+        self.bytes = self.bytes.saturating_add(self.backend.matrix_bytes(source.shape(), source.encoding()));
+        Ok(())
+    }
+
+    fn load_vector(&mut self, values: &[f32]) {
+        self.bytes = self.bytes.saturating_add(size_of_val(values));
+    }
+}
+
+pub struct Loader<'a, B> {
+    pub storage: &'a mut B,
+    pub weights: &'a dyn Weights,
+    pub config: &'a ModelConfig,
+}
+
+impl<B: Storage> Loader<'_, B> {
+    pub fn load(&mut self) -> Result<Layers<B>> {
+        let config = self.config;
+        let table = (config.vocab_size, config.hidden_size);
+        let embedding = self.matrix("model.embed_tokens", table)?;
+        let groups = config.cache_groups().1;
+        let layers = config.layers.iter().enumerate().map(|(index, layer)| {
+            let mut places =
+                groups.iter().enumerate().map(|(group, all)| Some((group, all.iter().position(|&l| l == index)?)));
+            self.layer(
+                &format!("model.layers.{index}"),
+                layer,
+                places.find_map(|place| place).expect("each layer has a group"),
+            )
+        });
+        Ok(Layers {
+            embedding,
+            layers: layers.collect::<Result<_>>()?,
+            final_norm: self.norm("model.norm", config.hidden_size)?,
+            head: (!config.tied_embeddings).then(|| self.matrix("lm_head", table)).transpose()?,
+        })
+    }
+
+    fn layer(&mut self, name: &str, layer: &LayerConfig, (group, slot): (usize, usize)) -> Result<Layer<B>> {
+        let config = self.config;
+        let [attention_norms, mlp_norms] = config.family.norm_names().map(|(input, output)| {
+            let mut norm = |norm: &str| self.norm(&format!("{name}.{norm}"), config.hidden_size);
+            anyhow::Ok(BlockNorms { input: norm(input)?, output: output.map(norm).transpose()? })
+        });
+        let attention = format!("{name}.self_attn");
+        let [query_norm, key_norm] = ["q_norm", "k_norm"].map(|norm| {
+            config
+                .family
+                .normalizes_heads()
+                .then(|| self.norm(&format!("{attention}.{norm}"), config.head_size))
+                .transpose()
+        });
+        let (queries, keys) = (config.query_heads * config.head_size, config.kv_heads * config.head_size);
+        let parts = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
+        Ok(Layer {
+            attention_norms: attention_norms?,
+            query_key_value: self.projections(&attention, "qkv_proj", parts, config.biases[0])?,
+            attention: Attention {
+                group,
+                slot,
+                scale: config.attention_scale,
+                query_norm: query_norm?,
+                key_norm: key_norm?,
+                fp8_scales: self.fp8_scales(&attention)?,
+            },
+            output: self.linear(&format!("{attention}.o_proj"), (config.hidden_size, queries), config.biases[1])?,
+            rope: layer.rope,
+            mlp_norms: mlp_norms?,
+            feed_forward: self.feed_forward(&format!("{name}.mlp"), layer)?,
+        })
+    }
+
+    fn feed_forward(&mut self, name: &str, layer: &LayerConfig) -> Result<FeedForward<B>> {
+        let Some(routing) = layer.routing else {
+            return Ok(FeedForward::Dense(self.mlp(name, layer.intermediate_size)?));
+        };
+        let router = self.linear(&format!("{name}.gate"), (routing.experts, self.config.hidden_size), false)?;
+        let experts =
+            (0..routing.experts).map(|expert| self.mlp(&format!("{name}.experts.{expert}"), layer.intermediate_size));
+        let experts = experts.collect::<Result<_>>()?;
+        Ok(FeedForward::Experts(Experts {
+            router,
+            experts,
+            per_token: routing.per_token,
+            renormalize: routing.renormalize,
+        }))
+    }
+
+    fn mlp(&mut self, name: &str, width: usize) -> Result<Mlp<B>> {
+        let bias = self.config.biases[2];
+        let [gate, up] = self.projections(name, "gate_up_proj", [("gate_proj", width), ("up_proj", width)], bias)?;
+        let down = self.linear(&format!("{name}.down_proj"), (self.config.hidden_size, width), bias)?;
+        Ok(Mlp { gate, up, down, activation: self.config.activation })
+    }
+
+    /// Layers on the hidden state, which some families stack in one tensor.
+    fn projections<const N: usize>(
+        &mut self,
+        parent: &str,
+        stack: &str,
+        parts: [(&str, usize); N],
+        bias: bool,
+    ) -> Result<[Linear<B>; N]> {
+        let (inputs, mut layers) = (self.config.hidden_size, Vec::new());
+        if self.config.family.fuses_projections() {
+            let (name, total) = (format!("{parent}.{stack}"), parts.iter().map(|part| part.1).sum());
+            let (source, biases) = (self.weights.matrix(&name, (total, inputs))?, self.biases(&name, total, bias)?);
+            let mut end = 0;
+            for (_, outputs) in parts {
+                end += outputs;
+                let rows = end - outputs..end;
+                let bias = biases.as_ref().map(|biases| self.storage.load_vector(&biases[rows.clone()]));
+                layers.push(Linear { matrix: self.pack(&name, &RowRange::of(source.clone(), rows))?, bias });
+            }
+        } else {
+            for (part, outputs) in parts {
+                layers.push(self.linear(&format!("{parent}.{part}"), (outputs, inputs), bias)?);
+            }
+        }
+        Ok(layers.try_into().unwrap_or_else(|_| unreachable!("there is a layer for each part")))
+    }
+
+    fn linear(&mut self, name: &str, shape: (usize, usize), bias: bool) -> Result<Linear<B>> {
+        let bias = self.biases(name, shape.0, bias)?.map(|biases| self.storage.load_vector(&biases));
+        Ok(Linear { matrix: self.matrix(name, shape)?, bias })
+    }
+
+    /// A layer's biases: required if the config says so, and never left behind if the checkpoint has them.
+    fn biases(&self, layer: &str, len: usize, required: bool) -> Result<Option<Vec<f32>>> {
+        let name = format!("{layer}.bias");
+        (required || self.weights.has(&name)).then(|| self.vector(&name, len)).transpose()
+    }
+
+    fn matrix(&mut self, name: &str, shape: (usize, usize)) -> Result<B::Matrix> {
+        self.pack(name, &self.weights.matrix(name, shape)?)
+    }
+
+    fn pack(&mut self, name: &str, source: &Source) -> Result<B::Matrix> {
+        self.storage.load_matrix(&**source).with_context(|| format!("cannot load `{name}`"))
+    }
+
+    fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        let values = self.weights.vector(name, len)?;
+        ensure!(values.len() == len, "the tensor `{name}` has {} values, and the config calls for {len}", values.len());
+        ensure!(values.iter().all(|value| value.is_finite()), "the tensor `{name}` has NaN or infinite values");
+        Ok(values)
+    }
+
+    fn norm(&mut self, name: &str, len: usize) -> Result<Norm<B>> {
+        let mut weights = self.vector(&format!("{name}.weight"), len)?;
+        let offset = if self.weights.norms_are_final() { 0.0 } else { self.config.family.norm_offset() };
+        weights.iter_mut().for_each(|weight| *weight += offset);
+        Ok(Norm { weight: self.storage.load_vector(&weights), eps: self.config.norm_eps })
+    }
+
+    /// The checkpoint's scales for an FP8 cache, or ones.
+    fn fp8_scales(&self, attention: &str) -> Result<Vec<[f32; 2]>> {
+        let heads = self.config.kv_heads;
+        let [keys, values] = ["k", "v"].map(|x| {
+            let names =
+                [format!("{x}_scale"), format!("{x}_proj.{x}_scale"), format!("attn.{x}_scale"), "kv_scale".into()];
+            let name = names.iter().map(|name| format!("{attention}.{name}")).find(|name| self.weights.has(name));
+            let Some(name) = name else { return Ok(vec![1.0; heads]) };
+            let scales = self.weights.vector(&name, 1)?;
+            ensure!(scales.len() == 1 || scales.len() == heads, "`{name}` must be one scale, or one for each KV head");
+            ensure!(scales.iter().all(|scale| scale.is_finite() && *scale > 0.0), "`{name}` is NaN or not positive");
+            Ok(scales.repeat(heads / scales.len()))
+        });
+        Ok(keys?.into_iter().zip(values?).map(Into::into).collect())
+    }
+}

@@ -1,0 +1,83 @@
+//! Made-up weights, for timing a model's shape without downloading it.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock};
+
+use super::{Scheme, Source, Weights};
+
+pub struct Dummy(pub Scheme);
+
+impl Weights for Dummy {
+    fn matrix(&self, name: &str, shape: (usize, usize)) -> Result<Source> {
+        // Published checkpoints leave the embeddings, the output layer and the routers alone.
+        let encoding = match self.0.formats.first().filter(|_| name.ends_with("_proj")) {
+            None => Encoding::Dense(Float::Bf16),
+            Some(format) if format.float => Encoding::Fp8 { group: format.block_in(shape).1 },
+            Some(format) => {
+                Encoding::Int { bits: format.bits, group: format.block_in(shape).1, offsets: !format.symmetric }
+            }
+        };
+        let mut hasher = DefaultHasher::new();
+        name.hash(&mut hasher);
+        Ok(Arc::new(Noise { seed: hasher.finish(), shape, encoding }))
+    }
+
+    fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        Ok(vec![if name.ends_with(".bias") { 0.0 } else { 1.0 }; len])
+    }
+
+    fn has(&self, _: &str) -> bool {
+        false
+    }
+
+    fn norms_are_final(&self) -> bool {
+        true
+    }
+}
+
+/// Values of about 0.02 either side of zero.
+struct Noise {
+    seed: u64,
+    shape: (usize, usize),
+    encoding: Encoding,
+}
+
+impl MatrixSource for Noise {
+    fn shape(&self) -> (usize, usize) {
+        self.shape
+    }
+
+    fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
+        let width = if let Encoding::Dense(float) = self.encoding { float.bytes() } else { 1 };
+        block.bytes.resize(rows.len() * self.shape.1 * width, 0);
+        fastrand::Rng::with_seed(self.seed ^ rows.start as u64).fill(&mut block.bytes);
+        let (group, scale) = match self.encoding {
+            Encoding::Dense(_) => {
+                block.bytes.as_chunks_mut().0.iter_mut().for_each(|[_, high]| *high = *high & 0x80 | 0x3C);
+                return Ok(());
+            }
+            Encoding::Int { bits, group, .. } => {
+                block
+                    .bytes
+                    .iter_mut()
+                    .for_each(|code| *code = (*code as i8 >> (8 - bits)).max(-127 >> (8 - bits)) as u8);
+                (group, 0.03 / f32::from(1u16 << (bits - 1)))
+            }
+            Encoding::Fp8 { group } => {
+                block.bytes.iter_mut().for_each(|code| *code = *code & 0x9E | 0x60);
+                (group, 1e-4)
+            }
+        };
+        let groups = rows.len() * self.shape.1.div_ceil(group);
+        (block.scales, block.offsets) = (vec![scale; groups], vec![scale / 2.0; groups]);
+        Ok(())
+    }
+}

@@ -1,0 +1,135 @@
+//! GGUF metadata as a Transformers config.
+
+use anyhow::{Result, bail, ensure};
+use serde_json::{Map, Value, json};
+
+use super::Gguf;
+use crate::config::{Fields, ModelConfig};
+
+/// Keys below the architecture's name, each with its Transformers name.
+const RENAMED: [(&str, &str); 15] = [
+    ("context_length", "max_position_embeddings"),
+    ("embedding_length", "hidden_size"),
+    ("block_count", "num_hidden_layers"),
+    ("feed_forward_length", "intermediate_size"),
+    ("expert_feed_forward_length", "moe_intermediate_size"),
+    ("expert_count", "num_experts"),
+    ("expert_used_count", "num_experts_per_tok"),
+    ("attention.head_count", "num_attention_heads"),
+    ("attention.head_count_kv", "num_key_value_heads"),
+    ("attention.key_length", "head_dim"),
+    ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
+    ("rope.freq_base", "rope_theta"),
+    ("rope.freq_base_swa", "rope_local_base_freq"),
+    ("attn_logit_softcapping", "attn_logit_softcapping"),
+    ("final_logit_softcapping", "final_logit_softcapping"),
+];
+/// Keys that are read below, or that repeat what others say.
+const HANDLED: [&str; 14] = [
+    "vocab_size",
+    "attention.value_length",
+    "attention.sliding_window",
+    "attention.sliding_window_pattern",
+    "rope.dimension_count",
+    "rope.scaling.type",
+    "rope.scaling.factor",
+    "rope.scaling.original_context_length",
+    "rope.scaling.attn_factor",
+    "rope.scaling.finetuned",
+    "rope.scaling.yarn_beta_fast",
+    "rope.scaling.yarn_beta_slow",
+    "rope.scale_linear",
+    "expert_weights_norm",
+];
+/// Only Gemma 3 27B has this many layers, and only it scales attention by other than its head size.
+const GEMMA_27B_LAYERS: usize = 62;
+
+impl Gguf {
+    /// `adjust` may change the translated config before it is parsed.
+    pub fn config(&self, metadata: Fields, adjust: impl FnOnce(&mut Map<String, Value>)) -> Result<ModelConfig> {
+        let architecture: String = metadata.required("general.architecture")?;
+        let model_type = match architecture.as_str() {
+            "llama" | "qwen2" | "qwen3" | "gemma3" | "phi3" => architecture.as_str(),
+            "qwen3moe" => "qwen3_moe",
+            other => {
+                bail!("the architecture `{other}` is not supported; llama, qwen2, qwen3, qwen3moe, gemma3 and phi3 are")
+            }
+        };
+        let prefix = format!("{architecture}.");
+        let own =
+            metadata.0.iter().filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?.to_owned(), value.clone())));
+        let own: Map<_, _> = own.collect();
+        let known = |key: &str| HANDLED.contains(&key) || RENAMED.iter().any(|renamed| renamed.0 == key);
+        if let Some(key) = own.keys().find(|key| !known(key)) {
+            bail!("the key `{prefix}{key}` is not supported");
+        }
+        let own = Fields(&own);
+        let experts = own.get::<usize>("expert_count")?.unwrap_or(0);
+        ensure!(experts == 0 || model_type == "qwen3_moe", "`{architecture}` with experts is not supported");
+
+        let (hidden, heads) = (own.size("embedding_length")?, own.size("attention.head_count")?);
+        let head_size = own.optional_size("attention.key_length")?.unwrap_or(hidden / heads);
+        let ends = ["eos", "eot", "eom"].map(|end| metadata.get::<u32>(&format!("tokenizer.ggml.{end}_token_id")));
+        let window = own.get::<usize>("attention.sliding_window")?.filter(|&window| window > 0);
+        let Value::Object(mut json) = json!({
+            "model_type": if model_type == "llama" && window.is_some() { "mistral" } else { model_type },
+            "vocab_size": self.tensors.get("token_embd.weight")?.shape[0],
+            "tie_word_embeddings": !self.tensors.has("output.weight"),
+            "num_key_value_heads": heads,
+            "head_dim": head_size,
+            "sliding_window": window,
+            "sliding_window_pattern": own.0.get("attention.sliding_window_pattern"),
+            "norm_topk_prob": own.get("expert_weights_norm")?.unwrap_or(true),
+            "query_pre_attn_scalar": match model_type == "gemma3" && own.size("block_count")? == GEMMA_27B_LAYERS {
+                true => hidden / heads,
+                false => head_size,
+            },
+            "partial_rotary_factor": own.optional_size("rope.dimension_count")?.map(|count| (count as f64 + 0.5) / head_size as f64),
+            "original_max_position_embeddings": own.0.get("rope.scaling.original_context_length"),
+            "rope_scaling": self.rope_scaling(own)?,
+            "eos_token_id": ends.into_iter().filter_map(Result::transpose).collect::<Result<Vec<_>>>()?,
+        }) else {
+            unreachable!("the config is an object")
+        };
+        json.extend(RENAMED.iter().filter_map(|&(key, name)| Some((name.to_owned(), own.0.get(key)?.clone()))));
+        adjust(&mut json);
+
+        let mut config = ModelConfig::parse(Fields(&json))?;
+        if self.tensors.has("rope_freqs.weight") {
+            let factors = self.floats("rope_freqs.weight")?;
+            let valid = factors.len() == config.ropes[0].pairs() && factors.iter().all(|&factor| factor > 0.0);
+            ensure!(valid, "`rope_freqs.weight` must be a positive factor for each rotated pair");
+            config.ropes[0].divide_by(&factors);
+        }
+        if model_type == "llama" {
+            ensure!(2 * config.ropes[0].pairs() == head_size, "`llama` with partly rotated heads is not supported");
+            self.interleaved_head.get_or_init(|| head_size);
+        }
+        Ok(config)
+    }
+
+    fn rope_scaling(&self, own: Fields) -> Result<Value> {
+        let gain = own.0.get("rope.scaling.attn_factor");
+        if self.tensors.has("rope_factors_long.weight") {
+            let (long, short) = (self.floats("rope_factors_long.weight")?, self.floats("rope_factors_short.weight")?);
+            return Ok(
+                json!({"rope_type": "longrope", "long_factor": long, "short_factor": short, "attention_factor": gain}),
+            );
+        }
+        ensure!(
+            gain.is_none_or(|gain| gain.as_f64() == Some(1.0)),
+            "`rope.scaling.attn_factor` is only supported with longrope"
+        );
+        let factor = own.positive("rope.scaling.factor")?.or(own.positive("rope.scale_linear")?);
+        Ok(match own.get::<String>("rope.scaling.type")?.as_deref() {
+            Some("none") => Value::Null,
+            None if factor.is_none() => Value::Null,
+            kind => json!({
+                "rope_type": kind.unwrap_or("linear"),
+                "factor": factor,
+                "beta_fast": own.0.get("rope.scaling.yarn_beta_fast"),
+                "beta_slow": own.0.get("rope.scaling.yarn_beta_slow"),
+            }),
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! Tensors by their Transformers names, whatever the file format.
+
+mod dummy;
+mod gguf;
+mod safetensors;
+mod scheme;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::{Context, Result, ensure};
+pub use dummy::Dummy;
+pub use gguf::Gguf;
+pub use safetensors::Safetensors;
+pub use scheme::Scheme;
+use tokenmill_backend::{Encoding, MatrixSource, RowBlock};
+
+use crate::files::DataFile;
+
+pub type Source = Arc<dyn MatrixSource + Send>;
+
+pub trait Weights: Send + Sync {
+    /// The weight of the module `name`, which must have `shape`. No values are read yet.
+    fn matrix(&self, name: &str, shape: (usize, usize)) -> Result<Source>;
+    /// All values of the tensor `name`, of which the caller expects `len`.
+    fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>>;
+    fn has(&self, name: &str) -> bool;
+
+    /// Whether norms are stored with their family's offset already added.
+    fn norms_are_final(&self) -> bool {
+        false
+    }
+
+    /// Tensors that nothing has asked for, although they might matter.
+    fn unused(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+/// Some rows of a matrix, as a matrix.
+pub struct RowRange {
+    whole: Source,
+    rows: Range<usize>,
+}
+
+impl RowRange {
+    pub fn of(whole: Source, rows: Range<usize>) -> Source {
+        Arc::new(Self { whole, rows })
+    }
+}
+
+impl MatrixSource for RowRange {
+    fn shape(&self) -> (usize, usize) {
+        (self.rows.len(), self.whole.shape().1)
+    }
+
+    fn encoding(&self) -> Encoding {
+        self.whole.encoding()
+    }
+
+    fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
+        self.whole.read(self.rows.start + rows.start..self.rows.start + rows.end, block)
+    }
+}
+
+/// Where a tensor's bytes lie. `T` is the file format's element type.
+#[derive(Clone)]
+struct Tensor<T> {
+    name: String,
+    file: Arc<DataFile>,
+    offset: u64,
+    len: usize,
+    shape: Vec<usize>,
+    element: T,
+}
+
+impl<T> Tensor<T> {
+    fn require_shape(&self, shape: &[usize]) -> Result<()> {
+        let name = &self.name;
+        ensure!(
+            self.shape == shape,
+            "the tensor `{name}` has the shape {:?}, and the config calls for {shape:?}",
+            self.shape
+        );
+        Ok(())
+    }
+
+    fn bytes(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.file.read(self.offset, self.len, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Reads some of `count` equal parts.
+    fn read_rows(&self, rows: Range<usize>, count: usize, bytes: &mut Vec<u8>) -> Result<()> {
+        let row = self.len / count;
+        self.file.read(self.offset + (rows.start * row) as u64, rows.len() * row, bytes)
+    }
+}
+
+/// A checkpoint's tensors, and which of them were asked for.
+struct Index<T>(HashMap<String, (Tensor<T>, AtomicBool)>);
+
+impl<T: Clone> Index<T> {
+    fn new() -> Self {
+        Self(HashMap::new())
+    }
+
+    fn insert(&mut self, name: String, tensor: Tensor<T>) -> Result<()> {
+        let path = tensor.file.path.clone();
+        let Some((twin, _)) = self.0.insert(name, (tensor, AtomicBool::new(false))) else { return Ok(()) };
+        anyhow::bail!("the tensor `{}` is in both {} and {}", twin.name, twin.file.path.display(), path.display())
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    fn find(&self, name: &str) -> Option<Tensor<T>> {
+        let (tensor, used) = self.0.get(name)?;
+        used.store(true, Relaxed);
+        Some(tensor.clone())
+    }
+
+    fn get(&self, name: &str) -> Result<Tensor<T>> {
+        self.find(name)
+            .with_context(|| format!("the checkpoint has no tensor `{name}`; it is incomplete, or not for this config"))
+    }
+
+    fn unused(&self) -> Vec<String> {
+        let mut names: Vec<_> =
+            self.0.iter().filter(|(_, entry)| !entry.1.load(Relaxed)).map(|entry| entry.0.clone()).collect();
+        names.sort();
+        names
+    }
+}
+
+/// `…experts.7.up_proj` as `…experts`, 7 and `up_proj`.
+fn split_expert(name: &str) -> Option<(&str, usize, &str)> {
+    let (rest, projection) = name.rsplit_once('.')?;
+    let (experts, index) = rest.rsplit_once('.')?;
+    experts.ends_with(".experts").then_some((experts, index.parse().ok()?, projection))
+}
+
+/// In order of name, without hidden files such as the `._*` that macOS leaves.
+pub fn files_with_extension(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
+    let entries = std::fs::read_dir(folder).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
+    let mut entries = entries.with_context(|| format!("cannot list {}", folder.display()))?;
+    entries.retain(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut paths: Vec<_> = entries.iter().map(std::fs::DirEntry::path).collect();
+    paths.retain(|path| path.extension().is_some_and(|found| found == extension));
+    paths.sort();
+    Ok(paths)
+}

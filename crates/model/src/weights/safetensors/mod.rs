@@ -1,0 +1,178 @@
+//! Safetensors files, whole or in shards.
+
+mod quantized;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use ::safetensors::Dtype;
+use ::safetensors::tensor::Metadata;
+use anyhow::{Context, Result, bail, ensure};
+use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock};
+
+use super::{Index, RowRange, Scheme, Source, Weights, files_with_extension, split_expert};
+use crate::config::Fields;
+use crate::files::{DataFile, read_json};
+
+type Tensor = super::Tensor<Dtype>;
+
+const MAX_HEADER_BYTES: u64 = 100 << 20;
+/// Parts of the names of tensors that a text model with 16-bit activations rightly leaves unread.
+const HARMLESS: [&str; 9] = [
+    "vision_tower.",
+    "multi_modal_projector.",
+    "rotary_emb.",
+    ".input_scale",
+    ".input_zero_point",
+    ".weight_shape",
+    ".q_scale",
+    "_zero_point",
+    "lm_head.",
+];
+
+pub struct Safetensors {
+    tensors: Index<Dtype>,
+    scheme: Scheme,
+}
+
+impl Safetensors {
+    pub fn open(folder: &Path, scheme: Scheme) -> Result<Self> {
+        let mut tensors = Index::new();
+        for path in shard_paths(folder)? {
+            for tensor in read_header(Arc::new(DataFile::open(&path)?))? {
+                tensors.insert(text_model_name(&tensor.name), tensor)?;
+            }
+        }
+        Ok(Self { tensors, scheme })
+    }
+
+    /// An expert's matrix from tensors that stack all experts, as Transformers 5 keeps them in memory.
+    fn stacked_expert(&self, name: &str, (outputs, inputs): (usize, usize)) -> Result<Option<Source>> {
+        let Some((experts, expert, projection)) = split_expert(name) else { return Ok(None) };
+        let (stack, parts) = if projection == "down_proj" { (projection, 1) } else { ("gate_up_proj", 2) };
+        let Some(tensor) = self.tensors.find(&format!("{experts}.{stack}")) else { return Ok(None) };
+        let count = tensor.shape.first().map_or(0, |&count| count).max(expert + 1);
+        tensor.require_shape(&[count, parts * outputs, inputs])?;
+        let first = (expert * parts + usize::from(projection == "up_proj")) * outputs;
+        let whole = Dense { float: tensor.float()?, shape: (count * parts * outputs, inputs), tensor };
+        Ok(Some(RowRange::of(Arc::new(whole), first..first + outputs)))
+    }
+}
+
+impl Weights for Safetensors {
+    fn matrix(&self, name: &str, shape: (usize, usize)) -> Result<Source> {
+        if let Some(source) = quantized::open(&self.tensors, &self.scheme, name, shape)? {
+            return Ok(source);
+        }
+        if let Some(source) = self.stacked_expert(name, shape)? {
+            return Ok(source);
+        }
+        let tensor = self.tensors.get(&format!("{name}.weight"))?;
+        tensor.require_shape(&[shape.0, shape.1])?;
+        Ok(Arc::new(Dense { float: tensor.float()?, shape, tensor }))
+    }
+
+    fn vector(&self, name: &str, _: usize) -> Result<Vec<f32>> {
+        self.tensors.get(name)?.floats()
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.tensors.has(name)
+    }
+
+    fn unused(&self) -> Vec<String> {
+        self.tensors.unused().into_iter().filter(|name| !HARMLESS.iter().any(|part| name.contains(part))).collect()
+    }
+}
+
+impl Tensor {
+    fn float(&self) -> Result<Float> {
+        match self.element {
+            Dtype::BF16 => Ok(Float::Bf16),
+            Dtype::F16 => Ok(Float::F16),
+            Dtype::F32 => Ok(Float::F32),
+            other => bail!("the tensor `{}` is {other}, where BF16, F16 or F32 belongs", self.name),
+        }
+    }
+
+    fn floats(&self) -> Result<Vec<f32>> {
+        Ok(self.float()?.decode(&self.bytes()?).collect())
+    }
+}
+
+struct Dense {
+    tensor: Tensor,
+    float: Float,
+    shape: (usize, usize),
+}
+
+impl MatrixSource for Dense {
+    fn shape(&self) -> (usize, usize) {
+        self.shape
+    }
+
+    fn encoding(&self) -> Encoding {
+        Encoding::Dense(self.float)
+    }
+
+    fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
+        self.tensor.read_rows(rows, self.shape.0, &mut block.bytes)
+    }
+}
+
+/// Multimodal checkpoints nest the decoder, in one of two ways.
+fn text_model_name(name: &str) -> String {
+    match name.strip_prefix("model.language_model.") {
+        Some(rest) => format!("model.{rest}"),
+        None => name.strip_prefix("language_model.").unwrap_or(name).to_owned(),
+    }
+}
+
+fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
+    let (whole, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+    if whole.exists() {
+        return Ok(vec![whole]);
+    }
+    if !index.exists() {
+        let paths = files_with_extension(folder, "safetensors")?;
+        let pickled = !files_with_extension(folder, "bin")?.is_empty();
+        let advice =
+            if pickled { "; PyTorch .bin files are not read, so save the model again with Transformers" } else { "" };
+        ensure!(!paths.is_empty(), "{} has no .safetensors weights{advice}", folder.display());
+        return Ok(paths);
+    }
+    let shards = Fields(&read_json(&index)?).required::<std::collections::BTreeMap<String, PathBuf>>("weight_map");
+    let shards: BTreeSet<_> =
+        shards.with_context(|| format!("cannot use {}", index.display()))?.into_values().collect();
+    let locate = |shard: PathBuf| {
+        let inside = shard.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        ensure!(inside, "{} names {}, which is outside the model's folder", index.display(), shard.display());
+        ensure!(folder.join(&shard).exists(), "the shard {} is missing from {}", shard.display(), folder.display());
+        Ok(folder.join(shard))
+    };
+    shards.into_iter().map(locate).collect()
+}
+
+fn read_header(file: Arc<DataFile>) -> Result<Vec<Tensor>> {
+    let not_safetensors = || format!("{} is not a safetensors file", file.path.display());
+    let mut bytes = Vec::new();
+    file.require(8)?;
+    file.read(0, 8, &mut bytes)?;
+    let header_len = u64::from_le_bytes(bytes[..].try_into()?);
+    ensure!(header_len <= MAX_HEADER_BYTES, not_safetensors());
+    file.require(8 + header_len)?;
+    file.read(8, header_len as usize, &mut bytes)?;
+    let metadata: Metadata = serde_json::from_slice(&bytes).with_context(not_safetensors)?;
+    file.require((8 + header_len).saturating_add(metadata.data_len() as u64))?;
+    let tensors = metadata.tensors().into_iter().map(|(name, info)| Tensor {
+        name,
+        file: file.clone(),
+        offset: 8 + header_len + info.data_offsets.0 as u64,
+        len: info.data_offsets.1 - info.data_offsets.0,
+        shape: info.shape.clone(),
+        element: info.dtype,
+    });
+    Ok(tensors.collect())
+}

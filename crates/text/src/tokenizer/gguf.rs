@@ -1,0 +1,113 @@
+//! A GGUF file's vocabulary as a `tokenizer.json`.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail};
+use serde_json::{Map, Value, json};
+
+const NORMAL: u64 = 1;
+const UNKNOWN: u64 = 2;
+const CONTROL: u64 = 3;
+const USER_DEFINED: u64 = 4;
+
+pub fn tokenizer_json(metadata: &Map<String, Value>) -> Result<Value> {
+    let get = |key: &str| metadata.get(&format!("tokenizer.ggml.{key}")).unwrap_or(&Value::Null);
+    let list = |key: &str| get(key).as_array().with_context(|| format!("`tokenizer.ggml.{key}` is missing"));
+    let tokens: Vec<&str> =
+        list("tokens")?.iter().map(Value::as_str).collect::<Option<_>>().context("a token is not text")?;
+    let kind = |id: usize| get("token_type")[id].as_u64().unwrap_or(NORMAL);
+    let vocab: Map<_, _> = tokens.iter().enumerate().map(|(id, &token)| (token.to_owned(), id.into())).collect();
+    let added = (0..tokens.len()).filter(|&id| matches!(kind(id), UNKNOWN | CONTROL | USER_DEFINED)).map(|id| {
+        json!({
+            "id": id, "content": tokens[id], "special": kind(id) != USER_DEFINED,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+        })
+    });
+    let mut json =
+        json!({"version": "1.0", "added_tokens": added.collect::<Vec<_>>(), "model": {"type": "BPE", "vocab": vocab}});
+
+    let (model, pre) = (get("model").as_str().unwrap_or("none"), get("pre").as_str().unwrap_or("gpt-2"));
+    let llama3 = matches!(pre, "llama3" | "llama-v3" | "llama-bpe");
+    match model {
+        "gpt2" => {
+            json["model"]["merges"] = list("merges")?.clone().into();
+            json["model"]["ignore_merges"] = (llama3 || pre == "tekken").into();
+            json["normalizer"] = if pre == "qwen2" { json!({"type": "NFC"}) } else { Value::Null };
+            json["pre_tokenizer"] =
+                json!({"type": "Sequence", "pretokenizers": splitters(if llama3 { "llama3" } else { pre })?});
+            json["decoder"] = byte_level(true);
+        }
+        "llama" => {
+            let prefix_space = get("add_space_prefix").as_bool().unwrap_or(true);
+            let scores: Vec<_> = list("scores")?.iter().map(|score| score.as_f64().unwrap_or(f64::MIN)).collect();
+            json["model"]["merges"] = json!(merges_by_score(&tokens, &scores, |id| kind(id) == NORMAL));
+            json["model"]["byte_fallback"] = true.into();
+            json["model"]["unk_token"] = json!((0..tokens.len()).find(|&id| kind(id) == UNKNOWN).map(|id| tokens[id]));
+            let mut normalizers = Vec::from_iter(prefix_space.then(|| json!({"type": "Prepend", "prepend": "▁"})));
+            normalizers.push(json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"}));
+            json["normalizer"] = json!({"type": "Sequence", "normalizers": normalizers});
+            json["decoder"] = json!({"type": "Sequence", "decoders": [
+                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+                {"type": "ByteFallback"},
+                {"type": "Strip", "content": " ", "start": u8::from(prefix_space), "stop": 0},
+            ]});
+        }
+        other => bail!("the tokenizer model `{other}` is not supported; gpt2 and llama are"),
+    }
+
+    let (mut around, mut special) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], Map::new());
+    for (name, usual, at) in [("eos", false, 1), ("bos", model == "llama" || llama3, 0)] {
+        let id = get(&format!("{name}_token_id")).as_u64().filter(|&id| id < tokens.len() as u64);
+        if let Some(id) = id.filter(|_| get(&format!("add_{name}_token")).as_bool().unwrap_or(usual)) {
+            around.insert(at, json!({"SpecialToken": {"id": name, "type_id": 0}}));
+            special.insert(name.into(), json!({"id": name, "ids": [id], "tokens": [tokens[id as usize]]}));
+        }
+    }
+    json["post_processor"] =
+        json!({"type": "TemplateProcessing", "single": around, "pair": around, "special_tokens": special});
+    Ok(json)
+}
+
+fn byte_level(use_regex: bool) -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex})
+}
+
+/// What cuts text into words, by the name that the file gives it.
+fn splitters(name: &str) -> Result<Vec<Value>> {
+    let contraction = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+    let (lead, upper, lower) =
+        (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+    let plain_words = format!(r"{contraction}|{lead}\p{{L}}+");
+    let cased_words = |tail: &str| format!("{lead}{upper}*{lower}+{tail}|{lead}{upper}+{lower}*{tail}");
+    let (words, digits, after_marks) = match name {
+        "gpt-2" => return Ok(vec![byte_level(true)]),
+        "smollm" => return Ok(vec![json!({"type": "Digits", "individual_digits": true}), byte_level(true)]),
+        "llama3" => (plain_words, "{1,3}", ""),
+        "qwen2" | "deepseek-r1-qwen" => (plain_words, "", ""),
+        "tekken" => (cased_words(""), "", "/"),
+        "gpt-4o" => (cased_words(&format!("{contraction}?")), "{1,3}", "/"),
+        other => bail!("the pre-tokenizer `{other}` is not supported"),
+    };
+    let pattern =
+        format!(r"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+");
+    Ok(vec![
+        json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}),
+        byte_level(false),
+    ])
+}
+
+/// SentencePiece joins whichever neighbours make the best-scoring piece. As merges, that is every way to make each
+/// piece, best piece first.
+fn merges_by_score<'a>(tokens: &[&'a str], scores: &[f64], is_piece: impl Fn(usize) -> bool) -> Vec<[&'a str; 2]> {
+    let ids: HashMap<_, _> = tokens.iter().copied().zip(0usize..).collect();
+    let mut pieces: Vec<_> = (0..tokens.len().min(scores.len())).filter(|&id| is_piece(id)).collect();
+    pieces.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    let mut merges = Vec::new();
+    for piece in pieces.into_iter().map(|id| tokens[id]) {
+        let halves = piece.char_indices().skip(1).map(|(at, _)| <[_; 2]>::from(piece.split_at(at)));
+        let first = merges.len();
+        merges.extend(halves.filter(|halves| halves.iter().all(|half| ids.contains_key(half))));
+        merges[first..].sort_by_key(|halves| halves.map(|half| ids[half]));
+    }
+    merges
+}

@@ -1,0 +1,160 @@
+//! Text to ids through the `tokenizers` library, and ids to bytes through a table.
+
+mod gguf;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::{Map, Value};
+use tokenmill_model::files::read_text;
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// Every token's bytes end to end, and where each token ends.
+    bytes: Vec<u8>,
+    ends: Vec<u32>,
+    special: Vec<bool>,
+    /// Whether encoding puts a space before the text, which decoding a whole text then drops.
+    prefix_space: bool,
+    longest_token: usize,
+}
+
+/// How a vocabulary spells bytes.
+#[derive(Default)]
+struct Spelling {
+    /// GPT-2's way: a printable character for each byte.
+    byte_level: bool,
+    /// SentencePiece's way: `▁` for a space, and `<0x0A>` for a byte that has no piece.
+    replacements: Vec<(String, String)>,
+    byte_fallback: bool,
+    prefix_space: bool,
+}
+
+impl Spelling {
+    fn read(&mut self, decoder: &Value) -> Result<()> {
+        let text = |value: &Value| {
+            value.as_str().map(str::to_owned).context("the decoder replaces a pattern that is not plain text")
+        };
+        match decoder["type"].as_str().unwrap_or("none") {
+            "Sequence" => {
+                decoder["decoders"].as_array().into_iter().flatten().try_for_each(|inner| self.read(inner))?
+            }
+            "ByteLevel" => self.byte_level = true,
+            "ByteFallback" => self.byte_fallback = true,
+            "Replace" => self.replacements.push((text(&decoder["pattern"]["String"])?, text(&decoder["content"])?)),
+            "Metaspace" => {
+                self.replacements.push((text(&decoder["replacement"])?, " ".into()));
+                self.prefix_space = decoder["prepend_scheme"] != "never";
+            }
+            "Strip" => self.prefix_space = decoder["start"] != 0,
+            "Fuse" => {}
+            other => bail!("the tokenizer's decoder `{other}` is not supported; byte-level and SentencePiece ones are"),
+        }
+        Ok(())
+    }
+
+    fn append(&self, token: &str, out: &mut Vec<u8>) {
+        let hex = token
+            .strip_prefix("<0x")
+            .and_then(|rest| rest.strip_suffix('>'))
+            .filter(|hex| self.byte_fallback && hex.len() == 2);
+        if let Some(byte) = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
+            out.push(byte);
+        } else if self.byte_level && token.chars().all(|c| spelled_byte(c).is_some()) {
+            out.extend(token.chars().filter_map(spelled_byte));
+        } else {
+            out.extend(
+                self.replacements.iter().fold(token.to_owned(), |token, (from, to)| token.replace(from, to)).bytes(),
+            );
+        }
+    }
+}
+
+/// Printable Latin-1 stands for itself, and the other bytes count up from U+0100.
+fn spelled_byte(c: char) -> Option<u8> {
+    match c as u32 {
+        code @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => Some(code as u8),
+        code @ 0x100..=0x120 => Some((code - 0x100) as u8),
+        code @ 0x121..=0x142 => Some((code - 0x121 + 0x7F) as u8),
+        0x143 => Some(0xAD),
+        _ => None,
+    }
+}
+
+impl Tokenizer {
+    pub fn from_folder(folder: &Path) -> Result<Self> {
+        let path = folder.join("tokenizer.json");
+        ensure!(
+            path.exists(),
+            "{} has no tokenizer.json; save one with Transformers, or name another with --tokenizer",
+            folder.display()
+        );
+        Self::from_json(&read_text(&path)?).with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    pub fn from_gguf(metadata: &Map<String, Value>) -> Result<Self> {
+        let json = gguf::tokenizer_json(metadata)
+            .context("cannot use the GGUF file's tokenizer; name the original with --tokenizer")?;
+        Self::from_json(&json.to_string())
+    }
+
+    fn from_json(json: &str) -> Result<Self> {
+        let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| anyhow!("{error}"))?;
+        // A tokenizer saved after training may still carry that run's settings.
+        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
+        let mut spelling = Spelling::default();
+        spelling.read(&serde_json::to_value(inner.get_decoder())?)?;
+
+        let added = inner.get_added_tokens_decoder();
+        let len = added.keys().map(|&id| id as usize + 1).fold(inner.get_vocab_size(false), usize::max);
+        ensure!(len <= 1 << 24, "it has the token id {len}, which is too large");
+        let (mut bytes, mut ends, mut special, mut longest_token) = (Vec::new(), Vec::new(), Vec::new(), 1);
+        for id in 0..len as u32 {
+            let start = bytes.len();
+            spelling.append(&inner.id_to_token(id).unwrap_or_default(), &mut bytes);
+            longest_token = longest_token.max(bytes.len() - start);
+            ends.push(u32::try_from(bytes.len())?);
+            special.push(added.get(&id).is_some_and(|token| token.special));
+        }
+        Ok(Self { inner, bytes, ends, special, prefix_space: spelling.prefix_space, longest_token })
+    }
+
+    /// `add_special_tokens` adds what the model expects around a text, such as a start token.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let encoding = self
+            .inner
+            .encode_fast(text, add_special_tokens)
+            .map_err(|error| anyhow!("cannot tokenize the text: {error}"))?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// A whole text, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let bytes: Vec<_> = ids.iter().flat_map(|&id| self.bytes_of(id)).copied().collect();
+        String::from_utf8_lossy(bytes.strip_prefix(b" ").filter(|_| self.prefix_space).unwrap_or(&bytes)).into_owned()
+    }
+
+    /// Empty for an id that the model has and the tokenizer lacks.
+    pub fn bytes_of(&self, id: u32) -> &[u8] {
+        let Some(&end) = self.ends.get(id as usize) else { return &[] };
+        &self.bytes[id.checked_sub(1).map_or(0, |before| self.ends[before as usize]) as usize..end as usize]
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.special.get(id as usize).is_some_and(|&special| special)
+    }
+
+    /// A token as the vocabulary spells it.
+    pub fn spelling_of(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
+    pub fn id_of(&self, spelling: &str) -> Option<u32> {
+        self.inner.token_to_id(spelling)
+    }
+
+    /// No text of this many bytes has fewer tokens, unless normalisation shrinks it.
+    pub fn fewest_tokens(&self, bytes: usize) -> usize {
+        bytes / self.longest_token
+    }
+}
