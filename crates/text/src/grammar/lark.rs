@@ -1,0 +1,153 @@
+//! Every kind of grammar, written in llguidance's dialect of Lark.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::{Calls, Grammar, JsonSchema, Tag, Whitespace, gbnf};
+use crate::parse::tools::{CALL_END, CALL_START, MISTRAL_START};
+use crate::parse::xml::{self, FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END};
+use crate::parse::{THINK_END, THINK_START, Thinking, Tool, ToolFormat};
+
+const ANY_TEXT: &str = "/(?s:.*)/";
+const BOUNDED_WHITESPACE: &str = r"[ \t\n\r]{1,24}";
+
+/// Named grammars that refer to each other. The first is the root.
+pub(super) fn sources(grammar: &Grammar, thinking: Thinking) -> Result<Vec<(String, String)>> {
+    let mut writer = Writer::default();
+    let answer = writer.expression(grammar)?;
+    let start = match thinking {
+        Thinking::Closed => answer,
+        Thinking::Open => format!("{} {answer}", writer.text_through(THINK_END)),
+        Thinking::Possible => format!("({} {})? {answer}", literal(THINK_START), writer.text_through(THINK_END)),
+    };
+    writer.grammars.insert(0, ("root".into(), format!("start: {start}\n{}", writer.rules.join("\n"))));
+    Ok(writer.grammars)
+}
+
+pub(super) fn literal(text: &str) -> String {
+    // Lark takes JSON's strings, but not a raw DEL.
+    Value::from(text).to_string().replace('\x7F', "\\u007F")
+}
+
+fn one_of(options: impl IntoIterator<Item = String>) -> String {
+    format!("({})", options.into_iter().collect::<Vec<_>>().join(" | "))
+}
+
+#[derive(Default)]
+struct Writer {
+    rules: Vec<String>,
+    grammars: Vec<(String, String)>,
+}
+
+impl Writer {
+    fn rule(&mut self, attributes: &str, body: String) -> String {
+        let name = format!("rule{}", self.rules.len());
+        self.rules.push(format!("{name}{attributes}: {body}"));
+        name
+    }
+
+    /// Any text up to and including the first `marker`.
+    fn text_through(&mut self, marker: &str) -> String {
+        self.rule("[lazy]", format!("{ANY_TEXT} {}", literal(marker)))
+    }
+
+    fn expression(&mut self, grammar: &Grammar) -> Result<String> {
+        Ok(match grammar {
+            Grammar::Json(JsonSchema { schema, whitespace }) => self.json(schema, whitespace)?,
+            Grammar::Regex(pattern) => format!("/{}/", llguidance::regex_to_lark(pattern, "")),
+            Grammar::Choice(choices) => {
+                ensure!(!choices.is_empty(), "there is nothing to choose from");
+                one_of(choices.iter().map(|choice| literal(choice)))
+            }
+            Grammar::Source(source) => {
+                let lark = if gbnf::is_gbnf(source) { gbnf::to_lark(source)? } else { source.clone() };
+                let name = format!("given{}", self.grammars.len());
+                self.grammars.push((name.clone(), lark));
+                format!("@{name}")
+            }
+            Grammar::Tagged { triggers, tags } => self.tagged(triggers, tags)?,
+            Grammar::Calls(calls) => self.calls(calls)?,
+            Grammar::Either(both) => one_of([self.expression(&both[0])?, self.expression(&both[1])?]),
+        })
+    }
+
+    fn json(&mut self, schema: &Value, whitespace: &Whitespace) -> Result<String> {
+        let mut schema = if schema == true { json!({}) } else { schema.clone() };
+        ensure!(schema.is_object(), "a JSON schema must be an object");
+        schema["x-guidance"] = match whitespace {
+            Whitespace::Bounded => json!({"whitespace_pattern": BOUNDED_WHITESPACE}),
+            Whitespace::Fixed => json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}),
+            Whitespace::Pattern(pattern) => json!({"whitespace_pattern": pattern}),
+        };
+        Ok(self.rule("", format!("%json {schema}")))
+    }
+
+    fn tagged(&mut self, triggers: &[String], tags: &[Tag]) -> Result<String> {
+        ensure!(!tags.is_empty() && !triggers.iter().any(String::is_empty), "it needs tags, and no empty trigger");
+        let heads: Vec<_> = triggers.iter().map(|trigger| (trigger, self.text_through(trigger))).collect();
+        let mut options = Vec::new();
+        for Tag { begin, schema, end } in tags {
+            let found = heads.iter().find_map(|(trigger, head)| Some((head, begin.strip_prefix(*trigger)?)));
+            let Some((head, rest)) = found else { anyhow::bail!("the tag `{begin}` starts with no trigger") };
+            options.push(format!(
+                "{head} {} {} {}",
+                literal(rest),
+                self.json(schema, &Whitespace::Bounded)?,
+                literal(end)
+            ));
+        }
+        Ok(format!("{}* {ANY_TEXT}", one_of(options)))
+    }
+
+    fn calls(&mut self, calls: &Calls) -> Result<String> {
+        let options = calls.tools.iter().map(|tool| self.call(calls.format, tool)).collect::<Result<Vec<_>>>()?;
+        let call = self.rule("", one_of(options));
+        let (marker, open, between, close) = match calls.format {
+            ToolFormat::Hermes | ToolFormat::Qwen3Coder => {
+                (CALL_START, "\n", format!("\n{CALL_END}\n{CALL_START}\n"), format!("\n{CALL_END}"))
+            }
+            ToolFormat::Llama3Json => ("", "", "; ".into(), String::new()),
+            ToolFormat::Mistral => (MISTRAL_START, "[", ", ".into(), "]".into()),
+        };
+        let more = if calls.parallel { format!("({} {call})*", literal(&between)) } else { String::new() };
+        let list = format!("{} {call} {more} {}", literal(open), literal(&close));
+        Ok(match (calls.required, marker) {
+            (true, _) => format!("{} {list}", literal(marker)),
+            (false, "") => format!(r"({list} | /[^{{](?s:.*)/)"),
+            (false, _) => format!("({} {list} | {ANY_TEXT})", self.text_through(marker)),
+        })
+    }
+
+    fn call(&mut self, format: ToolFormat, tool: &Tool) -> Result<String> {
+        if format == ToolFormat::Qwen3Coder {
+            return self.xml_call(tool);
+        }
+        let key = if format == ToolFormat::Llama3Json { "parameters" } else { "arguments" };
+        let head = format!(r#"{{"name": {}, "{key}": "#, Value::from(tool.name.as_str()));
+        Ok(format!(r#"{} {} "}}""#, literal(&head), self.json(&tool.parameters, &Whitespace::Fixed)?))
+    }
+
+    fn xml_call(&mut self, tool: &Tool) -> Result<String> {
+        let mut call = literal(&format!("{FUNCTION}{}>\n", tool.name));
+        let end = format!("\n{PARAMETER_END}\n");
+        for (key, schema) in tool.parameters["properties"].as_object().into_iter().flatten() {
+            let bare = |value: &Value| literal(&value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+            let value = if let Some(values) = schema["enum"].as_array() {
+                format!("{} {}", one_of(values.iter().map(bare)), literal(&end))
+            } else if xml::is_text(schema) {
+                self.text_through(&end)
+            } else {
+                // References are relative to the tool's whole schema.
+                let mut schema = if schema.is_object() { schema.clone() } else { json!({}) };
+                for key in ["$defs", "definitions"].into_iter().filter(|key| tool.parameters.get(key).is_some()) {
+                    schema[key] = tool.parameters[key].clone();
+                }
+                format!("{} {}", self.json(&schema, &Whitespace::Fixed)?, literal(&end))
+            };
+            let required = tool.parameters["required"].as_array().is_some_and(|keys| keys.iter().any(|k| k == key));
+            call +=
+                &format!(" ({} {value}){}", literal(&format!("{PARAMETER}{key}>\n")), if required { "" } else { "?" });
+        }
+        Ok(format!("{call} {}", literal(FUNCTION_END)))
+    }
+}
