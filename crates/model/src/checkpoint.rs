@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 use tokenmill_backend::Backend;
 
-use crate::config::{Fields, ModelConfig};
+use crate::config::{Fields, ModelConfig, apply_overrides};
 use crate::files::{read_json, read_optional_json};
 use crate::layers::{Loader, Measure};
 use crate::weights::{Dummy, Gguf, Safetensors, Scheme, Weights};
@@ -52,7 +52,7 @@ impl Checkpoint {
         let path = folder.join("config.json");
         ensure!(path.exists(), "{} has no config.json, so it is not a model folder", folder.display());
         let mut json = read_json(&path)?;
-        merge(&mut json, &options.overrides);
+        apply_overrides(&mut json, &options.overrides);
         let in_config = || format!("cannot use {}", path.display());
         let config = ModelConfig::parse(Fields(&json)).with_context(in_config)?;
         let scheme = Scheme::parse(Fields(&json), folder).with_context(in_config)?;
@@ -72,7 +72,7 @@ impl Checkpoint {
     fn open_gguf(path: &Path, options: &CheckpointOptions) -> Result<Self> {
         ensure!(!options.dummy_weights, "dummy weights need a folder with a config.json, not a GGUF file");
         let (file, metadata) = Gguf::open(path)?;
-        let config = file.config(Fields(&metadata), |json| merge(json, &options.overrides));
+        let config = file.config(Fields(&metadata), |json| apply_overrides(json, &options.overrides));
         Ok(Self {
             config: config.with_context(|| format!("cannot use {}", path.display()))?,
             generation_config: Map::new(),
@@ -108,16 +108,4 @@ fn gguf_file(path: &Path) -> Result<Option<PathBuf>> {
         bail!("{} has {} GGUF files; name one, such as {}", path.display(), files.len(), first.display());
     }
     Ok(files.pop())
-}
-
-fn merge(config: &mut Map<String, Value>, overrides: &Map<String, Value>) {
-    for (key, value) in overrides {
-        // A multimodal config keeps the decoder's keys one level down.
-        let outer = config.contains_key(key) || key == "quantization_config";
-        match (config.get_mut(if outer { key.as_str() } else { "text_config" }), value) {
-            (Some(Value::Object(inner)), Value::Object(more)) if outer => merge(inner, more),
-            (Some(Value::Object(text)), _) if !outer => merge(text, &Map::from_iter([(key.clone(), value.clone())])),
-            _ => drop(config.insert(key.clone(), value.clone())),
-        }
-    }
 }

@@ -48,13 +48,13 @@ impl<'a> Fields<'a> {
             .transpose()
     }
 
-    /// Whether `key` holds something other than null, false or an empty value.
+    /// Whether `key` holds something other than null, false, zero or an empty value.
     pub fn is_set(self, key: &str) -> bool {
         match self.0.get(key) {
             None | Some(Value::Null | Value::Bool(false)) => false,
             Some(Value::Object(map)) => !map.is_empty(),
             Some(Value::Array(list)) => !list.is_empty(),
-            Some(_) => true,
+            Some(other) => other.as_f64() != Some(0.0),
         }
     }
 

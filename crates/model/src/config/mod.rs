@@ -2,17 +2,19 @@
 
 mod family;
 mod fields;
+mod overrides;
 mod rope;
 
 use anyhow::{Context, Result, bail, ensure};
 pub(crate) use family::Family;
 pub(crate) use fields::Fields;
+pub(crate) use overrides::apply_overrides;
 pub(crate) use rope::{Rope, Rotations};
 use serde_json::Value;
 use tokenmill_backend::{Activation, CacheFormat, CacheLayout};
 
 /// Keys that change the result in some architecture, and that the decoder does not have.
-const REFUSED_KEYS: [&str; 13] = [
+const REFUSED_KEYS: [&str; 14] = [
     "attn_logit_softcapping",
     "final_logit_softcapping",
     "use_bidirectional_attention",
@@ -26,6 +28,7 @@ const REFUSED_KEYS: [&str; 13] = [
     "llama_4_scaling",
     "use_mrope",
     "compression_config",
+    "lm_head_bias",
 ];
 const MAX_LAYERS: usize = 4096;
 

@@ -7,12 +7,13 @@ use super::Gguf;
 use crate::config::{Fields, ModelConfig};
 
 /// Keys below the architecture's name, each with its Transformers name.
-const RENAMED: [(&str, &str); 15] = [
+const RENAMED: [(&str, &str); 16] = [
     ("context_length", "max_position_embeddings"),
     ("embedding_length", "hidden_size"),
     ("block_count", "num_hidden_layers"),
     ("feed_forward_length", "intermediate_size"),
     ("expert_feed_forward_length", "moe_intermediate_size"),
+    ("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
     ("expert_count", "num_experts"),
     ("expert_used_count", "num_experts_per_tok"),
     ("attention.head_count", "num_attention_heads"),
@@ -43,6 +44,24 @@ const HANDLED: [&str; 14] = [
 ];
 /// Only Gemma 3 27B has this many layers, and only it scales attention by other than its head size.
 const GEMMA_27B_LAYERS: usize = 62;
+/// Control tokens that end a turn. A file has no generation config to list them, and often names only one of them.
+const TURN_ENDS: [&str; 7] =
+    ["<end_of_turn>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>"];
+const CONTROL_TOKEN: u64 = 3;
+
+fn end_tokens(metadata: Fields) -> Result<Vec<u32>> {
+    let mut ids = Vec::new();
+    for end in ["eos", "eot", "eom"] {
+        ids.extend(metadata.get::<u32>(&format!("tokenizer.ggml.{end}_token_id"))?);
+    }
+    let list = |key: &str| metadata.0.get(key).and_then(Value::as_array).into_iter().flatten();
+    for (id, (token, kind)) in (0..).zip(list("tokenizer.ggml.tokens").zip(list("tokenizer.ggml.token_type"))) {
+        if *kind == CONTROL_TOKEN && token.as_str().is_some_and(|token| TURN_ENDS.contains(&token)) {
+            ids.push(id);
+        }
+    }
+    Ok(ids)
+}
 
 impl Gguf {
     /// `adjust` may change the translated config before it is parsed.
@@ -69,7 +88,6 @@ impl Gguf {
 
         let (hidden, heads) = (own.size("embedding_length")?, own.size("attention.head_count")?);
         let head_size = own.optional_size("attention.key_length")?.unwrap_or(hidden / heads);
-        let ends = ["eos", "eot", "eom"].map(|end| metadata.get::<u32>(&format!("tokenizer.ggml.{end}_token_id")));
         let window = own.get::<usize>("attention.sliding_window")?.filter(|&window| window > 0);
         let Value::Object(mut json) = json!({
             "model_type": if model_type == "llama" && window.is_some() { "mistral" } else { model_type },
@@ -87,7 +105,7 @@ impl Gguf {
             "partial_rotary_factor": own.optional_size("rope.dimension_count")?.map(|count| (count as f64 + 0.5) / head_size as f64),
             "original_max_position_embeddings": own.0.get("rope.scaling.original_context_length"),
             "rope_scaling": self.rope_scaling(own)?,
-            "eos_token_id": ends.into_iter().filter_map(Result::transpose).collect::<Result<Vec<_>>>()?,
+            "eos_token_id": end_tokens(metadata)?,
         }) else {
             unreachable!("the config is an object")
         };

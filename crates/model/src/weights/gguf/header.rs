@@ -16,11 +16,8 @@ const MAX_VALUES: u64 = 1 << 23;
 
 pub fn read(file: &Arc<DataFile>) -> Result<(Map<String, Value>, Vec<Tensor>)> {
     let mut reader = Reader { file, input: BufReader::with_capacity(1 << 16, &file.file), position: 0, values: 0 };
-    ensure!(
-        file.len >= 4 && reader.take()? == *b"GGUF",
-        "{} is neither a GGUF file nor a model's folder",
-        file.path.display()
-    );
+    file.require(4)?;
+    ensure!(reader.take()? == *b"GGUF", "{} is neither a GGUF file nor a model's folder", file.path.display());
     reader.header().with_context(|| format!("cannot read {}", file.path.display()))
 }
 

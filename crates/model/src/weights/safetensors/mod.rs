@@ -29,7 +29,7 @@ const HARMLESS: [&str; 9] = [
     ".weight_shape",
     ".q_scale",
     "_zero_point",
-    "lm_head.",
+    "lm_head.weight",
 ];
 
 pub struct Safetensors {

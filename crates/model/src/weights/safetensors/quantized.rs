@@ -123,8 +123,11 @@ pub fn open(tensors: &Index<Dtype>, scheme: &Scheme, name: &str, shape: (usize, 
     let (zeros, order) =
         (find("qzeros").or_else(|| find("weight_zero_point")), find("g_idx").or_else(|| find("weight_g_idx")));
 
+    // Formats may differ in nothing but symmetry. Some symmetric layers store their zero points all the same.
+    let mut formats = scheme.formats.clone();
+    formats.sort_by_key(|format| format.symmetric == zeros.is_some());
     let mut first_error = None;
-    for &format in &scheme.formats {
+    for format in formats {
         match Quantized::new(method, format, codes.clone(), scales.clone(), zeros.clone(), shape) {
             Ok(layer) => {
                 order.iter().try_for_each(|order| require_plain_order(order, layer.block.1))?;

@@ -1,0 +1,183 @@
+//! However a request is scheduled, it gets the tokens and logprobs that it gets alone.
+
+use std::num::NonZeroUsize;
+use std::sync::LazyLock;
+
+use tokenmill_engine::{
+    CacheFormat, Engine, EngineOptions, Finish, MaxModelLen, Precision, Request, RequestOutput, SamplingParams,
+};
+
+use crate::support::{Fixture, generate, options, sampling, watch};
+
+/// The cache's format and the arithmetic do change results, so each has a baseline of its own.
+const MODES: [(Precision, CacheFormat); 3] = [
+    (Precision::Int16, CacheFormat::Native),
+    (Precision::Int16, CacheFormat::Fp8),
+    (Precision::F32, CacheFormat::Native),
+];
+
+struct Case {
+    fixture: Fixture,
+    options: EngineOptions,
+    /// One request at a time, in one chunk, with no prefix cache.
+    alone: Vec<RequestOutput>,
+}
+
+static CASES: LazyLock<Vec<Case>> = LazyLock::new(|| {
+    let case = |fixture: Fixture, (precision, format)| {
+        let options = EngineOptions { precision, cache_format: Some(format), ..options() };
+        let engine = fixture.start(&EngineOptions { prefix_caching: false, max_num_seqs: 1, ..options.clone() });
+        let alone = one_by_one(&engine, &fixture);
+        let mut samples = alone.iter().flat_map(|output| &output.samples);
+        assert!(samples.all(|sample| sample.finish == Finish::Length), "{}", fixture.name);
+        Case { fixture, options, alone }
+    };
+    // Float32 has one form of weights, so the formats add nothing to the families there.
+    let runs =
+        |fixture: &Fixture, precision| precision == Precision::Int16 || fixture.checkpoint().quantization.is_none();
+    let fixtures = MODES.into_iter().flat_map(|mode| Fixture::all().into_iter().map(move |fixture| (fixture, mode)));
+    fixtures.filter(|(fixture, mode)| runs(fixture, mode.0)).map(|(fixture, mode)| case(fixture, mode)).collect()
+});
+
+/// Long and short, sampled and greedy, scored and not, with and without a common prefix.
+fn requests(fixture: &Fixture) -> Vec<Request> {
+    let prompt = &fixture.prompt;
+    vec![
+        Request::new(prompt[..250].to_vec(), sampling(1, 20)),
+        Request::new(prompt[..141].to_vec(), SamplingParams { temperature: 0.0, ..sampling(2, 6) }),
+        Request::new(prompt[200..245].to_vec(), SamplingParams { prompt_logprobs: Some(1), ..sampling(3, 20) }),
+        Request::new(
+            prompt[260..293].to_vec(),
+            SamplingParams { n: 3, temperature: 2.0, top_p: 0.99, ..sampling(4, 8) },
+        ),
+        Request::new(prompt[299..].to_vec(), SamplingParams { top_k: 20, ..sampling(5, 18) }),
+    ]
+}
+
+fn one_by_one(engine: &Engine, fixture: &Fixture) -> Vec<RequestOutput> {
+    requests(fixture).into_iter().flat_map(|request| engine.generate(vec![request]).unwrap()).collect()
+}
+
+impl Case {
+    fn start(&self, adjust: impl FnOnce(&mut EngineOptions)) -> Engine {
+        let mut options = self.options.clone();
+        adjust(&mut options);
+        self.fixture.start(&options)
+    }
+
+    fn label(&self) -> String {
+        format!("{} in {:?} with a {:?} cache", self.fixture.name, self.options.precision, self.options.cache_format)
+    }
+
+    #[track_caller]
+    fn check(&self, outputs: &[RequestOutput]) {
+        assert_eq!(outputs.len(), self.alone.len());
+        for (index, (output, alone)) in outputs.iter().zip(&self.alone).enumerate() {
+            let same = output.samples == alone.samples && output.prompt.scores == alone.prompt.scores;
+            assert!(same, "request {index} differs on {}", self.label());
+        }
+    }
+
+    #[track_caller]
+    fn check_crowd(&self, engine: &Engine) {
+        self.check(&engine.generate(requests(&self.fixture)).unwrap());
+    }
+}
+
+#[test]
+fn in_a_crowd_and_then_from_the_prefix_cache() {
+    for case in CASES.iter() {
+        let engine = case.start(|_| {});
+        let steps = watch(&engine);
+        case.check_crowd(&engine);
+        assert!(steps.try_iter().any(|step| step.running >= 5), "{}", case.label());
+
+        let again = one_by_one(&engine, &case.fixture);
+        case.check(&again);
+        let cached: Vec<_> = again.iter().map(|output| output.prompt.cached_tokens).collect();
+        assert_eq!(cached, [240, 128, 16, 32, 0], "{}", case.label());
+    }
+}
+
+#[test]
+fn at_odd_chunk_sizes() {
+    for case in CASES.iter() {
+        for tokens in [7, 53] {
+            case.check_crowd(&case.start(|options| options.max_num_batched_tokens = tokens));
+        }
+    }
+}
+
+#[test]
+fn at_each_block_size() {
+    for case in CASES.iter() {
+        for size in [32, 64, 128] {
+            case.check_crowd(&case.start(|options| (options.block_size, options.num_blocks) = (size, Some(256))));
+        }
+    }
+}
+
+#[test]
+fn on_two_threads() {
+    for case in CASES.iter() {
+        case.check_crowd(&case.start(|options| options.threads = NonZeroUsize::new(2)));
+    }
+}
+
+#[test]
+fn under_preemption() {
+    for case in CASES.iter() {
+        // Short prompts are all admitted, and then outgrow a cache that holds little more than one sequence.
+        let prompt = &case.fixture.prompt;
+        let requests = || {
+            vec![
+                Request::new(prompt[..1].to_vec(), sampling(1, 40)),
+                Request::new(prompt[..17].to_vec(), SamplingParams { n: 2, ..sampling(2, 30) }),
+                Request::new(prompt[9..14].to_vec(), SamplingParams { prompt_logprobs: Some(1), ..sampling(3, 40) }),
+            ]
+        };
+        let groups = case.fixture.checkpoint().config.cache_layout(16, CacheFormat::Native).windows.len();
+        let max_model_len = MaxModelLen::Exactly(48);
+        let expected = case.start(|options| options.max_model_len = max_model_len).generate(requests()).unwrap();
+        for prefix_caching in [true, false] {
+            let num_blocks = Some(4 * groups);
+            let engine = case.fixture.start(&EngineOptions {
+                num_blocks,
+                max_model_len,
+                prefix_caching,
+                ..case.options.clone()
+            });
+            let steps = watch(&engine);
+            let outputs = engine.generate(requests()).unwrap();
+            assert!(steps.try_iter().any(|step| step.preemptions > 0), "nothing was preempted on {}", case.label());
+            assert!(outputs == expected, "{}", case.label());
+        }
+    }
+}
+
+#[test]
+fn between_sampling_a_token_and_scoring_it() {
+    for case in CASES.iter() {
+        let engine = case.start(|_| {});
+        for (request, alone) in requests(&case.fixture).iter().zip(&case.alone).skip(2) {
+            let sample = alone.samples.last().unwrap();
+            let params = SamplingParams { max_tokens: 0, prompt_logprobs: Some(2), ..Default::default() };
+            let scores = generate(&engine, &[request.prompt.clone(), sample.ids()].concat(), params).prompt.scores;
+            let sampled: Vec<_> = sample.tokens.iter().map(|token| token.scores.clone().unwrap()).collect();
+            assert!(scores.unwrap()[request.prompt.len() - 1..] == sampled, "{}", case.label());
+        }
+    }
+}
+
+#[test]
+fn whatever_the_number_of_samples() {
+    for case in CASES.iter() {
+        let (request, three) = (requests(&case.fixture).remove(3), &case.alone[3].samples);
+        assert!(three[0] != three[1] || three[1] != three[2], "{}", case.label());
+        for n in [1, 5] {
+            let output = generate(&case.start(|_| {}), &request.prompt, SamplingParams { n, ..request.params.clone() });
+            assert_eq!(output.samples.len(), n);
+            assert!(output.samples[..n.min(3)] == three[..n.min(3)], "{}", case.label());
+        }
+    }
+}

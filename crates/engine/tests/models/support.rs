@@ -1,0 +1,109 @@
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, channel};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokenmill_engine::{
+    Checkpoint, CheckpointOptions, Engine, EngineOptions, Request, RequestOutput, SamplingParams, StepStats,
+};
+
+/// A checkpoint from `scripts/record_fixtures.py`, with what Transformers made of it.
+#[derive(Deserialize)]
+pub struct Fixture {
+    #[serde(skip)]
+    pub name: String,
+    pub prompt: Vec<u32>,
+    /// Of each token after the first.
+    pub logprobs: Vec<f32>,
+}
+
+pub fn tests_folder() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests")
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> T {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+impl Fixture {
+    pub fn named(name: &str) -> Self {
+        Self { name: name.into(), ..read_json(&tests_folder().join(format!("fixtures/{name}/expected.json"))) }
+    }
+
+    pub fn all() -> Vec<Self> {
+        let entries = std::fs::read_dir(tests_folder().join("fixtures")).unwrap();
+        let mut all: Vec<_> = entries.map(|entry| Self::named(entry.unwrap().file_name().to_str().unwrap())).collect();
+        all.sort_by(|a, b| a.name.cmp(&b.name));
+        assert_eq!(all.len(), 35, "a fixture is missing, or this count is out of date");
+        all
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        tests_folder().join("fixtures").join(&self.name)
+    }
+
+    pub fn checkpoint(&self) -> Checkpoint {
+        Checkpoint::open(&self.folder(), &Default::default()).unwrap_or_else(|error| panic!("{}: {error:#}", self.name))
+    }
+
+    pub fn start(&self, options: &EngineOptions) -> Engine {
+        Engine::start(&self.checkpoint(), options).unwrap_or_else(|error| panic!("{}: {error:#}", self.name))
+    }
+
+    /// How far an engine's logprobs are from the recorded ones.
+    pub fn errors(&self, engine: &Engine) -> Errors {
+        Errors::between(&score(engine, &self.prompt), &self.logprobs)
+    }
+}
+
+/// Tests run side by side, so each engine gets one thread and a small cache.
+pub fn options() -> EngineOptions {
+    EngineOptions { threads: NonZeroUsize::new(1), num_blocks: Some(1024), ..Default::default() }
+}
+
+pub fn overriding(overrides: Value) -> CheckpointOptions {
+    CheckpointOptions { overrides: serde_json::from_value(overrides).unwrap(), ..Default::default() }
+}
+
+/// Draws exactly `max_tokens`, with alternatives.
+pub fn sampling(seed: i64, max_tokens: usize) -> SamplingParams {
+    SamplingParams { seed: Some(seed), max_tokens, ignore_eos: true, logprobs: Some(2), ..Default::default() }
+}
+
+pub fn generate(engine: &Engine, prompt: &[u32], params: SamplingParams) -> RequestOutput {
+    engine.generate(vec![Request::new(prompt.to_vec(), params)]).unwrap().remove(0)
+}
+
+/// The logprob of each token after the first.
+pub fn score(engine: &Engine, tokens: &[u32]) -> Vec<f32> {
+    let params = SamplingParams { max_tokens: 0, prompt_logprobs: Some(0), ..Default::default() };
+    generate(engine, tokens, params).prompt.scores.unwrap().iter().map(|scores| scores.chosen.logprob).collect()
+}
+
+/// The statistics of every step from now on. A request's steps are all there by the time that it has its answer.
+pub fn watch(engine: &Engine) -> Receiver<StepStats> {
+    let (sender, steps) = channel();
+    engine.observe(move |stats| drop(sender.send(stats.clone()))).unwrap();
+    steps
+}
+
+#[derive(Debug)]
+pub struct Errors {
+    pub mean: f32,
+    pub p99: f32,
+}
+
+impl Errors {
+    pub fn between(found: &[f32], expected: &[f32]) -> Self {
+        assert_eq!(found.len(), expected.len());
+        let mut errors: Vec<_> = found.iter().zip(expected).map(|(found, expected)| (found - expected).abs()).collect();
+        errors.sort_by(f32::total_cmp);
+        Self { mean: errors.iter().sum::<f32>() / errors.len() as f32, p99: errors[errors.len() * 99 / 100] }
+    }
+
+    pub fn within(&self, mean: f32, p99: f32) -> bool {
+        self.mean <= mean && self.p99 <= p99
+    }
+}

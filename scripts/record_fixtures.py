@@ -1,0 +1,119 @@
+"""Write tiny random checkpoints in every family and format, each with what Transformers computes on it in float32.
+
+Usage: python scripts/record_fixtures.py [NAME...]
+Needs: torch, transformers, accelerate, compressed-tensors, gguf
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from fixtures.catalogue import FIXTURES, Fixture
+from fixtures.common import Tensors, write_json
+from safetensors.torch import load_file, save_file
+
+OUT = Path(__file__).parent.parent / "crates/engine/tests/fixtures"
+PROMPT_TOKENS = 300
+
+
+@torch.no_grad()
+def randomize(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Far larger weights than a fresh model has, so that attention is sharp and every parameter matters."""
+    for name, weight in model.named_parameters():
+        noise = torch.randn_like(weight)
+        if name.endswith(".bias"):
+            weight.copy_(0.4 * noise)
+        elif weight.ndim == 1:
+            weight.add_(0.3 * noise)
+        else:
+            gain = 2.0 if any(part in name for part in ("embed_tokens", "lm_head", "mlp.gate.")) else 1.0
+            # Uneven rows and runs of columns, so that a scale taken from the wrong place shows.
+            inputs = weight.shape[-1]
+            rows = 0.5 + torch.rand(*weight.shape[:-1], 1)
+            columns = (0.5 + torch.rand(-(-inputs // 16))).repeat_interleave(16)[:inputs]
+            weight.copy_(noise * rows * columns * gain / inputs**0.5)
+    model.to(dtype)
+
+
+class Fp8Cache(transformers.DynamicCache):
+    """Rounds keys and values as an FP8 cache with the checkpoint's scales does."""
+
+    def __init__(self, scales: Tensors) -> None:
+        super().__init__()
+        self.scales = scales
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:
+        def rounded(states: torch.Tensor, name: str) -> torch.Tensor:
+            prefix = f"model.layers.{layer}."
+            (scale,) = (v for k, v in self.scales.items() if k.startswith(prefix) and k.endswith(name))
+            scale = scale.float().view(-1, 1, 1)
+            return (states / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+        return super().update(rounded(keys, "k_scale"), rounded(values, "v_scale"), layer, *args, **kwargs)
+
+
+def load_tensors(folder: Path) -> Tensors:
+    return {name: tensor for path in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(path).items()}
+
+
+def save_random_model(fixture: Fixture, folder: Path) -> None:
+    model_class = getattr(transformers, fixture.architecture)
+    model = model_class(model_class.config_class(**json.loads(json.dumps(fixture.config))))
+    randomize(model, fixture.dtype)
+    model.save_pretrained(folder, **fixture.save_options)
+    (folder / "generation_config.json").unlink()
+    if fixture.hub_spelling:
+        header = {"architectures": [fixture.architecture], "model_type": model.config.model_type}
+        dtype = str(fixture.dtype).removeprefix("torch.")
+        write_json(folder / "config.json", header | {"torch_dtype": dtype} | fixture.config)
+
+
+@torch.no_grad()
+def record(name: str, fixture: Fixture, plain: Path) -> None:
+    torch.manual_seed(zlib.crc32(name.encode()))
+    folder = OUT / name
+    shutil.rmtree(folder, ignore_errors=True)
+    save_random_model(fixture, plain)
+    if fixture.convert is None:
+        shutil.copytree(plain, folder)
+    else:
+        folder.mkdir(parents=True)
+        config = json.loads((plain / "config.json").read_text())
+        dequantized = fixture.convert(folder, config, load_tensors(plain))
+        save_file({k: v.float().contiguous() for k, v in dequantized.items()}, plain / "model.safetensors")
+
+    model, report = getattr(transformers, fixture.architecture).from_pretrained(
+        plain,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not any(report.values()), report
+    tokens = torch.randint(model.config.get_text_config().vocab_size, (1, PROMPT_TOKENS))
+    scales = {k: v for k, v in load_tensors(folder).items() if k.endswith(("k_scale", "v_scale"))}
+    logits = model(tokens, cache=Fp8Cache(scales) if scales else None).logits
+    if fixture.transformers_reads_gguf:
+        twin = type(model).from_pretrained(folder, gguf_file="model.gguf", dtype=torch.float32)
+        torch.testing.assert_close(twin(tokens).logits, logits, atol=2e-3, rtol=0)
+    chosen = logits[0, :-1].log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0]
+    expected = {"prompt": tokens[0].tolist(), "logprobs": [round(value, 5) for value in chosen.tolist()]}
+    (folder / "expected.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
+    print(f"{name}: {sum(path.stat().st_size for path in folder.iterdir()) // 1000} kB")
+
+
+def main(names: list[str]) -> None:
+    transformers.logging.disable_progress_bar()
+    for name in names or FIXTURES:
+        with tempfile.TemporaryDirectory() as plain:
+            record(name, FIXTURES[name], Path(plain))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
