@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::core::Core;
-use crate::{EngineInfo, Refusal, Request, Sink, StepStats};
+use crate::{EngineInfo, PauseMode, Refusal, Request, Sink, StepStats};
 
 type Command = Box<dyn FnOnce(&mut Core) + Send>;
 
@@ -80,7 +80,7 @@ impl Engine {
         let submission = Submission { requests: first..first + requests.len() as u64, commands: self.commands.clone() };
         self.send(move |core| {
             for (((request, sink), ticket), id) in requests.into_iter().zip(tickets).zip(first..) {
-                core.add(id, request, sink, ticket);
+                core.take(id, request, sink, ticket);
             }
         })?;
         Ok(submission)
@@ -116,6 +116,24 @@ impl Engine {
     /// Ends every request submitted so far with [`crate::Finish::Abort`].
     pub fn abort_all(&self) -> Result<(), Refusal> {
         self.send(|core| core.abort(0..u64::MAX))
+    }
+
+    /// Holds later requests in the queue. `when_quiet` is called once nothing runs, or dropped if the engine resumes first.
+    pub fn pause(&self, mode: PauseMode, when_quiet: impl FnOnce() + Send + 'static) -> Result<(), Refusal> {
+        self.send(move |core| core.pause(mode, Box::new(when_quiet)))
+    }
+
+    pub fn resume(&self) -> Result<(), Refusal> {
+        self.send(Core::resume)
+    }
+
+    /// Makes `id` the first end-of-sequence token. It is the tokenizer's to name, and that loads beside the weights.
+    pub fn set_primary_eos(&mut self, id: u32) -> Result<(), Refusal> {
+        self.info.limits.check_ids(None, [id])?;
+        self.info.eos_token_ids.retain(|&other| other != id);
+        self.info.eos_token_ids.insert(0, id);
+        let ids = self.info.eos_token_ids.clone();
+        self.send(|core| core.eos_token_ids = ids)
     }
 
     fn send(&self, command: impl FnOnce(&mut Core) + Send + 'static) -> Result<(), Refusal> {

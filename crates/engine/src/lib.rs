@@ -22,6 +22,7 @@ mod sampling;
 mod setup;
 mod stats;
 
+pub use self::core::PauseMode;
 pub use collect::{RequestOutput, SampleOutput};
 pub use handle::{Engine, Submission};
 pub use output::{Finish, Logprob, PromptReport, Scores, Sink, Token};

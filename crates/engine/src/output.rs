@@ -1,6 +1,7 @@
 //! What comes back from the engine.
 
 use std::ops::ControlFlow;
+use std::time::Instant;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Logprob {
@@ -59,6 +60,8 @@ pub struct PromptReport {
 
 /// Receives one request's output on the engine's thread, so it must be quick and must never block.
 pub trait Sink: Send {
+    /// When the request left the queue.
+    fn started(&mut self, _at: Instant) {}
     /// The prompt is computed. This comes before any token.
     fn prompt(&mut self, report: PromptReport);
     /// A sample's next token, its end, or both. A break ends that sample.

@@ -59,7 +59,11 @@ impl Active {
         stats.prompts.push((self.prompt_len, self.cached_tokens));
         let scores = self.params.prompt_logprobs.map(|_| std::mem::take(&mut self.prompt_scores));
         let report = PromptReport { cached_tokens: self.cached_tokens, scores };
-        guarded(|| self.sink().prompt(report))
+        let started = self.started.unwrap_or(self.arrival);
+        guarded(|| {
+            self.sink().started(started);
+            self.sink().prompt(report);
+        })
     }
 
     /// Hands over a token, and ends the sample if that token is its last.

@@ -3,6 +3,7 @@
 mod active;
 mod compute;
 mod pace;
+mod pause;
 mod score_cache;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,6 +17,8 @@ use tokenmill_scheduler::{BlockKey, Config, Schedule, Scheduler};
 
 use self::active::{Active, Sample};
 use self::pace::Pace;
+use self::pause::Pause;
+pub use self::pause::PauseMode;
 use self::score_cache::ScoreCache;
 use crate::handle::Ticket;
 use crate::sampling::Noise;
@@ -29,6 +32,7 @@ pub struct Core {
     machine: Machine,
     scheduler: Scheduler,
     pace: Pace,
+    pause: Pause,
     score_cache: ScoreCache,
     requests: BTreeMap<u64, Active>,
     /// Requests whose prompts are not wholly scored.
@@ -41,7 +45,7 @@ pub struct Core {
     cache_epoch: u64,
     prefix_caching: bool,
     max_model_len: usize,
-    eos_token_ids: Vec<u32>,
+    pub eos_token_ids: Vec<u32>,
     logprobs_mode: LogprobsMode,
 }
 
@@ -67,6 +71,7 @@ impl Core {
             model,
             machine,
             pace: Pace::new(token_multiplies, info.threads),
+            pause: Pause::default(),
             score_cache: ScoreCache::new(config.block_size),
             scheduler: Scheduler::new(config),
             requests: BTreeMap::new(),
@@ -83,10 +88,10 @@ impl Core {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.requests.is_empty()
+        self.requests.is_empty() || self.pause.is_frozen()
     }
 
-    pub fn add(&mut self, id: u64, request: Request, sink: Box<dyn Sink>, ticket: Ticket) {
+    fn add(&mut self, id: u64, request: Request, sink: Box<dyn Sink>, ticket: Ticket) {
         let Request { prompt, mut params, constraint, cache_salt, priority, arrival } = request;
         params.max_tokens = params.max_tokens.min(self.max_model_len - prompt.len());
         let scope = match self.prefix_caching {
@@ -120,6 +125,11 @@ impl Core {
     }
 
     pub fn abort(&mut self, requests: Range<u64>) {
+        self.release(requests.clone());
+        self.abort_started(requests);
+    }
+
+    fn abort_started(&mut self, requests: Range<u64>) {
         let ids: Vec<_> = self.requests.range(requests).map(|(&id, _)| id).collect();
         ids.into_iter().for_each(|id| self.end_request(id, &Finish::Abort));
     }
@@ -146,6 +156,14 @@ impl Core {
     }
 
     pub fn step(&mut self) {
+        if !self.pause.is_frozen() {
+            self.advance();
+        }
+        self.report();
+        self.announce_quiet();
+    }
+
+    fn advance(&mut self) {
         self.recall_scores();
         let Schedule { grants, admitted, preempted } = self.scheduler.schedule(self.pace.budget());
         let began = Instant::now();
@@ -165,7 +183,6 @@ impl Core {
         let (prompt_work, all_work) = (work.clone().filter(|w| w.0 > 1).map(|w| w.1).sum(), work.map(|w| w.1).sum());
         self.compute(grants);
         self.pace.record(prompt_work, all_work, began.elapsed());
-        self.report();
     }
 
     /// Takes what prompt scores the cache has, and keeps the prefix cache from skipping the positions that are left.
@@ -190,7 +207,7 @@ impl Core {
     fn report(&mut self) {
         let stats = StepStats {
             running: self.scheduler.running(),
-            waiting: self.scheduler.waiting(),
+            waiting: self.scheduler.waiting() + self.pause.held(),
             cache_usage: self.scheduler.used_blocks() as f64 / self.scheduler.config().blocks as f64,
             ..std::mem::take(&mut self.stats)
         };
