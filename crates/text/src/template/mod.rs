@@ -1,5 +1,6 @@
 //! Chat templates, rendered as Transformers renders them.
 
+mod builtins;
 mod python;
 
 use std::path::Path;
@@ -19,6 +20,8 @@ const NAME: &str = "chat_template";
 const FUEL: u64 = 50_000_000;
 /// Marks where a message that is to be continued ends. Its space shows whether the template trims.
 const CONTINUE_HERE: &str = "\u{F8FF}continue\u{F8FF} ";
+/// Clients and templates each use one of these for a message's reasoning.
+const REASONING_KEYS: [&str; 3] = ["reasoning", "reasoning_content", "thinking"];
 
 /// Tags that only mark text for training.
 static GENERATION_TAG: LazyLock<Regex> = LazyLock::new(|| {
@@ -86,6 +89,7 @@ impl ChatTemplate {
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_fuel(Some(FUEL));
+        builtins::install(&mut environment);
         environment.set_unknown_method_callback(python::call_method);
         environment.add_filter("tojson", python::tojson);
         environment.add_function("strftime_now", python::strftime_now);
@@ -171,8 +175,8 @@ impl ChatTemplate {
             }
             _ => bail!("`content` must be a string or a list of parts"),
         }
-        if let Some(reasoning) = message.get("reasoning").or(message.get("reasoning_content")).cloned() {
-            message.extend(["reasoning", "reasoning_content"].map(|key| (key.to_owned(), reasoning.clone())));
+        if let Some(reasoning) = REASONING_KEYS.iter().find_map(|&key| message.get(key)).cloned() {
+            message.extend(REASONING_KEYS.map(|key| (key.to_owned(), reasoning.clone())));
         }
         let calls = message
             .get_mut("tool_calls")

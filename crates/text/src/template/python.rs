@@ -6,6 +6,8 @@ use minijinja::value::{Kwargs, from_args};
 use minijinja::{Error, ErrorKind, State, Value};
 use serde_json::Value as Json;
 
+use super::builtins::indentation;
+
 pub fn failure(message: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.to_string())
 }
@@ -26,6 +28,22 @@ pub fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value
                 limit.and_then(|limit| usize::try_from(limit).ok()).map_or(usize::MAX, |limit| limit.saturating_add(1));
             Ok(text.rsplitn(limit, separator).collect::<Vec<_>>().into_iter().rev().map(Value::from).collect())
         }
+        "find" | "rfind" | "index" | "rindex" => {
+            let (part,): (&str,) = from_args(args)?;
+            match if method.starts_with('r') { text.rfind(part) } else { text.find(part) } {
+                Some(at) => Ok(text[..at].chars().count().into()),
+                None if method.ends_with("find") => Ok((-1).into()),
+                None => Err(failure("substring not found")),
+            }
+        }
+        "partition" | "rpartition" => {
+            let (separator,): (&str,) = from_args(args)?;
+            let parts = match method {
+                "partition" => text.split_once(separator).map_or([text, "", ""], |(a, b)| [a, separator, b]),
+                _ => text.rsplit_once(separator).map_or(["", "", text], |(a, b)| [a, separator, b]),
+            };
+            Ok(parts.into_iter().map(Value::from).collect())
+        }
         "removeprefix" => Ok(text.strip_prefix(from_args::<(&str,)>(args)?.0).unwrap_or(text).into()),
         "removesuffix" => Ok(text.strip_suffix(from_args::<(&str,)>(args)?.0).unwrap_or(text).into()),
         _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args),
@@ -34,7 +52,7 @@ pub fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value
 
 /// `json.dumps`, with Transformers' defaults.
 pub fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
-    let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(64));
+    let indent = options.get::<Option<Value>>("indent")?.as_ref().map(indentation).transpose()?;
     let usual = [if indent.is_some() { "," } else { ", " }, ": "].map(String::from);
     let separators = options.get::<Option<Vec<String>>>("separators")?.map_or(Ok(usual), TryInto::try_into);
     let style = JsonStyle {
@@ -50,7 +68,7 @@ pub fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Res
 }
 
 struct JsonStyle {
-    indent: Option<usize>,
+    indent: Option<String>,
     separators: [String; 2],
     ensure_ascii: bool,
     sort_keys: bool,
@@ -72,7 +90,7 @@ impl JsonStyle {
             items.sort_by_key(|item| item.0);
         }
         let new_line =
-            |depth: usize| self.indent.map(|indent| format!("\n{}", " ".repeat(indent * depth))).unwrap_or_default();
+            |depth: usize| self.indent.as_ref().map(|indent| format!("\n{}", indent.repeat(depth))).unwrap_or_default();
         out.push(brackets[0]);
         for (index, (key, item)) in items.into_iter().enumerate() {
             *out += if index == 0 { "" } else { &self.separators[0] };
@@ -101,7 +119,7 @@ impl JsonStyle {
 }
 
 /// Rust's shortest form, with Python's signed two-digit exponent.
-fn float(value: f64) -> String {
+pub fn float(value: f64) -> String {
     let text = format!("{value:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

@@ -1,0 +1,53 @@
+//! Tokenizers rebuilt from GGUF metadata, against the ids that `scripts/record_tokenizers.py` recorded.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use tokenmill_text::{ModelText, Tokenizer};
+
+#[derive(Deserialize)]
+struct Recording {
+    metadata: Map<String, Value>,
+    cases: Vec<(String, Vec<u32>)>,
+}
+
+fn recordings() -> BTreeMap<String, Recording> {
+    serde_json::from_str(include_str!("tokenizers.json")).unwrap()
+}
+
+#[test]
+fn ids_are_those_of_the_original_and_decode_to_the_text() {
+    for (name, Recording { metadata, cases }) in recordings() {
+        let tokenizer = Tokenizer::from_gguf(&metadata).unwrap();
+        for (text, ids) in cases {
+            assert_eq!(tokenizer.encode(&text, true).unwrap(), ids, "{name}: {text:?}");
+            let expected = if name == "qwen2" { text.replace("e\u{301}", "é") } else { text.clone() };
+            assert_eq!(tokenizer.decode(&tokenizer.encode(&text, false).unwrap()), expected, "{name}");
+        }
+    }
+}
+
+#[test]
+fn control_tokens_stay_whole_and_reach_the_template() {
+    for (name, Recording { mut metadata, .. }) in recordings() {
+        metadata.insert("tokenizer.chat_template".into(), "{{ bos_token }}".into());
+        let text = ModelText::from_gguf(&metadata).unwrap();
+        assert_eq!(text.template.as_deref(), Some("{{ bos_token }}"));
+        assert_eq!([&text.special_tokens["bos_token"], &text.special_tokens["eos_token"]], ["<s>", "</s>"]);
+
+        let (end, word) = (text.eos_token_id().unwrap(), text.tokenizer.encode("the", false).unwrap());
+        assert!(text.tokenizer.is_special(end) && !text.tokenizer.is_special(word[0]), "{name}");
+        assert_eq!(text.tokenizer.encode("the</s>the", false).unwrap(), [&word[..], &[end], &word].concat(), "{name}");
+    }
+}
+
+#[test]
+fn an_unknown_kind_of_tokenizer_is_refused() {
+    for (key, value) in [("tokenizer.ggml.pre", "falcon"), ("tokenizer.ggml.model", "bert")] {
+        let mut metadata = recordings().remove("qwen2").unwrap().metadata;
+        metadata.insert(key.into(), value.into());
+        let error = format!("{:#}", Tokenizer::from_gguf(&metadata).err().unwrap());
+        assert!(error.contains(&format!("`{value}` is not supported")) && error.contains("--tokenizer"), "{error}");
+    }
+}

@@ -1,0 +1,5 @@
+//! Chat templates and tokenizers against Transformers.
+
+mod gguf_tokenizer;
+mod messages;
+mod recorded;
