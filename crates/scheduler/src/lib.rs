@@ -4,6 +4,7 @@
 
 mod config;
 mod key;
+mod lending;
 mod pool;
 mod sequence;
 
@@ -46,12 +47,20 @@ pub struct Scheduler {
     pool: BlockPool,
     running: BTreeMap<SequenceId, Sequence>,
     waiting: BTreeMap<SequenceId, Sequence>,
+    /// Sequences that may hold blocks for drafted tokens.
+    borrowers: Vec<SequenceId>,
 }
 
 impl Scheduler {
     pub fn new(config: Config) -> Self {
         assert!(!config.windows.is_empty() && config.max_sequences > 0 && config.max_step_tokens > 0);
-        Self { pool: BlockPool::new(config.blocks), config, running: BTreeMap::new(), waiting: BTreeMap::new() }
+        Self {
+            pool: BlockPool::new(config.blocks),
+            config,
+            running: BTreeMap::new(),
+            waiting: BTreeMap::new(),
+            borrowers: Vec::new(),
+        }
     }
 
     pub fn config(&self) -> &Config {
@@ -75,11 +84,21 @@ impl Scheduler {
         self.running.get(&id).unwrap_or_else(|| &self.waiting[&id])
     }
 
+    pub fn is_running(&self, id: SequenceId) -> bool {
+        self.running.contains_key(&id)
+    }
+
     /// Queues a sequence. It shares blocks with those of the same `scope`, and must never outgrow the cache.
     pub fn add(&mut self, id: SequenceId, tokens: Vec<u32>, scope: Option<BlockKey>) {
         assert!(!tokens.is_empty() && self.config.blocks_for(tokens.len()) <= self.config.blocks);
         assert!(!self.running.contains_key(&id) && !self.waiting.contains_key(&id), "sequence ids are unique");
         self.waiting.insert(id, Sequence::new(tokens, scope, &self.config));
+    }
+
+    /// Lengthens a sequence, running or waiting, by final tokens that were chosen elsewhere.
+    pub fn append(&mut self, id: SequenceId, tokens: &[u32]) {
+        let sequence = self.running.get_mut(&id).or(self.waiting.get_mut(&id)).expect("the sequence exists");
+        sequence.append(tokens, &self.config);
     }
 
     /// Makes a sequence compute the positions from `limit` on even if they are cached, for the sake of their logits.
@@ -88,7 +107,7 @@ impl Scheduler {
     }
 
     /// Records a grant's result: the keys and values of `computed` positions are final and finite, and `new_tokens`
-    /// follow. Unless the sequence is then removed, its last token must still be uncomputed.
+    /// follow. A sequence with nothing left to compute gets no grant until [`Self::append`] lengthens it.
     pub fn advance(&mut self, id: SequenceId, computed: usize, new_tokens: &[u32]) {
         let sequence = self.running.get_mut(&id).expect("only a running sequence has a grant");
         sequence.advance(computed, new_tokens, &mut self.pool, &self.config);
@@ -108,6 +127,7 @@ impl Scheduler {
     /// Plans a step. Every sequence that is one token behind gets that token, and the others share about `budget` work.
     pub fn schedule(&mut self, budget: f64) -> Schedule {
         let mut schedule = Schedule::default();
+        self.recall_loans();
         self.admit(budget, &mut schedule);
         for (id, positions) in self.share(budget) {
             // Victims come from the far end, where nothing has been granted yet.
@@ -127,7 +147,7 @@ impl Scheduler {
 
     /// Starts waiting sequences, in order, while there is room for all that they and the running ones have to compute.
     fn admit(&mut self, budget: f64, schedule: &mut Schedule) {
-        let Self { config, pool, running, waiting } = self;
+        let Self { config, pool, running, waiting, .. } = self;
         let seats = config.max_sequences.min(config.max_step_tokens).saturating_sub(running.len());
         if seats == 0 || waiting.is_empty() {
             return;

@@ -44,6 +44,11 @@ impl Sequence {
         &self.keys
     }
 
+    pub(crate) fn append(&mut self, tokens: &[u32], config: &Config) {
+        self.tokens.extend_from_slice(tokens);
+        self.extend_keys(config);
+    }
+
     fn extend_keys(&mut self, config: &Config) {
         let Some(scope) = self.scope else { return };
         for block in self.tokens[self.keys.len() * config.block_size..].chunks_exact(config.block_size) {
@@ -115,8 +120,7 @@ impl Sequence {
 
     /// Appends final tokens, publishes the blocks that are now full, and lets go of those behind the windows.
     pub(crate) fn advance(&mut self, computed: usize, new_tokens: &[u32], pool: &mut BlockPool, config: &Config) {
-        self.tokens.extend_from_slice(new_tokens);
-        self.extend_keys(config);
+        self.append(new_tokens, config);
         assert!((self.computed..=self.tokens.len()).contains(&computed), "a sequence only moves through its tokens");
         let before = std::mem::replace(&mut self.computed, computed);
         let full = before / config.block_size..computed / config.block_size;
@@ -129,12 +133,16 @@ impl Sequence {
         }
     }
 
-    /// Gives up every block, last first, so that eviction shortens a cached prefix from its end.
     pub(crate) fn release(&mut self, pool: &mut BlockPool) {
-        while !self.tables[0].is_empty() {
+        self.shrink(0, pool);
+        self.computed = 0;
+    }
+
+    /// Gives up all but the first `blocks`, last first, so that eviction shortens a cached prefix from its end.
+    pub(crate) fn shrink(&mut self, blocks: usize, pool: &mut BlockPool) {
+        while self.tables[0].len() > blocks {
             let last = self.tables.iter_mut().filter_map(Vec::pop);
             last.filter(|&block| block != NO_BLOCK).for_each(|block| pool.release(block));
         }
-        self.computed = 0;
     }
 }

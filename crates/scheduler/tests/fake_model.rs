@@ -15,6 +15,9 @@ struct World {
     live: BTreeMap<SequenceId, (Option<u8>, usize)>,
     arrivals: u64,
     computed_tokens: usize,
+    /// The source of drafts, if there are any.
+    guesses: Option<Rng>,
+    accepted_tokens: usize,
 }
 
 fn digest(value: impl Hash) -> u64 {
@@ -35,6 +38,8 @@ impl World {
             live: BTreeMap::new(),
             arrivals: 0,
             computed_tokens: 0,
+            guesses: None,
+            accepted_tokens: 0,
         }
     }
 
@@ -58,17 +63,20 @@ impl World {
         assert!(self.scheduler.running() <= config.max_sequences);
         assert!(schedule.admitted.is_empty() || schedule.preempted.is_empty());
 
-        let mut owners = HashMap::<u32, usize>::new();
-        let tables = self.live.keys().flat_map(|&id| self.scheduler.sequence(id).tables().iter().flatten());
-        tables.filter(|&&block| block != NO_BLOCK).for_each(|&block| *owners.entry(block).or_default() += 1);
-        assert_eq!(owners.len(), self.scheduler.used_blocks(), "a block has leaked");
-        assert!(owners.keys().all(|&block| (block as usize) < config.blocks));
+        for sequence in self.live.keys().map(|&id| self.scheduler.sequence(id)) {
+            let needed = sequence.tokens().len().div_ceil(config.block_size);
+            assert!(sequence.tables()[0].len() <= needed, "a loan has outlived its step");
+        }
 
-        for (id, positions) in &schedule.grants {
+        let drafts: Vec<_> = schedule.grants.iter().map(|(id, positions)| self.draft(*id, positions.end)).collect();
+        let owners = self.owners();
+        for ((id, positions), draft) in schedule.grants.iter().zip(&drafts) {
             let (sequence, (salt, _)) = (self.scheduler.sequence(*id), self.live[id]);
+            let (tokens, positions) =
+                ([sequence.tokens(), draft].concat(), positions.start..positions.end + draft.len());
             for (group, (table, window)) in sequence.tables().iter().zip(&config.windows).enumerate() {
                 let slot = |position: usize| (table[position / config.block_size], position % config.block_size);
-                let content = |position: usize| digest((salt, group, &sequence.tokens()[..=position]));
+                let content = |position: usize| digest((salt, group, &tokens[..=position]));
                 for position in positions.clone() {
                     assert_eq!(owners[&slot(position).0], 1, "a shared block is written");
                     self.cache.insert(slot(position), content(position));
@@ -78,18 +86,47 @@ impl World {
                 }
             }
         }
-        for (id, positions) in &schedule.grants {
+        for ((id, positions), draft) in schedule.grants.iter().zip(&drafts) {
             self.computed_tokens += positions.len();
-            let tokens = self.scheduler.sequence(*id).tokens();
-            let next: Vec<_> =
-                (positions.end == tokens.len()).then(|| (digest(tokens) % 2) as u32).into_iter().collect();
-            let finished = tokens.len() + next.len() == self.live[id].1;
-            self.scheduler.advance(*id, positions.end, &next);
-            if finished {
-                self.remove(*id);
-            }
+            self.record(*id, positions.end, draft);
         }
         schedule
+    }
+
+    /// How many sequences hold each block.
+    fn owners(&self) -> HashMap<u32, usize> {
+        let mut owners = HashMap::<u32, usize>::new();
+        let tables = self.live.keys().flat_map(|&id| self.scheduler.sequence(id).tables().iter().flatten());
+        tables.filter(|&&block| block != NO_BLOCK).for_each(|&block| *owners.entry(block).or_default() += 1);
+        assert_eq!(owners.len(), self.scheduler.used_blocks(), "a block has leaked");
+        assert!(owners.keys().all(|&block| (block as usize) < self.scheduler.config().blocks));
+        owners
+    }
+
+    /// Random guesses, half of them right, for a sequence that is computed up to its `end`.
+    fn draft(&mut self, id: SequenceId, end: usize) -> Vec<u32> {
+        let Some(rng) = self.guesses.as_mut().filter(|_| end == self.scheduler.sequence(id).tokens().len()) else {
+            return Vec::new();
+        };
+        (0..self.scheduler.lend(id, rng.usize(..12))).map(|_| rng.u32(..2)).collect()
+    }
+
+    /// Draws the token after `end` if there is none yet, and another for each right guess.
+    fn record(&mut self, id: SequenceId, end: usize, draft: &[u32]) {
+        if end < self.scheduler.sequence(id).tokens().len() {
+            return self.scheduler.advance(id, end, &[]);
+        }
+        for computed in end.. {
+            let next = (digest(self.scheduler.sequence(id).tokens()) % 2) as u32;
+            self.scheduler.advance(id, computed, &[next]);
+            if computed + 1 == self.live[&id].1 {
+                return self.remove(id);
+            }
+            if draft.get(computed - end) != Some(&next) {
+                return;
+            }
+            self.accepted_tokens += 1;
+        }
     }
 
     fn drain(&mut self, budget: f64) {
@@ -127,10 +164,11 @@ fn add_random(world: &mut World, rng: &mut Rng, priority: i64) -> SequenceId {
 
 #[test]
 fn random_traffic_reads_the_right_keys_and_leaks_nothing() {
-    let (mut preemptions, mut reused) = (0, 0);
-    for seed in 0..200 {
+    let (mut preemptions, mut reused, mut accepted) = (0, 0, 0);
+    for seed in 0..400 {
         let mut rng = Rng::with_seed(seed);
         let mut world = World::new(random_config(&mut rng));
+        world.guesses = (seed % 2 == 1).then(|| rng.fork());
         for _ in 0..150 {
             match rng.u8(..40) {
                 0..6 => {
@@ -147,7 +185,9 @@ fn random_traffic_reads_the_right_keys_and_leaks_nothing() {
             reused += schedule.admitted.iter().map(|admitted| admitted.1).sum::<usize>();
         }
         world.drain(20.0);
+        accepted += world.accepted_tokens;
     }
+    assert!(accepted > 1000, "{accepted} accepted tokens");
     assert!(preemptions > 100 && reused > 1000, "{preemptions} preemptions and {reused} cached tokens");
 }
 
@@ -212,6 +252,32 @@ fn a_window_holds_few_blocks_however_long_the_sequence() {
     world.add((0..300).collect(), 400, Some(0), 0);
     world.drain(100.0);
     assert_eq!(world.computed_tokens, 399);
+}
+
+#[test]
+fn a_loan_takes_only_free_blocks_and_gives_them_back() {
+    let mut world = World::new(Config { blocks: 5, ..plain_config() });
+    let [first, second] = [world.add(vec![1; 3], 8, None, 0), world.add(vec![2; 4], 8, None, 0)];
+    world.scheduler.schedule(99.0);
+    assert_eq!([first, second].map(|id| world.scheduler.lend(id, 99)), [13, 0]);
+    world.scheduler.advance(first, 3, &[0]);
+    world.scheduler.advance(second, 4, &[0]);
+
+    let schedule = world.scheduler.schedule(99.0);
+    assert_eq!((schedule.grants, schedule.preempted), (vec![(first, 3..4), (second, 4..5)], vec![]));
+    assert_eq!(world.scheduler.used_blocks(), 3);
+}
+
+#[test]
+fn a_computed_sequence_rests_until_it_is_lengthened() {
+    let (mut scheduler, id) = (Scheduler::new(plain_config()), SequenceId { priority: 0, request: 0, sample: 0 });
+    scheduler.add(id, vec![1; 2], None);
+    scheduler.append(id, &[2]);
+    assert_eq!(scheduler.schedule(99.0).grants, [(id, 0..3)]);
+    scheduler.advance(id, 3, &[]);
+    assert_eq!(scheduler.schedule(99.0).grants, []);
+    scheduler.append(id, &[3, 4]);
+    assert_eq!(scheduler.schedule(99.0).grants, [(id, 3..5)]);
 }
 
 #[test]

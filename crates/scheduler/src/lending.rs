@@ -1,0 +1,29 @@
+//! Room for drafted tokens. It comes from blocks that the step has left free, and goes back before the next step is
+//! planned, so a draft neither preempts a sequence nor keeps one waiting.
+
+use crate::{Scheduler, SequenceId};
+
+impl Scheduler {
+    /// Makes a running sequence's tables cover up to `wanted` positions past its last token, and returns how many.
+    ///
+    /// Those that [`Self::advance`] reaches before the next schedule stay the sequence's own.
+    pub fn lend(&mut self, id: SequenceId, wanted: usize) -> usize {
+        let sequence = self.running.get_mut(&id).expect("only a running sequence drafts");
+        let (len, tables) = (sequence.tokens().len(), sequence.tables());
+        let reach = (tables[0].len() + self.pool.free() / tables.len()) * self.config.block_size;
+        let lent = wanted.min(reach.saturating_sub(len));
+        if lent > 0 {
+            assert!(sequence.grow(len + lent, &mut self.pool, &self.config), "the blocks are free");
+            self.borrowers.push(id);
+        }
+        lent
+    }
+
+    pub(crate) fn recall_loans(&mut self) {
+        for id in self.borrowers.drain(..) {
+            if let Some(sequence) = self.running.get_mut(&id) {
+                sequence.shrink(sequence.gap().start.div_ceil(self.config.block_size), &mut self.pool);
+            }
+        }
+    }
+}
