@@ -13,13 +13,16 @@
 
 mod collect;
 mod core;
+mod footprint;
 mod handle;
 mod memory;
 mod output;
+mod pace;
 mod params;
 mod request;
 mod sampling;
 mod setup;
+mod speculation;
 mod stats;
 
 pub use self::core::PauseMode;
@@ -29,7 +32,8 @@ pub use output::{Finish, Logprob, PromptReport, Scores, Sink, Token};
 pub use params::{LogprobsMode, SamplingParams};
 pub use request::{Constraint, Limits, Refusal, Request};
 pub use setup::{EngineInfo, EngineOptions, MaxModelLen};
-pub use stats::{FinishedSample, StepStats};
+pub use speculation::{DraftMethod, Speculation};
+pub use stats::{DraftStats, FinishedSample, StepStats};
 pub use tokenmill_backend::CacheFormat;
 pub use tokenmill_cpu::{Isa, Precision};
 pub use tokenmill_model::{Checkpoint, CheckpointOptions};

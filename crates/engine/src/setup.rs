@@ -4,18 +4,18 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tokenmill_backend::{Backend, CacheFormat, CacheLayout};
-use tokenmill_cpu::{Cpu, Isa, Machine, Pool, Precision};
-use tokenmill_model::{Checkpoint, Decoder, Model};
+use tokenmill_backend::{CacheFormat, CacheLayout};
+use tokenmill_cpu::{Isa, Machine, Pool, Precision};
+use tokenmill_model::{Checkpoint, Model};
 use tokenmill_scheduler::{Config, NO_BLOCK};
 
 use crate::core::Core;
-use crate::{Engine, Limits, LogprobsMode};
+use crate::footprint::{Footprint, in_draft};
+use crate::speculation::Speculator;
+use crate::{Engine, Limits, LogprobsMode, Speculation};
 
 /// Kept free for activations, logits, the tokenizer and requests in flight, or a quarter of what is left if less.
 const WORKING_BYTES: usize = 1 << 30;
-/// Attention takes longer for each multiply-add than a linear layer does.
-const ATTENTION_SLOWDOWN: f64 = 1.4;
 const MAX_SAMPLES: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,6 +52,7 @@ pub struct EngineOptions {
     pub logprobs_mode: LogprobsMode,
     /// Seeds the requests that have no seed of their own. By default they differ from run to run.
     pub seed: Option<u64>,
+    pub speculation: Option<Speculation>,
 }
 
 impl Default for EngineOptions {
@@ -75,6 +76,7 @@ impl Default for EngineOptions {
             max_logprobs: 20,
             logprobs_mode: LogprobsMode::default(),
             seed: None,
+            speculation: None,
         }
     }
 }
@@ -86,6 +88,7 @@ pub struct EngineInfo {
     pub eos_token_ids: Vec<u32>,
     pub isa: Isa,
     pub threads: usize,
+    /// With a draft model's, as is `cache_bytes`.
     pub weight_bytes: usize,
     pub load_time: Duration,
     pub cache_format: CacheFormat,
@@ -113,32 +116,29 @@ impl Engine {
         wrap: impl FnOnce(Box<dyn Model>) -> Box<dyn Model>,
     ) -> Result<Self> {
         options.check()?;
+        options.speculation.iter().try_for_each(|speculation| speculation.check(checkpoint))?;
         let began = Instant::now();
         let (isa, threads) =
             (options.isa.unwrap_or_else(Isa::best), options.threads.unwrap_or_else(Pool::default_threads));
         let machine = Machine::new(isa, threads).context("cannot start the worker threads")?;
-        let backend = Cpu::new(machine.clone(), options.precision);
         let model = &checkpoint.config;
 
-        let weight_bytes = checkpoint.measure(&backend)?;
-        let calibrated = if checkpoint.wants_fp8_cache { CacheFormat::Fp8 } else { CacheFormat::Native };
-        let layout = model.cache_layout(options.block_size, options.cache_format.unwrap_or(calibrated));
-        let block_bytes = backend.block_bytes(&layout);
-        let key_multiplies = 2 * layout.layers_per_block * layout.query_heads * layout.head_size;
-        let mut config = Config {
-            block_size: layout.block_size,
-            blocks: 0,
-            windows: layout.windows.clone(),
-            max_sequences: options.max_num_seqs,
-            max_step_tokens: options.max_num_batched_tokens,
-            key_work: ATTENTION_SLOWDOWN * key_multiplies as f64 / model.token_multiplies(),
-        };
+        let mut target = Footprint::measure(checkpoint, &machine, options)?;
+        let draft = options.speculation.as_ref().and_then(Speculation::draft_checkpoint);
+        let draft = draft
+            .map(|draft| Footprint::measure(draft, &machine, options).with_context(|| in_draft(draft)))
+            .transpose()?;
+        let weight_bytes = target.weight_bytes + draft.as_ref().map_or(0, |draft| draft.weight_bytes);
+        let block_bytes = target.block_bytes + draft.as_ref().map_or(0, |draft| draft.bytes_per_block_of(&target));
         let wanted = options.wanted_context(model.max_positions)?;
         let sizes = Sizes { available: crate::memory::available_bytes()?, weight_bytes, block_bytes };
-        config.blocks = options.cache_blocks(&sizes, config.blocks_for(wanted))?;
-        let max_model_len = options.fit_context(wanted, &config, block_bytes)?;
+        target.config.blocks = options.cache_blocks(&sizes, target.config.blocks_for(wanted))?;
+        let max_model_len = options.fit_context(wanted, &target.config, block_bytes)?;
 
-        let decoder = Decoder::load(backend, checkpoint, &layout, config.blocks, max_model_len)?;
+        let decoder = target.load(max_model_len)?;
+        let draft_model = draft.map(|draft| draft.load_as_draft(&target, threads.get(), max_model_len)).transpose()?;
+        let speculator = options.speculation.as_ref().map(|speculation| Speculator::new(speculation, draft_model));
+        let Footprint { layout, config, .. } = target;
         let info = EngineInfo {
             limits: Limits {
                 vocab_size: model.vocab_size,
@@ -159,7 +159,7 @@ impl Engine {
             blocks: config.blocks,
             max_concurrency: config.blocks as f64 / config.blocks_for(max_model_len) as f64,
         };
-        let core = Core::new(wrap(Box::new(decoder)), machine, config, model.token_multiplies(), &info, options);
+        let core = Core::new(wrap(decoder), speculator, machine, config, model.token_multiplies(), &info, options);
         Self::spawn(core, info).context("cannot start the engine's thread")
     }
 }

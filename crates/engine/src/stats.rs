@@ -22,6 +22,28 @@ pub struct StepStats {
     pub finished_samples: Vec<FinishedSample>,
     /// For each request that ended: its number of samples, and the length of the longest.
     pub finished_requests: Vec<(usize, usize)>,
+    pub speculation: DraftStats,
+}
+
+/// The drafts that the model checked.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DraftStats {
+    pub drafts: usize,
+    pub draft_tokens: usize,
+    pub accepted_tokens: usize,
+    /// How many drafts had their first token accepted, how many their second, and so on while any had.
+    pub accepted_per_position: Vec<usize>,
+}
+
+impl DraftStats {
+    pub(crate) fn record(&mut self, drafted: usize, accepted: usize) {
+        self.drafts += 1;
+        self.draft_tokens += drafted;
+        self.accepted_tokens += accepted;
+        let counts = &mut self.accepted_per_position;
+        counts.resize(counts.len().max(accepted), 0);
+        counts[..accepted].iter_mut().for_each(|count| *count += 1);
+    }
 }
 
 #[derive(Clone, Debug)]

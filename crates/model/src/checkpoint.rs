@@ -20,6 +20,8 @@ pub struct CheckpointOptions {
 }
 
 pub struct Checkpoint {
+    /// The folder or GGUF file.
+    pub path: PathBuf,
     pub config: ModelConfig,
     /// The contents of `generation_config.json`.
     pub generation_config: Map<String, Value>,
@@ -30,6 +32,12 @@ pub struct Checkpoint {
     /// Whether the checkpoint was calibrated for an FP8 cache.
     pub wants_fp8_cache: bool,
     pub(crate) weights: Box<dyn Weights>,
+}
+
+impl std::fmt::Debug for Checkpoint {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Checkpoint").field("path", &self.path).finish_non_exhaustive()
+    }
 }
 
 impl Checkpoint {
@@ -57,6 +65,7 @@ impl Checkpoint {
         let config = ModelConfig::parse(Fields(&json)).with_context(in_config)?;
         let scheme = Scheme::parse(Fields(&json), folder).with_context(in_config)?;
         Ok(Self {
+            path: folder.to_owned(),
             config,
             generation_config: read_optional_json(&folder.join("generation_config.json"))?,
             gguf_metadata: None,
@@ -74,6 +83,7 @@ impl Checkpoint {
         let (file, metadata) = Gguf::open(path)?;
         let config = file.config(Fields(&metadata), |json| apply_overrides(json, &options.overrides));
         Ok(Self {
+            path: path.to_owned(),
             config: config.with_context(|| format!("cannot use {}", path.display()))?,
             generation_config: Map::new(),
             gguf_metadata: Some(metadata),

@@ -7,8 +7,10 @@ use tokenmill_scheduler::{BlockKey, SequenceId};
 
 use super::guarded;
 use crate::handle::Ticket;
-use crate::sampling::Noise;
-use crate::{Constraint, Finish, FinishedSample, PromptReport, SamplingParams, Scores, Sink, StepStats, Token};
+use crate::sampling::{Noise, Position};
+use crate::{
+    Constraint, Finish, FinishedSample, Isa, LogprobsMode, PromptReport, SamplingParams, Scores, Sink, StepStats, Token,
+};
 
 pub struct Active {
     /// The first sample's. It computes the prompt, and the others join once they have their first tokens.
@@ -46,6 +48,28 @@ impl Active {
 
     pub fn sink(&mut self) -> &mut dyn Sink {
         &mut **self.sink.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Where a sample draws the token that follows `history`.
+    pub fn position<'a>(
+        &'a self,
+        sample: usize,
+        history: &'a [u32],
+        isa: Isa,
+        mode: LogprobsMode,
+        eos_token_ids: &'a [u32],
+    ) -> Position<'a> {
+        Position {
+            isa,
+            mode,
+            params: &self.params,
+            eos_token_ids,
+            logprobs: self.params.logprobs,
+            noise: self.noise.keyed(sample as u64),
+            history,
+            drafted: &[],
+            prompt_len: self.prompt_len,
+        }
     }
 
     /// The first position whose logits the prompt's scores still need.

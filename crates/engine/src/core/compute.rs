@@ -6,39 +6,54 @@ use tokenmill_backend::Step;
 use tokenmill_scheduler::SequenceId;
 
 use super::{Core, guarded};
-use crate::sampling::{self, Position};
-use crate::{Constraint, Finish, Token};
+use crate::speculation::verify;
+use crate::{Constraint, Finish, Token, sampling};
 
 /// Logits are computed for this many rows at a time, which bounds their memory.
 const SLICE_ROWS: usize = 64;
 
-struct Grant {
-    id: SequenceId,
-    positions: Range<usize>,
+pub(super) struct Grant {
+    pub id: SequenceId,
+    pub positions: Range<usize>,
+    /// Guesses at the tokens that follow. Each has a row after those of `positions`.
+    pub draft: Vec<u32>,
     /// The step's row of its first position.
     row: usize,
     /// Its result is recorded, or its request has ended.
     settled: bool,
 }
 
-/// One sample's next token.
+impl Grant {
+    /// The rows whose logits tokens may be drawn from.
+    fn drawing_rows(&self) -> Range<usize> {
+        let end = self.row + self.positions.len();
+        end - 1..end + self.draft.len()
+    }
+}
+
+/// One sample's next token, and one more for each drafted token that proved right.
 struct Draw {
     /// Its grant, among those of the slice.
     grant: usize,
     sample: usize,
     constraint: Option<Box<dyn Constraint>>,
-    token: Result<Token, String>,
+    tokens: Vec<Result<Token, String>>,
 }
 
 impl Core {
     /// After a panic the grants are tried again one at a time, so that only the request at fault fails.
     pub(super) fn compute(&mut self, grants: Vec<(SequenceId, Range<usize>)>) {
-        let mut grants: Vec<_> =
-            grants.into_iter().map(|(id, positions)| Grant { id, positions, row: 0, settled: false }).collect();
+        let mut grants: Vec<_> = grants
+            .into_iter()
+            .map(|(id, positions)| Grant { id, positions, draft: Vec::new(), row: 0, settled: false })
+            .collect();
+        self.add_drafts(&mut grants);
         if grants.is_empty() || guarded(|| self.run(&mut grants)).is_ok() {
             return;
         }
         for grant in &mut grants {
+            // A row that plain decoding might never compute must not fail its request.
+            grant.draft.clear();
             if self.is_open(grant)
                 && let Err(panic) = guarded(|| self.run(std::slice::from_mut(grant)))
             {
@@ -56,11 +71,14 @@ impl Core {
         for grant in grants.iter_mut() {
             let sequence = self.scheduler.sequence(grant.id);
             grant.row = step.tokens().len();
-            step.push(&sequence.tokens()[grant.positions.clone()], grant.positions.start, sequence.tables());
+            let tokens = [&sequence.tokens()[grant.positions.clone()], &grant.draft].concat();
+            step.push(&tokens, grant.positions.start, sequence.tables());
         }
         let finite = self.model.forward(&step);
-        for grant in grants.iter() {
-            let result = match finite[grant.row..][..grant.positions.len()].contains(&false) {
+        for grant in grants.iter_mut() {
+            let (granted, drafted) = finite[grant.row..].split_at(grant.positions.len());
+            grant.draft.truncate(drafted.iter().take(grant.draft.len()).take_while(|&&finite| finite).count());
+            let result = match granted.contains(&false) {
                 true => Err("the model produced NaN or infinite values".to_owned()),
                 false => self.score_prompt(grant),
             };
@@ -81,7 +99,8 @@ impl Core {
                 self.record(grant, Vec::new());
             }
         }
-        for slice in sampling.chunks_mut(SLICE_ROWS) {
+        let most_rows = sampling.iter().map(|grant| grant.drawing_rows().len()).max().unwrap_or(1);
+        for slice in sampling.chunks_mut(SLICE_ROWS.div_ceil(most_rows)) {
             let mut draws = self.sample(slice).into_iter().peekable();
             for (index, grant) in slice.iter_mut().enumerate() {
                 self.record(grant, std::iter::from_fn(|| draws.next_if(|draw| draw.grant == index)).collect());
@@ -109,14 +128,18 @@ impl Core {
         Ok(())
     }
 
-    /// Draws the token after each grant. The end of a prompt yields one for every sample of its request.
+    /// Draws the tokens after each grant. The end of a prompt yields one for every sample of its request.
     fn sample(&mut self, grants: &[&mut Grant]) -> Vec<Draw> {
-        let rows: Vec<_> = grants.iter().map(|grant| grant.row + grant.positions.len() - 1).collect();
-        let logits = self.model.logits(&rows);
+        let rows: Vec<_> = grants.iter().flat_map(|grant| grant.drawing_rows()).collect();
+        let mut unclaimed = &self.model.logits(&rows)[..];
+        let logits: Vec<_> = grants
+            .iter()
+            .map(|grant| unclaimed.split_off(..grant.drawing_rows().len()).expect("each row has logits"))
+            .collect();
         let mut draws = Vec::new();
         for (index, grant) in grants.iter().enumerate() {
             let active = self.requests.get_mut(&grant.id.request).expect("the request is active");
-            let draw = |sample, constraint| Draw { grant: index, sample, constraint, token: Err(String::new()) };
+            let draw = |sample, constraint| Draw { grant: index, sample, constraint, tokens: Vec::new() };
             let own = active.samples[grant.id.sample].constraint.take();
             let followers = if active.prompt_done { 0..0 } else { 1..active.samples.len() };
             let forks: Vec<_> = followers.map(|sample| draw(sample, own.as_ref().map(|own| own.fork()))).collect();
@@ -126,25 +149,11 @@ impl Core {
 
         let Self { requests, scheduler, machine, eos_token_ids, logprobs_mode, .. } = self;
         machine.pool.for_each(&mut draws, |_, draw| {
-            let id = grants[draw.grant].id;
-            let active = &requests[&id.request];
-            let position = Position {
-                isa: machine.isa,
-                mode: *logprobs_mode,
-                params: &active.params,
-                eos_token_ids,
-                noise: active.noise.keyed(draw.sample as u64),
-                history: scheduler.sequence(id).tokens(),
-                prompt_len: active.prompt_len,
-            };
-            let constraint = &mut draw.constraint;
-            let choose = || {
-                let allowed = constraint.as_mut().map(|constraint| constraint.allowed()).transpose()?;
-                let token = position.sample(logits[draw.grant], allowed.as_deref())?;
-                constraint.iter_mut().try_for_each(|constraint| constraint.accept(token.id))?;
-                Ok(token)
-            };
-            draw.token = guarded(choose).flatten();
+            let grant = &grants[draw.grant];
+            let history = scheduler.sequence(grant.id).tokens();
+            let position =
+                requests[&grant.id.request].position(draw.sample, history, machine.isa, *logprobs_mode, eos_token_ids);
+            draw.tokens = verify(position, &grant.draft, logits[draw.grant], &mut draw.constraint);
         });
         draws
     }
@@ -157,7 +166,7 @@ impl Core {
         grant.settled = true;
         let (id, end) = (grant.id, grant.positions.end);
         let active = self.requests.get_mut(&id.request).expect("the request is active");
-        let own = draws.first().and_then(|draw| draw.token.as_ref().ok()).map(|token| token.id);
+        let own = draws.first().and_then(|draw| draw.tokens[0].as_ref().ok()).map(|token| token.id);
         self.scheduler.advance(id, end, own.as_slice());
         if !active.prompt_done {
             self.stats.computed_prompt_tokens += grant.positions.len();
@@ -173,11 +182,13 @@ impl Core {
         }
 
         self.touched.insert(id.request);
-        for Draw { sample, constraint, token, .. } in draws {
-            let token = match token {
+        let mut run = Vec::new();
+        for Draw { sample, constraint, mut tokens, .. } in draws {
+            let token = match tokens.remove(0) {
                 Ok(token) => token,
                 Err(cause) => return self.end_request(id.request, &Finish::Error(cause)),
             };
+            run.append(&mut tokens);
             let first = token.id;
             active.samples[sample].constraint = constraint;
             active.emit(sample, token, &self.eos_token_ids, &mut self.stats);
@@ -186,7 +197,8 @@ impl Core {
                 self.scheduler.add(active.id(sample), [prompt, &[first]].concat(), active.scope);
             }
         }
-        if active.samples[id.sample].finished {
+        self.settle_draft(grant, run);
+        if self.requests[&id.request].samples[id.sample].finished {
             self.scheduler.remove(id);
         }
     }

@@ -2,7 +2,7 @@
 
 mod active;
 mod compute;
-mod pace;
+mod drafts;
 mod pause;
 mod score_cache;
 
@@ -16,12 +16,13 @@ use tokenmill_model::Model;
 use tokenmill_scheduler::{BlockKey, Config, Schedule, Scheduler};
 
 use self::active::{Active, Sample};
-use self::pace::Pace;
 use self::pause::Pause;
 pub use self::pause::PauseMode;
 use self::score_cache::ScoreCache;
 use crate::handle::Ticket;
+use crate::pace::Pace;
 use crate::sampling::Noise;
+use crate::speculation::Speculator;
 use crate::{EngineInfo, EngineOptions, Finish, LogprobsMode, Request, Sink, StepStats};
 
 type Observer = Box<dyn FnMut(&StepStats) + Send>;
@@ -29,6 +30,7 @@ type Observer = Box<dyn FnMut(&StepStats) + Send>;
 pub struct Core {
     pub observers: Vec<Observer>,
     model: Box<dyn Model>,
+    speculator: Option<Speculator>,
     machine: Machine,
     scheduler: Scheduler,
     pace: Pace,
@@ -50,7 +52,7 @@ pub struct Core {
 }
 
 /// Turns a panic into its message.
-fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+pub fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|payload| {
         let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
         format!("internal error: {}", text.unwrap_or("a panic"))
@@ -60,6 +62,7 @@ fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
 impl Core {
     pub fn new(
         model: Box<dyn Model>,
+        speculator: Option<Speculator>,
         machine: Machine,
         config: Config,
         token_multiplies: f64,
@@ -69,6 +72,7 @@ impl Core {
         Self {
             observers: Vec::new(),
             model,
+            speculator,
             machine,
             pace: Pace::new(token_multiplies, info.threads),
             pause: Pause::default(),
@@ -159,6 +163,7 @@ impl Core {
         if !self.pause.is_frozen() {
             self.advance();
         }
+        self.forget_drafts();
         self.report();
         self.announce_quiet();
     }

@@ -1,5 +1,7 @@
 //! Masks, biases and penalties, in vLLM's order.
 
+use std::borrow::Cow;
+
 use super::Position;
 
 const BANNED: f32 = f32::NEG_INFINITY;
@@ -7,8 +9,8 @@ const BANNED: f32 = f32::NEG_INFINITY;
 impl Position<'_> {
     /// The adjusted logits, or `None` if nothing applies. `allowed` is a constraint's mask.
     pub(super) fn adjust(&self, raw: &[f32], allowed: Option<&[u32]>) -> Option<Vec<f32>> {
-        let (params, output) = (self.params, &self.history[self.prompt_len..]);
-        let too_early = output.len() < params.min_tokens;
+        let params = self.params;
+        let too_early = self.generated() < params.min_tokens;
         let penalized =
             params.repetition_penalty != 1.0 || params.presence_penalty != 0.0 || params.frequency_penalty != 0.0;
         let listed =
@@ -17,6 +19,11 @@ impl Position<'_> {
             return None;
         }
 
+        let history = match self.drafted {
+            [] => Cow::Borrowed(self.history),
+            drafted => Cow::Owned([self.history, drafted].concat()),
+        };
+        let output = &history[self.prompt_len..];
         let mut logits = if params.allowed_token_ids.is_some() { vec![BANNED; raw.len()] } else { raw.to_vec() };
         for &id in params.allowed_token_ids.iter().flatten() {
             logits[id as usize] = raw[id as usize];
@@ -49,7 +56,7 @@ impl Position<'_> {
             // Extreme penalties must neither overflow nor ban.
             let penalize =
                 |logit: f32| (if logit > 0.0 { logit / penalty } else { logit * penalty }).clamp(-1e30, 1e30);
-            once_each(self.history, &mut logits, |logit| if logit == BANNED { logit } else { penalize(logit) });
+            once_each(&history, &mut logits, |logit| if logit == BANNED { logit } else { penalize(logit) });
         }
         if penalized {
             output.iter().for_each(|&id| logits[id as usize] -= params.frequency_penalty);

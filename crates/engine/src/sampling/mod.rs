@@ -10,8 +10,9 @@ pub use draw::Noise;
 use tokenmill_cpu::Isa;
 
 use self::distribution::Distribution;
+use crate::core::guarded;
 use crate::params::MIN_TEMPERATURE;
-use crate::{LogprobsMode, SamplingParams, Scores, Token};
+use crate::{Constraint, LogprobsMode, SamplingParams, Scores, Token};
 
 impl LogprobsMode {
     fn normalizes(self) -> bool {
@@ -25,21 +26,46 @@ pub fn score(isa: Isa, mode: LogprobsMode, logits: &[f32], token: u32, k: usize)
 }
 
 /// All that a token's choice depends on, besides its logits.
+#[derive(Clone, Copy)]
 pub struct Position<'a> {
     pub isa: Isa,
     pub mode: LogprobsMode,
     pub params: &'a SamplingParams,
     pub eos_token_ids: &'a [u32],
+    /// How many alternatives to score beside the token, if it is to be scored.
+    pub logprobs: Option<usize>,
     /// The sample's own.
     pub noise: Noise,
     /// The prompt and the output so far.
     pub history: &'a [u32],
+    /// Tokens that follow `history` and are not yet part of it.
+    pub drafted: &'a [u32],
     pub prompt_len: usize,
 }
 
 impl Position<'_> {
+    /// How many tokens of output come before it.
+    pub fn generated(&self) -> usize {
+        self.index() - self.prompt_len
+    }
+
+    fn index(&self) -> usize {
+        self.history.len() + self.drafted.len()
+    }
+
+    /// Draws a token that `constraint` allows, and moves the constraint past it.
+    pub fn choose(&self, logits: &[f32], constraint: &mut Option<Box<dyn Constraint>>) -> Result<Token, String> {
+        let draw = || {
+            let allowed = constraint.as_mut().map(|constraint| constraint.allowed()).transpose()?;
+            let token = self.sample(logits, allowed.as_deref())?;
+            constraint.iter_mut().try_for_each(|constraint| constraint.accept(token.id))?;
+            Ok(token)
+        };
+        guarded(draw).flatten()
+    }
+
     /// `allowed` is a constraint's mask.
-    pub fn sample(&self, logits: &[f32], allowed: Option<&[u32]>) -> Result<Token, String> {
+    fn sample(&self, logits: &[f32], allowed: Option<&[u32]>) -> Result<Token, String> {
         let params = self.params;
         let raw = Distribution::new(self.isa, logits)?;
         let adjusted = self.adjust(logits, allowed);
@@ -51,15 +77,12 @@ impl Position<'_> {
         let candidates = if greedy { None } else { draw::truncate(distribution, params, temperature) };
         let id = match greedy {
             true => distribution.at_least(distribution.largest).next().expect("some token is the best").0,
-            false => draw::draw(
-                distribution,
-                candidates.as_deref(),
-                temperature,
-                self.noise.keyed(self.history.len() as u64),
-            ),
+            false => {
+                draw::draw(distribution, candidates.as_deref(), temperature, self.noise.keyed(self.index() as u64))
+            }
         };
 
-        let Some(k) = params.logprobs else { return Ok(Token { id, scores: None }) };
+        let Some(k) = self.logprobs else { return Ok(Token { id, scores: None }) };
         if let LogprobsMode::RawLogprobs | LogprobsMode::RawLogits = self.mode {
             return Ok(Token { id, scores: Some(raw.scores(id, k, self.mode.normalizes())) });
         }

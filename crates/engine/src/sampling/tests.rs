@@ -3,7 +3,17 @@ use fastrand::Rng;
 use super::*;
 
 fn position<'a>(params: &'a SamplingParams, history: &'a [u32], mode: LogprobsMode, seed: u64) -> Position<'a> {
-    Position { isa: Isa::best(), mode, params, eos_token_ids: &[0], noise: Noise::new(seed), history, prompt_len: 1 }
+    Position {
+        isa: Isa::best(),
+        mode,
+        params,
+        eos_token_ids: &[0],
+        noise: Noise::new(seed),
+        logprobs: params.logprobs,
+        history,
+        drafted: &[],
+        prompt_len: 1,
+    }
 }
 
 /// The probabilities after truncation, by sorting everything.

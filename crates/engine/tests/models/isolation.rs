@@ -1,54 +1,12 @@
 //! One request's failure, cancellation or refusal leaves the others alone.
 
-use std::ops::ControlFlow;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use tokenmill_engine::{EngineOptions, Finish, Refusal, Request, SamplingParams};
 
-use tokenmill_backend::Step;
-use tokenmill_engine::{Engine, EngineOptions, Finish, PromptReport, Refusal, Request, SamplingParams, Sink, Token};
-use tokenmill_model::Model;
-
+use crate::doubles::{Fault, start_faulty, start_gated, submit};
 use crate::support::{Fixture, generate, options, sampling, watch};
-
-#[derive(Clone, Copy, Debug)]
-enum Fault {
-    ForwardPanics,
-    LogitsPanic,
-    NanState,
-    NanLogits,
-}
 
 /// Only the longest request gets this far.
 const FAULTY_POSITION: usize = 70;
-
-struct Faulty {
-    model: Box<dyn Model>,
-    fault: Fault,
-    rows: Vec<usize>,
-    nans: Vec<f32>,
-}
-
-impl Model for Faulty {
-    fn forward(&mut self, step: &Step) -> Vec<bool> {
-        let mut finite = self.model.forward(step);
-        self.rows = step.positions().enumerate().filter(|row| row.1 == FAULTY_POSITION).map(|row| row.0).collect();
-        for &row in &self.rows {
-            assert!(!matches!(self.fault, Fault::ForwardPanics), "a planted fault");
-            finite[row] = !matches!(self.fault, Fault::NanState);
-        }
-        finite
-    }
-
-    fn logits(&mut self, rows: &[usize]) -> Vec<&[f32]> {
-        let mut logits = self.model.logits(rows);
-        for (logits, _) in logits.iter_mut().zip(rows).filter(|(_, row)| self.rows.contains(row)) {
-            assert!(!matches!(self.fault, Fault::LogitsPanic), "a planted fault");
-            self.nans = logits.to_vec();
-        }
-        self.nans.iter_mut().skip(5).take(1).for_each(|logit| *logit = f32::NAN);
-        let spoil = |(logits, row)| if self.rows.contains(row) { &self.nans[..] } else { logits };
-        logits.into_iter().zip(rows).map(spoil).collect()
-    }
-}
 
 #[test]
 fn a_panic_or_nan_fails_its_request_alone() {
@@ -68,9 +26,8 @@ fn a_panic_or_nan_fails_its_request_alone() {
             ]
         };
         let healthy = fixture.start(&options()).generate(requests()).unwrap();
-        for fault in [Fault::ForwardPanics, Fault::LogitsPanic, Fault::NanState, Fault::NanLogits] {
-            let wrap = |model| Box::new(Faulty { model, fault, rows: Vec::new(), nans: Vec::new() }) as _;
-            let engine = Engine::start_wrapped(&fixture.checkpoint(), &options(), wrap).unwrap();
+        for fault in Fault::ALL {
+            let engine = start_faulty(&fixture, &options(), fault, |_, position| position == FAULTY_POSITION);
             let steps = watch(&engine);
             for _ in 0..2 {
                 let outputs = engine.generate(requests()).unwrap();
@@ -85,63 +42,6 @@ fn a_panic_or_nan_fails_its_request_alone() {
             }
         }
     }
-}
-
-/// Lets the test take the engine through its steps one at a time, for as long as it keeps the other end.
-struct Gated {
-    model: Box<dyn Model>,
-    waiting: Sender<Sender<()>>,
-}
-
-impl Model for Gated {
-    fn forward(&mut self, step: &Step) -> Vec<bool> {
-        let (hold, released) = channel();
-        drop(self.waiting.send(hold));
-        released.recv().unwrap_err();
-        self.model.forward(step)
-    }
-
-    fn logits(&mut self, rows: &[usize]) -> Vec<&[f32]> {
-        self.model.logits(rows)
-    }
-}
-
-/// Each step waits until the value that it sends is dropped.
-fn start_gated(fixture: &Fixture, options: &EngineOptions) -> (Engine, Receiver<Sender<()>>) {
-    let (waiting, gate) = channel();
-    (Engine::start_wrapped(&fixture.checkpoint(), options, |model| Box::new(Gated { model, waiting })).unwrap(), gate)
-}
-
-#[derive(Debug, Default, PartialEq)]
-struct Outcome {
-    tokens: Vec<Token>,
-    finishes: Vec<Finish>,
-}
-
-struct Recorder(Outcome, Sender<Outcome>);
-
-impl Sink for Recorder {
-    fn prompt(&mut self, _: PromptReport) {}
-
-    fn output(&mut self, _: usize, token: Option<Token>, finish: Option<Finish>) -> ControlFlow<()> {
-        self.0.tokens.extend(token);
-        self.0.finishes.extend(finish);
-        ControlFlow::Continue(())
-    }
-
-    fn flush(&mut self, done: bool) {
-        if done {
-            drop(self.1.send(std::mem::take(&mut self.0)));
-        }
-    }
-}
-
-type Submitted = (tokenmill_engine::Submission, Receiver<Outcome>);
-
-fn submit(engine: &Engine, prompt: &[u32], params: SamplingParams) -> Result<Submitted, Refusal> {
-    let (done, outcome) = channel();
-    let sink = Box::new(Recorder(Outcome::default(), done));
-    Ok((engine.submit(vec![(Request::new(prompt.to_vec(), params), sink)])?, outcome))
 }
 
 #[test]

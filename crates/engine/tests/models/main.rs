@@ -2,10 +2,13 @@
 
 mod accuracy;
 mod cache;
+mod doubles;
 mod dummy;
 mod isolation;
+mod pause;
 #[cfg(feature = "hub-tests")]
 mod real_model;
 mod refusals;
 mod same_bits;
+mod speculation;
 mod support;

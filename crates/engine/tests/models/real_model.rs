@@ -1,10 +1,10 @@
 //! A trained model against what `scripts/record_references.py` recorded.
 
 use serde::Deserialize;
-use tokenmill_engine::{Checkpoint, Engine, EngineOptions, Request, SamplingParams};
+use tokenmill_engine::{Checkpoint, Engine, EngineOptions, Request, SamplingParams, Speculation};
 use tokenmill_hub::Hub;
 
-use crate::support::{Errors, read_json, tests_folder};
+use crate::support::{Errors, NGRAM, generate, read_json, sampling, tests_folder, watch};
 
 #[derive(Deserialize)]
 struct Recording {
@@ -21,12 +21,16 @@ struct Case {
 }
 
 /// `TOKENMILL_REFERENCE` names the recording of another model.
+fn recording() -> (Recording, Checkpoint) {
+    let usual = tests_folder().join("references/smollm2-135m.json");
+    let recording: Recording = read_json(&std::env::var_os("TOKENMILL_REFERENCE").map_or(usual, Into::into));
+    let folder = Hub::from_env().resolve(&recording.model, None, true).unwrap();
+    (recording, Checkpoint::open(&folder, &Default::default()).unwrap())
+}
+
 #[test]
 fn a_real_model_matches_transformers() {
-    let usual = tests_folder().join("references/smollm2-135m.json");
-    let Recording { model, cases } = read_json(&std::env::var_os("TOKENMILL_REFERENCE").map_or(usual, Into::into));
-    let folder = Hub::from_env().resolve(&model, None, true).unwrap();
-    let checkpoint = Checkpoint::open(&folder, &Default::default()).unwrap();
+    let (Recording { model, cases }, checkpoint) = recording();
     let engine = Engine::start(&checkpoint, &EngineOptions::default()).unwrap();
 
     let request = |case: &Case| {
@@ -50,4 +54,19 @@ fn a_real_model_matches_transformers() {
     let errors = Errors::between(&found, &expected);
     println!("{model}, {} positions: {errors:?}", found.len());
     assert!(errors.within(0.005, 0.05), "{errors:?}");
+}
+
+#[test]
+fn quoting_the_prompt_takes_far_fewer_steps_with_ngrams() {
+    let (Recording { cases, .. }, checkpoint) = recording();
+    let prompt = [&cases[0].prompt[..], &cases[0].prompt[..20]].concat();
+    let [plain, drafted] = [None, Some(Speculation::new(NGRAM, 7))].map(|speculation| {
+        let engine = Engine::start(&checkpoint, &EngineOptions { speculation, ..Default::default() }).unwrap();
+        let steps = watch(&engine);
+        let output = generate(&engine, &prompt, SamplingParams { temperature: 0.5, ..sampling(1, 60) });
+        (output, steps.try_iter().filter(|step| step.generated_tokens > 0).count())
+    });
+    assert_eq!(drafted.0, plain.0);
+    println!("{} steps, against {}", drafted.1, plain.1);
+    assert!(drafted.1 * 3 < plain.1);
 }

@@ -7,7 +7,7 @@ use tokenmill_engine::{
     CacheFormat, Engine, EngineOptions, Finish, MaxModelLen, Precision, Request, RequestOutput, SamplingParams,
 };
 
-use crate::support::{Fixture, generate, options, sampling, watch};
+use crate::support::{Fixture, NGRAM, always, draft_model, generate, options, sampling, verdicts, watch};
 
 /// The cache's format and the arithmetic do change results, so each has a baseline of its own.
 const MODES: [(Precision, CacheFormat); 3] = [
@@ -121,6 +121,22 @@ fn at_each_block_size() {
 fn on_two_threads() {
     for case in CASES.iter() {
         case.check_crowd(&case.start(|options| options.threads = NonZeroUsize::new(2)));
+    }
+}
+
+#[test]
+fn with_speculation() {
+    // An unrelated model is right by chance, and more often where the shared noise decides the draw.
+    for method in [NGRAM, draft_model(Fixture::named("mistral-window").checkpoint())] {
+        let mut steps = Vec::new();
+        for case in CASES.iter() {
+            let engine = case.start(|options| options.speculation = always(method.clone(), 3));
+            let watched = watch(&engine);
+            case.check_crowd(&engine);
+            steps.extend(watched.try_iter());
+        }
+        let (accepted, rejected) = verdicts(&steps);
+        assert!(accepted > CASES.len() && rejected > CASES.len(), "{method:?}: {accepted} and {rejected}");
     }
 }
 

@@ -1,12 +1,14 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokenmill_engine::{
-    Checkpoint, CheckpointOptions, Engine, EngineOptions, Request, RequestOutput, SamplingParams, StepStats,
+    Checkpoint, CheckpointOptions, DraftMethod, Engine, EngineOptions, Request, RequestOutput, SamplingParams,
+    Speculation, StepStats,
 };
 
 /// A checkpoint from `scripts/record_fixtures.py`, with what Transformers made of it.
@@ -87,6 +89,24 @@ pub fn watch(engine: &Engine) -> Receiver<StepStats> {
     let (sender, steps) = channel();
     engine.observe(move |stats| drop(sender.send(stats.clone()))).unwrap();
     steps
+}
+
+pub const NGRAM: DraftMethod = DraftMethod::Ngram { min_match: 1, max_match: 3 };
+
+pub fn draft_model(checkpoint: Checkpoint) -> DraftMethod {
+    DraftMethod::Model(Arc::new(checkpoint))
+}
+
+/// Drafts whether it pays or not.
+pub fn always(method: DraftMethod, max_tokens: usize) -> Option<Speculation> {
+    Some(Speculation { adaptive: false, ..Speculation::new(method, max_tokens) })
+}
+
+/// How many drafted tokens were accepted, and how many were not.
+pub fn verdicts<'a>(steps: impl IntoIterator<Item = &'a StepStats>) -> (usize, usize) {
+    steps.into_iter().map(|step| &step.speculation).fold((0, 0), |(accepted, rejected), drafts| {
+        (accepted + drafts.accepted_tokens, rejected + drafts.draft_tokens - drafts.accepted_tokens)
+    })
 }
 
 #[derive(Debug)]

@@ -1,0 +1,122 @@
+//! Speculative decoding: a step also computes rows for guessed tokens, and keeps those whose guess was right.
+//!
+//! Every token is drawn from the model's own logits with its position's own noise, as in plain decoding. A draft only
+//! decides how many positions have logits in one step.
+
+mod draft_model;
+mod ngram;
+mod options;
+mod policy;
+
+use std::collections::BTreeMap;
+
+pub use draft_model::DraftModel;
+pub use options::{DraftMethod, Speculation};
+use tokenmill_scheduler::{BlockKey, SequenceId};
+
+use self::ngram::Ngrams;
+use self::policy::{Acceptance, Bid};
+use crate::sampling::Position;
+use crate::{Constraint, Token};
+
+/// A sequence that is about to draw its next token.
+pub struct Candidate<'a> {
+    pub id: SequenceId,
+    pub scope: Option<BlockKey>,
+    pub position: Position<'a>,
+    pub constraint: Option<&'a dyn Constraint>,
+}
+
+impl Candidate<'_> {
+    /// A draft stops before an end of sequence, which the row before it draws anyway and no row should follow.
+    fn may_draft(&self, token: u32) -> bool {
+        !self.position.eos_token_ids.contains(&token)
+    }
+}
+
+/// A source of drafts.
+trait Drafter: Send {
+    /// The time to draft a token, as a share of a step of one row.
+    fn token_cost(&self) -> f64;
+    /// The most tokens that it could draft for a sequence now.
+    fn reach(&mut self, candidate: &Candidate) -> usize;
+    /// A draft for each order, of at most its length, which is within reach and not zero.
+    fn draft(&mut self, orders: &[(&Candidate, usize)]) -> Vec<Vec<u32>>;
+    fn forget(&mut self, id: SequenceId);
+}
+
+/// Decides who gets a draft and how long, and has a drafter write it.
+pub struct Speculator {
+    drafter: Box<dyn Drafter>,
+    max_tokens: usize,
+    adaptive: bool,
+    /// Has every sequence that the drafter has seen.
+    acceptance: BTreeMap<SequenceId, Acceptance>,
+}
+
+impl Speculator {
+    /// `draft_model` is the loaded form of the checkpoint that `options` name, if they name one.
+    pub fn new(options: &Speculation, draft_model: Option<DraftModel>) -> Self {
+        let drafter: Box<dyn Drafter> = match options.method {
+            DraftMethod::Ngram { min_match, max_match } => Box::new(Ngrams::new(min_match..=max_match)),
+            DraftMethod::Model(_) => Box::new(draft_model.expect("the draft model is loaded")),
+        };
+        Self { drafter, max_tokens: options.max_tokens, adaptive: options.adaptive, acceptance: BTreeMap::new() }
+    }
+
+    /// How many rows drafts may add to a step of `rows`.
+    pub fn spare_rows(&self, rows: usize, max_rows: usize) -> usize {
+        (if self.adaptive { max_rows.min(policy::CHEAP_ROWS) } else { max_rows }).saturating_sub(rows)
+    }
+
+    /// A draft for each candidate, perhaps empty, with at most `spare_rows` tokens in all.
+    pub fn draft(&mut self, candidates: &[Candidate], spare_rows: usize) -> Vec<Vec<u32>> {
+        let bids: Vec<_> = candidates.iter().map(|candidate| self.bid(candidate)).collect();
+        let lengths = policy::share_rows(&bids, spare_rows);
+        let orders: Vec<_> = candidates.iter().zip(lengths.iter().copied()).filter(|order| order.1 > 0).collect();
+        let mut drafts = if orders.is_empty() { Vec::new() } else { self.drafter.draft(&orders) }.into_iter();
+        lengths
+            .iter()
+            .map(|&len| if len > 0 { drafts.next().expect("each order has a draft") } else { Vec::new() })
+            .collect()
+    }
+
+    fn bid(&mut self, candidate: &Candidate) -> Bid {
+        let acceptance = self.acceptance.entry(candidate.id).or_default();
+        acceptance.age();
+        // The row of a draft's last token gives one token more.
+        let left = candidate.position.params.max_tokens - candidate.position.generated() - 1;
+        let most = self.max_tokens.min(left).min(self.drafter.reach(candidate));
+        let rate = acceptance.rate();
+        Bid { rate, len: if self.adaptive { policy::best_length(rate, self.drafter.token_cost(), most) } else { most } }
+    }
+
+    pub fn learn(&mut self, id: SequenceId, drafted: usize, accepted: usize) {
+        self.acceptance.get_mut(&id).expect("the sequence had a draft").record(drafted, accepted);
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(SequenceId) -> bool) {
+        self.acceptance.extract_if(.., |&id, _| !keep(id)).for_each(|(id, _)| self.drafter.forget(id));
+    }
+}
+
+/// Draws the token at `position`, and goes on to the next for as long as the draws equal `draft`.
+///
+/// `logits` has a row for `position` and one for each drafted token. Only the last result can be an error.
+pub fn verify(
+    position: Position,
+    draft: &[u32],
+    logits: &[&[f32]],
+    constraint: &mut Option<Box<dyn Constraint>>,
+) -> Vec<Result<Token, String>> {
+    let mut tokens = Vec::with_capacity(logits.len());
+    for (index, logits) in logits.iter().enumerate() {
+        let token = Position { drafted: &draft[..index], ..position }.choose(logits, constraint);
+        let foreseen = token.as_ref().is_ok_and(|token| draft.get(index) == Some(&token.id));
+        tokens.push(token);
+        if !foreseen {
+            break;
+        }
+    }
+    tokens
+}

@@ -1,0 +1,111 @@
+//! How long a draft is worth making. Costs are shares of the time that a step of one row takes.
+
+use std::collections::BinaryHeap;
+
+/// A step of up to this many rows is bound by reading the weights. Past it a drafted row costs as much as a real one
+/// and yields less.
+pub const CHEAP_ROWS: usize = 8;
+/// The cost of one of those rows.
+const ROW_COST: f64 = 0.08;
+/// The weight that earlier evidence keeps at each step. It fades without drafts too, so that they are tried again.
+const MEMORY: f64 = 0.95;
+/// A sequence starts as if it had had this many right tokens, and this many in all.
+const PRIOR: (f64, f64) = (0.75, 1.0);
+
+/// A sequence's recent drafted tokens, each up to the first wrong one of its draft.
+#[derive(Default)]
+pub struct Acceptance {
+    right: f64,
+    tried: f64,
+}
+
+impl Acceptance {
+    /// The chance that a drafted token is right, if those before it are.
+    pub fn rate(&self) -> f64 {
+        (self.right + PRIOR.0) / (self.tried + PRIOR.1)
+    }
+
+    pub fn age(&mut self) {
+        self.right *= MEMORY;
+        self.tried *= MEMORY;
+    }
+
+    pub fn record(&mut self, drafted: usize, accepted: usize) {
+        self.right += accepted as f64;
+        self.tried += drafted.min(accepted + 1) as f64;
+    }
+}
+
+/// The length, up to `most`, that gives the most tokens for their time.
+pub fn best_length(rate: f64, drafting_cost: f64, most: usize) -> usize {
+    let token_cost = ROW_COST + drafting_cost;
+    let (mut chance, mut tokens, mut cost) = (1.0, 1.0, 1.0);
+    for len in 0..most {
+        chance *= rate;
+        if chance / token_cost <= tokens / cost {
+            return len;
+        }
+        (tokens, cost) = (tokens + chance, cost + token_cost);
+    }
+    most
+}
+
+/// The draft that a sequence would like.
+pub struct Bid {
+    pub rate: f64,
+    pub len: usize,
+}
+
+/// Each bid's length, when `rows` go one at a time to the token that is likeliest to be accepted.
+pub fn share_rows(bids: &[Bid], rows: usize) -> Vec<usize> {
+    // Positive floats order as their bits do.
+    let offer = |index: usize, len: usize| {
+        (len < bids[index].len).then(|| (bids[index].rate.powi(len as i32 + 1).to_bits(), index))
+    };
+    let mut offers: BinaryHeap<_> = (0..bids.len()).filter_map(|index| offer(index, 0)).collect();
+    let mut lengths = vec![0; bids.len()];
+    for _ in 0..rows {
+        let Some((_, index)) = offers.pop() else { break };
+        lengths[index] += 1;
+        offers.extend(offer(index, lengths[index]));
+    }
+    lengths
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The draft lengths of 100 steps in which every drafted token is right, or none is.
+    fn lengths(acceptance: &mut Acceptance, drafting_cost: f64, right: bool) -> Vec<usize> {
+        let step = |_| {
+            acceptance.age();
+            let len = best_length(acceptance.rate(), drafting_cost, 7);
+            acceptance.record(len, if right { len } else { 0 });
+            len
+        };
+        (0..100).map(step).collect()
+    }
+
+    #[test]
+    fn drafts_dwindle_while_they_fail_and_return_once_they_succeed() {
+        let mut acceptance = Acceptance::default();
+        assert_eq!(lengths(&mut acceptance, 0.2, true)[99], 7);
+        let probes: usize = lengths(&mut acceptance, 0.2, false)[80..].iter().sum();
+        assert!((1..=3).contains(&probes), "{probes} drafted tokens in 20 steps");
+        assert_eq!(lengths(&mut acceptance, 0.2, true)[40], 7);
+    }
+
+    #[test]
+    fn a_dearer_drafter_drafts_less() {
+        assert_eq!([0.0, 0.2, 0.5, 1.0].map(|cost| best_length(0.8, cost, 7)), [6, 3, 1, 0]);
+    }
+
+    #[test]
+    fn rows_go_to_the_likeliest_tokens() {
+        let bids = [(0.9, 7), (0.7, 7), (0.99, 0), (0.99, 1)].map(|(rate, len)| Bid { rate, len });
+        assert_eq!(share_rows(&bids, 3), [2, 0, 0, 1]);
+        assert_eq!(share_rows(&bids, 6), [4, 1, 0, 1]);
+        assert_eq!(share_rows(&bids, 99), [7, 7, 0, 1]);
+    }
+}

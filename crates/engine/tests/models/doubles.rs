@@ -1,0 +1,136 @@
+//! Models that fail or wait on cue, and a sink that records.
+
+use std::ops::ControlFlow;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use tokenmill_backend::Step;
+use tokenmill_engine::{Engine, EngineOptions, Finish, PromptReport, Refusal, Request, SamplingParams, Sink, Token};
+use tokenmill_model::Model;
+
+use crate::support::Fixture;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    ForwardPanics,
+    LogitsPanic,
+    NanState,
+    NanLogits,
+}
+
+impl Fault {
+    pub const ALL: [Self; 4] = [Self::ForwardPanics, Self::LogitsPanic, Self::NanState, Self::NanLogits];
+}
+
+struct Faulty {
+    model: Box<dyn Model>,
+    fault: Fault,
+    strikes: fn(u32, usize) -> bool,
+    rows: Vec<usize>,
+    nans: Vec<f32>,
+}
+
+impl Model for Faulty {
+    fn forward(&mut self, step: &Step) -> Vec<bool> {
+        let mut finite = self.model.forward(step);
+        let struck = step.tokens().iter().zip(step.positions()).map(|(&token, at)| (self.strikes)(token, at));
+        self.rows = struck.enumerate().filter(|row| row.1).map(|row| row.0).collect();
+        for &row in &self.rows {
+            assert!(!matches!(self.fault, Fault::ForwardPanics), "a planted fault");
+            finite[row] = !matches!(self.fault, Fault::NanState);
+        }
+        finite
+    }
+
+    fn logits(&mut self, rows: &[usize]) -> Vec<&[f32]> {
+        let mut logits = self.model.logits(rows);
+        for (logits, _) in logits.iter_mut().zip(rows).filter(|(_, row)| self.rows.contains(row)) {
+            assert!(!matches!(self.fault, Fault::LogitsPanic), "a planted fault");
+            self.nans = logits.to_vec();
+        }
+        self.nans.iter_mut().skip(5).take(1).for_each(|logit| *logit = f32::NAN);
+        let spoil = |(logits, row)| if self.rows.contains(row) { &self.nans[..] } else { logits };
+        logits.into_iter().zip(rows).map(spoil).collect()
+    }
+}
+
+/// The fault strikes each row whose token and position `strikes` picks.
+pub fn start_faulty(
+    fixture: &Fixture,
+    options: &EngineOptions,
+    fault: Fault,
+    strikes: fn(u32, usize) -> bool,
+) -> Engine {
+    let wrap = |model| Box::new(Faulty { model, fault, strikes, rows: Vec::new(), nans: Vec::new() }) as _;
+    Engine::start_wrapped(&fixture.checkpoint(), options, wrap).unwrap()
+}
+
+/// Lets the test take the engine through its steps one at a time, for as long as it keeps the other end.
+struct Gated {
+    model: Box<dyn Model>,
+    waiting: Sender<Sender<()>>,
+}
+
+impl Model for Gated {
+    fn forward(&mut self, step: &Step) -> Vec<bool> {
+        let (hold, released) = channel();
+        drop(self.waiting.send(hold));
+        released.recv().unwrap_err();
+        self.model.forward(step)
+    }
+
+    fn logits(&mut self, rows: &[usize]) -> Vec<&[f32]> {
+        self.model.logits(rows)
+    }
+}
+
+/// Each step waits until the value that it sends is dropped.
+pub fn start_gated(fixture: &Fixture, options: &EngineOptions) -> (Engine, Receiver<Sender<()>>) {
+    let (waiting, gate) = channel();
+    (Engine::start_wrapped(&fixture.checkpoint(), options, |model| Box::new(Gated { model, waiting })).unwrap(), gate)
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Outcome {
+    pub tokens: Vec<Token>,
+    pub finishes: Vec<Finish>,
+}
+
+struct Recorder {
+    outcome: Outcome,
+    stop_after: usize,
+    done: Sender<Outcome>,
+}
+
+impl Sink for Recorder {
+    fn prompt(&mut self, _: PromptReport) {}
+
+    fn output(&mut self, _: usize, token: Option<Token>, finish: Option<Finish>) -> ControlFlow<()> {
+        self.outcome.tokens.extend(token);
+        self.outcome.finishes.extend(finish);
+        if self.outcome.tokens.len() == self.stop_after { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+
+    fn flush(&mut self, done: bool) {
+        if done {
+            drop(self.done.send(std::mem::take(&mut self.outcome)));
+        }
+    }
+}
+
+pub type Submitted = (tokenmill_engine::Submission, Receiver<Outcome>);
+
+pub fn submit(engine: &Engine, prompt: &[u32], params: SamplingParams) -> Result<Submitted, Refusal> {
+    submit_stopping(engine, prompt, params, usize::MAX)
+}
+
+/// The sink stops the request at its token number `stop_after`, as a stop string would.
+pub fn submit_stopping(
+    engine: &Engine,
+    prompt: &[u32],
+    params: SamplingParams,
+    stop_after: usize,
+) -> Result<Submitted, Refusal> {
+    let (done, outcome) = channel();
+    let sink = Box::new(Recorder { outcome: Outcome::default(), stop_after, done });
+    Ok((engine.submit(vec![(Request::new(prompt.to_vec(), params), sink)])?, outcome))
+}
