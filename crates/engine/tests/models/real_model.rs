@@ -1,10 +1,13 @@
 //! A trained model against what `scripts/record_references.py` recorded.
 
 use serde::Deserialize;
-use tokenmill_engine::{Checkpoint, Engine, EngineOptions, Request, SamplingParams, Speculation};
+use tokenmill_engine::{Checkpoint, Engine, EngineOptions, SamplingParams, Speculation};
 use tokenmill_hub::Hub;
 
 use crate::support::{Errors, NGRAM, generate, read_json, sampling, tests_folder, watch};
+
+/// Rounding may put two tokens in either order if their logprobs are this close.
+const NEAR_TIE: f32 = 0.01;
 
 #[derive(Deserialize)]
 struct Recording {
@@ -33,23 +36,18 @@ fn a_real_model_matches_transformers() {
     let (Recording { model, cases }, checkpoint) = recording();
     let engine = Engine::start(&checkpoint, &EngineOptions::default()).unwrap();
 
-    let request = |case: &Case| {
-        let params = SamplingParams {
-            temperature: 0.0,
-            max_tokens: case.greedy.len(),
-            ignore_eos: true,
-            logprobs: Some(0),
-            prompt_logprobs: Some(0),
-            ..Default::default()
-        };
-        Request::new(case.prompt.clone(), params)
-    };
     let (mut found, mut expected) = (Vec::new(), Vec::new());
-    for (case, output) in cases.iter().zip(engine.generate(cases.iter().map(request).collect()).unwrap()) {
-        assert_eq!(output.samples[0].ids(), case.greedy);
-        let sampled = output.samples[0].tokens.iter().flat_map(|token| &token.scores);
-        found.extend(output.prompt.scores.iter().flatten().chain(sampled).map(|scores| scores.chosen.logprob));
-        expected.extend(&case.logprobs);
+    for Case { prompt, greedy, logprobs } in cases {
+        let scoring = SamplingParams { max_tokens: 0, prompt_logprobs: Some(1), ..Default::default() };
+        let scores = generate(&engine, &[&prompt[..], &greedy].concat(), scoring).prompt.scores.unwrap();
+        found.extend(scores.iter().map(|scores| scores.chosen.logprob));
+        expected.extend(logprobs);
+
+        let continuation = &scores[prompt.len() - 1..];
+        assert!(continuation.iter().all(|scores| scores.top[0].logprob - scores.chosen.logprob < NEAR_TIE));
+        let agreed = continuation.iter().take_while(|scores| scores.top[0].id == scores.chosen.id).count();
+        let output = generate(&engine, &prompt, SamplingParams { temperature: 0.0, ..sampling(0, agreed) });
+        assert_eq!(output.samples[0].ids(), greedy[..agreed]);
     }
     let errors = Errors::between(&found, &expected);
     println!("{model}, {} positions: {errors:?}", found.len());
