@@ -99,6 +99,13 @@ pub struct EngineInfo {
     pub max_concurrency: f64,
 }
 
+impl EngineInfo {
+    /// How many tokens the cache holds, in sequences of the longest length.
+    pub fn cache_tokens(&self) -> usize {
+        (self.max_concurrency * self.limits.max_model_len.next_multiple_of(self.block_size) as f64).round() as usize
+    }
+}
+
 fn gib(bytes: usize) -> String {
     format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
 }

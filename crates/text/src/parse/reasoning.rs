@@ -23,6 +23,14 @@ pub enum Thinking {
     Closed,
 }
 
+impl Thinking {
+    /// Where the output stands when it continues a message with this content.
+    pub fn within(content: Option<&serde_json::Value>) -> Self {
+        let text = content.map(ToString::to_string).unwrap_or_default();
+        if text.rfind(THINK_START) > text.rfind(THINK_END) { Self::Open } else { Self::Closed }
+    }
+}
+
 impl ReasoningFormat {
     pub fn detect(template: &str) -> Option<Self> {
         template.contains(THINK_END).then_some(Self::Detected)

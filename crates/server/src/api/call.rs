@@ -1,0 +1,92 @@
+//! A request with a JSON body.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::Bytes;
+use axum::extract::Request;
+use axum::http::{HeaderMap, HeaderName, StatusCode, header};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokenmill_model::files::decode_text;
+
+use crate::error::{ApiError, ApiResult};
+use crate::service::{Envelope, Order, refuse_unsupported};
+use crate::{Service, lenient};
+
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const PRIORITY: &str = "x-vllm-priority";
+const MAX_BODY_BYTES: usize = 64 << 20;
+const BODY_PATIENCE: Duration = Duration::from_secs(300);
+
+pub struct Call {
+    pub service: Arc<Service>,
+    pub body: Value,
+    headers: HeaderMap,
+    arrival: Instant,
+}
+
+impl Call {
+    /// Receives the body, and then parses it and runs `work` on a thread where taking long stalls no stream.
+    pub async fn handle<T: Send + 'static>(
+        service: Arc<Service>,
+        request: Request,
+        work: fn(Call) -> ApiResult<T>,
+    ) -> ApiResult<T> {
+        let (arrival, (head, body)) = (Instant::now(), request.into_parts());
+        let bytes = receive(body).await?;
+        // A web page can post other types to a local server without the browser asking that server first.
+        let kind = head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()?.split(';').next());
+        if !kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("application/json")) {
+            return Err(ApiError::malformed("header.content-type", "it must be application/json"));
+        }
+        off_thread(move || {
+            let text =
+                decode_text(bytes.into()).map_err(|error| ApiError::malformed("body", format!("not text: {error}")))?;
+            let body = serde_json::from_str(&text)
+                .map_err(|error| ApiError::malformed("body", format!("not valid JSON: {error}")))?;
+            work(Call { service, body, headers: head.headers, arrival })
+        })
+        .await?
+    }
+
+    /// The fields of the body that `T` knows.
+    pub fn read<T: DeserializeOwned>(&self) -> ApiResult<T> {
+        lenient::read("body", &self.body)
+    }
+
+    /// What every generation route checks first. `prefix` starts the response's id.
+    pub fn order(&self, prefix: &str) -> ApiResult<Order> {
+        let mut envelope: Envelope = self.read()?;
+        let header = |name: &str| self.headers.get(name)?.to_str().ok();
+        envelope.request_id = header(REQUEST_ID.as_str()).map(str::to_owned).or(envelope.request_id);
+        if let Some(priority) = header(PRIORITY) {
+            envelope.priority = lenient::read(&format!("header.{PRIORITY}"), &priority.into())?;
+        }
+        let order = Order::new(&self.service, prefix, envelope, self.arrival)?;
+        refuse_unsupported(&self.body)?;
+        Ok(order)
+    }
+}
+
+async fn receive(body: axum::body::Body) -> ApiResult<Bytes> {
+    let refuse =
+        |status: StatusCode, message| ApiError::new(status, status.canonical_reason().unwrap_or_default(), message);
+    match tokio::time::timeout(BODY_PATIENCE, Limited::new(body, MAX_BODY_BYTES).collect()).await {
+        Ok(Ok(collected)) => Ok(collected.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(refuse(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("The body may have at most {} MiB.", MAX_BODY_BYTES >> 20),
+        )),
+        Ok(Err(error)) => Err(ApiError::malformed("body", error)),
+        Err(_) => {
+            Err(refuse(StatusCode::REQUEST_TIMEOUT, format!("The body did not arrive within {BODY_PATIENCE:?}.")))
+        }
+    }
+}
+
+/// A panic in `work` fails this request alone.
+pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> ApiResult<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::internal(format!("Internal error: {error}")))
+}

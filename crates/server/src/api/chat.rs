@@ -1,0 +1,271 @@
+//! `/v1/chat/completions`.
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use tokenmill_text::parse::{Part, ToolFormat};
+
+use super::call::Call;
+use super::logprobs::{ChatLogprobs, PromptLogprobs};
+use super::openai::{Frame, Nothing, Whole};
+use super::reply::{Dialect, Events, Reply};
+use crate::error::{ApiResult, require};
+use crate::service::{ChatJob, ChatRequest, Generation, Output, StopReason, Templating, ToolChoice};
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ChatCompletion {
+    /// Wins over `max_tokens`.
+    max_completion_tokens: Option<i64>,
+    logprobs: bool,
+    /// Alternatives to report beside each token. -1 is all.
+    top_logprobs: i64,
+    /// Puts the final message before the output, if they have the same role.
+    echo: bool,
+    return_prompt_text: bool,
+}
+
+pub type ChatResponse = Whole<ChatChoice, PromptFields>;
+
+#[derive(Serialize, JsonSchema)]
+pub struct PromptFields {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<Option<PromptLogprobs>>,
+    prompt_token_ids: Option<Vec<u32>>,
+    prompt_text: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ChatChoice {
+    index: usize,
+    message: Message,
+    logprobs: Option<ChatLogprobs>,
+    finish_reason: Option<&'static str>,
+    stop_reason: Option<StopReason>,
+    token_ids: Option<Vec<u32>>,
+    routed_experts: (),
+}
+
+#[derive(Default, Serialize, JsonSchema)]
+struct Message {
+    role: String,
+    content: Option<String>,
+    refusal: (),
+    annotations: (),
+    audio: (),
+    function_call: (),
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<ToolCall>,
+    reasoning: Option<String>,
+    /// The same as `reasoning`, for older clients.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ToolCall {
+    /// In streams only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    id: String,
+    #[serde(rename = "type")]
+    kind: &'static str,
+    function: Function,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Function {
+    name: String,
+    /// A JSON object.
+    arguments: String,
+}
+
+#[derive(Serialize)]
+struct DeltaChoice {
+    index: usize,
+    delta: Delta,
+    logprobs: Option<ChatLogprobs>,
+    finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stop_reason: Option<Option<StopReason>>,
+    token_ids: Option<Vec<u32>>,
+}
+
+#[derive(Default, Serialize)]
+struct Delta {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<ToolCall>,
+}
+
+struct Chat {
+    frame: Frame,
+    role: String,
+    echo: String,
+    logprobs: bool,
+    prompt_text: Option<String>,
+    tool_format: Option<ToolFormat>,
+    tool_choice: Option<ToolChoice>,
+    parses: bool,
+    /// How many calls each choice has made.
+    calls: Vec<usize>,
+}
+
+/// Mistral's templates refuse a history whose ids are not nine letters and digits.
+pub fn call_id(format: Option<ToolFormat>, prefix: &str) -> String {
+    match format {
+        Some(ToolFormat::Mistral) => std::iter::repeat_with(fastrand::alphanumeric).take(9).collect(),
+        _ => format!("{prefix}{}", crate::random_hex()),
+    }
+}
+
+pub fn start(call: Call) -> ApiResult<Reply> {
+    let (service, order) = (&call.service, call.order("chatcmpl-")?);
+    let mut frame = Frame::read(&call, &order, ["chat.completion", "chat.completion.chunk"])?;
+    let own: ChatCompletion = call.read()?;
+    require(own.logprobs || own.top_logprobs == 0, "top_logprobs", "`top_logprobs` needs `logprobs` to be true.")?;
+    let mut request = ChatRequest {
+        templating: call.read()?,
+        calling: call.read()?,
+        sampling: call.read()?,
+        structure: call.read()?,
+        logprobs: service.alternatives("top_logprobs", own.logprobs.then_some(own.top_logprobs))?,
+    };
+    request.sampling.max_tokens = own.max_completion_tokens.or(request.sampling.max_tokens);
+
+    let Templating { messages, add_generation_prompt, continue_final_message, .. } = &request.templating;
+    let last_role = messages.last().and_then(|last| last.get("role")?.as_str());
+    let begins_turn = add_generation_prompt.unwrap_or(!continue_final_message);
+    let role =
+        last_role.filter(|_| !begins_turn).or(service.options.chat.response_role.as_deref()).unwrap_or("assistant");
+    let echo = messages.last().filter(|_| own.echo && last_role == Some(role)).map(text_of).unwrap_or_default();
+    let (role, tool_choice) = (role.to_owned(), request.calling.tool_choice.clone());
+
+    let ChatJob { job, prompt_text, tool_format } = request.job(service)?;
+    frame.counts_reasoning = service.text("messages")?.reasoning_format.is_some();
+    let (parses, logprobs) = (job.parser.is_some(), own.logprobs && !job.hide_reasoning);
+    let generation = job.start(service, order)?;
+    let (calls, prompt_text) = (vec![0; generation.choices.len()], own.return_prompt_text.then_some(prompt_text));
+    Ok(Reply::new(
+        generation,
+        Chat { frame, role, echo, logprobs, prompt_text, tool_format, tool_choice, parses, calls },
+    ))
+}
+
+fn text_of(message: &Map<String, Value>) -> String {
+    match message.get("content") {
+        Some(Value::Array(parts)) => {
+            parts.iter().filter_map(|part| part["text"].as_str()).collect::<Vec<_>>().join("\n")
+        }
+        content => content.and_then(Value::as_str).unwrap_or_default().to_owned(),
+    }
+}
+
+impl Chat {
+    fn choice(&mut self, generation: &Generation, output: Output) -> DeltaChoice {
+        let (index, mut delta) = (output.choice, Delta::default());
+        let token_ids = self.frame.token_ids.then(|| output.ids());
+        if output.is_first && !self.echo.is_empty() {
+            delta.content = Some(self.echo.clone());
+        }
+        for part in output.parts {
+            match part {
+                Part::Content(text) => *delta.content.get_or_insert_default() += &text,
+                Part::Reasoning(text) => *delta.reasoning.get_or_insert_default() += &text,
+                Part::Call { name, arguments } => {
+                    delta.tool_calls.push(ToolCall {
+                        index: generation.streams.then_some(self.calls[index]),
+                        id: call_id(self.tool_format, "chatcmpl-tool-"),
+                        kind: "function",
+                        function: Function { name, arguments },
+                    });
+                    self.calls[index] += 1;
+                }
+            }
+        }
+        delta.reasoning_content.clone_from(&delta.reasoning);
+        if !self.parses {
+            delta.content.get_or_insert_default();
+        }
+        // OpenAI reports a call to a function that the request named as a plain stop.
+        let chose_to_call = self.calls[index] > 0 && self.tool_choice.as_ref().and_then(ToolChoice::name).is_none();
+        DeltaChoice {
+            index,
+            delta,
+            logprobs: self.logprobs.then(|| self.frame.speller.chat(&output.tokens)),
+            finish_reason: output
+                .finish
+                .map(|reason| if reason == "stop" && chose_to_call { "tool_calls" } else { reason }),
+            stop_reason: output.finish.map(|_| output.stop_reason),
+            token_ids,
+        }
+    }
+
+    fn prompt_fields(&self, generation: &Generation) -> PromptFields {
+        let prompt = &generation.prompts[0];
+        PromptFields {
+            prompt_logprobs: Some(self.frame.speller.prompt(prompt))
+                .filter(|found| found.is_some() || !generation.streams),
+            prompt_token_ids: self.frame.token_ids.then(|| prompt.ids.clone()),
+            prompt_text: self.prompt_text.clone(),
+        }
+    }
+}
+
+impl Dialect for Chat {
+    fn whole(&mut self, generation: &Generation, outputs: Vec<Output>) -> Response {
+        let is_free = matches!(self.tool_choice, None | Some(ToolChoice::Auto | ToolChoice::None));
+        let choice = |output| {
+            let DeltaChoice { index, delta, logprobs, finish_reason, stop_reason, token_ids } =
+                self.choice(generation, output);
+            let Delta { content, reasoning, reasoning_content, tool_calls } = delta;
+            let says_otherwise = reasoning.is_some() || !tool_calls.is_empty();
+            let content = content.or((!is_free || !says_otherwise).then(String::new));
+            let message = Message {
+                role: self.role.clone(),
+                content,
+                reasoning,
+                reasoning_content,
+                tool_calls,
+                ..Default::default()
+            };
+            ChatChoice {
+                index,
+                message,
+                logprobs,
+                finish_reason,
+                stop_reason: stop_reason.flatten(),
+                token_ids,
+                routed_experts: (),
+            }
+        };
+        let choices = outputs.into_iter().map(choice).collect();
+        Json(self.frame.whole(generation, choices, self.prompt_fields(generation))).into_response()
+    }
+
+    fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {
+        let (index, finishes) = (output.choice, output.finish.is_some());
+        if output.is_first {
+            let delta = json!({"role": self.role, "content": ""});
+            let opening = json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
+            self.frame.chunk(generation, (index, false), opening, self.prompt_fields(generation), events);
+        }
+        let choice = self.choice(generation, output);
+        let Delta { content, reasoning, tool_calls, .. } = &choice.delta;
+        let has_news = content.is_some() || reasoning.is_some() || !tool_calls.is_empty();
+        if has_news || finishes || self.logprobs || self.frame.token_ids {
+            self.frame.chunk(generation, (index, finishes), choice, Nothing {}, events);
+        }
+    }
+
+    fn end(&mut self, generation: &Generation, events: &mut Events) {
+        self.frame.end(generation, events);
+    }
+}

@@ -1,0 +1,165 @@
+//! `/v1/completions`.
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokenmill_engine::SamplingParams;
+use tokenmill_text::parse::Thinking;
+
+use super::call::Call;
+use super::logprobs::{CompletionLogprobs, PromptLogprobs};
+use super::openai::{Frame, Nothing, Whole};
+use super::reply::{Dialect, Events, Reply};
+use crate::error::{ApiResult, require};
+use crate::lenient::Lenient;
+use crate::service::{Generation, Job, Output, Sampling, StopReason, Structure};
+
+const MAX_PROMPTS: usize = 1024;
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Completion {
+    prompt: Prompts,
+    /// Puts the prompt before the output, in the text and in the logprobs.
+    #[serde(default)]
+    echo: bool,
+    /// Alternatives to report beside each token. -1 is all.
+    logprobs: Option<i64>,
+    add_special_tokens: Option<bool>,
+}
+
+#[derive(JsonSchema)]
+#[serde(untagged)]
+enum Prompts {
+    Text(String),
+    Texts(Vec<String>),
+    Ids(Vec<u32>),
+    IdLists(Vec<Vec<u32>>),
+}
+
+/// By hand, so that an error names the element at fault.
+impl<'a> Deserialize<'a> for Prompts {
+    fn deserialize<D: serde::Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        let value = Value::deserialize(deserializer)?;
+        let lenient = Lenient(&value);
+        match (&value, &value[0]) {
+            (Value::Array(_), Value::String(_)) => Vec::deserialize(lenient).map(Self::Texts),
+            (Value::Array(_), Value::Array(_)) => Vec::deserialize(lenient).map(Self::IdLists),
+            (Value::Array(_), _) => Vec::deserialize(lenient).map(Self::Ids),
+            _ => String::deserialize(lenient).map(Self::Text),
+        }
+        .map_err(serde::de::Error::custom)
+    }
+}
+
+pub type CompletionResponse = Whole<CompletionChoice, Nothing>;
+
+#[derive(Serialize, JsonSchema)]
+pub struct CompletionChoice {
+    /// The prompt's index times `n`, plus the sample's.
+    index: usize,
+    text: String,
+    logprobs: Option<CompletionLogprobs>,
+    finish_reason: Option<&'static str>,
+    stop_reason: Option<StopReason>,
+    token_ids: Option<Vec<u32>>,
+    prompt_token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<Option<PromptLogprobs>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routed_experts: Option<()>,
+}
+
+struct Completions {
+    frame: Frame,
+    logprobs: bool,
+    /// Each prompt's text, if it is echoed.
+    echoes: Option<Vec<String>>,
+    streams_prompt_logprobs: bool,
+    /// For each choice, in characters of its tokens.
+    offsets: Vec<usize>,
+}
+
+pub fn start(call: Call) -> ApiResult<Reply> {
+    let (service, order) = (&call.service, call.order("cmpl-")?);
+    let frame = Frame::read(&call, &order, ["text_completion"; 2])?;
+    let (request, sampling): (Completion, Sampling) = (call.read()?, call.read()?);
+    let (texts, id_lists) = match request.prompt {
+        Prompts::Text(text) => (vec![text], Vec::new()),
+        Prompts::Texts(texts) => (texts, Vec::new()),
+        Prompts::Ids(ids) => (Vec::new(), vec![ids]),
+        Prompts::IdLists(lists) => (Vec::new(), lists),
+    };
+    let few = texts.len() + id_lists.len() <= MAX_PROMPTS;
+    require(few, "prompt", format!("A request may have at most {MAX_PROMPTS} prompts."))?;
+    let encoded = texts.iter().map(|text| sampling.encode(service, text, request.add_special_tokens.unwrap_or(true)));
+    let prompts: Vec<_> =
+        encoded.chain(id_lists.into_iter().map(|ids| sampling.truncate(service, ids))).collect::<Result<_, _>>()?;
+
+    let echoes = match request.echo {
+        false => None,
+        true if !texts.is_empty() && sampling.truncate_prompt_tokens.is_none() => Some(texts),
+        true => Some(prompts.iter().map(|ids| service.tokenizer().map_or(String::new(), |t| t.decode(ids))).collect()),
+    };
+    let defaults = SamplingParams { max_tokens: DEFAULT_MAX_TOKENS, ..service.options.sampling.params() };
+    let mut job = Job::new(service, prompts, &sampling, defaults)?;
+    job.params.logprobs = service.alternatives("logprobs", request.logprobs)?;
+    job.params.prompt_logprobs = job.params.prompt_logprobs.or(job.params.logprobs.filter(|_| request.echo));
+    let demand = call.read::<Structure>()?.demand(service)?;
+    job.constraint = demand.map(|demand| service.constrain(&demand, Thinking::Closed)).transpose()?;
+
+    let generation = job.start(service, order)?;
+    let dialect = Completions {
+        frame,
+        logprobs: request.logprobs.is_some(),
+        echoes,
+        streams_prompt_logprobs: sampling.prompt_logprobs.is_some(),
+        offsets: vec![0; generation.choices.len()],
+    };
+    Ok(Reply::new(generation, dialect))
+}
+
+impl Completions {
+    fn choice(&mut self, generation: &Generation, output: Output) -> CompletionChoice {
+        let (index, speller) = (output.choice, &self.frame.speller);
+        let prompt = generation.prompt_of(index);
+        let echo = self.echoes.as_ref().filter(|_| output.is_first).map(|texts| &texts[generation.prompt_index(index)]);
+        let logprobs = self.logprobs.then(|| {
+            let scores = [None].into_iter().chain(prompt.report.scores.iter().flatten().map(Some));
+            let echoed = prompt.ids.iter().copied().zip(scores).take_while(|_| echo.is_some());
+            let generated = output.tokens.iter().map(|token| (token.id, token.scores.as_ref()));
+            speller.completion(echoed.chain(generated), &mut self.offsets[index])
+        });
+        let shows_prompt_logprobs = !generation.streams || (output.is_first && self.streams_prompt_logprobs);
+        CompletionChoice {
+            index,
+            text: echo.cloned().unwrap_or_default() + &output.content(),
+            logprobs,
+            finish_reason: output.finish,
+            token_ids: self.frame.token_ids.then(|| output.ids()),
+            prompt_token_ids: (self.frame.token_ids && output.is_first).then(|| prompt.ids.clone()),
+            prompt_logprobs: shows_prompt_logprobs.then(|| speller.prompt(prompt)),
+            routed_experts: (!generation.streams).then_some(()),
+            stop_reason: output.stop_reason,
+        }
+    }
+}
+
+impl Dialect for Completions {
+    fn whole(&mut self, generation: &Generation, outputs: Vec<Output>) -> Response {
+        let choices = outputs.into_iter().map(|output| self.choice(generation, output)).collect();
+        Json(self.frame.whole(generation, choices, Nothing {})).into_response()
+    }
+
+    fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {
+        let place = (output.choice, output.finish.is_some());
+        let choice = self.choice(generation, output);
+        self.frame.chunk(generation, place, choice, Nothing {}, events);
+    }
+
+    fn end(&mut self, generation: &Generation, events: &mut Events) {
+        self.frame.end(generation, events);
+    }
+}

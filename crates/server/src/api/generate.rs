@@ -1,0 +1,158 @@
+//! `/inference/v1/generate`: token ids in, token ids out.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokenmill_engine::{Logprob, SamplingParams, Scores};
+use tokenmill_text::parse::Thinking;
+
+use super::call::Call;
+use super::logprobs::{self, PromptLogprobs};
+use super::openai::{Frame, Usage};
+use super::reply::{Dialect, Events, Reply};
+use crate::error::{ApiError, ApiResult};
+use crate::lenient;
+use crate::service::{Generation, Job, Output, Sampling, StopReason, Structure, refuse_unsupported};
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Generate {
+    token_ids: Vec<u32>,
+    /// Also takes `logprobs`, as a count, and `structured_outputs`.
+    #[schemars(with = "Sampling")]
+    sampling_params: Value,
+    #[serde(default)]
+    output_mode: OutputMode,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum OutputMode {
+    #[default]
+    Tokens,
+    /// Adds the text.
+    Text,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct GenerateResponse {
+    request_id: String,
+    model: String,
+    created: i64,
+    output_mode: OutputMode,
+    choices: Vec<TokenChoice>,
+    usage: Option<Usage>,
+    prompt_logprobs: Option<PromptLogprobs>,
+    prompt_token_ids: Option<Vec<u32>>,
+    kv_transfer_params: (),
+}
+
+#[derive(Serialize, JsonSchema)]
+struct TokenChoice {
+    index: usize,
+    token_ids: Vec<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    text: Option<String>,
+    /// `content` has `token_id`, `logprob`, `rank` and `top_logprobs` for each token, or with text the chat route's shape.
+    logprobs: Option<Value>,
+    finish_reason: Option<&'static str>,
+    stop_reason: Option<StopReason>,
+    routed_experts: (),
+}
+
+struct Tokens {
+    frame: Frame,
+    mode: OutputMode,
+    logprobs: bool,
+}
+
+pub fn start(call: Call) -> ApiResult<Reply> {
+    const PARAMS: &str = "body.sampling_params";
+    let service = &call.service;
+    if !service.options.token_routes {
+        let message = "This route needs --enable-scale-out or --tokens-only.";
+        return Err(ApiError::new(StatusCode::FORBIDDEN, "PermissionDeniedError", message));
+    }
+    let order = call.order("generate-tokens-")?;
+    let frame = Frame::read(&call, &order, [""; 2])?;
+    let Generate { token_ids, sampling_params: params, output_mode: mode } = call.read()?;
+    if let Some(field) = ["features", "content_parts"].into_iter().find(|field| !call.body[field].is_null()) {
+        return Err(ApiError::unsupported(field));
+    }
+    if mode == OutputMode::Text {
+        service.text("output_mode")?;
+    }
+    refuse_unsupported(&params)?;
+
+    let sampling: Sampling = lenient::read(PARAMS, &params)?;
+    let defaults = SamplingParams { max_tokens: service.options.sampling.params().max_tokens, ..Default::default() };
+    let mut job = Job::new(service, vec![sampling.truncate(service, token_ids)?], &sampling, defaults)?;
+    let count = match &params["logprobs"] {
+        Value::Bool(wanted) => wanted.then_some(1),
+        count => lenient::read(&format!("{PARAMS}.logprobs"), count)?,
+    };
+    job.params.logprobs = service.alternatives("logprobs", count)?;
+    let demand = lenient::read::<Structure>(PARAMS, &params)?.demand(service)?;
+    job.constraint = demand.map(|demand| service.constrain(&demand, Thinking::Closed)).transpose()?;
+    Ok(Reply::new(job.start(service, order)?, Tokens { frame, mode, logprobs: count.is_some() }))
+}
+
+fn by_id(scores: &Scores) -> Value {
+    let one = |entry: &Logprob| json!({"token_id": entry.id, "logprob": logprobs::value(entry), "rank": entry.rank});
+    let mut position = one(&scores.chosen);
+    position["top_logprobs"] = scores.top.iter().map(one).collect();
+    position
+}
+
+impl Tokens {
+    fn choice(&self, output: Output) -> TokenChoice {
+        let scores = output.tokens.iter().filter_map(|token| token.scores.as_ref());
+        TokenChoice {
+            index: output.choice,
+            token_ids: output.ids(),
+            text: (self.mode == OutputMode::Text).then(|| output.content()),
+            logprobs: self.logprobs.then(|| match self.mode {
+                OutputMode::Tokens => json!({"content": scores.map(by_id).collect::<Value>()}),
+                OutputMode::Text => json!(self.frame.speller.chat(&output.tokens)),
+            }),
+            finish_reason: output.finish,
+            stop_reason: output.stop_reason,
+            routed_experts: (),
+        }
+    }
+
+    fn response(&self, generation: &Generation, outputs: Vec<Output>, usage: Option<Usage>) -> GenerateResponse {
+        let prompt = Some(&generation.prompts[0]).filter(|_| outputs.iter().any(|output| output.is_first));
+        GenerateResponse {
+            request_id: generation.id.clone(),
+            model: generation.service.name().to_owned(),
+            created: generation.created,
+            output_mode: self.mode,
+            choices: outputs.into_iter().map(|output| self.choice(output)).collect(),
+            usage,
+            prompt_logprobs: prompt.and_then(|prompt| self.frame.speller.prompt(prompt)),
+            prompt_token_ids: prompt.filter(|_| self.frame.token_ids).map(|prompt| prompt.ids.clone()),
+            kv_transfer_params: (),
+        }
+    }
+}
+
+impl Dialect for Tokens {
+    fn whole(&mut self, generation: &Generation, outputs: Vec<Output>) -> Response {
+        Json(self.response(generation, outputs, Some(self.frame.usage(generation)))).into_response()
+    }
+
+    fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {
+        let usage = self.frame.running_usage(generation, output.choice);
+        events.data(&self.response(generation, vec![output], usage));
+    }
+
+    fn end(&mut self, generation: &Generation, events: &mut Events) {
+        if let Some(usage) = self.frame.final_usage(generation) {
+            events.data(&self.response(generation, Vec::new(), Some(usage)));
+        }
+        events.done();
+    }
+}

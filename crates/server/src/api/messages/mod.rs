@@ -1,0 +1,225 @@
+//! `/v1/messages`: Anthropic's API.
+
+mod request;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+pub use request::MessagesRequest;
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokenmill_text::parse::{Part, ToolFormat};
+
+use super::call::Call;
+use super::chat::call_id;
+use super::reply::{Dialect, Events, Reply};
+use crate::error::{ApiError, ApiResult, blame, require};
+use crate::service::{ChatJob, Generation, Output, Sampling, StopReason};
+
+#[derive(Serialize, JsonSchema)]
+pub struct MessageResponse {
+    id: String,
+    #[serde(rename = "type")]
+    kind: &'static str,
+    role: &'static str,
+    content: Vec<Block>,
+    model: String,
+    stop_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stop_sequence: Option<Option<String>>,
+    usage: MessageUsage,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Block {
+    Text { text: String },
+    Thinking { thinking: String, signature: String },
+    ToolUse { id: String, name: String, input: Value },
+}
+
+#[derive(Serialize, JsonSchema)]
+struct MessageUsage {
+    /// Without the cached ones, where those are reported.
+    input_tokens: usize,
+    output_tokens: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cache_read_input_tokens: Option<usize>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct TokenCount {
+    input_tokens: usize,
+    context_management: ContextManagement,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ContextManagement {
+    original_input_tokens: usize,
+}
+
+#[derive(Default)]
+struct Messages {
+    tool_format: Option<ToolFormat>,
+    has_calls: bool,
+    /// Blocks that a stream has closed, and the `type` of the one that is open.
+    closed: usize,
+    open: Option<&'static str>,
+}
+
+pub fn start(call: Call) -> ApiResult<Reply> {
+    let (order, sampling) = (call.order("chatcmpl-")?, call.read::<Sampling>()?);
+    let positive = sampling.max_tokens.is_some_and(|limit| limit > 0);
+    require(positive, "max_tokens", "max_tokens is required, and must be positive.")?;
+    let ChatJob { job, tool_format, .. } = call.read::<MessagesRequest>()?.into_chat(sampling)?.job(&call.service)?;
+    Ok(Reply::new(job.start(&call.service, order)?, Messages { tool_format, ..Default::default() }))
+}
+
+pub fn count_tokens(call: Call) -> ApiResult<TokenCount> {
+    call.order("")?;
+    let prompt = call.read::<MessagesRequest>()?.into_chat(Sampling::default())?.templating.render(&call.service)?;
+    let input_tokens =
+        call.service.text("messages")?.tokenizer.encode(&prompt, false).map_err(blame("messages"))?.len();
+    Ok(TokenCount { input_tokens, context_management: ContextManagement { original_input_tokens: input_tokens } })
+}
+
+fn error_body(error: &ApiError) -> Value {
+    json!({"type": "error", "error": {"type": error.kind, "message": error.message}})
+}
+
+pub fn refuse(error: ApiError) -> Response {
+    error.respond_with(error_body(&error))
+}
+
+fn usage(generation: &Generation, output_tokens: usize) -> MessageUsage {
+    let prompt = &generation.prompts[0];
+    let cached = generation.service.options.prompt_tokens_details.then_some(prompt.report.cached_tokens);
+    MessageUsage {
+        input_tokens: prompt.ids.len() - cached.unwrap_or(0),
+        output_tokens,
+        cache_read_input_tokens: cached,
+    }
+}
+
+fn empty_message(generation: &Generation) -> MessageResponse {
+    MessageResponse {
+        id: generation.id.clone(),
+        kind: "message",
+        role: "assistant",
+        content: Vec::new(),
+        model: generation.service.name().to_owned(),
+        stop_reason: None,
+        stop_sequence: Some(None),
+        usage: usage(generation, 0),
+    }
+}
+
+/// This API has no stop reason for it, and any other would pass a cut-off answer off as whole.
+fn aborted() -> ApiError {
+    ApiError::unavailable("The server aborted the request.")
+}
+
+impl Messages {
+    fn tool_use(&mut self, name: String, input: Value) -> Block {
+        self.has_calls = true;
+        Block::ToolUse { id: call_id(self.tool_format, "chatcmpl-tool-"), name, input }
+    }
+
+    /// The stop reason and the stop sequence.
+    fn ending(&self, finish: &str, stop: Option<StopReason>) -> (&'static str, Option<String>) {
+        match (finish, stop) {
+            ("length", _) => ("max_tokens", None),
+            _ if self.has_calls => ("tool_use", None),
+            (_, Some(StopReason::Text(sequence))) => ("stop_sequence", Some(sequence)),
+            _ => ("end_turn", None),
+        }
+    }
+
+    fn delta(&self, delta: Value, events: &mut Events) {
+        events.typed(&json!({"type": "content_block_delta", "delta": delta, "index": self.closed}));
+    }
+
+    /// Goes on with the open block if it is of this kind. Each call has its own.
+    fn enter(&mut self, kind: &'static str, empty: Block, events: &mut Events) {
+        if self.open != Some(kind) || kind == "tool_use" {
+            self.close(events);
+            self.open = Some(kind);
+            events.typed(&json!({"type": "content_block_start", "content_block": empty, "index": self.closed}));
+        }
+    }
+
+    fn close(&mut self, events: &mut Events) {
+        let Some(kind) = self.open.take() else { return };
+        if kind == "thinking" {
+            self.delta(json!({"type": "signature_delta", "signature": crate::random_hex()}), events);
+        }
+        events.typed(&json!({"type": "content_block_stop", "index": self.closed}));
+        self.closed += 1;
+    }
+}
+
+impl Dialect for Messages {
+    fn whole(&mut self, generation: &Generation, mut outputs: Vec<Output>) -> Response {
+        let Output { parts, finish, stop_reason, .. } = outputs.remove(0);
+        let Some(finish) = finish.filter(|&finish| finish != "abort") else { return refuse(aborted()) };
+        let block = |part| match part {
+            Part::Content(text) => Block::Text { text },
+            Part::Reasoning(thinking) => Block::Thinking { thinking, signature: crate::random_hex() },
+            Part::Call { name, arguments } => self.tool_use(name, arguments.parse().expect("the parser wrote JSON")),
+        };
+        let mut content: Vec<_> = parts.into_iter().map(block).collect();
+        if content.is_empty() {
+            content.push(Block::Text { text: String::new() });
+        }
+        let (reason, sequence) = self.ending(finish, stop_reason);
+        let usage = usage(generation, generation.choices[0].tokens);
+        let (stop_reason, stop_sequence) = (Some(reason), sequence.map(Some));
+        Json(MessageResponse { content, stop_reason, stop_sequence, usage, ..empty_message(generation) })
+            .into_response()
+    }
+
+    fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {
+        if output.is_first {
+            events.typed(&json!({"type": "message_start", "message": empty_message(generation)}));
+        }
+        for part in output.parts {
+            let (kind, empty, delta) = match part {
+                Part::Content(text) => {
+                    ("text", Block::Text { text: String::new() }, json!({"type": "text_delta", "text": text}))
+                }
+                Part::Reasoning(text) => {
+                    let empty = Block::Thinking { thinking: String::new(), signature: String::new() };
+                    ("thinking", empty, json!({"type": "thinking_delta", "thinking": text}))
+                }
+                Part::Call { name, arguments } => (
+                    "tool_use",
+                    self.tool_use(name, json!({})),
+                    json!({"type": "input_json_delta", "partial_json": arguments}),
+                ),
+            };
+            self.enter(kind, empty, events);
+            self.delta(delta, events);
+        }
+        match output.finish {
+            None => {}
+            Some("abort") => self.fail(generation, aborted(), events),
+            Some(finish) => {
+                if self.open.is_none() {
+                    self.enter("text", Block::Text { text: String::new() }, events);
+                }
+                self.close(events);
+                let (reason, sequence) = self.ending(finish, output.stop_reason);
+                let delta = json!({"stop_reason": reason, "stop_sequence": sequence});
+                let usage = usage(generation, generation.choices[0].tokens);
+                events.typed(&json!({"type": "message_delta", "delta": delta, "usage": usage}));
+                events.typed(&json!({"type": "message_stop"}));
+            }
+        }
+    }
+
+    fn end(&mut self, _: &Generation, _: &mut Events) {}
+
+    fn fail(&mut self, _: &Generation, error: ApiError, events: &mut Events) {
+        events.typed(&error_body(&error));
+    }
+}

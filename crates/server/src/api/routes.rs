@@ -1,0 +1,210 @@
+//! The one table from which the router, the OpenAPI document and the start-up log are made.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::handler::Handler;
+use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::map_response;
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::{self, MethodRouter};
+use axum::{Json, Router};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::Serialize;
+
+use super::call::Call;
+use super::openai::Reporting;
+use super::reply::Reply;
+use super::{chat, completions, control, generate, messages, openapi, responses, status, tokenize};
+use crate::error::{ApiError, ApiResult};
+use crate::service::{Calling, Envelope, Sampling, Structure, Templating};
+use crate::{Service, ServiceOptions};
+
+const DOCUMENT: &str = "/openapi.json";
+const PAGES: [&str; 3] = ["/docs", "/docs/oauth2-redirect", "/redoc"];
+/// These need no API key.
+pub const OPEN_PATHS: [&str; 8] = ["/health", "/ping", "/version", "/metrics", DOCUMENT, PAGES[0], PAGES[1], PAGES[2]];
+
+/// On a response: the route that gave it.
+#[derive(Clone, Copy)]
+pub struct RouteName(pub &'static str);
+
+type Shared = Arc<Service>;
+pub(super) type SchemaOf = fn(&mut SchemaGenerator) -> Schema;
+
+pub(super) struct Route {
+    pub method: Method,
+    pub path: &'static str,
+    pub summary: &'static str,
+    /// The body has the fields of all of these.
+    pub request: Vec<SchemaOf>,
+    pub response: Option<SchemaOf>,
+    pub streams: bool,
+    handler: MethodRouter<Shared>,
+}
+
+impl Route {
+    fn new(method: Method, path: &'static str, summary: &'static str, handler: MethodRouter<Shared>) -> Self {
+        Self { method, path, summary, request: Vec::new(), response: None, streams: false, handler }
+    }
+
+    fn get<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
+        Self::new(Method::GET, path, summary, routing::get(handler))
+    }
+
+    fn post<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
+        Self::new(Method::POST, path, summary, routing::post(handler))
+    }
+
+    /// `refuse` words an error in the route's dialect.
+    fn json<T: Serialize + JsonSchema + Send + 'static>(
+        path: &'static str,
+        summary: &'static str,
+        answer: fn(Call) -> ApiResult<T>,
+        refuse: fn(ApiError) -> Response,
+    ) -> Self {
+        let handler = move |State(service): State<Shared>, request: Request| async move {
+            Call::handle(service, request, answer).await.map_or_else(refuse, |answer| Json(answer).into_response())
+        };
+        Self::post(path, summary, handler).gives::<T>()
+    }
+
+    fn generation(
+        path: &'static str,
+        summary: &'static str,
+        start: fn(Call) -> ApiResult<Reply>,
+        refuse: fn(ApiError) -> Response,
+    ) -> Self {
+        let handler = move |State(service): State<Shared>, request: Request| async move {
+            async { Call::handle(service, request, start).await?.send().await }.await.unwrap_or_else(refuse)
+        };
+        Self { streams: true, ..Self::post(path, summary, handler) }.takes::<Envelope>()
+    }
+
+    fn takes<T: JsonSchema>(mut self) -> Self {
+        self.request.push(SchemaGenerator::subschema_for::<T>);
+        self
+    }
+
+    fn gives<T: JsonSchema>(self) -> Self {
+        Self { response: Some(SchemaGenerator::subschema_for::<T>), ..self }
+    }
+}
+
+fn invoke(call: Call) -> ApiResult<Reply> {
+    if call.body["messages"].is_null() { completions::start(call) } else { chat::start(call) }
+}
+
+fn generation_routes() -> [Route; 8] {
+    let plainly = ApiError::into_response;
+    [
+        Route::generation("/v1/chat/completions", "Answers a conversation.", chat::start, plainly)
+            .takes::<Templating>()
+            .takes::<chat::ChatCompletion>()
+            .takes::<Calling>()
+            .takes::<Sampling>()
+            .takes::<Structure>()
+            .takes::<Reporting>()
+            .gives::<chat::ChatResponse>(),
+        Route::generation("/v1/completions", "Continues prompts, or scores them.", completions::start, plainly)
+            .takes::<completions::Completion>()
+            .takes::<Sampling>()
+            .takes::<Structure>()
+            .takes::<Reporting>()
+            .gives::<completions::CompletionResponse>(),
+        Route::generation("/v1/responses", "OpenAI's Responses API.", responses::start, plainly)
+            .takes::<responses::ResponsesRequest>()
+            .takes::<Calling>()
+            .takes::<Sampling>()
+            .takes::<Structure>()
+            .gives::<responses::ResponseObject>(),
+        Route::get("/v1/responses/{response_id}", "A stored response.", responses::retrieve)
+            .gives::<responses::ResponseObject>(),
+        Route::generation("/v1/messages", "Anthropic's Messages API.", messages::start, messages::refuse)
+            .takes::<messages::MessagesRequest>()
+            .takes::<Sampling>()
+            .gives::<messages::MessageResponse>(),
+        Route::json("/v1/messages/count_tokens", "The length of a prompt.", messages::count_tokens, messages::refuse)
+            .takes::<messages::MessagesRequest>(),
+        Route::generation("/inference/v1/generate", "Token ids in, token ids out.", generate::start, plainly)
+            .takes::<generate::Generate>()
+            .takes::<Reporting>()
+            .gives::<generate::GenerateResponse>(),
+        Route::generation("/invocations", "Chat if there are `messages`, and otherwise a completion.", invoke, plainly),
+    ]
+}
+
+fn service_routes() -> [Route; 9] {
+    let plainly = ApiError::into_response;
+    [
+        Route::json("/tokenize", "Text or messages to token ids.", tokenize::tokenize, plainly)
+            .takes::<tokenize::Tokenize>()
+            .takes::<Templating>(),
+        Route::json("/detokenize", "Token ids to text.", tokenize::detokenize, plainly).takes::<tokenize::Detokenize>(),
+        Route::get("/v1/models", "The served names.", status::models).gives::<status::ModelList>(),
+        Route::get("/health", "200, or 503 if the engine is dead or stuck.", status::health),
+        Route::get("/ping", "As /health.", status::health),
+        Route::post("/ping", "As /health.", status::health),
+        Route::get("/load", "The number of requests in flight.", status::load),
+        Route::get("/version", "The vLLM release that is matched, and our own.", status::version),
+        Route::get("/metrics", "Prometheus metrics.", status::metrics),
+    ]
+}
+
+fn control_routes() -> [Route; 6] {
+    [
+        Route::post(
+            "/pause",
+            "Holds new requests. `mode` is `abort`, `wait` or `keep` for running ones.",
+            control::pause,
+        ),
+        Route::post("/resume", "Ends a pause.", control::resume),
+        Route::get("/is_paused", "Whether requests are held.", control::is_paused),
+        Route::get("/is_sleeping", "Whether the model is asleep.", control::is_sleeping),
+        Route::get("/get_world_size", "The number of processes that hold the model.", control::world_size),
+        Route::post("/reset_prefix_cache", "Forgets cached prompts.", control::reset_prefix_cache),
+    ]
+}
+
+pub struct Routes(Vec<Route>);
+
+impl Routes {
+    pub fn new(options: &ServiceOptions) -> Self {
+        let mut routes: Vec<_> = generation_routes().into_iter().chain(service_routes()).collect();
+        if options.tokenizer_info_route {
+            routes.push(Route::get("/tokenizer_info", "The special tokens and the chat template.", tokenize::info));
+        }
+        if options.control_routes {
+            routes.extend(control_routes());
+        }
+        Self(routes)
+    }
+
+    pub fn log(&self) {
+        tracing::info!("Available routes are:");
+        [DOCUMENT].iter().chain(&PAGES).for_each(|path| tracing::info!("Route: {path}, Methods: HEAD, GET"));
+        self.0.iter().for_each(|route| tracing::info!("Route: {}, Methods: {}", route.path, route.method));
+    }
+
+    pub fn into_router(mut self, service: Shared, root_path: &str) -> Router {
+        let document = openapi::document(&self.0, root_path);
+        let page = Html(openapi::page(&document));
+        self.0.extend(PAGES.map(|path| Route::get(path, "", page.clone())));
+        self.0.push(Route::get(DOCUMENT, "", Json(document)));
+
+        let add = |router: Router<Shared>, Route { path, handler, .. }| {
+            let name = move |mut response: Response| async move {
+                response.extensions_mut().insert(RouteName(path));
+                response
+            };
+            router.route(path, handler.route_layer(map_response(name)))
+        };
+        let unknown = |uri: Uri| async move { ApiError::not_found(format!("There is no route {}.", uri.path())) };
+        let wrong_method = |method: Method, uri: Uri| async move {
+            let message = format!("{} does not take {method}.", uri.path());
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed", message)
+        };
+        let router = self.0.into_iter().fold(Router::new(), add);
+        router.fallback(unknown).method_not_allowed_fallback(wrong_method).with_state(service)
+    }
+}

@@ -1,0 +1,93 @@
+//! Errors as clients see them.
+
+use axum::Json;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
+use serde::Serialize;
+use tokenmill_engine::Refusal;
+
+pub type ApiResult<T> = Result<T, ApiError>;
+
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct ApiError {
+    pub message: String,
+    #[serde(rename = "type")]
+    pub kind: &'static str,
+    pub param: Option<String>,
+    /// The HTTP status.
+    pub code: u16,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ErrorResponse {
+    pub error: ApiError,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, kind: &'static str, message: impl Into<String>) -> Self {
+        Self { message: message.into(), kind, param: None, code: status.as_u16() }
+    }
+
+    pub fn about(self, param: &str) -> Self {
+        Self { param: Some(param.to_owned()), ..self }
+    }
+
+    /// A value that is of the right type and cannot be used.
+    pub fn invalid(param: &str, message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "BadRequestError", message).about(param)
+    }
+
+    /// A body that does not fit the schema.
+    pub fn malformed(location: &str, cause: impl std::fmt::Display) -> Self {
+        let message = format!("1 validation error:\n  {location}: {cause}");
+        Self::new(StatusCode::BAD_REQUEST, "Bad Request", message).about(location)
+    }
+
+    pub fn unsupported(param: &str) -> Self {
+        Self::invalid(param, format!("`{param}` is not supported by this server."))
+    }
+
+    pub fn not_found(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "NotFoundError", message)
+    }
+
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "Service Unavailable", message)
+    }
+
+    pub fn internal(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError", message)
+    }
+
+    /// This error's status and headers, around a dialect's own body.
+    pub fn respond_with(&self, body: impl Serialize) -> Response {
+        let status = StatusCode::from_u16(self.code).expect("the code came from a status");
+        let retry = (status == StatusCode::SERVICE_UNAVAILABLE).then_some([(header::RETRY_AFTER, "1")]);
+        (status, retry, Json(body)).into_response()
+    }
+}
+
+pub fn require(valid: bool, param: &str, message: impl Into<String>) -> ApiResult<()> {
+    if valid { Ok(()) } else { Err(ApiError::invalid(param, message)) }
+}
+
+/// For `map_err`: blames a field for an error and all of its causes.
+pub fn blame(param: &str) -> impl Fn(anyhow::Error) -> ApiError {
+    move |error| ApiError::invalid(param, format!("{error:#}"))
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Invalid { param, message } => Self { param: param.map(Into::into), ..Self::invalid("", message) },
+            Refusal::QueueFull { .. } | Refusal::Stopped => Self::unavailable(refusal.to_string()),
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        self.respond_with(ErrorResponse { error: self.clone() })
+    }
+}

@@ -1,0 +1,127 @@
+//! What happens around every request: the root path, CORS, the API key, the request id, the access log and metrics.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
+use hyper::body::Incoming;
+use serde_json::json;
+use tower::ServiceExt;
+use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
+
+use super::HttpOptions;
+use crate::api::{OPEN_PATHS, REQUEST_ID, RouteName, Routes};
+use crate::{PLAIN_LINE, Service, random_hex};
+
+/// Each list may be `["*"]`.
+#[derive(Clone, Default)]
+pub struct Cors {
+    pub origins: Vec<String>,
+    pub methods: Vec<String>,
+    pub headers: Vec<String>,
+    pub credentials: bool,
+}
+
+impl Cors {
+    fn layer(&self) -> Result<CorsLayer> {
+        /// `None` for the wildcard.
+        fn parse<T: std::str::FromStr>(flag: &str, list: &[String]) -> Result<Option<Vec<T>>> {
+            let parse = |item: &String| item.parse().ok().with_context(|| format!("{flag} cannot have {item:?}"));
+            if list.iter().any(|item| item == "*") {
+                Ok(None)
+            } else {
+                list.iter().map(parse).collect::<Result<_>>().map(Some)
+            }
+        }
+        // Browsers do not take a wildcard together with credentials.
+        let any_origin = if self.credentials { AllowOrigin::mirror_request() } else { AllowOrigin::any() };
+        Ok(CorsLayer::new()
+            .allow_origin(parse("--allowed-origins", &self.origins)?.map_or(any_origin, AllowOrigin::list))
+            .allow_methods(
+                parse("--allowed-methods", &self.methods)?.map_or(AllowMethods::mirror_request(), AllowMethods::list),
+            )
+            .allow_headers(
+                parse("--allowed-headers", &self.headers)?.map_or(AllowHeaders::mirror_request(), AllowHeaders::list),
+            )
+            .allow_credentials(self.credentials))
+    }
+}
+
+pub struct Gateway {
+    pub options: HttpOptions,
+    service: Arc<Service>,
+    router: Router,
+}
+
+impl Gateway {
+    pub fn new(routes: Routes, service: Arc<Service>, mut options: HttpOptions) -> Result<Self> {
+        let root = options.root_path.trim_matches('/');
+        options.root_path = if root.is_empty() { String::new() } else { format!("/{root}") };
+        let mut router = routes.into_router(service.clone(), &options.root_path);
+        if !options.api_keys.is_empty() {
+            let keys = options.api_keys.iter().map(|key| blake3::hash(key.as_bytes())).collect();
+            router = router.layer(from_fn_with_state(keys, require_key));
+        }
+        if !options.cors.origins.is_empty() {
+            router = router.layer(options.cors.layer()?);
+        }
+        Ok(Self { options, service, router })
+    }
+
+    pub async fn handle(&self, mut request: Request<Incoming>, peer: &str) -> Response {
+        let (began, method, version, uri) =
+            (Instant::now(), request.method().clone(), request.version(), request.uri().clone());
+        let target = uri.path_and_query().map_or("/", |target| target.as_str());
+        if let Some(inner) = self.without_root(target) {
+            *request.uri_mut() = inner;
+        }
+        let logged =
+            self.options.access_log && !self.options.unlogged_paths.iter().any(|path| path == request.uri().path());
+        let request_id = self.options.request_id_headers.then(|| {
+            let fresh = || HeaderValue::try_from(random_hex() + &random_hex()).expect("hex is a valid header");
+            request.headers().get(REQUEST_ID).cloned().unwrap_or_else(fresh)
+        });
+
+        let Ok(mut response) = self.router.clone().oneshot(request).await;
+
+        response.headers_mut().extend(request_id.map(|id| (REQUEST_ID, id)));
+        let status = response.status();
+        // Only known routes become labels, so that no client can make the page grow.
+        let (route, verb) =
+            response.extensions().get::<RouteName>().map_or(("none", "none"), |name| (name.0, method.as_str()));
+        self.service.metrics.record_http(route, verb, status.as_u16(), began.elapsed());
+        if logged {
+            tracing::info!(target: PLAIN_LINE, "{peer} - \"{method} {target} {version:?}\" {status}");
+        }
+        response
+    }
+
+    /// A proxy may or may not have removed the prefix.
+    fn without_root(&self, target: &str) -> Option<Uri> {
+        let root = &self.options.root_path;
+        target.strip_prefix(root).filter(|rest| !root.is_empty() && rest.starts_with('/'))?.parse().ok()
+    }
+}
+
+async fn require_key(State(keys): State<Arc<[blake3::Hash]>>, request: Request, next: Next) -> Response {
+    let is_open = request.method() == Method::OPTIONS || OPEN_PATHS.contains(&request.uri().path());
+    // Hashes compare in constant time.
+    if is_open || offered_keys(request.headers()).any(|key| keys.contains(&blake3::hash(key))) {
+        return next.run(request).await;
+    }
+    let challenge = [(header::WWW_AUTHENTICATE, "Bearer")];
+    (StatusCode::UNAUTHORIZED, challenge, Json(json!({"error": "Unauthorized"}))).into_response()
+}
+
+fn offered_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
+        let (scheme, key) = value.as_bytes().split_at_checked("bearer ".len())?;
+        scheme.eq_ignore_ascii_case(b"bearer ").then_some(key.trim_ascii())
+    });
+    bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes))
+}

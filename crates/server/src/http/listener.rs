@@ -1,0 +1,91 @@
+//! A TCP or Unix socket that waits for connections.
+
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, UnixListener};
+
+/// Load generators open thousands of connections at once.
+const BACKLOG: u32 = 4096;
+
+pub enum Address {
+    Tcp { host: String, port: u16 },
+    Unix(PathBuf),
+}
+
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+pub struct Listener(Socket);
+
+enum Socket {
+    Tcp(TcpListener, SocketAddr),
+    Unix(UnixListener, PathBuf),
+}
+
+impl Listener {
+    /// Call it inside the runtime. Clients that connect before the server runs wait for it.
+    pub fn bind(address: &Address) -> Result<Self> {
+        match address {
+            Address::Tcp { host, port } => bind_tcp(host, *port)
+                .with_context(|| format!("cannot listen on {host}:{port}; choose another --host or --port")),
+            Address::Unix(path) => bind_unix(path).with_context(|| format!("cannot listen on {}", path.display())),
+        }
+        .map(Self)
+    }
+
+    pub(super) fn url(&self, scheme: &str) -> String {
+        match &self.0 {
+            Socket::Tcp(_, address) => format!("{scheme}://{address}"),
+            Socket::Unix(_, path) => format!("unix:{}", path.display()),
+        }
+    }
+
+    /// A connection, and its other end as the access log names it.
+    pub(super) async fn accept(&self) -> io::Result<(Box<dyn Stream>, String)> {
+        match &self.0 {
+            Socket::Tcp(listener, _) => {
+                let (stream, peer) = listener.accept().await?;
+                // It only fails for a connection that is already gone.
+                let _ = stream.set_nodelay(true);
+                Ok((Box::new(stream), peer.to_string()))
+            }
+            Socket::Unix(listener, _) => Ok((Box::new(listener.accept().await?.0), String::new())),
+        }
+    }
+}
+
+fn bind_tcp(host: &str, port: u16) -> io::Result<Socket> {
+    let host = if host.is_empty() { "0.0.0.0" } else { host.trim_matches(['[', ']']) };
+    let addresses = (host, port).to_socket_addrs()?;
+    let address = addresses.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::AddrNotAvailable)?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    let bound = socket.local_addr()?;
+    Ok(Socket::Tcp(socket.listen(BACKLOG)?, bound))
+}
+
+fn bind_unix(path: &Path) -> io::Result<Socket> {
+    // A server that was killed leaves its socket behind.
+    let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
+    let refuses =
+        || std::os::unix::net::UnixStream::connect(path).is_err_and(|e| e.kind() == io::ErrorKind::ConnectionRefused);
+    if is_socket && refuses() {
+        std::fs::remove_file(path)?;
+    }
+    Ok(Socket::Unix(UnixListener::bind(path)?, path.to_owned()))
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Socket::Unix(_, path) = &self.0 {
+            // The next start clears it if this fails.
+            let _ = std::fs::remove_file(path);
+        }
+    }
+}

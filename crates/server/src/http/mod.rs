@@ -1,0 +1,127 @@
+//! Connections: accepting them, serving them, and ending them gracefully.
+
+mod gateway;
+mod listener;
+mod tls;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+pub use gateway::Cors;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::{GracefulShutdown, Watcher};
+pub use listener::{Address, Listener};
+pub use tls::{ClientCertificates, Tls};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::{sleep, timeout};
+
+use self::gateway::Gateway;
+use self::listener::Stream;
+use crate::{PLAIN_LINE, Service, api};
+
+/// How long aborted requests get to tell their clients.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct HttpOptions {
+    pub tls: Option<Tls>,
+    pub api_keys: Vec<String>,
+    pub cors: Cors,
+    /// The prefix under which a proxy shows this server.
+    pub root_path: String,
+    pub request_id_headers: bool,
+    pub access_log: bool,
+    /// Paths that the access log leaves out.
+    pub unlogged_paths: Vec<String>,
+    /// How long a connection may wait for a request, or take to send its headers.
+    pub idle_timeout: Duration,
+    /// How long running requests get to finish after a signal.
+    pub shutdown_timeout: Duration,
+}
+
+struct Signals([Signal; 2]);
+
+impl Signals {
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+/// Serves until SIGTERM or Ctrl-C, and then lets running requests finish. A second signal ends that wait.
+pub async fn serve(listener: Listener, service: Arc<Service>, options: HttpOptions) -> Result<()> {
+    let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+    let routes = api::Routes::new(&service.options);
+    let scheme = if options.tls.is_some() { "https" } else { "http" };
+    tracing::info!("Starting vLLM server on {}", listener.url(scheme));
+    routes.log();
+    let gateway = Arc::new(Gateway::new(routes, service.clone(), options.clone())?);
+    if let Some(interval) = service.options.stats_interval {
+        let stats_log = service.stats_log.clone();
+        tokio::spawn(async move { stats_log.run(interval).await });
+    }
+    tracing::info!(target: PLAIN_LINE, "Started server process [{}]", std::process::id());
+    tracing::info!(target: PLAIN_LINE, "Waiting for application startup.");
+    tracing::info!(target: PLAIN_LINE, "Application startup complete.");
+
+    let connections = GracefulShutdown::new();
+    loop {
+        tokio::select! {
+            () = signals.next() => break,
+            accepted = listener.accept() => match accepted {
+                Ok((stream, peer)) => drop(tokio::spawn(converse(stream, peer, gateway.clone(), connections.watcher()))),
+                // Most likely too many open files, which passes as connections close.
+                Err(error) => {
+                    tracing::warn!("Cannot accept a connection: {error}");
+                    sleep(Duration::from_millis(250)).await;
+                }
+            },
+        }
+    }
+    drop(listener);
+
+    let patience = options.shutdown_timeout;
+    tracing::info!("[shutdown] API server: taking no new requests, and giving running ones {patience:?} to finish.");
+    let deadline = async {
+        sleep(patience).await;
+        tracing::warn!("[shutdown] API server: aborting the requests that are left.");
+        // An engine that has stopped has nothing to abort.
+        let _ = service.engine.abort_all();
+        sleep(LAST_WORDS).await;
+    };
+    tokio::select! {
+        () = connections.shutdown() => {}
+        () = deadline => {}
+        () = signals.next() => tracing::warn!("[shutdown] API server: stopping at once."),
+    }
+    tracing::info!(target: PLAIN_LINE, "Application shutdown complete.");
+    Ok(())
+}
+
+async fn converse(stream: Box<dyn Stream>, peer: String, gateway: Arc<Gateway>, watcher: Watcher) {
+    let idle_timeout = gateway.options.idle_timeout;
+    let stream = match &gateway.options.tls {
+        None => stream,
+        Some(tls) => match timeout(idle_timeout, tls.accept(stream)).await.unwrap_or_else(|late| Err(late.into())) {
+            Ok(stream) => stream,
+            Err(error) => return tracing::debug!("The TLS handshake with {peer} failed: {error}"),
+        },
+    };
+    let peer: Arc<str> = peer.into();
+    let handler = service_fn(|request| {
+        let (gateway, peer) = (gateway.clone(), peer.clone());
+        async move { Ok::<_, Infallible>(gateway.handle(request, &peer).await) }
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(idle_timeout);
+    if let Err(error) = watcher.watch(builder.serve_connection(TokioIo::new(stream), handler)).await {
+        tracing::debug!("The connection with {peer} ended: {error}");
+    }
+}

@@ -1,0 +1,32 @@
+//! The HTTP server.
+//!
+//! `http` accepts connections and guards them, `api` translates each dialect, `service` turns what all dialects have
+//! in common into engine requests and back, and `observe` keeps the metrics and the log.
+
+mod api;
+mod error;
+mod http;
+mod lenient;
+mod observe;
+mod service;
+
+pub use http::{Address, ClientCertificates, Cors, HttpOptions, Listener, Tls, serve};
+pub use observe::{PLAIN_LINE, python_literal};
+pub use service::{ChatOptions, Parser, SamplingDefaults, Service, ServiceOptions};
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The release of vLLM whose interface this is.
+pub const VLLM_VERSION: &str = "0.32.0";
+
+fn random_hex() -> String {
+    format!("{:016x}", fastrand::u64(..))
+}
+
+fn unix_time() -> i64 {
+    jiff::Timestamp::now().as_second()
+}
+
+/// Every holder of a lock here leaves its value whole, so a panic elsewhere is no reason to give it up.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,274 @@
+//! vLLM's Prometheus metrics, under their current and their older names.
+
+use std::time::Duration;
+
+use prometheus::core::Collector;
+use prometheus::{
+    Counter, CounterVec, Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, Opts, Registry, Result, TextEncoder,
+};
+use tokenmill_engine::{CacheFormat, EngineInfo, Finish, FinishedSample, StepStats};
+
+use crate::ServiceOptions;
+
+const FIRST_TOKEN_EDGES: &[f64] = &[
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1., 2.5, 5., 7.5, 10., 20., 40., 80., 160., 640.,
+    2560.,
+];
+const TOKEN_GAP_EDGES: &[f64] =
+    &[0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1., 2.5, 5., 7.5, 10., 20., 40., 80.];
+const REQUEST_EDGES: &[f64] =
+    &[0.3, 0.5, 0.8, 1., 1.5, 2., 2.5, 5., 10., 15., 20., 30., 40., 50., 60., 120., 240., 480., 960., 1920., 7680.];
+const STEP_EDGES: &[f64] = &[1., 8., 16., 32., 64., 128., 256., 512., 1024., 2048., 4096., 8192., 16384.];
+
+/// Counters of features that we lack, which dashboards still ask for.
+const ALWAYS_ZERO: [&str; 4] = [
+    "external_prefix_cache_queries_total",
+    "external_prefix_cache_hits_total",
+    "mm_cache_queries_total",
+    "mm_cache_hits_total",
+];
+
+type Recorder = Box<dyn Fn(&StepStats) + Send + Sync>;
+
+pub struct Metrics {
+    registry: Registry,
+    recorders: Vec<Recorder>,
+    rejections: CounterVec,
+    http_requests: CounterVec,
+    http_seconds: HistogramVec,
+}
+
+/// Declares each of the engine's metrics together with how a step changes it.
+struct Builder<'a> {
+    registry: Registry,
+    model: &'a str,
+    recorders: Vec<Recorder>,
+}
+
+impl Builder<'_> {
+    fn options(&self, name: &str, help: &str, label: Option<(&str, &str)>) -> Opts {
+        let labels = [("engine", "0"), ("model_name", self.model)].into_iter().chain(label);
+        labels.fold(Opts::new(format!("vllm:{name}"), help), |options, (key, value)| options.const_label(key, value))
+    }
+
+    fn register<C: Collector + Clone + 'static>(&self, collector: C) -> Result<C> {
+        self.registry.register(Box::new(collector.clone())).map(|()| collector)
+    }
+
+    fn gauge(&mut self, options: Opts, read: fn(&StepStats) -> f64) -> Result<()> {
+        let gauge = self.register(Gauge::with_opts(options)?)?;
+        gauge.set(read(&StepStats::default()));
+        self.recorders.push(Box::new(move |step| gauge.set(read(step))));
+        Ok(())
+    }
+
+    fn counter(&mut self, options: Opts, read: impl Fn(&StepStats) -> usize + Send + Sync + 'static) -> Result<()> {
+        let counter = self.register(Counter::with_opts(options)?)?;
+        self.recorders.push(Box::new(move |step| counter.inc_by(read(step) as f64)));
+        Ok(())
+    }
+
+    fn histogram(
+        &mut self,
+        (name, help): (&str, &str),
+        edges: &[f64],
+        read: impl Fn(&StepStats) -> Vec<f64> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let options = HistogramOpts::from(self.options(name, help, None)).buckets(edges.to_vec());
+        let histogram = self.register(Histogram::with_opts(options)?)?;
+        self.recorders.push(Box::new(move |step| read(step).into_iter().for_each(|value| histogram.observe(value))));
+        Ok(())
+    }
+
+    fn state(&mut self) -> Result<()> {
+        self.gauge(self.options("num_requests_running", "Sequences in the batch.", None), |step| step.running as f64)?;
+        self.gauge(self.options("num_requests_waiting", "Sequences in the queue.", None), |step| step.waiting as f64)?;
+        let waiting =
+            |reason| self.options("num_requests_waiting_by_reason", "The queue, by cause.", Some(("reason", reason)));
+        let (capacity, deferred) = (waiting("capacity"), waiting("deferred"));
+        self.gauge(capacity, |step| step.waiting as f64)?;
+        self.gauge(deferred, |_| 0.0)?;
+        for state in ["awake", "weights_offloaded", "discard_all"] {
+            let options = self.options("engine_sleep_state", "1 for the current state.", Some(("sleep_state", state)));
+            self.gauge(options, if state == "awake" { |_| 1.0 } else { |_| 0.0 })?;
+        }
+        for name in ["kv_cache_usage_perc", "gpu_cache_usage_perc"] {
+            self.gauge(self.options(name, "The share of the KV cache in use, from 0 to 1.", None), |step| {
+                step.cache_usage
+            })?;
+        }
+        Ok(())
+    }
+
+    fn totals(&mut self) -> Result<()> {
+        fn sums(pairs: &[(usize, usize)]) -> (usize, usize) {
+            pairs.iter().fold((0, 0), |sum, pair| (sum.0 + pair.0, sum.1 + pair.1))
+        }
+        type Read = fn(&StepStats) -> usize;
+        let plain: [(&[&str], &str, Read); _] = [
+            (&["prefix_cache_queries_total", "gpu_prefix_cache_queries_total"], "Tokens looked up.", |step| {
+                sums(&step.cache_lookups).0
+            }),
+            (&["prefix_cache_hits_total", "gpu_prefix_cache_hits_total"], "Tokens found.", |step| {
+                sums(&step.cache_lookups).1
+            }),
+            (&["num_preemptions_total"], "Sequences put back in the queue.", |step| step.preemptions),
+            (&["prompt_tokens_total"], "Prompt tokens, cached or not.", |step| sums(&step.prompts).0),
+            (&["prompt_tokens_cached_total"], "Prompt tokens from the cache.", |step| sums(&step.prompts).1),
+            (&["generation_tokens_total"], "Generated tokens.", |step| step.generated_tokens),
+            (&ALWAYS_ZERO, "Always 0.", |_| 0),
+        ];
+        for (names, help, read) in plain {
+            names.iter().try_for_each(|name| self.counter(self.options(name, help, None), read))?;
+        }
+        let sources: [(&str, Read); _] = [
+            ("local_compute", |step| sums(&step.prompts).0 - sums(&step.prompts).1),
+            ("local_cache_hit", |step| sums(&step.prompts).1),
+            ("external_kv_transfer", |_| 0),
+        ];
+        for (source, read) in sources {
+            let options = self.options("prompt_tokens_by_source_total", "Prompt tokens.", Some(("source", source)));
+            self.counter(options, read)?;
+        }
+        for reason in Finish::REASONS.into_iter().chain(["repetition"]) {
+            let options =
+                self.options("request_success_total", "Samples that ended.", Some(("finished_reason", reason)));
+            self.counter(options, move |step| step.finished_samples.iter().filter(|end| end.reason == reason).count())?;
+        }
+        Ok(())
+    }
+
+    fn distributions(&mut self, max_model_len: usize) -> Result<()> {
+        fn seconds(times: &[Duration]) -> Vec<f64> {
+            times.iter().map(Duration::as_secs_f64).collect()
+        }
+        let steps = (0..10).flat_map(|power| [1., 2., 5.].map(|digit| digit * 10f64.powi(power)));
+        let lengths: &[f64] = &steps.take_while(|&edge| edge <= max_model_len as f64).collect::<Vec<_>>();
+
+        let about = ("time_to_first_token_seconds", "From arrival to the first token.");
+        self.histogram(about, FIRST_TOKEN_EDGES, |step| seconds(&step.first_token_latencies))?;
+        for name in ["inter_token_latency_seconds", "time_per_output_token_seconds"] {
+            self.histogram((name, "Between two tokens."), TOKEN_GAP_EDGES, |step| seconds(&step.token_gaps))?;
+        }
+        self.histogram(("iteration_tokens_total", "Tokens in a step."), STEP_EDGES, |step| {
+            Some((step.computed_prompt_tokens + step.generated_tokens) as f64)
+                .into_iter()
+                .filter(|&n| n > 0.0)
+                .collect()
+        })?;
+        self.histogram(("request_params_n", "Samples asked for."), &[1., 2., 5., 10., 20.], |step| {
+            step.finished_requests.iter().map(|request| request.0 as f64).collect()
+        })?;
+        self.histogram(("request_max_num_generation_tokens", "A request's longest sample."), lengths, |step| {
+            step.finished_requests.iter().map(|request| request.1 as f64).collect()
+        })?;
+
+        type Read = fn(&FinishedSample) -> f64;
+        let at_end: [(&str, &str, &[f64], Read); _] = [
+            ("e2e_request_latency_seconds", "From arrival to the end.", REQUEST_EDGES, |end| {
+                (end.queue_time + end.prefill_time + end.decode_time).as_secs_f64()
+            }),
+            ("request_queue_time_seconds", "From arrival to the first step.", REQUEST_EDGES, |end| {
+                end.queue_time.as_secs_f64()
+            }),
+            ("request_inference_time_seconds", "From the first step to the end.", REQUEST_EDGES, |end| {
+                (end.prefill_time + end.decode_time).as_secs_f64()
+            }),
+            ("request_prefill_time_seconds", "From the first step to the first token.", REQUEST_EDGES, |end| {
+                end.prefill_time.as_secs_f64()
+            }),
+            ("request_decode_time_seconds", "From the first token to the end.", REQUEST_EDGES, |end| {
+                end.decode_time.as_secs_f64()
+            }),
+            ("request_time_per_output_token_seconds", "A sample's mean gap.", TOKEN_GAP_EDGES, |end| {
+                end.decode_time.as_secs_f64() / end.generated_tokens.saturating_sub(1).max(1) as f64
+            }),
+            ("request_prompt_tokens", "The prompt's length.", lengths, |end| end.prompt_tokens as f64),
+            ("request_generation_tokens", "A sample's length.", lengths, |end| end.generated_tokens as f64),
+            ("request_params_max_tokens", "The output limit.", lengths, |end| end.max_tokens as f64),
+            ("request_prefill_kv_computed_tokens", "Prompt tokens not cached.", lengths, |end| {
+                (end.prompt_tokens - end.cached_tokens) as f64
+            }),
+            ("request_num_preemptions", "A sample's preemptions.", &[1., 2., 3., 4., 5., 10., 20.], |end| {
+                end.preemptions as f64
+            }),
+        ];
+        at_end.into_iter().try_for_each(|(name, help, edges, read)| {
+            self.histogram((name, help), edges, move |step| step.finished_samples.iter().map(read).collect())
+        })
+    }
+
+    fn cache_config(&self, info: &EngineInfo, prefix_caching: bool) -> Result<()> {
+        let labels = [
+            ("engine", "0".to_owned()),
+            ("block_size", info.block_size.to_string()),
+            ("num_gpu_blocks", info.blocks.to_string()),
+            ("cache_dtype", if info.cache_format == CacheFormat::Fp8 { "fp8" } else { "auto" }.into()),
+            ("enable_prefix_caching", super::python_literal(&prefix_caching.into())),
+            ("kv_cache_memory_bytes", info.cache_bytes.to_string()),
+            ("kv_cache_size_tokens", info.cache_tokens().to_string()),
+            ("kv_cache_max_concurrency", info.max_concurrency.to_string()),
+        ];
+        let options = Opts::new("vllm:cache_config_info", "The KV cache's settings, as labels.");
+        let gauge = self.register(GaugeVec::new(options, &labels.each_ref().map(|label| label.0))?)?;
+        gauge.with_label_values(&labels.map(|label| label.1)).set(1.0);
+        Ok(())
+    }
+}
+
+impl Metrics {
+    pub fn new(options: &ServiceOptions, info: &EngineInfo) -> Result<Self> {
+        let mut builder = Builder { registry: Registry::new(), model: &options.names[0], recorders: Vec::new() };
+        let rejections = Opts::new("vllm:admission_rejections_total", "Requests refused by a full queue.");
+        let rejections = CounterVec::new(rejections.const_label("model_name", builder.model), &["reason"])?;
+        if options.stats_interval.is_some() {
+            builder.state()?;
+            builder.totals()?;
+            builder.distributions(info.limits.max_model_len)?;
+            builder.cache_config(info, options.prefix_caching)?;
+            builder.register(rejections.clone())?;
+            for reason in ["max_num_queued_reqs", "max_num_queued_tokens"] {
+                rejections.with_label_values(&[reason]);
+            }
+        }
+        let requests = Opts::new("http_requests_total", "HTTP requests.");
+        let seconds = HistogramOpts::new("http_request_duration_seconds", "Until the response begins.");
+        Ok(Self {
+            http_requests: builder.register(CounterVec::new(requests, &["handler", "method", "status"])?)?,
+            http_seconds: builder
+                .register(HistogramVec::new(seconds.buckets(vec![0.1, 0.5, 1.]), &["handler", "method"])?)?,
+            rejections,
+            registry: builder.registry,
+            recorders: builder.recorders,
+        })
+    }
+
+    pub fn record_step(&self, step: &StepStats) {
+        self.recorders.iter().for_each(|record| record(step));
+    }
+
+    pub fn record_rejection(&self, limit: &str) {
+        self.rejections.with_label_values(&[limit]).inc();
+    }
+
+    pub fn record_http(&self, route: &str, method: &str, status: u16, took: Duration) {
+        self.http_requests.with_label_values(&[route, method, &format!("{}xx", status / 100)]).inc();
+        self.http_seconds.with_label_values(&[route, method]).observe(took.as_secs_f64());
+    }
+
+    pub fn render(&self) -> Result<String> {
+        let page = TextEncoder::new().encode_to_string(&self.registry.gather())?;
+        Ok(page.lines().map(|line| with_python_floats(line) + "\n").collect())
+    }
+}
+
+/// Python's client writes `1.0` for 1, and dashboards select buckets by that spelling.
+fn with_python_floats(line: &str) -> String {
+    let float =
+        |number: &str| if number.bytes().all(|c| c.is_ascii_digit()) { format!("{number}.0") } else { number.into() };
+    let Some((series, value)) = line.rsplit_once(' ').filter(|_| !line.starts_with('#')) else { return line.into() };
+    match series.strip_suffix("\"}").and_then(|labels| labels.rsplit_once(",le=\"")) {
+        Some((others, edge)) => format!("{others},le=\"{}\"}} {}", float(edge), float(value)),
+        None => format!("{series} {}", float(value)),
+    }
+}

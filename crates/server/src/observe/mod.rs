@@ -1,0 +1,12 @@
+//! Metrics and log lines, in the forms that vLLM's dashboards and scrapers read.
+
+mod loggers;
+mod metrics;
+mod requests;
+
+pub use loggers::StatsLog;
+pub use metrics::Metrics;
+pub use requests::{log_output, log_request, python_literal};
+
+/// The log target of lines that carry a level and no time or place, as Uvicorn's do.
+pub const PLAIN_LINE: &str = "uvicorn";

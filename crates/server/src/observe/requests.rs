@@ -1,0 +1,97 @@
+//! The lines of `--enable-log-requests` and `--enable-log-outputs`.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use tokenmill_text::Tokenizer;
+
+use crate::service::{Job, ServiceOptions};
+
+/// A value as Python prints it, on one line.
+pub fn python_literal(value: &Value) -> String {
+    let join = |items: Vec<String>| items.join(", ");
+    match value {
+        Value::Null => "None".into(),
+        Value::Bool(truth) => if *truth { "True" } else { "False" }.into(),
+        Value::Number(number) => number.to_string(),
+        Value::String(text) => quote(text),
+        Value::Array(items) => format!("[{}]", join(items.iter().map(python_literal).collect())),
+        Value::Object(map) => {
+            let entry = |(key, value): (&String, _)| format!("{}: {}", quote(key), python_literal(value));
+            format!("{{{}}}", join(map.iter().map(entry).collect()))
+        }
+    }
+}
+
+fn quote(text: &str) -> String {
+    let mut quoted = String::from('\'');
+    for c in text.chars() {
+        match c {
+            '\'' | '\\' | '\n' | '\r' | '\t' => quoted.extend(c.escape_default()),
+            c if c.is_control() => quoted += &format!("\\x{:02x}", c as u32),
+            '\u{2028}' | '\u{2029}' => quoted += &format!("\\u{:04x}", c as u32),
+            c => quoted.push(c),
+        }
+    }
+    quoted + "'"
+}
+
+fn excerpt(options: &ServiceOptions, text: &str) -> String {
+    quote(&text.chars().take(options.max_log_len).collect::<String>())
+}
+
+pub fn log_request(options: &ServiceOptions, tokenizer: Option<&Arc<Tokenizer>>, id: &str, job: &Job) {
+    if !options.log_requests {
+        return;
+    }
+    let (params, text) = (&job.params, &job.text);
+    let literal = |value| python_literal(&value);
+    let fields = [
+        ("n", params.n.to_string()),
+        ("presence_penalty", format!("{:?}", params.presence_penalty)),
+        ("frequency_penalty", format!("{:?}", params.frequency_penalty)),
+        ("repetition_penalty", format!("{:?}", params.repetition_penalty)),
+        ("temperature", format!("{:?}", params.temperature)),
+        ("top_p", format!("{:?}", params.top_p)),
+        ("top_k", params.top_k.to_string()),
+        ("min_p", format!("{:?}", params.min_p)),
+        ("seed", literal(json!(params.seed))),
+        ("stop", literal(json!(text.stop))),
+        ("stop_token_ids", literal(json!(params.stop_token_ids))),
+        ("bad_words", literal(json!(params.bad_sequences))),
+        ("include_stop_str_in_output", literal(json!(text.include_stop))),
+        ("ignore_eos", literal(json!(params.ignore_eos))),
+        ("max_tokens", params.max_tokens.to_string()),
+        ("min_tokens", params.min_tokens.to_string()),
+        ("logprobs", literal(json!(params.logprobs))),
+        ("prompt_logprobs", literal(json!(params.prompt_logprobs))),
+        ("skip_special_tokens", literal(json!(text.skip_special_tokens))),
+    ];
+    let fields = fields.map(|(name, value)| format!("{name}={value}")).join(", ");
+    for (index, prompt) in job.prompts.iter().enumerate() {
+        let id = if id.starts_with("cmpl-") { format!("{id}-{index}") } else { id.to_owned() };
+        tracing::debug!(
+            "Request {id} details: prompt: {}, prompt_token_ids: {:?}.",
+            tokenizer.map_or("None".into(), |tokenizer| excerpt(options, &tokenizer.decode(prompt))),
+            &prompt[..prompt.len().min(options.max_log_len)]
+        );
+        tracing::info!("Received request {id}: params: SamplingParams({fields}), lora_request: None.");
+        tracing::info!("Added request {id}.");
+    }
+}
+
+pub fn log_output(options: &ServiceOptions, id: &str, streamed: bool, text: &str, reason: &str) {
+    let manner = if streamed { " (streaming complete)" } else { "" };
+    tracing::info!("Generated response {id}{manner}: output: {}, finish_reason: {reason}", excerpt(options, text));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn literals_are_pythons_and_stay_on_one_line() {
+        let value = json!({"a": [1, 0.5, null, true], "it's": "é\n\u{1b}[0m\\\u{2028}"});
+        assert_eq!(python_literal(&value), r"{'a': [1, 0.5, None, True], 'it\'s': 'é\n\x1b[0m\\\u2028'}");
+    }
+}

@@ -1,0 +1,205 @@
+//! A running job as its dialect reads it. A plain reply is the collected stream.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+use tokenmill_engine::{Finish, PromptReport, Submission, Token};
+use tokenmill_text::parse::{OutputParser, Part, append};
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::sink::{Event, Piece};
+use super::{Job, Service};
+use crate::error::{ApiError, ApiResult};
+use crate::observe;
+
+/// Dropping it aborts whatever still runs.
+pub struct Generation {
+    pub service: Arc<Service>,
+    pub id: String,
+    pub created: i64,
+    pub streams: bool,
+    pub prompts: Vec<Prompt>,
+    pub choices: Vec<Choice>,
+    pub arrival: Instant,
+    hide_reasoning: bool,
+    unfinished: usize,
+    pending: VecDeque<Event>,
+    engine: UnboundedReceiver<Vec<Event>>,
+    _submission: Submission,
+}
+
+pub struct Prompt {
+    pub ids: Vec<u32>,
+    /// Known from the first output of any of its choices.
+    pub report: PromptReport,
+    pub started: Option<Instant>,
+}
+
+/// One sample's progress.
+#[derive(Default)]
+pub struct Choice {
+    pub tokens: usize,
+    pub reasoning_tokens: usize,
+    /// When its first and its latest output came.
+    pub times: Option<(Instant, Instant)>,
+    parser: Option<OutputParser>,
+    logged_text: String,
+}
+
+/// What a choice has added since it was last heard from.
+#[derive(Default)]
+pub struct Output {
+    pub choice: usize,
+    pub is_first: bool,
+    pub parts: Vec<Part>,
+    pub tokens: Vec<Token>,
+    /// `stop`, `length` or `abort`.
+    pub finish: Option<&'static str>,
+    pub stop_reason: Option<StopReason>,
+}
+
+/// The stop string or stop token that ended a choice.
+#[derive(Clone, Serialize, JsonSchema)]
+#[serde(untagged)]
+pub enum StopReason {
+    Text(String),
+    Token(u32),
+}
+
+impl Output {
+    pub fn content(&self) -> String {
+        self.parts.iter().filter_map(|part| if let Part::Content(text) = part { Some(&**text) } else { None }).collect()
+    }
+
+    pub fn ids(&self) -> Vec<u32> {
+        self.tokens.iter().map(|token| token.id).collect()
+    }
+
+    fn absorb(&mut self, later: Self) {
+        later.parts.into_iter().for_each(|part| append(&mut self.parts, part));
+        self.tokens.extend(later.tokens);
+        (self.finish, self.stop_reason) = (later.finish, later.stop_reason);
+    }
+}
+
+impl Generation {
+    pub(super) fn new(
+        service: Arc<Service>,
+        id: String,
+        streams: bool,
+        arrival: Instant,
+        job: Job,
+        submission: Submission,
+        engine: UnboundedReceiver<Vec<Event>>,
+    ) -> Self {
+        service.load.fetch_add(1, Relaxed);
+        let count = job.prompts.len() * job.params.n;
+        let prompt = |ids| Prompt { ids, report: PromptReport::default(), started: None };
+        Self {
+            service,
+            id,
+            created: crate::unix_time(),
+            streams,
+            prompts: job.prompts.into_iter().map(prompt).collect(),
+            choices: (0..count).map(|_| Choice { parser: job.parser.clone(), ..Choice::default() }).collect(),
+            arrival,
+            hide_reasoning: job.hide_reasoning,
+            unfinished: count,
+            pending: VecDeque::new(),
+            engine,
+            _submission: submission,
+        }
+    }
+
+    pub fn prompt_index(&self, choice: usize) -> usize {
+        choice / (self.choices.len() / self.prompts.len())
+    }
+
+    pub fn prompt_of(&self, choice: usize) -> &Prompt {
+        &self.prompts[self.prompt_index(choice)]
+    }
+
+    /// Whether [`Self::next`] would return at once.
+    pub fn is_ready(&self) -> bool {
+        self.unfinished == 0 || !self.pending.is_empty() || !self.engine.is_empty()
+    }
+
+    /// `None` once every choice has ended. Nothing is lost if the future is dropped.
+    pub async fn next(&mut self) -> ApiResult<Option<Output>> {
+        while self.unfinished > 0 {
+            match self.pending.pop_front() {
+                None => {
+                    self.pending = self.engine.recv().await.ok_or(ApiError::internal("The engine has stopped."))?.into()
+                }
+                Some(Event::Prompt { index, report, started }) => {
+                    (self.prompts[index].report, self.prompts[index].started) = (report, Some(started));
+                }
+                Some(Event::Piece(piece)) => {
+                    let mut output = self.read(piece)?;
+                    let choice = output.choice;
+                    let follows = |event: &mut Event| matches!(event, Event::Piece(next) if next.choice == choice);
+                    while let Some(Event::Piece(piece)) = self.pending.pop_front_if(follows) {
+                        output.absorb(self.read(piece)?);
+                    }
+                    return Ok(Some(output));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Every choice's whole output, in order.
+    pub async fn collect(&mut self) -> ApiResult<Vec<Output>> {
+        let empty = |choice| Output { choice, is_first: true, ..Output::default() };
+        let mut outputs: Vec<_> = (0..self.choices.len()).map(empty).collect();
+        while let Some(output) = self.next().await? {
+            outputs[output.choice].absorb(output);
+        }
+        Ok(outputs)
+    }
+
+    fn read(&mut self, piece: Piece) -> ApiResult<Output> {
+        let Piece { choice: index, token, text, finish, stop_string, at } = piece;
+        let stop_reason = match finish {
+            Some(Finish::Error(cause)) => return Err(ApiError::internal(format!("The request failed: {cause}"))),
+            Some(Finish::StopToken(id)) => Some(StopReason::Token(id)),
+            _ => stop_string.map(StopReason::Text),
+        };
+        let (choice, finish) = (&mut self.choices[index], finish.as_ref().map(Finish::reason));
+        let is_first = choice.times.is_none();
+        choice.times = Some((choice.times.map_or(at, |times| times.0), at));
+        choice.tokens += usize::from(token.is_some());
+        self.unfinished -= usize::from(finish.is_some());
+
+        if self.service.options.log_outputs {
+            choice.logged_text += &text;
+            if let Some(reason) = finish {
+                observe::log_output(&self.service.options, &self.id, self.streams, &choice.logged_text, reason);
+            }
+        }
+        let mut parts = Vec::new();
+        match &mut choice.parser {
+            Some(parser) => {
+                parts = parser.push(&text, finish.is_some());
+                choice.reasoning_tokens += usize::from(parser.is_reasoning() && token.is_some());
+            }
+            None => append(&mut parts, Part::Content(text)),
+        }
+        parts.retain(|part| !(self.hide_reasoning && matches!(part, Part::Reasoning(_))));
+        let tokens = token.filter(|_| !self.hide_reasoning).into_iter().collect();
+        Ok(Output { choice: index, is_first, parts, tokens, finish, stop_reason })
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        self.service.load.fetch_sub(1, Relaxed);
+        if self.unfinished > 0 && self.service.options.log_requests {
+            tracing::info!("Aborted request(s) {}.", self.id);
+        }
+    }
+}

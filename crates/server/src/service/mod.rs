@@ -1,0 +1,101 @@
+//! What every dialect has in common: a request becomes a [`Job`], and a job becomes a [`Generation`].
+
+mod chat;
+mod generation;
+mod job;
+mod options;
+mod sampling;
+mod sink;
+mod store;
+mod structure;
+mod text;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use anyhow::Result;
+pub use chat::{Calling, ChatJob, ChatRequest, Effort, Templating, ToolChoice};
+pub use generation::{Generation, Output, Prompt, StopReason};
+pub use job::{Envelope, Job, Order, refuse_unsupported};
+pub use options::{ChatOptions, Parser, SamplingDefaults, ServiceOptions};
+pub use sampling::{Sampling, Strings};
+pub use structure::{ResponseFormat, Structure};
+use tokenmill_engine::{Engine, Limits};
+use tokenmill_text::{ModelText, Tokenizer};
+
+use self::store::ResponseStore;
+pub use self::store::Stored;
+use self::text::Text;
+use crate::error::{ApiError, ApiResult};
+use crate::observe::{Metrics, StatsLog};
+
+/// One model behind the API.
+pub struct Service {
+    pub(crate) engine: Engine,
+    pub(crate) options: ServiceOptions,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) stats_log: Arc<StatsLog>,
+    pub(crate) store: ResponseStore,
+    /// Generations that have begun and not ended.
+    pub(crate) load: AtomicUsize,
+    pub(crate) paused: AtomicBool,
+    text: Option<Text>,
+}
+
+impl Service {
+    /// Without `text`, it takes and gives token ids only.
+    pub fn new(mut engine: Engine, text: Option<ModelText>, options: ServiceOptions) -> Result<Arc<Self>> {
+        anyhow::ensure!(!options.names.is_empty(), "the model needs a name to be served under");
+        let vocab_size = engine.info().limits.vocab_size;
+        if let Some(id) = text.as_ref().and_then(ModelText::eos_token_id).filter(|&id| (id as usize) < vocab_size) {
+            engine.set_primary_eos(id)?;
+        }
+        let metrics = Arc::new(Metrics::new(&options, engine.info())?);
+        let stats_log = Arc::new(StatsLog::default());
+        if options.stats_interval.is_some() {
+            let (metrics, stats_log) = (metrics.clone(), stats_log.clone());
+            engine.observe(move |step| {
+                metrics.record_step(step);
+                stats_log.record(step);
+            })?;
+        }
+        Ok(Arc::new(Self {
+            text: text.map(|text| Text::new(text, &options.chat)).transpose()?,
+            engine,
+            options,
+            metrics,
+            stats_log,
+            store: ResponseStore::default(),
+            load: AtomicUsize::new(0),
+            paused: AtomicBool::new(false),
+        }))
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.options.names[0]
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.engine.info().limits
+    }
+
+    pub(crate) fn check_model(&self, model: &str) -> ApiResult<()> {
+        let names = &self.options.names;
+        if model.is_empty() || self.options.accept_any_model || names.iter().any(|name| name == model) {
+            return Ok(());
+        }
+        let message = format!("The model `{model}` does not exist. Valid aliases: {}.", names.join(", "));
+        Err(ApiError::not_found(message).about("model"))
+    }
+
+    /// `param` is the field that needs it.
+    pub(crate) fn text(&self, param: &str) -> ApiResult<&Text> {
+        self.text.as_ref().ok_or_else(|| {
+            ApiError::invalid(param, format!("`{param}` needs a tokenizer, and this server was started without one."))
+        })
+    }
+
+    pub(crate) fn tokenizer(&self) -> Option<&Arc<Tokenizer>> {
+        self.text.as_ref().map(|text| &text.tokenizer)
+    }
+}

@@ -1,0 +1,97 @@
+//! The part of a request that runs on the engine's thread: only text can tell that a stop string has come.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokenmill_engine::{Finish, PromptReport, Sink, Token};
+use tokenmill_text::{Detokenizer, TextOptions, Tokenizer};
+use tokio::sync::mpsc::UnboundedSender;
+
+pub enum Event {
+    Prompt { index: usize, report: PromptReport, started: Instant },
+    Piece(Piece),
+}
+
+/// A choice's next token, its end, or both.
+pub struct Piece {
+    pub choice: usize,
+    pub token: Option<Token>,
+    pub text: String,
+    pub finish: Option<Finish>,
+    pub stop_string: Option<String>,
+    pub at: Instant,
+}
+
+pub struct TextSink {
+    prompt: usize,
+    tokenizer: Option<Arc<Tokenizer>>,
+    detokenizers: Vec<Detokenizer>,
+    include_stop: bool,
+    started: Instant,
+    events: Vec<Event>,
+    /// Steps between deliveries. `None` delivers at the end, so that the reader sleeps until then.
+    interval: Option<usize>,
+    steps: usize,
+    reader: UnboundedSender<Vec<Event>>,
+}
+
+impl TextSink {
+    pub fn new(
+        prompt: usize,
+        samples: usize,
+        tokenizer: Option<Arc<Tokenizer>>,
+        options: &Arc<TextOptions>,
+        interval: Option<usize>,
+        reader: UnboundedSender<Vec<Event>>,
+    ) -> Self {
+        Self {
+            prompt,
+            tokenizer,
+            detokenizers: (0..samples).map(|_| Detokenizer::new(options.clone())).collect(),
+            include_stop: options.include_stop,
+            started: Instant::now(),
+            events: Vec::new(),
+            interval,
+            steps: 0,
+            reader,
+        }
+    }
+}
+
+impl Sink for TextSink {
+    fn started(&mut self, at: Instant) {
+        self.started = at;
+    }
+
+    fn prompt(&mut self, report: PromptReport) {
+        self.events.push(Event::Prompt { index: self.prompt, report, started: self.started });
+    }
+
+    fn output(&mut self, sample: usize, token: Option<Token>, finish: Option<Finish>) -> ControlFlow<()> {
+        let choice = self.prompt * self.detokenizers.len() + sample;
+        let (detokenizer, mut text) = (&mut self.detokenizers[sample], String::new());
+        let is_terminator = matches!(finish, Some(Finish::EndOfSequence | Finish::StopToken(_)));
+        let stop_string = match (&self.tokenizer, &token) {
+            (Some(tokenizer), Some(token)) if !is_terminator || self.include_stop => {
+                detokenizer.push(tokenizer, token.id, &mut text).map(str::to_owned)
+            }
+            _ => None,
+        };
+        let flow = if stop_string.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+        let finish = if flow.is_break() { Some(Finish::Stopped) } else { finish };
+        if finish.is_some() {
+            detokenizer.finish(&mut text);
+        }
+        self.events.push(Event::Piece(Piece { choice, token, text, finish, stop_string, at: Instant::now() }));
+        flow
+    }
+
+    fn flush(&mut self, done: bool) {
+        if done || self.interval.is_some_and(|interval| self.steps.is_multiple_of(interval)) {
+            // A reader that has gone has also sent the abort.
+            let _ = self.reader.send(std::mem::take(&mut self.events));
+        }
+        self.steps += 1;
+    }
+}

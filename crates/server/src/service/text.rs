@@ -1,0 +1,69 @@
+//! A model's tokenizer, templates and grammars, ready for requests.
+
+use std::sync::{Arc, OnceLock};
+
+use anyhow::Result;
+use serde_json::{Map, Value};
+use tokenmill_engine::{Constraint, EngineInfo};
+use tokenmill_text::grammar::{Grammar, GrammarCompiler};
+use tokenmill_text::parse::{ReasoningFormat, THINK_END, THINK_START, Thinking, ToolFormat};
+use tokenmill_text::{ChatTemplate, ModelText, Tokenizer};
+
+use super::{ChatOptions, Parser};
+
+pub struct Text {
+    pub tokenizer: Arc<Tokenizer>,
+    pub special_tokens: Map<String, Value>,
+    pub template: Option<ChatTemplate>,
+    pub tool_template: Option<ChatTemplate>,
+    pub tool_format: Option<ToolFormat>,
+    pub reasoning_format: Option<ReasoningFormat>,
+    /// Tokens that the parsers must see, special or not.
+    pub markers: Vec<u32>,
+    /// Built on first use, which keeps it out of the start-up time.
+    compiler: OnceLock<Result<GrammarCompiler, String>>,
+}
+
+impl<Format: Copy> Parser<Format> {
+    fn choose(self, template: Option<&String>, detect: fn(&str) -> Option<Format>) -> Option<Format> {
+        match self {
+            Self::FromTemplate => detect(template?),
+            Self::Named(format) => Some(format),
+            Self::Off => None,
+        }
+    }
+}
+
+impl Text {
+    pub fn new(model: ModelText, options: &ChatOptions) -> Result<Self> {
+        let ModelText { tokenizer, template, tool_template, special_tokens } = model;
+        let tool_template = tool_template.filter(|_| options.template.is_none());
+        let template = options.template.clone().or(template);
+        let tool_format = options.tool_parser.choose(tool_template.as_ref().or(template.as_ref()), ToolFormat::detect);
+        let reasoning_format = options.reasoning_parser.choose(template.as_ref(), ReasoningFormat::detect);
+
+        let think_tags = reasoning_format.iter().flat_map(|_| &[THINK_START, THINK_END]);
+        let markers = tool_format.iter().flat_map(|format| format.markers()).chain(think_tags);
+        let compile = |source: String| ChatTemplate::new(&source, options.content_format);
+        Ok(Self {
+            markers: markers.filter_map(|marker| tokenizer.id_of(marker)).collect(),
+            tokenizer: Arc::new(tokenizer),
+            special_tokens,
+            template: template.map(compile).transpose()?,
+            tool_template: tool_template.map(compile).transpose()?,
+            tool_format,
+            reasoning_format,
+            compiler: OnceLock::new(),
+        })
+    }
+
+    pub fn constrain(&self, info: &EngineInfo, grammar: &Grammar, thinking: Thinking) -> Result<Box<dyn Constraint>> {
+        let compiler = self.compiler.get_or_init(|| {
+            let is_text = |id| !self.tokenizer.is_special(id) || self.markers.contains(&id);
+            let text_of = |id| is_text(id).then(|| self.tokenizer.bytes_of(id));
+            GrammarCompiler::new(info.limits.vocab_size, &info.eos_token_ids, text_of)
+                .map_err(|error| error.to_string())
+        });
+        compiler.as_ref().map_err(|message| anyhow::anyhow!("{message}"))?.compile(grammar, thinking)
+    }
+}
