@@ -23,12 +23,11 @@ struct Maze {
 
 impl Constraint for Maze {
     fn allowed(&mut self) -> Result<Vec<u32>, String> {
-        assert!(self.state != u32::MAX, "nothing follows the end");
         Ok(vec![if self.left == 0 { 1 << EOS } else { 0b111 << (4 + self.state % 3) }])
     }
 
     fn accept(&mut self, token: u32) -> Result<(), String> {
-        self.state = if token == EOS { u32::MAX } else { self.state + token };
+        self.state += token;
         self.left = self.left.saturating_sub(1);
         Ok(())
     }
@@ -180,6 +179,27 @@ fn a_fault_in_the_row_of_a_wrong_draft_fails_nothing() {
 }
 
 #[test]
+fn a_fault_in_the_row_of_a_right_draft_ends_the_request_where_it_would_have() {
+    let fixture = Fixture::named("llama3");
+    for fault in Fault::ALL {
+        let [plain, drafted] = [None, always(draft_model(fixture.checkpoint()), 9)].map(|speculation| {
+            let engine = start_faulty(&fixture, &EngineOptions { speculation, ..options() }, fault, |_, at| at == 15);
+            generate(&engine, &fixture.prompt[..10], narrow(1)).samples.remove(0)
+        });
+        assert!(plain.tokens.len() == 6 && matches!(plain.finish, Finish::Error(_)), "{fault:?}");
+        assert_eq!(drafted, plain, "{fault:?}");
+    }
+}
+
+#[test]
+fn a_draft_stops_before_an_end_of_sequence() {
+    let engine = start(&Fixture::named("llama3"), always(NGRAM, 5));
+    let steps = watch(&engine);
+    generate(&engine, &[7, 8, 9, EOS, 3], SamplingParams { allowed_token_ids: Some(vec![7]), ..narrow(1) });
+    assert_eq!(steps.try_iter().map(|step| step.speculation.draft_tokens).find(|&tokens| tokens > 0), Some(2));
+}
+
+#[test]
 fn drafts_shrink_as_the_batch_grows() {
     let fixture = Fixture::named("llama3");
     let (engine, plain) = (start(&fixture, Some(Speculation::new(NGRAM, 20))), start(&fixture, None));
@@ -200,6 +220,22 @@ fn drafts_that_keep_failing_become_rare() {
     let [fixed, adaptive] = [always(NGRAM, 5), Some(Speculation::new(NGRAM, 5))]
         .map(|speculation| verdicts(&compare(&start(&fixture, speculation), &start(&fixture, None), requests)).1);
     assert!(adaptive > 0 && adaptive * 5 < fixed, "{adaptive} wrong tokens, against {fixed}");
+}
+
+#[test]
+fn a_draft_model_sits_out_a_crowd_and_then_catches_up() {
+    let fixture = Fixture::named("gemma3");
+    let shallow = Checkpoint::open(&fixture.folder(), &overriding(json!({"num_hidden_layers": 1}))).unwrap();
+    let engine = start(&fixture, Some(Speculation::new(draft_model(shallow), 4)));
+    let request = |seed| {
+        let max_tokens = if seed == 0 { 100 } else { 20 };
+        Request::new(fixture.prompt[..10].to_vec(), SamplingParams { temperature: 2.0, ..sampling(seed, max_tokens) })
+    };
+    let steps = compare(&engine, &start(&fixture, None), || (0..8).map(request).collect());
+    let (crowded, lone): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.running == 8);
+    assert_eq!((crowded.len(), verdicts(crowded)), (19, (0, 0)));
+    let (accepted, rejected) = verdicts(lone);
+    assert!(accepted > 0 && rejected > 0, "{accepted} and {rejected}");
 }
 
 #[test]
