@@ -65,13 +65,11 @@ impl RepoCache {
         let (snapshot, mut present) = (self.snapshot(commit), Vec::new());
         files_below(&snapshot, "", &mut present);
 
-        // Python's tools may have fetched only some files. Where they left the full listing, go by that.
-        let listing = read_json(&self.folder.join(format!("trees/{commit}.json")));
-        let listed =
-            listing.and_then(|listing| Some(listing["files"].as_object()?.keys().cloned().collect::<Vec<_>>()));
+        // A run may have stopped early or fetched only some files. Where it left the full listing, go by that.
+        let listed = self.listing(commit);
         let choice = wanted.choose(listed.as_ref().unwrap_or(&present)).ok()?;
         let mut needed = choice.files.clone();
-        if !choice.is_gguf {
+        if !choice.is_gguf && listed.is_none() {
             needed.push("tokenizer.json".into());
         }
         if let Some(index) = read_json(&snapshot.join(INDEX)).filter(|_| wanted.weights && !choice.is_gguf) {
@@ -109,13 +107,27 @@ impl RepoCache {
     }
 
     pub fn set_ref(&self, revision: &str, commit: &str) -> Result<()> {
-        if revision == commit {
-            return Ok(());
-        }
-        let (path, draft) =
-            (self.folder.join("refs").join(revision), self.folder.join(format!("ref.{}", std::process::id())));
+        if revision == commit { Ok(()) } else { self.replace(&format!("refs/{revision}"), commit) }
+    }
+
+    /// The names of all of a commit's files, as we or Python's tools noted them.
+    fn listing(&self, commit: &str) -> Option<Vec<String>> {
+        let read = |folder: &str| read_json(&self.folder.join(format!("{folder}/{commit}.json")));
+        let own = read("listings").and_then(|names| serde_json::from_value(names).ok());
+        own.or_else(|| Some(read("trees")?["files"].as_object()?.keys().cloned().collect()))
+    }
+
+    /// Not in `trees`, where Python's tools expect more of each file than we know.
+    pub fn set_listing(&self, commit: &str, names: &[String]) -> Result<()> {
+        self.replace(&format!("listings/{commit}.json"), &serde_json::to_string(names)?)
+    }
+
+    /// Writes a small file in one step. Containers that share a cache may share a process id, hence the lock.
+    fn replace(&self, name: &str, text: &str) -> Result<()> {
+        let _lock = self.lock("draft")?;
+        let (path, draft) = (self.folder.join(name), self.folder.join("draft"));
         create_parent(&path)?;
-        fs::write(&draft, commit)
+        fs::write(&draft, text)
             .and_then(|()| fs::rename(&draft, &path))
             .with_context(|| format!("cannot write {}", path.display()))
     }

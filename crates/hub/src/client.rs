@@ -6,8 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::Response;
+use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
@@ -16,6 +15,7 @@ use crate::cache::{is_hex, is_relative_name};
 
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const PATH: &AsciiSet = &SEGMENT.remove(b'/');
+const MAX_REDIRECTS: usize = 10;
 
 pub struct Client<'a> {
     hub: &'a Hub,
@@ -68,7 +68,7 @@ impl<'a> Client<'a> {
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .max_redirects(0)
             .user_agent(concat!("tokenmill/", env!("CARGO_PKG_VERSION")))
             .timeout_connect(Some(Duration::from_secs(20)))
             .timeout_per_read(Some(Duration::from_secs(patience)));
@@ -118,16 +118,33 @@ impl<'a> Client<'a> {
         )
     }
 
+    /// Follows redirects. The token only goes to the endpoint's own host and port, and never from HTTPS to HTTP.
+    fn follow(&self, url: &str, offset: u64) -> Result<Response<Body>> {
+        let home: Uri = url.parse()?;
+        let mut url = home.clone();
+        for _ in 0..MAX_REDIRECTS {
+            let mut request = self.agent.get(&url);
+            let as_secure = url.scheme() == home.scheme() || url.scheme_str() == Some("https");
+            if let Some(token) = self.hub.token.as_ref().filter(|_| as_secure && url.authority() == home.authority()) {
+                request = request.header("authorization", format!("Bearer {token}"));
+            }
+            if offset > 0 {
+                request = request.header("range", format!("bytes={offset}-"));
+            }
+            let response = request.call()?;
+            let Some(location) = response.headers().get("location").filter(|_| response.status().is_redirection())
+            else {
+                return Ok(response);
+            };
+            url = redirected(&url, location.to_str()?)?;
+        }
+        bail!("it redirects more than {MAX_REDIRECTS} times")
+    }
+
     fn get(&self, url: &str, offset: u64) -> Result<Response<Body>> {
-        let mut request = self.agent.get(url);
-        if let Some(token) = &self.hub.token {
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
-        if offset > 0 {
-            request = request.header("range", format!("bytes={offset}-"));
-        }
-        let mut response =
-            request.call().with_context(|| format!("cannot reach {} for `{}`", self.endpoint(), self.repo))?;
+        let mut response = self
+            .follow(url, offset)
+            .with_context(|| format!("cannot reach {} for `{}`", self.endpoint(), self.repo))?;
         let status = response.status().as_u16();
         if response.status().is_success() {
             return Ok(response);
@@ -151,6 +168,17 @@ impl<'a> Client<'a> {
             _ => format!("the Hub refused {url} ({said})"),
         }))
     }
+}
+
+fn redirected(from: &Uri, location: &str) -> Result<Uri> {
+    let (scheme, host) = (from.scheme_str().unwrap_or_default(), from.authority().map_or("", |host| host.as_str()));
+    let url = match location {
+        _ if location.starts_with("http://") || location.starts_with("https://") => location.to_owned(),
+        _ if location.starts_with("//") => format!("{scheme}:{location}"),
+        _ if location.starts_with('/') => format!("{scheme}://{host}{location}"),
+        _ => format!("{scheme}://{host}{}/{location}", from.path().rsplit_once('/').map_or("", |parts| parts.0)),
+    };
+    Ok(url.parse()?)
 }
 
 fn json<T: serde::de::DeserializeOwned>(mut response: Response<Body>, url: &str) -> Result<T> {

@@ -76,10 +76,11 @@ impl Hub {
             );
         }
         let client = Client::new(self, repo);
-        let commit = client.commit(revision)?;
+        let commit = client.commit(revision).with_context(|| format!("cannot find `{repo}` at `{revision}`"))?;
         let listing = client.files(&commit)?;
         let names: Vec<_> = listing.iter().map(|file| file.path.clone()).collect();
         let chosen = wanted.choose(&names).with_context(|| format!("cannot use `{model}`"))?;
+        cache.set_listing(&commit, &names)?;
         for name in &chosen.files {
             let file = listing.iter().find(|file| file.path == *name).expect("the choice is from the listing");
             download::fetch(&client, &cache, &commit, file)
