@@ -198,6 +198,23 @@ impl Builder<'_> {
         })
     }
 
+    fn speculation(&mut self, positions: usize) -> Result<()> {
+        let options = |name, help| self.options(&format!("spec_decode_num_{name}_total"), help, None);
+        let [drafts, drafted, accepted] = [
+            options("drafts", "Drafts that the model checked."),
+            options("draft_tokens", "Their tokens."),
+            options("accepted_tokens", "Those that were right."),
+        ];
+        self.counter(drafts, |step| step.speculation.drafts)?;
+        self.counter(drafted, |step| step.speculation.draft_tokens)?;
+        self.counter(accepted, |step| step.speculation.accepted_tokens)?;
+        (0..positions).try_for_each(|at| {
+            let (name, position) = ("spec_decode_num_accepted_tokens_per_pos_total", at.to_string());
+            let options = self.options(name, "Accepted tokens, by place in the draft.", Some(("position", &position)));
+            self.counter(options, move |step| step.speculation.accepted_per_position.get(at).copied().unwrap_or(0))
+        })
+    }
+
     fn cache_config(&self, info: &EngineInfo, prefix_caching: bool) -> Result<()> {
         let labels = [
             ("engine", "0".to_owned()),
@@ -225,6 +242,9 @@ impl Metrics {
             builder.state()?;
             builder.totals()?;
             builder.distributions(info.limits.max_model_len)?;
+            if options.draft_tokens > 0 {
+                builder.speculation(options.draft_tokens)?;
+            }
             builder.cache_config(info, options.prefix_caching)?;
             builder.register(rejections.clone())?;
             for reason in ["max_num_queued_reqs", "max_num_queued_tokens"] {

@@ -22,6 +22,8 @@ pub struct ServiceOptions {
     pub fixed_json_whitespace: bool,
     pub honour_priority: bool,
     pub prefix_caching: bool,
+    /// The longest speculative draft, or 0.
+    pub draft_tokens: usize,
     pub prompt_tokens_details: bool,
     pub force_include_usage: bool,
     pub tokens_as_ids: bool,
@@ -55,6 +57,7 @@ impl ServiceOptions {
             fixed_json_whitespace: false,
             honour_priority: false,
             prefix_caching: true,
+            draft_tokens: 0,
             prompt_tokens_details: false,
             force_include_usage: false,
             tokens_as_ids: false,

@@ -1,0 +1,57 @@
+//! `--config FILE`: flags in YAML.
+
+use anyhow::{Context, Result, bail};
+use clap::Command;
+use serde_json::Value;
+use tokenmill_model::files::read_text;
+
+use super::dotted::last_value;
+use super::{find_flag, is_switch, respell, split_flag};
+use crate::values::Object;
+
+/// The words that the file stands for, if `given` names one. They go before `given`, which therefore wins.
+pub fn words(given: &[String], command: &Command) -> Result<Vec<String>> {
+    let Some(path) = last_value(given, "config") else { return Ok(Vec::new()) };
+    let text = read_text(path.as_ref())?;
+    // Otherwise a model named `no` would be false.
+    let options = serde_saphyr::options! { strict_booleans: true };
+    let read = || {
+        let settings: Option<Object> =
+            serde_saphyr::from_str_with_options(&text, options).context("it is not a YAML mapping")?;
+        settings.iter().flatten().map(|(key, value)| setting(key, value, command)).collect::<Result<Vec<_>>>()
+    };
+    let mut words = read().with_context(|| format!("cannot use {path}"))?.concat();
+    // Otherwise a list at the end of the file would take the model's name as one more item.
+    words.push(format!("--config={path}"));
+    Ok(words)
+}
+
+fn setting(key: &str, value: &Value, command: &Command) -> Result<Vec<String>> {
+    let flag = respell(format!("--{}", key.trim_start_matches('-')));
+    let name = split_flag(&flag).map_or("", |flag| flag.0);
+    let switch = is_switch(command, name.trim_start_matches("no-"));
+    let Some(takes) = find_flag(command, name).map(|flag| flag.get_num_args()).or(switch.then_some(None)) else {
+        bail!("`{key}` is not a flag")
+    };
+    let text = |value: &Value| match value {
+        Value::String(text) => text.clone(),
+        Value::Number(number) if number.is_f64() && flag.len() == name.len() + 2 => {
+            number.as_f64().unwrap_or_default().to_string()
+        }
+        other => other.to_string(),
+    };
+    Ok(match value {
+        Value::Null => Vec::new(),
+        _ if switch => match text(value).to_lowercase().as_str() {
+            "true" | "yes" | "on" | "1" => vec![flag],
+            "false" | "no" | "off" | "0" if name.starts_with("no-") => Vec::new(),
+            "false" | "no" | "off" | "0" => vec![format!("--no-{name}")],
+            _ => bail!("`{key}` must be true or false"),
+        },
+        Value::Array(items) if items.is_empty() => Vec::new(),
+        Value::Array(items) if takes.is_some_and(|count| count.max_values() > 1) => {
+            [flag.clone()].into_iter().chain(items.iter().map(text)).collect()
+        }
+        _ => vec![format!("{flag}={}", text(value))],
+    })
+}

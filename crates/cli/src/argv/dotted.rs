@@ -1,0 +1,56 @@
+//! `--flag.key value`, for flags that take a JSON object.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::split_flag;
+use crate::values;
+
+/// Replaces the dotted words by one word for each flag, which comes last and so wins.
+pub fn merge(words: Vec<String>) -> Result<Vec<String>> {
+    let (mut kept, mut objects) = (Vec::new(), BTreeMap::new());
+    let mut rest = words.iter();
+    while let Some(word) = rest.next() {
+        let Some((name, path)) = split_flag(word).and_then(|(name, tail)| Some((name, tail.strip_prefix('.')?))) else {
+            kept.push(word.clone());
+            continue;
+        };
+        let (path, text) = match path.split_once('=') {
+            Some(both) => both,
+            None => (path, rest.next().with_context(|| format!("{word} needs a value"))?.as_str()),
+        };
+        if !objects.contains_key(name) {
+            let whole =
+                last_value(&words, name).map(values::object).transpose().with_context(|| format!("in --{name}"))?;
+            objects.insert(name, Value::Object(whole.unwrap_or_default()));
+        }
+        set(objects.get_mut(name).expect("it was just inserted"), path, text);
+    }
+    kept.extend(objects.into_iter().map(|(name, object)| format!("--{name}={object}")));
+    Ok(kept)
+}
+
+/// What the last undotted `--name` was given.
+pub fn last_value<'a>(words: &'a [String], name: &str) -> Option<&'a str> {
+    words.iter().enumerate().rev().find_map(|(at, word)| match split_flag(word).filter(|flag| flag.0 == name)?.1 {
+        "" => words.get(at + 1).map(String::as_str),
+        tail => tail.strip_prefix('='),
+    })
+}
+
+/// A path that ends in `+` appends a list of items.
+fn set(object: &mut Value, path: &str, text: &str) {
+    let typed = |text: &str| values::json(text).unwrap_or_else(|_| text.into());
+    let slot = path.trim_end_matches('+').split('.').fold(object, |parent, key| {
+        if !parent.is_object() {
+            *parent = json!({});
+        }
+        &mut parent[key]
+    });
+    *slot = match path.ends_with('+') {
+        true => slot.as_array().into_iter().flatten().cloned().chain(text.split(',').map(typed)).collect(),
+        false => typed(text),
+    };
+}

@@ -1,0 +1,171 @@
+//! Rewrites the spellings that vLLM's command line allows into the ones that clap reads.
+
+mod config_file;
+mod dotted;
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+
+use anyhow::{Result, anyhow};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Command};
+use serde_json::Value;
+
+use crate::values::{self, Object};
+
+const SECRETS: [&str; 2] = ["api-key", "hf-token"];
+const SHORT_NAMES: [(&str, &str); 6] = [
+    ("-tp", "--tensor-parallel-size"),
+    ("-pp", "--pipeline-parallel-size"),
+    ("-dp", "--data-parallel-size"),
+    ("-ep", "--enable-expert-parallel"),
+    ("-cc", "--compilation-config"),
+    ("-sc", "--speculative-config"),
+];
+
+pub struct CommandLine {
+    pub words: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+pub fn standardize(arguments: Vec<OsString>, command: &Command) -> Result<CommandLine> {
+    let text = |word: OsString| word.into_string().map_err(|word| anyhow!("the argument {word:?} is not UTF-8"));
+    let mut words = arguments.into_iter().map(text).collect::<Result<Vec<_>>>()?;
+    // vLLM's container takes flags with no subcommand.
+    if words.get(1).is_some_and(|first| first.starts_with("--") && !["--help", "--version"].contains(&&**first)) {
+        words.insert(1, "serve".into());
+    }
+    let Some(subcommand) = words.get(1).and_then(|name| command.find_subcommand(name)) else {
+        return Ok(CommandLine { words, warnings: Vec::new() });
+    };
+    let own: Vec<_> = words.drain(2..).map(respell).collect();
+    let warnings = repeats(&own);
+    let all = config_file::words(&own, subcommand)?.into_iter().chain(own).collect();
+    words.extend(cancel_negated(dotted::merge(all)?, subcommand));
+    Ok(CommandLine { words, warnings })
+}
+
+/// The name of a long flag, and what follows it in the same word.
+fn split_flag(word: &str) -> Option<(&str, &str)> {
+    let flag = word.strip_prefix("--")?;
+    Some(flag.split_at(flag.find(['.', '=']).unwrap_or(flag.len())))
+}
+
+fn respell(word: String) -> String {
+    if let Some((name, rest)) = split_flag(&word) {
+        return format!("--{}{rest}", name.replace('_', "-"));
+    }
+    let (name, rest) = word.split_at(word.find(['.', '=']).unwrap_or(word.len()));
+    match SHORT_NAMES.iter().find(|names| names.0 == name) {
+        Some((_, long)) => format!("{long}{rest}"),
+        None => word,
+    }
+}
+
+fn repeats(words: &[String]) -> Vec<String> {
+    let mut seen = HashSet::new();
+    let flags = words.iter().filter_map(|word| split_flag(word)).filter(|flag| !flag.1.starts_with('.'));
+    flags
+        .filter(|flag| !seen.insert(flag.0))
+        .map(|flag| format!("--{} is repeated; the last one counts.", flag.0))
+        .collect()
+}
+
+fn find_flag<'a>(command: &'a Command, name: &str) -> Option<&'a clap::Arg> {
+    let is_named = |flag: &&clap::Arg| {
+        flag.get_long().into_iter().chain(flag.get_all_aliases().into_iter().flatten()).any(|long| long == name)
+    };
+    command.get_arguments().find(is_named)
+}
+
+fn is_switch(command: &Command, name: &str) -> bool {
+    find_flag(command, name).is_some_and(|flag| !flag.get_action().takes_values())
+}
+
+/// `--no-x` takes back every earlier `--x`, for any switch that has no opposite of its own.
+fn cancel_negated(words: Vec<String>, command: &Command) -> Vec<String> {
+    let mut kept: Vec<String> = Vec::new();
+    for word in words {
+        match word.strip_prefix("--no-").filter(|name| is_switch(command, name) && !is_switch(command, &word[2..])) {
+            Some(name) => kept.retain(|earlier| earlier.strip_prefix("--") != Some(name)),
+            None => kept.push(word),
+        }
+    }
+    kept
+}
+
+/// The flags that differ from their defaults, by their names in Python, and with secrets hidden.
+pub fn given_flags(command: &Command, matches: &ArgMatches) -> Object {
+    let given = |flag: &clap::Arg| {
+        let id = flag.get_id().as_str();
+        let raw: Vec<_> =
+            matches.get_raw(id).filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine))?.collect();
+        if raw == flag.get_default_values() {
+            return None;
+        }
+        let typed = |text: &&std::ffi::OsStr| match text.to_string_lossy() {
+            _ if flag.get_long().is_some_and(|name| SECRETS.contains(&name)) => "***".into(),
+            text => values::json(&text).unwrap_or_else(|_| text.into()),
+        };
+        let mut values: Vec<_> = raw.iter().map(typed).collect();
+        let is_list = flag.get_num_args().is_some_and(|count| count.max_values() > 1);
+        let value = if is_list { Value::Array(values) } else { values.pop().unwrap_or(true.into()) };
+        Some((flag.get_long().unwrap_or(id).replace('-', "_"), value))
+    };
+    command.get_arguments().filter_map(given).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn parse(line: &str) -> Result<Value> {
+        let command = crate::command();
+        let words = ["tokenmill"].into_iter().chain(line.split(' ')).map(Into::into).collect();
+        let matches = command.clone().try_get_matches_from(standardize(words, &command)?.words)?;
+        Ok(given_flags(command.find_subcommand("serve").unwrap(), matches.subcommand_matches("serve").unwrap()).into())
+    }
+
+    #[test]
+    fn every_spelling_of_a_flag_is_read() {
+        let found = parse("--model a_b --max_model_len=32K --port 1 --por 2 --host 127.0.0.1 -tp 1 -O3 --api-key x y");
+        let expected = json!({
+            "model": "a_b", "port": 2, "api_key": ["***", "***"], "max_model_len": 32768, "optimization_level": 3,
+        });
+        assert_eq!(found.unwrap(), expected);
+        let negated = parse("serve m --enable-log-requests --no-enable_log_requests --no-enable-prefix-caching");
+        assert_eq!(negated.unwrap(), json!({"model_tag": "m", "no_enable_prefix_caching": true}));
+        assert!(parse("serve m --no-port").is_err() && parse("serve m --nonsense").is_err());
+    }
+
+    #[test]
+    fn dotted_keys_build_on_the_json_flag() {
+        let line =
+            r#"serve --hf-overrides {"a":{"b":1}} --hf_overrides.a.c_d 2k m --hf-overrides.e+ x,2 --hf-overrides.f=hi"#;
+        let expected =
+            json!({"model_tag": "m", "hf_overrides": {"a": {"b": 1, "c_d": 2000}, "e": ["x", 2], "f": "hi"}});
+        assert_eq!(parse(line).unwrap(), expected);
+        assert!(parse("serve m --hf-overrides.a").unwrap_err().to_string().contains("--hf-overrides.a needs a value"));
+    }
+
+    #[test]
+    fn the_command_line_beats_a_config_file_however_that_was_saved() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("serve.yaml");
+        let text = "\u{FEFF}# ours\r\nmodel: theirs\r\nport: 9000.0\r\nmax_model_len: 4k\r\nuds:\r\nenable-log-requests: yes\r\n\
+                    enable-log-outputs: false\r\nenable-prefix-caching: false\r\nhf-overrides: {a: 1.0}\r\n\
+                    served-model-name: [x, y]\r\n";
+        std::fs::write(&path, text).unwrap();
+        let expected = json!({
+            "model_tag": "mine", "model": "theirs", "port": 9000, "served_model_name": ["x", "y"], "max_model_len": 8,
+            "hf_overrides": {"a": 1.0}, "no_enable_prefix_caching": true, "enable_log_requests": true, "config": path,
+        });
+        assert_eq!(parse(&format!("serve mine --max-model-len 8 --config {}", path.display())).unwrap(), expected);
+
+        std::fs::write(&path, "prot: 1").unwrap();
+        let error = parse(&format!("serve m --config={}", path.display())).unwrap_err();
+        assert!(format!("{error:#}").contains("serve.yaml: `prot` is not a flag"), "{error:#}");
+    }
+}

@@ -1,0 +1,15 @@
+//! The environment variables that vLLM reads.
+
+use anyhow::{Context, Result};
+
+fn text(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+pub fn is_on(name: &str) -> bool {
+    text(name).is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
+}
+
+pub fn read<T>(name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+    text(name).map(|value| parse(&value).with_context(|| format!("cannot use {name}={value}"))).transpose()
+}

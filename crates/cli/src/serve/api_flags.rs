@@ -1,0 +1,133 @@
+//! What responses and the log contain.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::ArgAction::Set;
+use clap::ValueEnum;
+use tokenmill_server::{ServiceOptions, VERSION, VLLM_VERSION};
+
+use crate::loggers::{self, LogFormat, LogLevel};
+use crate::{environment, values};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "API")]
+pub struct ApiFlags {
+    /// Names that clients use for the model
+    #[arg(long, num_args = 1.., action = Set, value_name = "NAME")]
+    served_model_name: Vec<String>,
+    /// Report cached tokens in usage
+    #[arg(long)]
+    enable_prompt_tokens_details: bool,
+    /// Put usage in every chunk
+    #[arg(long)]
+    enable_force_include_usage: bool,
+    /// Report each request's timings
+    #[arg(long)]
+    enable_per_request_metrics: bool,
+    /// Write tokens beside logprobs as token_id:N
+    #[arg(long)]
+    return_tokens_as_token_ids: bool,
+    /// Steps between a stream's chunks
+    #[arg(long, default_value = "1", value_name = "N")]
+    stream_interval: NonZeroUsize,
+    /// Send comments while a stream is silent
+    #[arg(long, value_parser = values::seconds, value_name = "SECONDS")]
+    sse_keep_alive_interval: Option<Duration>,
+    /// Serve /inference/v1/generate
+    #[arg(long)]
+    enable_scale_out: bool,
+    #[arg(long, hide = true)]
+    pub tokens_only: bool,
+    /// Serve /tokenizer_info
+    #[arg(long)]
+    enable_tokenizer_info_endpoint: bool,
+    #[arg(long, hide = true, default_value = "full")]
+    fingerprint_mode: Fingerprint,
+    #[arg(long, hide = true)]
+    fingerprint_value: Option<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Fingerprint {
+    Full,
+    Hash,
+    Custom,
+    None,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Logs")]
+pub struct LogFlags {
+    /// debug, info, warning or error
+    #[arg(long, env = "VLLM_LOGGING_LEVEL", default_value = "info", ignore_case = true, value_name = "LEVEL")]
+    #[arg(hide_possible_values = true, hide_env = true)]
+    log_level: LogLevel,
+    #[arg(long, hide = true, default_value = "info", ignore_case = true)]
+    uvicorn_log_level: LogLevel,
+    /// text or json
+    #[arg(long, default_value = "text", value_name = "FORMAT", hide_possible_values = true)]
+    log_format: LogFormat,
+    /// Log each request's parameters, and at debug level its prompt
+    #[arg(long, overrides_with = "disable_log_requests")]
+    enable_log_requests: bool,
+    #[arg(long, hide = true)]
+    disable_log_requests: bool,
+    /// Log each output
+    #[arg(long)]
+    enable_log_outputs: bool,
+    /// Cut logged prompts and outputs to this length
+    #[arg(long, value_parser = values::limit, value_name = "N")]
+    max_log_len: Option<usize>,
+    /// No statistics line, and no vllm: metrics
+    #[arg(long)]
+    disable_log_stats: bool,
+}
+
+impl LogFlags {
+    pub fn init(&self) {
+        loggers::init(self.log_format, self.log_level, self.uvicorn_log_level);
+    }
+}
+
+impl ApiFlags {
+    fn fingerprint(&self, model: &str) -> Result<Option<String>> {
+        let hash = &blake3::hash(format!("{VERSION} {model}").as_bytes()).to_hex()[..8];
+        Ok(match self.fingerprint_mode {
+            Fingerprint::Full | Fingerprint::Hash => Some(format!("vllm-{VLLM_VERSION}-{hash}")),
+            Fingerprint::Custom => {
+                Some(self.fingerprint_value.clone().context("a custom fingerprint needs --fingerprint-value")?)
+            }
+            Fingerprint::None => None,
+        })
+    }
+
+    pub fn options(&self, model: &str, log: &LogFlags) -> Result<ServiceOptions> {
+        let usual = ServiceOptions::named(model);
+        let seconds = |name| anyhow::Ok(environment::read(name, values::seconds)?.filter(|time| !time.is_zero()));
+        Ok(ServiceOptions {
+            names: if self.served_model_name.is_empty() { vec![model.into()] } else { self.served_model_name.clone() },
+            accept_any_model: environment::is_on("VLLM_SKIP_MODEL_NAME_VALIDATION"),
+            prompt_tokens_details: self.enable_prompt_tokens_details,
+            force_include_usage: self.enable_force_include_usage,
+            tokens_as_ids: self.return_tokens_as_token_ids,
+            per_request_metrics: self.enable_per_request_metrics,
+            fingerprint: self.fingerprint(model)?,
+            stream_interval: self.stream_interval.get(),
+            stream_keep_alive: self.sse_keep_alive_interval.filter(|interval| !interval.is_zero()),
+            token_routes: self.enable_scale_out || self.tokens_only,
+            tokenizer_info_route: self.enable_tokenizer_info_endpoint,
+            control_routes: environment::is_on("VLLM_SERVER_DEV_MODE"),
+            store_responses: environment::is_on("VLLM_ENABLE_RESPONSES_API_STORE"),
+            step_patience: seconds("VLLM_ENGINE_ITERATION_TIMEOUT_S")?.unwrap_or(usual.step_patience),
+            stats_interval: seconds("VLLM_LOG_STATS_INTERVAL")?
+                .or(usual.stats_interval)
+                .filter(|_| !log.disable_log_stats),
+            log_requests: log.enable_log_requests,
+            log_outputs: log.enable_log_outputs,
+            max_log_len: log.max_log_len.unwrap_or(usize::MAX),
+            ..usual
+        })
+    }
+}

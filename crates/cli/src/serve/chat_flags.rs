@@ -1,0 +1,136 @@
+//! Templates, tool calls, reasoning and structured output.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use clap::ValueEnum;
+use tokenmill_model::files::read_text;
+use tokenmill_server::{ChatOptions, Parser};
+use tokenmill_text::ContentFormat;
+use tokenmill_text::parse::{ReasoningFormat, ToolFormat};
+
+use crate::values::{self, Object};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Chat")]
+pub struct ChatFlags {
+    /// A Jinja file, or the template itself
+    #[arg(long, value_name = "TEMPLATE")]
+    chat_template: Option<String>,
+    /// What templates get as content: auto, string or openai
+    #[arg(long, default_value = "auto", value_name = "FORMAT", hide_possible_values = true)]
+    chat_template_content_format: Content,
+    /// Template variables; a request's own win
+    #[arg(long, value_parser = values::object, value_name = "JSON")]
+    default_chat_template_kwargs: Option<Object>,
+    /// Let requests bring a template
+    #[arg(long)]
+    trust_request_chat_template: bool,
+    #[arg(long, hide = true)]
+    response_role: Option<String>,
+    /// hermes, llama3_json, qwen3_coder, mistral or none [default: from the template]
+    #[arg(long, value_name = "NAME", hide_possible_values = true)]
+    tool_call_parser: Option<ToolParser>,
+    /// qwen3, deepseek_r1 or none [default: from the template]
+    #[arg(long, value_name = "NAME", hide_possible_values = true)]
+    reasoning_parser: Option<ReasoningParser>,
+    /// `parameter` holds every call to its tool's schema
+    #[arg(long, default_value = "auto", value_name = "LEVEL", hide_possible_values = true)]
+    tool_strict_level: Strictness,
+    #[arg(long, hide = true)]
+    exclude_tools_when_tool_choice_none: bool,
+    /// {"disable_any_whitespace": true} gives JSON on one line
+    #[arg(long, value_parser = values::object, value_name = "JSON")]
+    structured_outputs_config: Option<Object>,
+    #[arg(long, hide = true)]
+    guided_decoding_disable_any_whitespace: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Content {
+    Auto,
+    String,
+    Openai,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum ToolParser {
+    #[value(alias = "qwen3_json")]
+    Hermes,
+    #[value(alias = "llama4_json")]
+    Llama3Json,
+    #[value(alias = "qwen3_xml")]
+    Qwen3Coder,
+    Mistral,
+    None,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum ReasoningParser {
+    Qwen3,
+    DeepseekR1,
+    None,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Strictness {
+    Auto,
+    Function,
+    Parameter,
+}
+
+impl ChatFlags {
+    fn template(&self) -> Result<Option<String>> {
+        let read = |given: &String| match given.contains(['{', '\n']) && !Path::new(given).exists() {
+            true => Ok(given.clone()),
+            false => read_text(given.as_ref()),
+        };
+        self.chat_template.as_ref().map(read).transpose()
+    }
+
+    pub fn options(&self) -> Result<ChatOptions> {
+        Ok(ChatOptions {
+            template: self.template()?,
+            content_format: match self.chat_template_content_format {
+                Content::Auto => ContentFormat::Auto,
+                Content::String => ContentFormat::String,
+                Content::Openai => ContentFormat::Parts,
+            },
+            template_variables: self.default_chat_template_kwargs.clone().unwrap_or_default(),
+            trust_request_template: self.trust_request_chat_template,
+            response_role: self.response_role.clone(),
+            tool_parser: self.tool_call_parser.map_or(Parser::FromTemplate, |parser| match parser {
+                ToolParser::Hermes => Parser::Named(ToolFormat::Hermes),
+                ToolParser::Llama3Json => Parser::Named(ToolFormat::Llama3Json),
+                ToolParser::Qwen3Coder => Parser::Named(ToolFormat::Qwen3Coder),
+                ToolParser::Mistral => Parser::Named(ToolFormat::Mistral),
+                ToolParser::None => Parser::Off,
+            }),
+            reasoning_parser: self.reasoning_parser.map_or(Parser::FromTemplate, |parser| match parser {
+                ReasoningParser::Qwen3 | ReasoningParser::DeepseekR1 => Parser::Named(ReasoningFormat::Expected),
+                ReasoningParser::None => Parser::Off,
+            }),
+            strict_tools: self.tool_strict_level != Strictness::Auto,
+            hide_tools_when_unused: self.exclude_tools_when_tool_choice_none,
+        })
+    }
+
+    pub fn fixed_json_whitespace(&self) -> Result<bool> {
+        let mut fixed = self.guided_decoding_disable_any_whitespace;
+        for (key, value) in self.structured_outputs_config.iter().flatten() {
+            match key.as_str() {
+                // Every back end enforces the same grammar.
+                "backend" | "disable_fallback" => {}
+                "disable_any_whitespace" => {
+                    ensure!(value.is_boolean(), "`{key}` in --structured-outputs-config must be true or false");
+                    fixed = value == true;
+                }
+                _ if value.is_null() || value == false || value == "" => {}
+                _ => bail!("`{key}` in --structured-outputs-config is not supported"),
+            }
+        }
+        Ok(fixed)
+    }
+}

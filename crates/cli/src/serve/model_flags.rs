@@ -1,0 +1,162 @@
+//! Which model to load, and from where.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
+use tokenmill_engine::{Checkpoint, CheckpointOptions, Limits};
+use tokenmill_hub::Hub;
+use tokenmill_model::files::read_json;
+use tokenmill_server::{SamplingDefaults, python_literal};
+use tokenmill_text::ModelText;
+
+use crate::values::{self, Object};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelFlags {
+    /// A Hub name, a folder or a GGUF file
+    #[arg(value_name = "MODEL", required_unless_present = "model")]
+    model_tag: Option<String>,
+    #[arg(long, hide = true)]
+    model: Option<String>,
+    /// A branch, tag or commit on the Hub
+    #[arg(long)]
+    revision: Option<String>,
+    /// Where downloads go, in place of the Hugging Face cache
+    #[arg(long, value_name = "DIR")]
+    download_dir: Option<PathBuf>,
+    #[arg(long, hide = true, num_args = 0..=1)]
+    hf_token: Option<String>,
+    /// Take the tokenizer and chat template from another model
+    #[arg(long, value_name = "MODEL")]
+    tokenizer: Option<String>,
+    #[arg(long, hide = true)]
+    tokenizer_revision: Option<String>,
+    /// Take and give token ids only
+    #[arg(long)]
+    skip_tokenizer_init: bool,
+    /// The checkpoint's own method, which is detected anyway
+    #[arg(long, short, value_name = "METHOD")]
+    quantization: Option<String>,
+    /// `dummy` makes up the weights, for timing
+    #[arg(long, default_value = "auto", value_name = "FORMAT", hide_possible_values = true)]
+    load_format: LoadFormat,
+    /// Changes to the model's config.json
+    #[arg(long, value_parser = values::object, value_name = "JSON")]
+    hf_overrides: Option<Object>,
+    #[arg(long, hide = true, value_parser = values::object)]
+    rope_scaling: Option<Object>,
+    #[arg(long, hide = true)]
+    rope_theta: Option<f64>,
+    /// Sampling defaults: `auto` for the model's, `vllm` for none, or a folder
+    #[arg(long, default_value = "auto", value_name = "SOURCE")]
+    generation_config: String,
+    /// Changes to the sampling defaults
+    #[arg(long, value_parser = values::object, value_name = "JSON")]
+    override_generation_config: Option<Object>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LoadFormat {
+    #[value(aliases = ["hf", "safetensors", "gguf", "fastsafetensors", "runai_streamer"])]
+    Auto,
+    Dummy,
+}
+
+impl ModelFlags {
+    pub fn name(&self) -> Result<&str> {
+        self.model_tag.as_deref().or(self.model.as_deref()).context("name a model to serve")
+    }
+
+    fn hub(&self) -> Hub {
+        let usual = Hub::from_env();
+        Hub {
+            cache: self.download_dir.clone().unwrap_or(usual.cache),
+            token: self.hf_token.clone().or(usual.token),
+            ..usual
+        }
+    }
+
+    /// Downloads what is missing.
+    pub fn open_named(&self, name: &str, revision: Option<&str>, overrides: Object) -> Result<(PathBuf, Checkpoint)> {
+        let dummy_weights = self.load_format == LoadFormat::Dummy;
+        let path = self.hub().resolve(name, revision, !dummy_weights)?;
+        let checkpoint = Checkpoint::open(&path, &CheckpointOptions { overrides, dummy_weights })?;
+        Ok((path, checkpoint))
+    }
+
+    pub fn open(&self) -> Result<(PathBuf, Checkpoint)> {
+        let mut overrides = self.hf_overrides.clone().unwrap_or_default();
+        overrides.extend(self.rope_scaling.clone().map(|scaling| ("rope_scaling".into(), scaling.into())));
+        overrides.extend(self.rope_theta.map(|theta| ("rope_theta".into(), theta.into())));
+        let (path, checkpoint) = self.open_named(self.name()?, self.revision.as_deref(), overrides)?;
+        self.check_quantization(checkpoint.quantization)?;
+        Ok((path, checkpoint))
+    }
+
+    fn check_quantization(&self, own: Option<&str>) -> Result<()> {
+        let Some(asked) = self.quantization.as_deref().filter(|asked| !["none", "None", "auto"].contains(asked)) else {
+            return Ok(());
+        };
+        // The suffix names one of vLLM's kernels for the same format.
+        match (asked.trim_end_matches("_marlin").replace('_', "-").as_str(), own) {
+            (method, Some(own)) if method == own => Ok(()),
+            ("moe-wna16", Some("awq" | "gptq")) | ("fp8", Some("compressed-tensors")) => Ok(()),
+            (_, Some(own)) => {
+                bail!("--quantization {asked} does not match the checkpoint, which uses {own}; leave it out")
+            }
+            (_, None) => {
+                bail!("--quantization {asked} needs a checkpoint that was saved that way, and this one was not")
+            }
+        }
+    }
+
+    /// `path` and `checkpoint` are the model's.
+    pub fn text(&self, path: &Path, checkpoint: &Checkpoint) -> Result<Option<ModelText>> {
+        if self.skip_tokenizer_init {
+            return Ok(None);
+        }
+        let Some(other) = self.tokenizer.as_deref().or(self.tokenizer_revision.as_ref().and(self.name().ok())) else {
+            return checkpoint
+                .gguf_metadata
+                .as_ref()
+                .map_or_else(|| ModelText::from_folder(path), ModelText::from_gguf)
+                .map(Some);
+        };
+        let folder = self.hub().resolve(other, self.tokenizer_revision.as_deref(), false)?;
+        ensure!(folder.is_dir(), "--tokenizer needs a Hub name or a folder, and {} is a file", folder.display());
+        ModelText::from_folder(&folder).map(Some)
+    }
+
+    pub fn sampling_defaults(&self, checkpoint: &Checkpoint, limits: &Limits) -> Result<SamplingDefaults> {
+        let (model, mut operator) = match self.generation_config.as_str() {
+            "auto" => (checkpoint.generation_config.clone(), Object::new()),
+            "vllm" => Default::default(),
+            folder => (Object::new(), read_json(&Path::new(folder).join("generation_config.json"))?),
+        };
+        for (key, value) in self.override_generation_config.iter().flatten() {
+            let known = SamplingDefaults::KEYS;
+            ensure!(
+                known.contains(&&**key),
+                "--override-generation-config takes {}, and not `{key}`",
+                known.join(", ")
+            );
+            operator.insert(key.clone(), value.clone());
+        }
+        // The model's own length is a default, and the operator's is also a cap.
+        let caps = operator.contains_key("max_new_tokens");
+        let mut config: Object = model.into_iter().chain(operator).collect();
+        config.retain(|key, value| SamplingDefaults::KEYS.contains(&&**key) && !value.is_null());
+        let defaults = SamplingDefaults::read(&config, limits)
+            .context("cannot use the sampling defaults; see --generation-config")?;
+        if !config.is_empty() {
+            tracing::warn!(
+                "Default vLLM sampling parameters have been overridden by the generation config: `{}`. \
+                 `--generation-config vllm` turns off the model's own.",
+                python_literal(&config.into())
+            );
+        }
+        Ok(SamplingDefaults { output_cap: defaults.max_new_tokens.filter(|_| caps), ..defaults })
+    }
+}

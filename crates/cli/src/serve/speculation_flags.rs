@@ -1,0 +1,68 @@
+//! Speculative decoding.
+
+use anyhow::{Context, Result, bail};
+use serde::Deserialize;
+use tokenmill_engine::{DraftMethod, Speculation};
+
+use super::model_flags::ModelFlags;
+use crate::values::{self, Object};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Engine")]
+pub struct SpeculationFlags {
+    /// {"method": "ngram"} or {"model": DRAFT}, with num_speculative_tokens
+    #[arg(long, value_parser = values::object, value_name = "JSON")]
+    speculative_config: Option<Object>,
+    #[arg(long, hide = true)]
+    spec_method: Option<String>,
+    #[arg(long, alias = "speculative-model", hide = true)]
+    spec_model: Option<String>,
+    #[arg(long, alias = "num-speculative-tokens", hide = true)]
+    spec_tokens: Option<usize>,
+}
+
+#[derive(Deserialize)]
+struct Config {
+    method: Option<String>,
+    model: Option<String>,
+    revision: Option<String>,
+    num_speculative_tokens: Option<usize>,
+    prompt_lookup_min: Option<usize>,
+    prompt_lookup_max: Option<usize>,
+    /// None of these can change the output.
+    #[serde(flatten)]
+    others: Object,
+}
+
+impl SpeculationFlags {
+    /// Downloads a draft model as `source` does the main one.
+    pub fn resolve(&self, source: &ModelFlags) -> Result<Option<Speculation>> {
+        let mut given = self.speculative_config.clone().unwrap_or_default();
+        given.extend(self.spec_method.clone().map(|method| ("method".into(), method.into())));
+        given.extend(self.spec_model.clone().map(|model| ("model".into(), model.into())));
+        given.extend(self.spec_tokens.map(|count| ("num_speculative_tokens".into(), count.into())));
+        if given.is_empty() {
+            return Ok(None);
+        }
+        let config: Config = serde_json::from_value(given.into()).context("cannot use --speculative-config")?;
+        config.others.keys().for_each(|key| tracing::warn!("`{key}` in --speculative-config does nothing here."));
+
+        let (method, usual_tokens) = match (config.method.as_deref(), config.model.as_deref()) {
+            (Some("ngram" | "ngram_gpu"), _) | (None, Some("ngram" | "[ngram]")) => {
+                let max_match = config.prompt_lookup_max.unwrap_or(config.prompt_lookup_min.unwrap_or(0).max(4));
+                (DraftMethod::Ngram { min_match: config.prompt_lookup_min.unwrap_or(max_match.min(2)), max_match }, 7)
+            }
+            (Some("draft_model") | None, Some(model)) => {
+                let opened = source.open_named(model, config.revision.as_deref(), Object::new());
+                (DraftMethod::Model(opened.context("cannot use the draft model")?.1.into()), 4)
+            }
+            (Some("draft_model") | None, None) => {
+                bail!("--speculative-config needs the `method` ngram, or a draft `model`")
+            }
+            (Some(other), _) => {
+                bail!("the speculation method `{other}` is not supported; `ngram` and `draft_model` are")
+            }
+        };
+        Ok(Some(Speculation::new(method, config.num_speculative_tokens.unwrap_or(usual_tokens))))
+    }
+}
