@@ -33,10 +33,10 @@ impl Machine {
         let (len, width, stride) = (rows.len(), rows.width(), rows.stride());
         let lines = SharedMut::new(rows.lines_mut().as_mut_ptr());
         self.for_rows(len, passes * width, &|range| {
-            // SAFETY: each row is in bounds and goes to one task.
-            range.for_each(|row| {
-                job(row, unsafe { std::slice::from_raw_parts_mut(lines.get().add(row * stride), stride) })
-            });
+            for row in range {
+                // SAFETY: each row is in bounds and goes to one task.
+                job(row, unsafe { std::slice::from_raw_parts_mut(lines.get().add(row * stride), stride) });
+            }
         });
     }
 }

@@ -162,7 +162,7 @@ impl Compact {
                     let word = if OFFSETS { span } else { span / 2 };
                     // SAFETY: the group has this span's factors.
                     let pair = unsafe { S::load(factors.add(word * WORD_BYTES + v * VECTOR_BYTES)) };
-                    multipliers[v] = if OFFSETS || span % 2 == 0 { both(pair.shl32(16)) } else { both(pair) };
+                    multipliers[v] = if OFFSETS || span.is_multiple_of(2) { both(pair.shl32(16)) } else { both(pair) };
                     offsets[v] = both(pair);
                 }
             }
