@@ -27,15 +27,22 @@ impl ThinkingBudget {
 
 impl Constraint for ThinkingBudget {
     fn allowed(&mut self) -> Result<Vec<u32>, String> {
-        match (self.forced(), &mut self.inner) {
-            (Some(id), _) => Ok((0..=id / 32).map(|word| u32::from(word == id / 32) << (id % 32)).collect()),
-            (None, Some(inner)) => inner.allowed(),
-            (None, None) => Ok(vec![u32::MAX; self.vocab_size.div_ceil(32)]),
+        let mut mask = match &mut self.inner {
+            Some(inner) => inner.allowed()?,
+            None => vec![u32::MAX; self.vocab_size.div_ceil(32)],
+        };
+        if let Some((word, bit)) = self.forced().map(|id| (id as usize / 32, 1 << (id % 32)))
+            // A grammar first has the model finish the character that it is in.
+            && mask.get(word).is_some_and(|allowed| allowed & bit != 0)
+        {
+            mask.fill(0);
+            mask[word] = bit;
         }
+        Ok(mask)
     }
 
     fn accept(&mut self, token: u32) -> Result<(), String> {
-        if self.forced().is_some() {
+        if self.forced() == Some(token) {
             self.closing.remove(0);
         } else if self.parser.is_reasoning() {
             self.tokens_left = self.tokens_left.saturating_sub(1);

@@ -46,6 +46,13 @@ impl Writer {
         name
     }
 
+    /// As one terminal: the parser would track each alternative, and gives up at 2,000.
+    fn any_of(&mut self, texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+        let name = format!("CHOICE{}", self.rules.len());
+        self.rules.push(format!("{name}: {}", one_of(texts.into_iter().map(|text| literal(text.as_ref())))));
+        name
+    }
+
     /// Any text up to and including the first `marker`.
     fn text_through(&mut self, marker: &str) -> String {
         self.rule("[lazy]", format!("{ANY_TEXT} {}", literal(marker)))
@@ -57,7 +64,7 @@ impl Writer {
             Grammar::Regex(pattern) => format!("/{}/", llguidance::regex_to_lark(pattern, "")),
             Grammar::Choice(choices) => {
                 ensure!(!choices.is_empty(), "there is nothing to choose from");
-                one_of(choices.iter().map(|choice| literal(choice)))
+                self.any_of(choices)
             }
             Grammar::Source(source) => {
                 let lark = if gbnf::is_gbnf(source) { gbnf::to_lark(source)? } else { source.clone() };
@@ -131,9 +138,9 @@ impl Writer {
         let mut call = literal(&format!("{FUNCTION}{}>\n", tool.name));
         let end = format!("\n{PARAMETER_END}\n");
         for (key, schema) in tool.parameters["properties"].as_object().into_iter().flatten() {
-            let bare = |value: &Value| literal(&value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+            let bare = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
             let value = if let Some(values) = schema["enum"].as_array() {
-                format!("{} {}", one_of(values.iter().map(bare)), literal(&end))
+                self.any_of(values.iter().map(|value| bare(value) + &end))
             } else if xml::is_text(schema) {
                 self.text_through(&end)
             } else {

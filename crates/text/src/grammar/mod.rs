@@ -20,6 +20,11 @@ use crate::parse::{Thinking, Tool, ToolFormat};
 
 /// llguidance keeps text from matching a token that starts with this byte.
 const SPECIAL: u8 = 0xFF;
+const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+/// llguidance recurses once for each link in a chain of rules or keys, and a stack overflow ends the process. So the
+/// compiler's stack grows with the grammar's text. Only the part that gets used takes memory.
+const STACK_BYTES: usize = 8 << 20;
+const STACK_BYTES_PER_GRAMMAR_BYTE: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub enum Grammar {
@@ -98,6 +103,17 @@ impl GrammarCompiler {
     /// The grammar holds from where the reasoning ends.
     pub fn compile(&self, grammar: &Grammar, thinking: Thinking) -> Result<Box<dyn Constraint>> {
         let sources = lark::sources(grammar, thinking)?;
+        let bytes: usize = sources.iter().map(|(_, source)| source.len()).sum();
+        ensure!(bytes <= MAX_GRAMMAR_BYTES, "its grammar has {bytes} bytes, and may have at most {MAX_GRAMMAR_BYTES}");
+        let stack = STACK_BYTES + bytes * STACK_BYTES_PER_GRAMMAR_BYTE;
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().name("grammar".into()).stack_size(stack);
+            let compiling = thread.spawn_scoped(scope, || self.compile_lark(sources))?;
+            compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    fn compile_lark(&self, sources: Vec<(String, String)>) -> Result<Box<dyn Constraint>> {
         let named = |(name, source)| GrammarWithLexer { name: Some(name), ..GrammarWithLexer::from_lark(source) };
         let grammars = sources.into_iter().map(named).collect();
         let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar { grammars, max_tokens: None }));
@@ -112,7 +128,7 @@ impl GrammarCompiler {
 
 /// llguidance goes on to quote the grammar, which may be huge and which the user did not write.
 fn brief(error: &impl ToString) -> String {
-    let text = error.to_string();
+    let text = error.to_string().replace("<non-verbose/>", "");
     let is_quote = |line: &str| line.split_once(" | ").is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok());
     text.lines().take_while(|line| !is_quote(line)).collect::<Vec<_>>().join(" ").chars().take(500).collect()
 }

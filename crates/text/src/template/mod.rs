@@ -161,7 +161,7 @@ impl ChatTemplate {
 
     /// Turns a message as clients send it into one as templates expect it.
     fn prepare(&self, message: &mut Map<String, Value>) -> Result<()> {
-        message.retain(|key, value| !value.is_null() && !(key == "tool_calls" && *value == json!([])));
+        message.retain(|key, value| !(value.is_null() || (key == "tool_calls" && *value == json!([]))));
         ensure!(message.get("role").is_some_and(Value::is_string), "`role` must be a string");
         let content = message.entry("content").or_insert_with(|| "".into());
         match content {
