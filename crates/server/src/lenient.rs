@@ -1,5 +1,7 @@
 //! Reads JSON as forgivingly as Python's servers do: `5.0` and `"5"` are 5, and a null field is an absent one.
 
+use std::ops::RangeInclusive;
+
 use serde::de::value::{BorrowedStrDeserializer, MapDeserializer, SeqDeserializer};
 use serde::de::{DeserializeOwned, Deserializer, IntoDeserializer, Visitor};
 use serde_json::{Error, Value};
@@ -30,12 +32,26 @@ impl Lenient<'_> {
         exact.or_else(|| self.number().filter(|x| x.fract() == 0.0 && x.abs() < 2f64.powi(53)).map(|x| x as i64))
     }
 
+    fn integer_within(self, range: RangeInclusive<i64>) -> Result<i64, Error> {
+        self.integer().filter(|value| range.contains(value)).ok_or_else(|| match self.number() {
+            Some(x) if x.fract() == 0.0 => {
+                self.is_not(&format!("an integer from {} to {}", range.start(), range.end()))
+            }
+            _ => self.is_not("an integer"),
+        })
+    }
+
     fn boolean(self) -> Option<bool> {
         match (self.0.as_str().map(str::to_ascii_lowercase).as_deref(), self.integer()) {
             (Some("true"), _) | (_, Some(1)) => Some(true),
             (Some("false"), _) | (_, Some(0)) => Some(false),
-            _ => None,
+            _ => self.0.as_bool(),
         }
+    }
+
+    /// In JSON's words, where Serde would name a Rust type.
+    pub fn is_not(self, expected: &str) -> Error {
+        serde::de::Error::custom(format!("expected {expected}, got {}", self.0))
     }
 }
 
@@ -47,13 +63,10 @@ impl<'a> IntoDeserializer<'a, Error> for Lenient<'a> {
     }
 }
 
-macro_rules! coerce {
-    ($convert:ident, $visit:ident: $($method:ident)*) => {$(
+macro_rules! integers {
+    ($($method:ident: $range:expr),*) => {$(
         fn $method<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
-            match self.$convert() {
-                Some(value) => visitor.$visit(value),
-                None => self.0.$method(visitor),
-            }
+            visitor.visit_i64(self.integer_within($range)?)
         }
     )*};
 }
@@ -61,9 +74,23 @@ macro_rules! coerce {
 impl<'a> Deserializer<'a> for Lenient<'a> {
     type Error = Error;
 
-    coerce!(integer, visit_i64: deserialize_i32 deserialize_i64 deserialize_u32 deserialize_u64);
-    coerce!(number, visit_f64: deserialize_f32 deserialize_f64);
-    coerce!(boolean, visit_bool: deserialize_bool);
+    integers!(deserialize_i64: i64::MIN..=i64::MAX, deserialize_u32: 0..=u32::MAX.into(), deserialize_u64: 0..=i64::MAX);
+
+    fn deserialize_f64<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
+        visitor.visit_f64(self.number().ok_or_else(|| self.is_not("a number"))?)
+    }
+
+    fn deserialize_f32<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
+        self.deserialize_f64(visitor)
+    }
+
+    fn deserialize_bool<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
+        visitor.visit_bool(self.boolean().ok_or_else(|| self.is_not("true or false"))?)
+    }
+
+    fn deserialize_string<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
+        visitor.visit_borrowed_str(self.0.as_str().ok_or_else(|| self.is_not("a string"))?)
+    }
 
     fn deserialize_any<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
         self.0.deserialize_any(visitor)
@@ -74,24 +101,17 @@ impl<'a> Deserializer<'a> for Lenient<'a> {
     }
 
     fn deserialize_seq<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
-        match self.0 {
-            Value::Array(items) => visitor.visit_seq(SeqDeserializer::new(items.iter().map(Lenient))),
-            other => other.deserialize_seq(visitor),
-        }
+        let items = self.0.as_array().ok_or_else(|| self.is_not("a list"))?;
+        visitor.visit_seq(SeqDeserializer::new(items.iter().map(Lenient)))
     }
 
     fn deserialize_map<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
-        match self.0 {
-            Value::Object(map) => visit_entries(map.iter(), visitor),
-            other => other.deserialize_map(visitor),
-        }
+        visit_entries(self.0.as_object().ok_or_else(|| self.is_not("an object"))?.iter(), visitor)
     }
 
     fn deserialize_struct<V: Visitor<'a>>(self, _: &str, _: &[&str], visitor: V) -> Result<V::Value, Error> {
-        match self.0 {
-            Value::Object(map) => visit_entries(map.iter().filter(|entry| !entry.1.is_null()), visitor),
-            other => other.deserialize_map(ExpectsObject(visitor)),
-        }
+        let fields = self.0.as_object().ok_or_else(|| self.is_not("an object"))?;
+        visit_entries(fields.iter().filter(|field| !field.1.is_null()), visitor)
     }
 
     fn deserialize_enum<V: Visitor<'a>>(
@@ -100,12 +120,15 @@ impl<'a> Deserializer<'a> for Lenient<'a> {
         variants: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Error> {
-        self.0.deserialize_enum(name, variants, visitor)
+        match self.0.as_str().is_some_and(|word| variants.contains(&word)) {
+            true => self.0.deserialize_enum(name, variants, visitor),
+            false => Err(self.is_not(&format!("one of `{}`", variants.join("`, `")))),
+        }
     }
 
     serde::forward_to_deserialize_any! {
         <W: Visitor<'a>>
-        i8 i16 i128 u8 u16 u128 char str string bytes byte_buf unit unit_struct newtype_struct tuple tuple_struct
+        i8 i16 i32 i128 u8 u16 u128 char str bytes byte_buf unit unit_struct newtype_struct tuple tuple_struct
         identifier ignored_any
     }
 }
@@ -116,17 +139,6 @@ fn visit_entries<'a, V: Visitor<'a>>(
 ) -> Result<V::Value, Error> {
     let entries = entries.map(|(key, value)| (BorrowedStrDeserializer::<Error>::new(key), Lenient(value)));
     visitor.visit_map(MapDeserializer::new(entries))
-}
-
-/// Keeps the names of our types out of messages.
-struct ExpectsObject<V>(V);
-
-impl<'a, V: Visitor<'a>> Visitor<'a> for ExpectsObject<V> {
-    type Value = V::Value;
-
-    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("an object")
-    }
 }
 
 #[cfg(test)]
@@ -151,6 +163,7 @@ mod tests {
             json!({"count": 5.0, "share": "0.5", "flag": "True", "ids": ["7", 8.0], "kept": [1.0, null], "x": 1});
         let expected = Fields { count: 5, share: 0.5, flag: true, ids: vec![7, 8], kept: json!([1.0, null]) };
         assert_eq!(read::<Fields>("body", &body).unwrap(), expected);
+        assert!(read::<Fields>("body", &json!({"flag": true})).unwrap().flag);
         assert_eq!(read::<Fields>("body", &json!({"count": null, "ids": null})).unwrap(), Fields::default());
     }
 

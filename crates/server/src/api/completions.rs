@@ -48,7 +48,8 @@ impl<'a> Deserialize<'a> for Prompts {
             (Value::Array(_), Value::String(_)) => Vec::deserialize(lenient).map(Self::Texts),
             (Value::Array(_), Value::Array(_)) => Vec::deserialize(lenient).map(Self::IdLists),
             (Value::Array(_), _) => Vec::deserialize(lenient).map(Self::Ids),
-            _ => String::deserialize(lenient).map(Self::Text),
+            (Value::String(text), _) => Ok(Self::Text(text.clone())),
+            _ => Err(lenient.is_not("a string, a list of token ids, or a list of either")),
         }
         .map_err(serde::de::Error::custom)
     }
