@@ -54,8 +54,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| message += &format!("{value:?}"));
         let (about, pid, now) = (event.metadata(), std::process::id(), jiff::ZonedDateTime::now());
         let level = if *about.level() == Level::WARN { "WARNING" } else { about.level().as_str() };
-        let file = about.file().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
-        let place = format!("{file}:{}", about.line().unwrap_or(0));
+        let module = about.module_path().and_then(|path| path.rsplit("::").next()).unwrap_or_default();
+        let place = format!("{module}.rs:{}", about.line().unwrap_or(0));
         if *self == Self::Json {
             let time = now.timestamp().to_string();
             let record =

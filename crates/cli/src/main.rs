@@ -22,7 +22,7 @@ fn command() -> Command {
         .arg_required_else_help(true)
         .infer_long_args(true)
         .args_override_self(true)
-        .max_term_width(120)
+        .term_width(0)
         .subcommand(serve.about("Serve a model over HTTP").allow_negative_numbers(true))
 }
 

@@ -10,7 +10,7 @@ mod lenient;
 mod observe;
 mod service;
 
-pub use http::{Address, ClientCertificates, Cors, HttpOptions, Listener, Tls, serve};
+pub use http::{Address, ClientCertificates, Cors, HttpOptions, Listener, Signals, Tls, serve};
 pub use observe::{PLAIN_LINE, python_literal};
 pub use service::{ChatOptions, Parser, SamplingDefaults, Service, ServiceOptions};
 

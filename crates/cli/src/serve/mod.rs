@@ -15,7 +15,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 pub use inert::flags as inert_flags;
 use tokenmill_engine::{Engine, EngineInfo, EngineOptions};
-use tokenmill_server::{Listener, Service, VERSION, VLLM_VERSION, python_literal};
+use tokenmill_server::{Listener, Service, Signals, VERSION, VLLM_VERSION, python_literal};
 use tracing::{info, warn};
 
 use self::api_flags::{ApiFlags, LogFlags};
@@ -27,7 +27,7 @@ use self::speculation_flags::SpeculationFlags;
 use crate::values::Object;
 
 #[derive(clap::Args)]
-#[command(after_help = "Flags may be spelt with underscores, switches take --no-, and JSON flags take dotted keys \
+#[command(after_help = "Flags may be spelt with underscores, switches take --no-, and JSON flags take dotted keys\n\
                         (--hf-overrides.rope_theta 1e6). vLLM's GPU tuning flags are accepted and do nothing.")]
 pub struct ServeFlags {
     /// A YAML file of flags; the command line wins
@@ -69,8 +69,12 @@ pub fn run(flags: ServeFlags, given: &Object, warnings: &[String]) -> Result<()>
     // Before the model loads, so that a port in use costs no wait.
     let (options, listener) =
         (flags.http.options()?, runtime.block_on(async { Listener::bind(&flags.http.address()) })?);
+    let (loading, loaded) = tokio::sync::oneshot::channel::<()>();
+    let signals = runtime.spawn(runtime.block_on(async { Signals::listen() })?.exit_until(loaded));
     let service = load(&flags)?;
-    let served = runtime.block_on(tokenmill_server::serve(listener, service.clone(), options));
+    drop(loading);
+    let signals = runtime.block_on(signals)?;
+    let served = runtime.block_on(tokenmill_server::serve(listener, service.clone(), options, signals));
 
     // The process is ending: there is no point in waiting for a step, or in freeing memory piece by piece.
     std::mem::forget(service);

@@ -2,6 +2,7 @@
 
 mod gateway;
 mod listener;
+mod signals;
 mod tls;
 
 use std::convert::Infallible;
@@ -15,8 +16,8 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 pub use listener::{Address, Listener};
+pub use signals::Signals;
 pub use tls::{ClientCertificates, Tls};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
 use self::gateway::Gateway;
@@ -43,21 +44,13 @@ pub struct HttpOptions {
     pub shutdown_timeout: Duration,
 }
 
-struct Signals([Signal; 2]);
-
-impl Signals {
-    async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    }
-}
-
 /// Serves until SIGTERM or Ctrl-C, and then lets running requests finish. A second signal ends that wait.
-pub async fn serve(listener: Listener, service: Arc<Service>, options: HttpOptions) -> Result<()> {
-    let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+pub async fn serve(
+    listener: Listener,
+    service: Arc<Service>,
+    options: HttpOptions,
+    mut signals: Signals,
+) -> Result<()> {
     let routes = api::Routes::new(&service.options);
     let scheme = if options.tls.is_some() { "https" } else { "http" };
     tracing::info!("Starting vLLM server on {}", listener.url(scheme));
