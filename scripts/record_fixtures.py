@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+
 from fixtures.catalogue import FIXTURES, Fixture
 from fixtures.common import Tensors, write_json
-from safetensors.torch import load_file, save_file
 
 OUT = Path(__file__).parent.parent / "crates/engine/tests/fixtures"
 PROMPT_TOKENS = 300

@@ -92,7 +92,7 @@ CONVERSATIONS: dict[str, dict[str, Any]] = {
 
 def render(tokenizer: Any, template: str, conversation: dict[str, Any]) -> str | None:
     """`None` if the template fails."""
-    options = {"add_generation_prompt": True} | conversation
+    options: dict[str, Any] = {"add_generation_prompt": True} | conversation
     messages, variables = options.pop("messages"), options.pop("variables", {})
     try:
         return str(

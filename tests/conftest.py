@@ -1,0 +1,46 @@
+from contextlib import ExitStack
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+import toy  # noqa: E402
+from harness import SMOL, SMOL_CONTEXT, Server  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def smol_server():
+    flags = ["--max-model-len", SMOL_CONTEXT, "--enable-prompt-tokens-details", "--enable-scale-out"]
+    with Server("serve", SMOL, "--port", 0, *flags, env={"VLLM_ENABLE_RESPONSES_API_STORE": "1"}) as server:
+        server.usual_start = server.ready().text(max_tokens=2)
+        yield server
+
+
+@pytest.fixture
+def smol(smol_server):
+    """The real model, which must answer as usual after every test."""
+    yield smol_server
+    assert smol_server.text(max_tokens=2) == smol_server.usual_start
+
+
+@pytest.fixture(scope="session")
+def toy_folder(tmp_path_factory):
+    return toy.write(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture
+def launch():
+    """Starts the binary with exactly these words, for the length of a test."""
+    with ExitStack() as stack:
+        yield lambda *words, env=None: stack.enter_context(Server(*words, env=env))
+
+
+@pytest.fixture
+def serve(launch, toy_folder):
+    """Serves the toy model under the name `toy`, with further flags."""
+
+    def start(*flags, env=None, model=toy_folder):
+        usual = ["--served-model-name", "toy", "--load-format", "dummy", "--threads", 1, "--port", 0]
+        return launch("serve", model, *usual, *flags, env=env).ready()
+
+    return start

@@ -1,0 +1,186 @@
+"""Runs the binary, and talks to it as a client does."""
+
+import http.client
+import json
+import os
+import re
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import anthropic
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+BINARY = Path(os.environ.get("TOKENMILL_BINARY", Path(__file__).parents[1] / "target/release/tokenmill"))
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_VOCABULARY = 49152
+SMOL_CONTEXT = 1024
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+PROMPT = "The small boat left the harbour and"
+MESSAGES = [{"role": "user", "content": "Describe a garden."}]
+# Only a test that fails waits this long.
+PATIENCE = 60
+
+
+def environment(extra=None):
+    """Ours, without the settings that a developer's shell may have for vLLM."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")} | (extra or {})
+
+
+def run(*words):
+    """For a command that ends by itself."""
+    return subprocess.run(
+        [BINARY, *map(str, words)], capture_output=True, text=True, timeout=PATIENCE, env=environment(), check=False
+    )
+
+
+def until(probe, patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not (found := probe()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return found
+
+
+def at_once(calls):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(lambda call: call(), calls))
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def chunks_of(stream):
+    """The data of a whole stream, which must end with its only [DONE]."""
+    *events, last = [line.removeprefix("data: ") for line in stream.decode().split("\n") if line.startswith("data: ")]
+    assert last == "[DONE]"
+    return [strict_json(event) for event in events]
+
+
+def choices_of(chunks, index=0):
+    return [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
+
+
+def text_of(*choices):
+    """Joins choices of either route, whole or streamed."""
+    return "".join(
+        c["text"] if "text" in c else (c.get("delta") or c.get("message", {})).get("content") or "" for c in choices
+    )
+
+
+def body_for(route, fields):
+    asked = {COMPLETIONS: {"prompt": PROMPT}, CHAT: {"messages": MESSAGES}}.get(route)
+    return asked | {"temperature": 0, "max_tokens": 12} | fields if asked else fields
+
+
+class Server:
+    def __init__(self, *words, env=None):
+        self.lines = []
+        self.process = subprocess.Popen(
+            [BINARY, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment(env)
+        )
+        self.reader = threading.Thread(target=lambda: self.lines.extend(map(bytes.decode, self.process.stdout)))
+        self.reader.start()
+        self.http = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.exit_status()
+        self.process.stdout.close()
+        if self.http:
+            self.http.close()
+
+    def ready(self):
+        # The first start may have a model to download.
+        self.logged("Application startup complete", patience=600)
+        address = self.logged(r'Starting vLLM server on ([^\s"]+)')[1]
+        socket = address.removeprefix("unix:") if address.startswith("unix:") else None
+        self.url = "http://localhost" if socket else address
+        transport = httpx.HTTPTransport(uds=socket, verify=False)
+        self.http = httpx.Client(base_url=self.url, transport=transport, timeout=PATIENCE, trust_env=False)
+        return self
+
+    @property
+    def log(self):
+        return "".join(self.lines)
+
+    @property
+    def port(self):
+        return httpx.URL(self.url).port
+
+    def logged(self, pattern, patience=PATIENCE):
+        until(lambda: re.search(pattern, self.log, re.M) or not self.reader.is_alive(), patience)
+        found = re.search(pattern, self.log, re.M)
+        assert found, f"the server ended without logging {pattern!r}:\n{self.log}"
+        return found
+
+    def exit_status(self):
+        status = self.process.wait(PATIENCE)
+        self.reader.join()
+        return status
+
+    def openai(self, key="unused"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE)
+
+    def anthropic(self, key="unused"):
+        return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0, timeout=PATIENCE)
+
+    def post(self, route, headers=None, **fields):
+        return self.http.post(route, json=body_for(route, fields), headers=headers)
+
+    def answer(self, route=COMPLETIONS, **fields):
+        response = self.post(route, **fields)
+        assert response.status_code == 200, response.text
+        return strict_json(response.content)
+
+    def choice(self, route=COMPLETIONS, **fields):
+        return self.answer(route, **fields)["choices"][0]
+
+    def text(self, route=COMPLETIONS, **fields):
+        return text_of(self.choice(route, **fields))
+
+    def ids(self, route=COMPLETIONS, **fields):
+        return self.choice(route, return_token_ids=True, **fields)["token_ids"]
+
+    def stream(self, route=COMPLETIONS, **fields):
+        response = self.post(route, stream=True, **fields)
+        assert response.status_code == 200, response.text
+        return chunks_of(response.content)
+
+    def refusal(self, route=COMPLETIONS, **fields):
+        """The error of a request that gets 400, whether or not it asks for a stream."""
+        plain, streamed = (self.post(route, stream=stream, **fields) for stream in (False, True))
+        assert (plain.status_code, streamed.status_code) == (400, 400), plain.text
+        assert plain.json() == streamed.json()
+        return plain.json()["error"]
+
+    def send(self, route=COMPLETIONS, **fields):
+        """Sends a request and leaves it in flight. Closing the connection hangs up."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        connection.request("POST", route, json.dumps(body_for(route, fields)), {"Content-Type": "application/json"})
+        return connection
+
+    def tokenize(self, text):
+        return self.answer("/tokenize", prompt=text)["tokens"]
+
+    def samples(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        (value,) = [s.value for s in self.samples() if s.name == f"vllm:{name}" and labels.items() <= s.labels.items()]
+        return value
+
+    def wait_for(self, running, waiting):
+        until(lambda: (self.metric("num_requests_running"), self.metric("num_requests_waiting")) == (running, waiting))

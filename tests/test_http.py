@@ -1,0 +1,104 @@
+"""Keys, CORS, addresses, TLS and request ids."""
+
+import re
+import ssl
+
+import httpx
+import pytest
+import trustme
+
+from harness import COMPLETIONS, MESSAGES
+
+OPEN = {"/health", "/ping", "/version", "/metrics", "/openapi.json", "/docs", "/docs/oauth2-redirect", "/redoc"}
+
+
+def test_a_key_guards_every_route_that_is_not_open(serve):
+    server = serve("--api-key", "first-key", "second-key", "--root-path", "/llm", env={"VLLM_SERVER_DEV_MODE": "1"})
+    routes = re.findall(r"Route: (\S+), Methods: (\w+)", server.log)
+    assert ("/pause", "POST") in routes
+    for path, method in routes:
+        for prefix in ("", "/llm"):
+            response = server.http.request(method, prefix + path, headers={"Authorization": "Bearer wrong"})
+            assert response.status_code == (200 if path in OPEN else 401), path
+    assert server.post(COMPLETIONS).json() == {"error": "Unauthorized"}
+    assert server.openai("first-key").models.list().data[0].id == "toy"
+    assert server.anthropic("second-key").messages.count_tokens(model="toy", messages=MESSAGES).input_tokens > 0
+    assert server.post(COMPLETIONS, headers={"Authorization": "bearer first-key"}).status_code == 200
+
+
+def test_a_key_can_come_from_the_environment(serve):
+    server = serve(env={"VLLM_API_KEY": "the-key"})
+    statuses = [server.post(COMPLETIONS, headers={"x-api-key": key}).status_code for key in ("the-key", "the-ke")]
+    assert statuses == [200, 401]
+
+
+def test_only_listed_origins_are_allowed(serve):
+    def allowed(server, origin):
+        asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+        preflight = server.http.options(COMPLETIONS, headers={"Origin": origin} | asks)
+        actual = server.post(COMPLETIONS, headers={"Origin": origin})
+        (answer,) = {response.headers.get("access-control-allow-origin") for response in (preflight, actual)}
+        return answer
+
+    ours, theirs = "https://ours.test", "https://theirs.test"
+    listed = serve("--allowed-origins", f'["{ours}"]', "--api-key", "key")
+    assert (allowed(listed, ours), allowed(listed, theirs), allowed(serve(), ours)) == (ours, None, None)
+    assert allowed(serve("--allowed-origins", "*"), theirs) == "*"
+    assert allowed(serve("--allowed-origins", "*", "--allow-credentials"), theirs) == theirs
+
+
+def test_the_root_path_may_be_left_on_or_taken_off(serve):
+    server = serve("--root-path", "llm/")
+    statuses = [server.http.get(path).status_code for path in ("/llm/v1/models", "/v1/models", "/llmv1/models")]
+    assert statuses == [200, 200, 404]
+    assert server.http.get("/llm/openapi.json").json()["servers"] == [{"url": "/llm"}]
+
+
+def test_a_unix_socket_is_reused_after_a_crash_and_removed_at_exit(serve, tmp_path_factory):
+    path = tmp_path_factory.mktemp("uds") / "s"
+    crashed = serve("--uds", path)
+    crashed.process.kill()
+    crashed.exit_status()
+    server = serve("--uds", path)
+    assert len(server.ids(max_tokens=1)) == 1
+    server.process.terminate()
+    assert (server.exit_status(), path.exists()) == (0, False)
+
+
+@pytest.mark.parametrize(("demand", "admitted"), [(0, {"none", "ours", "other"}), (1, {"none", "ours"}), (2, {"ours"})])
+def test_tls_and_client_certificates(serve, tmp_path, demand, admitted):
+    authority = trustme.CA()
+    own = authority.issue_cert("127.0.0.1")
+    flags = ["--ssl-cert-reqs", demand]
+    for name, pem in [
+        ("certfile", own.cert_chain_pems[0]),
+        ("keyfile", own.private_key_pem),
+        ("ca-certs", authority.cert_pem),
+    ]:
+        pem.write_to_path(tmp_path / name)
+        flags += [f"--ssl-{name}", tmp_path / name]
+    server = serve(*flags)
+    assert server.url.startswith("https://")
+
+    def gets_in(issuer):
+        context = ssl.create_default_context()
+        authority.configure_trust(context)
+        if issuer:
+            issuer.issue_cert("client.test").configure_cert(context)
+        try:
+            return httpx.get(f"{server.url}/health", verify=context, trust_env=False).is_success
+        except (httpx.TransportError, ssl.SSLError):
+            return False
+
+    issuers = {"none": None, "ours": authority, "other": trustme.CA()}
+    assert {name for name, issuer in issuers.items() if gets_in(issuer)} == admitted
+
+
+def test_request_ids(serve):
+    server = serve("--enable-request-id-headers")
+    named = server.post(COMPLETIONS, headers={"X-Request-Id": "header"}, request_id="body")
+    assert (named.headers["x-request-id"], named.json()["id"]) == ("header", "cmpl-header")
+    assert server.answer(request_id="body")["id"] == "cmpl-body"
+    fresh = server.post(COMPLETIONS)
+    assert re.fullmatch("[0-9a-f]{32} cmpl-[0-9a-f]{16}", f"{fresh.headers['x-request-id']} {fresh.json()['id']}")
+    assert "x-request-id" not in serve().post(COMPLETIONS).headers
