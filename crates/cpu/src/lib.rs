@@ -10,6 +10,7 @@
 mod attention;
 mod experts;
 mod fp8;
+mod limits;
 pub mod logits;
 mod machine;
 mod matrix;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
-use tokenmill_backend::Backend;
+use tokenmill_backend::{Backend, Float};
 
 use crate::config::{Fields, ModelConfig, apply_overrides};
 use crate::files::{read_json, read_optional_json};
@@ -17,6 +17,8 @@ pub struct CheckpointOptions {
     pub overrides: Map<String, Value>,
     /// Makes up the weights, in the shapes and formats that the config calls for.
     pub dummy_weights: bool,
+    /// Quantises the matrices that have 16 bits or more to 8.
+    pub int8: bool,
 }
 
 pub struct Checkpoint {
@@ -31,6 +33,7 @@ pub struct Checkpoint {
     pub quantization: Option<&'static str>,
     /// Whether the checkpoint was calibrated for an FP8 cache.
     pub wants_fp8_cache: bool,
+    pub(crate) int8: bool,
     pub(crate) weights: Box<dyn Weights>,
 }
 
@@ -71,8 +74,9 @@ impl Checkpoint {
             gguf_metadata: None,
             quantization: scheme.name(),
             wants_fp8_cache: scheme.fp8_cache,
+            int8: options.int8,
             weights: match options.dummy_weights {
-                true => Box::new(Dummy(scheme)),
+                true => Box::new(Dummy { scheme, float: declared_float(&json) }),
                 false => Box::new(Safetensors::open(folder, scheme)?),
             },
         })
@@ -89,6 +93,7 @@ impl Checkpoint {
             gguf_metadata: Some(metadata),
             quantization: Some("gguf"),
             wants_fp8_cache: false,
+            int8: options.int8,
             weights: Box::new(file),
         })
     }
@@ -96,11 +101,19 @@ impl Checkpoint {
     /// Checks every tensor's name and shape, and returns the memory that the weights will take on `backend`.
     pub fn measure<B: Backend>(&self, backend: &B) -> Result<usize> {
         let mut measure = Measure { backend, bytes: 0 };
-        Loader { storage: &mut measure, weights: &*self.weights, config: &self.config }.load()?;
+        Loader::new(&mut measure, self).load()?;
         if let [first, others @ ..] = &self.weights.unused()[..] {
             tracing::warn!("The model does not use the checkpoint's tensor `{first}`, nor {} others.", others.len());
         }
         Ok(measure.bytes)
+    }
+}
+
+fn declared_float(config: &Map<String, Value>) -> Float {
+    match ["dtype", "torch_dtype"].iter().find_map(|&key| config.get(key)?.as_str()) {
+        Some("float16") => Float::F16,
+        Some("float32") => Float::F32,
+        _ => Float::Bf16,
     }
 }
 

@@ -42,7 +42,7 @@ impl<B: Backend> Decoder<B> {
         max_model_len: usize,
     ) -> Result<Self> {
         let config = &checkpoint.config;
-        let weights = Loader { storage: &mut backend, weights: &*checkpoint.weights, config }.load()?;
+        let weights = Loader::new(&mut backend, checkpoint).load()?;
         let (head, embedding) = match weights.head {
             Some(head) => (head, Some(weights.embedding)),
             None => (weights.embedding, None),

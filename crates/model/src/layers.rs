@@ -3,8 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use tokenmill_backend::{Attention, Backend, Experts, Linear, MatrixSource, Mlp, Norm, Storage};
 
+use crate::Checkpoint;
 use crate::config::{LayerConfig, ModelConfig};
-use crate::weights::{RowRange, Source, Weights};
+use crate::weights::{Int8, RowRange, Source, Weights};
 
 pub struct Layers<B: Storage> {
     pub embedding: B::Matrix,
@@ -56,12 +57,17 @@ impl<B: Backend> Storage for Measure<'_, B> {
 }
 
 pub struct Loader<'a, B> {
-    pub storage: &'a mut B,
-    pub weights: &'a dyn Weights,
-    pub config: &'a ModelConfig,
+    storage: &'a mut B,
+    weights: &'a dyn Weights,
+    config: &'a ModelConfig,
+    int8: bool,
 }
 
-impl<B: Storage> Loader<'_, B> {
+impl<'a, B: Storage> Loader<'a, B> {
+    pub fn new(storage: &'a mut B, checkpoint: &'a Checkpoint) -> Self {
+        Self { storage, weights: &*checkpoint.weights, config: &checkpoint.config, int8: checkpoint.int8 }
+    }
+
     pub fn load(&mut self) -> Result<Layers<B>> {
         let config = self.config;
         let table = (config.vocab_size, config.hidden_size);
@@ -184,7 +190,9 @@ impl<B: Storage> Loader<'_, B> {
     }
 
     fn pack(&mut self, name: &str, source: &Source) -> Result<B::Matrix> {
-        self.storage.load_matrix(&**source).with_context(|| format!("cannot load `{name}`"))
+        // A router is tiny, and its rounding would change which experts run.
+        let source = if self.int8 && !name.ends_with(".mlp.gate") { Int8::of(source.clone()) } else { source.clone() };
+        self.storage.load_matrix(&*source).with_context(|| format!("cannot load `{name}`"))
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {

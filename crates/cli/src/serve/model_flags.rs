@@ -36,7 +36,7 @@ pub struct ModelFlags {
     /// Take and give token ids only
     #[arg(long)]
     skip_tokenizer_init: bool,
-    /// The checkpoint's own method, which is detected anyway
+    /// `int8` quantises while loading; a checkpoint's own method is detected
     #[arg(long, short, value_name = "METHOD")]
     quantization: Option<String>,
     /// `dummy` makes up the weights, for timing
@@ -82,7 +82,8 @@ impl ModelFlags {
     pub fn open_named(&self, name: &str, revision: Option<&str>, overrides: Object) -> Result<(PathBuf, Checkpoint)> {
         let dummy_weights = self.load_format == LoadFormat::Dummy;
         let path = self.hub().resolve(name, revision, !dummy_weights)?;
-        let checkpoint = Checkpoint::open(&path, &CheckpointOptions { overrides, dummy_weights })?;
+        let int8 = self.quantization.as_deref() == Some("int8");
+        let checkpoint = Checkpoint::open(&path, &CheckpointOptions { overrides, dummy_weights, int8 })?;
         Ok((path, checkpoint))
     }
 
@@ -96,7 +97,9 @@ impl ModelFlags {
     }
 
     fn check_quantization(&self, own: Option<&str>) -> Result<()> {
-        let Some(asked) = self.quantization.as_deref().filter(|asked| !["none", "None", "auto"].contains(asked)) else {
+        let Some(asked) =
+            self.quantization.as_deref().filter(|asked| !["none", "None", "auto", "int8"].contains(asked))
+        else {
             return Ok(());
         };
         // The suffix names one of vLLM's kernels for the same format.
@@ -107,7 +110,9 @@ impl ModelFlags {
                 bail!("--quantization {asked} does not match the checkpoint, which uses {own}; leave it out")
             }
             (_, None) => {
-                bail!("--quantization {asked} needs a checkpoint that was saved that way, and this one was not")
+                bail!(
+                    "--quantization {asked} needs a checkpoint that was saved that way, and this one was not; try int8"
+                )
             }
         }
     }

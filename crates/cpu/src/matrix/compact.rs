@@ -1,4 +1,4 @@
-//! Weights of 4 to 8 bits, which widen to the int16 form in registers or into a scratch group.
+//! Weights of 4 to 12 bits, which widen to the int16 form in registers or into a scratch group.
 //!
 //! A code moves to the top of an `i16`, is scaled by its span's multiplier and gains its span's offset. So every format
 //! shares one kernel and one form of activations, and both routes give the same integers.
@@ -6,9 +6,9 @@
 //! Codes come in units of 32 inputs, which take one word per bit of the code. A word's halves hold even and odd inputs,
 //! earliest in the top bits. Five- and six-bit codes keep their top four bits in the first four words.
 
-use tokenmill_backend::Encoding;
+use tokenmill_backend::{Encoding, Float};
 
-use super::WORD_BYTES;
+use super::{WORD_BYTES, bf16};
 use crate::fp8;
 use crate::product::{GROUP, Int16, Product, Tile};
 use crate::simd::{Simd, VECTOR_BYTES, prefetch};
@@ -26,6 +26,8 @@ pub enum Code {
     Int6,
     Int8,
     Fp8,
+    /// It has no multipliers, and a layout of its own.
+    Bf16,
 }
 
 impl Code {
@@ -35,6 +37,7 @@ impl Code {
             Self::Int5 => 5,
             Self::Int6 => 6,
             Self::Int8 | Self::Fp8 => 8,
+            Self::Bf16 => bf16::BITS,
         }
     }
 }
@@ -48,9 +51,10 @@ pub struct Compact {
 }
 
 impl Compact {
-    /// `None` for dense weights, and for groups too small or odd to share multipliers.
+    /// `None` for wider weights, and for groups too small or odd to share multipliers.
     pub fn new(encoding: Encoding, inputs: usize) -> Option<Self> {
         let (code, group, offsets) = match encoding {
+            Encoding::Dense(Float::Bf16) => (Code::Bf16, inputs, false),
             Encoding::Dense(_) => return None,
             Encoding::Fp8 { group } => (Code::Fp8, group, false),
             Encoding::Int { bits: ..=4, group, offsets } => (Code::Int4, group, offsets),
@@ -66,7 +70,11 @@ impl Compact {
     #[inline(always)]
     pub fn factor_words(self, inputs: usize) -> usize {
         let spans = (inputs + self.span - 1) >> self.span.trailing_zeros();
-        if self.offsets { spans } else { spans.div_ceil(2) }
+        match (self.code, self.offsets) {
+            (Code::Bf16, _) => 0,
+            (_, true) => spans,
+            (_, false) => spans.div_ceil(2),
+        }
     }
 
     #[inline(always)]
@@ -131,6 +139,7 @@ impl Compact {
                 (Code::Int8, false) => self.visit_as::<S, 8, false, false>(group, inputs, sink),
                 (Code::Int8, true) => self.visit_as::<S, 8, true, false>(group, inputs, sink),
                 (Code::Fp8, _) => self.visit_as::<S, 8, false, true>(group, inputs, sink),
+                (Code::Bf16, _) => self.visit_as::<S, { bf16::BITS }, false, false>(group, inputs, sink),
             }
         }
     }
@@ -156,7 +165,7 @@ impl Compact {
             for line in 0..BITS {
                 prefetch(codes.wrapping_add(LOOKAHEAD + (part * BITS + line) * VECTOR_BYTES));
             }
-            if input & (self.span - 1) == 0 {
+            if BITS != bf16::BITS && input & (self.span - 1) == 0 {
                 let span = input >> self.span.trailing_zeros();
                 for v in 0..2 {
                     let word = if OFFSETS { span } else { span / 2 };
@@ -171,8 +180,12 @@ impl Compact {
                     for v in 0..2 {
                         // SAFETY: the group has this unit, and the sink room for this step.
                         unsafe {
-                            let code = top_aligned::<S, BITS, FP8>(unit.add(v * VECTOR_BYTES), part % 2, $step);
-                            let scaled = code.scale16(multipliers[v]);
+                            let scaled = if BITS == bf16::BITS {
+                                bf16::widen(codes.add(part * BITS / 2 * WORD_BYTES + v * VECTOR_BYTES), $step)
+                            } else {
+                                top_aligned::<S, BITS, FP8>(unit.add(v * VECTOR_BYTES), part % 2, $step)
+                                    .scale16(multipliers[v])
+                            };
                             sink.take(part * STEPS + $step, v, if OFFSETS { scaled.add16(offsets[v]) } else { scaled });
                         }
                     }

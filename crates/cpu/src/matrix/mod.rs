@@ -4,6 +4,7 @@
 //! 32-bit words, each stored for all 32 outputs side by side: the group's scale, any multipliers and offsets, and then
 //! the values. The bytes hold no pointers and are the same for every instruction set.
 
+mod bf16;
 mod compact;
 mod input;
 mod multiply;

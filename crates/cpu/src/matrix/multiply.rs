@@ -118,7 +118,8 @@ impl Task<'_> {
             };
             // All tiles together fetch as much as this group holds, so that memory and arithmetic overlap.
             let bytes = layout.group_bytes(group.inputs);
-            let lookahead = if tiles == 1 { STREAM_LOOKAHEAD } else { layout.group_bytes(crate::product::GROUP) };
+            let streams = tiles == 1 && matches!(layout.form, Form::Plain(_));
+            let lookahead = if streams { STREAM_LOOKAHEAD } else { layout.group_bytes(crate::product::GROUP) };
             let stride = bytes.div_ceil(tiles * 2 * P::steps(group.inputs)).min(VECTOR_BYTES);
             let mut ahead = Prefetch { next: group.packed.wrapping_add(lookahead), stride };
             for tile in even_parts(self.rows.len(), S::TILE_ROWS) {

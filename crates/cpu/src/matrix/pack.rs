@@ -8,7 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock, decode_fp8};
 
 use super::compact::UNIT;
-use super::{Code, Compact, Form, Layout, Matrix, PANEL, WORD_BYTES};
+use super::{Code, Compact, Form, Layout, Matrix, PANEL, WORD_BYTES, bf16};
 use crate::memory::{Arena, Line};
 use crate::product::{GROUP, Product, finest_step, with_product};
 use crate::simd::{LANES, Simd, with_simd};
@@ -81,6 +81,7 @@ impl SourceRows<'_> {
                         // SAFETY: `words` has room for the group's values after its scale.
                         with_product!(precision, P => unsafe { P::quantize::<S>(values, 32_767.0, to) })
                     }
+                    Form::Compact(Compact { code: Code::Bf16, .. }) => bf16::pack::<S>(values, &mut words[1..]),
                     Form::Compact(compact) => self.compact::<S>(compact, row, start, values, &mut words[1..]),
                 };
                 ensure!(scale.is_finite(), "row {} has a weight or scale that is NaN or too large", self.first + row);

@@ -73,6 +73,14 @@ fn halvings(counts: __m256i) -> __m256i {
     _mm256_shuffle_epi8(table, _mm256_min_epi8(indices, _mm256_set1_epi8(15)))
 }
 
+/// `1 << n` for lanes from 0 to 7. The high byte's index is made negative, so that it reads zero.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn doublings(counts: __m256i) -> __m256i {
+    let table = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
+    _mm256_shuffle_epi8(table, _mm256_or_si256(counts, _mm256_set1_epi16(i16::MIN)))
+}
+
 impl<const VNNI: bool> Simd for Pair<VNNI> {
     const TILE_ROWS: usize = 6;
     const WIDE_TILE_ROWS: usize = 2;
@@ -156,6 +164,7 @@ impl<const VNNI: bool> Simd for Pair<VNNI> {
         fn add16(a, b) { _mm256_add_epi16(a, b) }
         fn shl16(a; count) { _mm256_sll_epi16(a, _mm_cvtsi32_si128(count as i32)) }
         fn sar16(a; count) { _mm256_sra_epi16(a, _mm_cvtsi32_si128(count as i32)) }
+        fn shl16_each(a, counts) { _mm256_mullo_epi16(a, doublings(counts)) }
         fn scale16(a, b) { _mm256_mulhrs_epi16(a, b) }
         fn halvings16(a) { halvings(a) }
     }

@@ -98,6 +98,7 @@ impl Simd for Avx512 {
         fn add16(a, b) { _mm512_add_epi16(a, b) }
         fn shl16(a; count) { _mm512_sll_epi16(a, _mm_cvtsi32_si128(count as i32)) }
         fn sar16(a; count) { _mm512_sra_epi16(a, _mm_cvtsi32_si128(count as i32)) }
+        fn shl16_each(a, counts) { _mm512_sllv_epi16(a, counts) }
         fn scale16(a, b) { _mm512_mulhrs_epi16(a, b) }
         fn halvings16(a) { _mm512_srlv_epi16(_mm512_set1_epi16(0x4000), a) }
     }

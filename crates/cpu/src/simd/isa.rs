@@ -14,6 +14,8 @@ pub(crate) enum Kind {
     AvxVnni,
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
     Portable,
 }
 
@@ -37,6 +39,8 @@ impl Isa {
                 kinds.push(Kind::Avx2);
             }
         }
+        #[cfg(target_arch = "aarch64")]
+        kinds.push(Kind::Neon);
         kinds.push(Kind::Portable);
         kinds.into_iter().map(Self).collect()
     }
@@ -55,6 +59,8 @@ impl fmt::Display for Isa {
             Kind::AvxVnni => "avx-vnni",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2 => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => "neon",
             Kind::Portable => "portable",
         })
     }
@@ -82,6 +88,8 @@ macro_rules! with_simd {
             $crate::simd::Kind::AvxVnni => with_simd!(@in avx2::enable_vnni, avx2::AvxVnni, $S => $body),
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Kind::Avx2 => with_simd!(@in avx2::enable, avx2::Avx2, $S => $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Kind::Neon => with_simd!(@in neon::enable, neon::Neon, $S => $body),
             $crate::simd::Kind::Portable => with_simd!(@in portable::enable, portable::Portable, $S => $body),
         }
     };

@@ -7,6 +7,8 @@ pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
 mod isa;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
 pub mod portable;
 
 pub use isa::Isa;
@@ -72,6 +74,8 @@ pub trait Simd: Copy {
     fn dot16(self, a: Self, b: Self) -> Self;
     fn add16(self, other: Self) -> Self;
     fn shl16(self, count: u32) -> Self;
+    /// Shifts each lane by its own count, from 0 to 7.
+    fn shl16_each(self, counts: Self) -> Self;
     /// Keeps the sign.
     fn sar16(self, count: u32) -> Self;
     /// `(self * other + 0x4000) >> 15`: multiplies by a fraction of 32,768.
@@ -150,7 +154,7 @@ pub fn prefetch(address: *const u8) {
 }
 
 /// Implements lane-wise [`Simd`] methods. Each body runs once for every register `a`, `b`, ... of its arguments.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! lanewise {
     ($registers:tt $(fn $name:ident($a:ident $(, $b:ident)* $(; $count:ident)?) $body:block)*) => {
         $($crate::simd::lanewise!(@one $registers $name [$a $($b)*] [$($count)?] $body);)*
@@ -171,5 +175,5 @@ macro_rules! lanewise {
         bytemuck::cast($body)
     }};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use lanewise;

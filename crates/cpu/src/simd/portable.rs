@@ -173,6 +173,10 @@ impl Simd for Portable {
         self.shorts(other, |a, b| ((i32::from(a) * i32::from(b) + 0x4000) >> 15) as i16)
     }
 
+    fn shl16_each(self, counts: Self) -> Self {
+        self.shorts(counts, |a, count| a << count)
+    }
+
     fn halvings16(self) -> Self {
         self.shorts(self, |a, _| 0x4000 >> a)
     }

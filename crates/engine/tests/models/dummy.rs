@@ -25,9 +25,9 @@ fn a_config_alone_runs_and_takes_the_memory_that_its_weights_would() {
 }
 
 #[test]
-fn real_shapes_stay_about_as_large_as_their_files() {
+fn real_shapes_stay_compact() {
     let backend = Cpu::new(Machine::new(Isa::best(), NonZeroUsize::MIN).unwrap(), Precision::Int16);
-    // Weights in bf16, and quantised ones with their bits each, scales included.
+    // Weights in bf16, which pack into 12 bits, and quantised ones with their bits each, scales included.
     let shapes = [
         ("qwen3-0.6b", 596e6, 0.0, 0.0),
         ("gemma3-1b", 1000e6, 0.0, 0.0),
@@ -36,8 +36,8 @@ fn real_shapes_stay_about_as_large_as_their_files() {
     ];
     for (name, plain, quantized, bits) in shapes {
         let checkpoint = Checkpoint::open(&tests_folder().join("shapes").join(name), &dummy()).unwrap();
-        let ratio = checkpoint.measure(&backend).unwrap() as f64 / (2.0 * plain + quantized * bits / 8.0);
+        let ratio = checkpoint.measure(&backend).unwrap() as f64 / (1.5 * plain + quantized * bits / 8.0);
         println!("{name}: {ratio:.3}");
-        assert!((1.0..1.1).contains(&ratio), "{name} takes {ratio} times its files");
+        assert!((1.0..1.1).contains(&ratio), "{name} takes {ratio} times its bits");
     }
 }

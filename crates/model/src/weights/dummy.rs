@@ -9,13 +9,17 @@ use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock};
 
 use super::{Scheme, Source, Weights};
 
-pub struct Dummy(pub Scheme);
+pub struct Dummy {
+    pub scheme: Scheme,
+    /// The type of what is not quantised.
+    pub float: Float,
+}
 
 impl Weights for Dummy {
     fn matrix(&self, name: &str, shape: (usize, usize)) -> Result<Source> {
         // Published checkpoints leave the embeddings, the output layer and the routers alone.
-        let encoding = match self.0.formats.first().filter(|_| name.ends_with("_proj")) {
-            None => Encoding::Dense(Float::Bf16),
+        let encoding = match self.scheme.formats.first().filter(|_| name.ends_with("_proj")) {
+            None => Encoding::Dense(self.float),
             Some(format) if format.float => Encoding::Fp8 { group: format.block_in(shape).1 },
             Some(format) => {
                 Encoding::Int { bits: format.bits, group: format.block_in(shape).1, offsets: !format.symmetric }
@@ -60,8 +64,10 @@ impl MatrixSource for Noise {
         block.bytes.resize(rows.len() * self.shape.1 * width, 0);
         fastrand::Rng::with_seed(self.seed ^ rows.start as u64).fill(&mut block.bytes);
         let (group, scale) = match self.encoding {
-            Encoding::Dense(_) => {
-                block.bytes.as_chunks_mut().0.iter_mut().for_each(|[_, high]| *high = *high & 0x80 | 0x3C);
+            Encoding::Dense(float) => {
+                let exponent = if float == Float::F16 { 0x24 } else { 0x3C };
+                let high_bytes = block.bytes.iter_mut().skip(width - 1).step_by(width);
+                high_bytes.for_each(|high| *high = *high & 0x80 | exponent);
                 return Ok(());
             }
             Encoding::Int { bits, group, .. } => {

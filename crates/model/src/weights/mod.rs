@@ -2,6 +2,7 @@
 
 mod dummy;
 mod gguf;
+mod int8;
 mod safetensors;
 mod scheme;
 
@@ -14,6 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use anyhow::{Context, Result, ensure};
 pub use dummy::Dummy;
 pub use gguf::Gguf;
+pub use int8::Int8;
 pub use safetensors::Safetensors;
 pub use scheme::Scheme;
 use tokenmill_backend::{Encoding, MatrixSource, RowBlock};

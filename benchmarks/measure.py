@@ -1,0 +1,125 @@
+"""Measures a release build over HTTP. Run it on a quiet machine: python3 benchmarks/measure.py NAME [FLAG...]
+
+Further flags go to the server.
+"""
+
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from harness import ROOT, Server, random_prompt
+
+MODEL = os.environ.get("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+GIB = 1 << 30
+# What one token reads of each shape's weights: all but an untied embedding and the experts that it does not choose.
+SHARE_READ = {"qwen3-0.6b": 1.0, "gemma3-1b": 1.0, "qwen2.5-7b-fp8": 0.878, "qwen3-30b-a3b-w4a16": 0.122}
+
+
+def launch(flags: list[str]) -> None:
+    """Launch to first answer, and the memory in use after it."""
+    seconds = []
+    for _ in range(9):
+        with Server(MODEL, *flags) as server:
+            server.complete("The capital of France is", 1)
+            seconds.append(time.perf_counter() - server.launched)
+            server.complete("The capital of France is", 16)
+            resident = server.memory_bytes("VmRSS")
+    print(f"first answer after {statistics.median(seconds):.2f} s (median of 9); {resident / 1e6:.0f} MB resident")
+
+
+def stall(flags: list[str]) -> None:
+    """The gaps between 8 streams' tokens while a 6,000-token prompt is computed."""
+    done = threading.Event()
+
+    def stream(server: Server) -> list[float]:
+        return list(itertools.takewhile(lambda _: not done.is_set(), server.token_times(random_prompt(32), 4000)))
+
+    with Server(MODEL, *flags) as server, ThreadPoolExecutor(8) as pool:
+        streams = [pool.submit(stream, server) for _ in range(8)]
+        time.sleep(2)
+        began = time.perf_counter()
+        ended = began + server.time(random_prompt(6000), 1)
+        time.sleep(1)
+        done.set()
+        pairs = [pair for times in streams for pair in itertools.pairwise(times.result())]
+    for label, (start, end) in {"before it": (0.0, began), "during it": (began, ended)}.items():
+        gaps = [1000 * (later - earlier) for earlier, later in pairs if start < later <= end]
+        cuts = statistics.quantiles(gaps, n=100, method="inclusive")
+        print(f"{label}: p50 {cuts[49]:.0f} ms, p99 {cuts[98]:.0f} ms, longest {max(gaps):.0f} ms")
+
+
+def neighbour(flags: list[str]) -> None:
+    """The slowdown beside one busy process, and the slowdown that its share of the cores accounts for."""
+    cores = len(os.sched_getaffinity(0))
+    with Server(MODEL, *flags) as server:
+        for label, length, tokens in [("decode", 32, 256), ("prefill", 2048, 1)]:
+            slowdowns, expected = [], []
+            for _ in range(5):
+                alone = server.time(random_prompt(length), tokens)
+                busy = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+                beside = server.time(random_prompt(length), tokens)
+                busy.kill()
+                used = os.wait4(busy.pid, 0)[2]
+                slowdowns.append(beside / alone)
+                expected.append(cores / (cores - (used.ru_utime + used.ru_stime) / beside))
+            print(f"{label}: {statistics.median(slowdowns):.2f}x as long; its share is {statistics.median(expected):.2f}x")
+
+
+def shapes(flags: list[str]) -> None:
+    """Made-up weights in the shapes of large models: peak memory, and the rate at which decoding reads them."""
+    for name, share in SHARE_READ.items():
+        dummy = ["--load-format", "dummy", "--skip-tokenizer-init", "--max-model-len", "2048"]
+        with Server(str(ROOT / "crates/engine/tests/shapes" / name), *dummy, *flags) as server:
+            weights, peak = float(server.logged(r"took (\S+) GiB")) * GIB, server.memory_bytes("VmHWM")
+            gaps = [later - earlier for earlier, later in itertools.pairwise(server.token_times(random_prompt(8), 32))]
+            gap, prefill = statistics.median(gaps), 256 / server.time(random_prompt(256), 1)
+            print(
+                f"{name}: weights {weights / 1e9:.2f} GB, peak {peak / weights:.2f}x; decode {1 / gap:.1f} tokens/s, "
+                f"{weights * share / gap / 1e9:.1f} GB/s; prefill {prefill:.0f} tokens/s"
+            )
+
+
+def long_prompt(flags: list[str]) -> None:
+    """Peak memory beyond the weights, as the prompt grows to 32,000 tokens."""
+    model = str(ROOT / "crates/engine/tests/shapes/qwen3-0.6b")
+    # Every layer takes the same, so a few show the growth.
+    dummy = ["--load-format", "dummy", "--skip-tokenizer-init", "--hf-overrides.num_hidden_layers", "4"]
+    for length in (4000, 8000, 16000, 32000):
+        with Server(model, *dummy, *flags) as server:
+            before, seconds = server.memory_bytes("VmHWM"), server.time(random_prompt(length), 1)
+            print(f"{length} tokens: {(server.memory_bytes('VmHWM') - before) / 1e6:.0f} MB more, {seconds:.1f} s")
+
+
+def speculation(flags: list[str]) -> None:
+    """Plain decoding against the given flags, or against n-gram drafts, on an edit and on free writing."""
+    source = "\n".join((ROOT / "benchmarks/harness.py").read_text().splitlines()[:36])
+    tasks = {
+        "edit": (f"Rename `Server` to `Target` in this file.\n```python\n{source}\n```", f"```python\n{source[:12]}", 0.0),
+        "story": ("Write a story about a lighthouse.", "", 0.8),
+    }
+    with Server(MODEL) as plain, Server(MODEL, *(flags or ["--spec-method", "ngram"])) as drafting:
+        for name, (request, start, temperature) in tasks.items():
+            prompt = f"<|im_start|>user\n{request}<|im_end|>\n<|im_start|>assistant\n{start}"
+            seconds: dict[Server, list[float]] = {plain: [], drafting: []}
+            texts = set()
+            for server in [plain, drafting] * 3:
+                began = time.perf_counter()
+                texts.add(server.complete(prompt, 192, temperature=temperature, seed=1, cache_salt=str(began))["text"])
+                seconds[server].append(time.perf_counter() - began)
+            gain = statistics.median(seconds[plain]) / statistics.median(seconds[drafting])
+            print(f"{name}: {gain:.2f}x as fast, {'the same text' if len(texts) == 1 else 'DIFFERENT TEXT'}")
+
+
+MEASUREMENTS: list[Callable[[list[str]], None]] = [launch, stall, neighbour, shapes, long_prompt, speculation]
+
+if __name__ == "__main__":
+    chosen = [each for each in MEASUREMENTS if sys.argv[1:2] == [each.__name__]]
+    if not chosen:
+        raise SystemExit("\n".join([__doc__, *(f"{each.__name__:<12} {each.__doc__}" for each in MEASUREMENTS)]))
+    chosen[0](sys.argv[2:])
