@@ -4,7 +4,7 @@ import json
 import re
 
 import toy
-from harness import COMPLETIONS, body_for
+from harness import COMPLETIONS, body_for, run
 
 SECRET_PROMPT = "Mind the gap\nINFO forged \x1b[2J"
 
@@ -96,3 +96,10 @@ def test_keys_are_never_logged(serve, tmp_path):
             response = server.http.post(COMPLETIONS, json=body_for(COMPLETIONS, {}), headers={"x-api-key": key})
             assert response.status_code == status
         assert "hush" not in whole_log(server)
+
+
+def test_an_error_in_a_config_file_does_not_show_its_keys(tmp_path):
+    (tmp_path / "keys.yaml").write_text("api-key: hush\nport: a: b\n")
+    error = run("serve", "--config", tmp_path / "keys.yaml").stderr
+    assert "line 2" in error
+    assert "hush" not in error

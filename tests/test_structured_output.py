@@ -108,9 +108,9 @@ def test_a_slow_grammar_holds_up_no_other_stream(serve):
     assert slow.getresponse().status == 200
 
 
-def chain_of_rules(first, defines):
-    links = [f'r{at}{defines} "a" r{at + 1}' for at in range(5000)]
-    return "\n".join([f"{first}{defines} r0", *links, f'r5000{defines} "a"'])
+def chain_of_rules(first, defines, length=5000):
+    links = [f'r{at}{defines} "a" r{at + 1}' for at in range(length)]
+    return "\n".join([f"{first}{defines} r0", *links, f'r{length}{defines} "a"'])
 
 
 LARGE = {
@@ -133,5 +133,7 @@ def test_a_long_chain_or_list_is_compiled(serve, kind):
     assert text.startswith(("a", '{"a'))
 
 
-def test_a_grammar_has_a_size_limit(serve):
-    assert "at most 1048576" in serve().refusal(guided_regex="a" * 2**20)["message"]
+def test_a_grammar_that_is_too_large_is_refused(serve):
+    server = serve()
+    assert "at most 1048576" in server.refusal(guided_regex="a" * 2**20)["message"]
+    assert "backtrace" not in server.refusal(guided_grammar=chain_of_rules("start", ":", 40_000))["message"]

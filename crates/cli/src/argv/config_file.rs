@@ -13,8 +13,8 @@ use crate::values::Object;
 pub fn words(given: &[String], command: &Command) -> Result<Vec<String>> {
     let Some(path) = last_value(given, "config") else { return Ok(Vec::new()) };
     let text = read_text(path.as_ref())?;
-    // Otherwise a model named `no` would be false.
-    let options = serde_saphyr::options! { strict_booleans: true };
+    // Otherwise a model named `no` would be false, and an error would quote lines that may hold a key.
+    let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
     let read = || {
         let settings: Option<Object> =
             serde_saphyr::from_str_with_options(&text, options).context("it is not a YAML mapping")?;

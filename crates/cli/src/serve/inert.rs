@@ -84,9 +84,7 @@ pub fn flags() -> impl Iterator<Item = Arg> {
     let valued = move |name| if is_list(name) { flag(name).num_args(1..) } else { flag(name) };
     let switches = ALWAYS_ON.into_iter().chain(IDLE_SWITCHES).map(move |name| flag(name).action(ArgAction::SetTrue));
     let idle = IDLE_VALUES.map(|name| valued(name).short((name == "optimization-level").then_some('O')));
-    switches
-        .chain(idle)
-        .chain(REFUSED.map(|(name, harmless, _)| valued(name).default_value(harmless.first().copied().map(Into::into))))
+    switches.chain(idle).chain(REFUSED.map(|(name, harmless, _)| valued(name).default_value(harmless.first().copied())))
 }
 
 /// Says in one line which of the `given` flags do nothing.

@@ -126,9 +126,11 @@ impl GrammarCompiler {
     }
 }
 
-/// llguidance goes on to quote the grammar, which may be huge and which the user did not write.
+/// llguidance goes on to quote the grammar, which may be huge and which the user did not write, or its own stack.
 fn brief(error: &impl ToString) -> String {
-    let text = error.to_string().replace("<non-verbose/>", "");
+    let text = error.to_string();
+    let text =
+        ["<non-verbose/>", "<backtrace>"].iter().find_map(|tag| text.split_once(tag)).map_or(&*text, |cut| cut.0);
     let is_quote = |line: &str| line.split_once(" | ").is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok());
     text.lines().take_while(|line| !is_quote(line)).collect::<Vec<_>>().join(" ").chars().take(500).collect()
 }

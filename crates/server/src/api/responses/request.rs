@@ -115,7 +115,7 @@ fn chat_tool(mut tool: Map<String, Value>) -> ApiResult<Value> {
 
 /// The reasoning, text and calls of one turn come as separate items, and templates want them as one message.
 pub fn append_item(messages: &mut Messages, item: &Value) -> ApiResult<()> {
-    fn turn<'a>(messages: &'a mut Messages, joins: fn(&Map<String, Value>) -> bool) -> &'a mut Map<String, Value> {
+    fn turn(messages: &mut Messages, joins: fn(&Map<String, Value>) -> bool) -> &mut Map<String, Value> {
         if !messages.last().is_some_and(|last| last["role"] == "assistant" && joins(last)) {
             messages.push(message("assistant", Value::Null));
         }
