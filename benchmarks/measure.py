@@ -68,7 +68,9 @@ def neighbour(flags: list[str]) -> None:
                 used = os.wait4(busy.pid, 0)[2]
                 slowdowns.append(beside / alone)
                 expected.append(cores / (cores - (used.ru_utime + used.ru_stime) / beside))
-            print(f"{label}: {statistics.median(slowdowns):.2f}x as long; its share is {statistics.median(expected):.2f}x")
+            print(
+                f"{label}: {statistics.median(slowdowns):.2f}x as long; its share is {statistics.median(expected):.2f}x"
+            )
 
 
 def shapes(flags: list[str]) -> None:
@@ -100,7 +102,11 @@ def speculation(flags: list[str]) -> None:
     """Plain decoding against the given flags, or against n-gram drafts, on an edit and on free writing."""
     source = "\n".join((ROOT / "benchmarks/harness.py").read_text().splitlines()[:36])
     tasks = {
-        "edit": (f"Rename `Server` to `Target` in this file.\n```python\n{source}\n```", f"```python\n{source[:12]}", 0.0),
+        "edit": (
+            f"Rename `Server` to `Target` in this file.\n```python\n{source}\n```",
+            f"```python\n{source[:12]}",
+            0.0,
+        ),
         "story": ("Write a story about a lighthouse.", "", 0.8),
     }
     with Server(MODEL) as plain, Server(MODEL, *(flags or ["--spec-method", "ngram"])) as drafting:

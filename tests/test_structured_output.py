@@ -137,3 +137,9 @@ def test_a_grammar_that_is_too_large_is_refused(serve):
     server = serve()
     assert "at most 1048576" in server.refusal(guided_regex="a" * 2**20)["message"]
     assert "backtrace" not in server.refusal(guided_grammar=chain_of_rules("start", ":", 40_000))["message"]
+
+
+def test_constraints_that_leave_no_token_are_the_requests_fault(serve):
+    response = serve().post(COMPLETIONS, prompt="x", guided_choice=["a"], min_tokens=5, max_tokens=8)
+    assert response.status_code == 400
+    assert "allow no next token" in response.json()["error"]["message"]

@@ -92,7 +92,9 @@ impl Backend for Cpu {
     }
 
     fn plan(&mut self, cache: &Cache, step: &Step) -> Plan {
-        Plan::new(cache, step, self.machine.pool.threads())
+        let plan = Plan::new(cache, step, self.machine.pool.threads());
+        cache.commit(&plan, &self.machine.pool);
+        plan
     }
 
     fn write(&mut self, values: &[f32], width: usize, out: &mut Rows) {

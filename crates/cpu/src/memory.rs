@@ -1,6 +1,7 @@
 //! Aligned buffers, and large regions on huge pages that are committed as they are touched.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
@@ -72,6 +73,7 @@ pub struct Region {
     map: MmapRaw,
     start: usize,
     len: usize,
+    committed: AtomicUsize,
 }
 
 impl Region {
@@ -81,12 +83,26 @@ impl Region {
         // Without huge pages things are only slower.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Self { start: map.as_ptr().align_offset(HUGE_PAGE), map, len })
+        Ok(Self { start: map.as_ptr().align_offset(HUGE_PAGE), map, len, committed: AtomicUsize::new(0) })
     }
 
     #[inline(always)]
     pub fn base(&self) -> *mut u8 {
         self.map.as_mut_ptr().wrapping_add(self.start)
+    }
+
+    /// Backs the first `len` bytes with memory. Call it before each use, since it writes past what it last covered.
+    ///
+    /// Threads that fault on one huge page each clear a copy of it. This gives each a page of its own instead.
+    pub fn commit(&self, len: usize, pool: &Pool) {
+        let done = self.committed.load(Relaxed);
+        if len > done {
+            let wanted = (len - done).div_ceil(HUGE_PAGE).next_multiple_of(pool.threads().min(8));
+            let pages = wanted.min((self.len - done).div_ceil(HUGE_PAGE));
+            // SAFETY: each page starts inside the region, in memory that nothing has used.
+            pool.run(pages, &|page| unsafe { self.base().add(done + page * HUGE_PAGE).write_volatile(0) });
+            self.committed.store(done + pages * HUGE_PAGE, Relaxed);
+        }
     }
 }
 
@@ -108,7 +124,6 @@ impl Allocation {
 pub struct Arena {
     region: Option<Arc<Region>>,
     used: usize,
-    committed: usize,
 }
 
 impl Arena {
@@ -120,20 +135,13 @@ impl Arena {
             Some(region) if self.used + len <= region.len => region.clone(),
             _ => {
                 let region = Arc::new(Region::reserve(len.max(Self::REGION_BYTES))?);
-                *self = Self { region: Some(region.clone()), used: 0, committed: 0 };
+                *self = Self { region: Some(region.clone()), used: 0 };
                 region
             }
         };
         let offset = self.used;
         self.used += len;
-        if self.used > self.committed {
-            // Threads that fault on one huge page each clear a copy of it. Give each a page of its own instead.
-            let wanted = (self.used - self.committed).div_ceil(HUGE_PAGE).next_multiple_of(pool.threads().min(8));
-            let pages = wanted.min((region.len - self.committed).div_ceil(HUGE_PAGE));
-            // SAFETY: each page starts inside the region, in memory that no finished allocation uses.
-            pool.run(pages, &|page| unsafe { region.base().add(self.committed + page * HUGE_PAGE).write_volatile(0) });
-            self.committed += pages * HUGE_PAGE;
-        }
+        region.commit(self.used, pool);
         Ok(Allocation { region, offset })
     }
 }

@@ -34,6 +34,8 @@ pub enum Finish {
     Stopped,
     Length,
     Abort,
+    /// The request's own constraints allow no next token, so trying it again would not help.
+    Unsatisfiable(String),
     Error(String),
 }
 
@@ -46,7 +48,7 @@ impl Finish {
             Self::EndOfSequence | Self::StopToken(_) | Self::Stopped => "stop",
             Self::Length => "length",
             Self::Abort => "abort",
-            Self::Error(_) => "error",
+            Self::Unsatisfiable(_) | Self::Error(_) => "error",
         }
     }
 }

@@ -17,19 +17,26 @@ pub struct Decoder<B: Backend> {
     final_norm: Norm<B>,
     ropes: Vec<(Rotations, B::Rows)>,
     cache: B::Cache,
-    rows: Activations<B::Rows>,
+    /// Every row of the step, and the rows that need logits.
+    all: Stream<B::Rows>,
+    chosen: Stream<B::Rows>,
+    query_key_value: [B::Rows; 3],
+    scratch: Scratch<B::Rows>,
+    logits: B::Rows,
 }
 
 #[derive(Default)]
-struct Activations<Rows> {
+struct Stream<Rows> {
     residual: Rows,
-    query_key_value: [Rows; 3],
     attended: Rows,
+}
+
+#[derive(Default)]
+struct Scratch<Rows> {
     gate: Rows,
     up: Rows,
-    /// A block's output on its way to a norm, or the rows on their way to the output layer.
-    passing: Rows,
-    logits: Rows,
+    /// A block's output on its way to a norm.
+    unnormed: Rows,
 }
 
 impl<B: Backend> Decoder<B> {
@@ -55,68 +62,75 @@ impl<B: Backend> Decoder<B> {
             final_norm: weights.final_norm,
             ropes: config.ropes.iter().map(|rope| (rope.rotations(max_model_len), B::Rows::default())).collect(),
             cache: backend.new_cache(layout, blocks)?,
-            rows: Activations::default(),
+            all: Default::default(),
+            chosen: Default::default(),
+            query_key_value: Default::default(),
+            scratch: Default::default(),
+            logits: Default::default(),
             backend,
         })
     }
 }
 
 impl<B: Backend> Model for Decoder<B> {
+    /// Stops after the last layer's attention: the rest of that layer only matters to rows that need logits.
     fn forward(&mut self, step: &Step) -> Vec<bool> {
-        let backend = &mut self.backend;
-        let Activations { residual, query_key_value: [q, k, v], attended, gate, up, passing, .. } = &mut self.rows;
+        let Self { backend, all, query_key_value: [q, k, v], .. } = self;
         for (rotations, rows) in &mut self.ropes {
             let mut table = Vec::with_capacity(step.tokens().len() * rotations.width());
             step.positions().for_each(|position| rotations.append(position, &mut table));
             backend.write(&table, rotations.width(), rows);
         }
         let plan = backend.plan(&self.cache, step);
-        backend.embed(
-            self.embedding.as_ref().unwrap_or(&self.head.matrix),
-            step.tokens(),
-            self.embedding_scale,
-            residual,
-        );
+        let table = self.embedding.as_ref().unwrap_or(&self.head.matrix);
+        backend.embed(table, step.tokens(), self.embedding_scale, &mut all.residual);
 
+        for (index, layer) in self.layers.iter().enumerate() {
+            let [to_q, to_k, to_v] = &layer.query_key_value;
+            let normed = Input::Normed(&all.residual, &layer.attention_norms.input);
+            backend.linear(normed, &mut [to_q.store_in(q), to_k.store_in(k), to_v.store_in(v)]);
+            let rotations = &self.ropes[layer.rope].1;
+            backend.attention(&layer.attention, &plan, [q, k, v], rotations, &mut self.cache, &mut all.attended);
+            if index + 1 < self.layers.len() {
+                layer.finish(backend, all, &mut self.scratch);
+            }
+        }
+        let finite = backend.finite(&all.residual).into_iter().zip(backend.finite(&all.attended));
+        finite.map(|(residual, attended)| residual && attended).collect()
+    }
+
+    fn logits(&mut self, rows: &[usize]) -> Vec<&[f32]> {
+        let Self { backend, all, chosen, logits, .. } = self;
+        backend.gather(&all.residual, rows, &mut chosen.residual);
+        backend.gather(&all.attended, rows, &mut chosen.attended);
+        self.layers.last().expect("a model has layers").finish(backend, chosen, &mut self.scratch);
+        backend.linear(Input::Normed(&chosen.residual, &self.final_norm), &mut [self.head.store_in(logits)]);
+        backend.read(logits)
+    }
+}
+
+impl<B: Backend> Layer<B> {
+    /// All that follows attention.
+    fn finish(&self, backend: &mut B, stream: &mut Stream<B::Rows>, scratch: &mut Scratch<B::Rows>) {
+        let (Stream { residual, attended }, Scratch { gate, up, unnormed }) = (stream, scratch);
         // Ends a block: its last projection joins the residual, through a norm if it has one.
         let mut join =
             |backend: &mut B, input: Input<B>, last: &Linear<B>, norm: &Option<Norm<B>>, residual: &mut B::Rows| {
                 let Some(norm) = norm else { return backend.linear(input, &mut [last.add_to(residual)]) };
-                backend.linear(input, &mut [last.store_in(passing)]);
-                backend.add_normed(passing, norm, residual);
+                backend.linear(input, &mut [last.store_in(unnormed)]);
+                backend.add_normed(unnormed, norm, residual);
             };
-        for layer in &self.layers {
-            let [to_q, to_k, to_v] = &layer.query_key_value;
-            let normed = Input::Normed(residual, &layer.attention_norms.input);
-            backend.linear(normed, &mut [to_q.store_in(q), to_k.store_in(k), to_v.store_in(v)]);
-            backend.attention(&layer.attention, &plan, [q, k, v], &self.ropes[layer.rope].1, &mut self.cache, attended);
-            join(backend, Input::Plain(attended), &layer.output, &layer.attention_norms.output, residual);
+        join(backend, Input::Plain(attended), &self.output, &self.attention_norms.output, residual);
 
-            let norms = &layer.mlp_norms;
-            match &layer.feed_forward {
-                FeedForward::Dense(mlp) => {
-                    backend.linear(
-                        Input::Normed(residual, &norms.input),
-                        &mut [mlp.gate.store_in(gate), mlp.up.store_in(up)],
-                    );
-                    join(
-                        backend,
-                        Input::Gated { gate, up, activation: mlp.activation },
-                        &mlp.down,
-                        &norms.output,
-                        residual,
-                    );
-                }
-                FeedForward::Experts(experts) => backend.experts(experts, &norms.input, residual),
+        let norms = &self.mlp_norms;
+        match &self.feed_forward {
+            FeedForward::Dense(mlp) => {
+                let normed = Input::Normed(residual, &norms.input);
+                backend.linear(normed, &mut [mlp.gate.store_in(gate), mlp.up.store_in(up)]);
+                let gated = Input::Gated { gate, up, activation: mlp.activation };
+                join(backend, gated, &mlp.down, &norms.output, residual);
             }
+            FeedForward::Experts(experts) => backend.experts(experts, &norms.input, residual),
         }
-        backend.finite(residual)
-    }
-
-    fn logits(&mut self, rows: &[usize]) -> Vec<&[f32]> {
-        let Activations { residual, passing, logits, .. } = &mut self.rows;
-        self.backend.gather(residual, rows, passing);
-        self.backend.linear(Input::Normed(passing, &self.final_norm), &mut [self.head.store_in(logits)]);
-        self.backend.read(logits)
     }
 }

@@ -8,12 +8,12 @@ use anyhow::{Context, Result};
 use bytemuck::{cast_slice, cast_slice_mut};
 use tokenmill_backend::{CacheFormat, CacheLayout};
 
-use super::Head;
+use super::{Head, Plan};
 use crate::memory::{Line, Region};
 use crate::product::{Product, finest_step};
 use crate::rows::PADDING;
 use crate::simd::{LANES, Simd, VECTOR_BYTES};
-use crate::{Precision, fp8};
+use crate::{Pool, Precision, fp8};
 
 /// Tokens in a page.
 pub const PAGE: usize = CacheLayout::BLOCK_UNIT;
@@ -181,6 +181,13 @@ impl Cache {
         let page = PageShape::new(layout, precision);
         let bytes = blocks.checked_mul(page.block_bytes(layout)).context("the KV cache is too large to address")?;
         Ok(Self { memory: Region::reserve(bytes)?, layout: layout.clone(), page, blocks })
+    }
+
+    /// Backs the blocks that `plan` writes. The scheduler takes new blocks in order, so those before them are in use.
+    pub(crate) fn commit(&self, plan: &Plan, pool: &Pool) {
+        let last = plan.groups.iter().flat_map(|group| &group.writes).map(|write| write.0).max();
+        let block_bytes = self.page.block_bytes(&self.layout);
+        self.memory.commit(last.map_or(0, |offset| (offset + 1).next_multiple_of(block_bytes)), pool);
     }
 
     /// Where the page with `position` lies for the first layer and head.

@@ -176,6 +176,22 @@ fn weights_that_are_not_finite_are_refused_by_row() {
 }
 
 #[test]
+fn bf16_weights_are_kept_exactly_but_for_the_smallest() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    let values: Vec<_> = (0..32 * 256).map(|_| (rng.f32() - 0.5) * 2f32.powi(rng.i32(-12..0))).collect();
+    let weights = Weights::dense((32, 256), Float::Bf16, &values);
+    for isa in Isa::available() {
+        let (mut cpu, mut out) = (cpu(isa, 1, Precision::Int16), Rows::default());
+        let table = cpu.load_matrix(&weights).unwrap();
+        cpu.embed(&table, &(0..32).collect::<Vec<_>>(), 1.0, &mut out);
+        for (kept, real) in cpu.read(&out).concat().into_iter().zip(&weights.real) {
+            let allowed = if real.abs() >= 1.0 / 256.0 { 0.0 } else { 2f32.powi(-16) };
+            assert!((kept - real).abs() <= allowed, "{isa}: {real} became {kept}");
+        }
+    }
+}
+
+#[test]
 fn embeddings_are_the_rows_of_the_packed_matrix() {
     let mut rng = fastrand::Rng::with_seed(4);
     for (precision, encoding) in ENCODINGS.iter().flat_map(|&e| [(Precision::Int16, e), (Precision::F32, e)]) {

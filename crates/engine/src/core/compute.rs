@@ -37,7 +37,7 @@ struct Draw {
     grant: usize,
     sample: usize,
     constraint: Option<Box<dyn Constraint>>,
-    tokens: Vec<Result<Token, String>>,
+    tokens: Vec<Result<Token, Finish>>,
 }
 
 impl Core {
@@ -186,7 +186,7 @@ impl Core {
         for Draw { sample, constraint, mut tokens, .. } in draws {
             let token = match tokens.remove(0) {
                 Ok(token) => token,
-                Err(cause) => return self.end_request(id.request, &Finish::Error(cause)),
+                Err(finish) => return self.end_request(id.request, &finish),
             };
             run.append(&mut tokens);
             let first = token.id;

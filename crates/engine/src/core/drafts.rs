@@ -41,7 +41,7 @@ impl Core {
     /// Passes on the `run` of tokens drawn from a draft's rows, once the grant's own token is recorded.
     ///
     /// They become final one at a time, since any of them may end the sample.
-    pub(super) fn settle_draft(&mut self, grant: &Grant, run: Vec<Result<Token, String>>) {
+    pub(super) fn settle_draft(&mut self, grant: &Grant, run: Vec<Result<Token, Finish>>) {
         let Some(speculator) = self.speculator.as_mut().filter(|_| !grant.draft.is_empty()) else { return };
         let (id, end) = (grant.id, grant.positions.end);
         let active = self.requests.get_mut(&id.request).expect("the request is active");
@@ -52,7 +52,7 @@ impl Core {
                     self.scheduler.advance(id, computed, &[token.id]);
                     active.emit(id.sample, token, &self.eos_token_ids, &mut self.stats);
                 }
-                Err(cause) => return self.end_request(id.request, &Finish::Error(cause)),
+                Err(finish) => return self.end_request(id.request, &finish),
             }
         }
         let output = &self.scheduler.sequence(id).tokens()[end..];

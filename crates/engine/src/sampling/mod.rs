@@ -12,7 +12,7 @@ use tokenmill_cpu::Isa;
 use self::distribution::Distribution;
 use crate::core::guarded;
 use crate::params::MIN_TEMPERATURE;
-use crate::{Constraint, LogprobsMode, SamplingParams, Scores, Token};
+use crate::{Constraint, Finish, LogprobsMode, SamplingParams, Scores, Token};
 
 impl LogprobsMode {
     fn normalizes(self) -> bool {
@@ -54,22 +54,33 @@ impl Position<'_> {
     }
 
     /// Draws a token that `constraint` allows, and moves the constraint past it.
-    pub fn choose(&self, logits: &[f32], constraint: &mut Option<Box<dyn Constraint>>) -> Result<Token, String> {
+    pub fn choose(&self, logits: &[f32], constraint: &mut Option<Box<dyn Constraint>>) -> Result<Token, Finish> {
         let draw = || {
-            let allowed = constraint.as_mut().map(|constraint| constraint.allowed()).transpose()?;
+            let allowed = constraint
+                .as_mut()
+                .map(|constraint| constraint.allowed())
+                .transpose()
+                .map_err(Finish::Unsatisfiable)?;
             let token = self.sample(logits, allowed.as_deref())?;
-            constraint.iter_mut().try_for_each(|constraint| constraint.accept(token.id))?;
+            constraint
+                .iter_mut()
+                .try_for_each(|constraint| constraint.accept(token.id))
+                .map_err(Finish::Unsatisfiable)?;
             Ok(token)
         };
-        guarded(draw).flatten()
+        guarded(draw).map_err(Finish::Error)?
     }
 
     /// `allowed` is a constraint's mask.
-    fn sample(&self, logits: &[f32], allowed: Option<&[u32]>) -> Result<Token, String> {
+    fn sample(&self, logits: &[f32], allowed: Option<&[u32]>) -> Result<Token, Finish> {
         let params = self.params;
-        let raw = Distribution::new(self.isa, logits)?;
+        let raw = Distribution::new(self.isa, logits).map_err(Finish::Error)?;
         let adjusted = self.adjust(logits, allowed);
-        let own = adjusted.as_deref().map(|logits| Distribution::new(self.isa, logits)).transpose()?;
+        let own = adjusted
+            .as_deref()
+            .map(|logits| Distribution::new(self.isa, logits))
+            .transpose()
+            .map_err(Finish::Unsatisfiable)?;
         let distribution = own.as_ref().unwrap_or(&raw);
 
         let greedy = params.temperature == 0.0;
@@ -90,6 +101,6 @@ impl Position<'_> {
         for (id, logit) in candidates.unwrap_or_else(|| distribution.at_least(f32::MIN).collect()) {
             processed[id as usize] = logit / temperature;
         }
-        Ok(Token { id, scores: Some(score(self.isa, self.mode, &processed, id, k)?) })
+        Ok(Token { id, scores: Some(score(self.isa, self.mode, &processed, id, k).map_err(Finish::Error)?) })
     }
 }

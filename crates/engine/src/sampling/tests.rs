@@ -117,6 +117,6 @@ fn masks_biases_and_penalties_apply_in_order() {
 fn impossible_choices_are_errors() {
     let params = SamplingParams { allowed_token_ids: Some(vec![0]), min_tokens: 1, ..Default::default() };
     let sample = |logits| position(&params, &[0], LogprobsMode::default(), 0).sample(logits, None).unwrap_err();
-    assert!(sample(&[1.0, 2.0]).contains("no next token"));
-    assert!(sample(&[1.0, f32::NAN]).contains("NaN"));
+    assert!(matches!(sample(&[1.0, 2.0]), crate::Finish::Unsatisfiable(cause) if cause.contains("no next token")));
+    assert!(matches!(sample(&[1.0, f32::NAN]), crate::Finish::Error(cause) if cause.contains("NaN")));
 }

@@ -17,7 +17,7 @@ use tokenmill_scheduler::{BlockKey, SequenceId};
 use self::ngram::Ngrams;
 use self::policy::{Acceptance, Bid};
 use crate::sampling::Position;
-use crate::{Constraint, Token};
+use crate::{Constraint, Finish, Token};
 
 /// A sequence that is about to draw its next token.
 pub struct Candidate<'a> {
@@ -108,7 +108,7 @@ pub fn verify(
     draft: &[u32],
     logits: &[&[f32]],
     constraint: &mut Option<Box<dyn Constraint>>,
-) -> Vec<Result<Token, String>> {
+) -> Vec<Result<Token, Finish>> {
     let mut tokens = Vec::with_capacity(logits.len());
     for (index, logits) in logits.iter().enumerate() {
         let token = Position { drafted: &draft[..index], ..position }.choose(logits, constraint);

@@ -1,7 +1,7 @@
 //! Every family and format against Transformers in float32.
 
 use serde_json::json;
-use tokenmill_engine::{CacheFormat, Checkpoint, Engine, EngineOptions, MaxModelLen, Precision};
+use tokenmill_engine::{CacheFormat, Checkpoint, CheckpointOptions, Engine, EngineOptions, MaxModelLen, Precision};
 
 use crate::support::{Errors, Fixture, options, overriding, score};
 
@@ -33,6 +33,21 @@ fn float32_matches_far_more_closely() {
         CacheFormat::Fp8 => (MEAN, P99),
     };
     assert_eq!(misses(Precision::F32, limits), [""; 0]);
+}
+
+#[test]
+fn int8_shrinks_dense_weights_at_a_small_cost_and_leaves_compact_ones() {
+    for name in
+        ["llama3", "llama2-linear-f16", "llama3-biases-f32", "qwen3-moe", "phi3-longrope", "w4a16", "gguf-qwen2"]
+    {
+        let fixture = Fixture::named(name);
+        let quantized = Checkpoint::open(&fixture.folder(), &CheckpointOptions { int8: true, ..Default::default() });
+        let engine = Engine::start(&quantized.unwrap(), &options()).unwrap();
+        let order = engine.info().weight_bytes.cmp(&fixture.start(&options()).info().weight_bytes);
+        assert!(if name == "gguf-qwen2" { order.is_eq() } else { order.is_lt() }, "{name}");
+        let errors = fixture.errors(&engine);
+        assert!(errors.mean < 0.06, "{name}: {errors:?}");
+    }
 }
 
 #[test]

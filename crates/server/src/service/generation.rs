@@ -166,6 +166,12 @@ impl Generation {
         let Piece { choice: index, token, text, finish, stop_string, at } = piece;
         let stop_reason = match finish {
             Some(Finish::Error(cause)) => return Err(ApiError::internal(format!("The request failed: {cause}"))),
+            Some(Finish::Unsatisfiable(cause)) => {
+                return Err(ApiError {
+                    param: None,
+                    ..ApiError::invalid("", format!("The request cannot be met: {cause}"))
+                });
+            }
             Some(Finish::StopToken(id)) => Some(StopReason::Token(id)),
             _ => stop_string.map(StopReason::Text),
         };
