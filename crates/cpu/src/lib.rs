@@ -15,6 +15,7 @@ pub mod logits;
 mod machine;
 mod matrix;
 mod memory;
+mod pairs;
 mod pool;
 mod product;
 mod rows;

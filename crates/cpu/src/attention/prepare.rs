@@ -10,7 +10,9 @@ use crate::Cpu;
 use crate::memory::{Buffer, Line, SharedMut};
 use crate::product::{Product, with_product};
 use crate::rows::{Rows, copy_padded, normalize};
-use crate::simd::{LANES, Simd, with_simd};
+use crate::simd::{LANES, Simd, prefetch, with_simd};
+
+const PREFETCH_ROWS: usize = 2;
 
 /// A step's quantised queries, by row and then by head.
 #[derive(Default)]
@@ -50,6 +52,12 @@ impl Pass<'_> {
             let (first, second) = (&mut first[..shape.dimensions / LANES], &mut second[..shape.dimensions / LANES]);
             with_product!(self.precision, P => with_simd!(self.machine.isa, S => for index in range {
                 let (kv_head, row) = (index / self.rows, index % self.rows);
+                // A head's part of each row lies too far from the next for the processor to foresee.
+                let ahead = (row + PREFETCH_ROWS).min(self.rows - 1);
+                for (rows, width) in [(queries, per_token * size), (keys, size), (values, size)] {
+                    let part = &rows.values(ahead)[kv_head * width..][..width];
+                    part.iter().step_by(LANES).for_each(|value| prefetch(std::ptr::from_ref(value).cast()));
+                }
                 let (rotation, fp8_scales) = (rotations.values(row), self.fp8_scales(kv_head));
                 let factor = layer.scale * LOG2_E * fp8_scales.map_or(1.0, |scales| scales[0]);
                 for head in kv_head * per_token..(kv_head + 1) * per_token {

@@ -11,6 +11,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::WORD_BYTES;
 use crate::fp8::power_of_two_step;
 use crate::memory::Line;
+use crate::pairs::MAX_WEIGHT;
 use crate::product::{GROUP, finest_step};
 use crate::simd::Simd;
 
@@ -19,7 +20,7 @@ pub const BITS: usize = 12;
 /// Writes a group's codes, and returns the value of one unit: NaN if a weight is not finite.
 #[inline(always)]
 pub fn pack<S: Simd>(values: &[Line], words: &mut [u32]) -> f32 {
-    let finest = finest_step::<S>(values, 32_767.0);
+    let finest = finest_step::<S>(values, MAX_WEIGHT);
     if finest.is_nan() {
         return finest;
     }

@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use tokenmill_backend::Input;
 
 use crate::memory::{Buffer, Line, SharedMut};
+use crate::pairs::{self, MAX_INPUT};
 use crate::product::{GROUP, Product, with_product};
 use crate::rows::{gate, normalize, padded_lines};
 use crate::simd::{LANES, Simd, with_simd};
@@ -25,6 +26,8 @@ pub struct Source<'a> {
 pub struct Quantized {
     pub(super) values: Buffer,
     pub(super) scales: Vec<f32>,
+    /// Like `scales`, or empty if the product is not to be paired.
+    pub(super) pair_terms: Vec<u32>,
     pub(super) len: usize,
     pub(super) width: usize,
     pub(super) precision: Precision,
@@ -45,6 +48,9 @@ impl Quantized {
         let slots = len * width.div_ceil(GROUP);
         self.scales.resize(slots, 0.0);
         let values = SharedMut::new(self.values.reserve(slots * GROUP * precision.bytes()).as_mut_ptr().cast::<u8>());
+        let paired = machine.isa.pairs() && precision == Precision::Int16 && len >= pairs::MIN_ROWS;
+        self.pair_terms.resize(if paired { slots } else { 0 }, 0);
+        let pair_terms = SharedMut::new(self.pair_terms.as_mut_ptr());
         let scales = SharedMut::new(self.scales.as_mut_ptr());
         machine.for_rows(len, width, &|rows| {
             ROW.with_borrow_mut(|scratch| {
@@ -55,8 +61,12 @@ impl Quantized {
                         let slot = group * len + row;
                         // SAFETY: the slot is within what was reserved, and belongs to this row's task alone.
                         with_product!(precision, P => unsafe {
-                            let scale = P::quantize::<S>(lines, 32_767.0, values.get().add(slot * P::ROW_BYTES));
-                            scales.get().add(slot).write(scale);
+                            let to = values.get().add(slot * P::ROW_BYTES);
+                            scales.get().add(slot).write(P::quantize::<S>(lines, MAX_INPUT, to));
+                            if S::CAN_PAIR && paired {
+                                let elements = std::slice::from_raw_parts(to.cast(), lines.len() * LANES);
+                                pair_terms.get().add(slot).write(pairs::left_term(elements));
+                            }
                         });
                     }
                 })

@@ -8,10 +8,10 @@ use tokenmill_backend::Linear;
 
 use super::{Form, PANEL, Quantized, WORD_BYTES, Widened};
 use crate::memory::{Line, SharedMut};
-use crate::product::{Prefetch, Product, Tile, accumulate, even_parts, tile_width, with_product, with_rows};
+use crate::product::{Int16, Prefetch, Product, Tile, accumulate, even_parts, tile_width, with_product, with_rows};
 use crate::rows::padded_lines;
-use crate::simd::{Simd, VECTOR_BYTES, with_simd};
-use crate::{Cpu, Machine};
+use crate::simd::{Simd, VECTOR_BYTES, prefetch, with_simd};
+use crate::{Cpu, Machine, pairs};
 
 /// The most rows in a task. Their sums stay in the first-level cache beside a group of weights.
 const BLOCK_ROWS: usize = 192;
@@ -102,11 +102,20 @@ impl Task<'_> {
         self.input.values.as_ptr().wrapping_add((group.index * self.input.len + self.rows.start + row) * P::ROW_BYTES)
     }
 
+    /// This panel's two lines of a row of this task's output.
+    #[inline(always)]
+    fn out(&self, row: usize) -> *mut Line {
+        let stride = padded_lines(self.job.layer.matrix.outputs());
+        self.job.out.get().wrapping_add((self.rows.start - self.job.rows.start + row) * stride + 2 * self.panel)
+    }
+
     #[inline(always)]
     unsafe fn tiled<S: Simd, P: Product>(&self) {
         let mut sums = MaybeUninit::<[[Line; 2]; BLOCK_ROWS]>::uninit();
         let mut widened = MaybeUninit::<Widened>::uninit();
         let layout = &self.job.layer.matrix.layout;
+        let paired =
+            S::CAN_PAIR && P::INTEGER && !self.input.pair_terms.is_empty() && self.rows.len() >= pairs::MIN_ROWS;
         let tiles = self.rows.len().div_ceil(S::TILE_ROWS);
         for group in self.groups(sums.as_mut_ptr().cast()) {
             let values = match layout.form {
@@ -122,11 +131,45 @@ impl Task<'_> {
             let lookahead = if streams { STREAM_LOOKAHEAD } else { layout.group_bytes(crate::product::GROUP) };
             let stride = bytes.div_ceil(tiles * 2 * P::steps(group.inputs)).min(VECTOR_BYTES);
             let mut ahead = Prefetch { next: group.packed.wrapping_add(lookahead), stride };
+            // SAFETY: `values` has all of the group's steps.
+            let terms =
+                if paired { unsafe { pairs::right_terms(values, P::steps(group.inputs)) } } else { [S::zero(); 2] };
             for tile in even_parts(self.rows.len(), S::TILE_ROWS) {
+                if group.last && tiles > 1 {
+                    tile.clone()
+                        .flat_map(|row| [0, 1].map(|line| self.out(row).wrapping_add(line)))
+                        .for_each(|line| prefetch(line.cast()));
+                }
                 // SAFETY: the caller's.
-                with_rows!(S, tile.len(), R => unsafe { self.tile::<S, P, R>(group, values, tile.start, &mut ahead) });
+                with_rows!(S, tile.len(), R => unsafe {
+                    // That many rows never make a smaller tile.
+                    if const { S::CAN_PAIR && R >= pairs::MIN_ROWS / 2 } && paired {
+                        self.paired_tile::<S, R>(group, (values, terms), tile.start, &mut ahead)
+                    } else {
+                        self.tile::<S, P, R>(group, values, tile.start, &mut ahead)
+                    }
+                });
             }
         }
+    }
+
+    #[inline(always)]
+    unsafe fn paired_tile<S: Simd, const R: usize>(
+        &self,
+        group: Group,
+        right: (*const u8, [S; 2]),
+        row: usize,
+        ahead: &mut Prefetch,
+    ) {
+        let terms = &self.input.pair_terms[group.index * self.input.len + self.rows.start + row..][..R];
+        let mut walkers = ahead.shared_by(2);
+        // SAFETY: as in `tile`.
+        unsafe {
+            let left = (self.left::<Int16>(group, row), terms);
+            let tile = pairs::multiply::<S, R>(left, right, Int16::steps(group.inputs), &mut walkers);
+            self.add_group::<S, Int16, R>(&tile, group, row, 0, 2);
+        }
+        ahead.next = walkers[0].next;
     }
 
     #[inline(always)]
@@ -154,7 +197,7 @@ impl Task<'_> {
 
     #[inline(always)]
     unsafe fn fused<S: Simd>(&self) {
-        type P = crate::product::Int16;
+        type P = Int16;
         let Form::Compact(compact) = self.job.layer.matrix.layout.form else { unreachable!("the weights are compact") };
         let mut sums = MaybeUninit::<[[Line; 2]; FUSED_ROWS]>::uninit();
         for group in self.groups(sums.as_mut_ptr().cast()) {
@@ -183,7 +226,7 @@ impl Task<'_> {
         let job = self.job;
         let row_scales = &self.input.scales[group.index * self.input.len + self.rows.start + row..][..R];
         let stride = padded_lines(job.layer.matrix.outputs());
-        let out = job.out.get().wrapping_add((self.rows.start - job.rows.start + row) * stride);
+        let out = self.out(row);
         for v in 0..width {
             let (vector, line) = (first_vector + v, self.panel * PANEL / crate::simd::LANES + first_vector + v);
             // SAFETY: a group starts with its scales; `sums` has this task's rows, written by every earlier group; and
@@ -204,11 +247,11 @@ impl Task<'_> {
                 }
                 if group.last && job.add {
                     for r in 0..R {
-                        totals[r] = totals[r].add(S::load(out.add(r * stride + line).cast()));
+                        totals[r] = totals[r].add(S::load(out.add(r * stride + vector).cast()));
                     }
                 }
                 let (to, step) =
-                    if group.last { (out.add(line).cast(), stride * VECTOR_BYTES) } else { (sums, WORD_BYTES) };
+                    if group.last { (out.add(vector).cast(), stride * VECTOR_BYTES) } else { (sums, WORD_BYTES) };
                 for r in 0..R {
                     totals[r].store(to.add(r * step));
                 }

@@ -10,12 +10,14 @@ use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock, decode_fp8};
 use super::compact::UNIT;
 use super::{Code, Compact, Form, Layout, Matrix, PANEL, WORD_BYTES, bf16};
 use crate::memory::{Arena, Line};
+use crate::pairs::MAX_WEIGHT;
 use crate::product::{GROUP, Product, finest_step, with_product};
 use crate::simd::{LANES, Simd, with_simd};
 use crate::{Machine, Precision, fp8};
 
 /// Leaves room for the rounding of a multiplier, an offset and their product.
-const MAX_COMPACT_ELEMENT: f32 = 32_700.0;
+const MAX_COMPACT_ELEMENT: f32 = MAX_WEIGHT - 32.0;
+const MAX_FACTOR: f32 = 32_700.0;
 
 static FP8_VALUES: LazyLock<[f32; 256]> = LazyLock::new(|| std::array::from_fn(|code| decode_fp8(code as u8)));
 
@@ -79,7 +81,7 @@ impl SourceRows<'_> {
                     Form::Plain(precision) => {
                         let to = words[1..].as_mut_ptr().cast();
                         // SAFETY: `words` has room for the group's values after its scale.
-                        with_product!(precision, P => unsafe { P::quantize::<S>(values, 32_767.0, to) })
+                        with_product!(precision, P => unsafe { P::quantize::<S>(values, MAX_WEIGHT, to) })
                     }
                     Form::Compact(Compact { code: Code::Bf16, .. }) => bf16::pack::<S>(values, &mut words[1..]),
                     Form::Compact(compact) => self.compact::<S>(compact, row, start, values, &mut words[1..]),
@@ -154,7 +156,7 @@ impl SourceRows<'_> {
                 code => (1 << (code.bits() - 1)) as f32,
             };
             factors[span] = [scale * full_scale, offset];
-            step = step.max((scale * full_scale).abs().max(offset.abs()) / MAX_COMPACT_ELEMENT);
+            step = step.max((scale * full_scale).abs().max(offset.abs()) / MAX_FACTOR);
         }
 
         let (factor_words, code_words) = words.split_at_mut(form.factor_words(inputs));

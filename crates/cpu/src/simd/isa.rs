@@ -9,7 +9,9 @@ pub struct Isa(pub(crate) Kind);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     #[cfg(target_arch = "x86_64")]
-    Avx512Vnni,
+    Avx512Vnni {
+        pairs: bool,
+    },
     #[cfg(target_arch = "x86_64")]
     AvxVnni,
     #[cfg(target_arch = "x86_64")]
@@ -31,7 +33,7 @@ impl Isa {
             use std::arch::is_x86_feature_detected as has;
             if has!("avx2") && has!("fma") && has!("f16c") {
                 if has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl") && has!("avx512vnni") {
-                    kinds.push(Kind::Avx512Vnni);
+                    kinds.extend([is_zen5(), !is_zen5()].map(|pairs| Kind::Avx512Vnni { pairs }));
                 }
                 if has!("avxvnni") {
                     kinds.push(Kind::AvxVnni);
@@ -48,13 +50,34 @@ impl Isa {
     pub fn best() -> Self {
         Self::available()[0]
     }
+
+    /// Whether large products go through [`crate::pairs`].
+    pub(crate) fn pairs(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return self.0 == Kind::Avx512Vnni { pairs: true };
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    }
+}
+
+/// Or a later AMD core. Intel's have no 512-bit pipe that only adds.
+#[cfg(target_arch = "x86_64")]
+fn is_zen5() -> bool {
+    let (vendor, version) = (std::arch::x86_64::__cpuid(0), std::arch::x86_64::__cpuid(1).eax);
+    vendor.ebx == u32::from_le_bytes(*b"Auth") && (version >> 8 & 0xF) + (version >> 20 & 0xFF) >= 0x1A
 }
 
 impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512Vnni => "avx512-vnni",
+            Kind::Avx512Vnni { pairs } => {
+                if pairs {
+                    "avx512-paired"
+                } else {
+                    "avx512-vnni"
+                }
+            }
             #[cfg(target_arch = "x86_64")]
             Kind::AvxVnni => "avx-vnni",
             #[cfg(target_arch = "x86_64")]
@@ -83,7 +106,7 @@ macro_rules! with_simd {
     ($isa:expr, $S:ident => $body:expr) => {
         match $isa.0 {
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Kind::Avx512Vnni => with_simd!(@in avx512::enable, avx512::Avx512, $S => $body),
+            $crate::simd::Kind::Avx512Vnni { .. } => with_simd!(@in avx512::enable, avx512::Avx512, $S => $body),
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Kind::AvxVnni => with_simd!(@in avx2::enable_vnni, avx2::AvxVnni, $S => $body),
             #[cfg(target_arch = "x86_64")]

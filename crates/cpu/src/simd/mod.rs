@@ -29,6 +29,9 @@ pub trait Simd: Copy {
     /// The same at two vectors a row.
     const WIDE_TILE_ROWS: usize;
 
+    /// Whether to compile [`crate::pairs`], which needs 32 registers.
+    const CAN_PAIR: bool = false;
+
     fn splat32(bits: u32) -> Self;
     /// # Safety
     /// 64 bytes must be readable.
@@ -82,6 +85,12 @@ pub trait Simd: Copy {
     fn scale16(self, other: Self) -> Self;
     /// `0x4000 >> lane`, for lanes from 0 to 15.
     fn halvings16(self) -> Self;
+
+    /// [`Self::dot16`] of `a[0] + b[1]` and `a[1] + b[0]`.
+    #[inline(always)]
+    fn crossed_dot16(self, a: [Self; 2], b: [Self; 2]) -> Self {
+        self.dot16(a[0].add16(b[1]), a[1].add16(b[0]))
+    }
 
     #[inline(always)]
     fn zero() -> Self {

@@ -152,6 +152,25 @@ fn compact_weights_times_themselves_do_not_overflow() {
 }
 
 #[test]
+fn the_largest_weights_beside_the_largest_inputs_have_the_same_bits_everywhere() {
+    let mut rng = fastrand::Rng::with_seed(6);
+    for encoding in ENCODINGS {
+        let mut weights = Weights::random(&mut rng, (32, 64), encoding);
+        // With all but four of a row near zero, those four reach the limit on an element and not the one on the norm.
+        let width = weights.stored.bytes.len() / (32 * 64);
+        weights.stored.bytes.chunks_mut(64 * width).for_each(|row| row[4 * width..].fill(0));
+        let input: Vec<_> =
+            (0..24 * 64).map(|at| if at % 64 < 4 { [1.0, -1.0][rng.usize(..2)] } else { 0.0 }).collect();
+        let results = Isa::available().into_iter().map(|isa| {
+            let mut cpu = cpu(isa, 1, Precision::Int16);
+            let layer = weights.load(&mut cpu);
+            bits(&apply(&mut cpu, &layer, &input, 64))
+        });
+        assert_eq!(results.collect::<std::collections::HashSet<_>>().len(), 1, "{encoding:?}");
+    }
+}
+
+#[test]
 fn a_row_that_is_not_finite_stays_so_and_spares_the_others() {
     let weights = Weights::random(&mut fastrand::Rng::with_seed(3), (5, 40), ENCODINGS[0]);
     for (isa, bad) in Isa::available().into_iter().flat_map(|isa| [(isa, f32::NAN), (isa, f32::INFINITY)]) {
