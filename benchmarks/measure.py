@@ -4,6 +4,7 @@ Further flags go to the server.
 """
 
 import itertools
+import math
 import os
 import statistics
 import subprocess
@@ -12,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from harness import ROOT, Server, random_prompt
 
@@ -122,7 +124,34 @@ def speculation(flags: list[str]) -> None:
             print(f"{name}: {gain:.2f}x as fast, {'the same text' if len(texts) == 1 else 'DIFFERENT TEXT'}")
 
 
-MEASUREMENTS: list[Callable[[list[str]], None]] = [launch, stall, neighbour, shapes, long_prompt, speculation]
+def divergence(flags: list[str]) -> None:
+    """The KL divergence from float32, over the later half of each 512 tokens of TEXT, as llama-perplexity takes it."""
+    text = Path(os.environ.get("TEXT", ROOT / "docs/serving.md")).read_text()
+    wide = ["--max-logprobs", "1000"]
+    with Server(MODEL, "--dtype", "float32", *wide) as exact, Server(MODEL, *flags, *wide) as tested:
+        tokens, terms = exact.complete(text[:12000], 0, return_token_ids=True)["prompt_token_ids"], []
+        for start in range(0, 2048, 512):
+            prompt = tokens[start : start + 512]
+            rows = [
+                server.complete(prompt, 0, prompt_logprobs=1000)["prompt_logprobs"][257:] for server in (exact, tested)
+            ]
+            for wanted, found in zip(*rows, strict=True):
+                pairs = [(wanted[key]["logprob"], found[key]["logprob"]) for key in wanted.keys() & found.keys()]
+                # All other tokens count as one.
+                rest = [math.log(max(1 - sum(map(math.exp, side)), 1e-7)) for side in zip(*pairs, strict=True)]
+                terms.append(sum(math.exp(p) * (p - q) for p, q in [*pairs, rest]))
+    print(f"mean KL divergence {statistics.mean(terms):.6f} over {len(terms)} positions")
+
+
+MEASUREMENTS: list[Callable[[list[str]], None]] = [
+    launch,
+    stall,
+    neighbour,
+    shapes,
+    long_prompt,
+    speculation,
+    divergence,
+]
 
 if __name__ == "__main__":
     chosen = [each for each in MEASUREMENTS if sys.argv[1:2] == [each.__name__]]
