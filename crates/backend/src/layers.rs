@@ -3,6 +3,8 @@
 use crate::{Backend, Storage};
 
 pub struct Linear<B: Storage> {
+    /// Its number among the model's linear layers, by which adapters find it.
+    pub id: usize,
     pub matrix: B::Matrix,
     pub bias: Option<B::Vector>,
 }

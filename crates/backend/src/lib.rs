@@ -1,13 +1,15 @@
 //! The interface between models and devices: a few coarse operations on buffers that the back end owns.
 //!
-//! Every operation must be batch invariant: the bits of a row's result depend on that row and on its sequence's cached
-//! keys and values, and on nothing else.
+//! Every operation must be batch invariant: the bits of a row's result depend on that row, on its adapter and on its
+//! sequence's cached keys and values, and on nothing else.
 
+mod adapter;
 mod cache;
 mod layers;
 mod step;
 mod weights;
 
+pub use adapter::{AdaptedRows, Adapter, LowRankSource};
 pub use cache::{CacheFormat, CacheLayout};
 pub use layers::{Activation, Attention, Experts, Input, Linear, Mlp, Norm, Output};
 pub use step::{Chunk, Step};
@@ -35,9 +37,13 @@ pub trait Backend: Storage + Send + 'static {
     type Cache: Send;
     /// What attention works out once per step and reuses in every layer.
     type Plan;
+    /// What an adapter adds to one linear layer, in the device's own layout.
+    type LowRank: Send + Sync + 'static;
 
     /// The memory that [`Storage::load_matrix`] would take.
     fn matrix_bytes(&self, shape: (usize, usize), encoding: Encoding) -> usize;
+    /// Packs an update without holding up other users of the device. Fails if it is not finite.
+    fn load_low_rank(&self, source: LowRankSource) -> Result<Self::LowRank>;
     /// The memory of one cache block.
     fn block_bytes(&self, layout: &CacheLayout) -> usize;
     /// Reserves a cache. Memory is committed as blocks are first written.
@@ -55,12 +61,12 @@ pub trait Backend: Storage + Send + 'static {
 
     /// `out[i] = table[tokens[i]] * scale`.
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], scale: f32, out: &mut Self::Rows);
-    /// Applies several linear layers to one input.
-    fn linear(&mut self, input: Input<Self>, outputs: &mut [Output<Self>]);
+    /// Applies several linear layers to one input, and then adds each row's adapter.
+    fn linear(&mut self, input: Input<Self>, outputs: &mut [Output<Self>], adapted: &AdaptedRows);
     /// `residual += norm(rows)`.
     fn add_normed(&mut self, rows: &Self::Rows, norm: &Norm<Self>, residual: &mut Self::Rows);
     /// `residual += experts(norm(residual))`, summed in the order of the experts' ids.
-    fn experts(&mut self, experts: &Experts<Self>, norm: &Norm<Self>, residual: &mut Self::Rows);
+    fn experts(&mut self, experts: &Experts<Self>, norm: &Norm<Self>, residual: &mut Self::Rows, adapted: &AdaptedRows);
     /// Rotates queries and keys, stores keys and values in the cache, and attends over what the cache then holds.
     ///
     /// A row of `rotations` has the token's cosines and then its sines.

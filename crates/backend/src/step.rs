@@ -1,5 +1,7 @@
 use std::ops::Range;
 
+use crate::{AdaptedRows, Adapter};
+
 /// One forward pass as a flat value: consecutive tokens from each of several sequences.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
@@ -15,6 +17,7 @@ pub struct Chunk {
     pub rows: Range<usize>,
     /// The position of its first token in the sequence.
     pub position: usize,
+    pub adapter: Option<Adapter>,
     tables_start: usize,
     table_len: usize,
 }
@@ -24,11 +27,22 @@ impl Step {
     ///
     /// Each table covers the sequence up to the chunk's end. Entries behind a group's window are never read.
     pub fn push(&mut self, tokens: &[u32], position: usize, tables: &[Vec<u32>]) {
+        self.push_adapted(tokens, position, tables, None);
+    }
+
+    /// As [`Self::push`], for a sequence that may have an adapter.
+    pub fn push_adapted(&mut self, tokens: &[u32], position: usize, tables: &[Vec<u32>], adapter: Option<&Adapter>) {
         assert!(!tokens.is_empty(), "a chunk has tokens");
         let table_len = tables.first().map_or(0, Vec::len);
         assert!(tables.iter().all(|table| table.len() == table_len), "a sequence's tables have one length");
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
-        self.chunks.push(Chunk { rows, position, tables_start: self.blocks.len(), table_len });
+        self.chunks.push(Chunk {
+            rows,
+            position,
+            adapter: adapter.cloned(),
+            tables_start: self.blocks.len(),
+            table_len,
+        });
         self.tokens.extend_from_slice(tokens);
         self.blocks.extend(tables.iter().flatten());
     }
@@ -44,6 +58,10 @@ impl Step {
     /// Each row's position in its sequence.
     pub fn positions(&self) -> impl Iterator<Item = usize> {
         self.chunks.iter().flat_map(Chunk::positions)
+    }
+
+    pub fn adapted_rows(&self) -> AdaptedRows {
+        AdaptedRows::new(self.chunks.iter().flat_map(|chunk| chunk.rows.clone().map(|_| chunk.adapter.as_ref())))
     }
 
     pub fn table(&self, chunk: &Chunk, group: usize) -> &[u32] {

@@ -69,7 +69,7 @@ impl Bench {
     fn linear(&self, name: &str, encoding: Encoding) -> Result<()> {
         let mut cpu = Cpu::new(self.machine.clone(), Precision::Int16);
         let bytes = cpu.matrix_bytes(SHAPE, encoding);
-        let load = |_| Ok(Linear { matrix: cpu.load_matrix(&Noise(encoding))?, bias: None });
+        let load = |_| Ok(Linear { id: 0, matrix: cpu.load_matrix(&Noise(encoding))?, bias: None });
         let layers: Vec<Linear<Cpu>> = (0..WORKING_SET / bytes).map(load).collect::<Result<_>>()?;
         for rows in [1, 2, 4, 8, 32, 384] {
             let (input, mut out) = (random_rows(&mut cpu, rows, SHAPE.1), Rows::default());
@@ -79,7 +79,9 @@ impl Bench {
                 layers.len() * rows * SHAPE.0 * SHAPE.1,
                 layers.len() * bytes,
                 || {
-                    layers.iter().for_each(|layer| cpu.linear(Input::Plain(&input), &mut [layer.store_in(&mut out)]));
+                    layers.iter().for_each(|layer| {
+                        cpu.linear(Input::Plain(&input), &mut [layer.store_in(&mut out)], &Default::default())
+                    });
                 },
             );
         }

@@ -1,8 +1,8 @@
 //! Mixture of experts: rows are grouped by expert, and all experts share each parallel region.
 
-use tokenmill_backend::{Experts, Input, Linear, Mlp, Norm};
+use tokenmill_backend::{AdaptedRows, Experts, Input, Linear, Mlp, Norm};
 
-use crate::matrix::{Job, Source, multiply};
+use crate::matrix::{Job, Source, adapt, multiply};
 use crate::memory::Line;
 use crate::rows::{Rows, add_scaled, padded_lines};
 use crate::simd::with_simd;
@@ -54,22 +54,33 @@ fn jobs<'a>(
     jobs.collect()
 }
 
-pub fn run(cpu: &mut Cpu, scratch: &mut Scratch, layer: &Experts<Cpu>, norm: &Norm<Cpu>, residual: &mut Rows) {
+pub fn run(
+    cpu: &mut Cpu,
+    scratch: &mut Scratch,
+    layer: &Experts<Cpu>,
+    norm: &Norm<Cpu>,
+    residual: &mut Rows,
+    adapted: &AdaptedRows,
+) {
     let Scratch { logits, gate, up, down } = scratch;
-    cpu.linear(Input::Normed(residual, norm), &mut [layer.router.store_in(logits)]);
+    cpu.linear(Input::Normed(residual, norm), &mut [layer.router.store_in(logits)], adapted);
     let by_token: Vec<_> = (0..residual.len()).flat_map(|token| route(token, logits.values(token), layer)).collect();
     let mut by_expert: Vec<_> = by_token.iter().collect();
     by_expert.sort_by_key(|choice| choice.expert);
     let tokens: Vec<_> = by_expert.iter().map(|choice| choice.token).collect();
+    let adapted = adapted.gather(&tokens);
 
     let Cpu { machine, precision, input, .. } = cpu;
     input.fill(Source { input: Input::Normed(residual, norm), rows: Some(&tokens) }, *precision, machine);
     let mut first = jobs(layer, &by_expert, |mlp| &mlp.gate, gate);
     first.extend(jobs(layer, &by_expert, |mlp| &mlp.up, up));
     multiply(input, &first, machine);
+    adapt(input, &first, &adapted, machine);
     let gated = Input::Gated { gate, up, activation: layer.experts[0].activation };
     input.fill(Source { input: gated, rows: None }, *precision, machine);
-    multiply(input, &jobs(layer, &by_expert, |mlp| &mlp.down, down), machine);
+    let second = jobs(layer, &by_expert, |mlp| &mlp.down, down);
+    multiply(input, &second, machine);
+    adapt(input, &second, &adapted, machine);
 
     machine.update_rows(residual, layer.per_token, &|token, sum: &mut [Line]| {
         for choice in &by_token[token * layer.per_token..][..layer.per_token] {

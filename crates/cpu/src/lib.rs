@@ -25,13 +25,14 @@ use anyhow::Result;
 pub use attention::{Cache, Plan};
 use bytemuck::cast_slice_mut;
 pub use machine::Machine;
-pub use matrix::Matrix;
+pub use matrix::{LowRank, Matrix};
 pub use pool::Pool;
 pub use product::Precision;
 pub use rows::{Rows, Vector};
 pub use simd::Isa;
 use tokenmill_backend::{
-    Attention, Backend, CacheLayout, Encoding, Experts, Input, MatrixSource, Norm, Output, Step, Storage,
+    AdaptedRows, Attention, Backend, CacheLayout, Encoding, Experts, Input, LowRankSource, MatrixSource, Norm, Output,
+    Step, Storage,
 };
 
 use crate::matrix::{Job, Layout, Quantized, Source};
@@ -79,9 +80,14 @@ impl Backend for Cpu {
     type Rows = Rows;
     type Cache = Cache;
     type Plan = Plan;
+    type LowRank = LowRank;
 
     fn matrix_bytes(&self, shape: (usize, usize), encoding: Encoding) -> usize {
         Layout::new(shape, encoding, self.precision).bytes()
+    }
+
+    fn load_low_rank(&self, source: LowRankSource) -> Result<LowRank> {
+        LowRank::pack(source, self.precision, self.machine.isa)
     }
 
     fn block_bytes(&self, layout: &CacheLayout) -> usize {
@@ -127,7 +133,7 @@ impl Backend for Cpu {
         });
     }
 
-    fn linear(&mut self, input: Input<Self>, outputs: &mut [Output<Self>]) {
+    fn linear(&mut self, input: Input<Self>, outputs: &mut [Output<Self>], adapted: &AdaptedRows) {
         self.input.fill(Source { input, rows: None }, self.precision, &self.machine);
         let len = self.input.len();
         let jobs = outputs.iter_mut().map(|Output { layer, rows, add }| {
@@ -135,7 +141,9 @@ impl Backend for Cpu {
             assert!(!*add || (rows.len(), rows.width()) == (len, width), "the sum has another shape");
             Job::new(layer, 0..len, rows.reshape(len, width), *add)
         });
-        matrix::multiply(&self.input, &jobs.collect::<Vec<_>>(), &self.machine);
+        let jobs: Vec<_> = jobs.collect();
+        matrix::multiply(&self.input, &jobs, &self.machine);
+        matrix::adapt(&self.input, &jobs, adapted, &self.machine);
     }
 
     fn add_normed(&mut self, rows: &Rows, norm: &Norm<Self>, residual: &mut Rows) {
@@ -150,9 +158,9 @@ impl Backend for Cpu {
         });
     }
 
-    fn experts(&mut self, layer: &Experts<Self>, norm: &Norm<Self>, residual: &mut Rows) {
+    fn experts(&mut self, layer: &Experts<Self>, norm: &Norm<Self>, residual: &mut Rows, adapted: &AdaptedRows) {
         let mut scratch = std::mem::take(&mut self.experts);
-        experts::run(self, &mut scratch, layer, norm, residual);
+        experts::run(self, &mut scratch, layer, norm, residual, adapted);
         self.experts = scratch;
     }
 

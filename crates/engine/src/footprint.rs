@@ -1,14 +1,16 @@
 //! What a model will take of the machine, worked out before any of it is loaded.
 
+use std::sync::{Arc, Mutex};
+
 use anyhow::{Context, Result};
 use tokenmill_backend::{Backend, CacheFormat, CacheLayout};
 use tokenmill_cpu::{Cpu, Machine, Precision};
-use tokenmill_model::{Checkpoint, Decoder, Model};
+use tokenmill_model::{Checkpoint, Model};
 use tokenmill_scheduler::{Config, NO_BLOCK};
 
-use crate::EngineOptions;
 use crate::pace::Pace;
 use crate::speculation::DraftModel;
+use crate::{EngineOptions, SharedModel};
 
 /// Attention takes longer for each multiply-add than a linear layer does.
 const ATTENTION_SLOWDOWN: f64 = 1.4;
@@ -57,16 +59,25 @@ impl<'a> Footprint<'a> {
         (self.block_bytes * self.layout.windows.len()).div_ceil(target.layout.windows.len())
     }
 
-    pub fn load(&self, max_model_len: usize) -> Result<Box<dyn Model>> {
-        let backend = Cpu::new(self.machine.clone(), self.precision);
-        Ok(Box::new(Decoder::load(backend, self.checkpoint, &self.layout, self.config.blocks, max_model_len)?))
+    pub fn load(&self, max_model_len: usize) -> Result<(SharedModel, Box<dyn Model>)> {
+        let layers = self.checkpoint.load(&mut Cpu::new(self.machine.clone(), self.precision))?;
+        let shared = SharedModel {
+            machine: self.machine.clone(),
+            precision: self.precision,
+            config: self.checkpoint.config.clone(),
+            layout: self.layout.clone(),
+            max_model_len,
+            layers: Arc::new(Mutex::new(Arc::new(layers))),
+        };
+        let decoder = shared.decoder(shared.layers(), self.config.blocks)?;
+        Ok((shared, Box::new(decoder)))
     }
 
     pub fn load_as_draft(mut self, target: &Footprint, threads: usize, max_model_len: usize) -> Result<DraftModel> {
         let blocks = target.config.blocks * self.bytes_per_block_of(target) / self.block_bytes;
         self.config.blocks = blocks.clamp(1, NO_BLOCK as usize - 1);
         let max_len = max_model_len.min(self.checkpoint.config.max_positions);
-        let model = self.load(max_len).with_context(|| in_draft(self.checkpoint))?;
+        let (_, model) = self.load(max_len).with_context(|| in_draft(self.checkpoint))?;
 
         // A short step takes as long as reading its weights, but a mixture of experts reads only those that it uses.
         let multiplies = self.checkpoint.config.token_multiplies();

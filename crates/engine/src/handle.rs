@@ -8,13 +8,18 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::core::Core;
-use crate::{EngineInfo, PauseMode, Refusal, Request, Sink, StepStats};
+use crate::{
+    Adapter, AdapterWeights, CheckpointOptions, EngineInfo, PauseMode, Refusal, Request, SharedModel, Sink, StepStats,
+};
 
 type Command = Box<dyn FnOnce(&mut Core) + Send>;
 
 /// Dropping it aborts every request and waits for the thread.
 pub struct Engine {
     info: EngineInfo,
+    model: SharedModel,
+    /// How the checkpoint was opened, and so how its successors are.
+    pub(crate) update_options: Mutex<CheckpointOptions>,
     commands: Sender<Option<Command>>,
     thread: Option<JoinHandle<()>>,
     next_request: AtomicU64,
@@ -42,18 +47,25 @@ pub struct Submission {
     commands: Sender<Option<Command>>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Engine {
-    pub(crate) fn spawn(core: Core, info: EngineInfo) -> std::io::Result<Self> {
+    pub(crate) fn spawn(
+        core: Core,
+        info: EngineInfo,
+        model: SharedModel,
+        opened: CheckpointOptions,
+    ) -> std::io::Result<Self> {
         let (commands, inbox) = channel();
         let step_began = Arc::new(Mutex::new(None));
         let clock = step_began.clone();
         let thread = std::thread::Builder::new().name("engine".into()).spawn(move || run(core, &inbox, &clock))?;
         Ok(Self {
             info,
+            model,
+            update_options: Mutex::new(opened),
             commands,
             thread: Some(thread),
             next_request: AtomicU64::new(0),
@@ -66,6 +78,15 @@ impl Engine {
         &self.info
     }
 
+    pub fn model(&self) -> &SharedModel {
+        &self.model
+    }
+
+    /// Checks and packs an adapter on the calling thread, while requests go on.
+    pub fn load_adapter(&self, weights: &AdapterWeights) -> anyhow::Result<Adapter> {
+        self.model.load_adapter(weights)
+    }
+
     /// Whether the engine's thread lives, and has not spent longer than `patience` on one step.
     pub fn is_healthy(&self, patience: Duration) -> bool {
         let alive = self.thread.as_ref().is_some_and(|thread| !thread.is_finished());
@@ -74,7 +95,9 @@ impl Engine {
 
     /// Takes all of the requests or none.
     pub fn submit(&self, requests: Vec<(Request, Box<dyn Sink>)>) -> Result<Submission, Refusal> {
-        requests.iter().try_for_each(|(request, _)| request.check(&self.info.limits))?;
+        requests
+            .iter()
+            .try_for_each(|(request, _)| self.info.limits.check_request(&request.prompt, &request.params))?;
         let tickets = self.enqueue(requests.iter().map(|(request, _)| request.prompt.len()).collect())?;
         let first = self.next_request.fetch_add(requests.len() as u64, Relaxed);
         let submission = Submission { requests: first..first + requests.len() as u64, commands: self.commands.clone() };
@@ -136,7 +159,7 @@ impl Engine {
         self.send(|core| core.eos_token_ids = ids)
     }
 
-    fn send(&self, command: impl FnOnce(&mut Core) + Send + 'static) -> Result<(), Refusal> {
+    pub(crate) fn send(&self, command: impl FnOnce(&mut Core) + Send + 'static) -> Result<(), Refusal> {
         self.commands.send(Some(Box::new(command))).map_err(|_| Refusal::Stopped)
     }
 }

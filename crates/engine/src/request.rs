@@ -1,11 +1,13 @@
 use std::time::Instant;
 
-use crate::SamplingParams;
+use crate::{Adapter, SamplingParams};
 
 pub struct Request {
     pub prompt: Vec<u32>,
     pub params: SamplingParams,
     pub constraint: Option<Box<dyn Constraint>>,
+    /// From [`crate::Engine::load_adapter`].
+    pub adapter: Option<Adapter>,
     /// Requests share cached blocks only if their salts are equal.
     pub cache_salt: Option<String>,
     /// Lower runs sooner.
@@ -52,6 +54,26 @@ pub struct Limits {
 }
 
 impl Limits {
+    pub fn check_request(&self, prompt: &[u32], params: &SamplingParams) -> Result<(), Refusal> {
+        let (len, context) = (prompt.len(), self.max_model_len);
+        if len == 0 {
+            return Err(Refusal::invalid("prompt", "The prompt is empty: it must have at least one token."));
+        }
+        if len > context {
+            return Err(self.prompt_too_long("input_tokens", len));
+        }
+        if len + params.min_tokens.max(1) > context && params.max_tokens > 0 {
+            let message = format!(
+                "This model's maximum context length is {context} tokens. However, your prompt contains {len} input tokens, \
+                 which leaves no room for {} output tokens. Please reduce the length of the input prompt.",
+                params.min_tokens.max(1)
+            );
+            return Err(Refusal::invalid("input_tokens", message));
+        }
+        self.check_ids(None, prompt.iter().copied())?;
+        params.check(self)
+    }
+
     pub fn check_ids(&self, param: Option<&'static str>, ids: impl IntoIterator<Item = u32>) -> Result<(), Refusal> {
         match ids.into_iter().find(|&id| id as usize >= self.vocab_size) {
             Some(id) => Err(Refusal::Invalid { param, message: format!("Token id {id} is out of vocabulary") }),
@@ -72,26 +94,6 @@ impl Limits {
 
 impl Request {
     pub fn new(prompt: Vec<u32>, params: SamplingParams) -> Self {
-        Self { prompt, params, constraint: None, cache_salt: None, priority: 0, arrival: Instant::now() }
-    }
-
-    pub(crate) fn check(&self, limits: &Limits) -> Result<(), Refusal> {
-        let (len, context) = (self.prompt.len(), limits.max_model_len);
-        if len == 0 {
-            return Err(Refusal::invalid("prompt", "The prompt is empty: it must have at least one token."));
-        }
-        if len > context {
-            return Err(limits.prompt_too_long("input_tokens", len));
-        }
-        if len + self.params.min_tokens.max(1) > context && self.params.max_tokens > 0 {
-            let message = format!(
-                "This model's maximum context length is {context} tokens. However, your prompt contains {len} input tokens, \
-                 which leaves no room for {} output tokens. Please reduce the length of the input prompt.",
-                self.params.min_tokens.max(1)
-            );
-            return Err(Refusal::invalid("input_tokens", message));
-        }
-        limits.check_ids(None, self.prompt.iter().copied())?;
-        self.params.check(limits)
+        Self { prompt, params, constraint: None, adapter: None, cache_salt: None, priority: 0, arrival: Instant::now() }
     }
 }

@@ -35,6 +35,8 @@ pub struct EngineOptions {
     /// Allows a context beyond the model's own.
     pub allow_long_context: bool,
     pub max_num_seqs: usize,
+    /// The most distinct adapters in a step.
+    pub max_adapters: usize,
     /// A ceiling: steps are usually shorter, to keep streams flowing.
     pub max_num_batched_tokens: usize,
     pub block_size: usize,
@@ -64,6 +66,7 @@ impl Default for EngineOptions {
             max_model_len: MaxModelLen::Auto,
             allow_long_context: false,
             max_num_seqs: 256,
+            max_adapters: usize::MAX,
             max_num_batched_tokens: 2048,
             block_size: 16,
             cache_format: None,
@@ -86,6 +89,9 @@ impl Default for EngineOptions {
 pub struct EngineInfo {
     pub limits: Limits,
     pub eos_token_ids: Vec<u32>,
+    pub logprobs_mode: LogprobsMode,
+    /// The most distinct adapters that can run at once.
+    pub max_adapters: usize,
     pub isa: Isa,
     pub threads: usize,
     /// With a draft model's, as is `cache_bytes`.
@@ -106,7 +112,7 @@ impl EngineInfo {
     }
 }
 
-fn gib(bytes: usize) -> String {
+pub(crate) fn gib(bytes: usize) -> String {
     format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
 }
 
@@ -142,7 +148,7 @@ impl Engine {
         target.config.blocks = options.cache_blocks(&sizes, target.config.blocks_for(wanted))?;
         let max_model_len = options.fit_context(wanted, &target.config, block_bytes)?;
 
-        let decoder = target.load(max_model_len)?;
+        let (shared, decoder) = target.load(max_model_len)?;
         let draft_model = draft.map(|draft| draft.load_as_draft(&target, threads.get(), max_model_len)).transpose()?;
         let speculator = options.speculation.as_ref().map(|speculation| Speculator::new(speculation, draft_model));
         let Footprint { layout, config, .. } = target;
@@ -156,6 +162,8 @@ impl Engine {
                 max_queued_tokens: options.max_queued_tokens,
             },
             eos_token_ids: model.eos_token_ids.clone(),
+            logprobs_mode: options.logprobs_mode,
+            max_adapters: options.max_adapters.min(options.max_num_seqs),
             isa,
             threads: threads.get(),
             weight_bytes,
@@ -167,7 +175,7 @@ impl Engine {
             max_concurrency: config.blocks as f64 / config.blocks_for(max_model_len) as f64,
         };
         let core = Core::new(wrap(decoder), speculator, machine, config, model.token_multiplies(), &info, options);
-        Self::spawn(core, info).context("cannot start the engine's thread")
+        Self::spawn(core, info, shared, checkpoint.options.clone()).context("cannot start the engine's thread")
     }
 }
 
@@ -185,6 +193,7 @@ impl EngineOptions {
             "--block-size must be a multiple of {unit} up to 4096, not {size}"
         );
         ensure!(self.max_num_seqs > 0, "--max-num-seqs must be at least 1");
+        ensure!(self.max_adapters > 0, "--max-loras must be at least 1");
         ensure!(self.max_num_batched_tokens > 0, "--max-num-batched-tokens must be at least 1");
         ensure!(self.max_queued_requests > 0, "--max-num-queued-reqs must be at least 1");
         ensure!(self.threads.is_none_or(|threads| threads.get() <= 4096), "--threads must be at most 4096");

@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// What one step did, and the state that it left.
@@ -5,6 +6,8 @@ use std::time::Duration;
 pub struct StepStats {
     pub running: usize,
     pub waiting: usize,
+    /// The versions of the running sequences' adapters.
+    pub running_adapters: BTreeSet<u64>,
     /// The share of blocks that sequences hold, from 0 to 1.
     pub cache_usage: f64,
     /// For each request that started: its prompt's length, and how much of that the cache had.

@@ -8,7 +8,7 @@ use tokenmill_backend::{Backend, Float};
 
 use crate::config::{Fields, ModelConfig, apply_overrides};
 use crate::files::{read_json, read_optional_json};
-use crate::layers::{Loader, Measure};
+use crate::layers::{Layers, Loader, Measure};
 use crate::weights::{Dummy, Gguf, Safetensors, Scheme, Weights};
 
 #[derive(Clone, Debug, Default)]
@@ -33,7 +33,7 @@ pub struct Checkpoint {
     pub quantization: Option<&'static str>,
     /// Whether the checkpoint was calibrated for an FP8 cache.
     pub wants_fp8_cache: bool,
-    pub(crate) int8: bool,
+    pub options: CheckpointOptions,
     pub(crate) weights: Box<dyn Weights>,
 }
 
@@ -59,6 +59,29 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
+    /// Opens other safetensors for the model of `config`. Trainers often save no config beside them.
+    pub fn open_weights(folder: &Path, config: &ModelConfig, options: &CheckpointOptions) -> Result<Self> {
+        ensure!(folder.is_dir(), "{} is not a folder", folder.display());
+        let options = CheckpointOptions { dummy_weights: false, ..options.clone() };
+        if folder.join("config.json").exists() {
+            let checkpoint = Self::open_folder(folder, &options)?;
+            // Where a text ends is no matter of the weights.
+            let own = ModelConfig { eos_token_ids: config.eos_token_ids.clone(), ..checkpoint.config.clone() };
+            ensure!(own == *config, "{} is another model: its config differs from the served one", folder.display());
+            return Ok(checkpoint);
+        }
+        Ok(Self {
+            path: folder.to_owned(),
+            config: config.clone(),
+            generation_config: Map::new(),
+            gguf_metadata: None,
+            quantization: None,
+            wants_fp8_cache: false,
+            options,
+            weights: Box::new(Safetensors::open(folder, Scheme::default())?),
+        })
+    }
+
     fn open_folder(folder: &Path, options: &CheckpointOptions) -> Result<Self> {
         let path = folder.join("config.json");
         ensure!(path.exists(), "{} has no config.json, so it is not a model folder", folder.display());
@@ -74,7 +97,7 @@ impl Checkpoint {
             gguf_metadata: None,
             quantization: scheme.name(),
             wants_fp8_cache: scheme.fp8_cache,
-            int8: options.int8,
+            options: options.clone(),
             weights: match options.dummy_weights {
                 true => Box::new(Dummy { scheme, float: declared_float(&json) }),
                 false => Box::new(Safetensors::open(folder, scheme)?),
@@ -93,7 +116,7 @@ impl Checkpoint {
             gguf_metadata: Some(metadata),
             quantization: Some("gguf"),
             wants_fp8_cache: false,
-            int8: options.int8,
+            options: options.clone(),
             weights: Box::new(file),
         })
     }
@@ -106,6 +129,11 @@ impl Checkpoint {
             tracing::warn!("The model does not use the checkpoint's tensor `{first}`, nor {} others.", others.len());
         }
         Ok(measure.bytes)
+    }
+
+    /// Reads and packs the weights.
+    pub fn load<B: Backend>(&self, backend: &mut B) -> Result<Layers<B>> {
+        Loader::new(backend, self).load()
     }
 }
 

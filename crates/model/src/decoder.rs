@@ -1,20 +1,18 @@
 //! The forward pass.
 
+use std::sync::Arc;
+
 use anyhow::Result;
-use tokenmill_backend::{Backend, CacheLayout, Input, Linear, Norm, Step};
+use tokenmill_backend::{AdaptedRows, Backend, CacheLayout, Input, Linear, Norm, Step};
 
 use crate::config::Rotations;
-use crate::layers::{FeedForward, Layer, Loader};
-use crate::{Checkpoint, Model};
+use crate::layers::{FeedForward, Layer, Layers};
+use crate::{Model, ModelConfig};
 
 pub struct Decoder<B: Backend> {
     backend: B,
-    /// The output layer, and the embedding if that is another matrix.
-    head: Linear<B>,
-    embedding: Option<B::Matrix>,
+    weights: Arc<Layers<B>>,
     embedding_scale: f32,
-    layers: Vec<Layer<B>>,
-    final_norm: Norm<B>,
     ropes: Vec<(Rotations, B::Rows)>,
     cache: B::Cache,
     /// Every row of the step, and the rows that need logits.
@@ -29,6 +27,7 @@ pub struct Decoder<B: Backend> {
 struct Stream<Rows> {
     residual: Rows,
     attended: Rows,
+    adapted: AdaptedRows,
 }
 
 #[derive(Default)]
@@ -40,26 +39,18 @@ struct Scratch<Rows> {
 }
 
 impl<B: Backend> Decoder<B> {
-    /// Packs the weights and reserves a cache of `blocks`.
-    pub fn load(
+    /// Reserves a cache of `blocks`. Any number of decoders may share the weights.
+    pub fn new(
         mut backend: B,
-        checkpoint: &Checkpoint,
+        weights: Arc<Layers<B>>,
+        config: &ModelConfig,
         layout: &CacheLayout,
         blocks: usize,
         max_model_len: usize,
     ) -> Result<Self> {
-        let config = &checkpoint.config;
-        let weights = Loader::new(&mut backend, checkpoint).load()?;
-        let (head, embedding) = match weights.head {
-            Some(head) => (head, Some(weights.embedding)),
-            None => (weights.embedding, None),
-        };
         Ok(Self {
-            head: Linear { matrix: head, bias: None },
-            embedding,
+            weights,
             embedding_scale: config.embedding_scale,
-            layers: weights.layers,
-            final_norm: weights.final_norm,
             ropes: config.ropes.iter().map(|rope| (rope.rotations(max_model_len), B::Rows::default())).collect(),
             cache: backend.new_cache(layout, blocks)?,
             all: Default::default(),
@@ -75,23 +66,24 @@ impl<B: Backend> Decoder<B> {
 impl<B: Backend> Model for Decoder<B> {
     /// Stops after the last layer's attention: the rest of that layer only matters to rows that need logits.
     fn forward(&mut self, step: &Step) -> Vec<bool> {
-        let Self { backend, all, query_key_value: [q, k, v], .. } = self;
+        let Self { backend, weights, all, query_key_value: [q, k, v], .. } = self;
         for (rotations, rows) in &mut self.ropes {
             let mut table = Vec::with_capacity(step.tokens().len() * rotations.width());
             step.positions().for_each(|position| rotations.append(position, &mut table));
             backend.write(&table, rotations.width(), rows);
         }
         let plan = backend.plan(&self.cache, step);
-        let table = self.embedding.as_ref().unwrap_or(&self.head.matrix);
+        all.adapted = step.adapted_rows();
+        let table = weights.embedding.as_ref().unwrap_or(&weights.head.matrix);
         backend.embed(table, step.tokens(), self.embedding_scale, &mut all.residual);
 
-        for (index, layer) in self.layers.iter().enumerate() {
+        for (index, layer) in weights.layers.iter().enumerate() {
             let [to_q, to_k, to_v] = &layer.query_key_value;
             let normed = Input::Normed(&all.residual, &layer.attention_norms.input);
-            backend.linear(normed, &mut [to_q.store_in(q), to_k.store_in(k), to_v.store_in(v)]);
+            backend.linear(normed, &mut [to_q.store_in(q), to_k.store_in(k), to_v.store_in(v)], &all.adapted);
             let rotations = &self.ropes[layer.rope].1;
             backend.attention(&layer.attention, &plan, [q, k, v], rotations, &mut self.cache, &mut all.attended);
-            if index + 1 < self.layers.len() {
+            if index + 1 < weights.layers.len() {
                 layer.finish(backend, all, &mut self.scratch);
             }
         }
@@ -100,24 +92,30 @@ impl<B: Backend> Model for Decoder<B> {
     }
 
     fn logits(&mut self, rows: &[usize]) -> Vec<&[f32]> {
-        let Self { backend, all, chosen, logits, .. } = self;
+        let Self { backend, weights, all, chosen, logits, .. } = self;
         backend.gather(&all.residual, rows, &mut chosen.residual);
         backend.gather(&all.attended, rows, &mut chosen.attended);
-        self.layers.last().expect("a model has layers").finish(backend, chosen, &mut self.scratch);
-        backend.linear(Input::Normed(&chosen.residual, &self.final_norm), &mut [self.head.store_in(logits)]);
+        chosen.adapted = all.adapted.gather(rows);
+        weights.layers.last().expect("a model has layers").finish(backend, chosen, &mut self.scratch);
+        let normed = Input::Normed(&chosen.residual, &weights.final_norm);
+        backend.linear(normed, &mut [weights.head.store_in(logits)], &chosen.adapted);
         backend.read(logits)
+    }
+
+    fn release_adapters(&mut self) {
+        (self.all.adapted, self.chosen.adapted) = Default::default();
     }
 }
 
 impl<B: Backend> Layer<B> {
     /// All that follows attention.
     fn finish(&self, backend: &mut B, stream: &mut Stream<B::Rows>, scratch: &mut Scratch<B::Rows>) {
-        let (Stream { residual, attended }, Scratch { gate, up, unnormed }) = (stream, scratch);
+        let (Stream { residual, attended, adapted }, Scratch { gate, up, unnormed }) = (stream, scratch);
         // Ends a block: its last projection joins the residual, through a norm if it has one.
         let mut join =
             |backend: &mut B, input: Input<B>, last: &Linear<B>, norm: &Option<Norm<B>>, residual: &mut B::Rows| {
-                let Some(norm) = norm else { return backend.linear(input, &mut [last.add_to(residual)]) };
-                backend.linear(input, &mut [last.store_in(unnormed)]);
+                let Some(norm) = norm else { return backend.linear(input, &mut [last.add_to(residual)], adapted) };
+                backend.linear(input, &mut [last.store_in(unnormed)], adapted);
                 backend.add_normed(unnormed, norm, residual);
             };
         join(backend, Input::Plain(attended), &self.output, &self.attention_norms.output, residual);
@@ -126,11 +124,11 @@ impl<B: Backend> Layer<B> {
         match &self.feed_forward {
             FeedForward::Dense(mlp) => {
                 let normed = Input::Normed(residual, &norms.input);
-                backend.linear(normed, &mut [mlp.gate.store_in(gate), mlp.up.store_in(up)]);
+                backend.linear(normed, &mut [mlp.gate.store_in(gate), mlp.up.store_in(up)], adapted);
                 let gated = Input::Gated { gate, up, activation: mlp.activation };
                 join(backend, gated, &mlp.down, &norms.output, residual);
             }
-            FeedForward::Experts(experts) => backend.experts(experts, &norms.input, residual),
+            FeedForward::Experts(experts) => backend.experts(experts, &norms.input, residual, adapted),
         }
     }
 }

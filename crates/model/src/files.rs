@@ -32,6 +32,10 @@ impl DataFile {
     /// Replaces `bytes` with `len` bytes from `offset`.
     pub fn read(&self, offset: u64, len: usize, bytes: &mut Vec<u8>) -> Result<()> {
         bytes.resize(len, 0);
+        self.fill(offset, bytes)
+    }
+
+    pub fn fill(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         self.file.read_exact_at(bytes, offset).with_context(|| format!("cannot read {}", self.path.display()))
     }
 

@@ -1,5 +1,8 @@
 //! The decoder's weights, and the names under which checkpoints keep them.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 use tokenmill_backend::{Attention, Backend, Experts, Linear, MatrixSource, Mlp, Norm, Storage};
 
@@ -8,11 +11,22 @@ use crate::config::{LayerConfig, ModelConfig};
 use crate::weights::{Int8, RowRange, Source, Weights};
 
 pub struct Layers<B: Storage> {
-    pub embedding: B::Matrix,
+    /// `None` where the output layer's matrix serves as the embedding too.
+    pub embedding: Option<B::Matrix>,
     pub layers: Vec<Layer<B>>,
     pub final_norm: Norm<B>,
-    /// `None` where the embedding serves as the output layer too.
-    pub head: Option<B::Matrix>,
+    pub head: Linear<B>,
+    /// All that an adapter may target, by Transformers name.
+    pub modules: BTreeMap<String, Module>,
+}
+
+/// A linear layer as Transformers has it, which may be several of the decoder's stacked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Module {
+    pub outputs: usize,
+    pub inputs: usize,
+    /// Each [`Linear::id`], with its share of the outputs.
+    pub parts: Vec<(usize, Range<usize>)>,
 }
 
 pub struct Layer<B: Storage> {
@@ -61,14 +75,17 @@ pub struct Loader<'a, B> {
     weights: &'a dyn Weights,
     config: &'a ModelConfig,
     int8: bool,
+    modules: BTreeMap<String, Module>,
+    linears: usize,
 }
 
 impl<'a, B: Storage> Loader<'a, B> {
     pub fn new(storage: &'a mut B, checkpoint: &'a Checkpoint) -> Self {
-        Self { storage, weights: &*checkpoint.weights, config: &checkpoint.config, int8: checkpoint.int8 }
+        let Checkpoint { weights, config, options, .. } = checkpoint;
+        Self { storage, weights: &**weights, config, int8: options.int8, modules: BTreeMap::new(), linears: 0 }
     }
 
-    pub fn load(&mut self) -> Result<Layers<B>> {
+    pub fn load(mut self) -> Result<Layers<B>> {
         let config = self.config;
         let table = (config.vocab_size, config.hidden_size);
         let embedding = self.matrix("model.embed_tokens", table)?;
@@ -82,12 +99,24 @@ impl<'a, B: Storage> Loader<'a, B> {
                 places.find_map(|place| place).expect("each layer has a group"),
             )
         });
-        Ok(Layers {
-            embedding,
-            layers: layers.collect::<Result<_>>()?,
-            final_norm: self.norm("model.norm", config.hidden_size)?,
-            head: (!config.tied_embeddings).then(|| self.matrix("lm_head", table)).transpose()?,
-        })
+        let layers = layers.collect::<Result<_>>()?;
+        let final_norm = self.norm("model.norm", config.hidden_size)?;
+        let (matrix, embedding) = match config.tied_embeddings {
+            true => (embedding, None),
+            false => (self.matrix("lm_head", table)?, Some(embedding)),
+        };
+        let head = Linear { id: self.enroll("lm_head", table), matrix, bias: None };
+        Ok(Layers { embedding, layers, final_norm, head, modules: self.modules })
+    }
+
+    /// Numbers a linear layer that makes the next outputs of the module `name`.
+    fn enroll(&mut self, name: &str, (outputs, inputs): (usize, usize)) -> usize {
+        let id = self.linears;
+        self.linears += 1;
+        let module = self.modules.entry(name.to_owned()).or_insert(Module { outputs: 0, inputs, parts: Vec::new() });
+        module.parts.push((id, module.outputs..module.outputs + outputs));
+        module.outputs += outputs;
+        id
     }
 
     fn layer(&mut self, name: &str, layer: &LayerConfig, (group, slot): (usize, usize)) -> Result<Layer<B>> {
@@ -164,7 +193,8 @@ impl<'a, B: Storage> Loader<'a, B> {
                 end += outputs;
                 let rows = end - outputs..end;
                 let bias = biases.as_ref().map(|biases| self.storage.load_vector(&biases[rows.clone()]));
-                layers.push(Linear { matrix: self.pack(&name, &RowRange::of(source.clone(), rows))?, bias });
+                let matrix = self.pack(&name, &RowRange::of(source.clone(), rows))?;
+                layers.push(Linear { id: self.enroll(&name, (outputs, inputs)), matrix, bias });
             }
         } else {
             for (part, outputs) in parts {
@@ -176,7 +206,7 @@ impl<'a, B: Storage> Loader<'a, B> {
 
     fn linear(&mut self, name: &str, shape: (usize, usize), bias: bool) -> Result<Linear<B>> {
         let bias = self.biases(name, shape.0, bias)?.map(|biases| self.storage.load_vector(&biases));
-        Ok(Linear { matrix: self.matrix(name, shape)?, bias })
+        Ok(Linear { id: self.enroll(name, shape), matrix: self.matrix(name, shape)?, bias })
     }
 
     /// A layer's biases: required if the config says so, and never left behind if the checkpoint has them.

@@ -1,5 +1,6 @@
 //! Checkpoints, and one decoder that serves every family on any back end.
 
+mod adapter;
 mod checkpoint;
 mod config;
 mod decoder;
@@ -7,9 +8,11 @@ pub mod files;
 mod layers;
 mod weights;
 
+pub use adapter::{AdapterWeights, ModuleWeights};
 pub use checkpoint::{Checkpoint, CheckpointOptions};
 pub use config::ModelConfig;
 pub use decoder::Decoder;
+pub use layers::{BlockNorms, FeedForward, Layer, Layers, Module};
 use tokenmill_backend::Step;
 
 /// What the engine needs of a model.
@@ -18,4 +21,6 @@ pub trait Model: Send {
     fn forward(&mut self, step: &Step) -> Vec<bool>;
     /// The logits of some rows of the last step.
     fn logits(&mut self, rows: &[usize]) -> Vec<&[f32]>;
+    /// Lets go of the last step's adapters, once no more of its logits are needed.
+    fn release_adapters(&mut self) {}
 }

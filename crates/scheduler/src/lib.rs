@@ -2,6 +2,7 @@
 //!
 //! There are no phases: a sequence has a computed length and a target, and a step spends a budget on the gaps.
 
+mod adapters;
 mod config;
 mod key;
 mod lending;
@@ -15,6 +16,7 @@ pub use config::Config;
 pub use key::BlockKey;
 pub use sequence::Sequence;
 
+use crate::adapters::AdapterSeats;
 use crate::pool::BlockPool;
 
 /// Stands in a block table for a block behind the window.
@@ -49,6 +51,7 @@ pub struct Scheduler {
     waiting: BTreeMap<SequenceId, Sequence>,
     /// Sequences that may hold blocks for drafted tokens.
     borrowers: Vec<SequenceId>,
+    max_adapters: usize,
 }
 
 impl Scheduler {
@@ -60,6 +63,7 @@ impl Scheduler {
             running: BTreeMap::new(),
             waiting: BTreeMap::new(),
             borrowers: Vec::new(),
+            max_adapters: usize::MAX,
         }
     }
 
@@ -124,6 +128,13 @@ impl Scheduler {
         self.pool.forget_all();
     }
 
+    /// Forgets all that was computed: running sequences wait again, and nothing is left in the cache.
+    pub fn restart(&mut self) {
+        self.running.values_mut().for_each(|sequence| sequence.release(&mut self.pool));
+        self.waiting.append(&mut self.running);
+        self.pool.forget_all();
+    }
+
     /// Plans a step. Every sequence that is one token behind gets that token, and the others share about `budget` work.
     pub fn schedule(&mut self, budget: f64) -> Schedule {
         let mut schedule = Schedule::default();
@@ -147,6 +158,7 @@ impl Scheduler {
 
     /// Starts waiting sequences, in order, while there is room for all that they and the running ones have to compute.
     fn admit(&mut self, budget: f64, schedule: &mut Schedule) {
+        let mut adapter_seats = AdapterSeats::new(self);
         let Self { config, pool, running, waiting, .. } = self;
         let seats = config.max_sequences.min(config.max_step_tokens).saturating_sub(running.len());
         if seats == 0 || waiting.is_empty() {
@@ -161,6 +173,9 @@ impl Scheduler {
         let candidates: Vec<_> = waiting.keys().copied().take(seats + MAX_PASSED_OVER).collect();
         for id in candidates {
             let sequence = waiting.get_mut(&id).expect("the candidate waits");
+            if !adapter_seats.claim(sequence) {
+                continue;
+            }
             let cached = sequence.cached_blocks(usize::MAX, pool, config);
             // Rather than compute a block twice, wait for whoever is on the way to it.
             let leads = |other: &Sequence| other.will_compute(cached, &sequence.keys()[cached], config);

@@ -17,12 +17,14 @@ pub struct Sequence {
     tables: Vec<Vec<u32>>,
     /// Positions from here on are computed even if the cache has them.
     pub(crate) reuse_limit: usize,
+    pub(crate) adapter: Option<u64>,
 }
 
 impl Sequence {
     pub(crate) fn new(tokens: Vec<u32>, scope: Option<BlockKey>, config: &Config) -> Self {
         let tables = vec![Vec::new(); config.windows.len()];
-        let mut sequence = Self { tokens, computed: 0, scope, keys: Vec::new(), tables, reuse_limit: usize::MAX };
+        let mut sequence =
+            Self { tokens, computed: 0, scope, keys: Vec::new(), tables, reuse_limit: usize::MAX, adapter: None };
         sequence.extend_keys(config);
         sequence
     }

@@ -12,7 +12,7 @@ mod service;
 
 pub use http::{Address, ClientCertificates, Cors, HttpOptions, Listener, Signals, Tls, serve};
 pub use observe::{PLAIN_LINE, python_literal};
-pub use service::{ChatOptions, Parser, SamplingDefaults, Service, ServiceOptions};
+pub use service::{AdapterOptions, AdapterSource, ChatOptions, Parser, SamplingDefaults, Service, ServiceOptions};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The release of vLLM whose interface this is.

@@ -77,6 +77,9 @@ pub struct LogFlags {
     /// Log each output
     #[arg(long)]
     enable_log_outputs: bool,
+    /// Log each request's queue, first-token and total seconds
+    #[arg(long)]
+    enable_log_timings: bool,
     /// Cut logged prompts and outputs to this length
     #[arg(long, value_parser = values::limit, value_name = "N")]
     max_log_len: Option<usize>,
@@ -126,6 +129,7 @@ impl ApiFlags {
                 .filter(|_| !log.disable_log_stats),
             log_requests: log.enable_log_requests,
             log_outputs: log.enable_log_outputs,
+            log_timings: log.enable_log_timings,
             max_log_len: log.max_log_len.unwrap_or(usize::MAX),
             ..usual
         })

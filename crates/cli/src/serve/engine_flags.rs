@@ -137,7 +137,7 @@ impl EngineFlags {
                 Reported::ProcessedLogits => LogprobsMode::ProcessedLogits,
             },
             seed: self.seed,
-            speculation: None,
+            ..EngineOptions::default()
         })
     }
 }

@@ -9,7 +9,7 @@ use crate::values::Object;
 const ALWAYS_ON: [&str; 4] =
     ["enable-chunked-prefill", "enable-auto-tool-choice", "enable-reasoning", "enable-server-load-tracking"];
 
-const IDLE_SWITCHES: [&str; 19] = [
+const IDLE_SWITCHES: [&str; 18] = [
     "aggregate-engine-logging",
     "async-scheduling",
     "calculate-kv-scales",
@@ -20,7 +20,6 @@ const IDLE_SWITCHES: [&str; 19] = [
     "disable-frontend-multiprocessing",
     "disable-hybrid-kv-cache-manager",
     "enable-expert-parallel",
-    "enable-lora",
     "enable-sleep-mode",
     "enforce-eager",
     "language-model-only",
@@ -31,7 +30,7 @@ const IDLE_SWITCHES: [&str; 19] = [
     "use-v2-block-manager",
 ];
 
-const IDLE_VALUES: [&str; 30] = [
+const IDLE_VALUES: [&str; 28] = [
     "api-server-count",
     "attention-backend",
     "attention-config",
@@ -50,8 +49,6 @@ const IDLE_VALUES: [&str; 30] = [
     "lora-dtype",
     "max-cpu-loras",
     "max-cudagraph-capture-size",
-    "max-lora-rank",
-    "max-loras",
     "max-parallel-loading-workers",
     "max-seq-len-to-capture",
     "mm-processor-cache-gb",
@@ -65,13 +62,12 @@ const IDLE_VALUES: [&str; 30] = [
 ];
 
 /// Each with the values that ask for nothing, of which the first is its default, and what to say of any other.
-const REFUSED: [(&str, &[&str], &str); 10] = [
+const REFUSED: [(&str, &[&str], &str); 9] = [
     ("tensor-parallel-size", &["1"], "one process uses all of this machine's cores; leave it out"),
     ("runner", &["auto", "generate"], "only text generation is served"),
     ("task", &["auto", "generate"], "only text generation is served"),
     ("convert", &["auto", "none"], "only text generation is served"),
     ("pooler-config", &[], "only text generation is served"),
-    ("lora-modules", &[], "merge the adapter into the model"),
     ("kv-transfer-config", &[], "the KV cache stays in this process"),
     ("logits-processors", &[], "Python plug-ins cannot run here"),
     ("tool-parser-plugin", &[], "Python plug-ins cannot run here"),
@@ -80,7 +76,7 @@ const REFUSED: [(&str, &[&str], &str); 10] = [
 
 pub fn flags() -> impl Iterator<Item = Arg> {
     let flag = |name: &'static str| Arg::new(name).long(name).hide(true);
-    let is_list = |name: &str| ["sizes", "modules", "processors"].iter().any(|ending| name.ends_with(ending));
+    let is_list = |name: &str| ["sizes", "processors"].iter().any(|ending| name.ends_with(ending));
     let valued = move |name| if is_list(name) { flag(name).num_args(1..) } else { flag(name) };
     let switches = ALWAYS_ON.into_iter().chain(IDLE_SWITCHES).map(move |name| flag(name).action(ArgAction::SetTrue));
     let idle = IDLE_VALUES.map(|name| valued(name).short((name == "optimization-level").then_some('O')));

@@ -1,5 +1,6 @@
 //! `tokenmill serve`.
 
+mod adapter_flags;
 mod api_flags;
 mod chat_flags;
 mod engine_flags;
@@ -18,6 +19,7 @@ use tokenmill_engine::{Engine, EngineInfo, EngineOptions};
 use tokenmill_server::{Listener, Service, Signals, VERSION, VLLM_VERSION, python_literal};
 use tracing::{info, warn};
 
+use self::adapter_flags::AdapterFlags;
 use self::api_flags::{ApiFlags, LogFlags};
 use self::chat_flags::ChatFlags;
 use self::engine_flags::EngineFlags;
@@ -41,6 +43,8 @@ pub struct ServeFlags {
     engine: EngineFlags,
     #[command(flatten)]
     speculation: SpeculationFlags,
+    #[command(flatten)]
+    adapters: AdapterFlags,
     #[command(flatten)]
     chat: ChatFlags,
     #[command(flatten)]
@@ -89,6 +93,8 @@ fn load(flags: &ServeFlags) -> Result<Arc<Service>> {
     let mut engine_options = flags.engine.options()?;
     (options.honour_priority, options.prefix_caching) =
         (flags.engine.honours_priority(), engine_options.prefix_caching);
+    options.adapters = flags.adapters.options()?;
+    engine_options.max_adapters = flags.adapters.max_loras.map_or(usize::MAX, usize::from);
 
     let (path, checkpoint) = flags.model.open()?;
     engine_options.speculation = flags.speculation.resolve(&flags.model)?;

@@ -7,10 +7,12 @@
 mod bf16;
 mod compact;
 mod input;
+mod low_rank;
 mod multiply;
 mod pack;
 
 pub use input::{Quantized, Source};
+pub use low_rank::{LowRank, adapt};
 pub use multiply::{Job, multiply};
 use tokenmill_backend::Encoding;
 

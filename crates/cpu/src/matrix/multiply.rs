@@ -22,9 +22,9 @@ const STREAM_LOOKAHEAD: usize = 4096;
 
 /// One layer applied to some rows of the input.
 pub struct Job<'a> {
-    layer: &'a Linear<Cpu>,
-    rows: Range<usize>,
-    out: SharedMut<Line>,
+    pub(super) layer: &'a Linear<Cpu>,
+    pub(super) rows: Range<usize>,
+    pub(super) out: SharedMut<Line>,
     add: bool,
     borrow: PhantomData<&'a mut [Line]>,
 }

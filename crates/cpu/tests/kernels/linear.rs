@@ -23,7 +23,7 @@ const ENCODINGS: [Encoding; 14] = [
     Encoding::Fp8 { group: 1000 },
 ];
 
-struct Weights {
+pub struct Weights {
     shape: (usize, usize),
     encoding: Encoding,
     stored: RowBlock,
@@ -41,7 +41,7 @@ impl Weights {
         Self { shape, encoding: Encoding::Dense(float), real: float.decode(&stored.bytes).collect(), stored }
     }
 
-    fn random(rng: &mut fastrand::Rng, (outputs, inputs): (usize, usize), encoding: Encoding) -> Self {
+    pub fn random(rng: &mut fastrand::Rng, (outputs, inputs): (usize, usize), encoding: Encoding) -> Self {
         let (group, bits, offsets) = match encoding {
             Encoding::Dense(float) => {
                 return Self::dense((outputs, inputs), float, &uniform(rng, outputs * inputs, 1.0));
@@ -61,13 +61,13 @@ impl Weights {
         Self { shape: (outputs, inputs), encoding, real: real.collect(), stored: RowBlock { bytes, scales, offsets } }
     }
 
-    fn times(&self, input: &[f32]) -> Vec<f64> {
+    pub fn times(&self, input: &[f32]) -> Vec<f64> {
         let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
         input.chunks(self.shape.1).flat_map(|x| self.real.chunks(self.shape.1).map(|w| dot(x, w))).collect()
     }
 
-    fn load(&self, cpu: &mut Cpu) -> Linear<Cpu> {
-        Linear { matrix: cpu.load_matrix(self).unwrap(), bias: None }
+    pub fn load(&self, cpu: &mut Cpu) -> Linear<Cpu> {
+        Linear { id: 0, matrix: cpu.load_matrix(self).unwrap(), bias: None }
     }
 }
 
@@ -92,7 +92,7 @@ impl MatrixSource for Weights {
 
 fn apply(cpu: &mut Cpu, layer: &Linear<Cpu>, input: &[f32], width: usize) -> Vec<f32> {
     let (input, mut out) = (upload(cpu, input, width), Rows::default());
-    cpu.linear(Input::Plain(&input), &mut [layer.store_in(&mut out)]);
+    cpu.linear(Input::Plain(&input), &mut [layer.store_in(&mut out)], &Default::default());
     cpu.read(&out).concat()
 }
 

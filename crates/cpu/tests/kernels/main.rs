@@ -3,6 +3,7 @@
 mod attention;
 mod linear;
 mod logits;
+mod low_rank;
 
 use std::num::NonZeroUsize;
 

@@ -3,19 +3,21 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
-use tokenmill_scheduler::{BlockKey, SequenceId};
+use tokenmill_scheduler::{BlockKey, Scheduler, SequenceId};
 
 use super::guarded;
 use crate::handle::Ticket;
 use crate::sampling::{Noise, Position};
 use crate::{
-    Constraint, Finish, FinishedSample, Isa, LogprobsMode, PromptReport, SamplingParams, Scores, Sink, StepStats, Token,
+    Adapter, Constraint, Finish, FinishedSample, Isa, LogprobsMode, PromptReport, SamplingParams, Scores, Sink,
+    StepStats, Token,
 };
 
 pub struct Active {
     /// The first sample's. It computes the prompt, and the others join once they have their first tokens.
     pub leader: SequenceId,
     pub scope: Option<BlockKey>,
+    pub adapter: Option<Adapter>,
     pub params: SamplingParams,
     pub prompt_len: usize,
     pub noise: Noise,
@@ -44,6 +46,12 @@ pub struct Sample {
 impl Active {
     pub fn id(&self, sample: usize) -> SequenceId {
         SequenceId { sample, ..self.leader }
+    }
+
+    /// Queues one of its samples.
+    pub fn enqueue(&self, sample: usize, tokens: Vec<u32>, scheduler: &mut Scheduler) {
+        scheduler.add(self.id(sample), tokens, self.scope);
+        scheduler.set_adapter(self.id(sample), self.adapter.as_ref().map(Adapter::version));
     }
 
     pub fn sink(&mut self) -> &mut dyn Sink {

@@ -72,7 +72,8 @@ impl Core {
             let sequence = self.scheduler.sequence(grant.id);
             grant.row = step.tokens().len();
             let tokens = [&sequence.tokens()[grant.positions.clone()], &grant.draft].concat();
-            step.push(&tokens, grant.positions.start, sequence.tables());
+            let adapter = self.requests[&grant.id.request].adapter.as_ref();
+            step.push_adapted(&tokens, grant.positions.start, sequence.tables(), adapter);
         }
         let finite = self.model.forward(&step);
         for grant in grants.iter_mut() {
@@ -194,7 +195,7 @@ impl Core {
             active.emit(sample, token, &self.eos_token_ids, &mut self.stats);
             if sample != id.sample && !active.samples[sample].finished {
                 let prompt = &self.scheduler.sequence(id).tokens()[..active.prompt_len];
-                self.scheduler.add(active.id(sample), [prompt, &[first]].concat(), active.scope);
+                active.enqueue(sample, [prompt, &[first]].concat(), &mut self.scheduler);
             }
         }
         self.settle_draft(grant, run);

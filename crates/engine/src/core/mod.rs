@@ -23,7 +23,7 @@ use crate::handle::Ticket;
 use crate::pace::Pace;
 use crate::sampling::Noise;
 use crate::speculation::Speculator;
-use crate::{EngineInfo, EngineOptions, Finish, LogprobsMode, Request, Sink, StepStats};
+use crate::{Adapter, EngineInfo, EngineOptions, Finish, LogprobsMode, Request, Sink, StepStats};
 
 type Observer = Box<dyn FnMut(&StepStats) + Send>;
 
@@ -69,6 +69,9 @@ impl Core {
         info: &EngineInfo,
         options: &EngineOptions,
     ) -> Self {
+        let score_cache = ScoreCache::new(config.block_size);
+        let mut scheduler = Scheduler::new(config);
+        scheduler.cap_adapters(options.max_adapters);
         Self {
             observers: Vec::new(),
             model,
@@ -76,8 +79,8 @@ impl Core {
             machine,
             pace: Pace::new(token_multiplies, info.threads),
             pause: Pause::default(),
-            score_cache: ScoreCache::new(config.block_size),
-            scheduler: Scheduler::new(config),
+            score_cache,
+            scheduler,
             requests: BTreeMap::new(),
             scoring: BTreeSet::new(),
             touched: BTreeSet::new(),
@@ -96,11 +99,12 @@ impl Core {
     }
 
     fn add(&mut self, id: u64, request: Request, sink: Box<dyn Sink>, ticket: Ticket) {
-        let Request { prompt, mut params, constraint, cache_salt, priority, arrival } = request;
+        let Request { prompt, mut params, constraint, adapter, cache_salt, priority, arrival } = request;
         params.max_tokens = params.max_tokens.min(self.max_model_len - prompt.len());
         let scope = match self.prefix_caching {
             true => {
-                Some(BlockKey::scope(&[&self.cache_epoch.to_le_bytes(), cache_salt.unwrap_or_default().as_bytes()]))
+                let versions = [self.cache_epoch, adapter.as_ref().map_or(0, Adapter::version)].map(u64::to_le_bytes);
+                Some(BlockKey::scope(&[versions.as_flattened(), cache_salt.unwrap_or_default().as_bytes()]))
             }
             // A request's samples share their prompt all the same.
             false => (params.n > 1).then(|| BlockKey::scope(&[&id.to_le_bytes()])),
@@ -110,6 +114,7 @@ impl Core {
         let active = Active {
             leader: tokenmill_scheduler::SequenceId { priority, request: id, sample: 0 },
             scope,
+            adapter,
             prompt_len: prompt.len(),
             noise: Noise::new(params.seed.map_or_else(|| self.seeds.u64(..), |seed| seed as u64)),
             samples,
@@ -123,7 +128,7 @@ impl Core {
             sink: sink.into(),
             params,
         };
-        self.scheduler.add(active.leader, prompt, scope);
+        active.enqueue(0, prompt, &mut self.scheduler);
         self.scoring.extend(active.unscored().map(|_| id));
         self.requests.insert(id, active);
     }
@@ -142,6 +147,17 @@ impl Core {
         self.cache_epoch += 1;
         self.scheduler.reset_prefix_cache();
         self.score_cache.clear();
+    }
+
+    /// Serves another model's weights from the next step on. Whatever the requests have computed, they compute again.
+    pub fn replace_model(&mut self, model: Box<dyn Model>) {
+        self.model = model;
+        self.scheduler.restart();
+        self.score_cache.clear();
+        for (&id, active) in &mut self.requests {
+            active.prompt_scores.clear();
+            self.scoring.extend(active.unscored().map(|_| id));
+        }
     }
 
     fn end_request(&mut self, id: u64, finish: &Finish) {
@@ -187,6 +203,7 @@ impl Core {
         let work = grants.iter().map(|grant| (grant.1.len(), self.scheduler.config().work(grant.1.clone())));
         let (prompt_work, all_work) = (work.clone().filter(|w| w.0 > 1).map(|w| w.1).sum(), work.map(|w| w.1).sum());
         self.compute(grants);
+        self.model.release_adapters();
         self.pace.record(prompt_work, all_work, began.elapsed());
     }
 
@@ -213,6 +230,7 @@ impl Core {
         let stats = StepStats {
             running: self.scheduler.running(),
             waiting: self.scheduler.waiting() + self.pause.held(),
+            running_adapters: self.scheduler.running_adapters().collect(),
             cache_usage: self.scheduler.used_blocks() as f64 / self.scheduler.config().blocks as f64,
             ..std::mem::take(&mut self.stats)
         };

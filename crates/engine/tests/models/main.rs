@@ -1,6 +1,7 @@
 //! The engine on whole models: the checkpoints in `fixtures`, and with `hub-tests` a real one.
 
 mod accuracy;
+mod adapters;
 mod cache;
 mod doubles;
 mod dummy;
@@ -12,3 +13,4 @@ mod refusals;
 mod same_bits;
 mod speculation;
 mod support;
+mod update;

@@ -4,10 +4,12 @@ use std::num::NonZeroUsize;
 use std::sync::LazyLock;
 
 use tokenmill_engine::{
-    CacheFormat, Engine, EngineOptions, Finish, MaxModelLen, Precision, Request, RequestOutput, SamplingParams,
+    Adapter, CacheFormat, Engine, EngineOptions, Finish, MaxModelLen, Precision, Request, RequestOutput, SamplingParams,
 };
 
-use crate::support::{Fixture, NGRAM, always, draft_model, generate, options, sampling, verdicts, watch};
+use crate::support::{
+    Fixture, NGRAM, adapted, always, draft_model, options, random_adapter, sampling, verdicts, watch,
+};
 
 /// The cache's format and the arithmetic do change results, so each has a baseline of its own.
 const MODES: [(Precision, CacheFormat); 3] = [
@@ -19,6 +21,7 @@ const MODES: [(Precision, CacheFormat); 3] = [
 struct Case {
     fixture: Fixture,
     options: EngineOptions,
+    adapters: [Adapter; 2],
     /// One request at a time, in one chunk, with no prefix cache.
     alone: Vec<RequestOutput>,
 }
@@ -27,10 +30,12 @@ static CASES: LazyLock<Vec<Case>> = LazyLock::new(|| {
     let case = |fixture: Fixture, (precision, format)| {
         let options = EngineOptions { precision, cache_format: Some(format), ..options() };
         let engine = fixture.start(&EngineOptions { prefix_caching: false, max_num_seqs: 1, ..options.clone() });
-        let alone = one_by_one(&engine, &fixture);
+        let adapters = [1, 2].map(|seed| random_adapter(&engine, seed));
+        let alone = one_by_one(&engine, requests(&fixture, &adapters));
+        assert!(alone[2].prompt.scores != alone[5].prompt.scores, "{}", fixture.name);
         let mut samples = alone.iter().flat_map(|output| &output.samples);
         assert!(samples.all(|sample| sample.finish == Finish::Length), "{}", fixture.name);
-        Case { fixture, options, alone }
+        Case { fixture, options, adapters, alone }
     };
     // Float32 has one form of weights, so the formats add nothing to the families there.
     let runs =
@@ -39,23 +44,22 @@ static CASES: LazyLock<Vec<Case>> = LazyLock::new(|| {
     fixtures.filter(|(fixture, mode)| runs(fixture, mode.0)).map(|(fixture, mode)| case(fixture, mode)).collect()
 });
 
-/// Long and short, sampled and greedy, scored and not, with and without a common prefix.
-fn requests(fixture: &Fixture) -> Vec<Request> {
+/// Long and short, sampled and greedy, scored and not, with and without a common prefix or an adapter.
+fn requests(fixture: &Fixture, [first, second]: &[Adapter; 2]) -> Vec<Request> {
     let prompt = &fixture.prompt;
     vec![
         Request::new(prompt[..250].to_vec(), sampling(1, 20)),
         Request::new(prompt[..141].to_vec(), SamplingParams { temperature: 0.0, ..sampling(2, 6) }),
         Request::new(prompt[200..245].to_vec(), SamplingParams { prompt_logprobs: Some(1), ..sampling(3, 20) }),
-        Request::new(
-            prompt[260..293].to_vec(),
-            SamplingParams { n: 3, temperature: 2.0, top_p: 0.99, ..sampling(4, 8) },
-        ),
+        adapted(&prompt[260..293], SamplingParams { n: 3, temperature: 2.0, top_p: 0.99, ..sampling(4, 8) }, first),
         Request::new(prompt[299..].to_vec(), SamplingParams { top_k: 20, ..sampling(5, 18) }),
+        adapted(&prompt[200..245], SamplingParams { prompt_logprobs: Some(1), ..sampling(6, 10) }, second),
+        adapted(&prompt[..35], sampling(7, 10), first),
     ]
 }
 
-fn one_by_one(engine: &Engine, fixture: &Fixture) -> Vec<RequestOutput> {
-    requests(fixture).into_iter().flat_map(|request| engine.generate(vec![request]).unwrap()).collect()
+fn one_by_one(engine: &Engine, requests: Vec<Request>) -> Vec<RequestOutput> {
+    requests.into_iter().flat_map(|request| engine.generate(vec![request]).unwrap()).collect()
 }
 
 impl Case {
@@ -63,6 +67,10 @@ impl Case {
         let mut options = self.options.clone();
         adjust(&mut options);
         self.fixture.start(&options)
+    }
+
+    fn requests(&self) -> Vec<Request> {
+        requests(&self.fixture, &self.adapters)
     }
 
     fn label(&self) -> String {
@@ -80,7 +88,7 @@ impl Case {
 
     #[track_caller]
     fn check_crowd(&self, engine: &Engine) {
-        self.check(&engine.generate(requests(&self.fixture)).unwrap());
+        self.check(&engine.generate(self.requests()).unwrap());
     }
 }
 
@@ -92,10 +100,10 @@ fn in_a_crowd_and_then_from_the_prefix_cache() {
         case.check_crowd(&engine);
         assert!(steps.try_iter().any(|step| step.running >= 5), "{}", case.label());
 
-        let again = one_by_one(&engine, &case.fixture);
+        let again = one_by_one(&engine, case.requests());
         case.check(&again);
         let cached: Vec<_> = again.iter().map(|output| output.prompt.cached_tokens).collect();
-        assert_eq!(cached, [240, 128, 16, 32, 0], "{}", case.label());
+        assert_eq!(cached, [240, 128, 16, 32, 0, 16, 32], "{}", case.label());
     }
 }
 
@@ -148,7 +156,7 @@ fn under_preemption() {
         let requests = || {
             vec![
                 Request::new(prompt[..1].to_vec(), sampling(1, 40)),
-                Request::new(prompt[..17].to_vec(), SamplingParams { n: 2, ..sampling(2, 30) }),
+                adapted(&prompt[..17], SamplingParams { n: 2, ..sampling(2, 30) }, &case.adapters[0]),
                 Request::new(prompt[9..14].to_vec(), SamplingParams { prompt_logprobs: Some(1), ..sampling(3, 40) }),
             ]
         };
@@ -175,12 +183,14 @@ fn under_preemption() {
 fn between_sampling_a_token_and_scoring_it() {
     for case in CASES.iter() {
         let engine = case.start(|_| {});
-        for (request, alone) in requests(&case.fixture).iter().zip(&case.alone).skip(2) {
+        for (request, alone) in case.requests().into_iter().zip(&case.alone).skip(2) {
             let sample = alone.samples.last().unwrap();
             let params = SamplingParams { max_tokens: 0, prompt_logprobs: Some(2), ..Default::default() };
-            let scores = generate(&engine, &[request.prompt.clone(), sample.ids()].concat(), params).prompt.scores;
+            let (prompt_len, whole) = (request.prompt.len(), [request.prompt, sample.ids()].concat());
+            let scores =
+                engine.generate(vec![Request { prompt: whole, params, ..request }]).unwrap().remove(0).prompt.scores;
             let sampled: Vec<_> = sample.tokens.iter().map(|token| token.scores.clone().unwrap()).collect();
-            assert!(scores.unwrap()[request.prompt.len() - 1..] == sampled, "{}", case.label());
+            assert!(scores.unwrap()[prompt_len - 1..] == sampled, "{}", case.label());
         }
     }
 }
@@ -188,10 +198,12 @@ fn between_sampling_a_token_and_scoring_it() {
 #[test]
 fn whatever_the_number_of_samples() {
     for case in CASES.iter() {
-        let (request, three) = (requests(&case.fixture).remove(3), &case.alone[3].samples);
+        let three = &case.alone[3].samples;
         assert!(three[0] != three[1] || three[1] != three[2], "{}", case.label());
         for n in [1, 5] {
-            let output = generate(&case.start(|_| {}), &request.prompt, SamplingParams { n, ..request.params.clone() });
+            let mut request = case.requests().remove(3);
+            request.params.n = n;
+            let output = case.start(|_| {}).generate(vec![request]).unwrap().remove(0);
             assert_eq!(output.samples.len(), n);
             assert!(output.samples[..n.min(3)] == three[..n.min(3)], "{}", case.label());
         }

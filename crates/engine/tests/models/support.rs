@@ -7,8 +7,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokenmill_engine::{
-    Checkpoint, CheckpointOptions, DraftMethod, Engine, EngineOptions, Request, RequestOutput, SamplingParams,
-    Speculation, StepStats,
+    Adapter, AdapterWeights, Checkpoint, CheckpointOptions, DraftMethod, Engine, EngineOptions, ModuleWeights, Request,
+    RequestOutput, SamplingParams, Speculation, StepStats,
 };
 
 /// A checkpoint from `scripts/record_fixtures.py`, with what Transformers made of it.
@@ -76,6 +76,21 @@ pub fn sampling(seed: i64, max_tokens: usize) -> SamplingParams {
 
 pub fn generate(engine: &Engine, prompt: &[u32], params: SamplingParams) -> RequestOutput {
     engine.generate(vec![Request::new(prompt.to_vec(), params)]).unwrap().remove(0)
+}
+
+pub fn adapted(prompt: &[u32], params: SamplingParams, adapter: &Adapter) -> Request {
+    Request { adapter: Some(adapter.clone()), ..Request::new(prompt.to_vec(), params) }
+}
+
+/// On most of a model's linear layers, at various ranks.
+pub fn random_adapter(engine: &Engine, seed: u64) -> Adapter {
+    let (mut rng, mut weights) = (fastrand::Rng::with_seed(seed), AdapterWeights::default());
+    for (name, module) in &engine.model().layers().modules {
+        let rank = rng.usize(0..5) * 5;
+        let [a, b] = [module.inputs, module.outputs].map(|len| (0..len * rank).map(|_| rng.f32() - 0.5).collect());
+        weights.modules.extend((rank > 0).then(|| (name.clone(), ModuleWeights { rank, a, b, scale: 0.1 })));
+    }
+    engine.load_adapter(&weights).unwrap()
 }
 
 /// The logprob of each token after the first.

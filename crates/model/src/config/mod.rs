@@ -32,7 +32,7 @@ const REFUSED_KEYS: [&str; 14] = [
 ];
 const MAX_LAYERS: usize = 4096;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ModelConfig {
     pub vocab_size: usize,
     /// The longest context that the model is meant for.
@@ -55,7 +55,7 @@ pub struct ModelConfig {
     pub(crate) layers: Vec<LayerConfig>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct LayerConfig {
     pub window: Option<usize>,
     pub rope: usize,
@@ -64,7 +64,7 @@ pub(crate) struct LayerConfig {
     pub routing: Option<Routing>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Routing {
     pub experts: usize,
     pub per_token: usize,

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 pub use dummy::Dummy;
 pub use gguf::Gguf;
 pub use int8::Int8;
-pub use safetensors::Safetensors;
+pub use safetensors::{Safetensors, Tensor as SafeTensor, read_tensors, text_model_name};
 pub use scheme::Scheme;
 use tokenmill_backend::{Encoding, MatrixSource, RowBlock};
 
@@ -70,12 +70,12 @@ impl MatrixSource for RowRange {
 
 /// Where a tensor's bytes lie. `T` is the file format's element type.
 #[derive(Clone)]
-struct Tensor<T> {
-    name: String,
+pub struct Tensor<T> {
+    pub name: String,
     file: Arc<DataFile>,
     offset: u64,
     len: usize,
-    shape: Vec<usize>,
+    pub shape: Vec<usize>,
     element: T,
 }
 

@@ -126,9 +126,7 @@ pub fn call_id(format: Option<ToolFormat>, prefix: &str) -> String {
     }
 }
 
-pub fn start(call: Call) -> ApiResult<Reply> {
-    let (service, order) = (&call.service, call.order("chatcmpl-")?);
-    let mut frame = Frame::read(&call, &order, ["chat.completion", "chat.completion.chunk"])?;
+pub fn read(call: &Call) -> ApiResult<(ChatCompletion, ChatRequest)> {
     let own: ChatCompletion = call.read()?;
     require(own.logprobs || own.top_logprobs == 0, "top_logprobs", "`top_logprobs` needs `logprobs` to be true.")?;
     let mut request = ChatRequest {
@@ -136,9 +134,16 @@ pub fn start(call: Call) -> ApiResult<Reply> {
         calling: call.read()?,
         sampling: call.read()?,
         structure: call.read()?,
-        logprobs: service.alternatives("top_logprobs", own.logprobs.then_some(own.top_logprobs))?,
+        logprobs: call.service.alternatives("top_logprobs", own.logprobs.then_some(own.top_logprobs))?,
     };
     request.sampling.max_tokens = own.max_completion_tokens.or(request.sampling.max_tokens);
+    Ok((own, request))
+}
+
+pub fn start(call: Call) -> ApiResult<Reply> {
+    let (service, order) = (&call.service, call.order("chatcmpl-")?);
+    let mut frame = Frame::read(&call, &order, ["chat.completion", "chat.completion.chunk"])?;
+    let (own, request) = read(&call)?;
 
     let Templating { messages, add_generation_prompt, continue_final_message, .. } = &request.templating;
     let last_role = messages.last().and_then(|last| last.get("role")?.as_str());

@@ -83,9 +83,15 @@ struct Completions {
     offsets: Vec<usize>,
 }
 
-pub fn start(call: Call) -> ApiResult<Reply> {
-    let (service, order) = (&call.service, call.order("cmpl-")?);
-    let frame = Frame::read(&call, &order, ["text_completion"; 2])?;
+/// A job, and what its reply needs to know of the request.
+pub struct Reading {
+    pub job: Job,
+    echoes: Option<Vec<String>>,
+    streams_prompt_logprobs: bool,
+}
+
+pub fn read(call: &Call) -> ApiResult<Reading> {
+    let service = &call.service;
     let (request, sampling): (Completion, Sampling) = (call.read()?, call.read()?);
     let (texts, id_lists) = match request.prompt {
         Prompts::Text(text) => (vec![text], Vec::new()),
@@ -110,15 +116,17 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     job.params.prompt_logprobs = job.params.prompt_logprobs.or(job.params.logprobs.filter(|_| request.echo));
     let demand = call.read::<Structure>()?.demand(service)?;
     job.constraint = demand.map(|demand| service.constrain(&demand, Thinking::Closed)).transpose()?;
+    Ok(Reading { job, echoes, streams_prompt_logprobs: sampling.prompt_logprobs.is_some() })
+}
 
+pub fn start(call: Call) -> ApiResult<Reply> {
+    let (service, order) = (&call.service, call.order("cmpl-")?);
+    let frame = Frame::read(&call, &order, ["text_completion"; 2])?;
+    let Reading { job, echoes, streams_prompt_logprobs } = read(&call)?;
+    let logprobs = job.params.logprobs.is_some();
     let generation = job.start(service, order)?;
-    let dialect = Completions {
-        frame,
-        logprobs: request.logprobs.is_some(),
-        echoes,
-        streams_prompt_logprobs: sampling.prompt_logprobs.is_some(),
-        offsets: vec![0; generation.choices.len()],
-    };
+    let dialect =
+        Completions { frame, logprobs, echoes, streams_prompt_logprobs, offsets: vec![0; generation.choices.len()] };
     Ok(Reply::new(generation, dialect))
 }
 

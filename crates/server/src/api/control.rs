@@ -1,20 +1,30 @@
 //! Routes that change the server's state, and those that report it.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use axum::Json;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
+use schemars::JsonSchema;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
-use tokenmill_engine::PauseMode;
+use tokenmill_engine::{CacheFormat, LogprobsMode, PauseMode, Precision};
 
-use crate::error::{ApiError, ApiResult};
-use crate::{Service, lenient};
+use super::call::Call;
+use crate::error::{ApiError, ApiResult, blame};
+use crate::{Service, lenient, python_literal};
 
 type Answer = ApiResult<Json<Value>>;
+type AnyQuery = Result<Query<Map<String, Value>>, QueryRejection>;
+
+const NO_TRANSFER: &str = "Weights cannot be sent over NCCL or CUDA IPC to this server, which runs on the CPU. \
+                           Save them as safetensors, and post the folder as `weight_dir` to /update_weights.";
 
 #[derive(Deserialize)]
 struct Pause {
@@ -32,12 +42,40 @@ enum Mode {
     Keep,
 }
 
-pub async fn pause(
-    State(service): State<Arc<Service>>,
-    query: Result<Query<Map<String, Value>>, QueryRejection>,
-) -> Answer {
+#[derive(Deserialize, JsonSchema)]
+pub struct Abort {
+    /// Responses' ids, or the `request_id` that each request gave.
+    #[serde(default)]
+    pub request_ids: BTreeSet<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct UpdateWeights {
+    /// A folder on the server, with all of the model's tensors in safetensors.
+    weight_dir: PathBuf,
+}
+
+#[derive(Deserialize)]
+struct ServerInfo {
+    #[serde(default)]
+    config_format: ConfigFormat,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum ConfigFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+fn read_query<T: DeserializeOwned>(query: AnyQuery) -> ApiResult<T> {
     let Query(query) = query.map_err(|error| ApiError::malformed("query", error))?;
-    let Pause { mode, clear_cache } = lenient::read("query", &query.into())?;
+    lenient::read("query", &query.into())
+}
+
+pub async fn pause(State(service): State<Arc<Service>>, query: AnyQuery) -> Answer {
+    let Pause { mode, clear_cache } = read_query(query)?;
     let mode = match mode {
         Mode::Abort => PauseMode::Abort,
         Mode::Wait => PauseMode::Wait,
@@ -79,6 +117,65 @@ pub async fn world_size() -> Json<Value> {
 pub async fn reset_prefix_cache(State(service): State<Arc<Service>>) -> Answer {
     forget_prefixes(&service)?;
     Ok(Json(json!({"success": true})))
+}
+
+pub fn abort(call: Call) -> ApiResult<Value> {
+    let Abort { request_ids } = call.read()?;
+    let aborted = call.service.in_flight.abort(Some(&request_ids).filter(|ids| !ids.is_empty()));
+    Ok(json!({"status": "aborted", "aborted": aborted}))
+}
+
+pub fn update_weights(call: Call) -> ApiResult<Value> {
+    if call.body["weight_dir"].is_null() && !call.body["update_info"].is_null() {
+        return Err(ApiError::invalid("update_info", NO_TRANSFER));
+    }
+    let (began, UpdateWeights { weight_dir }) = (Instant::now(), call.read()?);
+    call.service.engine.update_weights(&weight_dir).map_err(blame("weight_dir"))?;
+    call.service.stats_log.forget_hits();
+    tracing::info!("Updated the weights from {} in {:.2} s", weight_dir.display(), began.elapsed().as_secs_f64());
+    Ok(json!({"status": "ok", "message": "Weights updated"}))
+}
+
+/// A trainer learns here, before it waits for a peer that will never join.
+pub async fn refuse_transfer() -> ApiError {
+    ApiError { param: None, ..ApiError::invalid("", NO_TRANSFER) }
+}
+
+/// The settings that trainers and routers check, under vLLM's names.
+pub async fn server_info(State(service): State<Arc<Service>>, query: AnyQuery) -> Answer {
+    let (info, options) = (service.engine.info(), &service.options);
+    let config = json!({
+        "model_config": {
+            "model": options.root,
+            "served_model_name": service.name(),
+            "dtype": if service.engine.model().precision == Precision::F32 { "float32" } else { "int16" },
+            "max_model_len": info.limits.max_model_len,
+            "max_logprobs": info.limits.max_logprobs,
+            "logprobs_mode": match info.logprobs_mode {
+                LogprobsMode::RawLogprobs => "raw_logprobs",
+                LogprobsMode::RawLogits => "raw_logits",
+                LogprobsMode::ProcessedLogprobs => "processed_logprobs",
+                LogprobsMode::ProcessedLogits => "processed_logits",
+            },
+        },
+        "cache_config": {
+            "block_size": info.block_size,
+            "num_gpu_blocks": info.blocks,
+            "cache_dtype": if info.cache_format == CacheFormat::Fp8 { "fp8" } else { "auto" },
+            "enable_prefix_caching": options.prefix_caching,
+        },
+        "parallel_config": {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "data_parallel_size": 1, "world_size": 1},
+        "device_config": {"device": "cpu"},
+        "lora_config": options.adapters.enabled.then(|| {
+            json!({"max_loras": info.max_adapters, "max_lora_rank": options.adapters.max_rank})
+        }),
+        "weight_transfer_config": null,
+    });
+    let config = match read_query::<ServerInfo>(query)?.config_format {
+        ConfigFormat::Text => python_literal(&config).into(),
+        ConfigFormat::Json => config,
+    };
+    Ok(Json(json!({"vllm_config": config, "model_path": options.root, "served_model_name": service.name()})))
 }
 
 fn forget_prefixes(service: &Service) -> ApiResult<()> {

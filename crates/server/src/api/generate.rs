@@ -10,6 +10,7 @@ use tokenmill_engine::{Logprob, SamplingParams, Scores};
 use tokenmill_text::parse::Thinking;
 
 use super::call::Call;
+use super::control::Abort;
 use super::logprobs::{self, PromptLogprobs};
 use super::openai::{Frame, Usage};
 use super::reply::{Dialect, Events, Reply};
@@ -68,13 +69,24 @@ struct Tokens {
     logprobs: bool,
 }
 
-pub fn start(call: Call) -> ApiResult<Reply> {
-    const PARAMS: &str = "body.sampling_params";
-    let service = &call.service;
-    if !service.options.token_routes {
+fn require_flag(call: &Call) -> ApiResult<()> {
+    if !call.service.options.token_routes {
         let message = "This route needs --enable-scale-out or --tokens-only.";
         return Err(ApiError::new(StatusCode::FORBIDDEN, "PermissionDeniedError", message));
     }
+    Ok(())
+}
+
+pub fn abort(call: Call) -> ApiResult<()> {
+    require_flag(&call)?;
+    call.service.in_flight.abort(Some(&call.read::<Abort>()?.request_ids));
+    Ok(())
+}
+
+pub fn start(call: Call) -> ApiResult<Reply> {
+    const PARAMS: &str = "body.sampling_params";
+    let service = &call.service;
+    require_flag(&call)?;
     let order = call.order("generate-tokens-")?;
     let frame = Frame::read(&call, &order, [""; 2])?;
     let Generate { token_ids, sampling_params: params, output_mode: mode } = call.read()?;
@@ -127,7 +139,7 @@ impl Tokens {
         let prompt = Some(&generation.prompts[0]).filter(|_| outputs.iter().any(|output| output.is_first));
         GenerateResponse {
             request_id: generation.id.clone(),
-            model: generation.service.name().to_owned(),
+            model: generation.model().to_owned(),
             created: generation.created,
             output_mode: self.mode,
             choices: outputs.into_iter().map(|output| self.choice(output)).collect(),

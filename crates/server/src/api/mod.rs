@@ -1,5 +1,6 @@
 //! The routes. Each dialect reads its request into a job, and writes that job's output in its own shapes.
 
+mod adapters;
 mod call;
 mod chat;
 mod completions;
@@ -9,6 +10,7 @@ mod logprobs;
 mod messages;
 mod openai;
 mod openapi;
+mod render;
 mod reply;
 mod responses;
 mod routes;

@@ -15,7 +15,7 @@ use serde::Serialize;
 use super::call::Call;
 use super::openai::Reporting;
 use super::reply::Reply;
-use super::{chat, completions, control, generate, messages, openapi, responses, status, tokenize};
+use super::{adapters, chat, completions, control, generate, messages, openapi, render, responses, status, tokenize};
 use crate::error::{ApiError, ApiResult};
 use crate::service::{Calling, Envelope, Sampling, Structure, Templating};
 use crate::{Service, ServiceOptions};
@@ -67,6 +67,17 @@ impl Route {
             Call::handle(service, request, answer).await.map_or_else(refuse, |answer| Json(answer).into_response())
         };
         Self::post(path, summary, handler).gives::<T>()
+    }
+
+    /// A JSON body with some other answer.
+    fn plain<T: IntoResponse + Send + 'static>(
+        path: &'static str,
+        summary: &'static str,
+        answer: fn(Call) -> ApiResult<T>,
+    ) -> Self {
+        Self::post(path, summary, move |State(service): State<Shared>, request: Request| {
+            Call::handle(service, request, answer)
+        })
     }
 
     fn generation(
@@ -151,7 +162,35 @@ fn service_routes() -> [Route; 9] {
     ]
 }
 
-fn control_routes() -> [Route; 6] {
+fn trainer_routes() -> [Route; 3] {
+    let plainly = ApiError::into_response;
+    [
+        Route::json("/v1/chat/completions/render", "A chat request as a token request.", render::chat, plainly)
+            .takes::<Templating>()
+            .takes::<Sampling>(),
+        Route::json("/v1/completions/render", "A token request for each prompt.", render::completions, plainly)
+            .takes::<completions::Completion>()
+            .takes::<Sampling>(),
+        Route::plain("/inference/v1/abort_requests", "Ends the named requests.", generate::abort)
+            .takes::<control::Abort>(),
+    ]
+}
+
+fn adapter_routes() -> [Route; 4] {
+    const IN_PLACE: &str = "Loads an adapter, in place of any of its name.";
+    [
+        Route::plain("/v1/load_lora_adapter", "Loads an adapter.", adapters::load).takes::<adapters::LoadAdapter>(),
+        Route::plain("/skyrl/v1/load_lora_adapter", IN_PLACE, adapters::load_for_skyrl)
+            .takes::<adapters::LoadAdapter>(),
+        Route::json("/load_lora_adapter", IN_PLACE, adapters::load_for_prime_rl, ApiError::into_response)
+            .takes::<adapters::LoadAdapter>(),
+        Route::plain("/v1/unload_lora_adapter", "Unloads an adapter.", adapters::unload)
+            .takes::<adapters::UnloadAdapter>(),
+    ]
+}
+
+fn control_routes() -> [Route; 11] {
+    let plainly = ApiError::into_response;
     [
         Route::post(
             "/pause",
@@ -163,6 +202,13 @@ fn control_routes() -> [Route; 6] {
         Route::get("/is_sleeping", "Whether the model is asleep.", control::is_sleeping),
         Route::get("/get_world_size", "The number of processes that hold the model.", control::world_size),
         Route::post("/reset_prefix_cache", "Forgets cached prompts.", control::reset_prefix_cache),
+        Route::json("/abort_requests", "Ends the named requests, or all.", control::abort, plainly)
+            .takes::<control::Abort>(),
+        Route::json("/update_weights", "Replaces the weights.", control::update_weights, plainly)
+            .takes::<control::UpdateWeights>(),
+        Route::post("/init_weight_transfer_engine", "Refused: it needs NCCL.", control::refuse_transfer),
+        Route::post("/init_broadcaster", "Refused: it needs NCCL.", control::refuse_transfer),
+        Route::get("/server_info", "The settings. `config_format` is `text` or `json`.", control::server_info),
     ]
 }
 
@@ -170,9 +216,13 @@ pub struct Routes(Vec<Route>);
 
 impl Routes {
     pub fn new(options: &ServiceOptions) -> Self {
-        let mut routes: Vec<_> = generation_routes().into_iter().chain(service_routes()).collect();
+        let mut routes: Vec<_> =
+            generation_routes().into_iter().chain(service_routes()).chain(trainer_routes()).collect();
         if options.tokenizer_info_route {
             routes.push(Route::get("/tokenizer_info", "The special tokens and the chat template.", tokenize::info));
+        }
+        if options.adapters.routes {
+            routes.extend(adapter_routes());
         }
         if options.control_routes {
             routes.extend(control_routes());

@@ -1,7 +1,6 @@
 //! What the server is, and how it is doing.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use axum::Json;
 use axum::extract::State;
@@ -29,7 +28,7 @@ struct ModelCard {
     owned_by: &'static str,
     root: String,
     parent: Option<String>,
-    max_model_len: usize,
+    max_model_len: Option<usize>,
     permission: [Value; 1],
 }
 
@@ -42,14 +41,20 @@ pub async fn models(State(service): State<Arc<Service>>) -> Json<ModelList> {
         owned_by: "vllm",
         root: service.options.root.clone(),
         parent: None,
-        max_model_len: service.limits().max_model_len,
+        max_model_len: Some(service.limits().max_model_len),
         permission: [json!({
             "id": format!("modelperm-{}", crate::random_hex()), "object": "model_permission", "created": created,
             "allow_create_engine": false, "allow_sampling": true, "allow_logprobs": true, "allow_search_indices": false,
             "allow_view": true, "allow_fine_tuning": false, "organization": "*", "group": null, "is_blocking": false,
         })],
     };
-    Json(ModelList { object: "list", data: service.options.names.iter().map(card).collect() })
+    let adapters = service.adapters.all().into_iter().map(|named| ModelCard {
+        root: named.source.path.display().to_string(),
+        parent: Some(named.source.base_model_name.as_deref().unwrap_or(service.name()).to_owned()),
+        max_model_len: None,
+        ..card(&named.source.name)
+    });
+    Json(ModelList { object: "list", data: service.options.names.iter().map(card).chain(adapters).collect() })
 }
 
 pub async fn health(State(service): State<Arc<Service>>) -> ApiResult<()> {
@@ -63,7 +68,7 @@ pub async fn health(State(service): State<Arc<Service>>) -> ApiResult<()> {
 }
 
 pub async fn load(State(service): State<Arc<Service>>) -> Json<Value> {
-    Json(json!({"server_load": service.load.load(Relaxed)}))
+    Json(json!({"server_load": service.in_flight.count()}))
 }
 
 /// Clients compare this to choose features, and ignore what follows the plus sign.
@@ -72,6 +77,7 @@ pub async fn version() -> Json<Value> {
 }
 
 pub async fn metrics(State(service): State<Arc<Service>>) -> ApiResult<impl IntoResponse> {
-    let page = service.metrics.render().map_err(|error| ApiError::internal(error.to_string()))?;
+    let page =
+        service.metrics.render(&service.in_flight.adapters()).map_err(|error| ApiError::internal(error.to_string()))?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page))
 }

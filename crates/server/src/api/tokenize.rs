@@ -46,7 +46,7 @@ pub struct Detokenized {
 
 pub fn tokenize(call: Call) -> ApiResult<Tokenized> {
     let (service, request) = (&call.service, call.read::<Tokenize>()?);
-    service.check_model(&request.model)?;
+    service.resolve_model(&request.model)?;
     require(
         request.prompt.is_some() == call.body["messages"].is_null(),
         "prompt",
@@ -63,7 +63,7 @@ pub fn tokenize(call: Call) -> ApiResult<Tokenized> {
 
 pub fn detokenize(call: Call) -> ApiResult<Detokenized> {
     let Detokenize { model, tokens } = call.read()?;
-    call.service.check_model(&model)?;
+    call.service.resolve_model(&model)?;
     call.service.limits().check_ids(Some("tokens"), tokens.iter().copied())?;
     Ok(Detokenized { prompt: call.service.text("tokens")?.tokenizer.decode(&tokens) })
 }

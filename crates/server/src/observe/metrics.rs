@@ -1,5 +1,6 @@
 //! vLLM's Prometheus metrics, under their current and their older names.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use prometheus::core::Collector;
@@ -8,6 +9,7 @@ use prometheus::{
 };
 use tokenmill_engine::{CacheFormat, EngineInfo, Finish, FinishedSample, StepStats};
 
+use super::adapters::AdapterMetric;
 use crate::ServiceOptions;
 
 const FIRST_TOKEN_EDGES: &[f64] = &[
@@ -33,6 +35,7 @@ type Recorder = Box<dyn Fn(&StepStats) + Send + Sync>;
 pub struct Metrics {
     registry: Registry,
     recorders: Vec<Recorder>,
+    adapters: Option<AdapterMetric>,
     rejections: CounterVec,
     http_requests: CounterVec,
     http_seconds: HistogramVec,
@@ -257,6 +260,10 @@ impl Metrics {
             http_requests: builder.register(CounterVec::new(requests, &["handler", "method", "status"])?)?,
             http_seconds: builder
                 .register(HistogramVec::new(seconds.buckets(vec![0.1, 0.5, 1.]), &["handler", "method"])?)?,
+            adapters: options
+                .stats_interval
+                .filter(|_| options.adapters.enabled)
+                .map(|_| AdapterMetric::new(info.max_adapters)),
             rejections,
             registry: builder.registry,
             recorders: builder.recorders,
@@ -265,6 +272,7 @@ impl Metrics {
 
     pub fn record_step(&self, step: &StepStats) {
         self.recorders.iter().for_each(|record| record(step));
+        self.adapters.iter().for_each(|adapters| adapters.record(step));
     }
 
     pub fn record_rejection(&self, limit: &str) {
@@ -276,8 +284,13 @@ impl Metrics {
         self.http_seconds.with_label_values(&[route, method]).observe(took.as_secs_f64());
     }
 
-    pub fn render(&self) -> Result<String> {
-        let page = TextEncoder::new().encode_to_string(&self.registry.gather())?;
+    /// `adapters` has the name of each version that is in use.
+    pub fn render(&self, adapters: &BTreeMap<u64, String>) -> Result<String> {
+        let mut families = self.registry.gather();
+        if let Some(metric) = &self.adapters {
+            families.extend(metric.collect(adapters)?);
+        }
+        let page = TextEncoder::new().encode_to_string(&families)?;
         Ok(page.lines().map(|line| with_python_floats(line) + "\n").collect())
     }
 }

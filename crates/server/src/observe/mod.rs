@@ -1,12 +1,15 @@
 //! Metrics and log lines, in the forms that vLLM's dashboards and scrapers read.
 
+mod adapters;
 mod loggers;
 mod metrics;
 mod requests;
+mod timing;
 
 pub use loggers::StatsLog;
 pub use metrics::Metrics;
 pub use requests::{log_output, log_request, python_literal};
+pub use timing::Timing;
 
 /// The log target of lines that carry a level and no time or place, as Uvicorn's do.
 pub const PLAIN_LINE: &str = "uvicorn";

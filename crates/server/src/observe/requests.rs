@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use tokenmill_text::Tokenizer;
 
-use crate::service::{Job, ServiceOptions};
+use crate::service::{Job, Order, ServiceOptions};
 
 /// A value as Python prints it, on one line.
 pub fn python_literal(value: &Value) -> String {
@@ -40,7 +40,7 @@ fn excerpt(options: &ServiceOptions, text: &str) -> String {
     quote(&text.chars().take(options.max_log_len).collect::<String>())
 }
 
-pub fn log_request(options: &ServiceOptions, tokenizer: Option<&Arc<Tokenizer>>, id: &str, job: &Job) {
+pub fn log_request(options: &ServiceOptions, tokenizer: Option<&Arc<Tokenizer>>, order: &Order, job: &Job) {
     if !options.log_requests {
         return;
     }
@@ -68,6 +68,10 @@ pub fn log_request(options: &ServiceOptions, tokenizer: Option<&Arc<Tokenizer>>,
         ("skip_special_tokens", literal(json!(text.skip_special_tokens))),
     ];
     let fields = fields.map(|(name, value)| format!("{name}={value}")).join(", ");
+    let id = &order.id;
+    let adapter = order.adapter.as_ref().map_or("None".into(), |named| {
+        format!("LoRARequest(lora_name={}, lora_int_id={})", quote(&named.source.name), named.adapter.version())
+    });
     for (index, prompt) in job.prompts.iter().enumerate() {
         let id = if id.starts_with("cmpl-") { format!("{id}-{index}") } else { id.to_owned() };
         tracing::debug!(
@@ -75,7 +79,7 @@ pub fn log_request(options: &ServiceOptions, tokenizer: Option<&Arc<Tokenizer>>,
             tokenizer.map_or("None".into(), |tokenizer| excerpt(options, &tokenizer.decode(prompt))),
             &prompt[..prompt.len().min(options.max_log_len)]
         );
-        tracing::info!("Received request {id}: params: SamplingParams({fields}), lora_request: None.");
+        tracing::info!("Received request {id}: params: SamplingParams({fields}), lora_request: {adapter}.");
         tracing::info!("Added request {id}.");
     }
 }

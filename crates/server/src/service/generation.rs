@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use schemars::JsonSchema;
@@ -11,10 +10,11 @@ use tokenmill_engine::{Finish, PromptReport, Submission, Token};
 use tokenmill_text::parse::{OutputParser, Part, append};
 use tokio::sync::mpsc::UnboundedReceiver;
 
+use super::in_flight::{Entry, Flight};
 use super::sink::{Event, Piece};
-use super::{Job, Service};
+use super::{Job, NamedAdapter, Order, Service};
 use crate::error::{ApiError, ApiResult};
-use crate::observe;
+use crate::observe::{self, Timing};
 
 /// Dropping it aborts whatever still runs.
 pub struct Generation {
@@ -25,11 +25,13 @@ pub struct Generation {
     pub prompts: Vec<Prompt>,
     pub choices: Vec<Choice>,
     pub arrival: Instant,
+    adapter: Option<Arc<NamedAdapter>>,
+    max_tokens: usize,
     hide_reasoning: bool,
     unfinished: usize,
     pending: VecDeque<Event>,
     engine: UnboundedReceiver<Vec<Event>>,
-    _submission: Submission,
+    _entry: Entry,
 }
 
 pub struct Prompt {
@@ -89,30 +91,41 @@ impl Output {
 impl Generation {
     pub(super) fn new(
         service: Arc<Service>,
-        id: String,
-        streams: bool,
-        arrival: Instant,
+        order: Order,
         job: Job,
         submission: Submission,
         engine: UnboundedReceiver<Vec<Event>>,
     ) -> Self {
-        service.load.fetch_add(1, Relaxed);
+        let Order { id, arrival, adapter, envelope } = order;
+        let flight = Flight {
+            id: id.clone(),
+            own_id: envelope.request_id,
+            adapter: adapter.clone(),
+            submission: Some(submission),
+        };
+        let entry = service.in_flight.enter(flight);
         let count = job.prompts.len() * job.params.n;
         let prompt = |ids| Prompt { ids, report: PromptReport::default(), started: None };
         Self {
             service,
             id,
             created: crate::unix_time(),
-            streams,
+            streams: envelope.stream,
             prompts: job.prompts.into_iter().map(prompt).collect(),
             choices: (0..count).map(|_| Choice { parser: job.parser.clone(), ..Choice::default() }).collect(),
             arrival,
+            adapter,
+            max_tokens: job.params.max_tokens,
             hide_reasoning: job.hide_reasoning,
             unfinished: count,
             pending: VecDeque::new(),
             engine,
-            _submission: submission,
+            _entry: entry,
         }
+    }
+
+    pub fn model(&self) -> &str {
+        self.service.answering_name(self.adapter.as_deref())
     }
 
     pub fn prompt_index(&self, choice: usize) -> usize {
@@ -203,7 +216,24 @@ impl Generation {
 
 impl Drop for Generation {
     fn drop(&mut self) {
-        self.service.load.fetch_sub(1, Relaxed);
+        if self.service.options.log_timings {
+            let timing = Timing {
+                id: &self.id,
+                prompt_len: self.prompts.iter().map(|prompt| prompt.ids.len()).sum(),
+                max_tokens: self.max_tokens,
+                samples: self.choices.len(),
+                adapter: self.adapter.as_ref().map(|named| &named.adapter),
+                arrival: self.arrival,
+                started: self.prompts.iter().filter_map(|prompt| prompt.started).min(),
+                first_token: self
+                    .choices
+                    .iter()
+                    .filter(|choice| choice.tokens > 0)
+                    .filter_map(|choice| Some(choice.times?.0))
+                    .min(),
+            };
+            timing.log();
+        }
         if self.unfinished > 0 && self.service.options.log_requests {
             tracing::info!("Aborted request(s) {}.", self.id);
         }

@@ -11,7 +11,7 @@ use tokenmill_text::TextOptions;
 use tokenmill_text::parse::OutputParser;
 
 use super::sink::TextSink;
-use super::{Generation, Sampling, Service};
+use super::{Generation, NamedAdapter, Sampling, Service};
 use crate::error::{ApiError, ApiResult, require};
 
 /// Over all of a request's prompts.
@@ -21,7 +21,7 @@ const MAX_CHOICES: usize = 16_384;
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Envelope {
-    /// Empty for the served model.
+    /// An adapter's name, or the served model's. Empty for the served model.
     pub model: String,
     pub stream: bool,
     /// Steps between a stream's chunks.
@@ -38,6 +38,7 @@ pub struct Envelope {
 pub struct Order {
     pub id: String,
     pub arrival: Instant,
+    pub adapter: Option<Arc<NamedAdapter>>,
     pub envelope: Envelope,
 }
 
@@ -85,13 +86,18 @@ pub fn refuse_unsupported(body: &Value) -> ApiResult<()> {
 
 impl Order {
     pub fn new(service: &Service, prefix: &str, envelope: Envelope, arrival: Instant) -> ApiResult<Self> {
-        service.check_model(&envelope.model)?;
+        let adapter = service.resolve_model(&envelope.model)?;
         let salted = envelope.cache_salt.as_ref().is_none_or(|salt| (1..=1024).contains(&salt.len()));
         require(salted, "cache_salt", "cache_salt must have from 1 to 1024 bytes.")?;
         require(envelope.stream_interval != Some(0), "stream_interval", "stream_interval must be at least 1.")?;
         let own_id = envelope.request_id.as_ref().filter(|id| !id.is_empty());
         require(own_id.is_none_or(|id| id.len() <= 1024), "request_id", "request_id may have at most 1024 bytes.")?;
-        Ok(Self { id: format!("{prefix}{}", own_id.cloned().unwrap_or_else(crate::random_hex)), arrival, envelope })
+        Ok(Self {
+            id: format!("{prefix}{}", own_id.cloned().unwrap_or_else(crate::random_hex)),
+            arrival,
+            adapter,
+            envelope,
+        })
     }
 }
 
@@ -113,7 +119,7 @@ impl Job {
     }
 
     pub fn start(self, service: &Arc<Service>, order: Order) -> ApiResult<Generation> {
-        let Order { id, arrival, envelope } = order;
+        let Order { arrival, adapter, envelope, .. } = &order;
         self.params.check(service.limits())?;
         let few = self.prompts.len() * self.params.n <= MAX_CHOICES;
         require(few, "n", format!("A request may have at most {MAX_CHOICES} choices over all of its prompts."))?;
@@ -126,9 +132,10 @@ impl Job {
                 prompt: prompt.clone(),
                 params: self.params.clone(),
                 constraint: self.constraint.as_ref().map(|constraint| constraint.fork()),
+                adapter: adapter.as_ref().map(|named| named.adapter.clone()),
                 cache_salt: envelope.cache_salt.clone(),
                 priority: if service.options.honour_priority { envelope.priority } else { 0 },
-                arrival,
+                arrival: *arrival,
             };
             let tokenizer = service.tokenizer().cloned();
             let sink = TextSink::new(index, self.params.n, tokenizer, &text, interval, sender.clone());
@@ -139,7 +146,7 @@ impl Job {
             service.metrics.record_rejection(limit);
         }
         let submission = submission?;
-        crate::observe::log_request(&service.options, service.tokenizer(), &id, &self);
-        Ok(Generation::new(service.clone(), id, envelope.stream, arrival, self, submission, receiver))
+        crate::observe::log_request(&service.options, service.tokenizer(), &order, &self);
+        Ok(Generation::new(service.clone(), order, self, submission, receiver))
     }
 }

@@ -1,7 +1,9 @@
 //! What every dialect has in common: a request becomes a [`Job`], and a job becomes a [`Generation`].
 
+mod adapters;
 mod chat;
 mod generation;
+mod in_flight;
 mod job;
 mod options;
 mod sampling;
@@ -11,9 +13,10 @@ mod structure;
 mod text;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicBool;
 
-use anyhow::Result;
+pub use adapters::{AdapterOptions, AdapterSource, NamedAdapter};
+use anyhow::{Result, anyhow};
 pub use chat::{Calling, ChatJob, ChatRequest, Effort, Templating, ToolChoice};
 pub use generation::{Generation, Output, Prompt, StopReason};
 pub use job::{Envelope, Job, Order, refuse_unsupported};
@@ -23,6 +26,8 @@ pub use structure::{ResponseFormat, Structure};
 use tokenmill_engine::{Engine, Limits};
 use tokenmill_text::{ModelText, Tokenizer};
 
+use self::adapters::Adapters;
+use self::in_flight::InFlight;
 use self::store::ResponseStore;
 pub use self::store::Stored;
 use self::text::Text;
@@ -36,8 +41,8 @@ pub struct Service {
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) stats_log: Arc<StatsLog>,
     pub(crate) store: ResponseStore,
-    /// Generations that have begun and not ended.
-    pub(crate) load: AtomicUsize,
+    pub(crate) adapters: Adapters,
+    pub(crate) in_flight: InFlight,
     pub(crate) paused: AtomicBool,
     text: Option<Text>,
 }
@@ -59,16 +64,22 @@ impl Service {
                 stats_log.record(step);
             })?;
         }
-        Ok(Arc::new(Self {
+        let service = Self {
             text: text.map(|text| Text::new(text, &options.chat)).transpose()?,
             engine,
             options,
             metrics,
             stats_log,
             store: ResponseStore::default(),
-            load: AtomicUsize::new(0),
+            adapters: Adapters::default(),
+            in_flight: InFlight::default(),
             paused: AtomicBool::new(false),
-        }))
+        };
+        for source in &service.options.adapters.initial {
+            let loaded = service.load_adapter(source.clone(), false);
+            loaded.map_err(|error| anyhow!("cannot load the adapter `{}`: {}", source.name, error.message))?;
+        }
+        Ok(Arc::new(service))
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -79,10 +90,20 @@ impl Service {
         &self.engine.info().limits
     }
 
-    pub(crate) fn check_model(&self, model: &str) -> ApiResult<()> {
-        let names = &self.options.names;
-        if model.is_empty() || self.options.accept_any_model || names.iter().any(|name| name == model) {
-            return Ok(());
+    /// What a response gives as its `model`.
+    pub(crate) fn answering_name<'a>(&'a self, adapter: Option<&'a NamedAdapter>) -> &'a str {
+        adapter.map_or(self.name(), |adapter| &adapter.source.name)
+    }
+
+    /// The adapter that `model` names, or `None` for the base model.
+    pub(crate) fn resolve_model(&self, model: &str) -> ApiResult<Option<Arc<NamedAdapter>>> {
+        let (names, adapter) = (&self.options.names, self.adapters.find(model));
+        if adapter.is_some()
+            || model.is_empty()
+            || self.options.accept_any_model
+            || names.iter().any(|name| name == model)
+        {
+            return Ok(adapter);
         }
         let message = format!("The model `{model}` does not exist. Valid aliases: {}.", names.join(", "));
         Err(ApiError::not_found(message).about("model"))

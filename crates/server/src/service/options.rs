@@ -9,6 +9,8 @@ use tokenmill_engine::{Limits, SamplingParams};
 use tokenmill_text::ContentFormat;
 use tokenmill_text::parse::{ReasoningFormat, ToolFormat};
 
+use super::AdapterOptions;
+
 #[derive(Clone, Debug)]
 pub struct ServiceOptions {
     /// The names that requests may use. Responses carry the first.
@@ -18,6 +20,7 @@ pub struct ServiceOptions {
     pub accept_any_model: bool,
     pub sampling: SamplingDefaults,
     pub chat: ChatOptions,
+    pub adapters: AdapterOptions,
     /// JSON output has one space after each comma and colon, and no other whitespace.
     pub fixed_json_whitespace: bool,
     pub honour_priority: bool,
@@ -42,6 +45,7 @@ pub struct ServiceOptions {
     pub stats_interval: Option<Duration>,
     pub log_requests: bool,
     pub log_outputs: bool,
+    pub log_timings: bool,
     /// Characters or ids of each prompt and output that the log may have.
     pub max_log_len: usize,
 }
@@ -54,6 +58,7 @@ impl ServiceOptions {
             accept_any_model: false,
             sampling: SamplingDefaults::default(),
             chat: ChatOptions::default(),
+            adapters: AdapterOptions::default(),
             fixed_json_whitespace: false,
             honour_priority: false,
             prefix_caching: true,
@@ -73,6 +78,7 @@ impl ServiceOptions {
             stats_interval: Some(Duration::from_secs(10)),
             log_requests: false,
             log_outputs: false,
+            log_timings: false,
             max_log_len: usize::MAX,
         }
     }

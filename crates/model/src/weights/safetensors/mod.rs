@@ -16,7 +16,7 @@ use super::{Index, RowRange, Scheme, Source, Weights, files_with_extension, spli
 use crate::config::Fields;
 use crate::files::{DataFile, read_json};
 
-type Tensor = super::Tensor<Dtype>;
+pub type Tensor = super::Tensor<Dtype>;
 
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 /// Parts of the names of tensors that a text model with 16-bit activations rightly leaves unread.
@@ -41,7 +41,7 @@ impl Safetensors {
     pub fn open(folder: &Path, scheme: Scheme) -> Result<Self> {
         let mut tensors = Index::new();
         for path in shard_paths(folder)? {
-            for tensor in read_header(Arc::new(DataFile::open(&path)?))? {
+            for tensor in read_tensors(&path)? {
                 tensors.insert(text_model_name(&tensor.name), tensor)?;
             }
         }
@@ -97,8 +97,15 @@ impl Tensor {
         }
     }
 
-    fn floats(&self) -> Result<Vec<f32>> {
-        Ok(self.float()?.decode(&self.bytes()?).collect())
+    pub fn floats(&self) -> Result<Vec<f32>> {
+        let float = self.float()?;
+        if float != Float::F32 {
+            return Ok(float.decode(&self.bytes()?).collect());
+        }
+        // Adapters are mostly float32, and a copy would double the time that they take to read.
+        let mut values = vec![0.0; self.len / float.bytes()];
+        self.file.fill(self.offset, bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
     }
 }
 
@@ -123,7 +130,7 @@ impl MatrixSource for Dense {
 }
 
 /// Multimodal checkpoints nest the decoder, in one of two ways.
-fn text_model_name(name: &str) -> String {
+pub fn text_model_name(name: &str) -> String {
     match name.strip_prefix("model.language_model.") {
         Some(rest) => format!("model.{rest}"),
         None => name.strip_prefix("language_model.").unwrap_or(name).to_owned(),
@@ -155,7 +162,9 @@ fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
     shards.into_iter().map(locate).collect()
 }
 
-fn read_header(file: Arc<DataFile>) -> Result<Vec<Tensor>> {
+/// Reads a file's header.
+pub fn read_tensors(path: &Path) -> Result<Vec<Tensor>> {
+    let file = Arc::new(DataFile::open(path)?);
     let not_safetensors = || format!("{} is not a safetensors file", file.path.display());
     let mut bytes = Vec::new();
     file.require(8)?;

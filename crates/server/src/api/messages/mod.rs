@@ -107,7 +107,7 @@ fn empty_message(generation: &Generation) -> MessageResponse {
         kind: "message",
         role: "assistant",
         content: Vec::new(),
-        model: generation.service.name().to_owned(),
+        model: generation.model().to_owned(),
         stop_reason: None,
         stop_sequence: Some(None),
         usage: usage(generation, 0),

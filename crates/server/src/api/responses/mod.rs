@@ -128,7 +128,7 @@ impl Responses {
             id: &generation.id,
             object: "response",
             created_at: generation.created,
-            model: generation.service.name(),
+            model: generation.model(),
             status: self.status,
             incomplete_details: (self.status == "incomplete").then(|| json!({"reason": "max_output_tokens"})),
             output: &self.items.finished,

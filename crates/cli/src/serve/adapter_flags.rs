@@ -1,0 +1,49 @@
+//! LoRA adapters.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result};
+use clap::ArgAction::Set;
+use tokenmill_server::{AdapterOptions, AdapterSource};
+
+use crate::environment;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Adapters")]
+pub struct AdapterFlags {
+    /// Report adapters in the metrics; --lora-modules implies it
+    #[arg(long)]
+    enable_lora: bool,
+    /// PEFT folders, each served under its name
+    #[arg(long, num_args = 1.., action = Set, value_name = "NAME=DIR")]
+    lora_modules: Vec<String>,
+    /// Distinct adapters in one step [default: no cap]
+    #[arg(long, value_name = "N")]
+    pub max_loras: Option<NonZeroUsize>,
+    /// Refuse adapters of a higher rank [default: any rank]
+    #[arg(long, value_name = "N")]
+    max_lora_rank: Option<NonZeroUsize>,
+}
+
+fn source(item: &str) -> Result<AdapterSource> {
+    if item.trim_start().starts_with('{') {
+        return Ok(serde_json::from_str(item)?);
+    }
+    let (name, path) = item.split_once('=').context("it must be NAME=DIR, or JSON with `name` and `path`")?;
+    Ok(AdapterSource { name: name.into(), path: path.into(), base_model_name: None })
+}
+
+impl AdapterFlags {
+    pub fn options(&self) -> Result<AdapterOptions> {
+        let routes = environment::is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING");
+        let read = |item: &String| source(item).with_context(|| format!("cannot use --lora-modules {item}"));
+        let initial: Vec<_> =
+            self.lora_modules.iter().filter(|item| !item.is_empty()).map(read).collect::<Result<_>>()?;
+        Ok(AdapterOptions {
+            enabled: self.enable_lora || routes || !initial.is_empty(),
+            routes,
+            max_rank: self.max_lora_rank.map(NonZeroUsize::get),
+            initial,
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! PEFT's `adapter_config.json`: each module's rank and scale, and the variants of LoRA that are refused.
+
+use anyhow::{Context, Result, bail, ensure};
+use regex::Regex;
+use serde_json::{Map, Value, json};
+
+use super::{AdapterWeights, ModuleWeights};
+use crate::config::Fields;
+
+/// Settings under which an adapter is more than `scale * b * a` on linear layers.
+const REFUSED_KEYS: [&str; 10] = [
+    "use_dora",
+    "lora_bias",
+    "modules_to_save",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "layer_replication",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+    "kasa_config",
+];
+/// Initialisations that change the base weights, which the adapter then needs.
+const REFUSED_INITIALISATIONS: [&str; 6] = ["pissa", "olora", "corda", "astra", "loftq", "lora_ga"];
+
+pub struct Config {
+    rank: Setting<usize>,
+    alpha: Setting<f64>,
+    rank_stabilized: bool,
+    /// Whether the experts' stacked down projection is a target.
+    pub adapts_stacked_down: bool,
+}
+
+/// A value, and the exceptions to it by module. The first that matches counts.
+struct Setting<T> {
+    usual: T,
+    exceptions: Vec<(Regex, T)>,
+}
+
+impl<T: Copy> Setting<T> {
+    fn parse(config: Fields, key: &str, patterns: &str, read: fn(Fields, &str) -> Result<T>) -> Result<Self> {
+        let mut exceptions = Vec::new();
+        if let Some(fields) = config.object(patterns)? {
+            for pattern in fields.0.keys() {
+                let regex = Regex::new(&format!(r"^(.*\.)?({pattern})$"))
+                    .with_context(|| format!("`{patterns}` has the pattern `{pattern}`, which cannot be used"))?;
+                exceptions.push((regex, read(fields, pattern).with_context(|| format!("in `{patterns}`"))?));
+            }
+        }
+        Ok(Self { usual: read(config, key)?, exceptions })
+    }
+
+    fn of(&self, module: &str) -> T {
+        self.exceptions.iter().find(|exception| exception.0.is_match(module)).map_or(self.usual, |found| found.1)
+    }
+}
+
+impl Config {
+    pub fn parse(config: Fields) -> Result<Self> {
+        let kind = config.get::<String>("peft_type")?.unwrap_or("LORA".into());
+        ensure!(kind.eq_ignore_ascii_case("lora"), "`peft_type` is {kind}, and only LORA is supported");
+        if let Some(key) = REFUSED_KEYS.iter().find(|key| config.is_set(key)) {
+            bail!("`{key}` is not supported; merge the adapter into its model and serve that");
+        }
+        let bias = config.get::<String>("bias")?.unwrap_or("none".into());
+        ensure!(bias == "none", "`bias` is \"{bias}\", and only \"none\" is supported");
+        let start = config.0.get("init_lora_weights").and_then(Value::as_str).unwrap_or_default().to_lowercase();
+        ensure!(
+            !REFUSED_INITIALISATIONS.iter().any(|refused| start.starts_with(refused)),
+            "`init_lora_weights` is \"{start}\", which changes the base weights; convert the adapter to plain LoRA"
+        );
+        let parameters = config.get::<Vec<String>>("target_parameters")?.unwrap_or_default();
+        Ok(Self {
+            rank: Setting::parse(config, "r", "rank_pattern", |fields, key| fields.size(key))?,
+            alpha: Setting::parse(config, "lora_alpha", "alpha_pattern", |fields, key| fields.required(key))?,
+            rank_stabilized: config.flag("use_rslora")?,
+            adapts_stacked_down: parameters.iter().any(|name| name.ends_with("down_proj")),
+        })
+    }
+
+    pub fn rank_and_scale(&self, module: &str) -> (usize, f32) {
+        let rank = self.rank.of(module);
+        let divisor = if self.rank_stabilized { (rank as f64).sqrt() } else { rank as f64 };
+        (rank, (self.alpha.of(module) / divisor) as f32)
+    }
+}
+
+/// The config from which every module gets its own rank and scale back, to the bit.
+pub fn describe(weights: &AdapterWeights, base_model_name: &str) -> Result<Value> {
+    let usual = weights.modules.values().next().context("the adapter has no modules")?;
+    let exceptions = |setting: fn(&ModuleWeights) -> Value| -> Map<String, Value> {
+        let settings = weights.modules.iter().map(|(name, module)| (name, setting(module)));
+        settings.filter(|own| own.1 != setting(usual)).map(|(name, own)| (regex::escape(name), own)).collect()
+    };
+    let targets = weights.modules.keys().filter_map(|name| name.rsplit('.').next());
+    Ok(json!({
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_model_name,
+        "r": usual.rank,
+        "lora_alpha": alpha(usual),
+        "rank_pattern": exceptions(|module| module.rank.into()),
+        "alpha_pattern": exceptions(alpha),
+        "target_modules": targets.collect::<std::collections::BTreeSet<_>>(),
+        "bias": "none",
+    }))
+}
+
+/// A whole number where one gives the same scale, since some readers take no other.
+fn alpha(module: &ModuleWeights) -> Value {
+    let exact = f64::from(module.scale) * module.rank as f64;
+    let whole = exact.round();
+    if (whole / module.rank as f64) as f32 == module.scale { (whole as i64).into() } else { exact.into() }
+}

@@ -1,0 +1,60 @@
+//! LoRA adapters on the host, and how they meet a model's layers.
+
+mod config;
+mod peft;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use tokenmill_backend::{Adapter, Backend, LowRankSource};
+
+use crate::Layers;
+
+/// An adapter as plain matrices.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AdapterWeights {
+    /// By Transformers name, such as `model.layers.0.mlp.experts.7.up_proj` or `lm_head`.
+    pub modules: BTreeMap<String, ModuleWeights>,
+}
+
+/// A module's output gains `scale * b * a * input`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ModuleWeights {
+    pub rank: usize,
+    /// `[rank, inputs]`, row-major.
+    pub a: Vec<f32>,
+    /// `[outputs, rank]`, row-major.
+    pub b: Vec<f32>,
+    pub scale: f32,
+}
+
+impl AdapterWeights {
+    /// The highest rank of any module.
+    pub fn rank(&self) -> usize {
+        self.modules.values().map(|module| module.rank).max().unwrap_or(0)
+    }
+
+    /// Checks the adapter against a model and packs it for that model's back end.
+    pub fn pack<B: Backend>(&self, layers: &Layers<B>, backend: &B) -> Result<Adapter> {
+        ensure!(!self.modules.is_empty(), "the adapter has no LoRA weights for the language model");
+        let linears = layers.modules.values().map(|module| module.parts.len()).sum();
+        let mut updates: Vec<_> = std::iter::repeat_with(|| None).take(linears).collect();
+        for (name, ModuleWeights { rank, a, b, scale }) in &self.modules {
+            let module = layers.modules.get(name).with_context(|| {
+                format!("the adapter is for another model: this one has no linear layer named `{name}`")
+            })?;
+            ensure!(*rank > 0, "the rank of `{name}` is 0");
+            let (found, shape) = ((b.len() / rank, a.len() / rank), (module.outputs, module.inputs));
+            ensure!(
+                found == shape && b.len().is_multiple_of(*rank),
+                "the adapter is for another model: its `{name}` has the shape {found:?}, and this model's has {shape:?}"
+            );
+            for (id, outputs) in &module.parts {
+                let b = &b[outputs.start * rank..outputs.end * rank];
+                let update = backend.load_low_rank(LowRankSource { rank: *rank, a, b, scale: *scale });
+                updates[*id] = Some(update.with_context(|| format!("cannot load the adapter's `{name}`"))?);
+            }
+        }
+        Ok(Adapter::new::<B>(updates))
+    }
+}

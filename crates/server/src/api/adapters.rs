@@ -1,0 +1,50 @@
+//! Loading and unloading adapters, in the spellings of vLLM, SkyRL and prime-rl.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::call::Call;
+use crate::error::ApiResult;
+use crate::service::AdapterSource;
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct LoadAdapter {
+    /// What requests give as their `model`.
+    lora_name: String,
+    /// A PEFT folder on the server.
+    lora_path: String,
+    /// Replaces an adapter of the same name. Requests that have begun keep the old one.
+    load_inplace: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct UnloadAdapter {
+    lora_name: String,
+}
+
+fn add(call: &Call, always_replace: bool) -> ApiResult<String> {
+    let LoadAdapter { lora_name, lora_path, load_inplace } = call.read()?;
+    let source = AdapterSource { name: lora_name.clone(), path: lora_path.into(), base_model_name: None };
+    call.service.load_adapter(source, load_inplace || always_replace)?;
+    Ok(format!("Success: LoRA adapter '{lora_name}' added successfully."))
+}
+
+pub fn load(call: Call) -> ApiResult<String> {
+    add(&call, false)
+}
+
+pub fn load_for_skyrl(call: Call) -> ApiResult<String> {
+    add(&call, true)
+}
+
+pub fn load_for_prime_rl(call: Call) -> ApiResult<Value> {
+    add(&call, true).map(|_| json!({"status": "ok"}))
+}
+
+pub fn unload(call: Call) -> ApiResult<String> {
+    let UnloadAdapter { lora_name } = call.read()?;
+    call.service.adapters.remove(&lora_name)?;
+    Ok(format!("Success: LoRA adapter '{lora_name}' removed successfully."))
+}

@@ -1,0 +1,112 @@
+//! The render routes: an OpenAI request as the token request that gives the same tokens.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::{Map, Value};
+use tokenmill_engine::SamplingParams;
+
+use super::call::Call;
+use super::{chat, completions};
+use crate::error::{ApiResult, require};
+use crate::service::{Job, Order, Structure};
+
+/// Fields that the server has no defaults for, and that mean the same among `sampling_params`.
+const COPIED: [&str; 17] = [
+    "seed",
+    "min_tokens",
+    "stop",
+    "stop_token_ids",
+    "include_stop_str_in_output",
+    "ignore_eos",
+    "logit_bias",
+    "allowed_token_ids",
+    "bad_words",
+    "response_format",
+    "structured_outputs",
+    "structural_tag",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "guided_whitespace_pattern",
+];
+
+/// A body for `/inference/v1/generate`.
+#[derive(Serialize, JsonSchema)]
+pub struct Rendered {
+    request_id: String,
+    model: String,
+    token_ids: Vec<u32>,
+    sampling_params: RenderedSampling,
+    stream: bool,
+    stream_options: Value,
+    cache_salt: Option<String>,
+    priority: i64,
+    features: (),
+}
+
+#[derive(Serialize, JsonSchema)]
+struct RenderedSampling {
+    n: usize,
+    temperature: f32,
+    top_p: f32,
+    top_k: usize,
+    min_p: f32,
+    presence_penalty: f32,
+    frequency_penalty: f32,
+    repetition_penalty: f32,
+    max_tokens: usize,
+    logprobs: Option<usize>,
+    prompt_logprobs: Option<usize>,
+    skip_special_tokens: bool,
+    #[serde(flatten)]
+    copied: Map<String, Value>,
+}
+
+pub fn chat(call: Call) -> ApiResult<Rendered> {
+    let order = call.order("chatcmpl-")?;
+    let job = chat::read(&call)?.1.job(&call.service)?.job;
+    require(
+        job.constraint.is_none()
+            || (job.parser.is_none() && call.read::<Structure>()?.demand(&call.service)?.is_some()),
+        "messages",
+        "A token request cannot express a grammar for tool calls, one that follows reasoning, or a thinking budget.",
+    )?;
+    render(&call, &order, &job, 0, order.id.clone())
+}
+
+pub fn completions(call: Call) -> ApiResult<Vec<Rendered>> {
+    let (order, job) = (call.order("cmpl-")?, completions::read(&call)?.job);
+    (0..job.prompts.len()).map(|index| render(&call, &order, &job, index, format!("{}-{index}", order.id))).collect()
+}
+
+fn render(call: &Call, order: &Order, job: &Job, index: usize, request_id: String) -> ApiResult<Rendered> {
+    let (params, prompt): (&SamplingParams, _) = (&job.params, &job.prompts[index]);
+    call.service.limits().check_request(prompt, params)?;
+    let given = COPIED.into_iter().filter(|&field| !call.body[field].is_null());
+    Ok(Rendered {
+        request_id,
+        model: call.service.answering_name(order.adapter.as_deref()).to_owned(),
+        token_ids: prompt.clone(),
+        sampling_params: RenderedSampling {
+            n: params.n,
+            temperature: params.temperature,
+            top_p: params.top_p,
+            top_k: params.top_k,
+            min_p: params.min_p,
+            presence_penalty: params.presence_penalty,
+            frequency_penalty: params.frequency_penalty,
+            repetition_penalty: params.repetition_penalty,
+            max_tokens: params.max_tokens,
+            logprobs: params.logprobs,
+            prompt_logprobs: params.prompt_logprobs,
+            skip_special_tokens: job.text.skip_special_tokens,
+            copied: given.map(|field| (field.to_owned(), call.body[field].clone())).collect(),
+        },
+        stream: order.envelope.stream,
+        stream_options: call.body["stream_options"].clone(),
+        cache_salt: order.envelope.cache_salt.clone(),
+        priority: order.envelope.priority,
+        features: (),
+    })
+}
