@@ -182,5 +182,17 @@ class Server:
         (value,) = [s.value for s in self.samples() if s.name == f"vllm:{name}" and labels.items() <= s.labels.items()]
         return value
 
+    def across_a_pause(self, change, **fields):
+        """Calls `change` in the middle of a request. Returns its choice, and how many of its tokens came before."""
+        request = self.send(return_token_ids=True, **fields)
+        until(lambda: self.metric("generation_tokens_total"))
+        self.answer("/pause?mode=keep&clear_cache=false")
+        before = int(self.metric("generation_tokens_total"))
+        change()
+        self.answer("/resume")
+        until(lambda: self.metric("generation_tokens_total") > before + 20)
+        self.answer("/abort_requests")
+        return json.load(request.getresponse())["choices"][0], before
+
     def wait_for(self, running, waiting):
         until(lambda: (self.metric("num_requests_running"), self.metric("num_requests_waiting")) == (running, waiting))
