@@ -52,21 +52,24 @@ class Server:
         fields = Path(f"/proc/{self.process.pid}/stat").read_text().rsplit(")", 1)[1].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
-    def _post(self, prompt: str | list[int], tokens: int, **fields: Any) -> http.client.HTTPResponse:
-        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0, **fields}
+    def post(self, route: str, **body: Any) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
-        connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+        connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
         response = connection.getresponse()
         if response.status != 200:
             raise SystemExit(response.read().decode())
         return response
 
+    def _post(self, prompt: str | list[int], tokens: int, **fields: Any) -> http.client.HTTPResponse:
+        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0, **fields}
+        return self.post("/v1/completions", **body)
+
     def complete(self, prompt: str | list[int], tokens: int, **fields: Any) -> Any:
         return json.load(self._post(prompt, tokens, **fields))["choices"][0]
 
-    def time(self, prompt: str | list[int], tokens: int) -> float:
+    def time(self, prompt: str | list[int], tokens: int, **fields: Any) -> float:
         began = time.perf_counter()
-        self.complete(prompt, tokens)
+        self.complete(prompt, tokens, **fields)
         return time.perf_counter() - began
 
     def token_times(self, prompt: str | list[int], tokens: int, **fields: Any) -> Iterator[float]:

@@ -4,17 +4,20 @@ Further flags go to the server.
 """
 
 import itertools
+import json
 import math
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from adapters import write_adapter
 from harness import ROOT, Server, random_prompt
 
 MODEL = os.environ.get("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -143,6 +146,48 @@ def divergence(flags: list[str]) -> None:
     print(f"mean KL divergence {statistics.mean(terms):.6f} over {len(terms)} positions")
 
 
+def lora(flags: list[str]) -> None:
+    """How soon a rank-16 adapter is ready, and what 8 of them cost across 32 sequences. For SmolLM2-135M only."""
+    os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    names = [f"adapter-{index}" for index in range(8)]
+    with tempfile.TemporaryDirectory() as folder, Server(MODEL, *flags) as server, ThreadPoolExecutor(32) as pool:
+        loads = []
+        for name in names:
+            write_adapter(Path(folder), 16)
+            began = time.perf_counter()
+            server.post("/v1/load_lora_adapter", lora_name=name, lora_path=folder).read()
+            loads.append(1000 * (time.perf_counter() - began))
+        print(f"ready after {statistics.median(loads):.0f} ms (median of 8; the longest {max(loads):.0f} ms)")
+
+        def crowd(models: list[str]) -> float:
+            began = time.perf_counter()
+            list(pool.map(lambda model: server.complete(random_prompt(32), 64, model=model), models))
+            return time.perf_counter() - began
+
+        ratios = sorted(crowd(names * 4) / crowd([MODEL] * 32) for _ in range(7))
+        print(f"8 adapters take {ratios[3]:.2f}x as long as the base (median of 7; {ratios[0]:.2f} to {ratios[6]:.2f})")
+
+
+def scoring(flags: list[str]) -> None:
+    """Prompt logprobs: 8 identical prompts against one, and the memory that they add at 32,000 tokens."""
+    with Server(MODEL, *flags) as server, ThreadPoolExecutor(8) as pool:
+
+        def score(copies: int) -> float:
+            began, prompts = time.perf_counter(), [random_prompt(1024)] * copies
+            list(pool.map(lambda prompt: server.complete(prompt, 1, prompt_logprobs=0), prompts))
+            return time.perf_counter() - began
+
+        print(f"8 prompts take {statistics.median(score(8) / score(1) for _ in range(3)):.2f}x as long as one")
+    # Logits take memory by the vocabulary, so a narrow model with the whole of it shows as much.
+    narrow = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
+    dummy = ["--load-format", "dummy", "--skip-tokenizer-init", "--hf-overrides", json.dumps(narrow)]
+    for label, count in [("without", None), ("with", 0)]:
+        with Server(str(ROOT / "crates/engine/tests/shapes/qwen3-0.6b"), *dummy, *flags) as server:
+            before = server.memory_bytes("VmHWM")
+            server.complete(random_prompt(32000), 1, prompt_logprobs=count)
+            print(f"32,000 tokens {label} prompt logprobs: {(server.memory_bytes('VmHWM') - before) / 1e6:.0f} MB more")
+
+
 MEASUREMENTS: list[Callable[[list[str]], None]] = [
     launch,
     stall,
@@ -151,6 +196,8 @@ MEASUREMENTS: list[Callable[[list[str]], None]] = [
     long_prompt,
     speculation,
     divergence,
+    lora,
+    scoring,
 ]
 
 if __name__ == "__main__":
