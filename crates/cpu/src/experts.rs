@@ -17,14 +17,14 @@ pub struct Scratch {
 }
 
 /// A token's use of an expert.
-struct Choice {
-    expert: usize,
-    token: usize,
-    weight: f32,
+pub struct Choice {
+    pub expert: usize,
+    pub token: usize,
+    pub weight: f32,
 }
 
 /// A token's experts, in the order of their ids. The lower id wins a tie.
-fn route(token: usize, logits: &[f32], layer: &Experts<Cpu>) -> impl Iterator<Item = Choice> {
+pub fn route(token: usize, logits: &[f32], layer: &Experts<Cpu>) -> impl Iterator<Item = Choice> {
     let mut chosen: Vec<usize> = (0..logits.len()).collect();
     chosen.select_nth_unstable_by(layer.per_token - 1, |&a, &b| logits[b].total_cmp(&logits[a]).then(a.cmp(&b)));
     chosen.truncate(layer.per_token);

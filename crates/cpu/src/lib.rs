@@ -8,6 +8,7 @@
 #![allow(clippy::needless_range_loop)]
 
 mod attention;
+pub mod backward;
 mod experts;
 mod fp8;
 mod limits;
@@ -20,6 +21,7 @@ mod pool;
 mod product;
 mod rows;
 mod simd;
+mod turns;
 
 use anyhow::Result;
 pub use attention::{Cache, Plan};
@@ -34,6 +36,7 @@ use tokenmill_backend::{
     AdaptedRows, Attention, Backend, CacheLayout, Encoding, Experts, Input, LowRankSource, MatrixSource, Norm, Output,
     Step, Storage,
 };
+pub use turns::{Turn, Turns};
 
 use crate::matrix::{Job, Layout, Quantized, Source};
 use crate::memory::Arena;

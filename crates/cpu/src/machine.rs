@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::memory::{Line, SharedMut};
-use crate::{Isa, Pool, Rows};
+use crate::{Isa, Pool, Rows, Turns};
 
 /// About how many values an element-wise task should cover to be worth handing to another thread.
 const TASK_VALUES: usize = 8192;
@@ -15,11 +15,13 @@ const TASK_VALUES: usize = 8192;
 pub struct Machine {
     pub isa: Isa,
     pub pool: Arc<Pool>,
+    /// Taken by whoever keeps the pool busy for long.
+    pub turns: Turns,
 }
 
 impl Machine {
     pub fn new(isa: Isa, threads: NonZeroUsize) -> std::io::Result<Self> {
-        Ok(Self { isa, pool: Arc::new(Pool::new(threads)?) })
+        Ok(Self { isa, pool: Arc::new(Pool::new(threads)?), turns: Turns::default() })
     }
 
     /// Shares out `0..len`, where each index stands for `width` values of light work.

@@ -29,11 +29,35 @@ impl Rows {
         self.data.reserve(self.len * self.stride() * size_of::<Line>())
     }
 
-    pub(crate) fn len(&self) -> usize {
+    /// Gives the rows a shape, and fills them with zeros.
+    pub fn clear(&mut self, len: usize, width: usize) {
+        self.reshape(len, width).fill(Line::default());
+    }
+
+    pub(crate) fn lines(&self) -> &[Line] {
+        &self.data.lines()[..self.len * self.stride()]
+    }
+
+    /// Each row's values.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut [f32]> {
+        let (width, stride) = (self.width, self.stride());
+        self.lines_mut().chunks_exact_mut(stride).map(move |row| &mut cast_slice_mut(row)[..width])
+    }
+
+    pub fn values_mut(&mut self, index: usize) -> &mut [f32] {
+        let (width, stride) = (self.width, self.stride());
+        &mut cast_slice_mut(&mut self.lines_mut()[index * stride..])[..width]
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn len(&self) -> usize {
         self.len
     }
 
-    pub(crate) fn width(&self) -> usize {
+    pub fn width(&self) -> usize {
         self.width
     }
 
@@ -50,7 +74,7 @@ impl Rows {
     }
 
     #[inline(always)]
-    pub(crate) fn values(&self, index: usize) -> &[f32] {
+    pub fn values(&self, index: usize) -> &[f32] {
         &cast_slice(self.row(index))[..self.width]
     }
 }
@@ -103,14 +127,19 @@ pub fn normalize<S: Simd>(row: &mut [Line], weight: &Vector, eps: f32) {
     }
 }
 
+/// The `a` and `b` with which an activation is `x * sigmoid(a*x + b*x^3)`.
+#[inline(always)]
+pub fn sigmoid_cubic(activation: Activation) -> (f32, f32) {
+    match activation {
+        Activation::Silu => (1.0, 0.0),
+        Activation::GeluTanh => (1.595_769_2, 1.595_769_2 * 0.044_715),
+    }
+}
+
 /// `out = activation(gate) * up`.
 #[inline(always)]
 pub fn gate<S: Simd>(gate: &[Line], up: &[Line], activation: Activation, out: &mut [Line]) {
-    // Both activations are x * sigmoid(a*x + b*x^3).
-    let (a, b) = match activation {
-        Activation::Silu => (1.0, 0.0),
-        Activation::GeluTanh => (1.595_769_2, 1.595_769_2 * 0.044_715),
-    };
+    let (a, b) = sigmoid_cubic(activation);
     let (a, b) = (S::splat(-a * LOG2_E), S::splat(-b * LOG2_E));
     for ((gate, up), out) in gate.iter().zip(up).zip(out) {
         let x = S::read(&gate.0);

@@ -33,6 +33,7 @@ pub use handle::{Engine, Submission};
 pub use output::{Finish, Logprob, PromptReport, Scores, Sink, Token};
 pub use params::{LogprobsMode, SamplingParams};
 pub use request::{Constraint, Limits, Refusal, Request};
+pub use sampling::log_normalizer;
 pub use setup::{EngineInfo, EngineOptions, MaxModelLen};
 pub use shared::SharedModel;
 pub use speculation::{DraftMethod, Speculation};

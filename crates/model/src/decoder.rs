@@ -51,7 +51,7 @@ impl<B: Backend> Decoder<B> {
         Ok(Self {
             weights,
             embedding_scale: config.embedding_scale,
-            ropes: config.ropes.iter().map(|rope| (rope.rotations(max_model_len), B::Rows::default())).collect(),
+            ropes: config.rotations(max_model_len).map(|rotations| (rotations, B::Rows::default())).collect(),
             cache: backend.new_cache(layout, blocks)?,
             all: Default::default(),
             chosen: Default::default(),

@@ -10,7 +10,7 @@ mod weights;
 
 pub use adapter::{AdapterWeights, ModuleWeights};
 pub use checkpoint::{Checkpoint, CheckpointOptions};
-pub use config::ModelConfig;
+pub use config::{ModelConfig, Rotations};
 pub use decoder::Decoder;
 pub use layers::{BlockNorms, FeedForward, Layer, Layers, Module};
 use tokenmill_backend::Step;

@@ -11,6 +11,7 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 pub use cache::{Cache, PageShape};
 pub use plan::Plan;
+pub use prepare::rotate;
 use tokenmill_backend::{Attention, CacheFormat, CacheLayout};
 
 use self::cache::PAGE;
@@ -24,7 +25,7 @@ use crate::simd::{LANES, Simd, with_simd};
 use crate::{Cpu, Machine, Precision};
 
 /// Room for any head.
-type Head = [Line; CacheLayout::MAX_HEAD_SIZE / LANES];
+pub type Head = [Line; CacheLayout::MAX_HEAD_SIZE / LANES];
 
 #[derive(Default)]
 pub struct Scratch {

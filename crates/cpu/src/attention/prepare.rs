@@ -83,7 +83,7 @@ impl Pass<'_> {
 
 /// Normalises a head if the layer does, and rotates each of its first dimensions with the one half a rotation on.
 #[inline(always)]
-fn rotate<S: Simd>(head: &[f32], norm: &Option<Norm<Cpu>>, rotation: &[f32], out: &mut [Line]) {
+pub fn rotate<S: Simd>(head: &[f32], norm: &Option<Norm<Cpu>>, rotation: &[f32], out: &mut [Line]) {
     copy_padded(head, out);
     if let Some(norm) = norm {
         normalize::<S>(out, &norm.weight, norm.eps);

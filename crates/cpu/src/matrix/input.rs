@@ -33,9 +33,49 @@ pub struct Quantized {
     pub(super) precision: Precision,
 }
 
+/// Where tasks write a [`Quantized`]: a slot for each group of each row.
+pub(super) struct Slots {
+    values: SharedMut<u8>,
+    scales: SharedMut<f32>,
+    pair_terms: Option<SharedMut<u32>>,
+}
+
+impl Slots {
+    /// Stores `lines * unit`.
+    ///
+    /// # Safety
+    /// The slot must exist, be no other task's, and be of `P`; and `lines` must be at most a group.
+    #[inline(always)]
+    pub unsafe fn write<S: Simd, P: Product>(&self, slot: usize, lines: &[Line], unit: f32) {
+        // SAFETY: the caller's.
+        unsafe {
+            let to = self.values.get().add(slot * P::ROW_BYTES);
+            self.scales.get().add(slot).write(P::quantize::<S>(lines, MAX_INPUT, to) * unit);
+            if S::CAN_PAIR
+                && let Some(terms) = self.pair_terms
+            {
+                let elements = std::slice::from_raw_parts(to.cast(), lines.len() * LANES);
+                terms.get().add(slot).write(pairs::left_term(elements));
+            }
+        }
+    }
+}
+
 impl Quantized {
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// The caller writes every slot.
+    pub(super) fn reshape(&mut self, len: usize, width: usize, precision: Precision, machine: &Machine) -> Slots {
+        (self.len, self.width, self.precision) = (len, width, precision);
+        let slots = len * width.div_ceil(GROUP);
+        self.scales.resize(slots, 0.0);
+        let values = SharedMut::new(self.values.reserve(slots * GROUP * precision.bytes()).as_mut_ptr().cast::<u8>());
+        let paired = machine.isa.pairs() && precision == Precision::Int16 && len >= pairs::MIN_ROWS;
+        self.pair_terms.resize(if paired { slots } else { 0 }, 0);
+        let pair_terms = paired.then(|| SharedMut::new(self.pair_terms.as_mut_ptr()));
+        Slots { values, scales: SharedMut::new(self.scales.as_mut_ptr()), pair_terms }
     }
 
     pub fn fill(&mut self, source: Source, precision: Precision, machine: &Machine) {
@@ -44,30 +84,15 @@ impl Quantized {
             assert_eq!(up.width(), first.width());
         }
         let (len, width) = (source.rows.map_or(first.len(), <[_]>::len), first.width());
-        (self.len, self.width, self.precision) = (len, width, precision);
-        let slots = len * width.div_ceil(GROUP);
-        self.scales.resize(slots, 0.0);
-        let values = SharedMut::new(self.values.reserve(slots * GROUP * precision.bytes()).as_mut_ptr().cast::<u8>());
-        let paired = machine.isa.pairs() && precision == Precision::Int16 && len >= pairs::MIN_ROWS;
-        self.pair_terms.resize(if paired { slots } else { 0 }, 0);
-        let pair_terms = SharedMut::new(self.pair_terms.as_mut_ptr());
-        let scales = SharedMut::new(self.scales.as_mut_ptr());
+        let slots = self.reshape(len, width, precision, machine);
         machine.for_rows(len, width, &|rows| {
             ROW.with_borrow_mut(|scratch| {
                 let scratch = scratch.reserve(padded_lines(width) * size_of::<Line>());
                 with_simd!(machine.isa, S => for row in rows {
                     let computed = compute::<S>(&source.input, source.rows.map_or(row, |rows| rows[row]), scratch);
                     for (group, lines) in computed.chunks(GROUP / LANES).enumerate() {
-                        let slot = group * len + row;
-                        // SAFETY: the slot is within what was reserved, and belongs to this row's task alone.
-                        with_product!(precision, P => unsafe {
-                            let to = values.get().add(slot * P::ROW_BYTES);
-                            scales.get().add(slot).write(P::quantize::<S>(lines, MAX_INPUT, to));
-                            if S::CAN_PAIR && paired {
-                                let elements = std::slice::from_raw_parts(to.cast(), lines.len() * LANES);
-                                pair_terms.get().add(slot).write(pairs::left_term(elements));
-                            }
-                        });
+                        // SAFETY: the row has this group, and belongs to this task alone.
+                        with_product!(precision, P => unsafe { slots.write::<S, P>(group * len + row, lines, 1.0) });
                     }
                 })
             });

@@ -10,11 +10,13 @@ mod input;
 mod low_rank;
 mod multiply;
 mod pack;
+mod transpose;
 
 pub use input::{Quantized, Source};
 pub use low_rank::{LowRank, adapt};
 pub use multiply::{Job, multiply};
 use tokenmill_backend::Encoding;
+pub use transpose::Transposer;
 
 use self::compact::{Code, Compact};
 use crate::Precision;

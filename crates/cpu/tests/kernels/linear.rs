@@ -6,7 +6,7 @@ use tokenmill_cpu::{Cpu, Isa, Precision, Rows};
 
 use crate::{bits, cpu, relative_error, uniform, upload};
 
-const ENCODINGS: [Encoding; 14] = [
+pub const ENCODINGS: [Encoding; 14] = [
     Encoding::Dense(Float::Bf16),
     Encoding::Dense(Float::F16),
     Encoding::Dense(Float::F32),
@@ -27,7 +27,7 @@ pub struct Weights {
     shape: (usize, usize),
     encoding: Encoding,
     stored: RowBlock,
-    real: Vec<f32>,
+    pub real: Vec<f32>,
 }
 
 impl Weights {

@@ -1,6 +1,7 @@
 //! Each kernel against plain f64 arithmetic, and each instruction set against the portable twin, bit for bit.
 
 mod attention;
+mod backward;
 mod linear;
 mod logits;
 mod low_rank;

@@ -185,6 +185,7 @@ impl Core {
     }
 
     fn advance(&mut self) {
+        let _turn = self.machine.turns.take();
         self.recall_scores();
         let Schedule { grants, admitted, preempted } = self.scheduler.schedule(self.pace.budget());
         let began = Instant::now();

@@ -65,10 +65,13 @@ impl<'a> Distribution<'a> {
         candidates
     }
 
+    pub fn log_normalizer(&self) -> f64 {
+        f64::from(self.largest) + self.masses(1.0).iter().map(|&mass| f64::from(mass)).sum::<f64>().ln()
+    }
+
     /// Scores `token` and the `k` best, as log-probabilities or as the logits themselves.
     pub fn scores(&self, token: u32, k: usize, normalize: bool) -> Scores {
-        let total = || self.masses(1.0).iter().map(|&mass| f64::from(mass)).sum::<f64>();
-        let shift = if normalize { f64::from(self.largest) + total().ln() } else { 0.0 };
+        let shift = if normalize { self.log_normalizer() } else { 0.0 };
         let entry = |(id, logit): Candidate, better: usize| Logprob {
             id,
             logprob: (f64::from(logit) - shift) as f32,

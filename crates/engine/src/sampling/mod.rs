@@ -25,6 +25,11 @@ pub fn score(isa: Isa, mode: LogprobsMode, logits: &[f32], token: u32, k: usize)
     Ok(Distribution::new(isa, logits)?.scores(token, k, mode.normalizes()))
 }
 
+/// A token's logprob is its logit less this, rounded to `f32`.
+pub fn log_normalizer(isa: Isa, logits: &[f32]) -> Result<f64, String> {
+    Ok(Distribution::new(isa, logits)?.log_normalizer())
+}
+
 /// All that a token's choice depends on, besides its logits.
 #[derive(Clone, Copy)]
 pub struct Position<'a> {

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 pub(crate) use family::Family;
 pub(crate) use fields::Fields;
 pub(crate) use overrides::apply_overrides;
-pub(crate) use rope::{Rope, Rotations};
+pub(crate) use rope::Rope;
+pub use rope::Rotations;
 use serde_json::Value;
 use tokenmill_backend::{Activation, CacheFormat, CacheLayout};
 
@@ -46,7 +47,7 @@ pub struct ModelConfig {
     pub(crate) norm_eps: f32,
     pub(crate) activation: Activation,
     pub(crate) attention_scale: f32,
-    pub(crate) embedding_scale: f32,
+    pub embedding_scale: f32,
     pub(crate) tied_embeddings: bool,
     /// On queries, keys and values; on attention's output; and in the MLP.
     pub(crate) biases: [bool; 3],
@@ -151,6 +152,11 @@ impl ModelConfig {
             self.ropes.extend(known.is_none().then_some(rope));
         }
         Ok(())
+    }
+
+    /// What each [`crate::Layer::rope`] stands for, at this context length.
+    pub fn rotations(&self, max_model_len: usize) -> impl Iterator<Item = Rotations> {
+        self.ropes.iter().map(move |rope| rope.rotations(max_model_len))
     }
 
     pub fn cache_layout(&self, block_size: usize, format: CacheFormat) -> CacheLayout {

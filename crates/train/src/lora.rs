@@ -1,0 +1,153 @@
+//! Which modules are adapted, and their weights as one flat vector.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use tokenmill_cpu::Cpu;
+use tokenmill_cpu::backward::LowRankGradient;
+use tokenmill_engine::{AdapterWeights, ModuleWeights};
+use tokenmill_model::{Layers, Module};
+
+/// Keeps a mistaken rank from taking all memory.
+const MAX_RANK: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LoraConfig {
+    pub rank: usize,
+    /// Updates are scaled by `alpha / rank`.
+    pub alpha: f32,
+    /// For the first values of A. By default they differ from run to run.
+    pub seed: Option<u64>,
+    /// The projections of queries, keys, values and attention's output.
+    pub attention: bool,
+    /// The gate, up and down projections, of every expert too.
+    pub mlp: bool,
+    /// The output layer.
+    pub head: bool,
+}
+
+impl Default for LoraConfig {
+    fn default() -> Self {
+        Self { rank: 32, alpha: 32.0, seed: None, attention: true, mlp: true, head: true }
+    }
+}
+
+impl LoraConfig {
+    fn check(&self) -> Result<()> {
+        ensure!((1..=MAX_RANK).contains(&self.rank), "the rank must be from 1 to {MAX_RANK}, not {}", self.rank);
+        ensure!(self.alpha.is_finite() && self.alpha > 0.0, "alpha must be finite and positive, not {}", self.alpha);
+        ensure!(self.attention || self.mlp || self.head, "at least one of attention, MLP and head must be trained");
+        Ok(())
+    }
+
+    fn scale(&self) -> f32 {
+        self.alpha / self.rank as f32
+    }
+
+    fn adapts(&self, module: &str) -> bool {
+        match module {
+            "lm_head" => self.head,
+            _ if module.contains(".self_attn.") => self.attention,
+            _ => self.mlp && !module.ends_with(".mlp.gate"),
+        }
+    }
+}
+
+pub(crate) struct Lora {
+    pub config: LoraConfig,
+    /// Each module's A and then its B, in the order of the modules' names.
+    pub values: Vec<f32>,
+    targets: Vec<Target>,
+    /// How many linear layers the model has.
+    linears: usize,
+}
+
+/// An adapted module, and where its matrices lie.
+struct Target {
+    name: String,
+    module: Module,
+    a: Range<usize>,
+    b: Range<usize>,
+}
+
+/// What a backward pass sums, by the id of the linear layer.
+pub(crate) type Gradients = Vec<Option<LowRankGradient>>;
+
+impl Lora {
+    pub fn zeros(config: &LoraConfig, layers: &Layers<Cpu>) -> Result<Self> {
+        config.check()?;
+        let (mut targets, mut len) = (Vec::new(), 0);
+        for (name, module) in layers.modules.iter().filter(|(name, _)| config.adapts(name)) {
+            let a = len..len + config.rank * module.inputs;
+            len = a.end + module.outputs * config.rank;
+            targets.push(Target { name: name.clone(), module: module.clone(), b: a.end..len, a });
+        }
+        let linears = layers.modules.values().map(|module| module.parts.len()).sum();
+        Ok(Self { config: config.clone(), values: vec![0.0; len], targets, linears })
+    }
+
+    /// Draws each A from He's uniform distribution.
+    pub fn initialize(&mut self) {
+        let mut rng = self.config.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
+        for target in &self.targets {
+            let limit = (6.0 / target.module.inputs as f32).sqrt();
+            self.values[target.a.clone()].fill_with(|| (2.0 * rng.f32() - 1.0) * limit);
+        }
+    }
+
+    pub fn from_weights(config: &LoraConfig, layers: &Layers<Cpu>, weights: &AdapterWeights) -> Result<Self> {
+        let mut this = Self::zeros(config, layers)?;
+        ensure!(
+            weights.modules.keys().eq(this.targets.iter().map(|target| &target.name)),
+            "it is for another model: it adapts {} modules, and its settings select {} of this one's",
+            weights.modules.len(),
+            this.targets.len()
+        );
+        for (Target { name, a, b, .. }, found) in this.targets.iter().zip(weights.modules.values()) {
+            let fits = (found.a.len(), found.b.len(), found.scale) == (a.len(), b.len(), config.scale());
+            ensure!(fits, "its `{name}` does not have the rank and alpha that its settings name");
+            this.values[a.clone()].copy_from_slice(&found.a);
+            this.values[b.clone()].copy_from_slice(&found.b);
+        }
+        Ok(this)
+    }
+
+    pub fn weights(&self) -> AdapterWeights {
+        self.shaped(&self.values)
+    }
+
+    /// Cuts a vector that is laid out like the weights into matrices.
+    pub fn shaped(&self, values: &[f32]) -> AdapterWeights {
+        let (rank, scale) = (self.config.rank, self.config.scale());
+        let modules = self.targets.iter().map(|Target { name, a, b, .. }| {
+            (name.clone(), ModuleWeights { rank, a: values[a.clone()].to_vec(), b: values[b.clone()].to_vec(), scale })
+        });
+        AdapterWeights { modules: modules.collect() }
+    }
+
+    /// Each adapted linear layer's id, with where its A and its rows of B lie. Stacked layers share their A.
+    fn parts(&self) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
+        self.targets.iter().flat_map(move |target| {
+            let row = move |output: usize| target.b.start + output * self.config.rank;
+            target.module.parts.iter().map(move |(id, rows)| (*id, target.a.clone(), row(rows.start)..row(rows.end)))
+        })
+    }
+
+    /// Zeros, for a backward pass with the present weights.
+    pub fn gradients(&self) -> Gradients {
+        let mut gradients: Gradients = std::iter::repeat_with(|| None).take(self.linears).collect();
+        for (id, a, b) in self.parts() {
+            let (a, b) = (&self.values[a], &self.values[b]);
+            gradients[id] = Some(LowRankGradient::new(a, b, self.config.rank, self.config.scale()));
+        }
+        gradients
+    }
+
+    pub fn add_gradients(&self, gradients: &Gradients, sums: &mut [f32]) {
+        for (id, a, b) in self.parts() {
+            let [d_a, d_b] = sums.get_disjoint_mut([a, b]).expect("A and B lie apart");
+            gradients[id].as_ref().expect("the layer is adapted").add_to(d_a, d_b);
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Examples as the steps that the forward pass takes: short ones together, and a long one in several.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use tokenmill_backend::{Backend, CacheLayout, Step};
+use tokenmill_cpu::{Cache, Cpu, Plan, Rows};
+use tokenmill_engine::SharedModel;
+
+use crate::Example;
+
+/// The most rows in a piece: enough to pay for transposing the weights, and few enough to keep each operation short.
+const PIECE_ROWS: usize = 1024;
+
+/// Whole examples that go through the layers together.
+pub struct Batch {
+    pub pieces: Vec<Piece>,
+    pub lengths: Vec<usize>,
+    /// Whether a backward pass follows.
+    pub learns: bool,
+    pub cache: Cache,
+}
+
+pub struct Piece {
+    /// Where its rows begin among the batch's.
+    pub first_row: usize,
+    pub tokens: Vec<u32>,
+    /// Each row's example, and its position there.
+    pub origins: Vec<(usize, usize)>,
+    pub plan: Plan,
+    /// For each of the model's ropes.
+    pub rotations: Vec<Rows>,
+}
+
+/// Cuts `indices` into runs that fit one piece, and single examples that do not.
+pub fn group<'a>(examples: &[Example], mut indices: &'a [usize]) -> impl Iterator<Item = &'a [usize]> {
+    std::iter::from_fn(move || {
+        let mut rows = 0;
+        let fitting = indices.iter().take_while(|&&index| {
+            rows += examples[index].tokens.len();
+            rows <= PIECE_ROWS
+        });
+        indices.split_off(..fitting.count().max(1))
+    })
+}
+
+impl Batch {
+    pub fn new(
+        model: &SharedModel,
+        cpu: &mut Cpu,
+        examples: &[Example],
+        members: &[usize],
+        learns: bool,
+    ) -> Result<Self> {
+        let layout = CacheLayout { block_size: CacheLayout::BLOCK_UNIT, ..model.layout.clone() };
+        let lengths: Vec<_> = members.iter().map(|&index| examples[index].tokens.len()).collect();
+        let mut steps = vec![(Step::default(), Vec::new())];
+        let mut blocks = 0;
+        for (&index, &len) in members.iter().zip(&lengths) {
+            // A layer is done with its keys before the next begins, so all cache groups can have the same blocks.
+            let table = (blocks..).take(len.div_ceil(layout.block_size)).collect::<Vec<u32>>();
+            blocks += table.len() as u32;
+            let tables = vec![table; layout.windows.len()];
+            for positions in even_cuts(len) {
+                if positions.start > 0 {
+                    steps.push(Default::default());
+                }
+                let (step, origins) = steps.last_mut().expect("there is a step");
+                step.push(&examples[index].tokens[positions.clone()], positions.start, &tables);
+                origins.extend(positions.map(|position| (index, position)));
+            }
+        }
+
+        let cache = cpu.new_cache(&layout, blocks as usize)?;
+        let (mut pieces, mut first_row) = (Vec::new(), 0);
+        for (step, origins) in steps {
+            let (plan, rotations) = (cpu.plan(&cache, &step), rotations(model, cpu, &step));
+            pieces.push(Piece { first_row, tokens: step.tokens().to_vec(), origins, plan, rotations });
+            first_row += step.tokens().len();
+        }
+        Ok(Self { pieces, lengths, learns, cache })
+    }
+}
+
+fn even_cuts(len: usize) -> impl Iterator<Item = Range<usize>> {
+    let parts = len.div_ceil(PIECE_ROWS);
+    (0..parts).map(move |part| len * part / parts..len * (part + 1) / parts)
+}
+
+fn rotations(model: &SharedModel, cpu: &mut Cpu, step: &Step) -> Vec<Rows> {
+    let tables = model.config.rotations(model.max_model_len).map(|rotations| {
+        let (mut table, mut rows) = (Vec::new(), Rows::default());
+        step.positions().for_each(|position| rotations.append(position, &mut table));
+        cpu.write(&table, rotations.width(), &mut rows);
+        rows
+    });
+    tables.collect()
+}
