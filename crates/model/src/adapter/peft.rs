@@ -39,6 +39,9 @@ impl AdapterWeights {
     }
 
     /// Writes float32 tensors, with each expert on its own, into a folder that it makes if need be.
+    ///
+    /// The names are a text model's, so PEFT finds no modules for them in a model with a vision tower. It reads
+    /// experts back only if all three projections are adapted, at one rank.
     pub fn write_peft(&self, folder: impl AsRef<Path>, base_model_name: &str) -> Result<()> {
         let folder = folder.as_ref();
         let config = serde_json::to_string_pretty(&describe(self, base_model_name)?)?;
