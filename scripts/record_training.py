@@ -115,7 +115,7 @@ def record(name: str, case: Case) -> None:
     model, parameters = adapted_model(case)
     torch.manual_seed(zlib.crc32(name.encode()))
     optimizer = torch.optim.AdamW(parameters, **ADAMW)
-    recorded = {}
+    recorded: dict[str, torch.Tensor] = {}
     for step, (losses, clip_norm) in enumerate(zip(STEPS, CLIP_NORMS, strict=True)):
         for loss in losses:
             shapes = [(case.length, 1), (1, 2), (38, 3)] if loss == "cross_entropy" else [(40, 1), (5, 2)]
