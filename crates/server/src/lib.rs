@@ -1,7 +1,8 @@
 //! The HTTP server.
 //!
 //! `http` accepts connections and guards them, `api` translates each dialect, `service` turns what all dialects have
-//! in common into engine requests and back, and `observe` keeps the metrics and the log.
+//! in common into engine requests and back, and `observe` keeps the metrics and the log. `tinker` is
+//! the training API, which has sessions of its own.
 
 mod api;
 mod error;
@@ -9,10 +10,12 @@ mod http;
 mod lenient;
 mod observe;
 mod service;
+mod tinker;
 
 pub use http::{Address, ClientCertificates, Cors, HttpOptions, Listener, Signals, Tls, serve};
 pub use observe::{PLAIN_LINE, python_literal};
 pub use service::{AdapterOptions, AdapterSource, ChatOptions, Parser, SamplingDefaults, Service, ServiceOptions};
+pub use tinker::TinkerOptions;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The release of vLLM whose interface this is.

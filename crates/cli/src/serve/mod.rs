@@ -8,6 +8,7 @@ mod http_flags;
 mod inert;
 mod model_flags;
 mod speculation_flags;
+mod tinker_flags;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use self::engine_flags::EngineFlags;
 use self::http_flags::HttpFlags;
 use self::model_flags::ModelFlags;
 use self::speculation_flags::SpeculationFlags;
+use self::tinker_flags::TinkerFlags;
 use crate::values::Object;
 
 #[derive(clap::Args)]
@@ -45,6 +47,8 @@ pub struct ServeFlags {
     speculation: SpeculationFlags,
     #[command(flatten)]
     adapters: AdapterFlags,
+    #[command(flatten)]
+    tinker: TinkerFlags,
     #[command(flatten)]
     chat: ChatFlags,
     #[command(flatten)]
@@ -93,6 +97,7 @@ fn load(flags: &ServeFlags) -> Result<Arc<Service>> {
     let mut engine_options = flags.engine.options()?;
     (options.honour_priority, options.prefix_caching) =
         (flags.engine.honours_priority(), engine_options.prefix_caching);
+    options.tinker = flags.tinker.options()?;
     options.adapters = flags.adapters.options()?;
     engine_options.max_adapters = flags.adapters.max_loras.map_or(usize::MAX, usize::from);
 

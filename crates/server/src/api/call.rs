@@ -70,7 +70,7 @@ impl Call {
     }
 }
 
-async fn receive(body: axum::body::Body) -> ApiResult<Bytes> {
+pub async fn receive(body: axum::body::Body) -> ApiResult<Bytes> {
     let refuse =
         |status: StatusCode, message| ApiError::new(status, status.canonical_reason().unwrap_or_default(), message);
     match tokio::time::timeout(BODY_PATIENCE, Limited::new(body, MAX_BODY_BYTES).collect()).await {

@@ -17,5 +17,5 @@ mod routes;
 mod status;
 mod tokenize;
 
-pub use call::REQUEST_ID;
-pub use routes::{OPEN_PATHS, RouteName, Routes};
+pub use call::{Call, REQUEST_ID, off_thread, receive};
+pub use routes::{OPEN_PATHS, Route, RouteName, Routes};

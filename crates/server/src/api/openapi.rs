@@ -46,8 +46,9 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
         let groups: Vec<_> = route.request.iter().map(|schema| schema(generator)).collect();
         operation["requestBody"] = json!({"required": true, "content": as_json(json!({"allOf": groups}))});
     }
-    if let Some(name) = route.path.split(['{', '}']).nth(1) {
-        operation["parameters"] = json!([{"name": name, "in": "path", "required": true, "schema": {"type": "string"}}]);
+    if route.path.contains('{') {
+        let parameter = |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}});
+        operation["parameters"] = route.path.split(['{', '}']).skip(1).step_by(2).map(parameter).collect();
     }
     operation
 }

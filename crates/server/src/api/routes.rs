@@ -30,9 +30,9 @@ pub const OPEN_PATHS: [&str; 8] = ["/health", "/ping", "/version", "/metrics", D
 pub struct RouteName(pub &'static str);
 
 type Shared = Arc<Service>;
-pub(super) type SchemaOf = fn(&mut SchemaGenerator) -> Schema;
+pub type SchemaOf = fn(&mut SchemaGenerator) -> Schema;
 
-pub(super) struct Route {
+pub struct Route {
     pub method: Method,
     pub path: &'static str,
     pub summary: &'static str,
@@ -44,20 +44,20 @@ pub(super) struct Route {
 }
 
 impl Route {
-    fn new(method: Method, path: &'static str, summary: &'static str, handler: MethodRouter<Shared>) -> Self {
+    pub fn new(method: Method, path: &'static str, summary: &'static str, handler: MethodRouter<Shared>) -> Self {
         Self { method, path, summary, request: Vec::new(), response: None, streams: false, handler }
     }
 
-    fn get<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
+    pub fn get<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
         Self::new(Method::GET, path, summary, routing::get(handler))
     }
 
-    fn post<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
+    pub fn post<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
         Self::new(Method::POST, path, summary, routing::post(handler))
     }
 
     /// `refuse` words an error in the route's dialect.
-    fn json<T: Serialize + JsonSchema + Send + 'static>(
+    pub fn json<T: Serialize + JsonSchema + Send + 'static>(
         path: &'static str,
         summary: &'static str,
         answer: fn(Call) -> ApiResult<T>,
@@ -92,7 +92,7 @@ impl Route {
         Self { streams: true, ..Self::post(path, summary, handler) }.takes::<Envelope>()
     }
 
-    fn takes<T: JsonSchema>(mut self) -> Self {
+    pub fn takes<T: JsonSchema>(mut self) -> Self {
         self.request.push(SchemaGenerator::subschema_for::<T>);
         self
     }
@@ -226,6 +226,9 @@ impl Routes {
         }
         if options.control_routes {
             routes.extend(control_routes());
+        }
+        if options.tinker.is_some() {
+            routes.extend(crate::tinker::routes());
         }
         Self(routes)
     }

@@ -60,6 +60,7 @@ pub async fn serve(
         let stats_log = service.stats_log.clone();
         tokio::spawn(async move { stats_log.run(interval).await });
     }
+    tokio::spawn(crate::tinker::Tinker::tidy(service.clone()));
     tracing::info!(target: PLAIN_LINE, "Started server process [{}]", std::process::id());
     tracing::info!(target: PLAIN_LINE, "Waiting for application startup.");
     tracing::info!(target: PLAIN_LINE, "Application startup complete.");

@@ -33,6 +33,7 @@ pub use self::store::Stored;
 use self::text::Text;
 use crate::error::{ApiError, ApiResult};
 use crate::observe::{Metrics, StatsLog};
+use crate::tinker::Tinker;
 
 /// One model behind the API.
 pub struct Service {
@@ -44,6 +45,7 @@ pub struct Service {
     pub(crate) adapters: Adapters,
     pub(crate) in_flight: InFlight,
     pub(crate) paused: AtomicBool,
+    pub(crate) tinker: Option<Tinker>,
     text: Option<Text>,
 }
 
@@ -66,6 +68,7 @@ impl Service {
         }
         let service = Self {
             text: text.map(|text| Text::new(text, &options.chat)).transpose()?,
+            tinker: options.tinker.as_ref().map(Tinker::new).transpose()?,
             engine,
             options,
             metrics,

@@ -20,6 +20,7 @@ pub struct ServiceOptions {
     pub accept_any_model: bool,
     pub sampling: SamplingDefaults,
     pub chat: ChatOptions,
+    pub tinker: Option<crate::TinkerOptions>,
     pub adapters: AdapterOptions,
     /// JSON output has one space after each comma and colon, and no other whitespace.
     pub fixed_json_whitespace: bool,
@@ -58,6 +59,7 @@ impl ServiceOptions {
             accept_any_model: false,
             sampling: SamplingDefaults::default(),
             chat: ChatOptions::default(),
+            tinker: None,
             adapters: AdapterOptions::default(),
             fixed_json_whitespace: false,
             honour_priority: false,

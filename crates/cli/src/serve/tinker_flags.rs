@@ -1,0 +1,36 @@
+//! Training through the Tinker API.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokenmill_server::TinkerOptions;
+
+use crate::{environment, values};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Training")]
+pub struct TinkerFlags {
+    /// Serve the Tinker API, to train and sample adapters
+    #[arg(long)]
+    enable_tinker: bool,
+    /// For checkpoints [default: ~/.local/state/tokenmill]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Silence that ends a session
+    #[arg(long, default_value = "600", value_parser = values::seconds, value_name = "SECONDS")]
+    tinker_session_timeout: Duration,
+}
+
+impl TinkerFlags {
+    pub fn options(&self) -> Result<Option<TinkerOptions>> {
+        if !self.enable_tinker {
+            return Ok(None);
+        }
+        let base = environment::read("XDG_STATE_HOME", |path| Ok(PathBuf::from(path)))?;
+        let usual =
+            base.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).map(|base| base.join("tokenmill"));
+        let state_dir = self.state_dir.clone().or(usual).context("there is no home folder; give --state-dir")?;
+        Ok(Some(TinkerOptions { state_dir, session_timeout: self.tinker_session_timeout }))
+    }
+}

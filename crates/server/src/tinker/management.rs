@@ -1,0 +1,171 @@
+//! Listing, describing, downloading and deleting runs and checkpoints.
+
+use std::collections::BTreeSet;
+
+use axum::http::{HeaderMap, header};
+use percent_encoding::utf8_percent_encode;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::checkpoints::{Address, ESCAPED, Kind, Notes};
+use crate::api::Call;
+use crate::error::{ApiError, ApiResult};
+use crate::{Service, lock};
+
+const PEFT_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
+
+/// What the path and the query of a request hold.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Lookup {
+    id: String,
+    kind: String,
+    name: String,
+    file: String,
+    offset: usize,
+    limit: Option<usize>,
+    /// From the body.
+    ttl_seconds: Option<u32>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct WeightsInfo {
+    tinker_path: String,
+}
+
+fn missing(error: anyhow::Error) -> ApiError {
+    ApiError::not_found(format!("{error:#}"))
+}
+
+fn failed(error: impl Into<anyhow::Error>) -> ApiError {
+    ApiError::internal(format!("{:#}", error.into()))
+}
+
+impl Lookup {
+    fn checkpoint(&self, service: &Service) -> ApiResult<Address> {
+        let address = Address::from_parts(&self.id, &self.kind, &self.name).map_err(missing)?;
+        service.tinker().checkpoints.existing(&address).map(|_| address).map_err(missing)
+    }
+
+    fn page<T: serde::Serialize>(&self, key: &str, all: Vec<T>) -> Value {
+        let limit = self.limit.unwrap_or(all.len());
+        let cursor = json!({"offset": self.offset, "limit": limit, "total_count": all.len()});
+        json!({key: all.into_iter().skip(self.offset).take(limit).collect::<Vec<_>>(), "cursor": cursor})
+    }
+}
+
+pub fn weights_info(call: Call) -> ApiResult<Value> {
+    let address = Address::parse(&call.read::<WeightsInfo>()?.tinker_path).map_err(missing)?;
+    let folder = call.service.tinker().checkpoints.existing(&address).map_err(missing)?;
+    let config = tokenmill_train::read_config(&folder).map_err(crate::error::blame("tinker_path"))?;
+    Ok(json!({
+        "base_model": base_model_of(&call.service, &address), "is_lora": true, "lora_rank": config.rank,
+        "train_attn": config.attention, "train_mlp": config.mlp, "train_unembed": config.head,
+    }))
+}
+
+/// Servers of other models may share the folder.
+fn base_model_of(service: &Service, address: &Address) -> String {
+    let config = tokenmill_model::files::read_json(&service.tinker().checkpoints.folder(address).join(PEFT_FILES[0]));
+    let recorded = config.ok().and_then(|config| Some(config.get("base_model_name_or_path")?.as_str()?.to_owned()));
+    recorded.filter(|name| *name != service.options.root).unwrap_or_else(|| service.name().to_owned())
+}
+
+fn describe_run(service: &Service, id: &str) -> Option<Value> {
+    let tinker = service.tinker();
+    let live = tinker.sessions.all().iter().find_map(|session| session.run(id).ok());
+    let (listed, saved) = (tinker.checkpoints.list(id), tinker.checkpoints.addresses(id).pop());
+    let latest = |kind| listed.iter().rfind(|checkpoint| checkpoint.checkpoint_type == kind);
+    let (base_model, rank, time) = match live {
+        Some(run) => (service.name().to_owned(), Some(run.config.rank), lock(&run.last_request).to_string()),
+        None => {
+            let config = tokenmill_train::read_config(&tinker.checkpoints.folder(saved.as_ref()?));
+            (
+                base_model_of(service, saved.as_ref()?),
+                config.ok().map(|config| config.rank),
+                listed.last()?.time.clone(),
+            )
+        }
+    };
+    Some(json!({
+        "training_run_id": id, "base_model": base_model, "model_owner": "local", "is_lora": true, "lora_rank": rank,
+        "last_request_time": time, "last_checkpoint": latest(Kind::Training), "last_sampler_checkpoint": latest(Kind::Sampler),
+    }))
+}
+
+pub fn run(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResult<Value> {
+    describe_run(service, &lookup.id).ok_or_else(|| ApiError::not_found(format!("There is no run `{}`.", lookup.id)))
+}
+
+pub fn runs(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResult<Value> {
+    let mut ids = BTreeSet::from_iter(service.tinker().checkpoints.runs());
+    service.tinker().sessions.all().iter().for_each(|session| ids.extend(lock(&session.runs).keys().cloned()));
+    Ok(lookup.page("training_runs", ids.iter().filter_map(|id| describe_run(service, id)).collect()))
+}
+
+/// Of one run, or of all.
+pub fn checkpoints(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResult<Value> {
+    let store = &service.tinker().checkpoints;
+    let runs = if lookup.id.is_empty() { store.runs() } else { vec![lookup.id.clone()] };
+    Ok(lookup.page("checkpoints", runs.iter().flat_map(|run| store.list(run)).collect()))
+}
+
+pub fn delete(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResult<Value> {
+    service.tinker().checkpoints.delete(&lookup.checkpoint(service)?).map_err(failed)?;
+    Ok(json!({}))
+}
+
+pub fn set_ttl(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResult<Value> {
+    let (store, address) = (&service.tinker().checkpoints, lookup.checkpoint(service)?);
+    store.annotate(&address, &Notes::new(lookup.ttl_seconds, store.notes(&address).user_metadata)).map_err(failed)?;
+    Ok(json!({}))
+}
+
+pub fn download_urls(service: &Service, lookup: Lookup, headers: &HeaderMap) -> ApiResult<Value> {
+    let Address { run, kind, name } = lookup.checkpoint(service)?;
+    let header = |name: &str| headers.get(name)?.to_str().ok();
+    let (scheme, host) =
+        (header("x-forwarded-proto").unwrap_or("http"), header(header::HOST.as_str()).unwrap_or_default());
+    let [run, name] = [&run, &name].map(|part| utf8_percent_encode(part, ESCAPED));
+    let folder = format!("{scheme}://{host}/api/v1/training_runs/{run}/checkpoints/{}/{name}/files", kind.segment());
+    let urls: Map<_, _> = PEFT_FILES.iter().map(|&file| (file.into(), format!("{folder}/{file}").into())).collect();
+    // They are good for as long as the checkpoint is, and the client needs a date.
+    Ok(json!({"urls": urls, "expires": "9999-01-01T00:00:00Z"}))
+}
+
+pub fn download(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResult<Vec<u8>> {
+    let file = PEFT_FILES.iter().find(|&&file| file == lookup.file);
+    let file =
+        file.ok_or_else(|| ApiError::not_found(format!("A checkpoint's files are {}.", PEFT_FILES.join(" and "))))?;
+    std::fs::read(service.tinker().checkpoints.folder(&lookup.checkpoint(service)?).join(file)).map_err(failed)
+}
+
+pub fn sessions(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResult<Value> {
+    let ids = BTreeSet::from_iter(service.tinker().sessions.all().iter().map(|session| session.id.clone()));
+    Ok(lookup.page("sessions", ids.into_iter().collect()))
+}
+
+pub fn session(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResult<Value> {
+    let session = service.tinker().sessions.owner_of(&lookup.id)?;
+    let (runs, samplers): (Vec<_>, Vec<_>) =
+        (lock(&session.runs).keys().cloned().collect(), lock(&session.samplers).keys().cloned().collect());
+    Ok(json!({"training_run_ids": runs, "sampler_ids": samplers}))
+}
+
+pub fn finish_session(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResult<Value> {
+    service.tinker().sessions.end(&lookup.id);
+    Ok(json!({}))
+}
+
+pub fn sampler(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResult<Value> {
+    let sampler = service.tinker().sessions.owner_of(&lookup.id)?.sampler(&lookup.id)?;
+    Ok(json!({"sampler_id": lookup.id, "base_model": service.name(), "model_path": sampler.checkpoint}))
+}
+
+pub fn capabilities(service: &Service, _: Lookup, _: &HeaderMap) -> ApiResult<Value> {
+    let context = service.limits().max_model_len;
+    let model =
+        |name| json!({"model_name": name, "max_context_length": context, "trainable": true, "sampleable": true});
+    Ok(json!({"supported_models": service.options.names.iter().map(model).collect::<Value>()}))
+}

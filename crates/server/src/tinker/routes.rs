@@ -1,0 +1,211 @@
+//! The Tinker API's routes, and those of them that only answer.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::{Path, Query, Request, State};
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::on;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::checkpoints::Kind;
+use super::futures::Poll;
+use super::management::{self, Lookup};
+use super::{proto, sampling, training};
+use crate::api::{Call, Route, off_thread, receive};
+use crate::error::{ApiError, ApiResult};
+use crate::{Service, lenient};
+
+/// The SDK waits 45 seconds for each poll.
+const POLL_PATIENCE: Duration = Duration::from_secs(25);
+
+#[derive(Deserialize, JsonSchema)]
+struct SessionId {
+    session_id: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct FutureId {
+    request_id: String,
+}
+
+fn post(path: &'static str, summary: &'static str, answer: fn(Call) -> ApiResult<Value>) -> Route {
+    Route::json(path, summary, answer, ApiError::into_response)
+}
+
+/// A route whose arguments are in its path and its query, and perhaps in a body.
+fn lookup<T: Send + 'static>(
+    (method, path): (Method, &'static str),
+    summary: &'static str,
+    answer: fn(&Service, Lookup, &HeaderMap) -> ApiResult<T>,
+    wrap: fn(T) -> Response,
+) -> Route {
+    type Fields = HashMap<String, String>;
+    let handler = move |State(service): State<Arc<Service>>,
+                        Path(parts): Path<Fields>,
+                        Query(query): Query<Fields>,
+                        request: Request| async move {
+        let (head, body) = request.into_parts();
+        let body = receive(body).await?;
+        let body = if body.is_empty() { Ok(Map::new()) } else { serde_json::from_slice(&body) };
+        let mut fields = body.map_err(|error| ApiError::malformed("body", error))?;
+        fields.extend(query.into_iter().chain(parts).map(|(key, value)| (key, value.into())));
+        let lookup = lenient::read("request", &fields.into())?;
+        off_thread(move || answer(&service, lookup, &head.headers)).await?.map(wrap)
+    };
+    let filter = method.clone().try_into().expect("the method is a standard one");
+    Route::new(method, path, summary, on(filter, handler))
+}
+
+fn has_protobuf(headers: &HeaderMap, name: header::HeaderName) -> bool {
+    headers.get(name).and_then(|value| value.to_str().ok()).is_some_and(|value| value.contains(proto::CONTENT_TYPE))
+}
+
+async fn forward_backward(State(service): State<Arc<Service>>, request: Request) -> ApiResult<Json<Value>> {
+    if !has_protobuf(request.headers(), header::CONTENT_TYPE) {
+        return Call::handle(service, request, training::evaluate_json::<true>).await.map(Json);
+    }
+    let body = receive(request.into_body()).await?;
+    off_thread(move || training::evaluate_protobuf(&service, &body)).await?.map(Json)
+}
+
+/// The SDK polls again at once after 408 or 5xx, and submits a sample afresh after 410.
+async fn retrieve_future(State(service): State<Arc<Service>>, request: Request) -> ApiResult<Response> {
+    let takes_protobuf = has_protobuf(request.headers(), header::ACCEPT);
+    let FutureId { request_id: id } = Call::handle(service.clone(), request, |call| call.read()).await?;
+    let session = service.tinker().sessions.owner_of(&id)?;
+    match session.futures.poll(&id, POLL_PATIENCE).await {
+        Poll::Ready(outcome) => off_thread(move || outcome.respond(takes_protobuf)).await,
+        Poll::Pending => {
+            let body = json!({"type": "try_again", "request_id": id, "queue_state": "active"});
+            Ok((StatusCode::REQUEST_TIMEOUT, Json(body)).into_response())
+        }
+        Poll::Gone => Err(ApiError::new(StatusCode::GONE, "Gone", format!("The result of `{id}` is not kept."))),
+    }
+}
+
+fn cancel_future(call: Call) -> ApiResult<Value> {
+    let FutureId { request_id } = call.read()?;
+    call.service.tinker().sessions.owner_of(&request_id)?.futures.cancel(&request_id);
+    Ok(json!({}))
+}
+
+fn create_session(call: Call) -> ApiResult<Value> {
+    Ok(json!({"type": "create_session", "session_id": call.service.tinker().sessions.create()?}))
+}
+
+fn heartbeat(call: Call) -> ApiResult<Value> {
+    let found = call.service.tinker().sessions.owner_of(&call.read::<SessionId>()?.session_id);
+    found
+        .map(|_| json!({"type": "session_heartbeat"}))
+        .map_err(|error| ApiError { code: StatusCode::GONE.as_u16(), ..error })
+}
+
+fn session_routes() -> [Route; 8] {
+    [
+        post("/api/v1/client/config", "Tinker: the client's settings, all at their defaults.", |_| Ok(json!({}))),
+        post("/api/v1/client/dynamic_config", "Tinker: further settings.", |_| {
+            Ok(json!({"sample_cancel_enabled": true}))
+        }),
+        post("/api/v1/telemetry", "Tinker: takes the client's telemetry, and drops it.", |_| {
+            Ok(json!({"status": "accepted"}))
+        }),
+        post("/api/v1/create_session", "Tinker: opens a session.", create_session),
+        post("/api/v1/session_heartbeat", "Tinker: keeps a session open.", heartbeat).takes::<SessionId>(),
+        Route::post("/api/v1/retrieve_future", "Tinker: waits for a result.", retrieve_future).takes::<FutureId>(),
+        post("/api/v1/cancel_future", "Tinker: stops a sample.", cancel_future).takes::<FutureId>(),
+        Route::get("/api/v1/healthz", "Tinker: whether the server answers.", Json(json!({"status": "ok"}))),
+    ]
+}
+
+fn model_routes() -> [Route; 13] {
+    use training::{Forward, NewModel, Save, Turn};
+    [
+        post("/api/v1/create_sampling_session", "Tinker: opens a sampler.", sampling::create_sampler)
+            .takes::<sampling::CreateSampler>()
+            .takes::<sampling::Source>(),
+        post("/api/v1/asample", "Tinker: samples.", sampling::sample)
+            .takes::<sampling::SampleId>()
+            .takes::<sampling::Sample>(),
+        post("/api/v1/create_model", "Tinker: starts a training run.", training::create_model)
+            .takes::<NewModel>()
+            .takes::<training::CreateModel>(),
+        post("/api/v1/load_weights", "Tinker: starts a run from a checkpoint.", training::load_weights)
+            .takes::<training::LoadWeights>(),
+        post("/api/v1/unload_model", "Tinker: ends a run.", training::unload_model).takes::<Turn>(),
+        post("/api/v1/get_info", "Tinker: describes a run's model.", training::get_info).takes::<Turn>(),
+        post("/api/v1/forward", "Tinker: computes a loss.", training::evaluate_json::<false>)
+            .takes::<Turn>()
+            .takes::<Forward>(),
+        Route::post(
+            "/api/v1/forward_backward",
+            "Tinker: also adds its gradients. It takes protobuf too.",
+            forward_backward,
+        )
+        .takes::<Turn>()
+        .takes::<Forward>(),
+        post("/api/v1/optim_step", "Tinker: applies the gradients.", training::optim_step)
+            .takes::<Turn>()
+            .takes::<training::OptimStep>(),
+        post("/api/v1/save_weights", "Tinker: saves the whole state.", |call| training::save(call, Kind::Training))
+            .takes::<Turn>()
+            .takes::<Save>(),
+        post("/api/v1/save_weights_for_sampler", "Tinker: freezes the weights.", |call| {
+            training::save(call, Kind::Sampler)
+        })
+        .takes::<Turn>()
+        .takes::<Save>(),
+        post("/api/v1/save_weights_external", "Tinker: exports the weights.", |call| {
+            training::save(call, Kind::External)
+        })
+        .takes::<Turn>()
+        .takes::<Save>(),
+        post("/api/v1/weights_info", "Tinker: describes a checkpoint.", management::weights_info)
+            .takes::<management::WeightsInfo>(),
+    ]
+}
+
+fn management_routes() -> [Route; 13] {
+    macro_rules! checkpoint {
+        ($tail:literal) => {
+            concat!("/api/v1/training_runs/{id}/checkpoints/{kind}/{name}", $tail)
+        };
+    }
+    let json = |method, path, summary, answer| {
+        lookup((method, path), summary, answer, |body: Value| Json(body).into_response())
+    };
+    let get = |path, summary, answer| json(Method::GET, path, summary, answer);
+    [
+        get("/api/v1/get_server_capabilities", "Tinker: the base model.", management::capabilities),
+        get("/api/v1/sessions", "Tinker: the open sessions.", management::sessions),
+        get("/api/v1/sessions/{id}", "Tinker: a session's runs and samplers.", management::session),
+        json(Method::POST, "/api/v1/sessions/{id}/finish", "Tinker: ends a session.", management::finish_session),
+        get("/api/v1/samplers/{id}", "Tinker: a sampler.", management::sampler),
+        get("/api/v1/training_runs", "Tinker: the runs that are open or have checkpoints.", management::runs),
+        get("/api/v1/training_runs/{id}", "Tinker: a run.", management::run),
+        get("/api/v1/training_runs/{id}/checkpoints", "Tinker: a run's checkpoints.", management::checkpoints),
+        get("/api/v1/checkpoints", "Tinker: all checkpoints.", management::checkpoints),
+        json(Method::DELETE, checkpoint!(""), "Tinker: deletes a checkpoint.", management::delete),
+        json(Method::PUT, checkpoint!("/ttl"), "Tinker: sets when a checkpoint expires.", management::set_ttl),
+        get(
+            checkpoint!("/external_weights_urls"),
+            "Tinker: where a checkpoint's files are.",
+            management::download_urls,
+        ),
+        lookup(
+            (Method::GET, checkpoint!("/files/{file}")),
+            "Tinker: one of them.",
+            management::download,
+            Vec::into_response,
+        ),
+    ]
+}
+
+pub fn routes() -> impl Iterator<Item = Route> {
+    session_routes().into_iter().chain(model_routes()).chain(management_routes())
+}

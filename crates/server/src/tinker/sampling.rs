@@ -1,0 +1,208 @@
+//! Samplers, and `/asample`.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::http::StatusCode;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokenmill_engine::{AdapterWeights, SamplingParams};
+
+use super::batch::ModelInput;
+use super::checkpoints::Address;
+use super::outcome::{Outcome, Sampled};
+use super::snapshots::Sampler;
+use crate::api::Call;
+use crate::error::{ApiError, ApiResult, blame, require};
+use crate::service::{AdapterSource, Envelope, Generation, Job, NamedAdapter, Order, Output, Sampling, Strings};
+use crate::{Service, lock, random_hex};
+
+/// The base model, or a checkpoint on it.
+#[derive(Deserialize, JsonSchema)]
+pub struct Source {
+    base_model: Option<String>,
+    model_path: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct CreateSampler {
+    session_id: String,
+    sampling_session_seq_id: u64,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct SampleId {
+    /// Without it, `base_model` or `model_path` names the weights.
+    sampling_session_id: Option<String>,
+    seq_id: Option<u64>,
+    num_samples: Option<usize>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Sample {
+    prompt: ModelInput,
+    sampling_params: Params,
+    #[serde(default)]
+    prompt_logprobs: bool,
+    /// Scores only this many of the prompt's last tokens.
+    prompt_logprobs_last_n: Option<usize>,
+    #[serde(default)]
+    topk_prompt_logprobs: usize,
+    #[serde(default)]
+    topk_sample_logprobs: usize,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Params {
+    max_tokens: Option<i64>,
+    seed: Option<i64>,
+    temperature: Option<f32>,
+    top_k: Option<i64>,
+    top_p: Option<f32>,
+    /// An empty list also ignores the end of the sequence.
+    stop: Option<Stop>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a string, a list of strings or a list of token ids")]
+enum Stop {
+    Tokens(Vec<u32>),
+    Text(Strings),
+}
+
+impl Source {
+    fn open(self, service: &Service) -> ApiResult<Sampler> {
+        service.check_base_model(self.base_model.as_deref())?;
+        let tinker = service.tinker();
+        let load = |path: &String| {
+            let folder = tinker.checkpoints.existing(&Address::parse(path)?)?;
+            tinker.snapshots.add(&service.engine, AdapterWeights::read_peft(&folder)?)
+        };
+        let snapshot = self.model_path.as_ref().map(load).transpose().map_err(blame("model_path"))?;
+        Ok(Sampler { snapshot, checkpoint: self.model_path })
+    }
+}
+
+pub fn create_sampler(call: Call) -> ApiResult<Value> {
+    let CreateSampler { session_id, sampling_session_seq_id: number } = call.read()?;
+    let session = call.service.tinker().sessions.owner_of(&session_id)?;
+    let id = session.sampler_id(number);
+    if session.sampler(&id).is_err() {
+        let sampler = call.read::<Source>()?.open(&call.service)?;
+        lock(&session.samplers).entry(id.clone()).or_insert(sampler);
+    }
+    Ok(json!({"type": "create_sampling_session", "sampling_session_id": id}))
+}
+
+pub fn sample(call: Call) -> ApiResult<Value> {
+    let (service, SampleId { sampling_session_id, seq_id, num_samples }) = (&call.service, call.read()?);
+    let (sessions, count) = (&service.tinker().sessions, num_samples.unwrap_or(1));
+    let most = service.limits().max_samples;
+    require((1..=most).contains(&count), "num_samples", format!("num_samples must be from 1 to {most}, got {count}."))?;
+    let owner = sampling_session_id.clone().map_or_else(|| sessions.shared(), Ok)?;
+    let session = sessions.owner_of(&owner)?;
+    let sampler =
+        sampling_session_id.map_or_else(|| call.read::<Source>()?.open(service), |id| session.sampler(&id))?;
+    let id = format!(
+        "{owner}:{}",
+        seq_id.filter(|_| owner != session.id).map_or_else(random_hex, |number| number.to_string())
+    );
+
+    if let Some(promise) = session.futures.open(&id) {
+        match start(&call, &sampler, &id, count) {
+            // On 429 the SDK waits, and sends the same number again.
+            Err(error) if error.code == StatusCode::SERVICE_UNAVAILABLE => {
+                session.futures.cancel(&id);
+                return Err(ApiError { code: StatusCode::TOO_MANY_REQUESTS.as_u16(), ..error });
+            }
+            Err(error) => promise.resolve(error.into()),
+            Ok(rollout) => drop(tokio::spawn(async move {
+                tokio::select! {
+                    sampled = rollout.finish() => promise.resolve(sampled.map_or_else(Outcome::from, Outcome::Sampled)),
+                    () = promise.abandoned() => {}
+                }
+            })),
+        }
+    }
+    Ok(
+        json!({"request_id": id, "sample_sequence_ids": (0..count).map(|index| format!("{id}:{index}")).collect::<Value>()}),
+    )
+}
+
+struct Rollout {
+    generation: Generation,
+    count: usize,
+    scored_tail: usize,
+    /// All but what the generation gives.
+    result: Sampled,
+}
+
+fn start(call: &Call, sampler: &Sampler, id: &str, count: usize) -> ApiResult<Rollout> {
+    let service: &Arc<Service> = &call.service;
+    let is_set = |field: &&str| ![json!(null), json!(0), json!(false)].contains(&call.body[field]);
+    if let Some(field) =
+        ["target_prompt_logprobs", "prompt_alt_tokens_k", "record_stability_info"].into_iter().find(is_set)
+    {
+        return Err(ApiError::unsupported(field));
+    }
+    let request: Sample = call.read()?;
+    let Params { max_tokens, seed, temperature, top_k, top_p, stop } = request.sampling_params;
+    // Greedy samples are all the same.
+    let n = Some(if temperature == Some(0.0) { 1 } else { count });
+    let skip_special_tokens = Some(false);
+    let mut sampling =
+        Sampling { n, max_tokens, seed, temperature, top_k, top_p, skip_special_tokens, ..Default::default() };
+    match stop {
+        Some(Stop::Tokens(ids)) => (sampling.ignore_eos, sampling.stop_token_ids) = (ids.is_empty(), ids),
+        Some(Stop::Text(strings)) => sampling.stop = Some(strings),
+        None => {}
+    }
+    // A trainer needs the policy itself, and not the model card's advice on sampling.
+    let defaults = SamplingParams { max_tokens: usize::MAX, ..Default::default() };
+    let mut job = Job::new(service, vec![request.prompt.tokens().map_err(blame("prompt"))?], &sampling, defaults)?;
+    let wants_prompt_logprobs = request.prompt_logprobs || request.topk_prompt_logprobs > 0;
+    job.params.logprobs = Some(request.topk_sample_logprobs);
+    job.params.prompt_logprobs = wants_prompt_logprobs.then_some(request.topk_prompt_logprobs);
+
+    let adapter =
+        sampler.snapshot.as_ref().map(|snapshot| service.tinker().snapshots.adapter(&service.engine, snapshot));
+    let adapter =
+        adapter.transpose().map_err(|error| ApiError::internal(format!("Cannot load the sampler: {error:#}")))?;
+    let envelope = Envelope { request_id: Some(id.to_owned()), ..Default::default() };
+    let name = sampler.checkpoint.as_deref().or(call.body["sampling_session_id"].as_str()).unwrap_or_default();
+    let source = AdapterSource { name: name.to_owned(), path: name.into(), base_model_name: None };
+    let adapter = adapter.map(|adapter| Arc::new(NamedAdapter { source, adapter }));
+    let order = Order { adapter, ..Order::new(service, "", envelope, Instant::now())? };
+    Ok(Rollout {
+        generation: job.start(service, order)?,
+        count,
+        scored_tail: request.prompt_logprobs_last_n.unwrap_or(usize::MAX),
+        result: Sampled {
+            sequences: Vec::new(),
+            prompt: Vec::new(),
+            cached_tokens: 0,
+            wants_prompt_logprobs,
+            prompt_alternatives: request.topk_prompt_logprobs,
+            sample_alternatives: request.topk_sample_logprobs,
+        },
+    })
+}
+
+impl Rollout {
+    async fn finish(mut self) -> ApiResult<Sampled> {
+        let sequence = |output: Output| match output.finish {
+            Some("abort") => Err(ApiError::unavailable("The server aborted the request.")),
+            finish => Ok((output.tokens, finish == Some("length"))),
+        };
+        let mut sequences: Vec<_> =
+            self.generation.collect().await?.into_iter().map(sequence).collect::<Result<_, _>>()?;
+        sequences.resize(self.count, sequences[0].clone());
+        let report = std::mem::take(&mut self.generation.prompts[0].report);
+        let prompt = report.scores.map_or_else(Vec::new, |scores| {
+            let hidden = scores.len().saturating_sub(self.scored_tail);
+            std::iter::repeat_n(None, 1 + hidden).chain(scores.into_iter().skip(hidden).map(Some)).collect()
+        });
+        Ok(Sampled { sequences, prompt, cached_tokens: report.cached_tokens, ..self.result })
+    }
+}

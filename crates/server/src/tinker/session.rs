@@ -1,0 +1,99 @@
+//! Clients' sessions.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::futures::Futures;
+use super::run::Run;
+use super::snapshots::Sampler;
+use crate::error::{ApiError, ApiResult};
+use crate::{lock, random_hex};
+
+const MAX_SESSIONS: usize = 4096;
+
+pub struct Session {
+    pub id: String,
+    pub futures: Futures,
+    pub runs: Mutex<BTreeMap<String, Arc<Run>>>,
+    pub samplers: Mutex<BTreeMap<String, Sampler>>,
+    last_seen: Mutex<Instant>,
+}
+
+impl Session {
+    /// The SDK builds this string itself when it restores a checkpoint.
+    pub fn run_id(&self, number: u64) -> String {
+        format!("{}:train:{number}", self.id)
+    }
+
+    pub fn sampler_id(&self, number: u64) -> String {
+        format!("{}:sample:{number}", self.id)
+    }
+
+    pub fn run(&self, id: &str) -> ApiResult<Arc<Run>> {
+        lock(&self.runs).get(id).cloned().ok_or_else(|| ApiError::not_found(format!("There is no model `{id}`.")))
+    }
+
+    pub fn sampler(&self, id: &str) -> ApiResult<Sampler> {
+        lock(&self.samplers).get(id).cloned().ok_or_else(|| ApiError::not_found(format!("There is no sampler `{id}`.")))
+    }
+}
+
+#[derive(Default)]
+pub struct Sessions(Mutex<HashMap<String, Arc<Session>>>);
+
+impl Sessions {
+    pub fn create(&self) -> ApiResult<String> {
+        self.open(random_hex() + &random_hex())
+    }
+
+    /// The session of the requests that name none.
+    pub fn shared(&self) -> ApiResult<String> {
+        self.open("shared".into())
+    }
+
+    fn open(&self, id: String) -> ApiResult<String> {
+        let mut sessions = lock(&self.0);
+        if sessions.len() >= MAX_SESSIONS {
+            return Err(ApiError::unavailable(format!("There are already {MAX_SESSIONS} sessions.")));
+        }
+        let session = Session {
+            id: id.clone(),
+            futures: Futures::default(),
+            runs: Mutex::default(),
+            samplers: Mutex::default(),
+            last_seen: Instant::now().into(),
+        };
+        sessions.entry(id.clone()).or_insert(session.into());
+        Ok(id)
+    }
+
+    /// The session that `id` names or belongs to, which this counts as a sign of life from.
+    pub fn owner_of(&self, id: &str) -> ApiResult<Arc<Session>> {
+        let id = id.split(':').next().unwrap_or_default();
+        let session = lock(&self.0).get(id).cloned().ok_or_else(|| {
+            ApiError::not_found(format!("The session `{id}` has ended or expired, or the server has restarted since."))
+        })?;
+        *lock(&session.last_seen) = Instant::now();
+        Ok(session)
+    }
+
+    pub fn all(&self) -> Vec<Arc<Session>> {
+        lock(&self.0).values().cloned().collect()
+    }
+
+    pub fn end(&self, id: &str) {
+        let session = lock(&self.0).remove(id);
+        session.inspect(|session| session.futures.cancel_all());
+    }
+
+    pub fn expire(&self, timeout: Duration) {
+        for session in self.all() {
+            session.futures.forget_delivered();
+            if lock(&session.last_seen).elapsed() > timeout {
+                tracing::info!("The Tinker session {} has expired.", session.id);
+                self.end(&session.id);
+            }
+        }
+    }
+}

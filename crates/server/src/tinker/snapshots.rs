@@ -1,0 +1,104 @@
+//! The frozen weights behind samplers. A loop makes one for each step, so all but the latest few wait on disk.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::{Arc, Mutex, Weak};
+
+use anyhow::Result;
+use tempfile::TempDir;
+use tokenmill_engine::{Adapter, AdapterWeights, Engine};
+
+use crate::lock;
+
+const MAX_RESIDENT: usize = 8;
+
+#[derive(Clone, Default)]
+pub struct Sampler {
+    /// `None` for the base model.
+    pub snapshot: Option<Arc<Snapshot>>,
+    pub checkpoint: Option<String>,
+}
+
+pub struct Snapshot(Mutex<Place>);
+
+struct Place {
+    adapter: Option<Adapter>,
+    weights: Stored,
+}
+
+enum Stored {
+    InMemory(AdapterWeights),
+    Spilled(TempDir),
+}
+
+pub struct Snapshots {
+    /// Those that have an adapter, least recently used first.
+    resident: Mutex<VecDeque<Weak<Snapshot>>>,
+    folder: TempDir,
+    /// Tells other servers that the folder is in use.
+    _claim: File,
+}
+
+impl Snapshots {
+    /// Also clears what servers that have ended left in `parent`.
+    pub fn new(parent: &Path) -> Result<Self> {
+        fs::create_dir_all(parent)?;
+        let turn = File::open(parent)?;
+        turn.lock()?;
+        for entry in fs::read_dir(parent)? {
+            let path = entry?.path();
+            if path.is_dir() && File::open(&path)?.try_lock().is_ok() {
+                fs::remove_dir_all(path)?;
+            }
+        }
+        let folder = TempDir::with_prefix_in("server-", parent)?;
+        let claim = File::open(folder.path())?;
+        claim.lock()?;
+        Ok(Self { resident: Mutex::default(), folder, _claim: claim })
+    }
+
+    pub fn add(&self, engine: &Engine, weights: AdapterWeights) -> Result<Arc<Snapshot>> {
+        let adapter = Some(engine.load_adapter(&weights)?);
+        let snapshot = Arc::new(Snapshot(Place { adapter, weights: Stored::InMemory(weights) }.into()));
+        self.touch(&snapshot);
+        Ok(snapshot)
+    }
+
+    pub fn adapter(&self, engine: &Engine, snapshot: &Arc<Snapshot>) -> Result<Adapter> {
+        let mut place = lock(&snapshot.0);
+        let adapter = match &*place {
+            Place { adapter: Some(adapter), .. } => adapter.clone(),
+            Place { weights: Stored::InMemory(weights), .. } => engine.load_adapter(weights)?,
+            Place { weights: Stored::Spilled(folder), .. } => {
+                engine.load_adapter(&AdapterWeights::read_peft(folder.path())?)?
+            }
+        };
+        place.adapter = Some(adapter.clone());
+        drop(place);
+        self.touch(snapshot);
+        Ok(adapter)
+    }
+
+    fn touch(&self, snapshot: &Arc<Snapshot>) {
+        let mut resident = lock(&self.resident);
+        resident.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(snapshot));
+        resident.push_back(Arc::downgrade(snapshot));
+        let idle = (resident.len() > MAX_RESIDENT).then(|| resident.pop_front()?.upgrade()).flatten();
+        drop(resident);
+        if let Some(Err(error)) = idle.map(|idle| self.spill(&mut lock(&idle.0))) {
+            tracing::warn!("An idle sampler stays in memory, since it cannot be written to disk: {error:#}");
+        }
+    }
+
+    /// Requests that are running keep their own handle on the adapter.
+    fn spill(&self, place: &mut Place) -> Result<()> {
+        place.adapter = None;
+        if let Stored::InMemory(weights) = &place.weights {
+            let folder = TempDir::new_in(self.folder.path())?;
+            weights.write_peft(folder.path(), "")?;
+            place.weights = Stored::Spilled(folder);
+        }
+        Ok(())
+    }
+}

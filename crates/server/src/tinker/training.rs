@@ -1,0 +1,294 @@
+//! The routes that create a model, train it and save it.
+//!
+//! A request that is refused has used up its number all the same. So one that is invalid takes its turn and then fails.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use prost::Message;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokenmill_train::{AdamW, LoraConfig, Trainer};
+
+use super::batch::RawBatch;
+use super::checkpoints::{Address, Kind, Notes};
+use super::outcome::{Evaluated, Outcome};
+use super::proto;
+use super::run::Run;
+use super::snapshots::Sampler;
+use crate::api::Call;
+use crate::error::{ApiError, ApiResult, blame, require};
+use crate::{Service, lock, random_hex};
+
+/// The wire has no alpha, and clients assume this one.
+const ALPHA: f32 = 32.0;
+const MAX_RUNS_IN_A_SESSION: usize = 64;
+
+#[derive(Deserialize, JsonSchema)]
+pub struct NewModel {
+    session_id: String,
+    model_seq_id: u64,
+    base_model: Option<String>,
+    optimizer_config: Option<Value>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct CreateModel {
+    lora_config: Lora,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Lora {
+    rank: usize,
+    seed: Option<i64>,
+    train_attn: Option<bool>,
+    train_mlp: Option<bool>,
+    train_unembed: Option<bool>,
+}
+
+/// A request's place in its model's series.
+#[derive(Deserialize, JsonSchema)]
+pub struct Turn {
+    model_id: String,
+    /// From 1.
+    seq_id: Option<u64>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct LoadWeights {
+    path: String,
+    #[serde(default)]
+    optimizer: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Forward {
+    #[serde(alias = "forward_input")]
+    forward_backward_input: RawBatch,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct OptimStep {
+    adam_params: Adam,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Adam {
+    learning_rate: Option<f64>,
+    beta1: Option<f64>,
+    beta2: Option<f64>,
+    eps: Option<f64>,
+    weight_decay: Option<f64>,
+    grad_clip_norm: Option<f64>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Save {
+    /// The checkpoint's name.
+    path: Option<String>,
+    /// Opens a sampler on the weights, which need no name then.
+    sampling_session_seq_id: Option<u64>,
+    /// Only `snapshot`.
+    kind: Option<String>,
+    overwrite: Option<bool>,
+    ttl_seconds: Option<u32>,
+    user_metadata: Option<Value>,
+}
+
+impl Service {
+    pub(super) fn check_base_model(&self, name: Option<&str>) -> ApiResult<()> {
+        let names = &self.options.names;
+        let is_ours = |name: &str| {
+            self.options.accept_any_model || name == self.options.root || names.iter().any(|ours| ours == name)
+        };
+        let message =
+            format!("This server has the base model `{}`, and not `{}`.", self.name(), name.unwrap_or_default());
+        require(name.is_none_or(is_ours), "base_model", message)
+    }
+}
+
+/// For work that reports a malformed body when its turn comes.
+fn read_later<T: DeserializeOwned>(call: &Call) -> Result<T> {
+    call.read().map_err(|error| anyhow::anyhow!(error.message))
+}
+
+fn enqueue(
+    service: &Arc<Service>,
+    turn: Turn,
+    work: impl FnOnce(&Service, &mut Trainer) -> Result<Outcome> + Send + 'static,
+) -> ApiResult<Value> {
+    let session = service.tinker().sessions.owner_of(&turn.model_id)?;
+    let run = session.run(&turn.model_id)?;
+    let id = format!("{}:{}", turn.model_id, turn.seq_id.map_or_else(random_hex, |number| number.to_string()));
+    if let Some(promise) = session.futures.open(&id) {
+        let service = service.clone();
+        run.submit(turn.seq_id, Box::new(move |trainer| work(&service, trainer)), promise);
+    }
+    Ok(json!({"request_id": id, "model_id": turn.model_id}))
+}
+
+fn start_run(
+    call: &Call,
+    config: LoraConfig,
+    mut result: Value,
+    create: impl FnOnce(&Service) -> Result<Trainer> + Send + 'static,
+) -> ApiResult<Value> {
+    let (service, request) = (call.service.clone(), call.read::<NewModel>()?);
+    service.check_base_model(request.base_model.as_deref())?;
+    let is_adam = request.optimizer_config.is_none_or(|optimizer| optimizer["type"] == "adamw");
+    require(is_adam, "optimizer_config", "The only optimizer here is `adamw`.")?;
+    let session = service.tinker().sessions.owner_of(&request.session_id)?;
+    let (id, mut runs) = (session.run_id(request.model_seq_id), lock(&session.runs));
+    if !runs.contains_key(&id) {
+        require(
+            runs.len() < MAX_RUNS_IN_A_SESSION,
+            "session_id",
+            format!("A session may have {MAX_RUNS_IN_A_SESSION} models."),
+        )?;
+        let promise =
+            session.futures.open(&id).ok_or_else(|| ApiError::invalid("model_seq_id", "That model was unloaded."))?;
+        result["model_id"] = id.as_str().into();
+        let run = Run::start(config, move || create(&service), (promise, Outcome::Plain(result)));
+        runs.insert(
+            id.clone(),
+            run.map_err(|error| ApiError::internal(format!("Cannot start a trainer: {error}")))?.into(),
+        );
+    }
+    Ok(json!({"request_id": id, "model_id": id}))
+}
+
+pub fn create_model(call: Call) -> ApiResult<Value> {
+    let Lora { rank, seed, train_attn, train_mlp, train_unembed } = call.read::<CreateModel>()?.lora_config;
+    let [attention, mlp, head] = [train_attn, train_mlp, train_unembed].map(|trains| trains.unwrap_or(true));
+    let config = LoraConfig { rank, alpha: ALPHA, seed: seed.map(|seed| seed as u64), attention, mlp, head };
+    start_run(&call, config.clone(), json!({"type": "create_model"}), move |service| {
+        Trainer::new(&service.engine, &config)
+    })
+}
+
+/// Creates a model from a checkpoint, or for older clients loads one into a model that exists.
+pub fn load_weights(call: Call) -> ApiResult<Value> {
+    let request = read_later::<LoadWeights>(&call);
+    let find = |service: &Service, path: &str| service.tinker().checkpoints.existing(&Address::parse(path)?);
+    if call.body["model_seq_id"].is_null() {
+        return enqueue(&call.service, call.read()?, move |service, trainer| {
+            let LoadWeights { path, optimizer } = request?;
+            let loaded = Trainer::load(&service.engine, &find(service, &path)?, optimizer)?;
+            let shape = |config: &LoraConfig| (config.rank, config.attention, config.mlp, config.head);
+            ensure!(
+                shape(loaded.config()) == shape(trainer.config()),
+                "{path} has another rank or other layers than this model"
+            );
+            *trainer = loaded;
+            Ok(Outcome::Plain(json!({"type": "load_weights", "path": path})))
+        });
+    }
+    let LoadWeights { path, optimizer } = request.map_err(blame("path"))?;
+    let folder = find(&call.service, &path).map_err(blame("path"))?;
+    let config = tokenmill_train::read_config(&folder).map_err(blame("path"))?;
+    let result = json!({"type": "load_weights", "path": path});
+    start_run(&call, config, result, move |service| Trainer::load(&service.engine, &folder, optimizer))
+}
+
+pub fn unload_model(call: Call) -> ApiResult<Value> {
+    let Turn { model_id, .. } = call.read()?;
+    let (session, id) = (call.service.tinker().sessions.owner_of(&model_id)?, format!("{model_id}:unload"));
+    lock(&session.runs).remove(&model_id);
+    if let Some(promise) = session.futures.open(&id) {
+        promise.resolve(Outcome::Plain(json!({"type": "unload_model", "model_id": model_id})));
+    }
+    Ok(json!({"request_id": id, "model_id": model_id}))
+}
+
+pub fn get_info(call: Call) -> ApiResult<Value> {
+    let (service, Turn { model_id, .. }) = (&call.service, call.read()?);
+    let run = service.tinker().sessions.owner_of(&model_id)?.run(&model_id)?;
+    let name = service.name();
+    Ok(json!({
+        "type": "get_info", "model_id": model_id, "model_name": name, "is_lora": true, "lora_rank": run.config.rank,
+        "model_data": {"model_name": name, "tokenizer_id": service.options.root},
+    }))
+}
+
+fn evaluate(service: &Arc<Service>, turn: Turn, batch: Result<RawBatch>, backward: bool) -> ApiResult<Value> {
+    let batch = batch.and_then(RawBatch::check);
+    enqueue(service, turn, move |_, trainer| {
+        let (batch, pass) = (batch?, if backward { Trainer::forward_backward } else { Trainer::forward });
+        let evaluation = pass(trainer, &batch.examples, batch.loss)?;
+        let logprobs = evaluation.logprobs.into_iter().zip(batch.widths).collect();
+        Ok(Outcome::Evaluated(Evaluated { logprobs, loss: evaluation.loss }))
+    })
+}
+
+pub fn evaluate_json<const BACKWARD: bool>(call: Call) -> ApiResult<Value> {
+    evaluate(&call.service, call.read()?, read_later(&call).map(|body: Forward| body.forward_backward_input), BACKWARD)
+}
+
+pub fn evaluate_protobuf(service: &Arc<Service>, body: &[u8]) -> ApiResult<Value> {
+    let request = proto::ForwardBackwardRequest::decode(body).map_err(|error| ApiError::malformed("body", error))?;
+    let seq_id = u64::try_from(request.seq_id).ok().filter(|&number| number > 0);
+    let (turn, backward) = (Turn { model_id: request.model_id.clone(), seq_id }, !request.forward_only);
+    evaluate(service, turn, RawBatch::from_protobuf(request), backward)
+}
+
+pub fn optim_step(call: Call) -> ApiResult<Value> {
+    let request = read_later::<OptimStep>(&call);
+    enqueue(&call.service, call.read()?, move |_, trainer| {
+        let adam = request?.adam_params;
+        let norm = trainer.step(&AdamW {
+            learning_rate: adam.learning_rate.unwrap_or(1e-4),
+            beta1: adam.beta1.unwrap_or(0.9),
+            beta2: adam.beta2.unwrap_or(0.95),
+            eps: adam.eps.unwrap_or(1e-12),
+            weight_decay: adam.weight_decay.unwrap_or(0.0),
+            grad_clip_norm: adam.grad_clip_norm.unwrap_or(0.0),
+        })?;
+        Ok(Outcome::Plain(json!({"metrics": {"grad_norm": norm}})))
+    })
+}
+
+pub fn save(call: Call, kind: Kind) -> ApiResult<Value> {
+    let (turn, request) = (call.read::<Turn>()?, read_later::<Save>(&call));
+    let (run, encrypts) = (turn.model_id.clone(), !call.body["age_encryption_recipients"].is_null());
+    enqueue(&call.service, turn, move |service, trainer| {
+        ensure!(!encrypts, "`age_encryption_recipients` is not supported");
+        let request = request?;
+        if let Some(other) = request.kind.as_deref().filter(|&kind| kind != "snapshot") {
+            bail!("samplers of the kind `{other}` are not supported; `snapshot` is");
+        }
+        let Some(number) = request.sampling_session_seq_id.filter(|_| kind == Kind::Sampler && request.path.is_none())
+        else {
+            return Ok(Outcome::Plain(json!({"path": request.write(service, trainer, &run, kind)?.to_string()})));
+        };
+        let tinker = service.tinker();
+        let session = tinker.sessions.owner_of(&run).ok().context("the session has ended")?;
+        let sampler =
+            Sampler { snapshot: Some(tinker.snapshots.add(&service.engine, trainer.weights())?), checkpoint: None };
+        lock(&session.samplers).insert(session.sampler_id(number), sampler);
+        Ok(Outcome::Plain(json!({"sampling_session_id": session.sampler_id(number)})))
+    })
+}
+
+impl Save {
+    fn write(self, service: &Service, trainer: &Trainer, run: &str, kind: Kind) -> Result<Address> {
+        let address = Address::new(run, kind, &self.path.unwrap_or_else(random_hex))?;
+        let (checkpoints, base) = (&service.tinker().checkpoints, &service.options.root);
+        let folder = checkpoints.folder(&address);
+        ensure!(
+            self.overwrite != Some(false) || !folder.exists(),
+            "{address} exists; choose another name, or ask to overwrite it"
+        );
+        match kind {
+            Kind::Training => trainer.save(&folder, base)?,
+            Kind::Sampler | Kind::External => {
+                tokenmill_train::save_weights(&folder, &trainer.weights(), trainer.config(), base)?
+            }
+        }
+        if self.ttl_seconds.is_some() || self.user_metadata.is_some() {
+            checkpoints.annotate(&address, &Notes::new(self.ttl_seconds, self.user_metadata))?;
+        }
+        Ok(address)
+    }
+}

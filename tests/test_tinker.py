@@ -1,0 +1,276 @@
+"""The real Tinker SDK, on loopback only."""
+
+import json
+import math
+import os
+
+import httpx
+import pytest
+import tinker
+from tinker import types
+
+import toy
+from harness import SMOL, run, until
+
+PROMPT = list(b"The small boat left the harbour and")
+STEP = types.AdamParams(learning_rate=0.01)
+
+
+@pytest.fixture
+def connect(monkeypatch):
+    """Without TINKER_BASE_URL the SDK would call its vendor."""
+    for name in [name for name in os.environ if name.startswith(("TINKER_", "CLOUDFLARE_"))]:
+        monkeypatch.delenv(name)
+    for name, value in {"TINKER_API_KEY": "tml-test", "TINKER_TELEMETRY": "0", "NO_PROXY": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+
+    def client(server):
+        monkeypatch.setenv("TINKER_BASE_URL", server.url)
+        return tinker.ServiceClient(base_url=server.url)
+
+    return client
+
+
+@pytest.fixture
+def start(serve, tmp_path):
+    return lambda *flags: serve("--enable-tinker", "--state-dir", tmp_path / "state", *flags)
+
+
+def text(tokens):
+    return types.ModelInput.from_ints(list(tokens))
+
+
+def lesson(tokens=PROMPT, **inputs):
+    inputs = inputs or {"weights": [1.0] * (len(tokens) - 1)}
+    return types.Datum(model_input=text(tokens[:-1]), loss_fn_inputs={"target_tokens": list(tokens[1:])} | inputs)
+
+
+def logprobs(trainer, datum=None):
+    return trainer.forward([datum or lesson()], "cross_entropy").result().loss_fn_outputs[0]["logprobs"].tolist()
+
+
+def learn(trainer):
+    """As users do, it asks for the step without waiting for the gradients."""
+    gradients = trainer.forward_backward([lesson()], "cross_entropy")
+    trainer.optim_step(STEP).result()
+    return gradients.result().metrics["loss:sum"]
+
+
+def sample(sampler, count=1, options=None, **params):
+    params = types.SamplingParams(**{"max_tokens": 8, "seed": 1, "stop": []} | params)
+    return sampler.sample(text(PROMPT), count, params, **options or {}).result()
+
+
+def test_the_trainer_has_the_samplers_logprobs_bit_for_bit(launch, connect, tmp_path):
+    server = launch("serve", SMOL, "--port", 0, "--enable-tinker", env={"XDG_STATE_HOME": str(tmp_path)}).ready()
+    with connect(server) as service:
+        trainer = service.create_lora_training_client(SMOL, rank=8, seed=1)
+        before = logprobs(trainer)
+        trainer.forward_backward([lesson()], "cross_entropy")
+        trainer.optim_step(types.AdamParams(learning_rate=1e-3))
+        assert sum(logprobs(trainer)) > sum(before)
+        result = sample(trainer.save_weights_and_get_sampling_client(), 3, {"include_prompt_logprobs": True})
+        assert len({tuple(sequence.tokens) for sequence in result.sequences}) == 3
+        for sequence in result.sequences:
+            assert logprobs(trainer, lesson(PROMPT + sequence.tokens)) == result.prompt_logprobs[1:] + sequence.logprobs
+
+
+def test_sampling_options(start, connect):
+    server = start()
+    with connect(server) as service:
+        sampler = service.create_sampling_client(base_model="toy")
+        asked = {"include_prompt_logprobs": True, "topk_prompt_logprobs": 3}
+        first, again = sample(sampler, 2, asked, temperature=0), sample(sampler, 1, asked, temperature=0)
+        greedy = server.ids(prompt=PROMPT, max_tokens=8, ignore_eos=True)
+        assert [(each.tokens, each.stop_reason) for each in first.sequences] == [(greedy, "length")] * 2
+        assert (first.prompt_cache_hit_tokens, again.prompt_cache_hit_tokens) == (0, 32)
+        assert first.prompt_logprobs == again.prompt_logprobs == sampler.compute_logprobs(text(PROMPT)).result()
+        assert [row and len(row) for row in first.topk_prompt_logprobs] == [None] + [3] * (len(PROMPT) - 1)
+        tail = sample(sampler, 1, {"include_prompt_logprobs": True, "prompt_logprobs_last_n": 2})
+        assert tail.prompt_logprobs == [None] * (len(PROMPT) - 2) + first.prompt_logprobs[-2:]
+
+        stopped = sample(sampler, temperature=0, stop=[greedy[0]]).sequences[0]
+        assert (stopped.tokens, stopped.stop_reason) == (greedy[:1], "stop")
+        with pytest.raises(tinker.RequestFailedError, match="top_p must be"):
+            sample(sampler, top_p=2)
+
+
+def test_a_sampler_keeps_its_weights_while_it_waits_on_disk(start, connect, tmp_path):
+    def spilled():
+        return len(list((tmp_path / "state/spilled").glob("*/*/adapter_model.safetensors")))
+
+    with connect(start()) as service:
+        trainer = service.create_lora_training_client("toy", rank=4)
+        samplers, scores, losses = [], [], []
+        for _ in range(12):
+            losses.append(learn(trainer))
+            samplers.append(trainer.save_weights_and_get_sampling_client())
+            scores.append(logprobs(trainer))
+        assert losses[-1] < 0.8 * losses[0]
+        assert spilled() == 4
+        assert [sampler.compute_logprobs(text(PROMPT)).result()[1:] for sampler in samplers] == scores
+    until(lambda: spilled() == 0)
+
+
+@pytest.mark.parametrize(
+    ("loss", "config", "term"),
+    [
+        ("importance_sampling", None, lambda p: -2 * math.e),
+        ("ppo", None, lambda p: -2 * 1.2),
+        ("ppo", {"clip_high_threshold": 1.5}, lambda p: -2 * 1.5),
+        ("cispo", {"clip_high_threshold": 2.0}, lambda p: -2 * 2.0 * p),
+    ],
+)
+def test_losses_are_sums(start, connect, loss, config, term):
+    with connect(start()) as service:
+        trainer = service.create_lora_training_client("toy")
+        now = logprobs(trainer)
+        datum = lesson(logprobs=[p - 1 for p in now], advantages=[2.0] * len(now))
+        result = trainer.forward_backward([datum, datum], loss, config).result()
+        assert result.metrics["loss:sum"] == pytest.approx(2 * sum(map(term, now)), rel=1e-5)
+
+
+def test_a_batch_that_comes_in_chunks_is_whole_before_the_step(start, connect):
+    with connect(start()) as service:
+        chunked, single = (service.create_lora_training_client("toy", rank=2, seed=1) for _ in range(2))
+        gradients = chunked.forward_backward([lesson(PROMPT[:3])] * 2500, "cross_entropy")
+        norm = chunked.optim_step(STEP).result().metrics["grad_norm"]
+        single.forward_backward([lesson(PROMPT[:3])], "cross_entropy")
+        assert norm == pytest.approx(2500 * single.optim_step(STEP).result().metrics["grad_norm"], rel=1e-3)
+        assert len(gradients.result().loss_fn_outputs) == 2500
+
+
+def test_a_malformed_batch_is_refused_and_changes_nothing(start, connect):
+    ones = [1.0] * (len(PROMPT) - 1)
+    cases = [
+        (lesson(weights=ones[1:]), "cross_entropy", "in `weights`: its shape"),
+        (lesson(weights=[math.nan, *ones[1:]]), "cross_entropy", "finite|NaN"),
+        (lesson([*PROMPT, toy.VOCABULARY]), "cross_entropy", "vocabulary"),
+        (lesson([*PROMPT, -1]), "cross_entropy", "-1 is not a valid id"),
+        (lesson(), "ppo", "advantages|logprobs"),
+        (lesson(), "dro", "`dro` is not supported"),
+    ]
+    with connect(start()) as service:
+        troubled, clean = (service.create_lora_training_client("toy", seed=1) for _ in range(2))
+        for datum, loss, cause in cases:
+            with pytest.raises(tinker.RequestFailedError, match=cause):
+                troubled.forward_backward([lesson(), datum], loss).result()
+        assert (learn(troubled), logprobs(troubled)) == (learn(clean), logprobs(clean))
+        with pytest.raises(tinker.BadRequestError, match="has the base model `toy`"):
+            service.create_lora_training_client("another")
+
+
+def test_a_run_resumes_bit_for_bit_after_a_kill_during_saves(start, connect):
+    server = start()
+    trainer = connect(server).create_lora_training_client("toy", rank=64, seed=1)
+    learn(trainer)
+    path = trainer.save_state("good").result().path
+    expected = [learn(trainer), learn(trainer), logprobs(trainer)]
+    rewritten = trainer.save_state("rewritten").result().path
+    for _ in range(200):
+        server.answer("/api/v1/save_weights", model_id=trainer.model_id, path="rewritten", overwrite=True)
+    server.process.kill()
+    server.exit_status()
+
+    with connect(start()) as service:
+        resumed = service.create_training_client_from_state_with_optimizer(path)
+        assert [learn(resumed), learn(resumed), logprobs(resumed)] == expected
+        assert logprobs(service.create_training_client_from_state(rewritten)) == expected[-1]
+        forgetful = service.create_training_client_from_state(path)
+        assert learn(forgetful) == expected[0] and learn(forgetful) != expected[1]
+
+
+def test_checkpoints_are_listed_served_exported_and_deleted(start, serve, connect, tmp_path):
+    server = start()
+    with connect(server) as service:
+        trainer, rest = service.create_lora_training_client("toy", rank=4), service.create_rest_client()
+        learn(trainer)
+        paths = [trainer.save_state("..").result().path, trainer.save_weights_for_sampler("é 1").result().path]
+        for name in ["../../out", "", "x" * 300]:
+            with pytest.raises(tinker.RequestFailedError, match="a checkpoint's name"):
+                trainer.save_state(name).result()
+        with pytest.raises(tinker.RequestFailedError, match="exists"):
+            trainer.save_state("..").result()
+        assert [path.name for path in tmp_path.iterdir()] == ["state"]
+        assert [each.tinker_path for each in rest.list_checkpoints(trainer.model_id).result().checkpoints] == paths
+        assert rest.get_training_run(trainer.model_id).result().lora_rank == 4
+        assert len(rest.list_training_runs().result().training_runs) == 1
+        sampler = service.create_sampling_client(model_path=paths[1])
+        assert sampler.compute_logprobs(text(PROMPT)).result()[1:] == logprobs(trainer)
+
+        exported = trainer.save_weights_external("final").result().path
+        folder = tmp_path / "peft"
+        folder.mkdir()
+        for file, url in rest.get_external_weights_urls(exported).result().urls.items():
+            (folder / file).write_bytes(httpx.get(url, trust_env=False).raise_for_status().content)
+        elsewhere = serve("--enable-lora", "--lora-modules", f"tuned={folder}")
+        scored = elsewhere.choice(model="tuned", prompt=PROMPT, max_tokens=0, echo=True, logprobs=0)
+        assert scored["logprobs"]["token_logprobs"][1:] == logprobs(trainer)
+
+        rest.delete_checkpoint_from_tinker_path(exported).result()
+        assert len(rest.list_user_checkpoints().result().checkpoints) == 2
+
+
+def call(server, route, **fields):
+    return server.answer(f"/api/v1/{route}", **fields)
+
+
+def result_of(server, route, **fields):
+    return call(server, "retrieve_future", request_id=call(server, route, **fields)["request_id"])
+
+
+def test_older_clients_json_and_retries(start):
+    server = start()
+    session = call(server, "create_session")["session_id"]
+    model = result_of(server, "create_model", session_id=session, model_seq_id=0, lora_config={"rank": 2})["model_id"]
+    prompt = {"chunks": [{"type": "encoded_text", "tokens": [1, 2]}, {"tokens": [3]}]}
+    inputs = {
+        "target_tokens": {"data": [2, 9, 3, 9, 4, 9], "dtype": "int64", "shape": [3, 2]},
+        "weights": {"data": [1.0], "shape": [3, 2], "sparse_crow_indices": [0, 0, 1, 1], "sparse_col_indices": [0]},
+    }
+    batch = {"data": [{"model_input": prompt, "loss_fn_inputs": inputs}], "loss_fn": "cross_entropy"}
+
+    def norm_after(number, attempts):
+        step = call(server, "optim_step", model_id=model, seq_id=number + 1, adam_params={"learning_rate": 0})
+        for _ in range(attempts):
+            result_of(server, "forward_backward", model_id=model, seq_id=number, forward_backward_input=batch)
+        return call(server, "retrieve_future", request_id=step["request_id"])["metrics"]["grad_norm"]
+
+    assert norm_after(1, attempts=1) == norm_after(3, attempts=3) > 0
+    forward = result_of(server, "forward", model_id=model, seq_id=5, forward_input=batch)
+    scores = forward["loss_fn_outputs"][0]["logprobs"]
+    assert scores["shape"] == [3, 2] and forward["metrics"]["loss:sum"] == pytest.approx(-scores["data"][2])
+
+    sampler = result_of(server, "save_weights_for_sampler", model_id=model, seq_id=6, sampling_session_seq_id=0)
+    asked = {"prompt": prompt, "sampling_params": {"max_tokens": 20, "stop": []}, "prompt_logprobs": True}
+    first, retry = (result_of(server, "asample", **sampler, seq_id=0, **asked) for _ in range(2))
+    assert first == retry and server.metric("generation_tokens_total") == 20
+    assert first["prompt_logprobs"] == [None, scores["data"][0], scores["data"][2]]
+    assert result_of(server, "asample", base_model="toy", **asked)["prompt_logprobs"] == first["prompt_logprobs"]
+
+    path = result_of(server, "save_weights", model_id=model, seq_id=7, path="old")["path"]
+    assert result_of(server, "load_weights", model_id=model, seq_id=8, path=path)["path"] == path
+    assert result_of(server, "unload_model", model_id=model)["model_id"] == model
+    assert server.post("/api/v1/get_info", model_id=model).status_code == 404
+
+
+def test_an_abandoned_session_expires_with_its_work_and_a_checkpoint_at_its_time(start):
+    server = start("--tinker-session-timeout", 1)
+    session = call(server, "create_session")["session_id"]
+    model = result_of(server, "create_model", session_id=session, model_seq_id=0, lora_config={"rank": 2})["model_id"]
+    for name, ttl in [("brief", 0), ("kept", None)]:
+        result_of(server, "save_weights", model_id=model, path=name, ttl_seconds=ttl)
+    sampler = call(server, "create_sampling_session", session_id=session, sampling_session_seq_id=0)
+    call(server, "asample", **sampler, seq_id=0, prompt={"chunks": [{"tokens": [1]}]}, sampling_params={"stop": []})
+    server.logged("session .* has expired")
+    until(lambda: server.metric("request_success_total", finished_reason="abort") == 1)
+    assert server.post("/api/v1/session_heartbeat", session_id=session).status_code == 410
+    listed = json.loads(server.http.get("/api/v1/checkpoints").text)["checkpoints"]
+    assert [each["checkpoint_id"] for each in listed] == ["weights/kept"]
+
+
+def test_it_is_off_by_default_and_needs_a_folder_that_it_can_write(serve, toy_folder):
+    assert serve().post("/api/v1/create_session").status_code == 404
+    flags = ["--load-format", "dummy", "--port", 0, "--enable-tinker", "--state-dir", toy_folder / "config.json"]
+    failed = run("serve", toy_folder, *flags)
+    assert failed.returncode == 1 and "--state-dir" in failed.stderr
