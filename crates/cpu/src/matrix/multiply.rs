@@ -131,8 +131,8 @@ impl Task<'_> {
             let lookahead = if streams { STREAM_LOOKAHEAD } else { layout.group_bytes(crate::product::GROUP) };
             let stride = bytes.div_ceil(tiles * 2 * P::steps(group.inputs)).min(VECTOR_BYTES);
             let mut ahead = Prefetch { next: group.packed.wrapping_add(lookahead), stride };
-            // SAFETY: `values` has all of the group's steps.
             let terms =
+                // SAFETY: `values` has all of the group's steps.
                 if paired { unsafe { pairs::right_terms(values, P::steps(group.inputs)) } } else { [S::zero(); 2] };
             for tile in even_parts(self.rows.len(), S::TILE_ROWS) {
                 if group.last && tiles > 1 {
