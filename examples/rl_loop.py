@@ -43,7 +43,7 @@ def main() -> None:
 
     service = tinker.ServiceClient(base_url=args.url, api_key=os.environ.get("VLLM_API_KEY", "tml-local"))
     model = service.get_server_capabilities().supported_models[0].model_name
-    trainer = service.create_lora_training_client(model, rank=16, seed=1)
+    trainer = service.create_lora_training_client(model, rank=16, seed=1).result()
     tokenizer = trainer.get_tokenizer()
     chats = [[{"role": "user", "content": f"Describe {topic}."}] for topic in TOPICS]
     texts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) for chat in chats]
@@ -51,7 +51,7 @@ def main() -> None:
 
     began = time.monotonic()
     for step in range(args.steps):
-        sampler = trainer.save_weights_and_get_sampling_client()
+        sampler = trainer.save_weights_and_get_sampling_client().result()
         params = types.SamplingParams(max_tokens=TOKENS, seed=step)
         groups = [sampler.sample(types.ModelInput.from_ints(prompt), SAMPLES, params) for prompt in prompts]
         batch, rewards = [], []

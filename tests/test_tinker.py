@@ -64,12 +64,12 @@ def sample(sampler, count=1, options=None, **params):
 def test_the_trainer_has_the_samplers_logprobs_bit_for_bit(launch, connect, tmp_path):
     server = launch("serve", SMOL, "--port", 0, "--enable-tinker", env={"XDG_STATE_HOME": str(tmp_path)}).ready()
     with connect(server) as service:
-        trainer = service.create_lora_training_client(SMOL, rank=8, seed=1)
+        trainer = service.create_lora_training_client(SMOL, rank=8, seed=1).result()
         before = logprobs(trainer)
         trainer.forward_backward([lesson()], "cross_entropy")
         trainer.optim_step(types.AdamParams(learning_rate=1e-3))
         assert sum(logprobs(trainer)) > sum(before)
-        result = sample(trainer.save_weights_and_get_sampling_client(), 3, {"include_prompt_logprobs": True})
+        result = sample(trainer.save_weights_and_get_sampling_client().result(), 3, {"include_prompt_logprobs": True})
         assert len({tuple(sequence.tokens) for sequence in result.sequences}) == 3
         for sequence in result.sequences:
             assert logprobs(trainer, lesson(PROMPT + sequence.tokens)) == result.prompt_logprobs[1:] + sequence.logprobs
@@ -78,12 +78,12 @@ def test_the_trainer_has_the_samplers_logprobs_bit_for_bit(launch, connect, tmp_
 def test_sampling_options(start, connect):
     server = start()
     with connect(server) as service:
-        sampler = service.create_sampling_client(base_model="toy")
+        sampler = service.create_sampling_client(base_model="toy").result()
         asked = {"include_prompt_logprobs": True, "topk_prompt_logprobs": 3}
         first, again = sample(sampler, 2, asked, temperature=0), sample(sampler, 1, asked, temperature=0)
         greedy = server.ids(prompt=PROMPT, max_tokens=8, ignore_eos=True)
         assert [(each.tokens, each.stop_reason) for each in first.sequences] == [(greedy, "length")] * 2
-        assert (first.prompt_cache_hit_tokens, again.prompt_cache_hit_tokens) == (0, 32)
+        assert (first.prompt_cache_hit_tokens, again.prompt_cache_hit_tokens) == (0, 16)
         assert first.prompt_logprobs == again.prompt_logprobs == sampler.compute_logprobs(text(PROMPT)).result()
         assert [row and len(row) for row in first.topk_prompt_logprobs] == [None] + [3] * (len(PROMPT) - 1)
         tail = sample(sampler, 1, {"include_prompt_logprobs": True, "prompt_logprobs_last_n": 2})
@@ -100,11 +100,11 @@ def test_a_sampler_keeps_its_weights_while_it_waits_on_disk(start, connect, tmp_
         return len(list((tmp_path / "state/spilled").glob("*/*/adapter_model.safetensors")))
 
     with connect(start()) as service:
-        trainer = service.create_lora_training_client("toy", rank=4)
+        trainer = service.create_lora_training_client("toy", rank=4).result()
         samplers, scores, losses = [], [], []
         for _ in range(12):
             losses.append(learn(trainer))
-            samplers.append(trainer.save_weights_and_get_sampling_client())
+            samplers.append(trainer.save_weights_and_get_sampling_client().result())
             scores.append(logprobs(trainer))
         assert losses[-1] < 0.8 * losses[0]
         assert spilled() == 4
@@ -123,7 +123,7 @@ def test_a_sampler_keeps_its_weights_while_it_waits_on_disk(start, connect, tmp_
 )
 def test_losses_are_sums(start, connect, loss, config, term):
     with connect(start()) as service:
-        trainer = service.create_lora_training_client("toy")
+        trainer = service.create_lora_training_client("toy").result()
         now = logprobs(trainer)
         datum = lesson(logprobs=[p - 1 for p in now], advantages=[2.0] * len(now))
         result = trainer.forward_backward([datum, datum], loss, config).result()
@@ -132,7 +132,7 @@ def test_losses_are_sums(start, connect, loss, config, term):
 
 def test_a_batch_that_comes_in_chunks_is_whole_before_the_step(start, connect):
     with connect(start()) as service:
-        chunked, single = (service.create_lora_training_client("toy", rank=2, seed=1) for _ in range(2))
+        chunked, single = (service.create_lora_training_client("toy", rank=2, seed=1).result() for _ in range(2))
         gradients = chunked.forward_backward([lesson(PROMPT[:3])] * 2500, "cross_entropy")
         norm = chunked.optim_step(STEP).result().metrics["grad_norm"]
         single.forward_backward([lesson(PROMPT[:3])], "cross_entropy")
@@ -151,39 +151,40 @@ def test_a_malformed_batch_is_refused_and_changes_nothing(start, connect):
         (lesson(), "dro", "`dro` is not supported"),
     ]
     with connect(start()) as service:
-        troubled, clean = (service.create_lora_training_client("toy", seed=1) for _ in range(2))
+        troubled, clean = (service.create_lora_training_client("toy", seed=1).result() for _ in range(2))
         for datum, loss, cause in cases:
             with pytest.raises(tinker.RequestFailedError, match=cause):
                 troubled.forward_backward([lesson(), datum], loss).result()
         assert (learn(troubled), logprobs(troubled)) == (learn(clean), logprobs(clean))
         with pytest.raises(tinker.BadRequestError, match="has the base model `toy`"):
-            service.create_lora_training_client("another")
+            service.create_lora_training_client("another").result()
 
 
 def test_a_run_resumes_bit_for_bit_after_a_kill_during_saves(start, connect):
     server = start()
-    trainer = connect(server).create_lora_training_client("toy", rank=64, seed=1)
-    learn(trainer)
-    path = trainer.save_state("good").result().path
-    expected = [learn(trainer), learn(trainer), logprobs(trainer)]
-    rewritten = trainer.save_state("rewritten").result().path
-    for _ in range(200):
-        server.answer("/api/v1/save_weights", model_id=trainer.model_id, path="rewritten", overwrite=True)
+    with connect(server) as service:
+        trainer = service.create_lora_training_client("toy", rank=64, seed=1).result()
+        learn(trainer)
+        path = trainer.save_state("good").result().path
+        expected = [learn(trainer), learn(trainer), logprobs(trainer)]
+        rewritten = trainer.save_state("rewritten").result().path
+        for _ in range(200):
+            server.answer("/api/v1/save_weights", model_id=trainer.model_id, path="rewritten", overwrite=True)
     server.process.kill()
     server.exit_status()
 
     with connect(start()) as service:
-        resumed = service.create_training_client_from_state_with_optimizer(path)
+        resumed = service.create_training_client_from_state_with_optimizer(path).result()
         assert [learn(resumed), learn(resumed), logprobs(resumed)] == expected
-        assert logprobs(service.create_training_client_from_state(rewritten)) == expected[-1]
-        forgetful = service.create_training_client_from_state(path)
+        assert logprobs(service.create_training_client_from_state(rewritten).result()) == expected[-1]
+        forgetful = service.create_training_client_from_state(path).result()
         assert learn(forgetful) == expected[0] and learn(forgetful) != expected[1]
 
 
 def test_checkpoints_are_listed_served_exported_and_deleted(start, serve, connect, tmp_path):
     server = start()
     with connect(server) as service:
-        trainer, rest = service.create_lora_training_client("toy", rank=4), service.create_rest_client()
+        trainer, rest = service.create_lora_training_client("toy", rank=4).result(), tinker.RestClient(base_url=server.url)
         learn(trainer)
         paths = [trainer.save_state("..").result().path, trainer.save_weights_for_sampler("é 1").result().path]
         for name in ["../../out", "", "x" * 300]:
@@ -195,7 +196,7 @@ def test_checkpoints_are_listed_served_exported_and_deleted(start, serve, connec
         assert [each.tinker_path for each in rest.list_checkpoints(trainer.model_id).result().checkpoints] == paths
         assert rest.get_training_run(trainer.model_id).result().lora_rank == 4
         assert len(rest.list_training_runs().result().training_runs) == 1
-        sampler = service.create_sampling_client(model_path=paths[1])
+        sampler = service.create_sampling_client(model_path=paths[1]).result()
         assert sampler.compute_logprobs(text(PROMPT)).result()[1:] == logprobs(trainer)
 
         exported = trainer.save_weights_external("final").result().path

@@ -14,6 +14,8 @@ use crate::{EngineOptions, SharedModel};
 
 /// Attention takes longer for each multiply-add than a linear layer does.
 const ATTENTION_SLOWDOWN: f64 = 1.4;
+/// A longer step reuses the weights no better, and its activations fall out of the caches.
+const TOKENS_PER_THREAD: usize = 192;
 
 pub struct Footprint<'a> {
     checkpoint: &'a Checkpoint,
@@ -36,6 +38,10 @@ impl<'a> Footprint<'a> {
         let calibrated = if checkpoint.wants_fp8_cache { CacheFormat::Fp8 } else { CacheFormat::Native };
         let layout = model.cache_layout(options.block_size, options.cache_format.unwrap_or(calibrated));
         let key_multiplies = 2 * layout.layers_per_block * layout.query_heads * layout.head_size;
+        // Experts each see a share of a step's tokens, so they gain from the longest steps.
+        let has_experts = model.layers.iter().any(|layer| layer.routing.is_some());
+        let useful_tokens =
+            (TOKENS_PER_THREAD * machine.pool.threads()).max(options.max_num_seqs.saturating_mul(3) / 2);
         Ok(Self {
             checkpoint,
             machine: machine.clone(),
@@ -47,7 +53,11 @@ impl<'a> Footprint<'a> {
                 blocks: 0,
                 windows: layout.windows.clone(),
                 max_sequences: options.max_num_seqs,
-                max_step_tokens: options.max_num_batched_tokens,
+                max_step_tokens: options.max_num_batched_tokens.min(if has_experts {
+                    usize::MAX
+                } else {
+                    useful_tokens
+                }),
                 key_work: ATTENTION_SLOWDOWN * key_multiplies as f64 / model.token_multiplies(),
             },
             layout,
