@@ -130,14 +130,17 @@ def test_losses_are_sums(start, connect, loss, config, term):
         assert result.metrics["loss:sum"] == pytest.approx(2 * sum(map(term, now)), rel=1e-5)
 
 
-def test_a_batch_that_comes_in_chunks_is_whole_before_the_step(start, connect):
+def test_a_large_batch_is_taken_or_refused_whole(start, connect):
+    short = lesson(PROMPT[:2])
     with connect(start()) as service:
-        chunked, single = (service.create_lora_training_client("toy", rank=2, seed=1).result() for _ in range(2))
-        gradients = chunked.forward_backward([lesson(PROMPT[:3])] * 2500, "cross_entropy")
-        norm = chunked.optim_step(STEP).result().metrics["grad_norm"]
-        single.forward_backward([lesson(PROMPT[:3])], "cross_entropy")
-        assert norm == pytest.approx(2500 * single.optim_step(STEP).result().metrics["grad_norm"], rel=1e-3)
-        assert len(gradients.result().loss_fn_outputs) == 2500
+        large, single = (service.create_lora_training_client("toy", rank=2, seed=1).result() for _ in range(2))
+        with pytest.raises(tinker.RequestFailedError, match="in example 1100"):
+            large.forward_backward([short] * 1100 + [lesson(weights=[1.0])], "cross_entropy").result()
+        gradients = large.forward_backward([short] * 1100, "cross_entropy")
+        norm = large.optim_step(STEP).result().metrics["grad_norm"]
+        single.forward_backward([short], "cross_entropy")
+        assert norm == pytest.approx(1100 * single.optim_step(STEP).result().metrics["grad_norm"], rel=1e-3)
+        assert len(gradients.result().loss_fn_outputs) == 1100
 
 
 def test_a_malformed_batch_is_refused_and_changes_nothing(start, connect):
@@ -184,7 +187,10 @@ def test_a_run_resumes_bit_for_bit_after_a_kill_during_saves(start, connect):
 def test_checkpoints_are_listed_served_exported_and_deleted(start, serve, connect, tmp_path):
     server = start()
     with connect(server) as service:
-        trainer, rest = service.create_lora_training_client("toy", rank=4).result(), tinker.RestClient(base_url=server.url)
+        trainer, rest = (
+            service.create_lora_training_client("toy", rank=4).result(),
+            tinker.RestClient(base_url=server.url),
+        )
         learn(trainer)
         paths = [trainer.save_state("..").result().path, trainer.save_weights_for_sampler("é 1").result().path]
         for name in ["../../out", "", "x" * 300]:
@@ -268,6 +274,28 @@ def test_an_abandoned_session_expires_with_its_work_and_a_checkpoint_at_its_time
     assert server.post("/api/v1/session_heartbeat", session_id=session).status_code == 410
     listed = json.loads(server.http.get("/api/v1/checkpoints").text)["checkpoints"]
     assert [each["checkpoint_id"] for each in listed] == ["weights/kept"]
+
+
+def test_a_checkpoint_of_another_model_or_a_damaged_one_is_refused(start, serve, tmp_path):
+    server, state = start("--max-lora-rank", 2), tmp_path / "state"
+    new = {"session_id": call(server, "create_session")["session_id"], "model_seq_id": 0}
+    assert "above --max-lora-rank" in server.post("/api/v1/create_model", **new, lora_config={"rank": 3}).text
+    model = result_of(server, "create_model", **new, lora_config={"rank": 2})["model_id"]
+    path = result_of(server, "save_weights", model_id=model, path="first")["path"]
+
+    twin = serve("--enable-tinker", "--state-dir", state, model=toy.write(tmp_path / "twin"))
+    session = call(twin, "create_session")["session_id"]
+
+    def sampler(number, **fields):
+        asked = {"session_id": session, "sampling_session_seq_id": number, "model_path": path} | fields
+        return twin.post("/api/v1/create_sampling_session", **asked)
+
+    assert "was trained on" in twin.post("/api/v1/load_weights", session_id=session, model_seq_id=0, path=path).text
+    assert "was trained on" in sampler(0).text
+    assert sampler(1, base_model="toy").status_code == 200
+    (weights,) = state.glob("checkpoints/*/weights/first/adapter_model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\1")
+    assert "adapter_model.safetensors" in sampler(2, base_model="toy").json()["error"]["message"]
 
 
 def test_it_is_off_by_default_and_needs_a_folder_that_it_can_write(serve, toy_folder):

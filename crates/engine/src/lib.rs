@@ -30,6 +30,7 @@ mod update;
 pub use self::core::PauseMode;
 pub use collect::{RequestOutput, SampleOutput};
 pub use handle::{Engine, Submission};
+pub use memory::available_bytes;
 pub use output::{Finish, Logprob, PromptReport, Scores, Sink, Token};
 pub use params::{LogprobsMode, SamplingParams};
 pub use request::{Constraint, Limits, Refusal, Request};

@@ -40,6 +40,13 @@ pub fn read_config(folder: impl AsRef<Path>) -> Result<LoraConfig> {
     Ok(Manifest::read(folder).with_context(|| format!("cannot read the checkpoint {}", folder.display()))?.lora)
 }
 
+/// A checkpoint's adapter, if its files are as they were written.
+pub fn read_weights(folder: impl AsRef<Path>) -> Result<AdapterWeights> {
+    let folder = folder.as_ref();
+    let weights = Reader::open(folder).and_then(|reader| reader.weights());
+    weights.with_context(|| format!("cannot load the checkpoint {}", folder.display()))
+}
+
 /// As [`crate::Trainer::save`], without the optimizer's state.
 pub fn save_weights(
     folder: impl AsRef<Path>,

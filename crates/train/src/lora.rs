@@ -71,6 +71,9 @@ struct Target {
     b: Range<usize>,
 }
 
+/// The weights, their packed form, gradients and moments, and the copies that a step works on.
+const PEAK_BYTES_PER_WEIGHT: usize = 32;
+
 /// What a backward pass sums, by the id of the linear layer.
 pub(crate) type Gradients = Vec<Option<LowRankGradient>>;
 
@@ -83,6 +86,14 @@ impl Lora {
             len = a.end + module.outputs * config.rank;
             targets.push(Target { name: name.clone(), module: module.clone(), b: a.end..len, a });
         }
+        let (needed, available) = (len.saturating_mul(PEAK_BYTES_PER_WEIGHT), tokenmill_engine::available_bytes()?);
+        anyhow::ensure!(
+            needed <= available,
+            "training at rank {} needs {} MiB, and {} MiB is available; lower the rank, or train fewer layers",
+            config.rank,
+            needed >> 20,
+            available >> 20
+        );
         let linears = layers.modules.values().map(|module| module.parts.len()).sum();
         Ok(Self { config: config.clone(), values: vec![0.0; len], targets, linears })
     }

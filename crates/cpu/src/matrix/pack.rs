@@ -157,6 +157,10 @@ impl SourceRows<'_> {
             };
             factors[span] = [scale * full_scale, offset];
             step = step.max((scale * full_scale).abs().max(offset.abs()) / MAX_FACTOR);
+            if !present.is_multiple_of(4) {
+                // Padding widens to the offset, and a paired product adds it to one of the last inputs.
+                step = step.max(offset.abs() / MAX_COMPACT_ELEMENT);
+            }
         }
 
         let (factor_words, code_words) = words.split_at_mut(form.factor_words(inputs));

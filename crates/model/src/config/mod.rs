@@ -188,6 +188,10 @@ impl ModelConfig {
             |layer: &LayerConfig| 3 * layer.intermediate_size * layer.routing.map_or(1, |routing| routing.per_token);
         self.layers.iter().map(|layer| (attention + mlp(layer)) as f64 * self.hidden_size as f64).sum()
     }
+
+    pub fn has_experts(&self) -> bool {
+        self.layers.iter().any(|layer| layer.routing.is_some())
+    }
 }
 
 impl Routing {

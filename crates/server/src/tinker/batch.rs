@@ -161,6 +161,20 @@ impl RawBatch {
         Ok(Self { data, loss_fn: request.loss_fn, loss_fn_config: request.loss_fn_config })
     }
 
+    /// About how much memory it takes.
+    pub fn bytes(&self) -> usize {
+        let indices = |list: &Option<Vec<usize>>| list.as_ref().map_or(0, Vec::len);
+        let tensor =
+            |t: &Tensor| 256 + 8 * (t.data.len() + indices(&t.sparse_crow_indices) + indices(&t.sparse_col_indices));
+        let chunk = |chunk: &Chunk| size_of::<Chunk>() + 4 * chunk.tokens.as_ref().map_or(0, Vec::len);
+        let datum = |datum: &Datum| {
+            let (inputs, chunks) =
+                (datum.loss_fn_inputs.values().map(tensor), datum.model_input.chunks.iter().map(chunk));
+            size_of::<Datum>() + inputs.chain(chunks).sum::<usize>()
+        };
+        self.data.iter().map(datum).sum()
+    }
+
     pub fn check(mut self) -> Result<Batch> {
         let mut bounds = |low, high| {
             let mut setting = |key: &str, usual: f64| self.loss_fn_config.remove(key).unwrap_or(usual);

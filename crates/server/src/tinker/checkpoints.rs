@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
@@ -117,15 +118,29 @@ fn names_in(folder: &Path) -> Vec<String> {
     names
 }
 
-pub struct Checkpoints(PathBuf);
+pub struct Checkpoints {
+    root: PathBuf,
+    turn: Mutex<()>,
+}
 
 impl Checkpoints {
-    pub fn new(folder: PathBuf) -> Self {
-        Self(folder)
+    pub fn new(root: PathBuf) -> Self {
+        Self { root, turn: Mutex::new(()) }
+    }
+
+    /// Hold it to change a checkpoint or its notes, so that expiry never acts on notes that are out of date.
+    pub fn turn(&self) -> MutexGuard<'_, ()> {
+        crate::lock(&self.turn)
+    }
+
+    /// As its server named it.
+    pub fn base_model(&self, address: &Address) -> Option<String> {
+        let config = tokenmill_model::files::read_json(&self.folder(address).join("adapter_config.json")).ok()?;
+        Some(config.get("base_model_name_or_path")?.as_str()?.to_owned())
     }
 
     pub fn folder(&self, address: &Address) -> PathBuf {
-        self.0.join(escape(&address.run)).join(address.kind.segment()).join(escape(&address.name))
+        self.root.join(escape(&address.run)).join(address.kind.segment()).join(escape(&address.name))
     }
 
     pub fn existing(&self, address: &Address) -> Result<PathBuf> {
@@ -135,12 +150,12 @@ impl Checkpoints {
     }
 
     pub fn runs(&self) -> Vec<String> {
-        names_in(&self.0)
+        names_in(&self.root)
     }
 
     pub fn addresses(&self, run: &str) -> Vec<Address> {
         let of_kind = |kind: Kind| {
-            let names = names_in(&self.0.join(escape(run)).join(kind.segment()));
+            let names = names_in(&self.root.join(escape(run)).join(kind.segment()));
             names.into_iter().filter_map(move |name| Address::new(run, kind, &name).ok())
         };
         Kind::ALL.into_iter().flat_map(of_kind).collect()
@@ -182,13 +197,14 @@ impl Checkpoints {
     /// It vanishes in one step, so that half of it is never listed.
     pub fn delete(&self, address: &Address) -> Result<()> {
         let folder = self.existing(address)?;
-        let bin = tempfile::TempDir::with_prefix_in(".deleted-", &self.0)?;
+        let bin = tempfile::TempDir::with_prefix_in(".deleted-", &self.root)?;
         fs::rename(folder, bin.path().join("checkpoint"))?;
         Ok(bin.close()?)
     }
 
     pub fn expire(&self) {
         for address in self.runs().iter().flat_map(|run| self.addresses(run)) {
+            let _turn = self.turn();
             if self.notes(&address).expires_at.is_some_and(|second| second <= crate::unix_time()) {
                 match self.delete(&address) {
                     Ok(()) => tracing::info!("The checkpoint {address} has expired."),

@@ -67,8 +67,7 @@ pub fn weights_info(call: Call) -> ApiResult<Value> {
 
 /// Servers of other models may share the folder.
 fn base_model_of(service: &Service, address: &Address) -> String {
-    let config = tokenmill_model::files::read_json(&service.tinker().checkpoints.folder(address).join(PEFT_FILES[0]));
-    let recorded = config.ok().and_then(|config| Some(config.get("base_model_name_or_path")?.as_str()?.to_owned()));
+    let recorded = service.tinker().checkpoints.base_model(address);
     recorded.filter(|name| *name != service.options.root).unwrap_or_else(|| service.name().to_owned())
 }
 
@@ -80,7 +79,7 @@ fn describe_run(service: &Service, id: &str) -> Option<Value> {
     let (base_model, rank, time) = match live {
         Some(run) => (service.name().to_owned(), Some(run.config.rank), lock(&run.last_request).to_string()),
         None => {
-            let config = tokenmill_train::read_config(&tinker.checkpoints.folder(saved.as_ref()?));
+            let config = tokenmill_train::read_config(tinker.checkpoints.folder(saved.as_ref()?));
             (
                 base_model_of(service, saved.as_ref()?),
                 config.ok().map(|config| config.rank),
@@ -118,6 +117,7 @@ pub fn delete(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResult<Val
 
 pub fn set_ttl(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResult<Value> {
     let (store, address) = (&service.tinker().checkpoints, lookup.checkpoint(service)?);
+    let _turn = store.turn();
     store.annotate(&address, &Notes::new(lookup.ttl_seconds, store.notes(&address).user_metadata)).map_err(failed)?;
     Ok(json!({}))
 }

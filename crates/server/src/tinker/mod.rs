@@ -16,15 +16,19 @@ mod snapshots;
 mod training;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use routes::routes;
+use tokio::sync::Semaphore;
 
 use self::checkpoints::Checkpoints;
 use self::session::Sessions;
 use self::snapshots::Snapshots;
 use crate::Service;
+
+const MAX_QUEUED_BYTES: usize = 1 << 30;
 
 #[derive(Clone, Debug)]
 pub struct TinkerOptions {
@@ -37,6 +41,8 @@ pub struct Tinker {
     sessions: Sessions,
     snapshots: Snapshots,
     checkpoints: Checkpoints,
+    /// Bytes left for training batches that wait for their turn.
+    queue_room: Arc<Semaphore>,
     session_timeout: Duration,
 }
 
@@ -50,12 +56,13 @@ impl Tinker {
             sessions: Sessions::default(),
             snapshots,
             checkpoints: Checkpoints::new(folder.join("checkpoints")),
+            queue_room: Semaphore::new(MAX_QUEUED_BYTES).into(),
             session_timeout: options.session_timeout,
         })
     }
 
     /// Drops what has expired, for ever.
-    pub async fn tidy(service: std::sync::Arc<Service>) {
+    pub async fn tidy(service: Arc<Service>) {
         let Some(timeout) = service.tinker.as_ref().map(|tinker| tinker.session_timeout) else { return };
         loop {
             tokio::time::sleep((timeout / 4).clamp(Duration::from_millis(50), Duration::from_secs(30))).await;

@@ -95,6 +95,11 @@ fn cancel_future(call: Call) -> ApiResult<Value> {
     Ok(json!({}))
 }
 
+/// A batch that comes in one piece can be refused whole.
+fn client_config(_: Call) -> ApiResult<Value> {
+    Ok(json!({"fwdbwd_max_chunk_len": 1 << 20, "fwdbwd_max_chunk_bytes_count": 48 << 20}))
+}
+
 fn create_session(call: Call) -> ApiResult<Value> {
     Ok(json!({"type": "create_session", "session_id": call.service.tinker().sessions.create()?}))
 }
@@ -108,7 +113,7 @@ fn heartbeat(call: Call) -> ApiResult<Value> {
 
 fn session_routes() -> [Route; 8] {
     [
-        post("/api/v1/client/config", "Tinker: the client's settings, all at their defaults.", |_| Ok(json!({}))),
+        post("/api/v1/client/config", "Tinker: the client's settings.", client_config),
         post("/api/v1/client/dynamic_config", "Tinker: further settings.", |_| {
             Ok(json!({"sample_cancel_enabled": true}))
         }),

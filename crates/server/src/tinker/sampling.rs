@@ -7,10 +7,9 @@ use axum::http::StatusCode;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokenmill_engine::{AdapterWeights, SamplingParams};
+use tokenmill_engine::SamplingParams;
 
 use super::batch::ModelInput;
-use super::checkpoints::Address;
 use super::outcome::{Outcome, Sampled};
 use super::snapshots::Sampler;
 use crate::api::Call;
@@ -76,8 +75,8 @@ impl Source {
         service.check_base_model(self.base_model.as_deref())?;
         let tinker = service.tinker();
         let load = |path: &String| {
-            let folder = tinker.checkpoints.existing(&Address::parse(path)?)?;
-            tinker.snapshots.add(&service.engine, AdapterWeights::read_peft(&folder)?)
+            let folder = service.find_checkpoint(path, self.base_model.is_some())?;
+            tinker.snapshots.add(&service.engine, tokenmill_train::read_weights(folder)?)
         };
         let snapshot = self.model_path.as_ref().map(load).transpose().map_err(blame("model_path"))?;
         Ok(Sampler { snapshot, checkpoint: self.model_path })

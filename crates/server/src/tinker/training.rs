@@ -2,6 +2,7 @@
 //!
 //! A request that is refused has used up its number all the same. So one that is invalid takes its turn and then fails.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -98,6 +99,19 @@ pub struct Save {
 }
 
 impl Service {
+    /// The folder of a checkpoint that was trained on the served model. A client that `names_base` vouches for that.
+    pub(super) fn find_checkpoint(&self, path: &str, names_base: bool) -> Result<PathBuf> {
+        let (checkpoints, address) = (&self.tinker().checkpoints, Address::parse(path)?);
+        let folder = checkpoints.existing(&address)?;
+        if let Some(other) = checkpoints.base_model(&address).filter(|base| !names_base && *base != self.options.root) {
+            bail!(
+                "{path} was trained on `{other}`, and this is `{}`; if they are one model, give `base_model`",
+                self.options.root
+            );
+        }
+        Ok(folder)
+    }
+
     pub(super) fn check_base_model(&self, name: Option<&str>) -> ApiResult<()> {
         let names = &self.options.names;
         let is_ours = |name: &str| {
@@ -137,6 +151,8 @@ fn start_run(
 ) -> ApiResult<Value> {
     let (service, request) = (call.service.clone(), call.read::<NewModel>()?);
     service.check_base_model(request.base_model.as_deref())?;
+    let most = service.options.adapters.max_rank.unwrap_or(usize::MAX);
+    require(config.rank <= most, "rank", format!("The rank {} is above --max-lora-rank, {most}.", config.rank))?;
     let is_adam = request.optimizer_config.is_none_or(|optimizer| optimizer["type"] == "adamw");
     require(is_adam, "optimizer_config", "The only optimizer here is `adamw`.")?;
     let session = service.tinker().sessions.owner_of(&request.session_id)?;
@@ -171,7 +187,8 @@ pub fn create_model(call: Call) -> ApiResult<Value> {
 /// Creates a model from a checkpoint, or for older clients loads one into a model that exists.
 pub fn load_weights(call: Call) -> ApiResult<Value> {
     let request = read_later::<LoadWeights>(&call);
-    let find = |service: &Service, path: &str| service.tinker().checkpoints.existing(&Address::parse(path)?);
+    let names_base = !call.body["base_model"].is_null();
+    let find = move |service: &Service, path: &str| service.find_checkpoint(path, names_base);
     if call.body["model_seq_id"].is_null() {
         return enqueue(&call.service, call.read()?, move |service, trainer| {
             let LoadWeights { path, optimizer } = request?;
@@ -213,9 +230,14 @@ pub fn get_info(call: Call) -> ApiResult<Value> {
 }
 
 fn evaluate(service: &Arc<Service>, turn: Turn, batch: Result<RawBatch>, backward: bool) -> ApiResult<Value> {
-    let batch = batch.and_then(RawBatch::check);
+    let queued = batch.and_then(|batch| {
+        let bytes = u32::try_from(batch.bytes()).unwrap_or(u32::MAX);
+        let room = service.tinker().queue_room.clone().try_acquire_many_owned(bytes);
+        Ok((batch, room.ok().context("too many batches are waiting; send this one again once some have ended")?))
+    });
     enqueue(service, turn, move |_, trainer| {
-        let (batch, pass) = (batch?, if backward { Trainer::forward_backward } else { Trainer::forward });
+        let (batch, _room) = queued?;
+        let (batch, pass) = (batch.check()?, if backward { Trainer::forward_backward } else { Trainer::forward });
         let evaluation = pass(trainer, &batch.examples, batch.loss)?;
         let logprobs = evaluation.logprobs.into_iter().zip(batch.widths).collect();
         Ok(Outcome::Evaluated(Evaluated { logprobs, loss: evaluation.loss }))
@@ -275,7 +297,7 @@ impl Save {
     fn write(self, service: &Service, trainer: &Trainer, run: &str, kind: Kind) -> Result<Address> {
         let address = Address::new(run, kind, &self.path.unwrap_or_else(random_hex))?;
         let (checkpoints, base) = (&service.tinker().checkpoints, &service.options.root);
-        let folder = checkpoints.folder(&address);
+        let (folder, _turn) = (checkpoints.folder(&address), checkpoints.turn());
         ensure!(
             self.overwrite != Some(false) || !folder.exists(),
             "{address} exists; choose another name, or ask to overwrite it"
