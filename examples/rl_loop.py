@@ -41,8 +41,9 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["TINKER_TELEMETRY"] = "0"
 
-    service = tinker.ServiceClient(base_url=args.url, api_key=os.environ.get("VLLM_API_KEY", "tml-local"))
-    model = service.get_server_capabilities().supported_models[0].model_name
+    address = {"base_url": args.url, "api_key": os.environ.get("VLLM_API_KEY", "tml-local")}
+    service = tinker.ServiceClient(**address)
+    model = tinker.RestClient(**address).get_server_capabilities().result().supported_models[0].model_name
     trainer = service.create_lora_training_client(model, rank=16, seed=1).result()
     tokenizer = trainer.get_tokenizer()
     chats = [[{"role": "user", "content": f"Describe {topic}."}] for topic in TOPICS]
