@@ -13,6 +13,10 @@ use clap::{Args, Command, FromArgMatches};
 
 use crate::serve::ServeFlags;
 
+/// glibc's heap grows without end when adapters come and go between small things that stay.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn command() -> Command {
     let serve = ServeFlags::augment_args(Command::new("serve")).args(serve::inert_flags());
     Command::new("tokenmill")

@@ -5,7 +5,7 @@
 //! exact, so the bits are those of the plain product.
 
 use crate::product::{Int16, Prefetch, Product, Tile};
-use crate::simd::{Simd, VECTOR_BYTES};
+use crate::simd::{Simd, VECTOR_BYTES, prefetch};
 
 /// Elements within these add without overflow. Activations get most of the range, since they have the outliers.
 pub const MAX_INPUT: f32 = 23_551.0;
@@ -73,6 +73,10 @@ pub unsafe fn multiply<S: Simd, const R: usize>(
                 // SAFETY: the caller's.
                 b[v][step] = unsafe { S::load(right.add((2 * pair + step) * STEP_BYTES + v * VECTOR_BYTES)) };
             }
+        }
+        // The next tile's rows follow these. With many inputs they are far from the core, and too strided to be foreseen.
+        for half in 0..2 {
+            prefetch(left.wrapping_add(R * Int16::ROW_BYTES + (2 * pair + half) * 4 * R));
         }
         // LLVM does not unroll a loop this long by itself, and would keep the sums in memory.
         macro_rules! rows {

@@ -95,6 +95,7 @@ pub async fn serve(
         () = deadline => {}
         () = signals.next() => tracing::warn!("[shutdown] API server: stopping at once."),
     }
+    service.tinker.iter().for_each(crate::tinker::Tinker::close);
     tracing::info!(target: PLAIN_LINE, "Application shutdown complete.");
     Ok(())
 }

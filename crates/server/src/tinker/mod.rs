@@ -61,6 +61,11 @@ impl Tinker {
         })
     }
 
+    /// Ends every session, which takes their samplers off the disk.
+    pub fn close(&self) {
+        self.sessions.all().iter().for_each(|session| self.sessions.end(&session.id));
+    }
+
     /// Drops what has expired, for ever.
     pub async fn tidy(service: Arc<Service>) {
         let Some(timeout) = service.tinker.as_ref().map(|tinker| tinker.session_timeout) else { return };
