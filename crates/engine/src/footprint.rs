@@ -39,8 +39,10 @@ impl<'a> Footprint<'a> {
         let layout = model.cache_layout(options.block_size, options.cache_format.unwrap_or(calibrated));
         let key_multiplies = 2 * layout.layers_per_block * layout.query_heads * layout.head_size;
         // Experts each see a share of a step's tokens, so they gain from the longest steps.
-        let useful_tokens =
-            (TOKENS_PER_THREAD * machine.pool.threads()).max(options.max_num_seqs.saturating_mul(3) / 2);
+        let useful_tokens = match model.has_experts() {
+            true => usize::MAX,
+            false => (TOKENS_PER_THREAD * machine.pool.threads()).max(options.max_num_seqs.saturating_mul(3) / 2),
+        };
         Ok(Self {
             checkpoint,
             machine: machine.clone(),
@@ -52,11 +54,7 @@ impl<'a> Footprint<'a> {
                 blocks: 0,
                 windows: layout.windows.clone(),
                 max_sequences: options.max_num_seqs,
-                max_step_tokens: options.max_num_batched_tokens.min(if model.has_experts() {
-                    usize::MAX
-                } else {
-                    useful_tokens
-                }),
+                max_step_tokens: options.max_num_batched_tokens.min(useful_tokens),
                 key_work: ATTENTION_SLOWDOWN * key_multiplies as f64 / model.token_multiplies(),
             },
             layout,
