@@ -1,0 +1,99 @@
+//! From one model's flags to its service.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use tokenmill_engine::{Engine, EngineInfo, EngineOptions};
+use tokenmill_server::{Service, VLLM_VERSION, python_literal};
+use tracing::info;
+
+use super::adapter_flags::AdapterFlags;
+use super::api_flags::{ApiFlags, LogFlags};
+use super::chat_flags::ChatFlags;
+use super::engine_flags::EngineFlags;
+use super::model_flags::ModelFlags;
+use super::speculation_flags::SpeculationFlags;
+use super::tinker_flags::TinkerFlags;
+
+#[derive(clap::Args)]
+pub struct LoadFlags {
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
+    #[command(flatten)]
+    adapters: AdapterFlags,
+    #[command(flatten)]
+    tinker: TinkerFlags,
+    #[command(flatten)]
+    chat: ChatFlags,
+    #[command(flatten)]
+    api: ApiFlags,
+    #[command(flatten)]
+    pub log: LogFlags,
+}
+
+impl LoadFlags {
+    /// Downloads what is missing, and starts the engine.
+    pub fn load(&self) -> Result<Arc<Service>> {
+        let (began, name) = (Instant::now(), self.model.name()?);
+        let mut options = self.api.options(name, &self.log)?;
+        (options.chat, options.fixed_json_whitespace) = (self.chat.options()?, self.chat.fixed_json_whitespace()?);
+        let mut engine_options = self.engine.options()?;
+        (options.honour_priority, options.prefix_caching) =
+            (self.engine.honours_priority(), engine_options.prefix_caching);
+        options.tinker = self.tinker.options()?;
+        options.adapters = self.adapters.options()?;
+        engine_options.max_adapters = self.adapters.max_loras.map_or(usize::MAX, usize::from);
+
+        let (path, checkpoint) = self.model.open()?;
+        engine_options.speculation = self.speculation.resolve(&self.model)?;
+        options.draft_tokens = engine_options.speculation.as_ref().map_or(0, |speculation| speculation.max_tokens);
+        info!("Chunked prefill is enabled with max_num_batched_tokens={}.", engine_options.max_num_batched_tokens);
+        info!("Starting to load model {name}...");
+        let (engine, text) = std::thread::scope(|scope| {
+            let text = scope.spawn(|| (!self.api.tokens_only).then(|| self.model.text(&path, &checkpoint)).transpose());
+            let engine = Engine::start(&checkpoint, &engine_options);
+            anyhow::Ok((engine?, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?.flatten()))
+        })?;
+        log_engine(name, checkpoint.quantization, &engine_options, engine.info());
+        info!("init engine (profile, create kv cache, warmup model) took {:.2} s", began.elapsed().as_secs_f64());
+        info!("Supported tasks: ['generate']");
+
+        options.sampling = self.model.sampling_defaults(&checkpoint, &engine.info().limits)?;
+        Service::new(engine, text, options)
+    }
+}
+
+fn log_engine(name: &str, quantization: Option<&str>, options: &EngineOptions, info: &EngineInfo) {
+    let (gib, seconds) = (|bytes: usize| bytes as f64 / f64::from(1 << 30), info.load_time.as_secs_f64());
+    info!(
+        "Initializing a V1 LLM engine (v{VLLM_VERSION}) with config: model={}, dtype={}, max_seq_len={}, quantization={}, \
+         kv_cache_dtype={}, enable_prefix_caching={}, device_config=cpu, isa={}, threads={}",
+        python_literal(&name.into()),
+        format!("{:?}", options.precision).to_lowercase(),
+        info.limits.max_model_len,
+        quantization.unwrap_or("None"),
+        if info.cache_format == tokenmill_engine::CacheFormat::Fp8 { "fp8" } else { "auto" },
+        python_literal(&options.prefix_caching.into()),
+        info.isa,
+        info.threads,
+    );
+    info!("Loading weights took {seconds:.2} seconds");
+    info!("Model loading took {:.2} GiB memory and {seconds:.6} seconds", gib(info.weight_bytes));
+    info!("Available KV cache memory: {:.2} GiB", gib(info.cache_bytes));
+    info!(
+        "GPU KV cache size: {} tokens, Maximum concurrency for {} tokens per request: {:.2}x",
+        with_commas(info.cache_tokens()),
+        with_commas(info.limits.max_model_len),
+        info.max_concurrency
+    );
+    tracing::debug!("Engine 000: vllm cache_config_info with initialization after num_gpu_blocks is: {}", info.blocks);
+}
+
+fn with_commas(number: usize) -> String {
+    if number < 1000 { number.to_string() } else { format!("{},{:03}", with_commas(number / 1000), number % 1000) }
+}
