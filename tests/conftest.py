@@ -5,6 +5,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 import toy  # noqa: E402
+from browser import Browser, Page  # noqa: E402
 from harness import SMOL, SMOL_CONTEXT, Server  # noqa: E402
 
 
@@ -44,3 +45,16 @@ def serve(launch, toy_folder):
         return launch("serve", model, *usual, *flags, env=env).ready()
 
     return start
+
+
+@pytest.fixture(scope="session")
+def browser():
+    with Browser() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a URL or a file in a new tab, for the length of a test."""
+    with ExitStack() as stack:
+        yield lambda url, **screen: stack.enter_context(Page(browser, url, **screen))
