@@ -14,6 +14,9 @@ pub struct StepStats {
     pub cache_lookups: Vec<(usize, usize)>,
     /// The same for each prompt that was completed.
     pub prompts: Vec<(usize, usize)>,
+    /// The same for each sequence that went on after a preemption.
+    pub preempted_lookups: Vec<(usize, usize)>,
+    pub cache_reset: bool,
     /// Prompt tokens that went through the model.
     pub computed_prompt_tokens: usize,
     pub generated_tokens: usize,

@@ -13,7 +13,10 @@ mod service;
 mod tinker;
 
 pub use http::{Address, ClientCertificates, Cors, HttpOptions, Listener, Signals, Tls, serve};
-pub use observe::{PLAIN_LINE, python_literal};
+pub use observe::{
+    FinishedRequestStats, IterationStats, PLAIN_LINE, PrefixCacheStats, PromptTokenStats, SchedulerStats,
+    SpecDecodingStats, StepRecord, python_literal,
+};
 pub use service::{AdapterOptions, AdapterSource, ChatOptions, Parser, SamplingDefaults, Service, ServiceOptions};
 pub use tinker::TinkerOptions;
 

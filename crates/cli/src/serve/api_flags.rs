@@ -80,6 +80,9 @@ pub struct LogFlags {
     /// Log each request's queue, first-token and total seconds
     #[arg(long)]
     enable_log_timings: bool,
+    /// Append each step's statistics to this file, as JSON lines
+    #[arg(long, value_name = "FILE")]
+    step_stats_file: Option<std::path::PathBuf>,
     /// Cut logged prompts and outputs to this length
     #[arg(long, value_parser = values::limit, value_name = "N")]
     max_log_len: Option<usize>,
@@ -127,6 +130,7 @@ impl ApiFlags {
             stats_interval: seconds("VLLM_LOG_STATS_INTERVAL")?
                 .or(usual.stats_interval)
                 .filter(|_| !log.disable_log_stats),
+            step_log: log.step_stats_file.clone(),
             log_requests: log.enable_log_requests,
             log_outputs: log.enable_log_outputs,
             log_timings: log.enable_log_timings,

@@ -145,6 +145,7 @@ impl Core {
 
     pub fn reset_prefix_cache(&mut self) {
         self.cache_epoch += 1;
+        self.stats.cache_reset = true;
         self.scheduler.reset_prefix_cache();
         self.score_cache.clear();
     }
@@ -194,6 +195,8 @@ impl Core {
             if active.ticket.take().is_some() {
                 (active.started, active.cached_tokens) = (Some(began), cached);
                 self.stats.cache_lookups.extend(self.prefix_caching.then_some((active.prompt_len, cached)));
+            } else if self.prefix_caching && active.samples[id.sample].preemptions > 0 {
+                self.stats.preempted_lookups.push((self.scheduler.sequence(id).tokens().len(), cached));
             }
         }
         self.stats.preemptions += preempted.len();

@@ -96,6 +96,7 @@ pub async fn serve(
         () = signals.next() => tracing::warn!("[shutdown] API server: stopping at once."),
     }
     service.tinker.iter().for_each(crate::tinker::Tinker::close);
+    service.flush_step_log();
     tracing::info!(target: PLAIN_LINE, "Application shutdown complete.");
     Ok(())
 }

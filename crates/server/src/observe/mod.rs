@@ -4,11 +4,18 @@ mod adapters;
 mod loggers;
 mod metrics;
 mod requests;
+mod step_log;
+mod steps;
 mod timing;
 
 pub use loggers::StatsLog;
 pub use metrics::Metrics;
 pub use requests::{log_output, log_request, python_literal};
+pub use step_log::StepLog;
+pub use steps::{
+    FinishedRequestStats, IterationStats, PrefixCacheStats, PromptTokenStats, SchedulerStats, SpecDecodingStats,
+    StepRecord,
+};
 pub use timing::Timing;
 
 /// The log target of lines that carry a level and no time or place, as Uvicorn's do.

@@ -32,7 +32,7 @@ use self::store::ResponseStore;
 pub use self::store::Stored;
 use self::text::Text;
 use crate::error::{ApiError, ApiResult};
-use crate::observe::{Metrics, StatsLog};
+use crate::observe::{Metrics, StatsLog, StepLog};
 use crate::tinker::Tinker;
 
 /// One model behind the API.
@@ -47,6 +47,7 @@ pub struct Service {
     pub(crate) paused: AtomicBool,
     pub(crate) tinker: Option<Tinker>,
     text: Option<Text>,
+    step_log: Option<StepLog>,
 }
 
 impl Service {
@@ -69,6 +70,7 @@ impl Service {
         let service = Self {
             text: text.map(|text| Text::new(text, &options.chat)).transpose()?,
             tinker: options.tinker.as_ref().map(Tinker::new).transpose()?,
+            step_log: options.step_log.as_deref().map(StepLog::open).transpose()?,
             engine,
             options,
             metrics,
@@ -78,11 +80,19 @@ impl Service {
             in_flight: InFlight::default(),
             paused: AtomicBool::new(false),
         };
+        if let Some(log) = &service.step_log {
+            service.on_step(log.subscriber())?;
+        }
         for source in &service.options.adapters.initial {
             let loaded = service.load_adapter(source.clone(), false);
             loaded.map_err(|error| anyhow!("cannot load the adapter `{}`: {}", source.name, error.message))?;
         }
         Ok(Arc::new(service))
+    }
+
+    /// For a process that is about to end without dropping the service.
+    pub fn flush_step_log(&self) {
+        self.step_log.iter().for_each(StepLog::flush);
     }
 
     pub(crate) fn name(&self) -> &str {

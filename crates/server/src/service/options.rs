@@ -15,6 +15,8 @@ use super::AdapterOptions;
 pub struct ServiceOptions {
     /// The names that requests may use. Responses carry the first.
     pub names: Vec<String>,
+    /// Tells this model's engine from the others in the process.
+    pub engine_index: usize,
     /// Where the model came from.
     pub root: String,
     pub accept_any_model: bool,
@@ -44,6 +46,8 @@ pub struct ServiceOptions {
     pub step_patience: Duration,
     /// `None` turns off the statistics line and the engine's metrics.
     pub stats_interval: Option<Duration>,
+    /// A file that gets each step's record as a line of JSON.
+    pub step_log: Option<std::path::PathBuf>,
     pub log_requests: bool,
     pub log_outputs: bool,
     pub log_timings: bool,
@@ -55,6 +59,7 @@ impl ServiceOptions {
     pub fn named(name: &str) -> Self {
         Self {
             names: vec![name.to_owned()],
+            engine_index: 0,
             root: name.to_owned(),
             accept_any_model: false,
             sampling: SamplingDefaults::default(),
@@ -78,6 +83,7 @@ impl ServiceOptions {
             store_responses: false,
             step_patience: Duration::from_secs(120),
             stats_interval: Some(Duration::from_secs(10)),
+            step_log: None,
             log_requests: false,
             log_outputs: false,
             log_timings: false,
