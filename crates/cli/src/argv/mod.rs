@@ -122,7 +122,7 @@ mod tests {
     use super::*;
 
     fn parse(line: &str) -> Result<Value> {
-        let command = crate::command();
+        let command = crate::commands::command();
         let words = ["tokenmill"].into_iter().chain(line.split(' ')).map(Into::into).collect();
         let matches = command.clone().try_get_matches_from(standardize(words, &command)?.words)?;
         Ok(given_flags(command.find_subcommand("serve").unwrap(), matches.subcommand_matches("serve").unwrap()).into())

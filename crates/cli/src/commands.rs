@@ -1,0 +1,55 @@
+//! The subcommands, and the way from a command line to one of them.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::Command;
+use clap::error::ErrorKind;
+
+use crate::argv;
+use crate::subcommand::Subcommand;
+
+/// In the order of the help.
+fn table() -> Vec<Subcommand> {
+    vec![
+        // Each one's flags are the first argument of its function.
+        Subcommand::loading("serve", "Serve a model over HTTP", crate::serve::run),
+    ]
+}
+
+pub fn command() -> Command {
+    Command::new("tokenmill")
+        .about(env!("CARGO_PKG_DESCRIPTION"))
+        .version(env!("CARGO_PKG_VERSION"))
+        .subcommand_required(true)
+        .arg_required_else_help(true)
+        .infer_long_args(true)
+        .args_override_self(true)
+        .term_width(0)
+        .subcommands(table().into_iter().map(|subcommand| subcommand.definition))
+}
+
+/// Does what the `tokenmill` binary does with these arguments, of which the first is the program's name.
+/// Like the binary, it ends the process after `--help` or a mistake in the flags.
+pub fn run_command(arguments: Vec<OsString>) -> ExitCode {
+    let (mut command, table) = (command(), table());
+    let find = |name: &str| table.iter().find(|subcommand| subcommand.definition.get_name() == name);
+    let named = arguments.get(1).and_then(|word| find(word.to_str()?));
+    let (matches, warnings) = if named.is_none_or(|subcommand| subcommand.respelt) {
+        let line = argv::standardize(arguments, &command)
+            .unwrap_or_else(|error| command.error(ErrorKind::InvalidValue, format!("{error:#}")).exit());
+        (command.get_matches_from(line.words), line.warnings)
+    } else {
+        (command.get_matches_from(arguments), Vec::new())
+    };
+    let (name, matches) = matches.subcommand().expect("a subcommand is required");
+    find(name).expect("it was matched").run(matches, &warnings).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+#[test]
+fn the_flags_are_consistent() {
+    command().debug_assert();
+}

@@ -1,0 +1,11 @@
+//! Tokenmill's command line, as a library.
+
+mod argv;
+mod commands;
+mod environment;
+mod loggers;
+mod serve;
+mod subcommand;
+mod values;
+
+pub use commands::run_command;

@@ -1,0 +1,63 @@
+//! A row of the table of subcommands.
+
+use std::process::{ExitCode, Termination};
+
+use anyhow::Result;
+use clap::{ArgMatches, Args, Command};
+
+use crate::values::Object;
+use crate::{argv, serve};
+
+type Action = Box<dyn Fn(&Command, &ArgMatches, &[String]) -> Result<ExitCode>>;
+
+pub struct Subcommand {
+    pub definition: Command,
+    /// Whether vLLM's spellings are rewritten before clap reads them.
+    pub respelt: bool,
+    action: Action,
+}
+
+impl Subcommand {
+    /// One whose words go to clap as they are. `run` returns `()` or an [`ExitCode`].
+    pub fn plain<Flags: Args, End: Termination>(
+        name: &'static str,
+        about: &'static str,
+        run: impl Fn(Flags) -> Result<End> + 'static,
+    ) -> Self {
+        Self {
+            definition: Flags::augment_args(Command::new(name)).about(about),
+            respelt: false,
+            action: Box::new(move |_, matches, _| Ok(run(read(matches))?.report())),
+        }
+    }
+
+    /// Also takes vLLM's spellings: underscores, `--no-` before a switch, dotted keys and `--config`.
+    pub fn respelt(self) -> Self {
+        Self { respelt: true, ..self }
+    }
+
+    /// One that loads a model, and so takes vLLM's spellings and its idle flags too.
+    /// `run` also gets the flags that differ from their defaults, and warnings about the command line.
+    pub fn loading<Flags: Args, End: Termination>(
+        name: &'static str,
+        about: &'static str,
+        run: impl Fn(Flags, &Object, &[String]) -> Result<End> + 'static,
+    ) -> Self {
+        let declared = Self::plain(name, about, |_: Flags| Ok(())).respelt();
+        Self {
+            definition: declared.definition.args(serve::inert_flags()).allow_negative_numbers(true),
+            action: Box::new(move |definition, matches, warnings| {
+                Ok(run(read(matches), &argv::given_flags(definition, matches), warnings)?.report())
+            }),
+            ..declared
+        }
+    }
+
+    pub fn run(&self, matches: &ArgMatches, warnings: &[String]) -> Result<ExitCode> {
+        (self.action)(&self.definition, matches, warnings)
+    }
+}
+
+fn read<Flags: Args>(matches: &ArgMatches) -> Flags {
+    Flags::from_arg_matches(matches).unwrap_or_else(|error| error.exit())
+}
