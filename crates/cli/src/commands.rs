@@ -14,6 +14,9 @@ fn table() -> Vec<Subcommand> {
     vec![
         // Each one's flags are the first argument of its function.
         Subcommand::loading("serve", "Serve a model over HTTP", crate::serve::run),
+        Subcommand::loading("run-batch", "Answer a file of requests", crate::offline::batch::run),
+        Subcommand::loading("chat", "Talk to a model in the terminal", crate::offline::chat::run),
+        Subcommand::plain("completions", "Print a script that completes commands in a shell", crate::completions::run),
     ]
 }
 

@@ -2,8 +2,10 @@
 
 mod argv;
 mod commands;
+mod completions;
 mod environment;
 mod loggers;
+mod offline;
 mod serve;
 mod subcommand;
 mod values;

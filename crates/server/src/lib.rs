@@ -5,14 +5,18 @@
 //! the training API, which has sessions of its own.
 
 mod api;
+mod batch;
 mod error;
 mod http;
 mod lenient;
+mod local;
 mod observe;
 mod service;
 mod tinker;
 
+pub use batch::{Batch, BatchOptions, Progress};
 pub use http::{Address, ClientCertificates, Cors, HttpOptions, Listener, Signals, Tls, serve};
+pub use local::{Chunks, LocalApi};
 pub use observe::{
     FinishedRequestStats, IterationStats, PLAIN_LINE, PrefixCacheStats, PromptTokenStats, SchedulerStats,
     SpecDecodingStats, StepRecord, python_literal,

@@ -93,7 +93,11 @@ pub struct LogFlags {
 
 impl LogFlags {
     pub fn init(&self) {
-        loggers::init(self.log_format, self.log_level, self.uvicorn_log_level);
+        loggers::init(self.log_format, self.log_level, self.uvicorn_log_level, std::io::stdout);
+    }
+
+    pub fn init_on_stderr(&self) {
+        loggers::init(self.log_format, self.log_level, self.uvicorn_log_level, std::io::stderr);
     }
 }
 

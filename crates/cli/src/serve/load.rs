@@ -21,7 +21,7 @@ pub struct LoadFlags {
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
-    engine: EngineFlags,
+    pub engine: EngineFlags,
     #[command(flatten)]
     speculation: SpeculationFlags,
     #[command(flatten)]

@@ -14,7 +14,7 @@ mod tinker_flags;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-pub use inert::flags as inert_flags;
+pub use inert::{account_for as account_for_inert_flags, flags as inert_flags};
 pub use load::LoadFlags;
 use tokenmill_server::{Listener, Signals, VERSION, VLLM_VERSION, python_literal};
 use tracing::{info, warn};

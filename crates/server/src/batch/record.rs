@@ -1,0 +1,151 @@
+//! From a line of the input to its line of the output.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use axum::body::Bytes;
+use axum::http::StatusCode;
+use http_body_util::BodyExt;
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Map, Value, json};
+
+use super::BatchOptions;
+use super::input::{Line, MAX_LINE_BYTES};
+use crate::Service;
+use crate::error::{ApiError, ErrorResponse};
+use crate::local::{LocalApi, is_stream};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// A hash of the settings, a request and its place. By it a later run knows a record for its own.
+pub fn record_id(settings: &str, line: &Line) -> String {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(blake3::hash(settings.as_bytes()).as_bytes()).update(&line.index.to_le_bytes());
+    format!("vllm-{}", &hasher.update(line.bytes.as_deref().unwrap_or_default()).finalize().to_hex()[..16])
+}
+
+/// A record as it goes into the file.
+pub struct Answer {
+    pub text: Vec<u8>,
+    /// The line's number, and what went wrong.
+    pub failure: Option<(u64, String)>,
+}
+
+#[derive(Serialize)]
+struct Record<'a> {
+    /// First, so that even a record that was cut off can be told.
+    id: &'a str,
+    custom_id: Value,
+    response: RecordedResponse<'a>,
+    error: Option<&'a Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    line: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct RecordedResponse<'a> {
+    status_code: u16,
+    request_id: String,
+    body: Option<&'a RawValue>,
+}
+
+/// The status, and the body or the error.
+type Outcome = (StatusCode, Result<Box<RawValue>, Value>);
+
+pub struct Answerer {
+    pub service: Arc<Service>,
+    pub api: LocalApi,
+    pub options: BatchOptions,
+}
+
+impl Answerer {
+    /// Fails only if the engine does.
+    pub async fn answer(&self, line: Line) -> Result<Answer> {
+        let (id, mut custom_id) = (record_id(&self.options.settings, &line), Value::Null);
+        let (status, outcome) = match self.request(&line, &mut custom_id) {
+            Ok((url, body)) => self.send(&url, body).await?,
+            Err(cause) => {
+                let message = format!("Line {} {cause}.", line.number);
+                let error = ApiError::new(StatusCode::BAD_REQUEST, "BadRequestError", message);
+                (StatusCode::BAD_REQUEST, Err(json!(ErrorResponse { error })))
+            }
+        };
+        let (body, error) = (outcome.as_deref().ok(), outcome.as_ref().err());
+        let request_id = id.replace("vllm-", "vllm-batch-");
+        let response = RecordedResponse { status_code: status.as_u16(), request_id, body };
+        let mut text =
+            serde_json::to_vec(&Record { id: &id, custom_id, response, error, line: error.map(|_| line.number) })?;
+        text.push(b'\n');
+        let message = |error: &Value| error.pointer("/error/message").unwrap_or(error).as_str().map(str::to_owned);
+        Ok(Answer { text, failure: error.map(|error| (line.number, message(error).unwrap_or_default())) })
+    }
+
+    /// The URL and the body, or the rest of a sentence that starts with the line.
+    fn request(&self, line: &Line, custom_id: &mut Value) -> Result<(String, Bytes), String> {
+        let bytes = line.bytes.as_ref().ok_or_else(|| format!("has more than {} MiB", MAX_LINE_BYTES >> 20))?;
+        let text = std::str::from_utf8(bytes).map_err(|error| format!("is not UTF-8 text: {error}"))?;
+        let mut fields: Map<String, Value> = serde_json::from_str(text).map_err(|error| {
+            let cause = error.to_string().replace(" at line 1 column ", " at column ");
+            format!("is not one JSON object: {cause}")
+        })?;
+        let mut take = |name| fields.remove(name).unwrap_or_default();
+        *custom_id = take("custom_id");
+        if !(custom_id.is_string() || custom_id.is_number()) {
+            return Err("needs a string as its `custom_id`".into());
+        }
+        let method = take("method");
+        if !(method.is_null() || method.as_str().is_some_and(|method| method.eq_ignore_ascii_case("POST"))) {
+            return Err("needs POST as its `method`".into());
+        }
+        let Value::String(url) = take("url") else { return Err("needs a `url`, such as /v1/chat/completions".into()) };
+        let Value::Object(mut body) = take("body") else { return Err("needs an object as its `body`".into()) };
+        if let Some(seed) = self.options.seed {
+            seed_by_place(&mut body, seed, line.index);
+        }
+        Ok((url, Value::Object(body).to_string().into()))
+    }
+
+    async fn send(&self, url: &str, body: Bytes) -> Result<Outcome> {
+        let refuse = |cause: String| Ok((StatusCode::BAD_REQUEST, Err(cause.into())));
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let Some(response) = self.api.post(url, body.clone()).await else {
+                return refuse(format!("The URL {url} is not supported in a batch. Try /v1/chat/completions."));
+            };
+            if is_stream(&response) {
+                return refuse("A request in a batch cannot stream.".into());
+            }
+            let status = response.status();
+            if status.is_server_error() {
+                // An engine that is dying has gone by then, and a full queue may have room.
+                tokio::time::sleep(pause).await;
+                ensure!(self.service.engine.is_healthy(Duration::MAX), "the engine has stopped");
+                pause = LONGEST_PAUSE.min(pause * 2);
+            }
+            if status != StatusCode::SERVICE_UNAVAILABLE {
+                let reply = response.into_body().collect().await?.to_bytes();
+                let json =
+                    serde_json::from_slice(&reply).or_else(|_| to_raw_value(&String::from_utf8_lossy(&reply)))?;
+                return Ok((
+                    status,
+                    if status.is_success() { Ok(json) } else { Err(serde_json::from_str(json.get())?) },
+                ));
+            }
+        }
+    }
+}
+
+/// The engine hands out seeds in the order of arrival, which differs from run to run.
+fn seed_by_place(body: &mut Map<String, Value>, seed: u64, index: u64) {
+    let fields = match body.get_mut("sampling_params") {
+        Some(Value::Object(nested)) => nested,
+        _ => body,
+    };
+    if fields.get("seed").is_none_or(Value::is_null) {
+        let hash = blake3::hash([seed, index].map(u64::to_le_bytes).as_flattened());
+        fields.insert("seed".into(), i64::from_le_bytes(hash.as_bytes().as_chunks().0[0]).into());
+    }
+}

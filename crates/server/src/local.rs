@@ -1,0 +1,78 @@
+//! The HTTP routes without a socket, for commands that hold the model themselves.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::extract::Request;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::Response;
+use http_body_util::BodyExt;
+use serde_json::Value;
+use tower::ServiceExt;
+
+use crate::api::{RouteName, Routes};
+use crate::{AdapterOptions, Service, ServiceOptions};
+
+#[derive(Clone)]
+pub struct LocalApi(Router);
+
+impl LocalApi {
+    /// It has none of the routes that change the server's state, whatever the options say.
+    pub fn new(service: &Arc<Service>) -> Self {
+        let options = service.options.clone();
+        let options =
+            ServiceOptions { control_routes: false, adapters: AdapterOptions::default(), tinker: None, ..options };
+        Self(Routes::new(&options).into_router(service.clone(), ""))
+    }
+
+    /// `None` if no route takes a POST to `url`.
+    pub(crate) async fn post(&self, url: &str, json: Bytes) -> Option<Response> {
+        let request = Request::post(url).header(CONTENT_TYPE, "application/json").body(Body::from(json)).ok()?;
+        let Ok(response) = self.0.clone().oneshot(request).await;
+        response.extensions().get::<RouteName>().is_some().then_some(response)
+    }
+
+    /// `body` must ask for a stream. Dropping the chunks aborts the request.
+    pub async fn stream(&self, url: &str, body: &Value) -> Result<Chunks> {
+        let Some(response) = self.post(url, body.to_string().into()).await else { bail!("there is no route {url}") };
+        if !is_stream(&response) {
+            parse_chunk(&response.into_body().collect().await?.to_bytes())?;
+            bail!("{url} gave no stream");
+        }
+        Ok(Chunks { body: response.into_body(), ready: VecDeque::new() })
+    }
+}
+
+pub fn is_stream(response: &Response) -> bool {
+    response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+}
+
+/// The data of a stream's events.
+pub struct Chunks {
+    body: Body,
+    ready: VecDeque<Result<Value>>,
+}
+
+impl Chunks {
+    pub async fn next(&mut self) -> Result<Option<Value>> {
+        while self.ready.is_empty() {
+            let Some(frame) = self.body.frame().await else { break };
+            // No socket lies between, so a frame has whole events.
+            let events = frame?.into_data().unwrap_or_default();
+            let data = events.split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data: "));
+            self.ready.extend(data.filter(|&data| data != b"[DONE]").map(parse_chunk));
+        }
+        self.ready.pop_front().transpose()
+    }
+}
+
+fn parse_chunk(json: &[u8]) -> Result<Value> {
+    let chunk: Value = serde_json::from_slice(json)?;
+    match chunk["error"]["message"].as_str() {
+        Some(message) => bail!("{message}"),
+        None => Ok(chunk),
+    }
+}
