@@ -1,5 +1,6 @@
 """Launch commands, config files, and failures to start."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -100,3 +101,14 @@ def test_a_missing_or_cut_off_checkpoint_is_named(tmp_path):
         ended = run("serve", model, "--port", 0, "--skip-tokenizer-init")
         assert ended.returncode == 1
         assert cause in ended.stderr
+
+
+def test_the_containers_entry_point_takes_vllms_arguments(launch, toy_folder):
+    recipe = (Path(__file__).parents[1] / "Dockerfile").read_text()
+    _, *entry = json.loads(re.search(r"^ENTRYPOINT (.*)", recipe, re.M)[1])
+    env = {re.search(r"^ENV (\w+)=0\.0\.0\.0$", recipe, re.M)[1]: "127.0.0.2"}
+    usual = ["--load-format", "dummy", "--port", 0]
+    for words, host in [(["--model", toy_folder], "127.0.0.2"), ([toy_folder, "--host", "127.0.0.1"], "127.0.0.1")]:
+        server = launch(*entry, *words, *usual, env=env).ready()
+        assert server.url.startswith(f"http://{host}:")
+        assert server.http.get("/health").status_code == 200

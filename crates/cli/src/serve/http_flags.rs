@@ -16,7 +16,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 #[command(next_help_heading = "HTTP")]
 pub struct HttpFlags {
     /// 0.0.0.0 lets other machines in
-    #[arg(long, default_value = "127.0.0.1")]
+    #[arg(long, env = "TOKENMILL_HOST", default_value = "127.0.0.1")]
     host: String,
     /// 0 takes any free port
     #[arg(long, default_value = "8000")]
