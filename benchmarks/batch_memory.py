@@ -18,7 +18,9 @@ def write_requests(path: Path, count: int) -> None:
     words = random.Random(0)
     with path.open("w") as file:
         for index in range(count):
-            body = {"prompt": " ".join(words.choices(WORDS, k=4)), "max_tokens": 2, "ignore_eos": True}
+            # Each is new, and fills a block of the prefix cache.
+            prompt = f"{index:06} {' '.join(words.choices(WORDS, k=12))}"
+            body = {"prompt": prompt, "max_tokens": 2, "ignore_eos": True}
             print(json.dumps({"custom_id": str(index), "url": "/v1/completions", "body": body}), file=file)
 
 

@@ -164,6 +164,18 @@ def test_a_small_queue_fails_no_request(job):
     assert [record["error"] for record in job.run("--max-num-queued-reqs", 1, "--max-num-seqs", 3)] == [None] * 12
 
 
+def test_the_cache_grows_for_old_prompts_only_if_it_is_given_a_size(job):
+    prompts = [f"{number:<1025}" for number in [*range(36), 35, 0]]
+    job.write(request("", prompt=prompt, max_tokens=1) for prompt in prompts)
+
+    def hits(*flags):
+        records = job.run("--enable-prompt-tokens-details", "--max-num-seqs", 1, "--overwrite", *flags)
+        usages = [record["response"]["body"]["usage"] for record in records]
+        return sum((usage["prompt_tokens_details"] or {}).get("cached_tokens", 0) for usage in usages)
+
+    assert (hits(), hits("--kv-cache-memory-bytes", "1G")) == (1024, 2048)
+
+
 def test_standard_output_has_only_results(job):
     result = run(*job.write([request(0), request(1)]).words, "-o", "-")
     assert [record["custom_id"] for record in parse(result.stdout)] == ["0", "1"]

@@ -136,6 +136,11 @@ impl Engine {
         self.send(Core::reset_prefix_cache)
     }
 
+    /// Keeps the cache from growing for the sake of more than about `tokens` that no running request holds.
+    pub fn cap_idle_cache(&self, tokens: usize) -> Result<(), Refusal> {
+        self.send(move |core| core.cap_idle_cache(tokens))
+    }
+
     /// Ends every request submitted so far with [`crate::Finish::Abort`].
     pub fn abort_all(&self) -> Result<(), Refusal> {
         self.send(|core| core.abort(0..u64::MAX))

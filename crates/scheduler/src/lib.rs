@@ -124,6 +124,11 @@ impl Scheduler {
         }
     }
 
+    /// Commits no more memory while the cache has about `tokens` that no sequence holds, but reuses the oldest of those.
+    pub fn cap_idle_cache(&mut self, tokens: usize) {
+        self.pool.max_idle = tokens.div_ceil(self.config.block_size).max(1).saturating_mul(self.config.windows.len());
+    }
+
     pub fn reset_prefix_cache(&mut self) {
         self.pool.forget_all();
     }

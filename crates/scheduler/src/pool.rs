@@ -17,6 +17,8 @@ struct Block {
 
 pub struct BlockPool {
     capacity: usize,
+    /// With this many evictable blocks, it evicts one rather than grow.
+    pub max_idle: usize,
     /// Grows as blocks are first needed, so that memory is only committed then.
     blocks: Vec<Block>,
     /// Unused blocks with nothing worth keeping.
@@ -32,6 +34,7 @@ impl BlockPool {
         assert!(capacity < crate::NO_BLOCK as usize, "block ids are 32 bits");
         Self {
             capacity,
+            max_idle: usize::MAX,
             blocks: Vec::new(),
             empty: Vec::new(),
             evictable: BTreeMap::new(),
@@ -48,11 +51,11 @@ impl BlockPool {
         self.index.get(&entry).copied()
     }
 
-    /// Takes one of the [`Self::free`] blocks, and evicts only when nothing else is left.
+    /// Takes one of the [`Self::free`] blocks, and evicts only when nothing else is left or too many are idle.
     pub fn allocate(&mut self) -> u32 {
         let id = if let Some(id) = self.empty.pop() {
             id
-        } else if self.blocks.len() < self.capacity {
+        } else if self.blocks.len() < self.capacity && self.evictable.len() < self.max_idle {
             self.blocks.push(Block::default());
             self.blocks.len() as u32 - 1
         } else {

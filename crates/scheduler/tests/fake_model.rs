@@ -169,6 +169,9 @@ fn random_traffic_reads_the_right_keys_and_leaks_nothing() {
         let mut rng = Rng::with_seed(seed);
         let mut world = World::new(random_config(&mut rng));
         world.guesses = (seed % 2 == 1).then(|| rng.fork());
+        if seed % 5 == 0 {
+            world.scheduler.cap_idle_cache(rng.usize(..30));
+        }
         for _ in 0..150 {
             match rng.u8(..40) {
                 0..6 => {
@@ -224,6 +227,21 @@ fn a_common_prefix_is_computed_once_and_outlives_its_leader() {
         world.drain(40.0);
         assert_eq!(world.computed_tokens, if cancel_leader { 107 } else { 108 });
     }
+}
+
+#[test]
+fn a_capped_cache_stops_growing_and_keeps_a_prefix_that_is_in_demand() {
+    let mut world = World::new(plain_config());
+    world.scheduler.cap_idle_cache(40);
+    // A reset keeps the cap.
+    world.scheduler.reset_prefix_cache();
+    for own in 100..200 {
+        world.add((0..20).chain([own; 9]).collect(), 30, Some(0), 0);
+        world.drain(99.0);
+    }
+    assert_eq!(world.computed_tokens, 20 + 100 * 9);
+    let touched: HashSet<_> = world.cache.keys().map(|slot| slot.0).collect();
+    assert!(touched.len() <= 10 + 8, "{} blocks", touched.len());
 }
 
 #[test]

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use clap::{Arg, Args, Command};
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
-use tokenmill_engine::EngineOptions;
 use tokenmill_server::{Batch, BatchOptions, Progress};
 use tokio::signal::unix::SignalKind;
 use tracing::{info, warn};
@@ -16,6 +15,8 @@ use super::{OfflineFlags, exit_on};
 use crate::values::Object;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// Enough for the prefixes that requests share. Uncapped, the cache would grow with the file until it is full.
+const IDLE_CACHE_TOKENS: usize = 32_768;
 /// vLLM's, for a metrics server and for uploads.
 const IDLE_FLAGS: [&str; 4] = ["enable_metrics", "host", "port", "output_tmp_dir"];
 /// These change no result, so a run may go on with other values. Nor do those under the headings after them.
@@ -63,10 +64,16 @@ pub fn run(flags: BatchFlags, given: &Object, warnings: &[String]) -> Result<()>
     }
 
     let (load, began) = (&flags.offline.load, Instant::now());
-    let EngineOptions { seed, max_num_seqs, .. } = load.engine.options()?;
-    // Twice what runs, so that the next request is always ready.
-    let concurrency = max_num_seqs.saturating_mul(2);
-    let options = BatchOptions { settings: settings(given), seed, overwrite: flags.overwrite, concurrency };
+    let engine = load.engine.options()?;
+    let cache_is_sized = engine.num_blocks.or(engine.cache_bytes).is_some() || engine.memory_utilization.is_some();
+    let options = BatchOptions {
+        settings: settings(given),
+        seed: engine.seed,
+        overwrite: flags.overwrite,
+        // Twice what runs, so that the next request is always ready.
+        concurrency: engine.max_num_seqs.saturating_mul(2),
+        idle_cache_tokens: (!cache_is_sized).then_some(IDLE_CACHE_TOKENS),
+    };
     let batch = Batch::open(&flags.input_file, &flags.output_file, options)?;
     let (before, output) = (batch.progress(), flags.output_file.display());
     if before.done > 0 && before.total == Some(before.done) {

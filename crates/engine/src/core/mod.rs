@@ -133,6 +133,10 @@ impl Core {
         self.requests.insert(id, active);
     }
 
+    pub fn cap_idle_cache(&mut self, tokens: usize) {
+        self.scheduler.cap_idle_cache(tokens);
+    }
+
     pub fn abort(&mut self, requests: Range<u64>) {
         self.release(requests.clone());
         self.abort_started(requests);

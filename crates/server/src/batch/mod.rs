@@ -34,6 +34,8 @@ pub struct BatchOptions {
     pub overwrite: bool,
     /// Requests in flight at once.
     pub concurrency: usize,
+    /// How much of the finished requests the prefix cache may grow for, from this run on. `None` lets it fill up.
+    pub idle_cache_tokens: Option<usize>,
 }
 
 /// In requests, those of earlier runs included.
@@ -87,6 +89,7 @@ impl Batch {
     pub async fn run(self, service: &Arc<Service>, mut report: impl FnMut(Progress)) -> Result<Progress> {
         let Self { lines, mut output, options, progress } = self;
         output.begin()?;
+        options.idle_cache_tokens.iter().try_for_each(|&tokens| service.engine.cap_idle_cache(tokens))?;
         let (mut lines, mut has_more) = (read_ahead(lines)?, true);
         let answerer = Arc::new(Answerer { service: service.clone(), api: LocalApi::new(service), options });
         let (mut running, mut window) = (JoinSet::new(), Window { progress, ..Window::default() });
