@@ -1,10 +1,12 @@
 from contextlib import ExitStack
+from itertools import count
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("benching", "harness")
 
 import toy  # noqa: E402
+from benching import Bench, Mock  # noqa: E402
 from browser import Browser, Page  # noqa: E402
 from harness import SMOL, SMOL_CONTEXT, Server  # noqa: E402
 
@@ -58,3 +60,23 @@ def visit(browser):
     """Opens a URL or a file in a new tab, for the length of a test."""
     with ExitStack() as stack:
         yield lambda url, **screen: stack.enter_context(Page(browser, url, **screen))
+
+
+@pytest.fixture
+def mock():
+    """Starts a server that has known delays and faults."""
+    with ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(Mock(**settings))
+
+
+@pytest.fixture
+def bench(tmp_path, toy_folder):
+    """Starts `tokenmill bench` against a URL, in a folder of its own."""
+    folders = (tmp_path / f"bench{number}" for number in count())
+
+    def start(url, *flags, command=None, tokenizer=toy_folder, **options):
+        words = [*[command] * bool(command), "--url", url, *["-t", tokenizer] * bool(tokenizer), *flags]
+        return stack.enter_context(Bench(next(folders), *words, **options))
+
+    with ExitStack() as stack:
+        yield start

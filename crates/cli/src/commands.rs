@@ -17,6 +17,8 @@ fn table() -> Vec<Subcommand> {
         Subcommand::loading("run-batch", "Answer a file of requests", crate::offline::batch::run),
         Subcommand::loading("chat", "Talk to a model in the terminal", crate::offline::chat::run),
         Subcommand::plain("completions", "Print a script that completes commands in a shell", crate::completions::run),
+        Subcommand::plain("bench", "Measure an OpenAI-compatible server under load", tokenmill_bench::bench),
+        Subcommand::plain("report", "Compare benchmark results in an HTML file", tokenmill_bench::report),
     ]
 }
 

@@ -1,0 +1,235 @@
+//! One streamed request, and its timing.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use http_body_util::BodyExt;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use tokenmill_text::Tokenizer;
+
+use super::events::Events;
+use crate::client::{Client, LARGEST_REPLY, has_type, root_cause, within};
+use crate::prompts::Script;
+
+const EVENT_STREAM: &str = "text/event-stream";
+/// After `[DONE]`, the body's end frees the connection for the next request.
+const LINGER: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Route {
+    /// /v1/chat/completions
+    Chat,
+    /// /v1/completions, for a model that has no chat template
+    Completions,
+}
+
+pub struct Conversation {
+    /// The user's turns and the replies to them.
+    said: Vec<String>,
+    said_tokens: usize,
+    to_come: Script,
+}
+
+impl Conversation {
+    pub fn new(script: Script) -> Self {
+        Self { said: Vec::new(), said_tokens: 0, to_come: script }
+    }
+
+    pub fn goes_on(&self) -> bool {
+        !self.to_come.is_empty()
+    }
+}
+
+/// Times are from just before the request was sent.
+#[derive(Default)]
+pub struct Reply {
+    pub first_token_ms: f64,
+    pub last_token_ms: f64,
+    pub total_ms: f64,
+    pub gaps_ms: Vec<f32>,
+    /// Without the chat template.
+    pub prompt_tokens: usize,
+    pub tokens: usize,
+    pub usage: Usage,
+}
+
+impl Reply {
+    pub fn inter_token_ms(&self) -> Option<f64> {
+        (self.tokens > 1).then(|| (self.last_token_ms - self.first_token_ms) / (self.tokens - 1) as f64)
+    }
+}
+
+#[derive(Default, Deserialize)]
+pub struct Usage {
+    pub prompt_tokens: Option<usize>,
+    pub completion_tokens: Option<usize>,
+    prompt_tokens_details: Option<PromptDetails>,
+}
+
+#[derive(Deserialize)]
+struct PromptDetails {
+    cached_tokens: Option<usize>,
+}
+
+impl Usage {
+    pub fn cached_tokens(&self) -> Option<usize> {
+        self.prompt_tokens_details.as_ref()?.cached_tokens
+    }
+}
+
+#[derive(Deserialize)]
+struct Chunk {
+    choices: Option<Vec<Choice>>,
+    usage: Option<Usage>,
+    error: Option<Value>,
+    /// With `object: "error"`, as older servers send it.
+    message: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Choice {
+    text: Option<String>,
+    delta: Option<Delta>,
+    finish_reason: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct Delta {
+    content: Option<String>,
+    reasoning: Option<String>,
+    reasoning_content: Option<String>,
+    tool_calls: Option<Vec<Value>>,
+}
+
+/// What has arrived of one reply.
+#[derive(Default)]
+struct Progress {
+    reply: Reply,
+    started: bool,
+    finished: bool,
+    done: bool,
+    answer: String,
+    /// Reasoning and tool calls, which count as tokens but do not go into the next turn.
+    aside: String,
+}
+
+impl Progress {
+    fn take(&mut self, data: &[u8], now_ms: f64, client: &Client) -> Result<()> {
+        if data == b"[DONE]" {
+            self.done = true;
+            return Ok(());
+        }
+        let chunk: Chunk = serde_json::from_slice(data).ok().context("the stream has an event that is not a chunk")?;
+        if let Some(error) = chunk.error.or(chunk.message.filter(|_| chunk.choices.is_none())) {
+            bail!("the stream ended with an error: {}", client.quote(&error));
+        }
+        if let Some(usage) = chunk.usage {
+            self.reply.usage = usage;
+        }
+        for Choice { text, delta, finish_reason } in chunk.choices.into_iter().flatten() {
+            let (delta, before) = (delta.unwrap_or_default(), self.answer.len() + self.aside.len());
+            self.answer.extend(text.or(delta.content));
+            self.aside.extend(delta.reasoning.or(delta.reasoning_content));
+            self.aside
+                .extend(delta.tool_calls.iter().flatten().filter_map(|call| call["function"]["arguments"].as_str()));
+            let has_text = self.answer.len() + self.aside.len() > before;
+            if let Some(reason @ ("abort" | "error")) = finish_reason.as_deref() {
+                bail!("the server ended the reply with the reason `{reason}`");
+            }
+            // The token that ends a reply has no text, but is counted, so its time is too.
+            if has_text || finish_reason.is_some() {
+                match std::mem::replace(&mut self.started, true) {
+                    false => self.reply.first_token_ms = now_ms,
+                    true if has_text => self.reply.gaps_ms.push((now_ms - self.reply.last_token_ms) as f32),
+                    true => {}
+                }
+                self.reply.last_token_ms = now_ms;
+            }
+            self.finished |= finish_reason.is_some();
+        }
+        Ok(())
+    }
+}
+
+pub struct Sender {
+    pub client: Client,
+    pub tokenizer: Arc<Tokenizer>,
+    pub route: Route,
+    pub model: String,
+    /// They replace the usual ones, and a null removes one.
+    pub extra_fields: Map<String, Value>,
+    pub patience: Duration,
+}
+
+impl Sender {
+    /// Sends the conversation's next turn, and adds the reply to it.
+    pub async fn send(&self, conversation: &mut Conversation) -> Result<Reply> {
+        let turn = conversation.to_come.pop_front().expect("only a conversation that goes on is sent");
+        conversation.said.push(turn.prompt.text);
+        let (path, body) = self.request(&conversation.said, turn.max_tokens);
+        let Progress { mut reply, answer, aside, .. } = within(self.patience, self.follow(path, body)).await?;
+
+        reply.prompt_tokens = conversation.said_tokens + turn.prompt.tokens;
+        reply.tokens = match reply.usage.completion_tokens {
+            Some(tokens) => tokens,
+            None => self.count(aside + &answer).await?,
+        };
+        if conversation.goes_on() {
+            conversation.said_tokens = reply.prompt_tokens + self.count(answer.clone()).await?;
+            conversation.said.push(answer);
+        }
+        Ok(reply)
+    }
+
+    async fn count(&self, text: String) -> Result<usize> {
+        let tokenizer = self.tokenizer.clone();
+        Ok(tokio::task::spawn_blocking(move || tokenizer.encode(&text, false)).await??.len())
+    }
+
+    fn request(&self, said: &[String], max_tokens: Option<usize>) -> (&'static str, Value) {
+        let message = |(text, role)| json!({"role": role, "content": text});
+        let (path, key, prompt) = match self.route {
+            Route::Chat => {
+                let messages = said.iter().zip(["user", "assistant"].into_iter().cycle()).map(message);
+                ("/v1/chat/completions", "messages", messages.collect::<Value>())
+            }
+            Route::Completions => ("/v1/completions", "prompt", said.concat().into()),
+        };
+        let mut body = json!({
+            "model": self.model, key: prompt, "max_tokens": max_tokens, "temperature": 0.0,
+            "stream": true, "stream_options": {"include_usage": true},
+        });
+        let fields = body.as_object_mut().expect("it was just made");
+        fields.extend(self.extra_fields.clone());
+        fields.retain(|_, value| !value.is_null());
+        (path, body)
+    }
+
+    async fn follow(&self, path: &str, body: Value) -> Result<Progress> {
+        let sent = Instant::now();
+        let response = self.client.accepted(self.client.send(path, Some(&body), EVENT_STREAM).await?).await?;
+        ensure!(has_type(&response, EVENT_STREAM), "the reply is not an event stream");
+        let (mut frames, mut events, mut progress) = (response.into_body(), Events::default(), Progress::default());
+        let mut open = true;
+        while open && !progress.done {
+            let frame = frames.frame().await.transpose();
+            let frame = frame.map_err(|error| anyhow!("the stream broke off: {}", root_cause(&error)))?;
+            let now_ms = sent.elapsed().as_secs_f64() * 1e3;
+            open = frame.is_some();
+            // The last event may lack its blank line.
+            let bytes = frame.map_or("\n\n".into(), |frame| frame.into_data().unwrap_or_default());
+            events.feed(&bytes, |data| progress.take(data, now_ms, &self.client))?;
+            ensure!(events.pending() < LARGEST_REPLY, "the stream has an event that never ends");
+            progress.reply.total_ms = now_ms;
+        }
+        ensure!(progress.done || progress.finished, "the stream closed before the reply's end");
+        ensure!(progress.started, "the stream had no tokens");
+        if open {
+            let _ = tokio::time::timeout(LINGER, frames.frame()).await;
+        }
+        Ok(progress)
+    }
+}

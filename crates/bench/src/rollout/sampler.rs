@@ -1,0 +1,87 @@
+//! One request for samples, by either route.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::json;
+
+use super::tinker::TinkerSampler;
+use crate::client::Client;
+use crate::load::Usage;
+
+#[derive(Clone)]
+pub struct Ask {
+    pub prompt: Arc<[u32]>,
+    pub samples: usize,
+    pub max_tokens: usize,
+    pub ignore_eos: bool,
+    /// How many alternatives to the prompt's own tokens, if it is to be scored.
+    pub prompt_logprobs: Option<usize>,
+}
+
+pub struct Sampled {
+    pub request_id: Option<String>,
+    pub sequences: usize,
+    pub output_tokens: usize,
+    pub cached_tokens: Option<usize>,
+    pub scored_positions: usize,
+}
+
+pub enum Sampler {
+    OpenAi { client: Client, model: String },
+    Tinker(TinkerSampler),
+}
+
+impl Sampler {
+    /// A server that did less than it was asked has not been timed on the case.
+    pub async fn sample(&self, ask: &Ask) -> Result<Sampled> {
+        let sampled = match self {
+            Self::OpenAi { client, model } => complete(client, model, ask).await?,
+            Self::Tinker(sampler) => sampler.sample(ask).await?,
+        };
+        ensure!(sampled.sequences == ask.samples, "{} samples came back, of {}", sampled.sequences, ask.samples);
+        let (scored, wanted) = (sampled.scored_positions, ask.prompt_logprobs.map_or(0, |_| ask.prompt.len()));
+        ensure!(scored >= wanted, "{scored} prompt logprobs came back, of {wanted}");
+        Ok(sampled)
+    }
+}
+
+async fn complete(client: &Client, model: &str, ask: &Ask) -> Result<Sampled> {
+    #[derive(Deserialize)]
+    struct Completion {
+        id: Option<String>,
+        choices: Vec<Choice>,
+        usage: Usage,
+    }
+    #[derive(Deserialize)]
+    struct Choice {
+        prompt_logprobs: Option<Vec<IgnoredAny>>,
+        finish_reason: Option<String>,
+    }
+
+    // A trainer needs its samples' logprobs, and the Tinker route always gives them.
+    let mut body = json!({
+        "model": model, "prompt": *ask.prompt, "n": ask.samples, "max_tokens": ask.max_tokens, "temperature": 1.0,
+        "logprobs": 0,
+    });
+    if let Some(alternatives) = ask.prompt_logprobs {
+        body["prompt_logprobs"] = alternatives.into();
+    }
+    if ask.ignore_eos {
+        body["ignore_eos"] = true.into();
+    }
+    let Completion { id, choices, usage } = client.post("/v1/completions", &body).await?;
+    ensure!(
+        choices.iter().all(|choice| choice.finish_reason.as_deref() != Some("abort")),
+        "the server aborted a sample"
+    );
+    Ok(Sampled {
+        request_id: id,
+        sequences: choices.len(),
+        output_tokens: usage.completion_tokens.context("the reply's usage has no completion_tokens")?,
+        cached_tokens: usage.cached_tokens(),
+        scored_positions: choices.first().and_then(|choice| choice.prompt_logprobs.as_ref()).map_or(0, Vec::len),
+    })
+}
