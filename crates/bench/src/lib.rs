@@ -17,6 +17,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 pub use crate::report::{ReportFlags, report};
+pub use crate::values::duration;
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]

@@ -19,6 +19,7 @@ fn table() -> Vec<Subcommand> {
         Subcommand::plain("completions", "Print a script that completes commands in a shell", crate::completions::run),
         Subcommand::plain("bench", "Measure an OpenAI-compatible server under load", tokenmill_bench::bench),
         Subcommand::plain("report", "Compare benchmark results in an HTML file", tokenmill_bench::report),
+        Subcommand::plain("stats", "Turn a fleet's logs or metrics into CSV", crate::stats::run),
     ]
 }
 

@@ -7,6 +7,7 @@ mod environment;
 mod loggers;
 mod offline;
 mod serve;
+mod stats;
 mod subcommand;
 mod values;
 

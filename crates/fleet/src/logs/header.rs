@@ -1,0 +1,136 @@
+//! What stands before a line's figures: when it was written, and by whom.
+//!
+//! It is read backwards from the figures, and only known forms count. So line numbers, and the remains of
+//! other lines where breaks were lost, never make one engine look like several.
+
+use std::sync::LazyLock;
+
+use memchr::memmem::FinderRev;
+use memchr::{memchr, memrchr, memrchr_iter, memrchr2};
+
+use crate::clock::Time;
+
+/// How much may stand between a time and the figures, and between a process's prefix and the time.
+const AFTER_TIME: usize = 200;
+const BEFORE_TIME: usize = 48;
+
+static PID: LazyLock<FinderRev> = LazyLock::new(|| FinderRev::new("pid="));
+static IP: LazyLock<FinderRev> = LazyLock::new(|| FinderRev::new(" ip="));
+static JSON_PID: LazyLock<FinderRev> = LazyLock::new(|| FinderRev::new("\"pid\":"));
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Origin<'a> {
+    /// From Ray's prefix, which leaves it out on the head node.
+    pub ip: &'a [u8],
+    /// A container, pod or host.
+    pub label: &'a [u8],
+    /// Innermost first: a server may run inside a Ray actor.
+    pub pids: [&'a [u8]; 3],
+    pub engine: &'a [u8],
+}
+
+/// `before` and `after` surround the figures, and may reach into other lines.
+pub fn parse<'a>(before: &'a [u8], after: &[u8]) -> Option<(Time, Origin<'a>)> {
+    let mut origin = Origin::default();
+    let mut text = before.trim_ascii_end();
+    if let Some((rest, digits)) = text.strip_suffix(b":").map(|text| split_end(text, u8::is_ascii_digit))
+        && let Some(rest) = rest.trim_ascii_end().strip_suffix(b"Engine")
+    {
+        origin.engine = digits;
+        text = rest.trim_ascii_end();
+    }
+    // A line may be wrapped after its `[loggers.py:118]`.
+    let head = last_line(if text.ends_with(b"]") { text } else { before });
+    let (at, time) = last_time(head).filter(|found| head.len() - found.0 < AFTER_TIME).or_else(|| {
+        // JSON may have its time after its message.
+        let record = first_line(after);
+        Some((head.len(), last_time(record).filter(|_| head.contains(&b'"') && record.contains(&b'"'))?.1))
+    })?;
+
+    let mut lead = without_level(&head[..at]);
+    let mut rest = head;
+    for (depth, pid) in origin.pids.iter_mut().enumerate() {
+        let Some(start) = PID.rfind(rest) else { break };
+        let Some(end) = memchr(b')', &rest[start..]).map(|length| start + length) else { break };
+        let is_ours = if depth == 0 { end + BEFORE_TIME > at } else { rest[end + 1..].trim_ascii().is_empty() };
+        if !is_ours {
+            break;
+        }
+        let inside = &rest[start + "pid=".len()..end];
+        *pid = leading_digits(inside);
+        origin.ip = IP.rfind(inside).map_or(origin.ip, |ip| &inside[ip + " ip=".len()..]);
+        rest = &rest[..memrchr(b'(', &rest[..start]).unwrap_or(0)];
+        lead = &lead[..lead.len().min(rest.len())];
+    }
+    if origin.pids[0].is_empty()
+        && let Some(start) = JSON_PID.rfind(head)
+    {
+        origin.pids[0] = leading_digits(head[start + "\"pid\":".len()..].trim_ascii_start());
+    }
+    origin.label = label(lead).filter(|label| label.iter().any(u8::is_ascii_alphabetic)).unwrap_or_default();
+    Some((time, origin))
+}
+
+fn label(lead: &[u8]) -> Option<&[u8]> {
+    let mut lead = lead.trim_ascii_end();
+    // Docker's `--timestamps`.
+    if let (rest, word) = last_word(lead)
+        && last_time(word).is_some()
+    {
+        lead = rest;
+    }
+    let (rest, word) = last_word(lead);
+    if let Some(service) = lead.strip_suffix(b"|") {
+        // Compose: `vllm-1  | `. A log viewer's table may have a time there.
+        let word = last_word(service.trim_ascii_end()).1;
+        last_time(word).is_none().then(|| split_end(word, |c| c.is_ascii_alphanumeric() || b"-_.".contains(c)).1)
+    } else if word.ends_with(b"]") {
+        // kubectl: `[pod/vllm-0/server] `.
+        Some(&word[memrchr(b'[', word)?..]).filter(|word| word.starts_with(b"[pod/"))
+    } else if word.ends_with(b"]:") {
+        // torchrun: `[rank0]:`. syslog: `host unit[123]: `.
+        let open = memrchr(b'[', word)?;
+        let is_syslog = open > 0 && word[open + 1].is_ascii_digit();
+        Some(if is_syslog { &lead[last_word(rest).0.len()..] } else { &word[open..] }.trim_ascii_start())
+    } else if word.ends_with(b":") && rest.iter().all(|c| !c.is_ascii_alphabetic()) {
+        // pdsh: `node1: `. grep: `a.log:` or `a.log:12:`.
+        word.split(|&c| c == b':').find(|part| !part.iter().all(u8::is_ascii_digit))
+    } else {
+        None
+    }
+}
+
+/// Removes the `INFO `, and any year, from what precedes a time.
+fn without_level(text: &[u8]) -> &[u8] {
+    let text = text.strip_suffix(b"-").map_or(text, |text| &text[..text.len().saturating_sub(4)]).trim_ascii_end();
+    let bare = text.strip_suffix(b":").unwrap_or(text);
+    bare.strip_suffix(b"INFO").or_else(|| bare.strip_suffix(b"DEBUG")).unwrap_or(text)
+}
+
+fn last_time(text: &[u8]) -> Option<(usize, Time)> {
+    memrchr_iter(b':', text).find_map(|colon| {
+        let start = colon.checked_sub("MM-DD HH:MM".len())?;
+        Some((start, Time::parse(text.get(start..start + Time::WIDTH)?)?))
+    })
+}
+
+pub fn last_line(text: &[u8]) -> &[u8] {
+    &text[memrchr2(b'\n', b'\r', text).map_or(0, |at| at + 1)..]
+}
+
+pub fn first_line(text: &[u8]) -> &[u8] {
+    &text[..memchr::memchr2(b'\n', b'\r', text).unwrap_or(text.len())]
+}
+
+fn last_word(text: &[u8]) -> (&[u8], &[u8]) {
+    let (rest, word) = split_end(text, |c| !c.is_ascii_whitespace());
+    (rest.trim_ascii_end(), word)
+}
+
+fn split_end(text: &[u8], belongs: impl Fn(&u8) -> bool) -> (&[u8], &[u8]) {
+    text.split_at(text.len() - text.iter().rev().take_while(|c| belongs(c)).count())
+}
+
+fn leading_digits(text: &[u8]) -> &[u8] {
+    &text[..text.iter().take_while(|c| c.is_ascii_digit()).count()]
+}
