@@ -11,6 +11,7 @@ mod http;
 mod lenient;
 mod local;
 mod observe;
+mod page;
 mod service;
 mod tinker;
 

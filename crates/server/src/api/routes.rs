@@ -18,12 +18,13 @@ use super::reply::Reply;
 use super::{adapters, chat, completions, control, generate, messages, openapi, render, responses, status, tokenize};
 use crate::error::{ApiError, ApiResult};
 use crate::service::{Calling, Envelope, Sampling, Structure, Templating};
-use crate::{Service, ServiceOptions};
+use crate::{Service, ServiceOptions, page};
 
 const DOCUMENT: &str = "/openapi.json";
 const PAGES: [&str; 3] = ["/docs", "/docs/oauth2-redirect", "/redoc"];
 /// These need no API key.
-pub const OPEN_PATHS: [&str; 8] = ["/health", "/ping", "/version", "/metrics", DOCUMENT, PAGES[0], PAGES[1], PAGES[2]];
+pub const OPEN_PATHS: [&str; 9] =
+    [page::PATH, "/health", "/ping", "/version", "/metrics", DOCUMENT, PAGES[0], PAGES[1], PAGES[2]];
 
 /// On a response: the route that gave it.
 #[derive(Clone, Copy)]
@@ -244,6 +245,7 @@ impl Routes {
         let page = Html(openapi::page(&document));
         self.0.extend(PAGES.map(|path| Route::get(path, "", page.clone())));
         self.0.push(Route::get(DOCUMENT, "", Json(document)));
+        self.0.push(Route::get(page::PATH, "", page::show));
 
         let add = |router: Router<Shared>, Route { path, handler, .. }| {
             let name = move |mut response: Response| async move {

@@ -1,0 +1,90 @@
+// Polls the server, and asks for its key.
+
+const POLL_MS = 2000;
+// Adapters come and go without a change of state.
+const NAMES_EVERY = 10;
+
+const history = new History();
+const charts = CHARTS.map((options) => new Chart(options));
+const modelList = new ModelList();
+const chat = new Chat(() => refreshModels(false));
+let isLocked = false;
+
+// Like the time of day, but never set back.
+const now = () => performance.timeOrigin + performance.now();
+
+function drawCharts() {
+  const [to, span] = [now(), 1000 * byId("span").value];
+  const from = to - span;
+  const points = history.points(byId("scope").value, from, span);
+  for (const chart of charts) chart.show({ points, from, to });
+}
+
+async function refreshMetrics() {
+  const page = await call("metrics").then((response) => response.text()).catch(() => null);
+  if (page === null) {
+    history.addGap(now());
+  } else {
+    const models = parseMetrics(page);
+    history.add(now(), models);
+    setOptions(byId("scope"), [["", "All models"], ...[...models.keys()].map((name) => [name, name])]);
+    byId("scope").hidden = models.size < 2;
+    byId("no-statistics").hidden = models.size > 0;
+  }
+  const state = page === null ? "Unreachable" : "Live";
+  if (byId("status").dataset.state !== state) byId("status").textContent = byId("status").dataset.state = state;
+  if (!document.hidden) drawCharts();
+}
+
+async function servedModels(error) {
+  if (error.status !== 404) throw error;
+  return { models: (await callForJson("v1/models")).data.map(({ id }) => ({ id, state: "Ready", history: [] })) };
+}
+
+async function refreshModels(withNames) {
+  if (isLocked) return;
+  try {
+    modelList.show(await callForJson("model_states").catch(servedModels));
+    if (withNames || byId("send").disabled) chat.offer((await callForJson("v1/models")).data.map(({ id }) => id));
+  } catch (error) {
+    if (error.status === 401) askForKey();
+    else modelList.explain(explained(error));
+  }
+}
+
+function askForKey() {
+  if (isLocked) return;
+  isLocked = true;
+  byId("key-message").textContent = apiKey.value
+    ? "The server refused that key."
+    : "This server needs its API key to list models and to chat.";
+  byId("key-message").classList.toggle("error", apiKey.value !== "");
+  apiKey.save("");
+  modelList.explain("Enter the API key to see the models.");
+  chat.offer([]);
+  byId("unlock").hidden = false;
+  byId("key").focus();
+}
+
+byId("unlock").onsubmit = (event) => {
+  event.preventDefault();
+  apiKey.save(byId("key").value.trim());
+  byId("key").value = "";
+  byId("unlock").hidden = true;
+  isLocked = false;
+  refreshModels(true);
+};
+
+byId("span").onchange = byId("scope").onchange = document.onvisibilitychange = drawCharts;
+byId("docs").href = routeUrl("docs");
+byId("charts").append(...charts.map((chart) => chart.node));
+apiKey.load();
+chat.offer([]);
+drawCharts();
+callForJson("version").then(({ version }) => (byId("version").textContent = version.split("tokenmill.").at(-1)), () => {});
+
+for (let round = 0; ; round++) {
+  await Promise.all([refreshMetrics(), document.hidden || refreshModels(round % NAMES_EVERY === 0)]);
+  // A rate needs two samples, so the second comes early.
+  await new Promise((resolve) => setTimeout(resolve, round ? POLL_MS : POLL_MS / 4));
+}

@@ -1,0 +1,214 @@
+"""The page at `/`, in Chromium."""
+
+import json
+import re
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from harness import CHAT, MESSAGES, SMOL, until
+
+MARKUP = '<img src=x onerror="document.title=1"></script><b>&amp; \\ "}'
+FIGURES = (
+    "Object.fromEntries([...document.querySelectorAll('[data-figure]')].map(b => [b.dataset.figure, b.textContent]))"
+)
+
+
+def say(page, text):
+    page.wait("!document.getElementById('send').disabled")
+    page.type("#draft", text)
+    page.press_enter()
+
+
+def reply(page):
+    """The speed of the last reply, once it has ended."""
+    return page.wait("document.querySelector('.assistant:last-child:not([aria-busy]) .speed')?.textContent")
+
+
+def choose(page, select, value):
+    page.eval(f"(s => {{ s.value = {json.dumps(value)}; s.onchange?.() }})(document.getElementById('{select}'))")
+
+
+def test_it_chats_with_a_real_model_and_charts_the_work(launch, visit):
+    greedy = ["--override-generation-config", '{"temperature": 0, "max_new_tokens": 24}']
+    server = launch("serve", SMOL, "--port", 0, *greedy).ready()
+    page = visit(server.url)
+    page.wait("document.querySelector('[data-figure=generation]').textContent != '–'")
+    say(page, MESSAGES[0]["content"])
+    assert re.search(r"first token in [\d.]+ m?s · 24 tokens · reached the length limit$", reply(page))
+    assert page.texts(".content") == [server.text(CHAT, max_tokens=24)]
+    page.wait("parseFloat(document.querySelector('[data-figure=firstToken]').textContent) > 0")
+    assert page.texts("#status, #models .state") == ["Live", "Ready"]
+    assert all(url.startswith((server.url, "data:")) for url in page.requests())
+    assert [problem for problem in page.problems() if "404" not in problem] == []
+
+
+def test_it_asks_for_the_key_and_works_under_a_root_path(serve, visit):
+    server = serve("--api-key", "clé-secrète", "--root-path", "/llm", "--served-model-name", MARKUP)
+    page = visit(server.url + "/llm/")
+    for key, message in [("wrong", "needs its API key"), ("clé-secrète", "refused that key")]:
+        page.wait(f"!unlock.hidden && unlock.textContent.includes('{message}')")
+        assert page.texts("#models .name") == []
+        page.type("#key", key)
+        page.press_enter()
+    until(lambda: MARKUP in page.texts("#models .name"))
+    page.visit(server.url + "/llm/")
+    until(lambda: MARKUP in page.texts("#models .name"))
+    assert page.eval("unlock.hidden && !document.querySelector('img') && localStorage.length == 0")
+    assert all(url.startswith((server.url + "/llm/", "data:")) and "secr" not in url for url in page.requests())
+
+
+class Mock(ThreadingHTTPServer):
+    """Serves the binary's page, over two models that work at known rates."""
+
+    def __init__(self, page):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.page, self.url = page, f"http://127.0.0.1:{self.server_port}"
+        self.began, self.asked, self.hung_up = time.monotonic(), [], threading.Event()
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def metrics(self):
+        seconds = time.monotonic() - self.began
+        rates = {
+            "generation_tokens_total": 20,
+            "prompt_tokens_total": 100,
+            "prompt_tokens_cached_total": 40,
+            "prefix_cache_queries_total": 100,
+            "prefix_cache_hits_total": 40,
+            "time_to_first_token_seconds_sum": 0.5,
+            "time_to_first_token_seconds_count": 2,
+            "inter_token_latency_seconds_sum": 0.6,
+            "inter_token_latency_seconds_count": 20,
+        }
+        gauges = {"num_requests_running": 2, "num_requests_waiting": 1, "kv_cache_usage_perc": 0.125}
+        series = {name: rate * seconds for name, rate in rates.items()} | gauges
+        return "".join(
+            f'vllm:{name}{{engine="{scale}",model_name={json.dumps(model)}}} {value * scale}\n'
+            for model, scale in [(MARKUP, 1), ("big", 3)]
+            for name, value in series.items()
+        )
+
+    def states(self):
+        history = [{"state": "Failed", "time": 1.7e9, "reason": MARKUP}]
+        failed = {"id": MARKUP, "state": "Failed", "error": MARKUP, "history": history}
+        parked = {"id": "big", "state": "Standby", "pinned": True, "memory_bytes": 3 << 29, "history": []}
+        return {"memory_budget_bytes": 8 << 30, "memory_reserved_bytes": 3 << 29, "models": [failed, parked]}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def begin(self, status, text="", headers=None):
+        self.send_response(status)
+        for header in (headers or {}).items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        mock = self.server
+        if self.path == "/":
+            kept = {name: mock.page.headers[name] for name in ["content-type", "content-security-policy"]}
+            return self.begin(200, mock.page.text, kept)
+        if self.path == "/metrics":
+            return self.begin(200, mock.metrics())
+        names = {"data": [{"id": "big"}, {"id": MARKUP}]}
+        self.begin(
+            200, json.dumps({"/model_states": mock.states(), "/v1/models": names}.get(self.path, {"version": "1"}))
+        )
+
+    def do_POST(self):
+        """After 0.5 s, 40 tokens a second in chunks of two."""
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.asked.append(body)
+        order, began = body["messages"][-1]["content"], time.monotonic()
+        if order == "refuse":
+            return self.begin(400, json.dumps({"error": {"message": MARKUP}}))
+        self.begin(200)
+        try:
+            for at in range({"break": 1, "endless": 9999}.get(order, 21)):
+                time.sleep(max(0, began + 0.5 + at / 20 - time.monotonic()))
+                delta = {"content": MARKUP} if at != 1 else {"reasoning": MARKUP}
+                chunk = {"choices": [{"delta": delta}], "usage": {"completion_tokens": 2 * at + 2}}
+                self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+            self.wfile.write(b"" if order == "break" else b"data: [DONE]\n\n")
+        except ConnectionError:
+            self.server.hung_up.set()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def mock(smol):
+    with Mock(smol.http.get("/")) as mock:
+        yield mock
+        mock.shutdown()
+
+
+def test_its_figures_are_right_and_it_only_watches(mock, visit):
+    page = visit(mock.url)
+
+    def shows(**expected):
+        # A loaded machine may spoil one sample, but a wrong formula spoils them all.
+        figures = {name: float(text.replace("–", "nan")) for name, text in page.eval(FIGURES).items()}
+        return figures == pytest.approx(expected | {"hitRate": 40, "firstToken": 250, "tokenGap": 30}, rel=0.05)
+
+    until(lambda: shows(generation=80, prompt=240, running=8, waiting=4, cacheUsage=37.5))
+    page.wait("document.querySelector('.curve').getBBox().width > 0")
+    choose(page, "scope", MARKUP)
+    choose(page, "span", "600")
+    until(lambda: shows(generation=20, prompt=60, running=2, waiting=1, cacheUsage=12.5))
+    choose(page, "span", "120")
+    assert page.texts("#models .state") == ["Failed", "Standby"]
+    assert page.texts("#memory") == ["1.5 GiB of 8 GiB reserved"]
+    assert page.texts("#models .error") == [MARKUP] and page.texts("#models li")[0].endswith(MARKUP)
+    assert {url.removeprefix(mock.url) for url in page.requests() if not url.startswith("data:")} == {
+        "/",
+        "/metrics",
+        "/model_states",
+        "/v1/models",
+        "/version",
+    }
+    assert page.problems() == []
+
+    mock.shutdown()
+    mock.server_close()
+    until(lambda: page.texts("#status") == ["Unreachable"])
+    assert page.eval(FIGURES)["generation"] == "–"
+
+
+def test_a_reply_stays_text_and_its_speed_is_right(mock, visit):
+    page = visit(mock.url, width=390, dark=True)
+
+    def is_timed_right():
+        page.click("#clear")
+        say(page, MARKUP)
+        found = re.fullmatch(r"(\S+) tokens/s · first token in (\S+) ms · 42 tokens", reply(page))
+        return found and [float(found[1]), float(found[2])] == pytest.approx([40, 500], rel=0.05)
+
+    until(is_timed_right)
+    assert page.texts(".user, .reasoning, .content") == [MARKUP, MARKUP, MARKUP * 20]
+    assert page.eval("[document.title, document.querySelector('img')]") == ["Tokenmill", None]
+    assert page.eval("document.documentElement.scrollWidth") == 390
+    assert page.problems() == []
+
+
+def test_a_reply_can_be_stopped_and_a_failure_loses_nothing(mock, visit):
+    page = visit(mock.url)
+    say(page, "break")
+    reply(page)
+    assert page.texts(".content, .assistant .error") == [MARKUP, "The connection closed before the reply ended."]
+
+    choose(page, "model", MARKUP)
+    say(page, "endless")
+    until(lambda: page.texts(".content")[1])
+    page.click("#send")
+    assert reply(page).endswith("stopped")
+    until(mock.hung_up.is_set)
+    assert [body["model"] for body in mock.asked] == ["big", MARKUP]
+    assert [turn["content"] for turn in mock.asked[1]["messages"]] == ["break", MARKUP, "endless"]
+
+    say(page, "refuse")
+    until(lambda: page.texts(".assistant .error")[1:] == [MARKUP])
+    assert page.eval("draft.value") == "refuse"
