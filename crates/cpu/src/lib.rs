@@ -11,6 +11,7 @@ mod attention;
 pub mod backward;
 mod experts;
 mod fp8;
+mod image;
 mod limits;
 pub mod logits;
 mod machine;
@@ -26,6 +27,7 @@ mod turns;
 use anyhow::Result;
 pub use attention::{Cache, Plan};
 use bytemuck::cast_slice_mut;
+pub use image::{Image, PACKING_VERSION};
 pub use machine::Machine;
 pub use matrix::{LowRank, Matrix};
 pub use pool::Pool;
@@ -39,13 +41,15 @@ use tokenmill_backend::{
 pub use turns::{Turn, Turns};
 
 use crate::matrix::{Job, Layout, Quantized, Source};
-use crate::memory::Arena;
+use crate::memory::{Arena, ArenaKind};
 use crate::simd::with_simd;
 
 pub struct Cpu {
     machine: Machine,
     precision: Precision,
     arena: Arena,
+    /// Held while it packs an image.
+    turn: Option<Turn>,
     input: Quantized,
     normed: Rows,
     attention: attention::Scratch,
@@ -58,11 +62,39 @@ impl Cpu {
             machine,
             precision,
             arena: Arena::default(),
+            turn: None,
             input: Quantized::default(),
             normed: Rows::default(),
             attention: attention::Scratch::default(),
             experts: experts::Scratch::default(),
         }
+    }
+
+    /// Packs the matrices that `load` loads into one image of `len` bytes, taking turns with the machine's other jobs.
+    pub fn pack_image<T>(
+        len: usize,
+        machine: Machine,
+        precision: Precision,
+        load: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<(T, Image)> {
+        let (image, turn) = (Image::blank(len)?, Some(machine.turns.take()));
+        let arena = Arena::within(image.region.clone(), ArenaKind::Blank);
+        let mut backend = Self { arena, turn, ..Self::new(machine, precision) };
+        let loaded = load(&mut backend);
+        // Whoever has taken the arena could write to an image that others read.
+        assert!(backend.turn.is_some(), "the back end was replaced while it packed");
+        Ok((loaded?, image))
+    }
+
+    /// Gives `load` the matrices of an image that was packed by the same calls, and reads none from their sources.
+    pub fn unpack_from<T>(
+        image: &Image,
+        machine: Machine,
+        precision: Precision,
+        load: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let arena = Arena::within(image.region.clone(), ArenaKind::Filled);
+        load(&mut Self { arena, ..Self::new(machine, precision) })
     }
 }
 
@@ -71,6 +103,7 @@ impl Storage for Cpu {
     type Vector = Vector;
 
     fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<Matrix> {
+        self.turn.iter_mut().for_each(Turn::share);
         Matrix::pack(source, self.precision, &mut self.arena, &self.machine)
     }
 

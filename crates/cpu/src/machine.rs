@@ -19,6 +19,12 @@ pub struct Machine {
     pub turns: Turns,
 }
 
+impl std::fmt::Debug for Machine {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{} threads of {}", self.pool.threads(), self.isa)
+    }
+}
+
 impl Machine {
     pub fn new(isa: Isa, threads: NonZeroUsize) -> std::io::Result<Self> {
         Ok(Self { isa, pool: Arc::new(Pool::new(threads)?), turns: Turns::default() })

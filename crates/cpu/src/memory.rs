@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::Pool;
 use crate::simd::LANES;
 
-const HUGE_PAGE: usize = 2 << 20;
+pub const HUGE_PAGE: usize = 2 << 20;
 
 /// A pointer through which the tasks of a region write to disjoint places.
 pub struct SharedMut<T>(*mut T);
@@ -91,6 +91,10 @@ impl Region {
         self.map.as_mut_ptr().wrapping_add(self.start)
     }
 
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
     /// Backs the first `len` bytes with memory. Call it before each use, since it writes past what it last covered.
     ///
     /// Threads that fault on one huge page each clear a copy of it. This gives each a page of its own instead.
@@ -124,24 +128,47 @@ impl Allocation {
 pub struct Arena {
     region: Option<Arc<Region>>,
     used: usize,
+    kind: ArenaKind,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum ArenaKind {
+    /// Takes new regions as it needs them.
+    #[default]
+    Growing,
+    /// One region, to be filled.
+    Blank,
+    /// One region that already holds what would be written to it.
+    Filled,
 }
 
 impl Arena {
     const REGION_BYTES: usize = 1 << 30;
 
-    /// Returns zeroed memory. `len` is a multiple of a cache line.
+    pub fn within(region: Arc<Region>, kind: ArenaKind) -> Self {
+        Self { region: Some(region), used: 0, kind }
+    }
+
+    pub fn is_filled(&self) -> bool {
+        self.kind == ArenaKind::Filled
+    }
+
+    /// Returns zeroed memory, unless the arena is filled. `len` is a multiple of a cache line.
     pub fn allocate(&mut self, len: usize, pool: &Pool) -> Result<Allocation> {
         let region = match &self.region {
             Some(region) if self.used + len <= region.len => region.clone(),
             _ => {
+                ensure!(self.kind == ArenaKind::Growing, "the weights are larger than was measured");
                 let region = Arc::new(Region::reserve(len.max(Self::REGION_BYTES))?);
-                *self = Self { region: Some(region.clone()), used: 0 };
+                *self = Self::within(region.clone(), self.kind);
                 region
             }
         };
         let offset = self.used;
         self.used += len;
-        region.commit(self.used, pool);
+        if !self.is_filled() {
+            region.commit(self.used, pool);
+        }
         Ok(Allocation { region, offset })
     }
 }

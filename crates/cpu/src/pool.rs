@@ -110,6 +110,19 @@ impl Pool {
         self.run(items.len(), &|index| job(index, unsafe { &mut *first.get().add(index) }));
     }
 
+    /// Calls `job` on the caller's thread, and on every worker that the system runs within a millisecond or so.
+    pub fn on_each_thread(&self, job: &(dyn Fn() + Sync)) {
+        let (arrived, began) = (AtomicUsize::new(0), Instant::now());
+        self.run(self.threads(), &|_| {
+            arrived.fetch_add(1, Relaxed);
+            job();
+            // Otherwise this thread would steal the others' tasks.
+            while arrived.load(Relaxed) < self.threads() && began.elapsed() < 2 * SPIN {
+                thread::yield_now();
+            }
+        });
+    }
+
     fn announce(&self) {
         self.shared.regions.0.fetch_add(1, SeqCst);
         if self.shared.sleepers.load(SeqCst) > 0 {

@@ -1,13 +1,11 @@
-//! Sharing the cores between long jobs, such as sampling and training.
+//! Sharing the cores between long jobs, such as each model's sampling, training and loading.
 //!
 //! A step is hundreds of short parallel regions. If jobs took turns by the region, each of those would wait for a long
-//! one of the other job. So jobs take turns of many regions, in the order in which they ask.
+//! one of the other job. So jobs take turns of many regions, and the one that has had the least time goes next.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
-
-/// The longest that [`Turn::share`] keeps another job waiting to even out their time.
-const LONGEST_TURN: Duration = Duration::from_millis(250);
 
 /// Clones share one queue.
 #[derive(Clone, Default)]
@@ -16,8 +14,11 @@ pub struct Turns(Arc<(Mutex<Queue>, Condvar)>);
 #[derive(Default)]
 struct Queue {
     issued: u64,
-    finished: u64,
-    last_turn: Duration,
+    taken: bool,
+    /// The time that each waiting job has had, and its ticket.
+    waiting: BTreeSet<(Duration, u64)>,
+    /// The time that the running job had had when it last asked. A newcomer starts there, so idleness earns nothing.
+    clock: Duration,
 }
 
 /// The right to the cores, until it is dropped.
@@ -27,9 +28,10 @@ pub struct Turn {
 }
 
 impl Turns {
-    /// Waits for everyone who asked earlier.
+    /// Waits for the jobs that have had less time, and for those that came earlier.
     pub fn take(&self) -> Turn {
-        self.wait(self.queue());
+        let queue = self.queue();
+        self.wait(queue.clock, queue);
         Turn { turns: self.clone(), began: Instant::now() }
     }
 
@@ -37,34 +39,41 @@ impl Turns {
         self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn wait(&self, mut queue: MutexGuard<Queue>) {
-        let ticket = queue.issued;
+    fn wait(&self, had: Duration, mut queue: MutexGuard<Queue>) {
+        let place = (had, queue.issued);
         queue.issued += 1;
-        drop(self.0.1.wait_while(queue, |queue| queue.finished != ticket));
+        queue.waiting.insert(place);
+        let waited = self.0.1.wait_while(queue, |queue| queue.taken || queue.waiting.first() != Some(&place));
+        let mut queue = waited.unwrap_or_else(PoisonError::into_inner);
+        queue.waiting.remove(&place);
+        (queue.taken, queue.clock) = (true, had);
+    }
+
+    fn give_up(&self, queue: &mut Queue) {
+        queue.taken = false;
+        if !queue.waiting.is_empty() {
+            self.0.1.notify_all();
+        }
     }
 }
 
 impl Turn {
-    /// Lets waiting jobs go first, once this turn has lasted as long as the one before it.
+    /// Lets the waiting jobs that have had less time go first.
     pub fn share(&mut self) {
-        let mut queue = self.turns.queue();
-        if queue.issued > queue.finished + 1 && self.began.elapsed() >= queue.last_turn.min(LONGEST_TURN) {
-            self.finish(&mut queue);
-            self.turns.wait(queue);
-            self.began = Instant::now();
-        }
+        self.share_after(self.began.elapsed());
     }
 
-    fn finish(&self, queue: &mut Queue) {
-        queue.finished += 1;
-        queue.last_turn = self.began.elapsed();
-        self.turns.0.1.notify_all();
+    fn share_after(&mut self, used: Duration) {
+        let mut queue = self.turns.queue();
+        self.turns.give_up(&mut queue);
+        self.turns.wait(queue.clock + used, queue);
+        self.began = Instant::now();
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.finish(&mut self.turns.queue());
+        self.turns.give_up(&mut self.turns.queue());
     }
 }
 
@@ -72,25 +81,35 @@ impl Drop for Turn {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_shared_turn_comes_back_after_those_who_waited_in_their_order() {
+    /// The order in which jobs run their steps, given each one's step length in milliseconds and its number of steps.
+    fn order_of(jobs: &[(u64, usize)]) -> Vec<usize> {
         let (turns, order) = (Turns::default(), Mutex::new(Vec::new()));
         std::thread::scope(|scope| {
-            let mut turn = turns.take();
-            for waiter in 1..=3 {
+            let _gate = turns.take();
+            for (job, &(length, steps)) in jobs.iter().enumerate() {
                 let (turns, order) = (&turns, &order);
                 scope.spawn(move || {
-                    let _turn = turns.take();
-                    order.lock().unwrap().push(waiter);
+                    let mut turn = turns.take();
+                    for _ in 0..steps {
+                        order.lock().unwrap().push(job);
+                        turn.share_after(Duration::from_millis(length));
+                    }
                 });
-                while turns.queue().issued <= waiter {
+                while turns.queue().waiting.len() <= job {
                     std::thread::yield_now();
                 }
             }
-            order.lock().unwrap().push(0);
-            turn.share();
-            order.lock().unwrap().push(4);
         });
-        assert_eq!(order.into_inner().unwrap(), [0, 1, 2, 3, 4]);
+        order.into_inner().unwrap()
+    }
+
+    #[test]
+    fn equal_jobs_go_round_in_the_order_that_they_came() {
+        assert_eq!(order_of(&[(5, 2); 3]), [0, 1, 2, 0, 1, 2]);
+    }
+
+    #[test]
+    fn a_job_of_short_steps_gets_as_much_time_as_one_of_long_steps() {
+        assert_eq!(order_of(&[(200, 3), (50, 9)]), [0, 1, 1, 1, 1, 0, 1, 1, 1, 1, 0, 1]);
     }
 }

@@ -2,14 +2,14 @@
 
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokenmill_backend::{Backend, CacheFormat, CacheLayout};
 use tokenmill_cpu::{Cpu, Machine, Precision};
-use tokenmill_model::{Checkpoint, Model};
+use tokenmill_model::Checkpoint;
 use tokenmill_scheduler::{Config, NO_BLOCK};
 
-use crate::pace::Pace;
-use crate::speculation::DraftModel;
+use crate::assembly::Draft;
+use crate::weights::Weights;
 use crate::{EngineOptions, SharedModel};
 
 /// Attention takes longer for each multiply-add than a linear layer does.
@@ -21,6 +21,7 @@ pub struct Footprint<'a> {
     checkpoint: &'a Checkpoint,
     machine: Machine,
     precision: Precision,
+    weights: Arc<Weights>,
     pub weight_bytes: usize,
     pub block_bytes: usize,
     pub layout: CacheLayout,
@@ -43,11 +44,13 @@ impl<'a> Footprint<'a> {
             true => usize::MAX,
             false => (TOKENS_PER_THREAD * machine.pool.threads()).max(options.max_num_seqs.saturating_mul(3) / 2),
         };
+        let weights = Weights::survey(checkpoint, machine, options.precision, options.weight_cache.as_ref())?;
         Ok(Self {
             checkpoint,
             machine: machine.clone(),
             precision: options.precision,
-            weight_bytes: checkpoint.measure(&backend)?,
+            weight_bytes: weights.bytes(),
+            weights: weights.into(),
             block_bytes: backend.block_bytes(&layout),
             config: Config {
                 block_size: layout.block_size,
@@ -66,30 +69,25 @@ impl<'a> Footprint<'a> {
         (self.block_bytes * self.layout.windows.len()).div_ceil(target.layout.windows.len())
     }
 
-    pub fn load(&self, max_model_len: usize) -> Result<(SharedModel, Box<dyn Model>)> {
-        let layers = self.checkpoint.load(&mut Cpu::new(self.machine.clone(), self.precision))?;
-        let shared = SharedModel {
+    pub fn model(&self, max_model_len: usize) -> SharedModel {
+        SharedModel {
             machine: self.machine.clone(),
             precision: self.precision,
             config: self.checkpoint.config.clone(),
             layout: self.layout.clone(),
             max_model_len,
-            layers: Arc::new(Mutex::new(Arc::new(layers))),
-        };
-        let decoder = shared.decoder(shared.layers(), self.config.blocks)?;
-        Ok((shared, Box::new(decoder)))
+            weights: Arc::new(Mutex::new(self.weights.clone())),
+        }
     }
 
-    pub fn load_as_draft(mut self, target: &Footprint, threads: usize, max_model_len: usize) -> Result<DraftModel> {
+    pub fn into_draft(mut self, target: &Footprint, max_model_len: usize) -> Draft {
         let blocks = target.config.blocks * self.bytes_per_block_of(target) / self.block_bytes;
         self.config.blocks = blocks.clamp(1, NO_BLOCK as usize - 1);
-        let max_len = max_model_len.min(self.checkpoint.config.max_positions);
-        let (_, model) = self.load(max_len).with_context(|| in_draft(self.checkpoint))?;
+        let model = self.model(max_model_len.min(self.checkpoint.config.max_positions));
 
         // A short step takes as long as reading its weights, but a mixture of experts reads only those that it uses.
-        let multiplies = self.checkpoint.config.token_multiplies();
         let by_bytes = self.weight_bytes as f64 / target.weight_bytes as f64;
-        let token_cost = by_bytes.max(multiplies / target.checkpoint.config.token_multiplies());
-        Ok(DraftModel::new(model, self.machine, self.config, Pace::new(multiplies, threads), max_len, token_cost))
+        let by_multiplies = model.config.token_multiplies() / target.checkpoint.config.token_multiplies();
+        Draft { model, config: self.config, token_cost: by_bytes.max(by_multiplies) }
     }
 }

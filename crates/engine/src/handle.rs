@@ -7,19 +7,18 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use crate::assembly::Assembly;
 use crate::core::Core;
-use crate::{
-    Adapter, AdapterWeights, CheckpointOptions, EngineInfo, PauseMode, Refusal, Request, SharedModel, Sink, StepStats,
-};
+use crate::{Adapter, AdapterWeights, EngineInfo, PauseMode, Refusal, Request, SharedModel, Sink, StepStats};
 
 type Command = Box<dyn FnOnce(&mut Core) + Send>;
 
 /// Dropping it aborts every request and waits for the thread.
 pub struct Engine {
-    info: EngineInfo,
-    model: SharedModel,
-    /// How the checkpoint was opened, and so how its successors are.
-    pub(crate) update_options: Mutex<CheckpointOptions>,
+    pub(crate) info: EngineInfo,
+    pub(crate) assembly: Arc<Assembly>,
+    /// Whether the thread has its parts. Held through a sleep, a wake or an update, so that they go one at a time.
+    pub(crate) is_loaded: Mutex<bool>,
     commands: Sender<Option<Command>>,
     thread: Option<JoinHandle<()>>,
     next_request: AtomicU64,
@@ -52,20 +51,15 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Engine {
-    pub(crate) fn spawn(
-        core: Core,
-        info: EngineInfo,
-        model: SharedModel,
-        opened: CheckpointOptions,
-    ) -> std::io::Result<Self> {
-        let (commands, inbox) = channel();
+    pub(crate) fn spawn(core: Core, info: EngineInfo) -> std::io::Result<Self> {
+        let ((commands, inbox), assembly) = (channel(), core.assembly.clone());
         let step_began = Arc::new(Mutex::new(None));
         let clock = step_began.clone();
         let thread = std::thread::Builder::new().name("engine".into()).spawn(move || run(core, &inbox, &clock))?;
         Ok(Self {
             info,
-            model,
-            update_options: Mutex::new(opened),
+            assembly,
+            is_loaded: Mutex::new(false),
             commands,
             thread: Some(thread),
             next_request: AtomicU64::new(0),
@@ -79,12 +73,12 @@ impl Engine {
     }
 
     pub fn model(&self) -> &SharedModel {
-        &self.model
+        &self.assembly.target
     }
 
     /// Checks and packs an adapter on the calling thread, while requests go on.
     pub fn load_adapter(&self, weights: &AdapterWeights) -> anyhow::Result<Adapter> {
-        self.model.load_adapter(weights)
+        self.model().load_adapter(weights)
     }
 
     /// Whether the engine's thread lives, and has not spent longer than `patience` on one step.
@@ -166,6 +160,16 @@ impl Engine {
 
     pub(crate) fn send(&self, command: impl FnOnce(&mut Core) + Send + 'static) -> Result<(), Refusal> {
         self.commands.send(Some(Box::new(command))).map_err(|_| Refusal::Stopped)
+    }
+
+    /// Sends a command, and waits until it has run.
+    pub(crate) fn call(&self, command: impl FnOnce(&mut Core) + Send + 'static) -> Result<(), Refusal> {
+        let (announce, done) = channel();
+        self.send(move |core| {
+            command(core);
+            announce.send(()).unwrap_or_default();
+        })?;
+        done.recv().map_err(|_| Refusal::Stopped)
     }
 }
 

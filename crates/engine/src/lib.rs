@@ -11,6 +11,7 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod assembly;
 mod collect;
 mod core;
 mod footprint;
@@ -23,22 +24,25 @@ mod request;
 mod sampling;
 mod setup;
 mod shared;
+mod sleep;
 mod speculation;
 mod stats;
 mod update;
+mod weights;
 
 pub use self::core::PauseMode;
 pub use collect::{RequestOutput, SampleOutput};
 pub use handle::{Engine, Submission};
-pub use memory::available_bytes;
+pub use memory::{available_bytes, usable_bytes};
 pub use output::{Finish, Logprob, PromptReport, Scores, Sink, Token};
 pub use params::{LogprobsMode, SamplingParams};
 pub use request::{Constraint, Limits, Refusal, Request};
 pub use sampling::log_normalizer;
-pub use setup::{EngineInfo, EngineOptions, MaxModelLen};
+pub use setup::{EngineInfo, EngineOptions, MaxModelLen, MemoryShare};
 pub use shared::SharedModel;
 pub use speculation::{DraftMethod, Speculation};
 pub use stats::{DraftStats, FinishedSample, StepStats};
 pub use tokenmill_backend::{Adapter, CacheFormat};
-pub use tokenmill_cpu::{Isa, Precision};
+pub use tokenmill_cpu::{Isa, Machine, Pool, Precision};
 pub use tokenmill_model::{AdapterWeights, Checkpoint, CheckpointOptions, ModuleWeights};
+pub use weights::{CachedWeights, WeightCache};

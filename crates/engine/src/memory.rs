@@ -4,6 +4,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+/// Kept free for activations, logits, tokenizers and requests in flight, or a quarter of what there is if less.
+const WORKING_BYTES: usize = 1 << 30;
+
+/// How much of `available` weights and KV caches may take.
+pub fn usable_bytes(available: usize) -> usize {
+    available - WORKING_BYTES.min(available / 4)
+}
+
 /// Memory that is free or only caches files, within the machine and within every enclosing control group.
 pub fn available_bytes() -> Result<usize> {
     available_under(Path::new("/")).context("cannot read the free memory from /proc/meminfo")

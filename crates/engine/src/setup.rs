@@ -9,13 +9,12 @@ use tokenmill_cpu::{Isa, Machine, Pool, Precision};
 use tokenmill_model::{Checkpoint, Model};
 use tokenmill_scheduler::{Config, NO_BLOCK};
 
+use crate::assembly::{Assembly, Parts};
 use crate::core::Core;
 use crate::footprint::{Footprint, in_draft};
-use crate::speculation::Speculator;
-use crate::{Engine, Limits, LogprobsMode, Speculation};
+use crate::memory::{available_bytes, usable_bytes};
+use crate::{Engine, Limits, LogprobsMode, Speculation, WeightCache};
 
-/// Kept free for activations, logits, the tokenizer and requests in flight, or a quarter of what is left if less.
-const WORKING_BYTES: usize = 1 << 30;
 const MAX_SAMPLES: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,6 +23,15 @@ pub enum MaxModelLen {
     #[default]
     Auto,
     Exactly(usize),
+}
+
+/// An engine's part of a memory budget, for its weights and KV cache together.
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryShare {
+    /// The whole budget, which then stands for the free memory.
+    pub most: usize,
+    /// What the engine would get if all had the same. Its KV cache's default size is worked out from this.
+    pub fair: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -55,6 +63,13 @@ pub struct EngineOptions {
     /// Seeds the requests that have no seed of their own. By default they differ from run to run.
     pub seed: Option<u64>,
     pub speculation: Option<Speculation>,
+    /// Keeps packed weights on disk, from where they are mapped.
+    pub weight_cache: Option<WeightCache>,
+    /// Threads to share with other engines, in place of `threads` of its own.
+    pub machine: Option<Machine>,
+    pub memory_share: Option<MemoryShare>,
+    /// Makes the process's allocator return the calling thread's free memory to the system. Sleeping calls it.
+    pub trim_heap: Option<fn()>,
 }
 
 impl Default for EngineOptions {
@@ -80,6 +95,10 @@ impl Default for EngineOptions {
             logprobs_mode: LogprobsMode::default(),
             seed: None,
             speculation: None,
+            weight_cache: None,
+            machine: None,
+            memory_share: None,
+            trim_heap: None,
         }
     }
 }
@@ -128,13 +147,19 @@ impl Engine {
         options: &EngineOptions,
         wrap: impl FnOnce(Box<dyn Model>) -> Box<dyn Model>,
     ) -> Result<Self> {
+        let began = Instant::now();
+        let mut engine = Self::start_asleep(checkpoint, options)?;
+        engine.wake_with(|parts| Parts { model: wrap(parts.model), ..parts })?;
+        engine.info.load_time = began.elapsed();
+        Ok(engine)
+    }
+
+    /// Checks the checkpoint and shares out the memory, but takes none until [`Self::wake`].
+    pub fn start_asleep(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Self> {
         options.check()?;
         options.speculation.iter().try_for_each(|speculation| speculation.check(checkpoint))?;
         let began = Instant::now();
-        let (isa, threads) =
-            (options.isa.unwrap_or_else(Isa::best), options.threads.unwrap_or_else(Pool::default_threads));
-        let machine = Machine::new(isa, threads).context("cannot start the worker threads")?;
-        let model = &checkpoint.config;
+        let (machine, model) = (options.machine()?, &checkpoint.config);
 
         let mut target = Footprint::measure(checkpoint, &machine, options)?;
         let draft = options.speculation.as_ref().and_then(Speculation::draft_checkpoint);
@@ -144,13 +169,17 @@ impl Engine {
         let weight_bytes = target.weight_bytes + draft.as_ref().map_or(0, |draft| draft.weight_bytes);
         let block_bytes = target.block_bytes + draft.as_ref().map_or(0, |draft| draft.bytes_per_block_of(&target));
         let wanted = options.wanted_context(model.max_positions)?;
-        let sizes = Sizes { available: crate::memory::available_bytes()?, weight_bytes, block_bytes };
+        let sizes = Sizes { available: options.available_bytes()?, weight_bytes, block_bytes };
         target.config.blocks = options.cache_blocks(&sizes, target.config.blocks_for(wanted))?;
         let max_model_len = options.fit_context(wanted, &target.config, block_bytes)?;
 
-        let (shared, decoder) = target.load(max_model_len)?;
-        let draft_model = draft.map(|draft| draft.load_as_draft(&target, threads.get(), max_model_len)).transpose()?;
-        let speculator = options.speculation.as_ref().map(|speculation| Speculator::new(speculation, draft_model));
+        let assembly = Assembly {
+            target: target.model(max_model_len),
+            blocks: target.config.blocks,
+            speculation: options.speculation.as_ref().map(Speculation::weights_only),
+            draft: draft.map(|draft| draft.into_draft(&target, max_model_len)),
+            trim_heap: options.trim_heap,
+        };
         let Footprint { layout, config, .. } = target;
         let info = EngineInfo {
             limits: Limits {
@@ -164,8 +193,8 @@ impl Engine {
             eos_token_ids: model.eos_token_ids.clone(),
             logprobs_mode: options.logprobs_mode,
             max_adapters: options.max_adapters.min(options.max_num_seqs),
-            isa,
-            threads: threads.get(),
+            isa: machine.isa,
+            threads: machine.pool.threads(),
             weight_bytes,
             load_time: began.elapsed(),
             cache_format: layout.format,
@@ -174,8 +203,13 @@ impl Engine {
             blocks: config.blocks,
             max_concurrency: config.blocks as f64 / config.blocks_for(max_model_len) as f64,
         };
-        let core = Core::new(wrap(decoder), speculator, machine, config, model.token_multiplies(), &info, options);
-        Self::spawn(core, info, shared, checkpoint.options.clone()).context("cannot start the engine's thread")
+        let core = Core::new(assembly.into(), config, &info, options);
+        Self::spawn(core, info).context("cannot start the engine's thread")
+    }
+
+    /// Packs the weights into the cache unless they are there, and returns when that is done.
+    pub fn save_weights(&self) -> Result<()> {
+        self.assembly.models().try_for_each(|model| model.weights().save())
     }
 }
 
@@ -202,6 +236,20 @@ impl EngineOptions {
         Ok(())
     }
 
+    /// The shared threads, or else new ones.
+    pub fn machine(&self) -> Result<Machine> {
+        let isa = self.isa.unwrap_or_else(Isa::best);
+        match &self.machine {
+            Some(shared) => Ok(Machine { isa, ..shared.clone() }),
+            None => Machine::new(isa, self.threads.unwrap_or_else(Pool::default_threads))
+                .context("cannot start the worker threads"),
+        }
+    }
+
+    fn available_bytes(&self) -> Result<usize> {
+        self.memory_share.map_or_else(available_bytes, |share| Ok(share.most))
+    }
+
     fn wanted_context(&self, own: usize) -> Result<usize> {
         let MaxModelLen::Exactly(len) = self.max_model_len else { return Ok(own) };
         ensure!((2..=u32::MAX as usize).contains(&len), "--max-model-len must be from 2 to {}, not {len}", u32::MAX);
@@ -223,13 +271,21 @@ impl EngineOptions {
              a smaller model or more memory",
             gib(weight_bytes),
             gib(budget),
-            if budget < available { " at this --gpu-memory-utilization" } else { "" }
+            match self.memory_share {
+                _ if budget < available => " at this --gpu-memory-utilization",
+                Some(_) => " within --memory-budget",
+                None => "",
+            }
         );
         let left = available - weight_bytes;
-        let most = ((left - WORKING_BYTES.min(left / 4)) / block_bytes).min(NO_BLOCK as usize - 1);
+        // A budget has left room for working memory already.
+        let (most, fair) = self
+            .memory_share
+            .map_or((usable_bytes(left), left), |share| (left, share.fair.saturating_sub(weight_bytes)));
+        let most = (most / block_bytes).min(NO_BLOCK as usize - 1);
         let Some(asked) = self.num_blocks.or(self.cache_bytes.map(|bytes| bytes / block_bytes)) else {
             let share = self.memory_utilization.map(|_| (budget - weight_bytes) / block_bytes);
-            return Ok(share.unwrap_or((left / 2 / block_bytes).max(one_sequence)).min(most));
+            return Ok(share.unwrap_or((fair / 2 / block_bytes).max(one_sequence)).min(most));
         };
         ensure!(
             asked <= most,
@@ -272,6 +328,10 @@ mod tests {
         assert_eq!([1, 7, 99].map(|needed| blocks(EngineOptions::default(), needed).unwrap()), [5, 7, 9]);
         assert_eq!(blocks(EngineOptions { memory_utilization: Some(0.5), ..Default::default() }, 7), Ok(4));
         assert_eq!(blocks(EngineOptions { cache_bytes: Some(3 * GIB), ..Default::default() }, 7), Ok(3));
+        let share =
+            |fair| EngineOptions { memory_share: Some(MemoryShare { most: 12 * GIB, fair }), ..Default::default() };
+        let shared = [(6, 1), (1, 3), (6, 99)].map(|(fair, needed)| blocks(share(fair * GIB), needed).unwrap());
+        assert_eq!(shared, [2, 3, 10]);
         let too_many = blocks(EngineOptions { num_blocks: Some(10), ..Default::default() }, 1);
         assert!(too_many.unwrap_err().contains("10.00 GiB does not fit"));
         let too_large = blocks(EngineOptions { memory_utilization: Some(0.1), ..Default::default() }, 1);

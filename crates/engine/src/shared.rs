@@ -8,6 +8,7 @@ use tokenmill_cpu::{Cpu, Machine, Precision};
 use tokenmill_model::{AdapterWeights, Decoder, Layers, ModelConfig};
 
 use crate::handle::lock;
+use crate::weights::Weights;
 
 /// The engine's packed weights, and all else that it takes to run its very forward pass. Clones share the weights.
 #[derive(Clone)]
@@ -17,13 +18,34 @@ pub struct SharedModel {
     pub config: ModelConfig,
     pub layout: CacheLayout,
     pub max_model_len: usize,
-    pub(crate) layers: Arc<Mutex<Arc<Layers<Cpu>>>>,
+    pub(crate) weights: Arc<Mutex<Arc<Weights>>>,
 }
 
 impl SharedModel {
     /// The weights that the engine serves now. An update replaces them, and leaves those already handed out as they are.
+    ///
+    /// While the engine sleeps this may have to load them, and fails if their files were changed.
+    pub fn try_layers(&self) -> Result<Arc<Layers<Cpu>>> {
+        Ok(self.weights().borrow()?.layers.clone())
+    }
+
+    /// As [`Self::try_layers`], with a panic for a failure.
     pub fn layers(&self) -> Arc<Layers<Cpu>> {
-        lock(&self.layers).clone()
+        self.try_layers().unwrap_or_else(|error| panic!("cannot load the weights: {error:#}"))
+    }
+
+    pub(crate) fn weights(&self) -> Arc<Weights> {
+        lock(&self.weights).clone()
+    }
+
+    /// For every clone.
+    pub(crate) fn replace_weights(&self, weights: Arc<Weights>) {
+        *lock(&self.weights) = weights;
+    }
+
+    /// The same model with other weights, apart from this one.
+    pub(crate) fn with_weights(&self, weights: Weights) -> Self {
+        Self { weights: Arc::new(Mutex::new(weights.into())), ..self.clone() }
     }
 
     /// A back end with buffers of its own, on the engine's threads.
@@ -38,6 +60,6 @@ impl SharedModel {
 
     /// Checks and packs an adapter on the calling thread.
     pub fn load_adapter(&self, weights: &AdapterWeights) -> Result<Adapter> {
-        weights.pack(&self.layers(), &self.backend())
+        weights.pack_for(self.weights().modules(), &self.backend())
     }
 }

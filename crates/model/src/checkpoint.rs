@@ -1,6 +1,8 @@
 //! A model on disk: a folder of safetensors with its config, or a GGUF file.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
@@ -8,7 +10,7 @@ use tokenmill_backend::{Backend, Float};
 
 use crate::config::{Fields, ModelConfig, apply_overrides};
 use crate::files::{read_json, read_optional_json};
-use crate::layers::{Layers, Loader, Measure};
+use crate::layers::{Layers, Loader, Measure, Module};
 use crate::weights::{Dummy, Gguf, Safetensors, Scheme, Weights};
 
 #[derive(Clone, Debug, Default)]
@@ -34,7 +36,16 @@ pub struct Checkpoint {
     /// Whether the checkpoint was calibrated for an FP8 cache.
     pub wants_fp8_cache: bool,
     pub options: CheckpointOptions,
-    pub(crate) weights: Box<dyn Weights>,
+    pub(crate) weights: Arc<dyn Weights>,
+}
+
+/// What is known of a checkpoint's weights before they are read.
+pub struct Survey {
+    /// The memory that they will take, and the matrices' part of it.
+    pub bytes: usize,
+    pub matrix_bytes: usize,
+    /// As in [`Layers::modules`].
+    pub modules: BTreeMap<String, Module>,
 }
 
 impl std::fmt::Debug for Checkpoint {
@@ -78,7 +89,7 @@ impl Checkpoint {
             quantization: None,
             wants_fp8_cache: false,
             options,
-            weights: Box::new(Safetensors::open(folder, Scheme::default())?),
+            weights: Arc::new(Safetensors::open(folder, Scheme::default())?),
         })
     }
 
@@ -99,8 +110,8 @@ impl Checkpoint {
             wants_fp8_cache: scheme.fp8_cache,
             options: options.clone(),
             weights: match options.dummy_weights {
-                true => Box::new(Dummy { scheme, float: declared_float(&json) }),
-                false => Box::new(Safetensors::open(folder, scheme)?),
+                true => Arc::new(Dummy { scheme, float: declared_float(&json) }),
+                false => Arc::new(Safetensors::open(folder, scheme)?),
             },
         })
     }
@@ -117,18 +128,50 @@ impl Checkpoint {
             quantization: Some("gguf"),
             wants_fp8_cache: false,
             options: options.clone(),
-            weights: Box::new(file),
+            weights: Arc::new(file),
         })
     }
 
     /// Checks every tensor's name and shape, and returns the memory that the weights will take on `backend`.
     pub fn measure<B: Backend>(&self, backend: &B) -> Result<usize> {
-        let mut measure = Measure { backend, bytes: 0 };
-        Loader::new(&mut measure, self).load()?;
+        Ok(self.survey(backend)?.bytes)
+    }
+
+    /// As [`Self::measure`], with more to tell.
+    pub fn survey<B: Backend>(&self, backend: &B) -> Result<Survey> {
+        let mut measure = Measure { backend, matrix_bytes: 0, vector_bytes: 0 };
+        let modules = Loader::new(&mut measure, self).load()?.modules;
         if let [first, others @ ..] = &self.weights.unused()[..] {
             tracing::warn!("The model does not use the checkpoint's tensor `{first}`, nor {} others.", others.len());
         }
-        Ok(measure.bytes)
+        let Measure { matrix_bytes, vector_bytes, .. } = measure;
+        Ok(Survey { bytes: matrix_bytes.saturating_add(vector_bytes), matrix_bytes, modules })
+    }
+
+    /// Bytes that differ whenever the weights that would be loaded do. It reads only a little of each file.
+    pub fn identity(&self) -> Result<Vec<u8>> {
+        let CheckpointOptions { dummy_weights, int8, .. } = self.options;
+        let reading = format!("{:?}", (&self.config, self.weights.scheme(), dummy_weights, int8)).into_bytes();
+        let files = self.weights.files().into_iter().map(|file| file.identity());
+        Ok([Ok(reading)].into_iter().chain(files).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    /// Fails if loading would no longer give the weights that were there when the checkpoint was opened.
+    pub fn require_unchanged(&self) -> Result<()> {
+        self.weights.files().into_iter().try_for_each(|file| file.require_unchanged())
+    }
+
+    /// A copy that shares the open files, and leaves out a GGUF file's metadata, which is large.
+    pub fn weights_only(&self) -> Self {
+        Self {
+            path: self.path.clone(),
+            config: self.config.clone(),
+            generation_config: self.generation_config.clone(),
+            gguf_metadata: None,
+            options: self.options.clone(),
+            weights: self.weights.clone(),
+            ..*self
+        }
     }
 
     /// Reads and packs the weights.

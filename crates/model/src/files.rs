@@ -1,8 +1,8 @@
 //! Reading a model's files, with errors that name the file and the likely cause.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::Read;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -15,6 +15,7 @@ pub(crate) struct DataFile {
     pub file: File,
     pub path: PathBuf,
     pub len: u64,
+    opened_as: Metadata,
 }
 
 impl DataFile {
@@ -26,7 +27,35 @@ impl DataFile {
             "{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository",
             path.display()
         );
-        Ok(Self { len: file.metadata()?.len(), file, path: path.to_owned() })
+        let opened_as = file.metadata()?;
+        Ok(Self { len: opened_as.len(), file, path: path.to_owned(), opened_as })
+    }
+
+    /// Bytes that differ for any other file, and for this one once it is written to.
+    pub fn identity(&self) -> Result<Vec<u8>> {
+        const SAMPLES: u64 = 64;
+        let about = &self.opened_as;
+        let mut identity = format!("{:?}", (about.ino(), self.len, modified(about), changed(about))).into_bytes();
+        // Some file systems make up their numbers and times.
+        let mut sample = vec![0; (self.len / SAMPLES).min(256) as usize];
+        for index in 0..SAMPLES {
+            self.fill(self.len / SAMPLES * index, &mut sample)?;
+            identity.extend(&sample);
+        }
+        Ok(identity)
+    }
+
+    /// Fails if the file was written to since it was opened. One that was removed or renamed over reads as it did.
+    pub fn require_unchanged(&self) -> Result<()> {
+        let now = self.file.metadata().with_context(|| format!("cannot read {}", self.path.display()))?;
+        let then = &self.opened_as;
+        // A copy may keep the time of writing. The time of change cannot be kept, but moving or linking also sets it.
+        let moved =
+            || now.nlink() != then.nlink() || std::fs::metadata(&self.path).map_or(true, |at| at.ino() != now.ino());
+        let same =
+            (now.len(), modified(&now)) == (then.len(), modified(then)) && (changed(&now) == changed(then) || moved());
+        ensure!(same, "{} was changed on disk after the model was opened", self.path.display());
+        Ok(())
     }
 
     /// Replaces `bytes` with `len` bytes from `offset`.
@@ -49,6 +78,14 @@ impl DataFile {
         );
         Ok(())
     }
+}
+
+fn modified(about: &Metadata) -> (i64, i64) {
+    (about.mtime(), about.mtime_nsec())
+}
+
+fn changed(about: &Metadata) -> (i64, i64) {
+    (about.ctime(), about.ctime_nsec())
 }
 
 /// Reads UTF-8, or UTF-16 that has a byte-order mark. The mark is dropped.

@@ -53,7 +53,8 @@ pub enum FeedForward<B: Storage> {
 /// A storage that only adds up sizes, so that names, shapes and memory are checked before anything is packed.
 pub struct Measure<'a, B> {
     pub backend: &'a B,
-    pub bytes: usize,
+    pub matrix_bytes: usize,
+    pub vector_bytes: usize,
 }
 
 impl<B: Backend> Storage for Measure<'_, B> {
@@ -61,12 +62,13 @@ impl<B: Backend> Storage for Measure<'_, B> {
     type Vector = ();
 
     fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<()> {
-        self.bytes = self.bytes.saturating_add(self.backend.matrix_bytes(source.shape(), source.encoding()));
+        let bytes = self.backend.matrix_bytes(source.shape(), source.encoding());
+        self.matrix_bytes = self.matrix_bytes.saturating_add(bytes);
         Ok(())
     }
 
     fn load_vector(&mut self, values: &[f32]) {
-        self.bytes = self.bytes.saturating_add(size_of_val(values));
+        self.vector_bytes = self.vector_bytes.saturating_add(size_of_val(values));
     }
 }
 

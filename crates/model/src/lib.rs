@@ -9,7 +9,7 @@ mod layers;
 mod weights;
 
 pub use adapter::{AdapterWeights, ModuleWeights};
-pub use checkpoint::{Checkpoint, CheckpointOptions};
+pub use checkpoint::{Checkpoint, CheckpointOptions, Survey};
 pub use config::{ModelConfig, Rotations};
 pub use decoder::Decoder;
 pub use layers::{BlockNorms, FeedForward, Layer, Layers, Module};

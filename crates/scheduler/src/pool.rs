@@ -104,6 +104,10 @@ impl BlockPool {
 
     /// Empties the index. Blocks in use stay with their users.
     pub fn forget_all(&mut self) {
+        if self.free() == self.capacity {
+            // The lowest blocks go out first again, so that a new cache commits no more memory than it uses.
+            *self = Self::new(self.capacity);
+        }
         self.index.clear();
         self.blocks.iter_mut().for_each(|block| block.entry = None);
         self.empty.extend(std::mem::take(&mut self.evictable).into_values());

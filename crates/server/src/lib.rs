@@ -1,8 +1,8 @@
 //! The HTTP server.
 //!
 //! `http` accepts connections and guards them, `api` translates each dialect, `service` turns what all dialects have
-//! in common into engine requests and back, and `observe` keeps the metrics and the log. `tinker` is
-//! the training API, which has sessions of its own.
+//! in common into engine requests and back, and `observe` keeps the metrics and the log. `models` has a service
+//! for each model and decides which are awake. `tinker` is the training API, which has sessions of its own.
 
 mod api;
 mod batch;
@@ -10,18 +10,20 @@ mod error;
 mod http;
 mod lenient;
 mod local;
+mod models;
 mod observe;
 mod page;
 mod service;
 mod tinker;
 
 pub use batch::{Batch, BatchOptions, Progress};
-pub use http::{Address, ClientCertificates, Cors, HttpOptions, Listener, Signals, Tls, serve};
 pub use local::{Chunks, LocalApi};
 pub use observe::{
     FinishedRequestStats, IterationStats, PLAIN_LINE, PrefixCacheStats, PromptTokenStats, SchedulerStats,
     SpecDecodingStats, StepRecord, python_literal,
 };
+pub use http::{Address, ClientCertificates, Cors, HttpOptions, Listener, Signals, Tls, serve, serve_models};
+pub use models::{ModelSpec, Models, ModelsOptions, Parking};
 pub use service::{AdapterOptions, AdapterSource, ChatOptions, Parser, SamplingDefaults, Service, ServiceOptions};
 pub use tinker::TinkerOptions;
 

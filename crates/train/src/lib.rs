@@ -49,7 +49,7 @@ pub struct Trainer {
 impl Trainer {
     /// A new adapter, which changes nothing in the model's output.
     pub fn new(engine: &Engine, config: &LoraConfig) -> Result<Self> {
-        let mut lora = Lora::zeros(config, &engine.model().layers())?;
+        let mut lora = Lora::zeros(config, engine.model().try_layers()?.as_ref())?;
         lora.initialize();
         Ok(Self::with(engine, lora))
     }
@@ -60,7 +60,7 @@ impl Trainer {
             let saved = checkpoint::Reader::open(folder.as_ref())?;
             let weights = saved.weights()?;
             let packed = Some(engine.load_adapter(&weights)?);
-            let lora = Lora::from_weights(saved.config(), &engine.model().layers(), &weights)?;
+            let lora = Lora::from_weights(saved.config(), engine.model().try_layers()?.as_ref(), &weights)?;
             let mut trainer = Self { packed, ..Self::with(engine, lora) };
             if with_optimizer {
                 trainer.optimizer = saved.optimizer(trainer.lora.values.len())?;

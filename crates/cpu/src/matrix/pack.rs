@@ -36,6 +36,9 @@ impl Matrix {
         let layout = Layout::new(source.shape(), encoding, precision);
         ensure!(layout.outputs > 0 && layout.inputs > 0, "the matrix is empty");
         let matrix = Self { layout, data: arena.allocate(layout.bytes(), &machine.pool)? };
+        if arena.is_filled() {
+            return Ok(matrix);
+        }
         let failure = Mutex::new(None);
         machine.pool.run(layout.panels(), &|panel| {
             let rows = panel * PANEL..layout.outputs.min((panel + 1) * PANEL);

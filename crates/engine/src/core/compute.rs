@@ -5,6 +5,7 @@ use std::ops::Range;
 use tokenmill_backend::Step;
 use tokenmill_scheduler::SequenceId;
 
+use super::parts::model;
 use super::{Core, guarded};
 use crate::speculation::verify;
 use crate::{Constraint, Finish, Token, sampling};
@@ -75,7 +76,7 @@ impl Core {
             let adapter = self.requests[&grant.id.request].adapter.as_ref();
             step.push_adapted(&tokens, grant.positions.start, sequence.tables(), adapter);
         }
-        let finite = self.model.forward(&step);
+        let finite = model(&mut self.parts).forward(&step);
         for grant in grants.iter_mut() {
             let (granted, drafted) = finite[grant.row..].split_at(grant.positions.len());
             grant.draft.truncate(drafted.iter().take(grant.draft.len()).take_while(|&&finite| finite).count());
@@ -118,7 +119,7 @@ impl Core {
         for start in (first..end).step_by(SLICE_ROWS) {
             let rows: Vec<_> =
                 (start..end.min(start + SLICE_ROWS)).map(|at| grant.row + at - grant.positions.start).collect();
-            let (logits, targets) = (self.model.logits(&rows), &sequence.tokens()[start + 1..]);
+            let (logits, targets) = (model(&mut self.parts).logits(&rows), &sequence.tokens()[start + 1..]);
             let mut scores = vec![Err(String::new()); rows.len()];
             self.machine
                 .pool
@@ -132,7 +133,7 @@ impl Core {
     /// Draws the tokens after each grant. The end of a prompt yields one for every sample of its request.
     fn sample(&mut self, grants: &[&mut Grant]) -> Vec<Draw> {
         let rows: Vec<_> = grants.iter().flat_map(|grant| grant.drawing_rows()).collect();
-        let mut unclaimed = &self.model.logits(&rows)[..];
+        let mut unclaimed = &model(&mut self.parts).logits(&rows)[..];
         let logits: Vec<_> = grants
             .iter()
             .map(|grant| unclaimed.split_off(..grant.drawing_rows().len()).expect("each row has logits"))

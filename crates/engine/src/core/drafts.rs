@@ -1,6 +1,7 @@
 //! Where speculation meets the step: drafts join the grants before the forward pass, and are settled after it.
 
 use super::compute::Grant;
+use super::parts::speculator;
 use super::{Core, guarded};
 use crate::speculation::Candidate;
 use crate::{Finish, Token};
@@ -8,7 +9,7 @@ use crate::{Finish, Token};
 impl Core {
     /// Gives drafts to the grants that only decode, as far as the step and the cache have room.
     pub(super) fn add_drafts(&mut self, grants: &mut [Grant]) {
-        let Some(speculator) = &mut self.speculator else { return };
+        let Some(speculator) = speculator(&mut self.parts) else { return };
         let rows = grants.iter().map(|grant| grant.positions.len()).sum();
         let spare_rows = speculator.spare_rows(rows, self.scheduler.config().max_step_tokens);
         if spare_rows == 0 {
@@ -33,7 +34,7 @@ impl Core {
             }
             Err(panic) => {
                 tracing::error!("Speculative decoding is off from here on: {panic}");
-                self.speculator = None;
+                self.parts.iter_mut().for_each(|parts| parts.speculator = None);
             }
         }
     }
@@ -42,7 +43,7 @@ impl Core {
     ///
     /// They become final one at a time, since any of them may end the sample.
     pub(super) fn settle_draft(&mut self, grant: &Grant, run: Vec<Result<Token, Finish>>) {
-        let Some(speculator) = self.speculator.as_mut().filter(|_| !grant.draft.is_empty()) else { return };
+        let Some(speculator) = speculator(&mut self.parts).filter(|_| !grant.draft.is_empty()) else { return };
         let (id, end) = (grant.id, grant.positions.end);
         let active = self.requests.get_mut(&id.request).expect("the request is active");
         for (token, computed) in run.into_iter().zip(end + 1..) {
@@ -63,7 +64,7 @@ impl Core {
 
     /// Frees what drafting keeps for sequences that have ended or were preempted.
     pub(super) fn forget_drafts(&mut self) {
-        if let Some(speculator) = &mut self.speculator {
+        if let Some(speculator) = speculator(&mut self.parts) {
             speculator.retain(|id| self.scheduler.is_running(id));
         }
     }

@@ -3,35 +3,39 @@
 mod active;
 mod compute;
 mod drafts;
+mod parts;
 mod pause;
 mod score_cache;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::time::Instant;
 
-use tokenmill_cpu::Machine;
-use tokenmill_model::Model;
+use tokenmill_cpu::{Machine, Turn};
 use tokenmill_scheduler::{BlockKey, Config, Schedule, Scheduler};
 
 use self::active::{Active, Sample};
 use self::pause::Pause;
 pub use self::pause::PauseMode;
 use self::score_cache::ScoreCache;
+use crate::assembly::{Assembly, Parts};
 use crate::handle::Ticket;
 use crate::pace::Pace;
 use crate::sampling::Noise;
-use crate::speculation::Speculator;
 use crate::{Adapter, EngineInfo, EngineOptions, Finish, LogprobsMode, Request, Sink, StepStats};
 
 type Observer = Box<dyn FnMut(&StepStats) + Send>;
 
 pub struct Core {
     pub observers: Vec<Observer>,
-    model: Box<dyn Model>,
-    speculator: Option<Speculator>,
+    pub assembly: Arc<Assembly>,
+    /// `None` while it sleeps.
+    parts: Option<Parts>,
     machine: Machine,
+    /// Kept from step to step, so that a model of short steps gets as much time as one of long steps.
+    turn: Option<Turn>,
     scheduler: Scheduler,
     pace: Pace,
     pause: Pause,
@@ -60,25 +64,19 @@ pub fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
 }
 
 impl Core {
-    pub fn new(
-        model: Box<dyn Model>,
-        speculator: Option<Speculator>,
-        machine: Machine,
-        config: Config,
-        token_multiplies: f64,
-        info: &EngineInfo,
-        options: &EngineOptions,
-    ) -> Self {
+    /// It starts asleep.
+    pub fn new(assembly: Arc<Assembly>, config: Config, info: &EngineInfo, options: &EngineOptions) -> Self {
         let score_cache = ScoreCache::new(config.block_size);
         let mut scheduler = Scheduler::new(config);
         scheduler.cap_adapters(options.max_adapters);
         Self {
             observers: Vec::new(),
-            model,
-            speculator,
-            machine,
-            pace: Pace::new(token_multiplies, info.threads),
-            pause: Pause::default(),
+            parts: None,
+            machine: assembly.target.machine.clone(),
+            turn: None,
+            pace: Pace::new(assembly.target.config.token_multiplies(), info.threads),
+            assembly,
+            pause: Pause::asleep(),
             score_cache,
             scheduler,
             requests: BTreeMap::new(),
@@ -154,17 +152,6 @@ impl Core {
         self.score_cache.clear();
     }
 
-    /// Serves another model's weights from the next step on. Whatever the requests have computed, they compute again.
-    pub fn replace_model(&mut self, model: Box<dyn Model>) {
-        self.model = model;
-        self.scheduler.restart();
-        self.score_cache.clear();
-        for (&id, active) in &mut self.requests {
-            active.prompt_scores.clear();
-            self.scoring.extend(active.unscored().map(|_| id));
-        }
-    }
-
     fn end_request(&mut self, id: u64, finish: &Finish) {
         if let Finish::Error(cause) = finish {
             tracing::error!("A request failed: {cause}");
@@ -181,16 +168,22 @@ impl Core {
     }
 
     pub fn step(&mut self) {
-        if !self.pause.is_frozen() {
+        if !self.is_idle() && self.ensure_parts() {
             self.advance();
         }
         self.forget_drafts();
         self.report();
+        if self.is_idle() {
+            self.turn = None;
+        }
         self.announce_quiet();
     }
 
     fn advance(&mut self) {
-        let _turn = self.machine.turns.take();
+        match &mut self.turn {
+            Some(turn) => turn.share(),
+            None => self.turn = Some(self.machine.turns.take()),
+        }
         self.recall_scores();
         let Schedule { grants, admitted, preempted } = self.scheduler.schedule(self.pace.budget());
         let began = Instant::now();
@@ -211,7 +204,7 @@ impl Core {
         let work = grants.iter().map(|grant| (grant.1.len(), self.scheduler.config().work(grant.1.clone())));
         let (prompt_work, all_work) = (work.clone().filter(|w| w.0 > 1).map(|w| w.1).sum(), work.map(|w| w.1).sum());
         self.compute(grants);
-        self.model.release_adapters();
+        parts::model(&mut self.parts).release_adapters();
         self.pace.record(prompt_work, all_work, began.elapsed());
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::Core;
+use crate::assembly::Parts;
 use crate::handle::Ticket;
 use crate::{Request, Sink};
 
@@ -17,16 +18,33 @@ pub enum PauseMode {
     Keep,
 }
 
+/// A pause and a halt are alike, but each lasts until its own end.
 #[derive(Default)]
 pub(super) struct Pause {
-    mode: Option<PauseMode>,
+    paused: Option<Stop>,
+    halted: Option<Stop>,
     held: BTreeMap<u64, (Request, Box<dyn Sink>, Ticket)>,
-    when_quiet: Vec<Box<dyn FnOnce() + Send>>,
+}
+
+type Call = Box<dyn FnOnce() + Send>;
+
+#[derive(Default)]
+struct Stop {
+    frozen: bool,
+    when_quiet: Vec<Call>,
 }
 
 impl Pause {
+    pub fn asleep() -> Self {
+        Self { halted: Some(Stop { frozen: true, ..Stop::default() }), ..Self::default() }
+    }
+
     pub fn is_frozen(&self) -> bool {
-        self.mode == Some(PauseMode::Keep)
+        self.paused.iter().chain(&self.halted).any(|stop| stop.frozen)
+    }
+
+    fn holds(&self) -> bool {
+        self.paused.is_some() || self.halted.is_some()
     }
 
     pub fn held(&self) -> usize {
@@ -36,23 +54,54 @@ impl Pause {
 
 impl Core {
     pub fn take(&mut self, id: u64, request: Request, sink: Box<dyn Sink>, ticket: Ticket) {
-        match self.pause.mode {
-            Some(_) => drop(self.pause.held.insert(id, (request, sink, ticket))),
-            None => self.add(id, request, sink, ticket),
+        match self.pause.holds() {
+            true => drop(self.pause.held.insert(id, (request, sink, ticket))),
+            false => self.add(id, request, sink, ticket),
         }
     }
 
-    pub fn pause(&mut self, mode: PauseMode, when_quiet: Box<dyn FnOnce() + Send>) {
-        if mode == PauseMode::Abort {
-            self.abort_started(0..u64::MAX);
-        }
-        self.pause.mode = Some(mode);
-        self.pause.when_quiet.push(when_quiet);
+    pub fn pause(&mut self, mode: PauseMode, when_quiet: Call) {
+        self.stop(|pause| &mut pause.paused, mode, when_quiet);
     }
 
     pub fn resume(&mut self) {
-        self.release(0..u64::MAX);
-        self.pause = Pause::default();
+        self.go_on(|pause| &mut pause.paused);
+    }
+
+    pub fn halt(&mut self, mode: PauseMode, when_quiet: Call) {
+        self.stop(|pause| &mut pause.halted, mode, when_quiet);
+        // With no weights, requests that an earlier sleep kept cannot be waited for.
+        self.pause.halted.get_or_insert_default().frozen |= self.parts.is_none();
+    }
+
+    /// Call it after a halt. From then on nothing runs, even if a pause that had frozen the requests ends.
+    pub fn unload(&mut self) {
+        self.pause.halted.get_or_insert_default().frozen = true;
+        self.replace_parts(None);
+    }
+
+    /// `parts` are needed after an unload.
+    pub fn wake(&mut self, parts: Option<Parts>) {
+        if parts.is_some() {
+            self.replace_parts(parts);
+        }
+        self.go_on(|pause| &mut pause.halted);
+    }
+
+    fn stop(&mut self, which: fn(&mut Pause) -> &mut Option<Stop>, mode: PauseMode, when_quiet: Call) {
+        if mode == PauseMode::Abort {
+            self.abort_started(0..u64::MAX);
+        }
+        let stop = which(&mut self.pause).get_or_insert_default();
+        stop.frozen = mode == PauseMode::Keep;
+        stop.when_quiet.push(when_quiet);
+    }
+
+    fn go_on(&mut self, which: fn(&mut Pause) -> &mut Option<Stop>) {
+        *which(&mut self.pause) = None;
+        if !self.pause.holds() {
+            self.release(0..u64::MAX);
+        }
     }
 
     pub(super) fn release(&mut self, requests: Range<u64>) {
@@ -62,7 +111,8 @@ impl Core {
 
     pub(super) fn announce_quiet(&mut self) {
         if self.is_idle() {
-            self.pause.when_quiet.drain(..).for_each(|call| call());
+            let stops = self.pause.paused.iter_mut().chain(&mut self.pause.halted);
+            stops.flat_map(|stop| stop.when_quiet.drain(..)).for_each(|call| call());
         }
     }
 }

@@ -38,6 +38,12 @@ impl Speculation {
         }
     }
 
+    /// A copy to keep for as long as the engine runs.
+    pub(crate) fn weights_only(&self) -> Self {
+        let draft = self.draft_checkpoint().map(|draft| DraftMethod::Model(draft.weights_only().into()));
+        Self { method: draft.unwrap_or_else(|| self.method.clone()), ..*self }
+    }
+
     pub(crate) fn check(&self, target: &Checkpoint) -> Result<()> {
         ensure!(
             (1..=MAX_DRAFT_TOKENS).contains(&self.max_tokens),

@@ -11,6 +11,8 @@ mod pause;
 mod real_model;
 mod refusals;
 mod same_bits;
+mod sleep;
 mod speculation;
 mod support;
 mod update;
+mod weight_cache;

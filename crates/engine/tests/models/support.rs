@@ -6,6 +6,7 @@ use std::sync::mpsc::{Receiver, channel};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tempfile::TempDir;
 use tokenmill_engine::{
     Adapter, AdapterWeights, Checkpoint, CheckpointOptions, DraftMethod, Engine, EngineOptions, ModuleWeights, Request,
     RequestOutput, SamplingParams, Speculation, StepStats,
@@ -63,6 +64,25 @@ impl Fixture {
 /// Tests run side by side, so each engine gets one thread and a small cache.
 pub fn options() -> EngineOptions {
     EngineOptions { threads: NonZeroUsize::new(1), num_blocks: Some(1024), ..Default::default() }
+}
+
+pub const WEIGHTS: &str = "model.safetensors";
+
+/// A copy of a fixture whose bf16 values are all changed by `change`.
+pub fn changed(fixture: &Fixture, change: fn(u16) -> u16) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(fixture.folder().join("config.json"), folder.path().join("config.json")).unwrap();
+    let mut bytes = std::fs::read(fixture.folder().join(WEIGHTS)).unwrap();
+    let data = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+    for value in bytes[data..].as_chunks_mut().0 {
+        *value = change(u16::from_le_bytes(*value)).to_le_bytes();
+    }
+    std::fs::write(folder.path().join(WEIGHTS), bytes).unwrap();
+    folder
+}
+
+pub fn retrained(fixture: &Fixture) -> TempDir {
+    changed(fixture, |bits| bits ^ 0x20)
 }
 
 pub fn overriding(overrides: Value) -> CheckpointOptions {

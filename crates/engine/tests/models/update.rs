@@ -2,30 +2,10 @@
 
 use std::path::Path;
 
-use tempfile::TempDir;
 use tokenmill_engine::{Checkpoint, Engine, EngineOptions, PauseMode, Request, SamplingParams};
 
 use crate::doubles::{start_gated, submit};
-use crate::support::{Fixture, generate, options, sampling, score};
-
-const WEIGHTS: &str = "model.safetensors";
-
-/// A copy of a fixture whose bf16 values are all changed by `change`.
-fn changed(fixture: &Fixture, change: fn(u16) -> u16) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::copy(fixture.folder().join("config.json"), folder.path().join("config.json")).unwrap();
-    let mut bytes = std::fs::read(fixture.folder().join(WEIGHTS)).unwrap();
-    let data = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
-    for value in bytes[data..].as_chunks_mut().0 {
-        *value = change(u16::from_le_bytes(*value)).to_le_bytes();
-    }
-    std::fs::write(folder.path().join(WEIGHTS), bytes).unwrap();
-    folder
-}
-
-fn retrained(fixture: &Fixture) -> TempDir {
-    changed(fixture, |bits| bits ^ 0x20)
-}
+use crate::support::{Fixture, changed, generate, options, retrained, sampling, score};
 
 fn start(folder: &Path) -> Engine {
     Engine::start(&Checkpoint::open(folder, &Default::default()).unwrap(), &options()).unwrap()

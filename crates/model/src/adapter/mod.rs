@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use tokenmill_backend::{Adapter, Backend, LowRankSource};
 
-use crate::Layers;
+use crate::{Layers, Module};
 
 /// An adapter as plain matrices.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -36,11 +36,16 @@ impl AdapterWeights {
 
     /// Checks the adapter against a model and packs it for that model's back end.
     pub fn pack<B: Backend>(&self, layers: &Layers<B>, backend: &B) -> Result<Adapter> {
+        self.pack_for(&layers.modules, backend)
+    }
+
+    /// As [`Self::pack`], for a model whose weights need not be loaded.
+    pub fn pack_for<B: Backend>(&self, modules: &BTreeMap<String, Module>, backend: &B) -> Result<Adapter> {
         ensure!(!self.modules.is_empty(), "the adapter has no LoRA weights for the language model");
-        let linears = layers.modules.values().map(|module| module.parts.len()).sum();
+        let linears = modules.values().map(|module| module.parts.len()).sum();
         let mut updates: Vec<_> = std::iter::repeat_with(|| None).take(linears).collect();
         for (name, ModuleWeights { rank, a, b, scale }) in &self.modules {
-            let module = layers.modules.get(name).with_context(|| {
+            let module = modules.get(name).with_context(|| {
                 format!("the adapter is for another model: this one has no linear layer named `{name}`")
             })?;
             ensure!(*rank > 0, "the rank of `{name}` is 0");

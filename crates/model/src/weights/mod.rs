@@ -6,7 +6,7 @@ mod int8;
 mod safetensors;
 mod scheme;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -30,6 +30,16 @@ pub trait Weights: Send + Sync {
     /// All values of the tensor `name`, of which the caller expects `len`.
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>>;
     fn has(&self, name: &str) -> bool;
+
+    /// The files that they are read from, in an order that their names decide.
+    fn files(&self) -> Vec<&DataFile> {
+        Vec::new()
+    }
+
+    /// How quantised tensors are to be read, where the files do not say so themselves.
+    fn scheme(&self) -> Option<&Scheme> {
+        None
+    }
 
     /// Whether norms are stored with their family's offset already added.
     fn norms_are_final(&self) -> bool {
@@ -115,6 +125,11 @@ impl<T: Clone> Index<T> {
         let path = tensor.file.path.clone();
         let Some((twin, _)) = self.0.insert(name, (tensor, AtomicBool::new(false))) else { return Ok(()) };
         anyhow::bail!("the tensor `{}` is in both {} and {}", twin.name, twin.file.path.display(), path.display())
+    }
+
+    fn files(&self) -> Vec<&DataFile> {
+        let files = self.0.values().map(|(tensor, _)| (&tensor.file.path, &*tensor.file));
+        files.collect::<BTreeMap<_, _>>().into_values().collect()
     }
 
     fn has(&self, name: &str) -> bool {

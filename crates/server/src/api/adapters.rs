@@ -1,11 +1,13 @@
 //! Loading and unloading adapters, in the spellings of vLLM, SkyRL and prime-rl.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::call::Call;
-use crate::error::ApiResult;
+use crate::error::{ApiResult, require};
 use crate::service::AdapterSource;
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -27,7 +29,10 @@ pub struct UnloadAdapter {
 fn add(call: &Call, always_replace: bool) -> ApiResult<String> {
     let LoadAdapter { lora_name, lora_path, load_inplace } = call.read()?;
     let source = AdapterSource { name: lora_name.clone(), path: lora_path.into(), base_model_name: None };
+    let owner = call.models.owner_of(&lora_name).filter(|&owner| owner != call.service.options.engine_index);
+    require(owner.is_none(), "lora_name", format!("'{lora_name}' names another model, or one of its adapters."))?;
     call.service.load_adapter(source, load_inplace || always_replace)?;
+    call.service.is_altered.store(true, Relaxed);
     Ok(format!("Success: LoRA adapter '{lora_name}' added successfully."))
 }
 
@@ -46,5 +51,6 @@ pub fn load_for_prime_rl(call: Call) -> ApiResult<Value> {
 pub fn unload(call: Call) -> ApiResult<String> {
     let UnloadAdapter { lora_name } = call.read()?;
     call.service.adapters.remove(&lora_name)?;
+    call.service.is_altered.store(true, Relaxed);
     Ok(format!("Success: LoRA adapter '{lora_name}' removed successfully."))
 }

@@ -1,5 +1,6 @@
 //! A request with a JSON body.
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokenmill_model::files::decode_text;
 
+use super::target::Target;
 use crate::error::{ApiError, ApiResult};
+use crate::models::{Admitted, Lease, Models, Need};
 use crate::service::{Envelope, Order, refuse_unsupported};
 use crate::{Service, lenient};
 
@@ -21,17 +24,22 @@ const MAX_BODY_BYTES: usize = 64 << 20;
 const BODY_PATIENCE: Duration = Duration::from_secs(300);
 
 pub struct Call {
+    pub models: Arc<Models>,
     pub service: Arc<Service>,
     pub body: Value,
     headers: HeaderMap,
     arrival: Instant,
+    lease: Option<Arc<Lease>>,
 }
 
 impl Call {
     /// Receives the body, and then parses it and runs `work` on a thread where taking long stalls no stream.
+    ///
+    /// Between the two it waits for the model, if that is not as `work` needs it.
     pub async fn handle<T: Send + 'static>(
-        service: Arc<Service>,
+        models: Arc<Models>,
         request: Request,
+        need: Need,
         work: fn(Call) -> ApiResult<T>,
     ) -> ApiResult<T> {
         let (arrival, (head, body)) = (Instant::now(), request.into_parts());
@@ -41,14 +49,29 @@ impl Call {
         if !kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("application/json")) {
             return Err(ApiError::malformed("header.content-type", "it must be application/json"));
         }
-        off_thread(move || {
+        let waits_on = models.clone();
+        let begun = off_thread(move || {
             let text =
                 decode_text(bytes.into()).map_err(|error| ApiError::malformed("body", format!("not text: {error}")))?;
-            let body = serde_json::from_str(&text)
+            let body: Value = serde_json::from_str(&text)
                 .map_err(|error| ApiError::malformed("body", format!("not valid JSON: {error}")))?;
-            work(Call { service, body, headers: head.headers, arrival })
-        })
-        .await?
+            let Target(index) = Target::of(&models, &head, body["model"].as_str())?;
+            let admitted = models.try_admit(index, need);
+            let run = move |(service, lease): Admitted| {
+                work(Call { models, service, body, headers: head.headers, arrival, lease })
+            };
+            match admitted {
+                Some(admitted) => run(admitted?).map(Break),
+                None => Ok(Continue((index, run))),
+            }
+        });
+        match begun.await?? {
+            Break(answer) => Ok(answer),
+            Continue((index, run)) => {
+                let admitted = waits_on.admit(index, need).await?;
+                off_thread(move || run(admitted)).await?
+            }
+        }
     }
 
     /// The fields of the body that `T` knows.
@@ -66,7 +89,7 @@ impl Call {
         }
         let order = Order::new(&self.service, prefix, envelope, self.arrival)?;
         refuse_unsupported(&self.body)?;
-        Ok(order)
+        Ok(Order { lease: self.lease.clone(), ..order })
     }
 }
 

@@ -2,13 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use axum::Json;
+use axum::extract::Query;
 use axum::extract::rejection::QueryRejection;
-use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -17,11 +16,12 @@ use serde_json::{Map, Value, json};
 use tokenmill_engine::{CacheFormat, LogprobsMode, PauseMode, Precision};
 
 use super::call::Call;
+use super::target::Addressed;
 use crate::error::{ApiError, ApiResult, blame};
 use crate::{Service, lenient, python_literal};
 
-type Answer = ApiResult<Json<Value>>;
-type AnyQuery = Result<Query<Map<String, Value>>, QueryRejection>;
+pub type Answer = ApiResult<Json<Value>>;
+pub type AnyQuery = Result<Query<Map<String, Value>>, QueryRejection>;
 
 const NO_TRANSFER: &str = "Weights cannot be sent over NCCL or CUDA IPC to this server, which runs on the CPU. \
                            Save them as safetensors, and post the folder as `weight_dir` to /update_weights.";
@@ -35,11 +35,21 @@ struct Pause {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Mode {
+pub enum Mode {
     #[default]
     Abort,
     Wait,
     Keep,
+}
+
+impl From<Mode> for PauseMode {
+    fn from(mode: Mode) -> Self {
+        match mode {
+            Mode::Abort => Self::Abort,
+            Mode::Wait => Self::Wait,
+            Mode::Keep => Self::Keep,
+        }
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -69,21 +79,16 @@ enum ConfigFormat {
     Json,
 }
 
-fn read_query<T: DeserializeOwned>(query: AnyQuery) -> ApiResult<T> {
+pub fn read_query<T: DeserializeOwned>(query: AnyQuery) -> ApiResult<T> {
     let Query(query) = query.map_err(|error| ApiError::malformed("query", error))?;
     lenient::read("query", &query.into())
 }
 
-pub async fn pause(State(service): State<Arc<Service>>, query: AnyQuery) -> Answer {
+pub async fn pause(Addressed(service): Addressed, query: AnyQuery) -> Answer {
     let Pause { mode, clear_cache } = read_query(query)?;
-    let mode = match mode {
-        Mode::Abort => PauseMode::Abort,
-        Mode::Wait => PauseMode::Wait,
-        Mode::Keep => PauseMode::Keep,
-    };
     let (announce, quiet) = tokio::sync::oneshot::channel();
     // The caller may have hung up by then.
-    service.engine.pause(mode, move || announce.send(()).unwrap_or_default())?;
+    service.engine.pause(mode.into(), move || announce.send(()).unwrap_or_default())?;
     service.paused.store(true, Relaxed);
     quiet
         .await
@@ -94,19 +99,14 @@ pub async fn pause(State(service): State<Arc<Service>>, query: AnyQuery) -> Answ
     Ok(Json(json!({"status": "paused"})))
 }
 
-pub async fn resume(State(service): State<Arc<Service>>) -> Answer {
+pub async fn resume(Addressed(service): Addressed) -> Answer {
     service.engine.resume()?;
     service.paused.store(false, Relaxed);
     Ok(Json(json!({"status": "resumed"})))
 }
 
-pub async fn is_paused(State(service): State<Arc<Service>>) -> Json<Value> {
+pub async fn is_paused(Addressed(service): Addressed) -> Json<Value> {
     Json(json!({"is_paused": service.paused.load(Relaxed)}))
-}
-
-/// A server that cannot sleep is awake.
-pub async fn is_sleeping() -> Json<Value> {
-    Json(json!({"is_sleeping": false}))
 }
 
 /// The model runs in this one process.
@@ -114,7 +114,7 @@ pub async fn world_size() -> Json<Value> {
     Json(json!({"world_size": 1}))
 }
 
-pub async fn reset_prefix_cache(State(service): State<Arc<Service>>) -> Answer {
+pub async fn reset_prefix_cache(Addressed(service): Addressed) -> Answer {
     forget_prefixes(&service)?;
     Ok(Json(json!({"success": true})))
 }
@@ -131,6 +131,7 @@ pub fn update_weights(call: Call) -> ApiResult<Value> {
     }
     let (began, UpdateWeights { weight_dir }) = (Instant::now(), call.read()?);
     call.service.engine.update_weights(&weight_dir).map_err(blame("weight_dir"))?;
+    call.service.is_altered.store(true, Relaxed);
     call.service.stats_log.forget_hits();
     tracing::info!("Updated the weights from {} in {:.2} s", weight_dir.display(), began.elapsed().as_secs_f64());
     Ok(json!({"status": "ok", "message": "Weights updated"}))
@@ -142,7 +143,7 @@ pub async fn refuse_transfer() -> ApiError {
 }
 
 /// The settings that trainers and routers check, under vLLM's names.
-pub async fn server_info(State(service): State<Arc<Service>>, query: AnyQuery) -> Answer {
+pub async fn server_info(Addressed(service): Addressed, query: AnyQuery) -> Answer {
     let (info, options) = (service.engine.info(), &service.options);
     let config = json!({
         "model_config": {

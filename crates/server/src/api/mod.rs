@@ -14,8 +14,11 @@ mod render;
 mod reply;
 mod responses;
 mod routes;
+mod sleep;
 mod status;
+mod target;
 mod tokenize;
 
 pub use call::{Call, REQUEST_ID, off_thread, receive};
 pub use routes::{OPEN_PATHS, Route, RouteName, Routes};
+pub use target::Addressed;

@@ -8,17 +8,21 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::map_response;
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{self, MethodRouter};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Serialize;
 
 use super::call::Call;
 use super::openai::Reporting;
 use super::reply::Reply;
-use super::{adapters, chat, completions, control, generate, messages, openapi, render, responses, status, tokenize};
+use super::target::Target;
+use super::{
+    adapters, chat, completions, control, generate, messages, openapi, render, responses, sleep, status, tokenize,
+};
 use crate::error::{ApiError, ApiResult};
+use crate::models::{Models, Need};
 use crate::service::{Calling, Envelope, Sampling, Structure, Templating};
-use crate::{Service, ServiceOptions, page};
+use crate::{ServiceOptions, page};
 
 const DOCUMENT: &str = "/openapi.json";
 const PAGES: [&str; 3] = ["/docs", "/docs/oauth2-redirect", "/redoc"];
@@ -30,7 +34,7 @@ pub const OPEN_PATHS: [&str; 9] =
 #[derive(Clone, Copy)]
 pub struct RouteName(pub &'static str);
 
-type Shared = Arc<Service>;
+type Shared = Arc<Models>;
 pub type SchemaOf = fn(&mut SchemaGenerator) -> Schema;
 
 pub struct Route {
@@ -64,8 +68,10 @@ impl Route {
         answer: fn(Call) -> ApiResult<T>,
         refuse: fn(ApiError) -> Response,
     ) -> Self {
-        let handler = move |State(service): State<Shared>, request: Request| async move {
-            Call::handle(service, request, answer).await.map_or_else(refuse, |answer| Json(answer).into_response())
+        let handler = move |State(models): State<Shared>, request: Request| async move {
+            Call::handle(models, request, Need::Open, answer)
+                .await
+                .map_or_else(refuse, |answer| Json(answer).into_response())
         };
         Self::post(path, summary, handler).gives::<T>()
     }
@@ -76,8 +82,8 @@ impl Route {
         summary: &'static str,
         answer: fn(Call) -> ApiResult<T>,
     ) -> Self {
-        Self::post(path, summary, move |State(service): State<Shared>, request: Request| {
-            Call::handle(service, request, answer)
+        Self::post(path, summary, move |State(models): State<Shared>, request: Request| {
+            Call::handle(models, request, Need::Open, answer)
         })
     }
 
@@ -87,8 +93,8 @@ impl Route {
         start: fn(Call) -> ApiResult<Reply>,
         refuse: fn(ApiError) -> Response,
     ) -> Self {
-        let handler = move |State(service): State<Shared>, request: Request| async move {
-            async { Call::handle(service, request, start).await?.send().await }.await.unwrap_or_else(refuse)
+        let handler = move |State(models): State<Shared>, request: Request| async move {
+            async { Call::handle(models, request, Need::Awake, start).await?.send().await }.await.unwrap_or_else(refuse)
         };
         Self { streams: true, ..Self::post(path, summary, handler) }.takes::<Envelope>()
     }
@@ -96,6 +102,11 @@ impl Route {
     pub fn takes<T: JsonSchema>(mut self) -> Self {
         self.request.push(SchemaGenerator::subschema_for::<T>);
         self
+    }
+
+    /// Sends every request to that model.
+    fn bound_to(self, target: Target) -> Self {
+        Self { handler: self.handler.route_layer(Extension(target)), ..self }
     }
 
     fn gives<T: JsonSchema>(self) -> Self {
@@ -146,7 +157,7 @@ fn generation_routes() -> [Route; 8] {
     ]
 }
 
-fn service_routes() -> [Route; 9] {
+fn service_routes() -> [Route; 10] {
     let plainly = ApiError::into_response;
     [
         Route::json("/tokenize", "Text or messages to token ids.", tokenize::tokenize, plainly)
@@ -154,6 +165,8 @@ fn service_routes() -> [Route; 9] {
             .takes::<Templating>(),
         Route::json("/detokenize", "Token ids to text.", tokenize::detokenize, plainly).takes::<tokenize::Detokenize>(),
         Route::get("/v1/models", "The served names.", status::models).gives::<status::ModelList>(),
+        Route::get("/model_states", "Each model's state, and its history.", sleep::model_states)
+            .gives::<sleep::ModelStates>(),
         Route::get("/health", "200, or 503 if the engine is dead or stuck.", status::health),
         Route::get("/ping", "As /health.", status::health),
         Route::post("/ping", "As /health.", status::health),
@@ -190,7 +203,7 @@ fn adapter_routes() -> [Route; 4] {
     ]
 }
 
-fn control_routes() -> [Route; 11] {
+fn control_routes() -> [Route; 10] {
     let plainly = ApiError::into_response;
     [
         Route::post(
@@ -200,7 +213,6 @@ fn control_routes() -> [Route; 11] {
         ),
         Route::post("/resume", "Ends a pause.", control::resume),
         Route::get("/is_paused", "Whether requests are held.", control::is_paused),
-        Route::get("/is_sleeping", "Whether the model is asleep.", control::is_sleeping),
         Route::get("/get_world_size", "The number of processes that hold the model.", control::world_size),
         Route::post("/reset_prefix_cache", "Forgets cached prompts.", control::reset_prefix_cache),
         Route::json("/abort_requests", "Ends the named requests, or all.", control::abort, plainly)
@@ -213,23 +225,38 @@ fn control_routes() -> [Route; 11] {
     ]
 }
 
+fn sleep_routes() -> [Route; 2] {
+    [
+        Route::post("/sleep", "Frees the model's memory. `level` is 0, 1 or 2; `mode` is as for /pause.", sleep::sleep),
+        Route::post("/wake_up", "Ends a sleep. `tags` may be `weights` and `kv_cache`.", sleep::wake_up),
+    ]
+}
+
 pub struct Routes(Vec<Route>);
 
 impl Routes {
-    pub fn new(options: &ServiceOptions) -> Self {
+    /// A route that any of the models turns on is there for all of them, except for Tinker's.
+    pub fn new(models: &[&ServiceOptions]) -> Self {
+        let any = |wants: fn(&ServiceOptions) -> bool| models.iter().copied().any(wants);
         let mut routes: Vec<_> =
             generation_routes().into_iter().chain(service_routes()).chain(trainer_routes()).collect();
-        if options.tokenizer_info_route {
+        if any(|options| options.tokenizer_info_route) {
             routes.push(Route::get("/tokenizer_info", "The special tokens and the chat template.", tokenize::info));
         }
-        if options.adapters.routes {
+        if any(|options| options.adapters.routes) {
             routes.extend(adapter_routes());
         }
-        if options.control_routes {
+        if any(|options| options.control_routes) {
             routes.extend(control_routes());
         }
-        if options.tinker.is_some() {
-            routes.extend(crate::tinker::routes());
+        if any(|options| options.sleep_routes) {
+            routes.extend(sleep_routes());
+        }
+        if any(|options| options.sleep_routes || options.control_routes) {
+            routes.push(Route::get("/is_sleeping", "Whether the model was told to sleep.", sleep::is_sleeping));
+        }
+        if let Some(index) = models.iter().position(|options| options.tinker.is_some()) {
+            routes.extend(crate::tinker::routes().map(|route| route.bound_to(Target(index))));
         }
         Self(routes)
     }
@@ -240,7 +267,7 @@ impl Routes {
         self.0.iter().for_each(|route| tracing::info!("Route: {}, Methods: {}", route.path, route.method));
     }
 
-    pub fn into_router(mut self, service: Shared, root_path: &str) -> Router {
+    pub fn into_router(mut self, models: Shared, root_path: &str) -> Router {
         let document = openapi::document(&self.0, root_path);
         let page = Html(openapi::page(&document));
         self.0.extend(PAGES.map(|path| Route::get(path, "", page.clone())));
@@ -260,6 +287,6 @@ impl Routes {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed", message)
         };
         let router = self.0.into_iter().fold(Router::new(), add);
-        router.fallback(unknown).method_not_allowed_fallback(wrong_method).with_state(service)
+        router.fallback(unknown).method_not_allowed_fallback(wrong_method).with_state(models)
     }
 }

@@ -1,17 +1,20 @@
 //! What the server is, and how it is doing.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
 use axum::http::header;
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::error::{ApiError, ApiResult};
-use crate::{Service, VERSION, VLLM_VERSION};
+use crate::models::{self, Models, Status};
+use crate::observe::metrics_page;
+use crate::{Service, ServiceOptions, VERSION, VLLM_VERSION};
 
 #[derive(Serialize, JsonSchema)]
 pub struct ModelList {
@@ -32,43 +35,59 @@ struct ModelCard {
     permission: [Value; 1],
 }
 
-pub async fn models(State(service): State<Arc<Service>>) -> Json<ModelList> {
+pub async fn models(State(models): State<Arc<Models>>) -> Json<ModelList> {
+    let data = models.all().flat_map(|(options, service)| cards(options, service.as_deref())).collect();
+    Json(ModelList { object: "list", data })
+}
+
+fn cards(options: &ServiceOptions, service: Option<&Service>) -> Vec<ModelCard> {
     let created = crate::unix_time();
     let card = |name: &String| ModelCard {
         id: name.clone(),
         object: "model",
         created,
         owned_by: "vllm",
-        root: service.options.root.clone(),
+        root: options.root.clone(),
         parent: None,
-        max_model_len: Some(service.limits().max_model_len),
+        max_model_len: service.map(|service| service.limits().max_model_len),
         permission: [json!({
             "id": format!("modelperm-{}", crate::random_hex()), "object": "model_permission", "created": created,
             "allow_create_engine": false, "allow_sampling": true, "allow_logprobs": true, "allow_search_indices": false,
             "allow_view": true, "allow_fine_tuning": false, "organization": "*", "group": null, "is_blocking": false,
         })],
     };
-    let adapters = service.adapters.all().into_iter().map(|named| ModelCard {
-        root: named.source.path.display().to_string(),
-        parent: Some(named.source.base_model_name.as_deref().unwrap_or(service.name()).to_owned()),
+    let adapters = match service {
+        Some(service) => service.adapters.all().iter().map(|named| named.source.clone()).collect(),
+        None => options.adapters.initial.clone(),
+    };
+    let adapters = adapters.into_iter().map(|source| ModelCard {
+        root: source.path.display().to_string(),
+        parent: Some(source.base_model_name.unwrap_or_else(|| options.names[0].clone())),
         max_model_len: None,
-        ..card(&named.source.name)
+        ..card(&source.name)
     });
-    Json(ModelList { object: "list", data: service.options.names.iter().map(card).chain(adapters).collect() })
+    options.names.iter().map(card).chain(adapters).collect()
 }
 
-pub async fn health(State(service): State<Arc<Service>>) -> ApiResult<()> {
-    let patience = service.options.step_patience;
-    match service.engine.is_healthy(patience) {
-        true => Ok(()),
-        false => {
-            Err(ApiError::unavailable(format!("The engine has stopped, or has spent over {patience:?} on one step.")))
-        }
+/// For a sole model the body is empty, as vLLM's is. One failed model of several is no reason to restart the rest.
+pub async fn health(State(models): State<Arc<Models>>) -> ApiResult<Response> {
+    if let Some(service) = models.services().find(|service| !service.engine.is_healthy(service.options.step_patience)) {
+        let (name, patience) = (service.name(), service.options.step_patience);
+        let message = format!("The engine of {name} has stopped, or has spent over {patience:?} on one step.");
+        return Err(ApiError::unavailable(message));
     }
+    let states: BTreeMap<_, _> = models
+        .board
+        .read(|statuses| statuses.iter().map(|status| (status.name.clone(), status.latest().state)).collect());
+    if states.values().all(|&state| state == models::State::Failed) {
+        return Err(ApiError::unavailable("Every model has failed; /model_states says why."));
+    }
+    Ok(if states.len() == 1 { ().into_response() } else { Json(json!({"models": states})).into_response() })
 }
 
-pub async fn load(State(service): State<Arc<Service>>) -> Json<Value> {
-    Json(json!({"server_load": service.in_flight.count()}))
+pub async fn load(State(models): State<Arc<Models>>) -> Json<Value> {
+    let waiting: usize = models.board.read(|statuses| statuses.iter().map(Status::waiting).sum());
+    Json(json!({"server_load": waiting + models.services().map(|service| service.in_flight.count()).sum::<usize>()}))
 }
 
 /// Clients compare this to choose features, and ignore what follows the plus sign.
@@ -76,8 +95,7 @@ pub async fn version() -> Json<Value> {
     Json(json!({"version": format!("{VLLM_VERSION}+tokenmill.{VERSION}")}))
 }
 
-pub async fn metrics(State(service): State<Arc<Service>>) -> ApiResult<impl IntoResponse> {
-    let page =
-        service.metrics.render(&service.in_flight.adapters()).map_err(|error| ApiError::internal(error.to_string()))?;
+pub async fn metrics(State(models): State<Arc<Models>>) -> ApiResult<impl IntoResponse> {
+    let page = metrics_page(&models).map_err(|error| ApiError::internal(error.to_string()))?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page))
 }

@@ -1,15 +1,12 @@
 //! The tokenizer's routes.
 
-use std::sync::Arc;
-
 use axum::Json;
-use axum::extract::State;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::call::Call;
-use crate::Service;
+use super::target::Addressed;
 use crate::error::{ApiResult, blame, require};
 use crate::service::Templating;
 
@@ -68,7 +65,7 @@ pub fn detokenize(call: Call) -> ApiResult<Detokenized> {
     Ok(Detokenized { prompt: call.service.text("tokens")?.tokenizer.decode(&tokens) })
 }
 
-pub async fn info(State(service): State<Arc<Service>>) -> ApiResult<Json<Map<String, Value>>> {
+pub async fn info(Addressed(service): Addressed) -> ApiResult<Json<Map<String, Value>>> {
     let text = service.text("tokenizer_info")?;
     let mut info = text.special_tokens.clone();
     info.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());

@@ -16,7 +16,7 @@ use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
 use super::HttpOptions;
 use crate::api::{OPEN_PATHS, REQUEST_ID, RouteName, Routes};
-use crate::{PLAIN_LINE, Service, random_hex};
+use crate::{Models, PLAIN_LINE, random_hex};
 
 /// Each list may be `["*"]`.
 #[derive(Clone, Default)]
@@ -54,15 +54,15 @@ impl Cors {
 
 pub struct Gateway {
     pub options: HttpOptions,
-    service: Arc<Service>,
+    models: Arc<Models>,
     router: Router,
 }
 
 impl Gateway {
-    pub fn new(routes: Routes, service: Arc<Service>, mut options: HttpOptions) -> Result<Self> {
+    pub fn new(routes: Routes, models: Arc<Models>, mut options: HttpOptions) -> Result<Self> {
         let root = options.root_path.trim_matches('/');
         options.root_path = if root.is_empty() { String::new() } else { format!("/{root}") };
-        let mut router = routes.into_router(service.clone(), &options.root_path);
+        let mut router = routes.into_router(models.clone(), &options.root_path);
         if !options.api_keys.is_empty() {
             let keys = options.api_keys.iter().map(|key| blake3::hash(key.as_bytes())).collect();
             router = router.layer(from_fn_with_state(keys, require_key));
@@ -70,7 +70,7 @@ impl Gateway {
         if !options.cors.origins.is_empty() {
             router = router.layer(options.cors.layer()?);
         }
-        Ok(Self { options, service, router })
+        Ok(Self { options, models, router })
     }
 
     pub async fn handle(&self, mut request: Request<Incoming>, peer: &str) -> Response {
@@ -94,7 +94,7 @@ impl Gateway {
         // Only known routes become labels, so that no client can make the page grow.
         let (route, verb) =
             response.extensions().get::<RouteName>().map_or(("none", "none"), |name| (name.0, method.as_str()));
-        self.service.metrics.record_http(route, verb, status.as_u16(), began.elapsed());
+        self.models.metrics.record_http(route, verb, status.as_u16(), began.elapsed());
         if logged {
             tracing::info!(target: PLAIN_LINE, "{peer} - \"{method} {target} {version:?}\" {status}");
         }

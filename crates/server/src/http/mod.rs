@@ -22,7 +22,7 @@ use tokio::time::{sleep, timeout};
 
 use self::gateway::Gateway;
 use self::listener::Stream;
-use crate::{PLAIN_LINE, Service, api};
+use crate::{Models, ModelsOptions, PLAIN_LINE, Parking, Service, api};
 
 /// How long aborted requests get to tell their clients.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -44,23 +44,25 @@ pub struct HttpOptions {
     pub shutdown_timeout: Duration,
 }
 
+/// As [`serve_models`], for one model that never parks by itself.
+pub async fn serve(listener: Listener, service: Arc<Service>, options: HttpOptions, signals: Signals) -> Result<()> {
+    serve_models(listener, Models::single(service, Parking::default(), ModelsOptions::default())?, options, signals)
+        .await
+}
+
 /// Serves until SIGTERM or Ctrl-C, and then lets running requests finish. A second signal ends that wait.
-pub async fn serve(
+pub async fn serve_models(
     listener: Listener,
-    service: Arc<Service>,
+    models: Arc<Models>,
     options: HttpOptions,
     mut signals: Signals,
 ) -> Result<()> {
-    let routes = api::Routes::new(&service.options);
+    let routes = api::Routes::new(&Vec::from_iter(models.all().map(|(options, _)| options)));
     let scheme = if options.tls.is_some() { "https" } else { "http" };
     tracing::info!("Starting vLLM server on {}", listener.url(scheme));
     routes.log();
-    let gateway = Arc::new(Gateway::new(routes, service.clone(), options.clone())?);
-    if let Some(interval) = service.options.stats_interval {
-        let stats_log = service.stats_log.clone();
-        tokio::spawn(async move { stats_log.run(interval).await });
-    }
-    tokio::spawn(crate::tinker::Tinker::tidy(service.clone()));
+    let gateway = Arc::new(Gateway::new(routes, models.clone(), options.clone())?);
+    let supervisor = tokio::spawn(models.clone().supervise());
     tracing::info!(target: PLAIN_LINE, "Started server process [{}]", std::process::id());
     tracing::info!(target: PLAIN_LINE, "Waiting for application startup.");
     tracing::info!(target: PLAIN_LINE, "Application startup complete.");
@@ -86,8 +88,7 @@ pub async fn serve(
     let deadline = async {
         sleep(patience).await;
         tracing::warn!("[shutdown] API server: aborting the requests that are left.");
-        // An engine that has stopped has nothing to abort.
-        let _ = service.engine.abort_all();
+        models.abort_all();
         sleep(LAST_WORDS).await;
     };
     tokio::select! {
@@ -95,8 +96,11 @@ pub async fn serve(
         () = deadline => {}
         () = signals.next() => tracing::warn!("[shutdown] API server: stopping at once."),
     }
-    service.tinker.iter().for_each(crate::tinker::Tinker::close);
-    service.flush_step_log();
+    supervisor.abort();
+    for service in models.services() {
+        service.tinker.iter().for_each(crate::tinker::Tinker::close);
+        service.flush_step_log();
+    }
     tracing::info!(target: PLAIN_LINE, "Application shutdown complete.");
     Ok(())
 }

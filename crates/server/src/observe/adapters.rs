@@ -11,14 +11,15 @@ use tokenmill_engine::StepStats;
 use crate::lock;
 
 pub struct AdapterMetric {
+    engine: usize,
     /// The most adapters that can run at once.
     max: usize,
     running: Mutex<BTreeSet<u64>>,
 }
 
 impl AdapterMetric {
-    pub fn new(max: usize) -> Self {
-        Self { max, running: Mutex::default() }
+    pub fn new(engine: usize, max: usize) -> Self {
+        Self { engine, max, running: Mutex::default() }
     }
 
     pub fn record(&self, step: &StepStats) {
@@ -36,6 +37,8 @@ impl AdapterMetric {
             .const_label("max_lora", self.max.to_string())
             .const_label("running_lora_adapters", names(true))
             .const_label("waiting_lora_adapters", names(false));
+        // vLLM gives it no such label, but two engines' series must differ.
+        let options = if self.engine > 0 { options.const_label("engine", self.engine.to_string()) } else { options };
         let gauge = Gauge::with_opts(options)?;
         gauge.set(jiff::Timestamp::now().as_duration().as_secs_f64());
         Ok(gauge.collect())

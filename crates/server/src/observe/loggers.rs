@@ -40,15 +40,15 @@ impl StatsLog {
     }
 
     /// Logs for ever. After one idle line, further ones are for debugging only.
-    pub async fn run(&self, interval: Duration) {
+    pub async fn run(&self, engine: usize, interval: Duration) {
         let (mut since, mut was_busy) = (Instant::now(), false);
         loop {
             tokio::time::sleep(interval).await;
             let (line, busy) = self.take_line(std::mem::replace(&mut since, Instant::now()).elapsed());
             if busy || was_busy {
-                tracing::info!("{line}");
+                tracing::info!("Engine {engine:03}: {line}");
             } else {
-                tracing::debug!("{line}");
+                tracing::debug!("Engine {engine:03}: {line}");
             }
             was_busy = busy;
         }
@@ -61,7 +61,7 @@ impl StatsLog {
             (std::mem::take(&mut window.prompt_tokens), std::mem::take(&mut window.generated_tokens));
         let (queried, hit) = window.lookups.iter().fold((0, 0), |sum, lookup| (sum.0 + lookup.0, sum.1 + lookup.1));
         let line = format!(
-            "Engine 000: Avg prompt throughput: {:.1} tokens/s, Avg generation throughput: {:.1} tokens/s, \
+            "Avg prompt throughput: {:.1} tokens/s, Avg generation throughput: {:.1} tokens/s, \
              Running: {} reqs, Waiting: {} reqs, GPU KV cache usage: {:.1}%, Prefix cache hit rate: {:.1}%",
             prompt as f64 / elapsed.as_secs_f64(),
             generated as f64 / elapsed.as_secs_f64(),
@@ -90,7 +90,7 @@ mod tests {
             cache_lookups: vec![(100, 25); RECENT_REQUESTS],
             ..Default::default()
         });
-        let expected = "Engine 000: Avg prompt throughput: 1002.8 tokens/s, Avg generation throughput: 38.8 tokens/s, \
+        let expected = "Avg prompt throughput: 1002.8 tokens/s, Avg generation throughput: 38.8 tokens/s, \
                         Running: 1 reqs, Waiting: 0 reqs, GPU KV cache usage: 3.4%, Prefix cache hit rate: 25.0%";
         assert_eq!(log.take_line(Duration::from_secs(10)), (expected.to_owned(), true));
         log.record(&StepStats::default());

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use prometheus::core::Collector;
-use prometheus::{
-    Counter, CounterVec, Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, Opts, Registry, Result, TextEncoder,
-};
+use prometheus::proto::MetricFamily;
+use prometheus::{Counter, CounterVec, Gauge, GaugeVec, Histogram, HistogramOpts, Opts, Registry, Result};
 use tokenmill_engine::{CacheFormat, EngineInfo, Finish, FinishedSample, StepStats};
 
 use super::adapters::AdapterMetric;
@@ -37,20 +36,20 @@ pub struct Metrics {
     recorders: Vec<Recorder>,
     adapters: Option<AdapterMetric>,
     rejections: CounterVec,
-    http_requests: CounterVec,
-    http_seconds: HistogramVec,
+    sleep_state: GaugeVec,
 }
 
 /// Declares each of the engine's metrics together with how a step changes it.
 struct Builder<'a> {
     registry: Registry,
+    engine: &'a str,
     model: &'a str,
     recorders: Vec<Recorder>,
 }
 
 impl Builder<'_> {
     fn options(&self, name: &str, help: &str, label: Option<(&str, &str)>) -> Opts {
-        let labels = [("engine", "0"), ("model_name", self.model)].into_iter().chain(label);
+        let labels = [("engine", self.engine), ("model_name", self.model)].into_iter().chain(label);
         labels.fold(Opts::new(format!("vllm:{name}"), help), |options, (key, value)| options.const_label(key, value))
     }
 
@@ -91,10 +90,6 @@ impl Builder<'_> {
         let (capacity, deferred) = (waiting("capacity"), waiting("deferred"));
         self.gauge(capacity, |step| step.waiting as f64)?;
         self.gauge(deferred, |_| 0.0)?;
-        for state in ["awake", "weights_offloaded", "discard_all"] {
-            let options = self.options("engine_sleep_state", "1 for the current state.", Some(("sleep_state", state)));
-            self.gauge(options, if state == "awake" { |_| 1.0 } else { |_| 0.0 })?;
-        }
         for name in ["kv_cache_usage_perc", "gpu_cache_usage_perc"] {
             self.gauge(self.options(name, "The share of the KV cache in use, from 0 to 1.", None), |step| {
                 step.cache_usage
@@ -220,7 +215,7 @@ impl Builder<'_> {
 
     fn cache_config(&self, info: &EngineInfo, prefix_caching: bool) -> Result<()> {
         let labels = [
-            ("engine", "0".to_owned()),
+            ("engine", self.engine.to_owned()),
             ("block_size", info.block_size.to_string()),
             ("num_gpu_blocks", info.blocks.to_string()),
             ("cache_dtype", if info.cache_format == CacheFormat::Fp8 { "fp8" } else { "auto" }.into()),
@@ -238,10 +233,15 @@ impl Builder<'_> {
 
 impl Metrics {
     pub fn new(options: &ServiceOptions, info: &EngineInfo) -> Result<Self> {
-        let mut builder = Builder { registry: Registry::new(), model: &options.names[0], recorders: Vec::new() };
+        let engine = &options.engine_index.to_string();
+        let mut builder =
+            Builder { registry: Registry::new(), engine, model: &options.names[0], recorders: Vec::new() };
         let rejections = Opts::new("vllm:admission_rejections_total", "Requests refused by a full queue.");
         let rejections = CounterVec::new(rejections.const_label("model_name", builder.model), &["reason"])?;
+        let sleep_state = builder.options("engine_sleep_state", "1 for the current state.", None);
+        let sleep_state = GaugeVec::new(sleep_state, &["sleep_state"])?;
         if options.stats_interval.is_some() {
+            builder.register(sleep_state.clone())?;
             builder.state()?;
             builder.totals()?;
             builder.distributions(info.limits.max_model_len)?;
@@ -254,17 +254,13 @@ impl Metrics {
                 rejections.with_label_values(&[reason]);
             }
         }
-        let requests = Opts::new("http_requests_total", "HTTP requests.");
-        let seconds = HistogramOpts::new("http_request_duration_seconds", "Until the response begins.");
         Ok(Self {
-            http_requests: builder.register(CounterVec::new(requests, &["handler", "method", "status"])?)?,
-            http_seconds: builder
-                .register(HistogramVec::new(seconds.buckets(vec![0.1, 0.5, 1.]), &["handler", "method"])?)?,
             adapters: options
                 .stats_interval
                 .filter(|_| options.adapters.enabled)
-                .map(|_| AdapterMetric::new(info.max_adapters)),
+                .map(|_| AdapterMetric::new(options.engine_index, info.max_adapters)),
             rejections,
+            sleep_state,
             registry: builder.registry,
             recorders: builder.recorders,
         })
@@ -275,33 +271,22 @@ impl Metrics {
         self.adapters.iter().for_each(|adapters| adapters.record(step));
     }
 
+    pub fn record_sleep(&self, level: Option<u8>) {
+        for (state, holds) in [("awake", None), ("weights_offloaded", Some(1)), ("discard_all", Some(2))] {
+            self.sleep_state.with_label_values(&[state]).set(f64::from(level == holds));
+        }
+    }
+
     pub fn record_rejection(&self, limit: &str) {
         self.rejections.with_label_values(&[limit]).inc();
     }
 
-    pub fn record_http(&self, route: &str, method: &str, status: u16, took: Duration) {
-        self.http_requests.with_label_values(&[route, method, &format!("{}xx", status / 100)]).inc();
-        self.http_seconds.with_label_values(&[route, method]).observe(took.as_secs_f64());
-    }
-
     /// `adapters` has the name of each version that is in use.
-    pub fn render(&self, adapters: &BTreeMap<u64, String>) -> Result<String> {
+    pub fn gather(&self, adapters: &BTreeMap<u64, String>) -> Result<Vec<MetricFamily>> {
         let mut families = self.registry.gather();
         if let Some(metric) = &self.adapters {
             families.extend(metric.collect(adapters)?);
         }
-        let page = TextEncoder::new().encode_to_string(&families)?;
-        Ok(page.lines().map(|line| with_python_floats(line) + "\n").collect())
-    }
-}
-
-/// Python's client writes `1.0` for 1, and dashboards select buckets by that spelling.
-fn with_python_floats(line: &str) -> String {
-    let float =
-        |number: &str| if number.bytes().all(|c| c.is_ascii_digit()) { format!("{number}.0") } else { number.into() };
-    let Some((series, value)) = line.rsplit_once(' ').filter(|_| !line.starts_with('#')) else { return line.into() };
-    match series.strip_suffix("\"}").and_then(|labels| labels.rsplit_once(",le=\"")) {
-        Some((others, edge)) => format!("{others},le=\"{}\"}} {}", float(edge), float(value)),
-        None => format!("{series} {}", float(value)),
+        Ok(families)
     }
 }

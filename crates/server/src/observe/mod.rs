@@ -6,6 +6,7 @@ mod metrics;
 mod requests;
 mod step_log;
 mod steps;
+mod server;
 mod timing;
 
 pub use loggers::StatsLog;
@@ -16,6 +17,7 @@ pub use steps::{
     FinishedRequestStats, IterationStats, PrefixCacheStats, PromptTokenStats, SchedulerStats, SpecDecodingStats,
     StepRecord,
 };
+pub use server::{ServerMetrics, metrics_page};
 pub use timing::Timing;
 
 /// The log target of lines that carry a level and no time or place, as Uvicorn's do.

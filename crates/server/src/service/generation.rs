@@ -96,7 +96,7 @@ impl Generation {
         submission: Submission,
         engine: UnboundedReceiver<Vec<Event>>,
     ) -> Self {
-        let Order { id, arrival, adapter, envelope } = order;
+        let Order { id, arrival, adapter, envelope, .. } = order;
         let flight = Flight {
             id: id.clone(),
             own_id: envelope.request_id,

@@ -13,6 +13,7 @@ use tokenmill_text::parse::OutputParser;
 use super::sink::TextSink;
 use super::{Generation, NamedAdapter, Sampling, Service};
 use crate::error::{ApiError, ApiResult, require};
+use crate::models::Lease;
 
 /// Over all of a request's prompts.
 const MAX_CHOICES: usize = 16_384;
@@ -40,6 +41,7 @@ pub struct Order {
     pub arrival: Instant,
     pub adapter: Option<Arc<NamedAdapter>>,
     pub envelope: Envelope,
+    pub lease: Option<Arc<Lease>>,
 }
 
 pub struct Job {
@@ -97,6 +99,7 @@ impl Order {
             arrival,
             adapter,
             envelope,
+            lease: None,
         })
     }
 }
@@ -119,7 +122,7 @@ impl Job {
     }
 
     pub fn start(self, service: &Arc<Service>, order: Order) -> ApiResult<Generation> {
-        let Order { arrival, adapter, envelope, .. } = &order;
+        let Order { arrival, adapter, envelope, lease, .. } = &order;
         self.params.check(service.limits())?;
         let few = self.prompts.len() * self.params.n <= MAX_CHOICES;
         require(few, "n", format!("A request may have at most {MAX_CHOICES} choices over all of its prompts."))?;
@@ -138,7 +141,7 @@ impl Job {
                 arrival: *arrival,
             };
             let tokenizer = service.tokenizer().cloned();
-            let sink = TextSink::new(index, self.params.n, tokenizer, &text, interval, sender.clone());
+            let sink = TextSink::new(index, self.params.n, tokenizer, &text, interval, sender.clone(), lease.clone());
             (request, Box::new(sink) as Box<dyn Sink>)
         };
         let submission = service.engine.submit(self.prompts.iter().enumerate().map(request).collect());

@@ -8,6 +8,7 @@ mod job;
 mod options;
 mod sampling;
 mod sink;
+mod sleep;
 mod store;
 mod structure;
 mod text;
@@ -28,6 +29,7 @@ use tokenmill_text::{ModelText, Tokenizer};
 
 use self::adapters::Adapters;
 use self::in_flight::InFlight;
+use self::sleep::Sleep;
 use self::store::ResponseStore;
 pub use self::store::Stored;
 use self::text::Text;
@@ -45,7 +47,10 @@ pub struct Service {
     pub(crate) adapters: Adapters,
     pub(crate) in_flight: InFlight,
     pub(crate) paused: AtomicBool,
+    /// Whether clients have given it weights or adapters, which loading it again would lose.
+    pub(crate) is_altered: AtomicBool,
     pub(crate) tinker: Option<Tinker>,
+    sleep: Sleep,
     text: Option<Text>,
     step_log: Option<StepLog>,
 }
@@ -68,6 +73,7 @@ impl Service {
             })?;
         }
         let service = Self {
+            is_altered: options.tinker.is_some().into(),
             text: text.map(|text| Text::new(text, &options.chat)).transpose()?,
             tinker: options.tinker.as_ref().map(Tinker::new).transpose()?,
             step_log: options.step_log.as_deref().map(StepLog::open).transpose()?,
@@ -79,10 +85,12 @@ impl Service {
             adapters: Adapters::default(),
             in_flight: InFlight::default(),
             paused: AtomicBool::new(false),
+            sleep: Sleep::default(),
         };
         if let Some(log) = &service.step_log {
             service.on_step(log.subscriber())?;
         }
+        service.note_sleep(service.engine.is_asleep().then_some(1));
         for source in &service.options.adapters.initial {
             let loaded = service.load_adapter(source.clone(), false);
             loaded.map_err(|error| anyhow!("cannot load the adapter `{}`: {}", source.name, error.message))?;
@@ -97,6 +105,10 @@ impl Service {
 
     pub(crate) fn name(&self) -> &str {
         &self.options.names[0]
+    }
+
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.engine.info().weight_bytes + self.engine.info().cache_bytes
     }
 
     pub(crate) fn limits(&self) -> &Limits {

@@ -41,6 +41,7 @@ pub struct ServiceOptions {
     pub token_routes: bool,
     pub tokenizer_info_route: bool,
     pub control_routes: bool,
+    pub sleep_routes: bool,
     pub store_responses: bool,
     /// How long one step may take before the engine counts as stuck.
     pub step_patience: Duration,
@@ -80,6 +81,7 @@ impl ServiceOptions {
             token_routes: false,
             tokenizer_info_route: false,
             control_routes: false,
+            sleep_routes: false,
             store_responses: false,
             step_patience: Duration::from_secs(120),
             stats_interval: Some(Duration::from_secs(10)),

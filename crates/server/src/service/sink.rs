@@ -8,6 +8,8 @@ use tokenmill_engine::{Finish, PromptReport, Sink, Token};
 use tokenmill_text::{Detokenizer, TextOptions, Tokenizer};
 use tokio::sync::mpsc::UnboundedSender;
 
+use crate::models::Lease;
+
 pub enum Event {
     Prompt { index: usize, report: PromptReport, started: Instant },
     Piece(Piece),
@@ -34,6 +36,8 @@ pub struct TextSink {
     interval: Option<usize>,
     steps: usize,
     reader: UnboundedSender<Vec<Event>>,
+    /// It ends with the engine's work, so a client that stops reading keeps no model awake.
+    _lease: Option<Arc<Lease>>,
 }
 
 impl TextSink {
@@ -44,6 +48,7 @@ impl TextSink {
         options: &Arc<TextOptions>,
         interval: Option<usize>,
         reader: UnboundedSender<Vec<Event>>,
+        lease: Option<Arc<Lease>>,
     ) -> Self {
         Self {
             prompt,
@@ -55,6 +60,7 @@ impl TextSink {
             interval,
             steps: 0,
             reader,
+            _lease: lease,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A model's tokenizer, templates and grammars, ready for requests.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use serde_json::{Map, Value};
@@ -10,6 +10,7 @@ use tokenmill_text::parse::{ReasoningFormat, THINK_END, THINK_START, Thinking, T
 use tokenmill_text::{ChatTemplate, ModelText, Tokenizer};
 
 use super::{ChatOptions, Parser};
+use crate::lock;
 
 pub struct Text {
     pub tokenizer: Arc<Tokenizer>,
@@ -21,7 +22,7 @@ pub struct Text {
     /// Tokens that the parsers must see, special or not.
     pub markers: Vec<u32>,
     /// Built on first use, which keeps it out of the start-up time.
-    compiler: OnceLock<Result<GrammarCompiler, String>>,
+    compiler: Mutex<Option<Arc<GrammarCompiler>>>,
 }
 
 impl<Format: Copy> Parser<Format> {
@@ -53,17 +54,26 @@ impl Text {
             tool_template: tool_template.map(compile).transpose()?,
             tool_format,
             reasoning_format,
-            compiler: OnceLock::new(),
+            compiler: Mutex::default(),
         })
     }
 
     pub fn constrain(&self, info: &EngineInfo, grammar: &Grammar, thinking: Thinking) -> Result<Box<dyn Constraint>> {
-        let compiler = self.compiler.get_or_init(|| {
-            let is_text = |id| !self.tokenizer.is_special(id) || self.markers.contains(&id);
-            let text_of = |id| is_text(id).then(|| self.tokenizer.bytes_of(id));
-            GrammarCompiler::new(info.limits.vocab_size, &info.eos_token_ids, text_of)
-                .map_err(|error| error.to_string())
-        });
-        compiler.as_ref().map_err(|message| anyhow::anyhow!("{message}"))?.compile(grammar, thinking)
+        self.compiler(info)?.compile(grammar, thinking)
+    }
+
+    fn compiler(&self, info: &EngineInfo) -> Result<Arc<GrammarCompiler>> {
+        let mut built = lock(&self.compiler);
+        if let Some(compiler) = &*built {
+            return Ok(compiler.clone());
+        }
+        let is_text = |id| !self.tokenizer.is_special(id) || self.markers.contains(&id);
+        let text_of = |id| is_text(id).then(|| self.tokenizer.bytes_of(id));
+        Ok(built.insert(GrammarCompiler::new(info.limits.vocab_size, &info.eos_token_ids, text_of)?.into()).clone())
+    }
+
+    /// Drops what can be built again.
+    pub fn shrink(&self) {
+        *lock(&self.compiler) = None;
     }
 }

@@ -17,8 +17,9 @@ use super::checkpoints::Kind;
 use super::futures::Poll;
 use super::management::{self, Lookup};
 use super::{proto, sampling, training};
-use crate::api::{Call, Route, off_thread, receive};
+use crate::api::{Addressed, Call, Route, off_thread, receive};
 use crate::error::{ApiError, ApiResult};
+use crate::models::{Models, Need};
 use crate::{Service, lenient};
 
 /// The SDK waits 45 seconds for each poll.
@@ -46,7 +47,7 @@ fn lookup<T: Send + 'static>(
     wrap: fn(T) -> Response,
 ) -> Route {
     type Fields = HashMap<String, String>;
-    let handler = move |State(service): State<Arc<Service>>,
+    let handler = move |Addressed(service): Addressed,
                         Path(parts): Path<Fields>,
                         Query(query): Query<Fields>,
                         request: Request| async move {
@@ -66,18 +67,26 @@ fn has_protobuf(headers: &HeaderMap, name: header::HeaderName) -> bool {
     headers.get(name).and_then(|value| value.to_str().ok()).is_some_and(|value| value.contains(proto::CONTENT_TYPE))
 }
 
-async fn forward_backward(State(service): State<Arc<Service>>, request: Request) -> ApiResult<Json<Value>> {
+async fn forward_backward(
+    State(models): State<Arc<Models>>,
+    Addressed(service): Addressed,
+    request: Request,
+) -> ApiResult<Json<Value>> {
     if !has_protobuf(request.headers(), header::CONTENT_TYPE) {
-        return Call::handle(service, request, training::evaluate_json::<true>).await.map(Json);
+        return Call::handle(models, request, Need::Open, training::evaluate_json::<true>).await.map(Json);
     }
     let body = receive(request.into_body()).await?;
     off_thread(move || training::evaluate_protobuf(&service, &body)).await?.map(Json)
 }
 
 /// The SDK polls again at once after 408 or 5xx, and submits a sample afresh after 410.
-async fn retrieve_future(State(service): State<Arc<Service>>, request: Request) -> ApiResult<Response> {
+async fn retrieve_future(
+    State(models): State<Arc<Models>>,
+    Addressed(service): Addressed,
+    request: Request,
+) -> ApiResult<Response> {
     let takes_protobuf = has_protobuf(request.headers(), header::ACCEPT);
-    let FutureId { request_id: id } = Call::handle(service.clone(), request, |call| call.read()).await?;
+    let FutureId { request_id: id } = Call::handle(models, request, Need::Open, |call| call.read()).await?;
     let session = service.tinker().sessions.owner_of(&id)?;
     match session.futures.poll(&id, POLL_PATIENCE).await {
         Poll::Ready(outcome) => off_thread(move || outcome.respond(takes_protobuf)).await,

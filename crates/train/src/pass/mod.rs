@@ -41,7 +41,7 @@ pub fn run(
     loss: Loss,
     gradients: Option<&mut Gradients>,
 ) -> Result<Vec<Vec<f32>>> {
-    let weights = model.layers();
+    let weights = model.try_layers()?;
     let (learning, scored): (Vec<_>, Vec<_>) = (0..examples.len())
         .partition(|&index| gradients.is_some() && loss.factors(&examples[index]).iter().any(|&factor| factor != 0.0));
     let mut pass = Pass {

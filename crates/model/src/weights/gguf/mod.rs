@@ -135,6 +135,10 @@ impl Weights for Gguf {
         true
     }
 
+    fn files(&self) -> Vec<&DataFile> {
+        self.tensors.files()
+    }
+
     fn unused(&self) -> Vec<String> {
         self.tensors.unused()
     }

@@ -82,6 +82,14 @@ impl Weights for Safetensors {
         self.tensors.has(name)
     }
 
+    fn files(&self) -> Vec<&DataFile> {
+        self.tensors.files()
+    }
+
+    fn scheme(&self) -> Option<&Scheme> {
+        Some(&self.scheme)
+    }
+
     fn unused(&self) -> Vec<String> {
         self.tensors.unused().into_iter().filter(|name| !HARMLESS.iter().any(|part| name.contains(part))).collect()
     }

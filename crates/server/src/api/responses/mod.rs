@@ -18,7 +18,7 @@ use self::request::Messages;
 use super::call::Call;
 use super::logprobs::Speller;
 use super::reply::{Dialect, Events, Reply};
-use crate::Service;
+use crate::Models;
 use crate::error::{ApiError, ApiResult};
 use crate::service::{ChatJob, Generation, Output, Stored};
 
@@ -101,8 +101,9 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     Ok(Reply::new(job.start(service, order)?, dialect))
 }
 
-pub async fn retrieve(State(service): State<Arc<Service>>, Path(id): Path<String>) -> ApiResult<Json<Value>> {
-    Ok(Json(request::stored(&service, &id)?.response.clone()))
+pub async fn retrieve(State(models): State<Arc<Models>>, Path(id): Path<String>) -> ApiResult<Json<Value>> {
+    let stored = models.services().map(|service| request::stored(&service, &id)).reduce(Result::or);
+    Ok(Json(stored.unwrap_or_else(|| Err(ApiError::not_found("No model has loaded yet.")))?.response.clone()))
 }
 
 fn usage(generation: &Generation) -> Value {

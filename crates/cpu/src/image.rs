@@ -1,0 +1,92 @@
+//! A model's packed matrices as one run of bytes, in memory of its own or mapped from a file.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::memory::{HUGE_PAGE, Region};
+
+/// Raise it whenever the same checkpoint comes to other packed bytes, so that saved images are not used.
+pub const PACKING_VERSION: u32 = 1;
+
+/// Clones share the bytes, which matrices also keep alive.
+#[derive(Clone)]
+pub struct Image {
+    pub(crate) region: Arc<Region>,
+    mapped: Arc<AtomicBool>,
+}
+
+impl Image {
+    pub(crate) fn blank(len: usize) -> Result<Self> {
+        Ok(Self { region: Arc::new(Region::reserve(len)?), mapped: Arc::default() })
+    }
+
+    /// The first `len` bytes of `file`. Cutting the file short ends the process that then reads them.
+    pub fn map(file: &File, len: usize) -> Result<Self> {
+        ensure!(file.metadata()?.len() >= len as u64, "the file is too short");
+        let image = Self::blank(len)?;
+        image.overlay(file).context("cannot map the file")?;
+        Ok(image)
+    }
+
+    /// Trades the image's own memory for a file that has the same bytes. Readers may go on meanwhile.
+    pub fn move_to(&self, file: &File) -> Result<()> {
+        // A mapping that fails may leave a hole, so the first try is in a place that nobody reads.
+        drop(Self::map(file, self.region.len())?);
+        if let Err(error) = self.overlay(file) {
+            eprintln!("error: the weights were lost in mapping them from their file: {error}");
+            std::process::abort();
+        }
+        Ok(())
+    }
+
+    fn overlay(&self, file: &File) -> std::io::Result<()> {
+        let (base, len, flags) = (self.region.base().cast(), self.region.len(), libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: the range is the region's own, and nothing writes to an image that is packed. No byte of a matrix is
+        // an address or a length, so whatever the file holds is safe to compute with.
+        if unsafe { libc::mmap(base, len, libc::PROT_READ, flags, file.as_raw_fd(), 0) } == libc::MAP_FAILED {
+            return Err(std::io::Error::last_os_error());
+        }
+        self.mapped.store(true, Release);
+        #[cfg(target_os = "linux")]
+        self.advise(0..len, libc::MADV_HUGEPAGE);
+        Ok(())
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the region is readable, and an image is handed out only once its matrices are written.
+        unsafe { std::slice::from_raw_parts(self.region.base(), self.region.len()) }
+    }
+
+    /// Ranges that cover the image, each of whole huge pages and large enough to read or write at a disk's full rate.
+    pub fn pieces(&self) -> Vec<Range<usize>> {
+        const PIECE: usize = 4 * HUGE_PAGE;
+        let len = self.region.len();
+        (0..len).step_by(PIECE).map(|start| start..len.min(start + PIECE)).collect()
+    }
+
+    /// Takes a piece's page faults now, and all at once.
+    pub fn populate(&self, piece: Range<usize>) {
+        assert!(piece.end <= self.region.len());
+        #[cfg(target_os = "linux")]
+        self.advise(piece, libc::MADV_POPULATE_READ);
+    }
+
+    /// Leaves a mapped image's memory to the system's file cache. It comes back as it is read.
+    pub fn release(&self) {
+        self.advise(0..self.region.len(), libc::MADV_DONTNEED);
+    }
+
+    /// Advice that is not taken only costs time or memory.
+    fn advise(&self, range: Range<usize>, advice: libc::c_int) {
+        if self.mapped.load(Acquire) {
+            // SAFETY: the range is in the region, and no advice given here changes what a shared mapping reads as.
+            unsafe { libc::madvise(self.region.base().wrapping_add(range.start).cast(), range.len(), advice) };
+        }
+    }
+}

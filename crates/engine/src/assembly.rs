@@ -1,0 +1,71 @@
+//! The parts of an engine that take memory, and all that it takes to make them again.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokenmill_model::Model;
+use tokenmill_scheduler::Config;
+
+use crate::footprint::in_draft;
+use crate::pace::Pace;
+use crate::speculation::{DraftModel, Speculator};
+use crate::weights::Packed;
+use crate::{SharedModel, Speculation};
+
+pub struct Assembly {
+    pub target: SharedModel,
+    pub blocks: usize,
+    pub speculation: Option<Speculation>,
+    pub draft: Option<Draft>,
+    pub trim_heap: Option<fn()>,
+}
+
+pub struct Draft {
+    pub model: SharedModel,
+    pub config: Config,
+    /// The time to draft a token, as a share of the target's step.
+    pub token_cost: f64,
+}
+
+pub struct Parts {
+    pub model: Box<dyn Model>,
+    pub speculator: Option<Speculator>,
+    /// What they compute with.
+    pub weights: Vec<Arc<Packed>>,
+}
+
+impl Assembly {
+    /// If this fails, it holds no memory.
+    pub fn build(&self) -> Result<Parts> {
+        self.build_on(&self.target).inspect_err(|_| self.release())
+    }
+
+    /// With `target` in place of the engine's own.
+    pub fn build_on(&self, target: &SharedModel) -> Result<Parts> {
+        let mut weights = Vec::new();
+        let mut decoder = |model: &SharedModel, blocks| {
+            let packed = model.weights().load()?;
+            weights.push(packed.clone());
+            anyhow::Ok(Box::new(model.decoder(packed.layers.clone(), blocks)?))
+        };
+        let model = decoder(target, self.blocks)?;
+        let draft = self.draft.as_ref().map(|Draft { model, config, token_cost }| {
+            let decoder = decoder(model, config.blocks).with_context(|| in_draft(model.weights().checkpoint()))?;
+            let (machine, len) = (model.machine.clone(), model.max_model_len);
+            let pace = Pace::new(model.config.token_multiplies(), machine.pool.threads());
+            anyhow::Ok(DraftModel::new(decoder, machine, config.clone(), pace, len, *token_cost))
+        });
+        let draft = draft.transpose()?;
+        let speculator = self.speculation.as_ref().map(|speculation| Speculator::new(speculation, draft));
+        Ok(Parts { model, speculator, weights })
+    }
+
+    pub fn models(&self) -> impl Iterator<Item = &SharedModel> {
+        [&self.target].into_iter().chain(self.draft.as_ref().map(|draft| &draft.model))
+    }
+
+    /// Call it once the parts are dropped.
+    pub fn release(&self) {
+        self.models().for_each(|model| model.weights().release());
+    }
+}

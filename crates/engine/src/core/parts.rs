@@ -1,0 +1,53 @@
+//! The weights and the KV cache as they come and go under the requests.
+
+use tokenmill_model::Model;
+
+use super::Core;
+use super::score_cache::ScoreCache;
+use crate::Finish;
+use crate::assembly::Parts;
+use crate::speculation::Speculator;
+
+pub(super) fn model(parts: &mut Option<Parts>) -> &mut dyn Model {
+    &mut *parts.as_mut().expect("a step has its parts").model
+}
+
+pub(super) fn speculator(parts: &mut Option<Parts>) -> Option<&mut Speculator> {
+    parts.as_mut()?.speculator.as_mut()
+}
+
+impl Core {
+    /// Whatever the requests have computed, they compute again.
+    pub fn replace_parts(&mut self, parts: Option<Parts>) {
+        self.parts = parts;
+        self.scheduler.restart();
+        self.score_cache = ScoreCache::new(self.scheduler.config().block_size);
+        for (&id, active) in &mut self.requests {
+            active.prompt_scores.clear();
+            self.scoring.extend(active.unscored().map(|_| id));
+        }
+    }
+
+    /// Loads the weights again if their file was damaged. If that fails, so does every request.
+    pub(super) fn ensure_parts(&mut self) -> bool {
+        if self.parts.as_ref().is_some_and(|parts| parts.weights.iter().all(|packed| packed.is_intact())) {
+            return true;
+        }
+        // Packing takes a turn of its own.
+        self.turn = None;
+        self.replace_parts(None);
+        match self.assembly.build() {
+            Ok(parts) => self.parts = Some(parts),
+            Err(error) => {
+                let finish = Finish::Error(format!("cannot load the weights: {error:#}"));
+                self.requests
+                    .keys()
+                    .copied()
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|id| self.end_request(id, &finish));
+            }
+        }
+        self.parts.is_some()
+    }
+}

@@ -1,0 +1,162 @@
+//! The folder of packed weights, which any number of processes may share.
+//!
+//! An entry is written under another name and then renamed, and never changed. So removing one harms no reader.
+
+use std::fs::{self, File, FileTimes, TryLockError};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use tokenmill_cpu::Image;
+
+use super::entry::{Entry, Label, Note};
+use crate::setup::gib;
+
+const EXTENSION: &str = "packed";
+/// Only the holder of the lock writes, so a partial file that it finds is a dead process's.
+const PARTIAL: &str = "writing.partial";
+const LOCK: &str = "writing.lock";
+const LOCK_PATIENCE: Duration = Duration::from_secs(300);
+/// The cache never takes the last of a disk.
+const SPARE_DISK_BYTES: u64 = 1 << 30;
+
+#[derive(Clone, Debug)]
+pub struct WeightCache {
+    pub folder: PathBuf,
+    /// Past this, the entries that were used longest ago are removed.
+    pub max_bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct CachedWeights {
+    pub path: PathBuf,
+    pub bytes: u64,
+    pub last_used: SystemTime,
+    /// The checkpoint's path and the form of the weights, or why the file cannot be used.
+    pub about: Result<(String, String), String>,
+}
+
+impl WeightCache {
+    /// The entries, the one used longest ago first.
+    pub fn list(&self) -> Result<Vec<CachedWeights>> {
+        let files = match fs::read_dir(&self.folder) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            files => files.with_context(|| format!("cannot list {}", self.folder.display()))?,
+        };
+        let mut all: Vec<_> = files.flatten().filter_map(|file| describe(file.path())).collect();
+        all.sort_by_key(|entry| entry.last_used);
+        Ok(all)
+    }
+
+    /// Removes the entries that `chosen` picks and any dead process's partial file. Servers that use them go on.
+    pub fn clear(&self, chosen: impl Fn(&CachedWeights) -> bool) -> Result<Vec<CachedWeights>> {
+        let mut entries = self.list()?;
+        entries.retain(chosen);
+        entries.iter().try_for_each(|entry| remove(&entry.path))?;
+        if self.folder.join(PARTIAL).exists() {
+            // A live writer holds the lock, and tidies up itself.
+            drop(self.lock(Duration::ZERO));
+        }
+        Ok(entries)
+    }
+
+    fn path_of(&self, label: &Label) -> PathBuf {
+        self.folder.join(&label.key).with_extension(EXTENSION)
+    }
+
+    pub(super) fn find(&self, label: &Label) -> Option<(Entry, Image)> {
+        let path = self.path_of(label);
+        match Entry::open(File::open(&path).ok()?, path.clone(), label) {
+            Ok((entry, image)) => {
+                // Not the time of change, by which readers know that it is intact. A read-only cache needs no order.
+                let _ = entry.file().set_times(FileTimes::new().set_accessed(SystemTime::now()));
+                Some((entry, image))
+            }
+            Err(error) => {
+                tracing::warn!("Packing the weights again, since {} cannot be used: {error:#}.", path.display());
+                // If it cannot be removed, it is only ever refused again.
+                let _ = fs::remove_file(&path);
+                None
+            }
+        }
+    }
+
+    /// A file with the image's bytes. Unless it is `lasting` it has no name, and goes when it is closed.
+    pub(super) fn save(&self, label: &Label, image: &Image, lasting: bool) -> Result<Entry> {
+        let save = || {
+            let _lock = self.lock(LOCK_PATIENCE)?;
+            // Replicas that start together all pack, and then all map what the first one wrote.
+            if let Some((entry, _)) = self.find(label).filter(|found| found.1.bytes() == image.bytes()) {
+                return Ok(entry);
+            }
+            self.make_room(label.bytes as u64, lasting)?;
+            let (partial, path) = (self.folder.join(PARTIAL), self.path_of(label));
+            let file = File::options().read(true).write(true).create_new(true).mode(0o444).open(&partial)?;
+            let written = Entry::write(file, path.clone(), label, image);
+            if written.is_ok() && lasting {
+                fs::rename(&partial, &path)?;
+                tracing::info!("Saved the packed weights in {}", path.display());
+            }
+            remove(&partial).and(written)
+        };
+        save().with_context(|| format!("cannot write to {}", self.folder.display()))
+    }
+
+    /// The right to write, until the file is closed or the process dies.
+    fn lock(&self, patience: Duration) -> Result<File> {
+        // The weights may be private.
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        let (file, began) = (File::options().append(true).create(true).open(self.folder.join(LOCK))?, Instant::now());
+        loop {
+            match file.try_lock() {
+                Ok(()) => return remove(&self.folder.join(PARTIAL)).map(|()| file),
+                Err(TryLockError::Error(error)) => return Err(error.into()),
+                Err(_) if began.elapsed() >= patience => bail!("another process has been writing for {patience:?}"),
+                Err(_) => std::thread::sleep(Duration::from_millis(10)),
+            }
+        }
+    }
+
+    fn make_room(&self, bytes: u64, lasting: bool) -> Result<()> {
+        let size = |bytes| gib(bytes as usize);
+        ensure!(bytes <= self.max_bytes, "they take {}, and the cache may have {}", size(bytes), size(self.max_bytes));
+        let entries = if lasting { self.list()? } else { Vec::new() };
+        let mut total = bytes + entries.iter().map(|entry| entry.bytes).sum::<u64>();
+        for entry in entries {
+            if total > self.max_bytes {
+                remove(&entry.path)?;
+                total -= entry.bytes;
+            }
+        }
+        let disk = rustix::fs::statvfs(&self.folder)?;
+        let [free, whole] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
+        let spare = SPARE_DISK_BYTES.min(whole / 10);
+        ensure!(bytes + spare <= free, "they take {}, and the disk has only {} free", size(bytes), size(free));
+        Ok(())
+    }
+}
+
+/// `None` for a file that is not ours, or is gone.
+fn describe(path: PathBuf) -> Option<CachedWeights> {
+    let (key, extension) = path.file_name()?.to_str()?.split_once('.')?;
+    let is_ours = extension == EXTENSION && key.len() == 32 && key.bytes().all(|c| c.is_ascii_hexdigit());
+    let metadata = fs::metadata(&path).ok().filter(|metadata| is_ours && metadata.is_file())?;
+    let last_used = metadata.accessed().ok()?;
+    let about = File::open(&path).map_err(Into::into).and_then(|file| {
+        let note = Note::read(&file);
+        // Listing is no use of it.
+        let _ = file.set_times(FileTimes::new().set_accessed(last_used));
+        note
+    });
+    let about = about.map(|note| (note.label.model, note.label.form)).map_err(|error| format!("{error:#}"));
+    Some(CachedWeights { path, bytes: metadata.len(), last_used, about })
+}
+
+fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => bail!("cannot remove {}: {error}", path.display()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,137 @@
+//! One file of the cache: the image, a JSON note about it, the note's length in 4 bytes, and a mark.
+//!
+//! The image comes first so that its huge pages line up with the file's.
+
+use std::fs::File;
+use std::io::Write;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use tokenmill_cpu::{Image, Pool};
+
+use crate::handle::lock;
+
+const MARK: [u8; 12] = *b"tokenmill-w1";
+const MAX_NOTE_BYTES: u64 = 1 << 16;
+const MAX_READERS: usize = 16;
+
+/// What an image is.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Label {
+    /// A hash of everything that decides its bytes.
+    pub key: String,
+    /// These two are for people.
+    pub model: String,
+    pub form: String,
+    pub bytes: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Note {
+    pub label: Label,
+    checksum: u32,
+}
+
+/// An open file that was whole when it was last read or written.
+pub struct Entry {
+    file: File,
+    path: PathBuf,
+    stamp: (u64, SystemTime),
+}
+
+fn stamp_of(file: &File) -> std::io::Result<(u64, SystemTime)> {
+    let metadata = file.metadata()?;
+    Ok((metadata.len(), metadata.modified()?))
+}
+
+impl Note {
+    pub fn read(file: &File) -> Result<Self> {
+        const CUT: &str = "it is cut off";
+        let mut end = [0; 4 + MARK.len()];
+        let note_end = file.metadata()?.len().checked_sub(end.len() as u64).context(CUT)?;
+        file.read_exact_at(&mut end, note_end)?;
+        let (len, mark) = end.split_first_chunk().expect("the length is there");
+        let len = u64::from(u32::from_le_bytes(*len));
+        ensure!(mark == MARK && len <= note_end.min(MAX_NOTE_BYTES), CUT);
+        let mut text = vec![0; len as usize];
+        file.read_exact_at(&mut text, note_end - len)?;
+        let note: Self = serde_json::from_slice(&text).context("its note is damaged")?;
+        ensure!(note.label.bytes as u64 == note_end - len, "its length is wrong");
+        Ok(note)
+    }
+}
+
+impl Entry {
+    /// Maps the image and reads all of it.
+    pub fn open(file: File, path: PathBuf, wanted: &Label) -> Result<(Self, Image)> {
+        let (stamp, note) = (stamp_of(&file)?, Note::read(&file)?);
+        ensure!((&note.label.key, note.label.bytes) == (&wanted.key, wanted.bytes), "it is another model's");
+        let image = Image::map(&file, wanted.bytes)?;
+        let sums = each_piece(&image, |piece| {
+            image.populate(piece.clone());
+            sum_of(&image.bytes()[piece])
+        });
+        ensure!(joined(sums) == note.checksum, "its checksum is wrong");
+        Ok((Self { file, path, stamp }, image))
+    }
+
+    /// `path` is where the file will be.
+    pub fn write(mut file: File, path: PathBuf, label: &Label, image: &Image) -> Result<Self> {
+        let mut sums = Vec::new();
+        for piece in image.pieces() {
+            let bytes = &image.bytes()[piece];
+            sums.push(sum_of(bytes));
+            file.write_all(bytes)?;
+        }
+        let note = serde_json::to_vec(&Note { label: label.clone(), checksum: joined(sums) })?;
+        file.write_all(&[&note[..], &(note.len() as u32).to_le_bytes(), &MARK].concat())?;
+        // Some file systems find that they are full only now, and the file is about to be the only copy.
+        file.sync_data()?;
+        Ok(Self { stamp: stamp_of(&file)?, file, path })
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Removing or replacing its name does no harm.
+    pub fn is_intact(&self) -> bool {
+        stamp_of(&self.file).is_ok_and(|stamp| stamp == self.stamp)
+    }
+}
+
+fn sum_of(bytes: &[u8]) -> crc32fast::Hasher {
+    let mut sum = crc32fast::Hasher::new();
+    sum.update(bytes);
+    sum
+}
+
+fn joined(sums: Vec<crc32fast::Hasher>) -> u32 {
+    let mut whole = crc32fast::Hasher::new();
+    sums.iter().for_each(|sum| whole.combine(sum));
+    whole.finalize()
+}
+
+/// Runs on threads of its own, since waiting for the disk in the pool would hold up every other model.
+pub fn each_piece<T: Send>(image: &Image, work: impl Fn(Range<usize>) -> T + Sync) -> Vec<T> {
+    let pieces = image.pieces();
+    let mut results: Vec<_> = pieces.iter().map(|_| None).collect();
+    let readers = Pool::default_threads().get().min(MAX_READERS).min(pieces.len());
+    let queue = Mutex::new(pieces.into_iter().zip(&mut results));
+    let read = || std::iter::from_fn(|| lock(&queue).next()).for_each(|(piece, result)| *result = Some(work(piece)));
+    std::thread::scope(|scope| {
+        // A thread that cannot be had leaves its share to the others.
+        (1..readers).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, read)));
+        read();
+    });
+    results.into_iter().flatten().collect()
+}

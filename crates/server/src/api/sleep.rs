@@ -1,0 +1,103 @@
+//! vLLM's routes to sleep and wake, and the list of each model's state.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::control::{Answer, AnyQuery, Mode, read_query};
+use super::target::Target;
+use crate::error::{ApiError, ApiResult, require};
+use crate::models::{self, Models, Status, TAGS, Transition};
+
+/// vLLM's tag for ending a sleep at level 0, which any tag does here.
+const SCHEDULING: &str = "scheduling";
+
+#[derive(Deserialize)]
+struct Sleep {
+    level: Option<i64>,
+    #[serde(default)]
+    mode: Mode,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ModelStates {
+    /// Null for a sole model with no `--memory-budget`.
+    memory_budget_bytes: Option<usize>,
+    memory_reserved_bytes: usize,
+    models: Vec<ModelState>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ModelState {
+    id: String,
+    /// Its number in the log and the metrics.
+    engine: usize,
+    state: models::State,
+    pinned: bool,
+    /// Why it failed.
+    error: Option<String>,
+    /// What it takes of the budget while it is awake.
+    memory_bytes: usize,
+    active_requests: usize,
+    /// Those that wait for it to be ready.
+    waiting_requests: usize,
+    /// The latest 100, oldest first.
+    history: Vec<Transition>,
+}
+
+/// An order is carried out even if its client hangs up.
+async fn to_its_end<T: Send + 'static>(order: impl Future<Output = ApiResult<T>> + Send + 'static) -> ApiResult<T> {
+    tokio::spawn(order).await.map_err(|error| ApiError::internal(format!("Internal error: {error}")))?
+}
+
+pub async fn sleep(State(models): State<Arc<Models>>, Target(index): Target, query: AnyQuery) -> Answer {
+    let Sleep { level, mode } = read_query(query)?;
+    let level = level.unwrap_or(1);
+    require((0..=2).contains(&level), "level", format!("The sleep level must be 0, 1 or 2, not {level}."))?;
+    to_its_end(models.sleep(index, level as u8, mode.into())).await?;
+    Ok(Json(json!({"status": "sleeping", "level": level})))
+}
+
+pub async fn wake_up(
+    State(models): State<Arc<Models>>,
+    Target(index): Target,
+    query: Result<Query<Vec<(String, String)>>, QueryRejection>,
+) -> Answer {
+    let Query(query) = query.map_err(|error| ApiError::malformed("query", error))?;
+    let tags: Vec<_> = query.into_iter().filter(|(key, _)| key == "tags").map(|(_, tag)| tag).collect();
+    for tag in &tags {
+        let known = TAGS.contains(&&**tag) || tag == SCHEDULING;
+        require(known, "tags", format!("The tag `{tag}` is not one of {}.", TAGS.join(", ")))?;
+    }
+    let status = if to_its_end(models.wake_up(index, tags.clone())).await? { "awake" } else { "sleeping" };
+    Ok(Json(json!({"status": status, "tags": Some(tags).filter(|tags| !tags.is_empty())})))
+}
+
+/// False for a model that parked by itself: routers would stop sending the requests that wake it.
+pub async fn is_sleeping(State(models): State<Arc<Models>>, Target(index): Target) -> Answer {
+    Ok(Json(json!({"is_sleeping": models.board.read(|statuses| statuses[index].seat.told_to_sleep)})))
+}
+
+pub async fn model_states(State(models): State<Arc<Models>>) -> Json<ModelStates> {
+    let describe = |(engine, status): (usize, &Status)| ModelState {
+        id: status.name.clone(),
+        engine,
+        state: status.latest().state,
+        pinned: status.seat.pinned,
+        error: (status.latest().state == models::State::Failed).then(|| status.latest().reason.clone()),
+        memory_bytes: status.seat.bytes,
+        active_requests: status.seat.active,
+        waiting_requests: status.waiting(),
+        history: status.history.iter().cloned().collect(),
+    };
+    Json(models.board.read(|statuses| ModelStates {
+        memory_budget_bytes: models.budget(),
+        memory_reserved_bytes: statuses.iter().map(Status::reserved_bytes).sum(),
+        models: statuses.iter().enumerate().map(describe).collect(),
+    }))
+}

@@ -1,0 +1,195 @@
+//! The server's models: which one a request is for, and which are in memory.
+
+mod board;
+mod moves;
+mod plan;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+pub use board::{Lease, Need, State, Status, Transition};
+pub use moves::TAGS;
+use tokio::task::JoinSet;
+
+use self::board::{Admission, Board};
+use self::plan::{Phase, Seat};
+use crate::error::{ApiError, ApiResult};
+use crate::observe::ServerMetrics;
+use crate::{Service, ServiceOptions, lock};
+
+type Opener = Box<dyn Fn() -> Result<Arc<Service>> + Send + Sync>;
+/// A model, and the lease if the request needs it awake.
+pub type Admitted = (Arc<Service>, Option<Arc<Lease>>);
+
+#[derive(Clone, Debug)]
+pub struct ModelsOptions {
+    /// For the weights and KV caches of all the models that are awake.
+    pub memory_budget: usize,
+    /// How long a request waits for its model.
+    pub resume_timeout: Duration,
+}
+
+impl Default for ModelsOptions {
+    fn default() -> Self {
+        Self { memory_budget: usize::MAX, resume_timeout: Duration::from_secs(120) }
+    }
+}
+
+/// When a model parks without being told to.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Parking {
+    /// Never.
+    pub pinned: bool,
+    pub standby_after: Option<Duration>,
+}
+
+/// A model that is to be opened once the server listens.
+pub struct ModelSpec {
+    /// As the service will have them, as far as its names and routes go.
+    pub options: ServiceOptions,
+    pub parking: Parking,
+    /// Makes the service, with its engine asleep. It is called again after a failure.
+    pub open: Opener,
+}
+
+pub struct Models {
+    slots: Vec<Slot>,
+    options: ModelsOptions,
+    pub(crate) board: Arc<Board>,
+    pub(crate) metrics: ServerMetrics,
+}
+
+struct Slot {
+    options: ServiceOptions,
+    open: Option<Opener>,
+    opened: Mutex<Option<Opened>>,
+    /// What has yet to be woken after an order to sleep. Held through each order, so that they go one at a time.
+    missing_tags: tokio::sync::Mutex<BTreeSet<&'static str>>,
+}
+
+struct Opened {
+    service: Arc<Service>,
+    _tasks: JoinSet<()>,
+}
+
+impl Slot {
+    fn service(&self) -> Option<Arc<Service>> {
+        Some(lock(&self.opened).as_ref()?.service.clone())
+    }
+
+    fn answers_to(&self, name: &str) -> bool {
+        self.options.names.iter().any(|own| own == name)
+            || match self.service() {
+                Some(service) => service.adapters.find(name).is_some(),
+                None => self.options.adapters.initial.iter().any(|adapter| adapter.name == name),
+            }
+    }
+}
+
+impl Models {
+    pub fn new(specs: Vec<ModelSpec>, options: ModelsOptions) -> Result<Arc<Self>> {
+        ensure!(!specs.is_empty(), "name a model to serve");
+        let mut owners = BTreeMap::new();
+        for (index, ModelSpec { options, .. }) in specs.iter().enumerate() {
+            ensure!(!options.names.is_empty(), "each model needs a name to be served under");
+            for name in options.names.iter().chain(options.adapters.initial.iter().map(|adapter| &adapter.name)) {
+                if owners.insert(name, index).is_some_and(|owner| owner != index) {
+                    bail!("two models would both be served as `{name}`; give each its own name, in its own flags");
+                }
+            }
+        }
+        let trainers = specs.iter().filter(|spec| spec.options.tinker.is_some()).count();
+        ensure!(trainers <= 1, "only one model can have --enable-tinker; give it in that model's own flags");
+        Self::of(specs.into_iter().map(|spec| (spec.options, spec.parking, Some(spec.open))), options)
+    }
+
+    /// One model that is loaded already.
+    pub fn single(service: Arc<Service>, parking: Parking, options: ModelsOptions) -> Result<Arc<Self>> {
+        let models = Self::of([(service.options.clone(), parking, None)], options)?;
+        let (phase, state) =
+            if service.is_sleeping() { (Phase::Parked, State::Standby) } else { (Phase::Awake, State::Ready) };
+        models.board.change(|statuses| {
+            let status = &mut statuses[0];
+            (status.seat.phase, status.seat.bytes, status.is_open) = (phase, service.memory_bytes(), true);
+            status.history[0].time -= service.engine.info().load_time.as_secs_f64();
+            status.enter(state, "it has loaded".into());
+        });
+        *lock(&models.slots[0].opened) = Some(Opened { service, _tasks: JoinSet::new() });
+        Ok(models)
+    }
+
+    fn of(
+        specs: impl IntoIterator<Item = (ServiceOptions, Parking, Option<Opener>)>,
+        options: ModelsOptions,
+    ) -> Result<Arc<Self>> {
+        let place = |(options, parking, open): (ServiceOptions, Parking, _)| {
+            // Training takes no lease.
+            let pinned = parking.pinned || options.tinker.is_some();
+            let status =
+                Status::new(options.names[0].clone(), Seat::new(pinned, parking.standby_after, Instant::now()));
+            (Slot { options, open, opened: Mutex::default(), missing_tags: Default::default() }, status)
+        };
+        let (slots, statuses) = specs.into_iter().map(place).unzip();
+        Ok(Arc::new(Self { slots, options, board: Board::new(statuses), metrics: ServerMetrics::new()? }))
+    }
+
+    pub(crate) fn budget(&self) -> Option<usize> {
+        Some(self.options.memory_budget).filter(|&bytes| bytes < usize::MAX)
+    }
+
+    /// Each model's options, and its service once it is open.
+    pub(crate) fn all(&self) -> impl ExactSizeIterator<Item = (&ServiceOptions, Option<Arc<Service>>)> {
+        self.slots.iter().map(|slot| (&slot.options, slot.service()))
+    }
+
+    pub(crate) fn services(&self) -> impl Iterator<Item = Arc<Service>> {
+        self.slots.iter().filter_map(Slot::service)
+    }
+
+    /// The model that has this name, or an adapter of it.
+    pub(crate) fn owner_of(&self, name: &str) -> Option<usize> {
+        self.slots.iter().position(|slot| slot.answers_to(name))
+    }
+
+    /// A sole model gets every request, and judges the name itself.
+    pub(crate) fn choose(&self, name: &str) -> ApiResult<usize> {
+        let found = if self.slots.len() == 1 { Some(0) } else { self.owner_of(name) };
+        found.ok_or_else(|| {
+            let names = self.slots.iter().flat_map(|slot| &slot.options.names).map(String::as_str);
+            let names = Vec::from_iter(names).join(", ");
+            match name {
+                "" => {
+                    ApiError::invalid("model", format!("This server has several models; give one as `model`: {names}."))
+                }
+                _ => ApiError::not_found(format!("The model `{name}` does not exist. Valid aliases: {names}."))
+                    .about("model"),
+            }
+        })
+    }
+
+    /// `None` if the request would have to wait.
+    pub(crate) fn try_admit(&self, index: usize, need: Need) -> Option<ApiResult<Admitted>> {
+        Some(self.admitted(index, self.board.try_admit(index, need)?))
+    }
+
+    pub(crate) async fn admit(&self, index: usize, need: Need) -> ApiResult<Admitted> {
+        match self.try_admit(index, need) {
+            Some(admitted) => admitted,
+            None => self.admitted(index, self.board.admit(index, need, self.options.resume_timeout).await),
+        }
+    }
+
+    fn admitted(&self, index: usize, admission: Admission) -> ApiResult<Admitted> {
+        let (lease, gone) = (admission?, || ApiError::unavailable("The model has just failed to load."));
+        Ok((self.slots[index].service().ok_or_else(gone)?, lease))
+    }
+
+    /// Ends the requests that run and those that wait.
+    pub(crate) fn abort_all(&self) {
+        self.board.turn_away_waiters();
+        // An engine that has stopped has nothing to abort.
+        self.services().for_each(|service| drop(service.engine.abort_all()));
+    }
+}

@@ -1,0 +1,195 @@
+//! Carrying out the plan, and orders to sleep and wake.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use tokenmill_engine::PauseMode;
+use tokio::task::JoinSet;
+
+use super::board::{Need, State, Status};
+use super::plan::{Move, Phase, plan};
+use super::{Models, Opened};
+use crate::error::{ApiError, ApiResult};
+use crate::{Service, lock};
+
+/// What a wake-up may be limited to. A model wakes once all have been named.
+pub const TAGS: [&str; 2] = ["weights", "kv_cache"];
+
+fn enter(status: &mut Status, index: usize, state: State, reason: String) {
+    let line = format!("Engine {index:03}: {} is now {state:?}: {reason}.", status.name);
+    match state {
+        State::Failed => tracing::error!("{line}"),
+        _ => tracing::info!("{line}"),
+    }
+    status.enter(state, reason);
+}
+
+fn fail(status: &mut Status, index: usize, cause: String) {
+    (status.seat.phase, status.failed_at) = (Phase::Failed, Some(Instant::now()));
+    enter(status, index, State::Failed, cause);
+}
+
+fn mib(bytes: usize) -> String {
+    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
+}
+
+impl Models {
+    /// Runs for ever, and only when something changes or a model's idle time is up.
+    pub(crate) async fn supervise(self: Arc<Self>) {
+        let mut changes = self.board.changes();
+        for (index, slot) in self.slots.iter().enumerate() {
+            slot.service().into_iter().for_each(|service| self.install(index, service));
+        }
+        loop {
+            match self.board.change_quietly(|statuses| self.begin_moves(statuses)) {
+                Some(deadline) => drop(tokio::time::timeout_at(deadline.into(), changes.changed()).await),
+                None => drop(changes.changed().await),
+            }
+        }
+    }
+
+    /// Returns when to call it again.
+    fn begin_moves(self: &Arc<Self>, statuses: &mut [Status]) -> Option<Instant> {
+        for (index, status) in statuses.iter_mut().enumerate() {
+            status.count_waiters();
+            if status.seat.phase == Phase::Failed && status.seat.wanted_since.is_some() {
+                let (phase, state) =
+                    if status.is_open { (Phase::Parked, State::Standby) } else { (Phase::Unopened, State::Loading) };
+                (status.seat.phase, status.seat.fresh) = (phase, false);
+                enter(status, index, state, "a request is trying again".into());
+            }
+        }
+        let mut seats: Vec<_> = statuses.iter().map(|status| status.seat.clone()).collect();
+        let plan = plan(&mut seats, self.options.memory_budget, Instant::now());
+        statuses.iter_mut().zip(seats).for_each(|(status, seat)| status.seat = seat);
+        for (index, next) in plan.moves {
+            let (models, seat) = (self.clone(), statuses[index].seat.clone());
+            match next {
+                Move::Open => drop(tokio::spawn(async move { models.open(index).await })),
+                Move::Wake => {
+                    if !seat.fresh {
+                        enter(&mut statuses[index], index, State::Resuming, "it was asked for".into());
+                    }
+                    tokio::spawn(async move { models.resume(index, seat.fresh).await });
+                }
+                Move::ParkIdle | Move::ParkFor(_) => {
+                    let reason = match next {
+                        Move::ParkFor(other) => format!("{} needs the memory", statuses[other].name),
+                        _ => format!("it was idle for {:?}", seat.standby_after.unwrap_or_default()),
+                    };
+                    tokio::spawn(async move { models.park(index, 1, PauseMode::Wait, reason).await });
+                }
+                Move::Shelve => enter(&mut statuses[index], index, State::Standby, "it waits to be asked for".into()),
+                Move::Refuse(pinned) => {
+                    let [own, pinned, budget] = [seat.bytes, pinned, self.options.memory_budget].map(mib);
+                    let cause =
+                        format!("it needs {own}, and pinned models hold {pinned} of the {budget} --memory-budget");
+                    fail(&mut statuses[index], index, cause);
+                }
+            }
+        }
+        plan.again_at
+    }
+
+    /// Starts the tasks that last as long as the service does.
+    fn install(&self, index: usize, service: Arc<Service>) {
+        let mut tasks = JoinSet::new();
+        if let Some(interval) = service.options.stats_interval {
+            let stats_log = service.stats_log.clone();
+            tasks.spawn(async move { stats_log.run(index, interval).await });
+        }
+        tasks.spawn(crate::tinker::Tinker::tidy(service.clone()));
+        *lock(&self.slots[index].opened) = Some(Opened { service, _tasks: tasks });
+    }
+
+    async fn open(self: Arc<Self>, index: usize) {
+        let models = self.clone();
+        let open = move || (models.slots[index].open.as_ref().context("it cannot be opened again")?)();
+        let opened = tokio::task::spawn_blocking(open).await.unwrap_or_else(|panic| Err(panic.into()));
+        let bytes =
+            opened.inspect(|service| self.install(index, service.clone())).map(|service| service.memory_bytes());
+        self.board.change(|statuses| match (&mut statuses[index], bytes) {
+            (status, Err(error)) => fail(status, index, format!("{error:#}")),
+            (Status { seat, is_open, .. }, Ok(bytes)) => {
+                (seat.phase, seat.bytes, seat.fresh, *is_open) = (Phase::Parked, bytes, true, true);
+            }
+        });
+    }
+
+    async fn resume(&self, index: usize, is_first: bool) {
+        let (slot, began) = (&self.slots[index], Instant::now());
+        let service = slot.service().expect("a parked model is open");
+        let woken = service.wake().await;
+        if woken.is_ok() && !is_first {
+            self.metrics.record_resume(index, service.name(), began.elapsed());
+        }
+        self.board.change(|statuses| {
+            let status = &mut statuses[index];
+            let Err(error) = woken else {
+                (status.seat.phase, status.seat.fresh, status.seat.last_used) = (Phase::Awake, false, Instant::now());
+                let reason = if is_first { "it has loaded".into() } else { format!("it took {:.1?}", began.elapsed()) };
+                return enter(status, index, State::Ready, reason);
+            };
+            // The next try starts from the files as they are then, unless that would lose what clients gave it.
+            if slot.open.is_some() && !service.is_altered.load(Relaxed) && status.seat.active == 0 {
+                (*lock(&slot.opened), status.is_open) = (None, false);
+            }
+            fail(status, index, format!("{error:#}"));
+        });
+    }
+
+    async fn park(&self, index: usize, level: u8, mode: PauseMode, reason: String) -> Result<()> {
+        let slept = self.slots[index].service().expect("an awake model is open").sleep(level, mode).await;
+        self.board.change(|statuses| match (&mut statuses[index], &slept) {
+            (status, Err(error)) => fail(status, index, format!("{error:#}")),
+            (status, Ok(())) => {
+                status.seat.phase = Phase::Parked;
+                enter(status, index, State::Standby, reason);
+            }
+        });
+        slept
+    }
+
+    /// From now until [`Self::wake_up`], requests for the model wait.
+    pub(crate) async fn sleep(self: Arc<Self>, index: usize, level: u8, mode: PauseMode) -> ApiResult<()> {
+        let mut missing_tags = self.slots[index].missing_tags.lock().await;
+        let (service, mut changes) = (self.admit(index, Need::Open).await?.0, self.board.changes());
+        self.board.change(|statuses| statuses[index].seat.told_to_sleep = true);
+        if level > 0 {
+            *missing_tags = TAGS.into();
+        }
+        let claim = |statuses: &mut [Status]| match &mut statuses[index].seat.phase {
+            Phase::Waking | Phase::Parking => None,
+            phase @ Phase::Awake if level > 0 => {
+                *phase = Phase::Parking;
+                Some(true)
+            }
+            _ => Some(false),
+        };
+        let slept = loop {
+            match self.board.change_quietly(claim) {
+                None => drop(changes.changed().await),
+                Some(true) => break self.park(index, level, mode, "it was told to sleep".into()).await,
+                Some(false) => break service.sleep(level, mode).await,
+            }
+        };
+        slept.map_err(|error| ApiError::internal(format!("{error:#}")))
+    }
+
+    /// No `tags` stand for all. Returns whether the model is now awake.
+    pub(crate) async fn wake_up(self: Arc<Self>, index: usize, tags: Vec<String>) -> ApiResult<bool> {
+        let mut missing_tags = self.slots[index].missing_tags.lock().await;
+        missing_tags.retain(|missing| !tags.is_empty() && !tags.iter().any(|tag| tag == missing));
+        if !missing_tags.is_empty() {
+            return Ok(false);
+        }
+        // Whoever asks has presumably mended what made the last try fail.
+        self.board.change(|statuses| (statuses[index].seat.told_to_sleep, statuses[index].failed_at) = (false, None));
+        let (service, _lease) = self.admit(index, Need::Awake).await?;
+        // After level 0 the model was awake all along, and only its engine has halted.
+        service.wake().await.map_err(|error| ApiError::internal(format!("{error:#}")))?;
+        Ok(true)
+    }
+}
