@@ -1,3 +1,5 @@
+import os
+import shutil
 from contextlib import ExitStack
 from itertools import count
 
@@ -9,6 +11,15 @@ import toy  # noqa: E402
 from benching import Bench, Mock  # noqa: E402
 from browser import Browser, Page  # noqa: E402
 from harness import SMOL, SMOL_CONTEXT, Server  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def weight_cache(tmp_path_factory):
+    """Keeps the tests out of the user's own cache."""
+    folder = tmp_path_factory.mktemp("weight-cache")
+    os.environ["TOKENMILL_CACHE_DIR"] = str(folder)
+    yield folder
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

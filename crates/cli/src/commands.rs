@@ -13,7 +13,13 @@ use crate::subcommand::Subcommand;
 fn table() -> Vec<Subcommand> {
     vec![
         // Each one's flags are the first argument of its function.
-        Subcommand::loading("serve", "Serve a model over HTTP", crate::serve::run),
+        Subcommand::serving("serve", "Serve models over HTTP", crate::serve::run),
+        Subcommand::serving(
+            "pull",
+            "Download and pack what `serve` would load with the same flags",
+            crate::serve::pull::run,
+        ),
+        Subcommand::plain("cache", "List or clear the packed weights on disk", crate::cache::run),
         Subcommand::loading("run-batch", "Answer a file of requests", crate::offline::batch::run),
         Subcommand::loading("chat", "Talk to a model in the terminal", crate::offline::chat::run),
         Subcommand::plain("completions", "Print a script that completes commands in a shell", crate::completions::run),
@@ -41,15 +47,15 @@ pub fn run_command(arguments: Vec<OsString>) -> ExitCode {
     let (mut command, table) = (command(), table());
     let find = |name: &str| table.iter().find(|subcommand| subcommand.definition.get_name() == name);
     let named = arguments.get(1).and_then(|word| find(word.to_str()?));
-    let (matches, warnings) = if named.is_none_or(|subcommand| subcommand.respelt) {
+    let (matches, line) = if named.is_none_or(|subcommand| subcommand.respelt) {
         let line = argv::standardize(arguments, &command)
             .unwrap_or_else(|error| command.error(ErrorKind::InvalidValue, format!("{error:#}")).exit());
-        (command.get_matches_from(line.words), line.warnings)
+        (command.get_matches_from(&line.words), line)
     } else {
-        (command.get_matches_from(arguments), Vec::new())
+        (command.get_matches_from(arguments), Default::default())
     };
     let (name, matches) = matches.subcommand().expect("a subcommand is required");
-    find(name).expect("it was matched").run(matches, &warnings).unwrap_or_else(|error| {
+    find(name).expect("it was matched").run(matches, &line).unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })

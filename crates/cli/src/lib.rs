@@ -1,6 +1,8 @@
 //! Tokenmill's command line, as a library.
 
+mod allocator;
 mod argv;
+mod cache;
 mod commands;
 mod completions;
 mod environment;

@@ -5,10 +5,12 @@ use std::process::{ExitCode, Termination};
 use anyhow::Result;
 use clap::{ArgMatches, Args, Command};
 
+use crate::argv::CommandLine;
+use crate::serve::{ServeFlags, ServeLine};
 use crate::values::Object;
 use crate::{argv, serve};
 
-type Action = Box<dyn Fn(&Command, &ArgMatches, &[String]) -> Result<ExitCode>>;
+type Action = Box<dyn Fn(&Command, &ArgMatches, &CommandLine) -> Result<ExitCode>>;
 
 pub struct Subcommand {
     pub definition: Command,
@@ -46,15 +48,23 @@ impl Subcommand {
         let declared = Self::plain(name, about, |_: Flags| Ok(())).respelt();
         Self {
             definition: declared.definition.args(serve::inert_flags()).allow_negative_numbers(true),
-            action: Box::new(move |definition, matches, warnings| {
-                Ok(run(read(matches), &argv::given_flags(definition, matches), warnings)?.report())
+            action: Box::new(move |definition, matches, line| {
+                Ok(run(read(matches), &argv::given_flags(definition, matches), &line.warnings)?.report())
             }),
             ..declared
         }
     }
 
-    pub fn run(&self, matches: &ArgMatches, warnings: &[String]) -> Result<ExitCode> {
-        (self.action)(&self.definition, matches, warnings)
+    /// One that takes `serve`'s flags, and so any number of models.
+    pub fn serving(name: &'static str, about: &'static str, run: fn(ServeLine) -> Result<()>) -> Self {
+        Self {
+            action: Box::new(move |definition, _, line| Ok(run(ServeLine::read(definition, line)?)?.report())),
+            ..Self::loading(name, about, |_: ServeFlags, _, _| Ok(()))
+        }
+    }
+
+    pub fn run(&self, matches: &ArgMatches, line: &CommandLine) -> Result<ExitCode> {
+        (self.action)(&self.definition, matches, line)
     }
 }
 

@@ -17,13 +17,13 @@ mod service;
 mod tinker;
 
 pub use batch::{Batch, BatchOptions, Progress};
+pub use http::{Address, ClientCertificates, Cors, HttpOptions, Listener, Signals, Tls, serve, serve_models};
 pub use local::{Chunks, LocalApi};
+pub use models::{ModelSpec, Models, ModelsOptions, Parking};
 pub use observe::{
     FinishedRequestStats, IterationStats, PLAIN_LINE, PrefixCacheStats, PromptTokenStats, SchedulerStats,
     SpecDecodingStats, StepRecord, python_literal,
 };
-pub use http::{Address, ClientCertificates, Cors, HttpOptions, Listener, Signals, Tls, serve, serve_models};
-pub use models::{ModelSpec, Models, ModelsOptions, Parking};
 pub use service::{AdapterOptions, AdapterSource, ChatOptions, Parser, SamplingDefaults, Service, ServiceOptions};
 pub use tinker::TinkerOptions;
 

@@ -14,18 +14,24 @@ use serde_json::Value;
 use tower::ServiceExt;
 
 use crate::api::{RouteName, Routes};
-use crate::{AdapterOptions, Service, ServiceOptions};
+use crate::{AdapterOptions, Models, ModelsOptions, Parking, Service, ServiceOptions};
 
 #[derive(Clone)]
 pub struct LocalApi(Router);
 
 impl LocalApi {
     /// It has none of the routes that change the server's state, whatever the options say.
-    pub fn new(service: &Arc<Service>) -> Self {
+    pub fn new(service: &Arc<Service>) -> Result<Self> {
         let options = service.options.clone();
-        let options =
-            ServiceOptions { control_routes: false, adapters: AdapterOptions::default(), tinker: None, ..options };
-        Self(Routes::new(&options).into_router(service.clone(), ""))
+        let options = ServiceOptions {
+            control_routes: false,
+            sleep_routes: false,
+            adapters: AdapterOptions::default(),
+            tinker: None,
+            ..options
+        };
+        let models = Models::single(service.clone(), Parking::default(), ModelsOptions::default())?;
+        Ok(Self(Routes::new(&[&options]).into_router(models, "")))
     }
 
     /// `None` if no route takes a POST to `url`.

@@ -1,29 +1,57 @@
 //! `--config FILE`: flags in YAML.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Command;
 use serde_json::Value;
 use tokenmill_model::files::read_text;
 
 use super::dotted::last_value;
+use super::models::{ModelWords, WITH_MODEL};
 use super::{find_flag, is_switch, respell, split_flag};
 use crate::values::Object;
 
-/// The words that the file stands for, if `given` names one. They go before `given`, which therefore wins.
-pub fn words(given: &[String], command: &Command) -> Result<Vec<String>> {
-    let Some(path) = last_value(given, "config") else { return Ok(Vec::new()) };
+/// The words and the models of the file, if `given` names one. The words go before `given`, which therefore wins.
+pub fn read(given: &[String], command: &Command) -> Result<(Vec<String>, Vec<ModelWords>)> {
+    let Some(path) = last_value(given, "config") else { return Ok(Default::default()) };
     let text = read_text(path.as_ref())?;
     // Otherwise a model named `no` would be false, and an error would quote lines that may hold a key.
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
     let read = || {
         let settings: Option<Object> =
             serde_saphyr::from_str_with_options(&text, options).context("it is not a YAML mapping")?;
-        settings.iter().flatten().map(|(key, value)| setting(key, value, command)).collect::<Result<Vec<_>>>()
+        let mut settings = settings.unwrap_or_default();
+        let listed = find_flag(command, WITH_MODEL).and_then(|_| settings.shift_remove("models"));
+        anyhow::Ok((words_of(&settings, command)?, models_of(listed.unwrap_or_default(), command)?))
     };
-    let mut words = read().with_context(|| format!("cannot use {path}"))?.concat();
+    let (mut words, models) = read().with_context(|| format!("cannot use {path}"))?;
     // Otherwise a list at the end of the file would take the model's name as one more item.
     words.push(format!("--config={path}"));
+    Ok((words, models))
+}
+
+fn words_of(settings: &Object, command: &Command) -> Result<Vec<String>> {
+    let words = settings.iter().map(|(key, value)| setting(key, value, command)).collect::<Result<Vec<_>>>()?.concat();
+    let names_a_model = words.iter().any(|word| matches!(split_flag(word), Some((WITH_MODEL, _))));
+    ensure!(!names_a_model, "in a file, further models go in a list under `models`");
     Ok(words)
+}
+
+/// Each item is a model's name, or a mapping with its `model` and its own flags.
+fn models_of(listed: Value, command: &Command) -> Result<Vec<ModelWords>> {
+    let model = |item| match item {
+        Value::String(name) => Ok(ModelWords { name, words: Vec::new() }),
+        Value::Object(mut settings) => match settings.shift_remove("model") {
+            Some(Value::String(name)) => Ok(ModelWords { name, words: words_of(&settings, command)? }),
+            _ => bail!("it needs a name or a path as its `model`"),
+        },
+        _ => bail!("it must be a model's name, or a mapping with its `model` and its flags"),
+    };
+    let in_place = |(item, place)| model(item).with_context(|| format!("in item {place} of `models`"));
+    match listed {
+        Value::Null => Ok(Vec::new()),
+        Value::Array(items) => items.into_iter().zip(1..).map(in_place).collect(),
+        _ => bail!("`models` must be a list, with `- model: NAME` for each model"),
+    }
 }
 
 fn setting(key: &str, value: &Value, command: &Command) -> Result<Vec<String>> {

@@ -2,6 +2,7 @@
 
 mod config_file;
 mod dotted;
+mod models;
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -11,6 +12,7 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 use serde_json::Value;
 
+use self::models::{ModelWords, WITH_MODEL};
 use crate::values::{self, Object};
 
 const SECRETS: [&str; 2] = ["api-key", "hf-token"];
@@ -23,8 +25,12 @@ const SHORT_NAMES: [(&str, &str); 6] = [
     ("-sc", "--speculative-config"),
 ];
 
+#[derive(Default)]
 pub struct CommandLine {
+    /// Without the models' own flags.
     pub words: Vec<String>,
+    /// Each model that has flags of its own, with the shared ones before them.
+    pub models: Vec<ModelWords>,
     pub warnings: Vec<String>,
 }
 
@@ -36,13 +42,34 @@ pub fn standardize(arguments: Vec<OsString>, command: &Command) -> Result<Comman
         words.insert(1, "serve".into());
     }
     let Some(subcommand) = words.get(1).and_then(|name| command.find_subcommand(name)) else {
-        return Ok(CommandLine { words, warnings: Vec::new() });
+        return Ok(CommandLine { words, ..Default::default() });
     };
     let own: Vec<_> = words.drain(2..).map(respell).collect();
-    let warnings = repeats(&own);
-    let all = config_file::words(&own, subcommand)?.into_iter().chain(own).collect();
-    words.extend(cancel_negated(dotted::merge(all)?, subcommand));
-    Ok(CommandLine { words, warnings })
+    let (own, models) = match find_flag(subcommand, WITH_MODEL) {
+        Some(_) => models::split(own, crate::serve::is_server_wide)?,
+        None => (own, Vec::new()),
+    };
+    let warnings = models.iter().map(|model| &model.words).chain([&own]).flat_map(|words| repeats(words)).collect();
+    let (mut shared, mut all_models) = config_file::read(&own, subcommand)?;
+    all_models.extend(models);
+    shared.extend(own);
+    shared.extend(all_models.iter().map(|model| format!("--{WITH_MODEL}={}", model.name)));
+
+    let finish = |words| anyhow::Ok(cancel_negated(dotted::merge(words)?, subcommand));
+    // The shared dotted keys are merged first, so that a model's own JSON replaces them.
+    let shared = finish(shared)?;
+    for model in &mut all_models {
+        model.words = finish([&shared[..], &model.words].concat())?;
+    }
+    words.extend(shared);
+    Ok(CommandLine { words, models: all_models, warnings })
+}
+
+/// What clap found wrong, in one line and without its advice on usage.
+pub fn cause_of(error: &clap::Error) -> String {
+    let text = error.render().to_string();
+    let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    cause.lines().map(str::trim).collect::<Vec<_>>().join(" ")
 }
 
 /// The name of a long flag, and what follows it in the same word.

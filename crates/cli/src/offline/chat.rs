@@ -40,7 +40,7 @@ pub fn run(flags: ChatCommandFlags, given: &Object, warnings: &[String]) -> Resu
     exit_on(&runtime, SignalKind::terminate(), || {})?;
     let interrupt_exits = exit_on(&runtime, SignalKind::interrupt(), || eprintln!())?;
     let service = flags.offline.load.load()?;
-    let mut chat = Chat { api: LocalApi::new(&service), flags: &flags, turns: Vec::new() };
+    let mut chat = Chat { api: LocalApi::new(&service)?, flags: &flags, turns: Vec::new() };
     let ended = runtime.block_on(async {
         match &flags.quick {
             Some(message) => chat.answer(message, std::future::pending()).await,

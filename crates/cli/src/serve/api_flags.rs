@@ -40,6 +40,9 @@ pub struct ApiFlags {
     enable_scale_out: bool,
     #[arg(long, hide = true)]
     pub tokens_only: bool,
+    /// Serve /sleep, /wake_up and /is_sleeping
+    #[arg(long)]
+    enable_sleep_mode: bool,
     /// Serve /tokenizer_info
     #[arg(long)]
     enable_tokenizer_info_endpoint: bool,
@@ -129,6 +132,7 @@ impl ApiFlags {
             token_routes: self.enable_scale_out || self.tokens_only,
             tokenizer_info_route: self.enable_tokenizer_info_endpoint,
             control_routes: environment::is_on("VLLM_SERVER_DEV_MODE"),
+            sleep_routes: self.enable_sleep_mode,
             store_responses: environment::is_on("VLLM_ENABLE_RESPONSES_API_STORE"),
             step_patience: seconds("VLLM_ENGINE_ITERATION_TIMEOUT_S")?.unwrap_or(usual.step_patience),
             stats_interval: seconds("VLLM_LOG_STATS_INTERVAL")?

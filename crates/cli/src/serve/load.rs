@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::Result;
-use tokenmill_engine::{Engine, EngineInfo, EngineOptions};
-use tokenmill_server::{Service, VLLM_VERSION, python_literal};
+use anyhow::{Result, ensure};
+use tokenmill_engine::{Engine, EngineInfo, EngineOptions, Machine, MemoryShare};
+use tokenmill_server::{Service, ServiceOptions, VLLM_VERSION, python_literal};
 use tracing::info;
 
 use super::adapter_flags::AdapterFlags;
@@ -15,13 +15,16 @@ use super::engine_flags::EngineFlags;
 use super::model_flags::ModelFlags;
 use super::speculation_flags::SpeculationFlags;
 use super::tinker_flags::TinkerFlags;
+use crate::cache::CacheFlags;
 
 #[derive(clap::Args)]
 pub struct LoadFlags {
     #[command(flatten)]
-    model: ModelFlags,
+    pub model: ModelFlags,
     #[command(flatten)]
     pub engine: EngineFlags,
+    #[command(flatten)]
+    cache: CacheFlags,
     #[command(flatten)]
     speculation: SpeculationFlags,
     #[command(flatten)]
@@ -36,39 +39,87 @@ pub struct LoadFlags {
     pub log: LogFlags,
 }
 
+/// Where a model stands among those of its process.
+#[derive(Default)]
+pub struct Placement {
+    pub index: usize,
+    pub machine: Option<Machine>,
+    pub memory_share: Option<MemoryShare>,
+    /// It takes no memory until it is woken.
+    pub asleep: bool,
+}
+
 impl LoadFlags {
     /// Downloads what is missing, and starts the engine.
     pub fn load(&self) -> Result<Arc<Service>> {
-        let (began, name) = (Instant::now(), self.model.name()?);
-        let mut options = self.api.options(name, &self.log)?;
-        (options.chat, options.fixed_json_whitespace) = (self.chat.options()?, self.chat.fixed_json_whitespace()?);
-        let mut engine_options = self.engine.options()?;
-        (options.honour_priority, options.prefix_caching) =
-            (self.engine.honours_priority(), engine_options.prefix_caching);
-        options.tinker = self.tinker.options()?;
-        options.adapters = self.adapters.options()?;
-        engine_options.max_adapters = self.adapters.max_loras.map_or(usize::MAX, usize::from);
+        self.load_at(&Placement::default())
+    }
 
+    /// All that is known without the model's files.
+    pub fn service_options(&self, index: usize) -> Result<ServiceOptions> {
+        Ok(ServiceOptions {
+            engine_index: index,
+            chat: self.chat.options()?,
+            fixed_json_whitespace: self.chat.fixed_json_whitespace()?,
+            honour_priority: self.engine.honours_priority(),
+            prefix_caching: self.engine.options()?.prefix_caching,
+            tinker: self.tinker.options()?,
+            adapters: self.adapters.options()?,
+            ..self.api.options(self.model.name()?, &self.log)?
+        })
+    }
+
+    fn engine_options(&self, placement: &Placement) -> Result<EngineOptions> {
+        Ok(EngineOptions {
+            max_adapters: self.adapters.max_loras.map_or(usize::MAX, usize::from),
+            weight_cache: self.cache.options()?,
+            machine: placement.machine.clone(),
+            memory_share: placement.memory_share,
+            trim_heap: Some(crate::allocator::trim),
+            ..self.engine.options()?
+        })
+    }
+
+    pub fn load_at(&self, placement: &Placement) -> Result<Arc<Service>> {
+        let (began, name) = (Instant::now(), self.model.name()?);
+        let (mut options, mut engine_options) =
+            (self.service_options(placement.index)?, self.engine_options(placement)?);
         let (path, checkpoint) = self.model.open()?;
         engine_options.speculation = self.speculation.resolve(&self.model)?;
         options.draft_tokens = engine_options.speculation.as_ref().map_or(0, |speculation| speculation.max_tokens);
         info!("Chunked prefill is enabled with max_num_batched_tokens={}.", engine_options.max_num_batched_tokens);
         info!("Starting to load model {name}...");
+        let start = if placement.asleep { Engine::start_asleep } else { Engine::start };
         let (engine, text) = std::thread::scope(|scope| {
             let text = scope.spawn(|| (!self.api.tokens_only).then(|| self.model.text(&path, &checkpoint)).transpose());
-            let engine = Engine::start(&checkpoint, &engine_options);
+            let engine = start(&checkpoint, &engine_options);
             anyhow::Ok((engine?, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?.flatten()))
         })?;
-        log_engine(name, checkpoint.quantization, &engine_options, engine.info());
+        log_engine(placement.index, name, checkpoint.quantization, &engine_options, engine.info());
         info!("init engine (profile, create kv cache, warmup model) took {:.2} s", began.elapsed().as_secs_f64());
         info!("Supported tasks: ['generate']");
 
         options.sampling = self.model.sampling_defaults(&checkpoint, &engine.info().limits)?;
         Service::new(engine, text, options)
     }
+
+    /// Downloads all that loading would, and packs the weights into the cache.
+    pub fn pull(&self) -> Result<()> {
+        let options = self.engine_options(&Placement::default())?;
+        ensure!(
+            options.weight_cache.is_some(),
+            "the weight cache is off; see --weight-cache-size and --weight-cache-dir"
+        );
+        let (path, checkpoint) = self.model.open()?;
+        if !self.api.tokens_only {
+            self.model.text(&path, &checkpoint)?;
+        }
+        let options = EngineOptions { speculation: self.speculation.resolve(&self.model)?, ..options };
+        Engine::start_asleep(&checkpoint, &options)?.save_weights()
+    }
 }
 
-fn log_engine(name: &str, quantization: Option<&str>, options: &EngineOptions, info: &EngineInfo) {
+fn log_engine(index: usize, name: &str, quantization: Option<&str>, options: &EngineOptions, info: &EngineInfo) {
     let (gib, seconds) = (|bytes: usize| bytes as f64 / f64::from(1 << 30), info.load_time.as_secs_f64());
     info!(
         "Initializing a V1 LLM engine (v{VLLM_VERSION}) with config: model={}, dtype={}, max_seq_len={}, quantization={}, \
@@ -91,7 +142,10 @@ fn log_engine(name: &str, quantization: Option<&str>, options: &EngineOptions, i
         with_commas(info.limits.max_model_len),
         info.max_concurrency
     );
-    tracing::debug!("Engine 000: vllm cache_config_info with initialization after num_gpu_blocks is: {}", info.blocks);
+    tracing::debug!(
+        "Engine {index:03}: vllm cache_config_info with initialization after num_gpu_blocks is: {}",
+        info.blocks
+    );
 }
 
 fn with_commas(number: usize) -> String {

@@ -6,42 +6,52 @@ mod chat_flags;
 mod engine_flags;
 mod http_flags;
 mod inert;
+mod line;
 mod load;
 mod model_flags;
+pub mod pull;
 mod speculation_flags;
+mod standby_flags;
 mod tinker_flags;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 pub use inert::{account_for as account_for_inert_flags, flags as inert_flags};
+pub use line::{ServeLine, is_server_wide};
 pub use load::LoadFlags;
-use tokenmill_server::{Listener, Signals, VERSION, VLLM_VERSION, python_literal};
-use tracing::{info, warn};
+use tokenmill_engine::MemoryShare;
+use tokenmill_server::{Listener, ModelSpec, Models, Signals};
 
 use self::http_flags::HttpFlags;
-use crate::values::Object;
+use self::load::Placement;
+use self::standby_flags::StandbyFlags;
 
 #[derive(clap::Args)]
 #[command(after_help = "Flags may be spelt with underscores, switches take --no-, and JSON flags take dotted keys\n\
                         (--hf-overrides.rope_theta 1e6). vLLM's GPU tuning flags are accepted and do nothing.")]
+#[command(mut_args(allow_listed_models))]
 pub struct ServeFlags {
-    /// A YAML file of flags; the command line wins
+    /// A YAML file of flags, and perhaps of `models`; the command line wins
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
     http: HttpFlags,
     #[command(flatten)]
     load: LoadFlags,
+    #[command(flatten)]
+    standby: StandbyFlags,
 }
 
-/// `given` has the flags that differ from their defaults.
-pub fn run(flags: ServeFlags, given: &Object, warnings: &[String]) -> Result<()> {
-    flags.load.log.init();
-    info!("Tokenmill {VERSION}, in place of vLLM API server version {VLLM_VERSION}");
-    info!("non-default args: {}", python_literal(&given.clone().into()));
-    warnings.iter().for_each(|warning| warn!("{warning}"));
-    inert::account_for(given)?;
+/// With `--with-model`, or `models` in a file, no other model need be named.
+fn allow_listed_models(flag: clap::Arg) -> clap::Arg {
+    if flag.get_id() == "model_tag" { flag.required_unless_present("with_model") } else { flag }
+}
+
+pub fn run(line: ServeLine) -> Result<()> {
+    line.announce()?;
+    let ServeLine { server: flags, models, .. } = line;
 
     // Streams need little of a core each, and the model needs all the rest.
     let workers = std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 8).clamp(1, 8));
@@ -57,13 +67,31 @@ pub fn run(flags: ServeFlags, given: &Object, warnings: &[String]) -> Result<()>
         (flags.http.options()?, runtime.block_on(async { Listener::bind(&flags.http.address()) })?);
     let (loading, loaded) = tokio::sync::oneshot::channel::<()>();
     let signals = runtime.spawn(runtime.block_on(async { Signals::listen() })?.exit_until(loaded));
-    let service = flags.load.load()?;
+    let models = prepare(&flags, models)?;
     drop(loading);
     let signals = runtime.block_on(signals)?;
-    let served = runtime.block_on(tokenmill_server::serve(listener, service.clone(), options, signals));
+    let served = runtime.block_on(tokenmill_server::serve_models(listener, models.clone(), options, signals));
 
     // The process is ending: there is no point in waiting for a step, or in freeing memory piece by piece.
-    std::mem::forget(service);
+    std::mem::forget(models);
     runtime.shutdown_background();
     served
+}
+
+/// A sole model is loaded now, so that its failure is the command's. Several load while the server listens.
+fn prepare(server: &ServeFlags, models: Vec<ServeFlags>) -> Result<Arc<Models>> {
+    let budget = server.standby.budget(models.len())?;
+    let memory_share = budget.map(|most| MemoryShare { most, fair: most / models.len() });
+    let options = server.standby.options(budget);
+    if let [sole] = &models[..] {
+        let service = sole.load.load_at(&Placement { memory_share, ..Placement::default() })?;
+        return Models::single(service, sole.standby.parking(), options);
+    }
+    let machine = server.load.engine.options()?.machine()?;
+    let spec = |(index, ServeFlags { load, standby, .. })| {
+        let placement = Placement { index, machine: Some(machine.clone()), memory_share, asleep: true };
+        let options = load.service_options(index)?;
+        Ok(ModelSpec { options, parking: standby.parking(), open: Box::new(move || load.load_at(&placement)) })
+    };
+    Models::new(models.into_iter().enumerate().map(spec).collect::<Result<_>>()?, options)
 }

@@ -69,6 +69,10 @@ impl ModelFlags {
         self.model_tag.as_deref().or(self.model.as_deref()).context("name a model to serve")
     }
 
+    pub fn rename(&mut self, name: &str) {
+        self.model_tag = Some(name.to_owned());
+    }
+
     fn hub(&self) -> Hub {
         let usual = Hub::from_env();
         Hub {

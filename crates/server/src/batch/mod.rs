@@ -91,7 +91,7 @@ impl Batch {
         output.begin()?;
         options.idle_cache_tokens.iter().try_for_each(|&tokens| service.engine.cap_idle_cache(tokens))?;
         let (mut lines, mut has_more) = (read_ahead(lines)?, true);
-        let answerer = Arc::new(Answerer { service: service.clone(), api: LocalApi::new(service), options });
+        let answerer = Arc::new(Answerer { service: service.clone(), api: LocalApi::new(service)?, options });
         let (mut running, mut window) = (JoinSet::new(), Window { progress, ..Window::default() });
         loop {
             let has_room = running.len() < answerer.options.concurrency.max(1) && window.held_bytes < MAX_HELD_BYTES;

@@ -4,20 +4,20 @@ mod adapters;
 mod loggers;
 mod metrics;
 mod requests;
+mod server;
 mod step_log;
 mod steps;
-mod server;
 mod timing;
 
 pub use loggers::StatsLog;
 pub use metrics::Metrics;
 pub use requests::{log_output, log_request, python_literal};
+pub use server::{ServerMetrics, metrics_page};
 pub use step_log::StepLog;
 pub use steps::{
     FinishedRequestStats, IterationStats, PrefixCacheStats, PromptTokenStats, SchedulerStats, SpecDecodingStats,
     StepRecord,
 };
-pub use server::{ServerMetrics, metrics_page};
 pub use timing::Timing;
 
 /// The log target of lines that carry a level and no time or place, as Uvicorn's do.

@@ -1,0 +1,115 @@
+//! `tokenmill cache`, and the flags that say where packed weights are kept.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use tokenmill_engine::{CachedWeights, WeightCache};
+
+use crate::{environment, values};
+
+const USUAL_SIZE: usize = 64 << 30;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Weight cache")]
+pub struct CacheFlags {
+    /// For packed weights [default: ~/.cache/tokenmill] [env: TOKENMILL_CACHE_DIR]
+    #[arg(long, value_name = "DIR")]
+    weight_cache_dir: Option<PathBuf>,
+    /// The most that it holds; 0 turns it off [default: 64G] [env: TOKENMILL_CACHE_SIZE]
+    #[arg(long, value_parser = values::size, value_name = "SIZE")]
+    weight_cache_size: Option<usize>,
+}
+
+#[derive(clap::Args)]
+pub struct CacheCommand {
+    #[arg(default_value = "list")]
+    action: Action,
+    /// Only the entries whose model has this in its path, such as a Hub name
+    #[arg(value_name = "MODEL")]
+    model: Option<String>,
+    #[command(flatten)]
+    cache: CacheFlags,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Action {
+    List,
+    Clear,
+}
+
+impl CacheFlags {
+    /// `None` if there is no home folder either.
+    fn locate(&self) -> Result<Option<WeightCache>> {
+        let path = |name| environment::read(name, |path| Ok(PathBuf::from(path)));
+        let base = path("XDG_CACHE_HOME")?.or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        let folder = self.weight_cache_dir.clone().or(path("TOKENMILL_CACHE_DIR")?);
+        let size = self.weight_cache_size.or(environment::read("TOKENMILL_CACHE_SIZE", values::size)?);
+        let folder = folder.or(base.map(|base| base.join("tokenmill")));
+        Ok(folder.map(|folder| WeightCache { folder, max_bytes: size.unwrap_or(USUAL_SIZE) as u64 }))
+    }
+
+    /// `None` if it is off.
+    pub fn options(&self) -> Result<Option<WeightCache>> {
+        Ok(self.locate()?.filter(|cache| cache.max_bytes > 0))
+    }
+}
+
+/// A Hub model's folder as its name and commit, and any other path as it is.
+fn model_name(path: &str) -> String {
+    let hub_name = || {
+        let (repo, rest) = path.split_once("/models--")?.1.split_once("/snapshots/")?;
+        let (commit, file) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        Some(format!("{}@{}{file}", repo.replacen("--", "/", 1), commit.get(..8)?))
+    };
+    hub_name().unwrap_or_else(|| path.to_owned())
+}
+
+fn size(bytes: u64) -> String {
+    let (unit, name) = if bytes < 1 << 30 { (1 << 20, "MiB") } else { (1 << 30, "GiB") };
+    format!("{:.1} {name}", bytes as f64 / f64::from(unit))
+}
+
+fn row(entry: &CachedWeights) -> String {
+    let used =
+        jiff::Timestamp::try_from(entry.last_used).unwrap_or_default().to_zoned_datetime(jiff::tz::TimeZone::system());
+    let (form, model) = match &entry.about {
+        Ok((model, form)) => (form.as_str(), model_name(model)),
+        Err(cause) => ("damaged", format!("{}: {cause}", entry.path.display())),
+    };
+    let row = format!("{:>10}  {}  {form:<22}  {model}", size(entry.bytes), used.strftime("%Y-%m-%d %H:%M"));
+    // A folder's name may hold anything.
+    row.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+pub fn run(CacheCommand { action, model, cache }: CacheCommand) -> Result<()> {
+    let cache = cache.locate()?.context("there is no home folder; give --weight-cache-dir")?;
+    let is_chosen = |entry: &CachedWeights| match (&model, &entry.about) {
+        (None, _) => true,
+        (Some(part), about) => {
+            about.as_ref().is_ok_and(|(path, _)| path.contains(part) || model_name(path).contains(part))
+        }
+    };
+    let entries = match action {
+        Action::List => cache.list()?.into_iter().filter(is_chosen).collect(),
+        Action::Clear => cache.clear(is_chosen)?,
+    };
+    let folder = cache.folder.display();
+    if let Some(model) = &model {
+        ensure!(!entries.is_empty(), "{folder} has no entry for `{model}`; `tokenmill cache` lists what it has");
+    }
+    let mut lines: Vec<_> = entries.iter().rev().map(row).collect();
+    if !lines.is_empty() {
+        lines.insert(0, format!("{:>10}  {:<16}  {:<22}  MODEL", "SIZE", "LAST USED", "FORM"));
+    }
+    let (total, count) = (size(entries.iter().map(|entry| entry.bytes).sum()), entries.len());
+    let count = format!("{count} {}", if count == 1 { "entry" } else { "entries" });
+    lines.push(match action {
+        Action::List => format!("{count}, {total} of at most {}, in {folder}", size(cache.max_bytes)),
+        Action::Clear => format!("Removed {count}, {total}, from {folder}"),
+    });
+    match writeln!(std::io::stdout(), "{}", lines.join("\n")) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,79 @@
+//! A command line that may name several models, read into each one's flags.
+
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::{Args, Command, FromArgMatches};
+use tokenmill_server::{VERSION, VLLM_VERSION, python_literal};
+use tracing::{info, warn};
+
+use super::http_flags::HttpFlags;
+use super::{ServeFlags, inert};
+use crate::argv::{self, CommandLine};
+use crate::values::Object;
+
+/// With those of [`HttpFlags`].
+const SERVER_WIDE: [&str; 7] =
+    ["config", "memory-budget", "resume-timeout", "threads", "log-level", "log-format", "uvicorn-log-level"];
+
+pub fn is_server_wide(flag: &str) -> bool {
+    static HTTP: LazyLock<Command> = LazyLock::new(|| HttpFlags::augment_args(Command::new("http")));
+    SERVER_WIDE.contains(&flag) || HTTP.get_arguments().any(|known| known.get_long() == Some(flag))
+}
+
+pub struct ServeLine {
+    /// The flags that are no model's own.
+    pub server: ServeFlags,
+    /// At least one, each with the shared flags and its own.
+    pub models: Vec<ServeFlags>,
+    /// The flags that differ from their defaults: the shared ones, and each model's own.
+    given: Object,
+    given_to_each: Vec<Object>,
+    warnings: Vec<String>,
+}
+
+impl ServeLine {
+    pub fn read(definition: &Command, line: &CommandLine) -> Result<Self> {
+        let parse = |words: &[String]| {
+            let command = definition.clone().infer_long_args(true).args_override_self(true).no_binary_name(true);
+            let matches = command.try_get_matches_from(words).map_err(|error| anyhow!(argv::cause_of(&error)))?;
+            anyhow::Ok((ServeFlags::from_arg_matches(&matches)?, argv::given_flags(definition, &matches)))
+        };
+        let shared = &line.words[2..];
+        let (server, given) = parse(shared)?;
+        let plain =
+            server.load.model.name().ok().into_iter().chain(server.standby.more_models.iter().map(|name| &**name));
+        let named = plain.map(|name| (name, shared)).chain(line.models.iter().map(|own| (&*own.name, &*own.words)));
+        let read_model = |(name, words): (&str, &[String])| {
+            let (mut flags, mut own) = parse(words).with_context(|| format!("in the flags of {name}"))?;
+            own.retain(|key, value| given.get(key) != Some(value));
+            for key in own.keys() {
+                let flag = key.replace('_', "-");
+                if is_server_wide(&flag) {
+                    bail!("--{flag} is for the whole server, and cannot be among the flags of {name}");
+                }
+                if ["model", "model-tag", "more-models"].contains(&&*flag) {
+                    bail!("{} stands among the flags of {name}; put --with-model before each model", own[key]);
+                }
+            }
+            flags.load.model.rename(name);
+            Ok((flags, own))
+        };
+        let (models, given_to_each) = named.map(read_model).collect::<Result<_>>()?;
+        Ok(Self { server, models, given, given_to_each, warnings: line.warnings.clone() })
+    }
+
+    /// Starts the log with what was asked for, and refuses what cannot be done.
+    pub fn announce(&self) -> Result<()> {
+        self.server.load.log.init();
+        info!("Tokenmill {VERSION}, in place of vLLM API server version {VLLM_VERSION}");
+        info!("non-default args: {}", python_literal(&self.given.clone().into()));
+        self.warnings.iter().for_each(|warning| warn!("{warning}"));
+        inert::account_for(&self.given)?;
+        for (index, own) in self.given_to_each.iter().enumerate().filter(|(_, own)| !own.is_empty()) {
+            info!("Engine {index:03}: its own args: {}", python_literal(&own.clone().into()));
+            inert::account_for(own)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,20 @@
+//! `tokenmill pull`.
+
+use anyhow::{Context, Result, ensure};
+
+use super::ServeLine;
+
+/// One model that fails does not keep the others from being pulled.
+pub fn run(line: ServeLine) -> Result<()> {
+    line.announce()?;
+    let mut failures = Vec::new();
+    for flags in &line.models {
+        let name = flags.load.model.name()?;
+        match flags.load.pull().with_context(|| format!("cannot pull {name}")) {
+            Ok(()) => tracing::info!("{name} is downloaded and packed."),
+            Err(error) => failures.push(format!("{error:#}")),
+        }
+    }
+    ensure!(failures.is_empty(), "{}", failures.join("\nerror: "));
+    Ok(())
+}

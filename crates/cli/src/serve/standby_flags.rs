@@ -1,0 +1,59 @@
+//! Which models a server has, and when they park.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::ArgAction::Append;
+use tokenmill_engine::{available_bytes, usable_bytes};
+use tokenmill_server::{ModelsOptions, Parking};
+
+use crate::values;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Several models, and standby")]
+pub struct StandbyFlags {
+    /// Further models, with the same flags
+    #[arg(value_name = "MORE")]
+    pub more_models: Vec<String>,
+    /// A further model; the flags after it are its own
+    #[arg(long, action = Append, num_args = 1.., value_name = "MODEL")]
+    with_model: Vec<String>,
+    /// For the weights and KV caches of all models [default: the free memory]
+    #[arg(long, value_parser = values::size, value_name = "SIZE")]
+    memory_budget: Option<usize>,
+    /// Park a model that is idle for this long [default: never]
+    #[arg(long, value_parser = values::seconds, value_name = "SECONDS")]
+    standby_after: Option<Duration>,
+    /// Never park this model
+    #[arg(long, alias = "pinned")]
+    pin: bool,
+    /// How long a request waits for its model
+    #[arg(long, default_value = "120", value_parser = values::seconds, value_name = "SECONDS")]
+    resume_timeout: Duration,
+}
+
+impl StandbyFlags {
+    pub fn parking(&self) -> Parking {
+        Parking { pinned: self.pin, standby_after: self.standby_after }
+    }
+
+    /// `None` for a sole model that was given no budget, which sizes its cache by the free memory.
+    pub fn budget(&self, models: usize) -> Result<Option<usize>> {
+        if self.memory_budget.is_none() && models == 1 {
+            return Ok(None);
+        }
+        let available = available_bytes()?;
+        let budget = self.memory_budget.unwrap_or(usable_bytes(available));
+        ensure!(
+            budget <= available,
+            "--memory-budget is {} MiB, and only {} MiB of memory is available",
+            budget >> 20,
+            available >> 20
+        );
+        Ok(Some(budget))
+    }
+
+    pub fn options(&self, budget: Option<usize>) -> ModelsOptions {
+        ModelsOptions { memory_budget: budget.unwrap_or(usize::MAX), resume_timeout: self.resume_timeout }
+    }
+}
