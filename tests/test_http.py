@@ -1,7 +1,9 @@
 """Keys, CORS, addresses, TLS and request ids."""
 
+import http.client
 import re
 import ssl
+import time
 
 import httpx
 import pytest
@@ -102,3 +104,17 @@ def test_request_ids(serve):
     fresh = server.post(COMPLETIONS)
     assert re.fullmatch("[0-9a-f]{32} cmpl-[0-9a-f]{16}", f"{fresh.headers['x-request-id']} {fresh.json()['id']}")
     assert "x-request-id" not in serve().post(COMPLETIONS).headers
+
+
+def test_a_body_that_no_route_reads_does_not_break_the_next_request(serve):
+    connection = http.client.HTTPConnection("127.0.0.1", serve().port)
+    for route, status in [("/ping", 200), ("/nowhere", 404), ("/ping", 200)]:
+        connection.putrequest("POST", route)
+        connection.putheader("Content-Length", "2")
+        connection.endheaders()
+        time.sleep(0.05)
+        connection.send(b"{}")
+        response = connection.getresponse()
+        response.read()
+        assert response.status == status
+    connection.close()

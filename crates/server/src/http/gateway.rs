@@ -15,6 +15,7 @@ use tower::ServiceExt;
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
 use super::HttpOptions;
+use super::leftovers::Leftovers;
 use crate::api::{OPEN_PATHS, REQUEST_ID, RouteName, Routes};
 use crate::{Models, PLAIN_LINE, random_hex};
 
@@ -87,7 +88,12 @@ impl Gateway {
             request.headers().get(REQUEST_ID).cloned().unwrap_or_else(fresh)
         });
 
-        let Ok(mut response) = self.router.clone().oneshot(request).await;
+        let (head, body) = request.into_parts();
+        let leftovers = Leftovers::of(body);
+        let Ok(mut response) = self.router.clone().oneshot(Request::from_parts(head, leftovers.body())).await;
+        if !leftovers.discard().await {
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
 
         response.headers_mut().extend(request_id.map(|id| (REQUEST_ID, id)));
         let status = response.status();

@@ -1,6 +1,7 @@
 //! Connections: accepting them, serving them, and ending them gracefully.
 
 mod gateway;
+mod leftovers;
 mod listener;
 mod signals;
 mod tls;
