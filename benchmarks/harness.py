@@ -6,6 +6,7 @@ import os
 import random
 import re
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,15 +22,17 @@ def random_prompt(length: int) -> list[int]:
 
 
 class Server:
-    def __init__(self, model: str, *flags: str) -> None:
+    def __init__(self, *words: str) -> None:
         self.launched = time.perf_counter()
-        command = [BINARY, "serve", model, "--port", "0", "--disable-uvicorn-access-log", "--disable-log-stats", *flags]
+        command = [BINARY, "serve", "--port", "0", "--disable-uvicorn-access-log", "--disable-log-stats", *words]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.log = ""
         for line in self.process.stdout or []:
             self.log += line
             if "startup complete" in line:
                 self.port = int(self.logged(r"server on http://\S+:(\d+)"))
+                # A full pipe would stop the server.
+                threading.Thread(target=list, args=[self.process.stdout], daemon=True).start()
                 return
         raise SystemExit(f"the server did not start:\n{self.log}")
 

@@ -155,7 +155,9 @@ def test_a_busy_model_finishes_what_it_has_begun_before_it_makes_room(host, alon
 def test_a_model_that_fails_fails_only_its_own_requests_until_it_is_mended(launch, folders, alone, tmp_path):
     missing, poisoned = tmp_path / "missing", tensors.weights(toy.write(tmp_path / "nan"), 1, last=float("nan"))
     large = ["--with-model", folders[1], "--kv-cache-memory-bytes", "10M"]
-    server = launch("serve", missing, poisoned, folders[0], *SMALL, "--memory-budget", "9M", *large, "--port", 0).ready()
+    server = launch(
+        "serve", missing, poisoned, folders[0], *SMALL, "--memory-budget", "9M", *large, "--port", 0
+    ).ready()
     for model, cause in [(missing, "missing"), (poisoned, "NaN"), (folders[1], "does not fit")]:
         response = server.post(COMPLETIONS, model=str(model))
         assert (response.status_code, cause in response.text.split("failed:")[1]) == (503, True), response.text

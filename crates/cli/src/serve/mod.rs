@@ -37,9 +37,9 @@ pub struct ServeFlags {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
-    http: HttpFlags,
-    #[command(flatten)]
     load: LoadFlags,
+    #[command(flatten)]
+    http: HttpFlags,
     #[command(flatten)]
     standby: StandbyFlags,
 }
