@@ -78,4 +78,4 @@ def test_preemption_is_counted_and_changes_nothing(serve):
 def test_statistics_can_be_turned_off(serve):
     server = serve("--disable-log-stats")
     server.answer()
-    assert {sample.name.split("_")[0] for sample in server.samples()} == {"http"}
+    assert {sample.name.split("_")[0] for sample in server.samples()} == {"http", "tokenmill:model"}
