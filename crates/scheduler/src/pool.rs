@@ -106,7 +106,7 @@ impl BlockPool {
     pub fn forget_all(&mut self) {
         if self.free() == self.capacity {
             // The lowest blocks go out first again, so that a new cache commits no more memory than it uses.
-            *self = Self::new(self.capacity);
+            *self = Self { max_idle: self.max_idle, ..Self::new(self.capacity) };
         }
         self.index.clear();
         self.blocks.iter_mut().for_each(|block| block.entry = None);

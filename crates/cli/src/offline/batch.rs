@@ -22,7 +22,7 @@ const IDLE_FLAGS: [&str; 4] = ["enable_metrics", "host", "port", "output_tmp_dir
 /// These change no result, so a run may go on with other values. Nor do those under the headings after them.
 const NEUTRAL_FLAGS: [&str; 8] =
     ["input_file", "output_file", "overwrite", "config", "download_dir", "hf_token", "max_loras", "stream_interval"];
-const NEUTRAL_HEADINGS: [&str; 3] = ["Engine", "KV cache", "Logs"];
+const NEUTRAL_HEADINGS: [&str; 4] = ["Engine", "KV cache", "Weight cache", "Logs"];
 const EXCEPTIONS: [&str; 6] = ["dtype", "kv_cache_dtype", "seed", "max_model_len", "max_logprobs", "logprobs_mode"];
 
 #[derive(clap::Args)]
