@@ -139,7 +139,12 @@ def test_a_run_goes_on_from_where_it_was_stopped(job, stop, status):
     kept = job.output.read_bytes()[:-30]
     job.output.write_bytes(kept)
 
-    assert lasting(job.run("--max-num-seqs", 3, "--kv-cache-memory-bytes", "1G", "--weight-cache-size", 0, "--enforce-eager")) == whole
+    assert (
+        lasting(
+            job.run("--max-num-seqs", 3, "--kv-cache-memory-bytes", "1G", "--weight-cache-size", 0, "--enforce-eager")
+        )
+        == whole
+    )
     assert job.output.read_bytes().startswith(kept[: kept.rindex(b"\n")])
     assert "Going on after the 24 results" in job.log
     assert "Wrote 16 results" in job.log
