@@ -7,10 +7,13 @@ import pytest
 
 pytest.register_assert_rewrite("benching", "harness")
 
+import package  # noqa: E402
 import toy  # noqa: E402
 from benching import Bench, Mock  # noqa: E402
 from browser import Browser, Page  # noqa: E402
 from harness import SMOL, SMOL_CONTEXT, Server  # noqa: E402
+
+package.install()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,6 +43,14 @@ def smol(smol_server):
 @pytest.fixture(scope="session")
 def toy_folder(tmp_path_factory):
     return toy.write(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture
+def make_llm(toy_folder):
+    """Loads the toy model with the Python package, with further keywords."""
+    from tokenmill import LLM
+
+    return lambda model=toy_folder, **flags: LLM(model, **package.TOY | flags)
 
 
 @pytest.fixture

@@ -1,4 +1,17 @@
-//! Tokenmill's command line, as a library.
+//! LLM inference inside a Rust program. [`Options`] loads a model as `tokenmill serve` does, and an [`Llm`] gives the
+//! same bits as the server would.
+//!
+//! ```no_run
+//! use tokenmill::{Options, Request, Sampling};
+//!
+//! let llm = Options::new("HuggingFaceTB/SmolLM2-135M-Instruct").set("max_model_len", 1024).load()?;
+//! let sampling = Sampling { temperature: Some(0.0), max_tokens: Some(16), ..Sampling::default() };
+//! let outputs = llm.generate([Request::new("The capital of France is", sampling.into())])?;
+//! println!("{}", outputs[0].samples[0].text);
+//! # anyhow::Ok(())
+//! ```
+//!
+//! A [`Session`] streams, and takes requests while others run. [`run_command`] is the whole command line.
 
 mod allocator;
 mod argv;
@@ -8,9 +21,15 @@ mod completions;
 mod environment;
 mod loggers;
 mod offline;
+mod options;
 mod serve;
 mod stats;
 mod subcommand;
 mod values;
 
 pub use commands::run_command;
+pub use options::Options;
+pub use tokenmill_engine::{Logprob, PauseMode, Scores, Token};
+pub use tokenmill_server::StepRecord;
+pub use tokenmill_server::offline::*;
+pub use tokenmill_text::{ContentFormat, Tokenizer};

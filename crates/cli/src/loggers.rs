@@ -16,6 +16,9 @@ use tracing_subscriber::registry::LookupSpan;
 pub enum LogFormat {
     Text,
     Json,
+    /// Text that names no process.
+    #[value(skip)]
+    Embedded,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -67,9 +70,12 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
                 serde_json::json!({"time": time, "level": level, "pid": pid, "source": place, "message": message});
             return writeln!(out, "{record}");
         }
+        if *self == Self::Text {
+            write!(out, "(APIServer pid={pid}) ")?;
+        }
         match about.target() {
-            PLAIN_LINE => write!(out, "(APIServer pid={pid}) {:<10}", format!("{level}:"))?,
-            _ => write!(out, "(APIServer pid={pid}) {level} {} [{place}] ", now.strftime("%m-%d %H:%M:%S"))?,
+            PLAIN_LINE => write!(out, "{:<10}", format!("{level}:"))?,
+            _ => write!(out, "{level} {} [{place}] ", now.strftime("%m-%d %H:%M:%S"))?,
         }
         // Whatever users' text has reached a message, it cannot forge a line or drive a terminal.
         for c in message.chars() {

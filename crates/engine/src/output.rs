@@ -68,6 +68,8 @@ pub trait Sink: Send {
     fn prompt(&mut self, report: PromptReport);
     /// A sample's next token, its end, or both. A break ends that sample.
     fn output(&mut self, sample: usize, token: Option<Token>, finish: Option<Finish>) -> ControlFlow<()>;
+    /// A sample went back to the queue, to be computed again.
+    fn preempted(&mut self, _sample: usize) {}
     /// The step is over and counted in the statistics: pass on what it gave. `done` once every sample has ended.
     fn flush(&mut self, done: bool);
 }

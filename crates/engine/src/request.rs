@@ -54,6 +54,16 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// What no model goes beyond.
+    pub const WIDEST: Self = Self {
+        vocab_size: usize::MAX,
+        max_model_len: usize::MAX,
+        max_logprobs: usize::MAX,
+        max_samples: crate::setup::MAX_SAMPLES,
+        max_queued_requests: usize::MAX,
+        max_queued_tokens: usize::MAX,
+    };
+
     pub fn check_request(&self, prompt: &[u32], params: &SamplingParams) -> Result<(), Refusal> {
         let (len, context) = (prompt.len(), self.max_model_len);
         if len == 0 {

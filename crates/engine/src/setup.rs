@@ -15,7 +15,7 @@ use crate::footprint::{Footprint, in_draft};
 use crate::memory::{available_bytes, usable_bytes};
 use crate::{Engine, Limits, LogprobsMode, Speculation, WeightCache};
 
-const MAX_SAMPLES: usize = 16_384;
+pub(crate) const MAX_SAMPLES: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MaxModelLen {

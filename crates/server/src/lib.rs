@@ -12,6 +12,7 @@ mod lenient;
 mod local;
 mod models;
 mod observe;
+pub mod offline;
 mod page;
 mod service;
 mod tinker;

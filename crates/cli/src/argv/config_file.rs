@@ -54,7 +54,8 @@ fn models_of(listed: Value, command: &Command) -> Result<Vec<ModelWords>> {
     }
 }
 
-fn setting(key: &str, value: &Value, command: &Command) -> Result<Vec<String>> {
+/// The words that one key stands for.
+pub fn setting(key: &str, value: &Value, command: &Command) -> Result<Vec<String>> {
     let flag = respell(format!("--{}", key.trim_start_matches('-')));
     let name = split_flag(&flag).map_or("", |flag| flag.0);
     let switch = is_switch(command, name.trim_start_matches("no-"));

@@ -12,6 +12,7 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 use serde_json::Value;
 
+pub use self::config_file::setting;
 use self::models::{ModelWords, WITH_MODEL};
 use crate::values::{self, Object};
 

@@ -60,7 +60,7 @@ enum Fingerprint {
     None,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Logs")]
 pub struct LogFlags {
     /// debug, info, warning or error
@@ -95,6 +95,14 @@ pub struct LogFlags {
 }
 
 impl LogFlags {
+    /// For the log of a program that is no server.
+    pub fn embedded(self) -> Self {
+        Self {
+            log_format: if self.log_format == LogFormat::Text { LogFormat::Embedded } else { self.log_format },
+            ..self
+        }
+    }
+
     pub fn init(&self) {
         loggers::init(self.log_format, self.log_level, self.uvicorn_log_level, std::io::stdout);
     }

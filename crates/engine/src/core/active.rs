@@ -124,6 +124,12 @@ impl Active {
         }
     }
 
+    pub fn preempt(&mut self, index: usize) {
+        self.samples[index].preemptions += 1;
+        // The panic hook has logged it, and it changes no output.
+        let _ = guarded(|| self.sink().preempted(index));
+    }
+
     /// Ends a sample without a token.
     pub fn end(&mut self, index: usize, finish: Finish, stats: &mut StepStats) {
         self.close(index, &finish, stats);

@@ -198,7 +198,7 @@ impl Core {
         }
         self.stats.preemptions += preempted.len();
         for id in preempted {
-            self.requests.get_mut(&id.request).expect("the request is active").samples[id.sample].preemptions += 1;
+            self.requests.get_mut(&id.request).expect("the request is active").preempt(id.sample);
         }
 
         let work = grants.iter().map(|grant| (grant.1.len(), self.scheduler.config().work(grant.1.clone())));

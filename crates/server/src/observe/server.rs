@@ -7,6 +7,7 @@ use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
 use prometheus::{CounterVec, Gauge, GaugeVec, HistogramOpts, HistogramVec, Opts, Result, TextEncoder};
 
+use crate::Service;
 use crate::models::{Models, State, Status};
 
 const RESUME_EDGES: &[f64] = &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60., 120.];
@@ -72,6 +73,15 @@ pub fn metrics_page(models: &Models) -> Result<String> {
     for service in models.services() {
         all.extend(service.metrics.gather(&service.in_flight.adapters())?);
     }
+    render(all)
+}
+
+/// The page of a model that has no server around it.
+pub fn service_page(service: &Service) -> Result<String> {
+    render(service.metrics.gather(&service.in_flight.adapters())?)
+}
+
+fn render(all: Vec<MetricFamily>) -> Result<String> {
     // A name may stand only once on the page, with every engine's series under it.
     let mut families = BTreeMap::<String, MetricFamily>::new();
     for mut family in all.into_iter().filter(|family| !family.get_metric().is_empty()) {

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use tokenmill_engine::Constraint;
 use tokenmill_text::grammar::{Calls, Grammar, ThinkingBudget};
 use tokenmill_text::parse::{OutputParser, THINK_END, Thinking, Tool, ToolFormat};
-use tokenmill_text::{ChatTemplate, Conversation};
+use tokenmill_text::{ChatTemplate, ContentFormat, Conversation};
 
 use super::structure::Demand;
 use super::{Job, Sampling, Service, Structure};
@@ -14,7 +14,7 @@ use crate::error::{ApiError, ApiResult, blame, require};
 use crate::lenient;
 
 /// What goes into the chat template.
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Templating {
     /// Each has a `role` and a `content`, which is a string or a list of text parts.
@@ -30,6 +30,9 @@ pub struct Templating {
     pub chat_template: Option<String>,
     pub chat_template_kwargs: Map<String, Value>,
     pub reasoning_effort: Option<Effort>,
+    /// In place of `--chat-template-content-format`, for callers in this process.
+    #[serde(skip)]
+    pub content_format: Option<ContentFormat>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -139,10 +142,11 @@ impl Templating {
         let (text, options) = (service.text("messages")?, &service.options.chat);
         let trusted = self.chat_template.is_none() || options.trust_request_template;
         require(trusted, "chat_template", "A request's own template needs --trust-request-chat-template.")?;
-        let own = self.chat_template.as_ref().map(|source| ChatTemplate::new(source, options.content_format));
+        let usual = text.tool_template.as_ref().filter(|_| !self.tools.is_empty()).or(text.template.as_ref());
+        let source = self.chat_template.as_deref().or(self.content_format.and(usual).map(ChatTemplate::source));
+        let own = source.map(|source| ChatTemplate::new(source, self.content_format.unwrap_or(options.content_format)));
         let own = own.transpose().map_err(blame("chat_template"))?;
-        let for_tools = text.tool_template.as_ref().filter(|_| !self.tools.is_empty());
-        let Some(template) = own.as_ref().or(for_tools).or(text.template.as_ref()) else {
+        let Some(template) = own.as_ref().or(usual) else {
             return Err(ApiError::invalid(
                 "messages",
                 "This model has no chat template; give one with --chat-template.",

@@ -46,6 +46,7 @@ pub struct Prompt {
 pub struct Choice {
     pub tokens: usize,
     pub reasoning_tokens: usize,
+    pub preemptions: usize,
     /// When its first and its latest output came.
     pub times: Option<(Instant, Instant)>,
     parser: Option<OutputParser>,
@@ -65,7 +66,7 @@ pub struct Output {
 }
 
 /// The stop string or stop token that ended a choice.
-#[derive(Clone, Serialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(untagged)]
 pub enum StopReason {
     Text(String),
@@ -151,10 +152,14 @@ impl Generation {
                 Some(Event::Prompt { index, report, started }) => {
                     (self.prompts[index].report, self.prompts[index].started) = (report, Some(started));
                 }
+                Some(Event::Preempted { choice }) => self.choices[choice].preemptions += 1,
                 Some(Event::Piece(piece)) => {
                     let mut output = self.read(piece)?;
                     let choice = output.choice;
-                    let follows = |event: &mut Event| matches!(event, Event::Piece(next) if next.choice == choice);
+                    // A failure comes by itself, so that it loses nothing that came before it.
+                    let fails =
+                        |piece: &Piece| matches!(piece.finish, Some(Finish::Error(_) | Finish::Unsatisfiable(_)));
+                    let follows = |event: &mut Event| matches!(event, Event::Piece(next) if next.choice == choice && !fails(next));
                     while let Some(Event::Piece(piece)) = self.pending.pop_front_if(follows) {
                         output.absorb(self.read(piece)?);
                     }

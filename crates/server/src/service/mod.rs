@@ -22,8 +22,8 @@ pub use chat::{Calling, ChatJob, ChatRequest, Effort, Templating, ToolChoice};
 pub use generation::{Generation, Output, Prompt, StopReason};
 pub use job::{Envelope, Job, Order, refuse_unsupported};
 pub use options::{ChatOptions, Parser, SamplingDefaults, ServiceOptions};
-pub use sampling::{Sampling, Strings};
-pub use structure::{ResponseFormat, Structure};
+pub use sampling::{Sampling, Strings, TruncationSide};
+pub use structure::{ResponseFormat, Structure, StructuredOutputs};
 use tokenmill_engine::{Engine, Limits};
 use tokenmill_text::{ModelText, Tokenizer};
 

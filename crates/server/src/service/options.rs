@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tokenmill_engine::{Limits, SamplingParams};
 use tokenmill_text::ContentFormat;
@@ -119,7 +119,7 @@ pub struct ChatOptions {
 }
 
 /// What a request gets for the fields that it leaves out.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct SamplingDefaults {
     pub temperature: Option<f32>,
     pub top_p: Option<f32>,

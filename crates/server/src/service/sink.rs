@@ -13,6 +13,7 @@ use crate::models::Lease;
 pub enum Event {
     Prompt { index: usize, report: PromptReport, started: Instant },
     Piece(Piece),
+    Preempted { choice: usize },
 }
 
 /// A choice's next token, its end, or both.
@@ -91,6 +92,10 @@ impl Sink for TextSink {
         }
         self.events.push(Event::Piece(Piece { choice, token, text, finish, stop_string, at: Instant::now() }));
         flow
+    }
+
+    fn preempted(&mut self, sample: usize) {
+        self.events.push(Event::Preempted { choice: self.prompt * self.detokenizers.len() + sample });
     }
 
     fn flush(&mut self, done: bool) {

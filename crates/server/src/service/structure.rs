@@ -26,21 +26,21 @@ pub struct Structure {
 }
 
 /// Exactly one constraint, and options for JSON.
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default)]
-struct StructuredOutputs {
+pub struct StructuredOutputs {
     /// A JSON schema, or a string that holds one.
-    json: Option<Value>,
-    json_object: bool,
-    regex: Option<String>,
-    choice: Option<Vec<String>>,
+    pub json: Option<Value>,
+    pub json_object: bool,
+    pub regex: Option<String>,
+    pub choice: Option<Vec<String>>,
     /// GBNF or Lark.
-    grammar: Option<String>,
+    pub grammar: Option<String>,
     /// `structures` and `triggers`, as in `response_format`.
-    structural_tag: Option<Value>,
-    whitespace_pattern: Option<String>,
-    disable_any_whitespace: bool,
-    disable_additional_properties: bool,
+    pub structural_tag: Option<Value>,
+    pub whitespace_pattern: Option<String>,
+    pub disable_any_whitespace: bool,
+    pub disable_additional_properties: bool,
 }
 
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -81,6 +81,10 @@ pub type Demand = (&'static str, Grammar);
 impl Structure {
     pub fn of_format(response_format: Option<ResponseFormat>) -> Self {
         Self { response_format, ..Self::default() }
+    }
+
+    pub fn of(structured_outputs: Option<StructuredOutputs>) -> Self {
+        Self { structured_outputs, ..Self::default() }
     }
 
     pub fn demand(self, service: &Service) -> ApiResult<Option<Demand>> {

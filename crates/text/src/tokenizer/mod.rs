@@ -140,6 +140,11 @@ impl Tokenizer {
         &self.bytes[id.checked_sub(1).map_or(0, |before| self.ends[before as usize]) as usize..end as usize]
     }
 
+    /// One more than its highest id.
+    pub fn size(&self) -> usize {
+        self.ends.len()
+    }
+
     pub fn is_special(&self, id: u32) -> bool {
         self.special.get(id as usize).is_some_and(|&special| special)
     }

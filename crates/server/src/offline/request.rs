@@ -1,0 +1,166 @@
+//! What to generate, and its validation.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use tokenmill_text::parse::Thinking;
+
+use super::{Chat, Error, Llm, Sampling, StructuredOutputs};
+use crate::Service;
+use crate::error::{ApiError, ApiResult, require};
+use crate::service::{Calling, ChatJob, ChatRequest, Envelope, Job, Order, Structure, ToolChoice};
+
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Prompt {
+    Text(String),
+    Tokens(Vec<u32>),
+    /// Tool calls and reasoning stay in the output's text.
+    Chat(Box<Chat>),
+}
+
+/// What is left out comes from the model's generation config. `max_tokens` is cut to what the context leaves.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Params {
+    pub sampling: Sampling,
+    /// Alternatives to report beside each token. -1 is all.
+    pub logprobs: Option<i64>,
+    pub structured_outputs: Option<StructuredOutputs>,
+    /// Only for chats. -1 is no limit.
+    pub thinking_token_budget: Option<i64>,
+    /// Whether a text gets the tokens that the model expects around it. By default it does, and a chat does not.
+    pub add_special_tokens: Option<bool>,
+    /// Steps between a stream's outputs.
+    pub stream_interval: Option<usize>,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Request {
+    pub prompt: Prompt,
+    pub params: Params,
+    /// The name of a loaded adapter.
+    pub adapter: Option<String>,
+    /// Lower runs sooner, if the `scheduling_policy` is `priority`.
+    pub priority: i64,
+    /// Requests share cached prompts only if their salts are equal.
+    pub cache_salt: Option<String>,
+    /// Whether a [`super::Session`] gives its output piece by piece.
+    pub stream: bool,
+    /// What the log calls it, before its id.
+    pub label: Option<String>,
+}
+
+impl Request {
+    pub fn new(prompt: impl Into<Prompt>, params: Params) -> Self {
+        Self { prompt: prompt.into(), params, adapter: None, priority: 0, cache_salt: None, stream: false, label: None }
+    }
+}
+
+impl From<&str> for Prompt {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<Vec<u32>> for Prompt {
+    fn from(ids: Vec<u32>) -> Self {
+        Self::Tokens(ids)
+    }
+}
+
+impl From<Chat> for Prompt {
+    fn from(chat: Chat) -> Self {
+        Self::Chat(Box::new(chat))
+    }
+}
+
+impl From<Sampling> for Params {
+    fn from(sampling: Sampling) -> Self {
+        Self { sampling, ..Self::default() }
+    }
+}
+
+/// A request that the model will take.
+pub struct Checked {
+    pub(super) order: Order,
+    pub(super) work: Work,
+    pub(super) samples: usize,
+}
+
+pub(super) enum Work {
+    Ready(Box<Plan>),
+    /// A compiled grammar is large, so a request that may wait long is compiled again when it starts.
+    Deferred(Box<(Prompt, Params)>),
+}
+
+pub(super) struct Plan {
+    pub job: Job,
+    pub text: Option<String>,
+}
+
+impl Llm {
+    /// Tokenises and validates a request, and starts nothing.
+    pub fn check(&self, request: Request) -> Result<Checked, Error> {
+        let Request { prompt, params, adapter, priority, cache_salt, stream, label } = request;
+        let service = self.service();
+        let find = |name: String| {
+            let unknown = || ApiError::invalid("adapter", format!("No adapter named `{name}` is loaded."));
+            service.adapters.find(&name).ok_or_else(unknown)
+        };
+        let envelope =
+            Envelope { priority, cache_salt, stream, stream_interval: params.stream_interval, ..Envelope::default() };
+        let order = Order {
+            id: label.map(|label| label + "-").unwrap_or_default(),
+            adapter: adapter.map(find).transpose()?,
+            ..Order::new(service, "", envelope, std::time::Instant::now())?
+        };
+        let again = params.structured_outputs.is_some().then(|| Box::new((prompt.clone(), params.clone())));
+        let plan = Plan::new(service, prompt, params)?;
+        let samples = plan.job.params.n;
+        Ok(Checked { order, samples, work: again.map_or_else(|| Work::Ready(Box::new(plan)), Work::Deferred) })
+    }
+}
+
+impl Work {
+    pub fn plan(self, service: &Arc<Service>) -> ApiResult<Plan> {
+        match self {
+            Self::Ready(plan) => Ok(*plan),
+            Self::Deferred(parts) => Plan::new(service, parts.0, parts.1),
+        }
+    }
+}
+
+impl Plan {
+    fn new(service: &Service, prompt: Prompt, params: Params) -> ApiResult<Self> {
+        let Params { mut sampling, logprobs, structured_outputs, thinking_token_budget, add_special_tokens, .. } =
+            params;
+        sampling.max_tokens = sampling.max_tokens.map(|asked| asked.min(service.limits().max_model_len as i64));
+        let (logprobs, structure) = (service.alternatives("logprobs", logprobs)?, Structure::of(structured_outputs));
+        let completion = |ids, text, structure: Structure| {
+            let message = "thinking_token_budget needs a chat, whose template shows where the reasoning starts.";
+            require(thinking_token_budget.is_none_or(|budget| budget == -1), "thinking_token_budget", message)?;
+            let mut job = Job::new(service, vec![ids], &sampling, service.options.sampling.params())?;
+            job.params.logprobs = logprobs;
+            let demand = structure.demand(service)?;
+            job.constraint = demand.map(|demand| service.constrain(&demand, Thinking::Closed)).transpose()?;
+            ApiResult::Ok(Self { job, text })
+        };
+        let plan = match prompt {
+            Prompt::Text(text) => {
+                completion(sampling.encode(service, &text, add_special_tokens.unwrap_or(true))?, Some(text), structure)?
+            }
+            Prompt::Tokens(ids) => completion(sampling.truncate(service, ids)?, None, structure)?,
+            Prompt::Chat(mut chat) => {
+                chat.add_special_tokens = add_special_tokens.unwrap_or(chat.add_special_tokens);
+                let calling =
+                    Calling { tool_choice: Some(ToolChoice::None), thinking_token_budget, ..Calling::default() };
+                let request = ChatRequest { templating: *chat, calling, sampling, structure, logprobs };
+                let ChatJob { job, prompt_text, .. } = request.job(service)?;
+                Self { job: Job { parser: None, ..job }, text: Some(prompt_text) }
+            }
+        };
+        service.limits().check_request(&plan.job.prompts[0], &plan.job.params)?;
+        Ok(plan)
+    }
+}

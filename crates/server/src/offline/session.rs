@@ -1,0 +1,110 @@
+//! Requests in flight, and their outputs as they come.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+
+use super::output::Reader;
+use super::request::Plan;
+use super::{Checked, Llm, Output};
+
+/// Requests that the engine has at once. It is more than a step can run, and bounds the memory of a long batch.
+const WINDOW: usize = 2048;
+/// One call stops submitting after this long, since compiling a window's grammars can take seconds.
+const SLICE: Duration = Duration::from_millis(20);
+
+/// It needs no particular async runtime. Dropping it aborts its requests.
+pub struct Session {
+    /// By priority and id.
+    backlog: BTreeMap<(i64, u64), Checked>,
+    readers: FuturesUnordered<BoxFuture<'static, (Reader, Output)>>,
+    /// The requests that the engine has.
+    running: HashMap<u64, String>,
+    /// Those that it would not take.
+    failed: VecDeque<Output>,
+    llm: Llm,
+}
+
+impl Session {
+    pub(super) fn new(llm: Llm) -> Self {
+        let (backlog, readers, running, failed) = Default::default();
+        Self { backlog, readers, running, failed, llm }
+    }
+
+    /// Returns the requests' ids.
+    pub fn start(&mut self, requests: Vec<Checked>) -> Range<u64> {
+        let (count, arrival) = (requests.len() as u64, Instant::now());
+        let first = self.llm.0.next_request.fetch_add(count, Relaxed);
+        for (mut request, id) in requests.into_iter().zip(first..) {
+            let order = &mut request.order;
+            (order.arrival, order.id) = (arrival, format!("{}{id}", order.id));
+            let priority = if self.llm.service().options.honour_priority { order.envelope.priority } else { 0 };
+            self.backlog.insert((priority, id), request);
+        }
+        self.fill_window();
+        first..first + count
+    }
+
+    /// Each of them that has not ended gets a last output, with the reason `abort`.
+    pub fn abort(&mut self, ids: &BTreeSet<u64>) {
+        let waiting: Vec<_> = self.backlog.extract_if(.., |key, _| ids.contains(&key.1)).collect();
+        waiting.into_iter().for_each(|((_, id), request)| self.submit(id, request));
+        let names = ids.iter().filter_map(|id| self.running.get(id).cloned()).collect();
+        self.llm.service().in_flight.abort(Some(&names));
+    }
+
+    /// `None` if no request is left. Nothing is lost if the future is dropped.
+    pub async fn next(&mut self) -> Option<Output> {
+        std::future::poll_fn(|context| self.poll_next(context)).await
+    }
+
+    pub fn poll_next(&mut self, context: &mut Context) -> Poll<Option<Output>> {
+        if !self.fill_window() {
+            context.waker().wake_by_ref();
+        }
+        if let Some(output) = self.failed.pop_front() {
+            return Poll::Ready(Some(output));
+        }
+        let Some((reader, output)) = ready!(self.readers.poll_next_unpin(context)) else { return Poll::Ready(None) };
+        if output.finished {
+            self.running.remove(&output.id);
+        } else {
+            self.readers.push(Box::pin(reader.read()));
+        }
+        Poll::Ready(Some(output))
+    }
+
+    /// False if its time ran out.
+    fn fill_window(&mut self) -> bool {
+        let began = Instant::now();
+        while self.running.len() < WINDOW
+            && let Some(((_, id), request)) = self.backlog.pop_first()
+        {
+            self.submit(id, request);
+            if began.elapsed() > SLICE {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn submit(&mut self, id: u64, Checked { order, work, samples }: Checked) {
+        let (service, name) = (self.llm.service(), order.id.clone());
+        match work.plan(service).and_then(|Plan { job, text }| Ok(Reader::new(id, job.start(service, order)?, text))) {
+            Ok(reader) => {
+                self.running.insert(id, name);
+                self.readers.push(Box::pin(reader.read()));
+            }
+            Err(error) => {
+                let mut output = Output { id, is_first: true, ..Output::default() };
+                output.fail(error.into(), 0..samples);
+                self.failed.push_back(output);
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+"""From the arguments that describe a prompt to the JSON that the Rust API reads."""
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any, NamedTuple, TypeAlias
+
+from tokenmill import _arguments as check
+
+Message: TypeAlias = Mapping[str, Any]
+
+
+class Prompt(NamedTuple):
+    # The argument that it came from, for errors.
+    name: str
+    json: bytes
+    cache_salt: str | None = None
+    # The text that came with token ids.
+    caption: str | None = None
+    content_format: str = "auto"
+
+
+def read_prompt(name: str, prompt: object) -> Prompt:
+    if isinstance(prompt, str):
+        return Prompt(name, check.to_json(name, {"text": check.text(name, prompt)}))
+    if check.is_collection(prompt):
+        return Prompt(name, check.to_json(name, {"tokens": check.token_ids(name, prompt)}))
+    if not isinstance(prompt, Mapping):
+        raise check.wrong_type(name, "a string, a list of token ids, a TextPrompt or a TokensPrompt", prompt)
+    others = {key: value for key, value in prompt.items() if key not in ("prompt", "prompt_token_ids", "cache_salt")}
+    check.refuse(**{f"{name}[{key!r}]": value is not None for key, value in others.items()})
+    text, salt = (check.optional(check.text, f"{name}[{key!r}]", prompt.get(key)) for key in ("prompt", "cache_salt"))
+    ids = check.optional(check.token_ids, f"{name}['prompt_token_ids']", prompt.get("prompt_token_ids"))
+    if ids is not None:
+        return Prompt(name, check.to_json(name, {"tokens": ids}), salt, text)
+    if text is None:
+        raise ValueError(f"{name} needs the key 'prompt' or 'prompt_token_ids'.")
+    return Prompt(name, check.to_json(name, {"text": text}), salt)
+
+
+def read_prompts(name: str, prompts: Any) -> list[Prompt]:
+    """One prompt or many. A list of integers is one."""
+    if not check.is_collection(prompts):
+        return [read_prompt(name, prompts)]
+    listed = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    if listed and isinstance(listed[0], Integral):
+        return [read_prompt(name, listed)]
+    return check.items(name, listed, read_prompt)
+
+
+def conversations(name: str, messages: object) -> tuple[list[tuple[str, list[dict[str, Any]]]], bool]:
+    """Each conversation with its name, and whether there was a list of them."""
+
+    def read(name: str, turns: object) -> tuple[str, list[dict[str, Any]]]:
+        return name, check.items(name, turns, check.json_object)
+
+    listed = check.items(name, messages, lambda _, item: item)
+    many = not listed or check.is_collection(listed[0])
+    return (check.items(name, listed, read) if many else [read(name, listed)]), many
+
+
+def chat_fields(
+    chat_template: object,
+    add_generation_prompt: object,
+    continue_final_message: object,
+    tools: object,
+    variables: object,
+) -> dict[str, Any]:
+    """All that goes into a template but the messages."""
+    fields = {
+        "chat_template": check.optional(check.text, "chat_template", chat_template),
+        "add_generation_prompt": check.switch("add_generation_prompt", add_generation_prompt),
+        "continue_final_message": check.switch("continue_final_message", continue_final_message),
+        "tools": check.optional(check.items, "tools", tools, check.json_object) or [],
+        "chat_template_kwargs": check.optional(check.json_object, "chat_template_kwargs", variables) or {},
+    }
+    if add_generation_prompt and continue_final_message:
+        raise ValueError("continue_final_message needs add_generation_prompt=False.")
+    return fields
+
+
+def apply_tokenization(params: dict[str, Any], tokenization_kwargs: object) -> None:
+    """Adds to the fields of a `SamplingParams`."""
+    name = "tokenization_kwargs"
+    given = check.optional(check.json_object, name, tokenization_kwargs) or {}
+    special = given.pop("add_special_tokens", None)
+    params["add_special_tokens"] = check.optional(check.switch, f"{name}['add_special_tokens']", special)
+    sampling = params["sampling"]
+    length = check.optional(check.integer, f"{name}['max_length']", given.pop("max_length", None), 1)
+    if given.pop("truncation", False):
+        # These are Transformers' keys, and it keeps a text's start.
+        sampling |= {"truncate_prompt_tokens": length or -1, "truncation_side": "right"}
+    if (keep := given.pop("truncate_prompt_tokens", None)) is not None:
+        sampling["truncate_prompt_tokens"] = check.integer(f"{name}['truncate_prompt_tokens']", keep, -1)
+    if (side := given.pop("truncation_side", None)) is not None:
+        sampling["truncation_side"] = check.one_of(f"{name}['truncation_side']", side, ("left", "right"))
+    check.refuse(**{f"{name}[{key!r}]": value for key, value in given.items()})

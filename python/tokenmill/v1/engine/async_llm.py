@@ -1,0 +1,3 @@
+from tokenmill.engine.async_llm_engine import AsyncLLMEngine
+
+AsyncLLM = AsyncLLMEngine

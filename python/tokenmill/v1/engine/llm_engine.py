@@ -1,0 +1,3 @@
+from tokenmill.engine.llm_engine import LLMEngine
+
+__all__ = ["LLMEngine"]
