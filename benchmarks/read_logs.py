@@ -39,34 +39,42 @@ def rounds(engines: int, other_lines: int) -> Iterator[str]:
         yield "".join(f"{p}{start}{random.choice(figures)}\n" + (p + ACCESS) * other_lines for p in prefixes)
 
 
+def read(path: Path) -> tuple[float, float, int]:
+    """The seconds on the clock and on the core, and the peak memory in KiB."""
+    began, used, peak = time.perf_counter(), sum(os.times()[2:4]), 0
+    core = str(max(os.sched_getaffinity(0)))
+    process = subprocess.Popen(["taskset", "-c", core, BINARY, "stats", path], stdout=subprocess.DEVNULL)
+    # The peak that `wait` reports would include this script's memory from before the `exec`.
+    while process.poll() is None:
+        status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
+        peak = int(status[0]) if status else peak
+        time.sleep(0.005)
+    if process.returncode:
+        raise SystemExit("tokenmill stats failed")
+    return time.perf_counter() - began, sum(os.times()[2:4]) - used, peak
+
+
 def measure(name: str, megabytes: int, text: Iterator[str], opener: Callable = open, encoding: str = "utf-8") -> None:
     with tempfile.TemporaryDirectory() as folder:
         path, size = Path(folder, "log"), 0
         with opener(path, "wt", encoding=encoding) as log:
             while size < megabytes * 1e6:
                 size += log.write(next(text))
-        began, peak = time.perf_counter(), 0
-        core = str(min(os.sched_getaffinity(0)))
-        process = subprocess.Popen(["taskset", "-c", core, BINARY, "stats", path], stdout=subprocess.DEVNULL)
-        # The peak that `wait` reports would include this script's memory from before the `exec`.
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
-            peak = int(status[0]) if status else peak
-            time.sleep(0.005)
-        seconds = time.perf_counter() - began
-        if process.returncode:
-            raise SystemExit("tokenmill stats failed")
-        print(f"{name:<40} {megabytes:>5} MB {size / 1e6 / seconds:>6.0f} MB/s {peak / 1024:>5.1f} MiB", flush=True)
+        os.sync()
+        seconds, busy, peak = sorted(read(path) for _ in range(3))[1]
+        speeds = f"{size / 1e6 / seconds:>5.0f} MB/s ({size / 1e6 / busy:.0f} by CPU time)"
+        print(f"{name:<36} {megabytes:>5} MB {speeds} {peak / 1024:>5.1f} MiB", flush=True)
 
 
 def main() -> None:
-    for megabytes in map(int, sys.argv[1:] or ["200", "2000"]):
+    for megabytes in map(int, sys.argv[1:] or ["200"]):
         measure("64 engines, one line in ten", megabytes, rounds(64, 9))
         measure("64 engines, every line", megabytes, rounds(64, 0))
         measure("One engine, a row for every line", megabytes, rounds(1, 0))
         measure("One line in ten, no line breaks", megabytes, (text.replace("\n", " ") for text in rounds(64, 9)))
         measure("One line in ten, UTF-16", megabytes, rounds(64, 9), encoding="utf-16")
         measure("One line in ten, gzip", megabytes, rounds(64, 9), partial(gzip.open, compresslevel=1))
+        measure("64 engines, every line", 10 * megabytes, rounds(64, 0))
 
 
 if __name__ == "__main__":

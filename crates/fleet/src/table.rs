@@ -87,7 +87,26 @@ impl<W: Write> Table<W> {
     fn decimal(&mut self, value: f64) {
         self.line.push(b',');
         if value.is_finite() {
-            self.line.extend_from_slice(ryu::Buffer::new().format_finite((value * 1e6).round() / 1e6).as_bytes());
+            let millionths = (value * 1e6 + 0.5) as u64;
+            self.line.extend_from_slice(itoa::Buffer::new().format(millionths / 1_000_000).as_bytes());
+            self.line.push(b'.');
+            let mut fraction = millionths % 1_000_000;
+            loop {
+                self.line.push(b'0' + (fraction / 100_000) as u8);
+                fraction = fraction % 100_000 * 10;
+                if fraction == 0 {
+                    break;
+                }
+            }
         }
     }
+}
+
+#[test]
+fn decimals_are_written_with_one_to_six_places() {
+    let mut table = Table::new(io::sink());
+    for value in [0.0, 47.0, 0.1 + 0.2, 0.05, 1002.8, 2.0 / 3.0, 0.000_001, 9.999_999_9, f64::NAN] {
+        table.decimal(value);
+    }
+    assert_eq!(table.line, b",0.0,47.0,0.3,0.05,1002.8,0.666667,0.000001,10.0,");
 }

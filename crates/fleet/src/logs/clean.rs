@@ -1,7 +1,7 @@
 //! Removes colour codes, and the no-break spaces of web pages.
 
 /// What terminals, JSON, syslog and web pages make of the escape character. Some just drop it.
-const ESCAPES: [&str; 8] = ["\x1b", "\\u001b", "\\x1b", "\\033", "#033", "^[", "\u{241b}", "\u{fffd}"];
+const SPELT_ESCAPES: [&str; 7] = ["\\u001b", "\\x1b", "\\033", "#033", "^[", "\u{241b}", "\u{fffd}"];
 const LONGEST_CODE: usize = 40;
 
 #[derive(Default)]
@@ -30,8 +30,9 @@ impl Cleaner {
             let is_code = rest[0] == b'['
                 && if out.ends_with(b"\x1b") { last.is_ascii_alphabetic() } else { last == b'm' && parameters > 0 };
             if is_code {
-                let escape = ESCAPES.iter().find(|escape| out.ends_with(escape.as_bytes()));
-                out.truncate(out.len() - escape.map_or(0, |escape| escape.len()));
+                let spelt = || SPELT_ESCAPES.iter().find(|escape| out.ends_with(escape.as_bytes()));
+                let escape = if out.ends_with(b"\x1b") { 1 } else { spelt().map_or(0, |escape| escape.len()) };
+                out.truncate(out.len() - escape);
                 rest = &rest[parameters + 2..];
             } else if let Some(after) = rest.strip_prefix("\u{a0}".as_bytes()) {
                 out.push(b' ');

@@ -16,20 +16,21 @@ enum Field {
     HitRate,
 }
 
+const LONGEST_NAME: usize = 80;
 const HIT_RATE: &[u8] = b"Prefix cache hit rate:";
 
 impl Field {
-    fn named(name: &[u8]) -> Option<Self> {
-        Some(match name {
-            b"Avg prompt throughput" => Self::Prompt,
-            b"Avg generation throughput" => Self::Generation,
-            b"Running" => Self::Running,
-            b"Waiting" | b"Pending" => Self::Waiting,
-            b"GPU KV cache usage" => Self::GpuCache,
-            b"CPU KV cache usage" => Self::CpuCache,
-            b"Prefix cache hit rate" => Self::HitRate,
-            _ => return None,
-        })
+    /// The field that `text` starts with, and what follows its colon.
+    fn starting(text: &[u8]) -> Option<(Self, &[u8])> {
+        let after = |name: &[u8], field| Some((field, text.strip_prefix(name)?));
+        after(b"Avg prompt throughput:", Self::Prompt)
+            .or_else(|| after(b"Avg generation throughput:", Self::Generation))
+            .or_else(|| after(b"Running:", Self::Running))
+            .or_else(|| after(b"Waiting:", Self::Waiting))
+            .or_else(|| after(b"GPU KV cache usage:", Self::GpuCache))
+            .or_else(|| after(HIT_RATE, Self::HitRate))
+            .or_else(|| after(b"Pending:", Self::Waiting))
+            .or_else(|| after(b"CPU KV cache usage:", Self::CpuCache))
     }
 
     fn allows(self, value: f64, unit: &[u8]) -> bool {
@@ -45,9 +46,8 @@ impl Field {
 pub fn figures(text: &[u8]) -> Result<(Figures, usize), Damage> {
     let mut values = [None; 7];
     let (mut rest, mut next) = (text, text);
-    let mut spelling = [0; 48];
-    while let Some((name, after)) = name(next, &mut spelling) {
-        let (field, amount) = (Field::named(name), amount(after));
+    while let Some((field, after)) = name(next) {
+        let amount = amount(after);
         if let Some(field) = field {
             let (value, ..) = amount.filter(|a| field.allows(a.0, a.1)).ok_or("a figure is cut short or garbled")?;
             if values[field as usize].replace(value).is_some() {
@@ -79,20 +79,16 @@ pub fn percentage(text: &[u8]) -> Option<f64> {
     amount(text).filter(|&(value, unit, _)| Field::HitRate.allows(value, unit)).map(|amount| amount.0)
 }
 
-/// The words before a colon, with one space between them however the line was wrapped, and what follows.
-fn name<'a, 'b>(text: &'a [u8], spelling: &'b mut [u8; 48]) -> Option<(&'b [u8], &'a [u8])> {
-    let mut length = 0;
-    for (at, &byte) in text.iter().enumerate() {
-        *spelling.get_mut(length)? = match byte {
-            b':' => return Some((&spelling[..length], &text[at + 1..])),
-            b'a'..=b'z' | b'A'..=b'Z' => byte,
-            _ if !byte.is_ascii_whitespace() || length == 0 => return None,
-            _ if spelling[length - 1] == b' ' => continue,
-            _ => b' ',
-        };
-        length += 1;
+/// Reads the words up to a colon, however the line was wrapped. They may name a field that we do not know.
+fn name(text: &[u8]) -> Option<(Option<Field>, &[u8])> {
+    if let Some((field, after)) = Field::starting(text) {
+        return Some((Some(field), after));
     }
-    None
+    let length =
+        text.iter().take(LONGEST_NAME).take_while(|c| c.is_ascii_alphabetic() || c.is_ascii_whitespace()).count();
+    let after = text[length..].strip_prefix(b":")?;
+    let words: Vec<_> = text[..=length].split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).collect();
+    Some((Field::starting(&words.join(&b' ')).map(|found| found.0), after))
 }
 
 /// A number, its unit if it has one, and what follows.
@@ -101,7 +97,7 @@ fn amount(text: &[u8]) -> Option<(f64, &[u8], &[u8])> {
     // Python prints a tiny negative rounding error as -0.0.
     let text = if text.starts_with(b"-0.0%") { &text[1..] } else { text };
     let length = text.iter().take_while(|c| c.is_ascii_digit() || **c == b'.').count();
-    let value: f64 = str::from_utf8(&text[..length]).ok().filter(|_| length < 20)?.parse().ok()?;
+    let value: f64 = str::from_utf8(&text[..length]).ok().filter(|_| length <= 12)?.parse().ok()?;
     let spaced = text[length..].trim_ascii_start();
     let unit = [&b"tokens/s"[..], b"reqs", b"%"].into_iter().find(|unit| spaced.starts_with(unit));
     Some(unit.map_or((value, &[], &text[length..]), |unit| (value, unit, &spaced[unit.len()..])))
