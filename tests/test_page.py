@@ -42,7 +42,7 @@ def test_it_chats_with_a_real_model_and_charts_the_work(launch, visit):
     page.wait("parseFloat(document.querySelector('[data-figure=firstToken]').textContent) > 0")
     assert page.texts("#status, #models .state") == ["Live", "Ready"]
     assert all(url.startswith((server.url, "data:")) for url in page.requests())
-    assert [problem for problem in page.problems() if "404" not in problem] == []
+    assert page.problems() == []
 
 
 def test_it_asks_for_the_key_and_works_under_a_root_path(serve, visit):
@@ -58,6 +58,20 @@ def test_it_asks_for_the_key_and_works_under_a_root_path(serve, visit):
     until(lambda: MARKUP in page.texts("#models .name"))
     assert page.eval("unlock.hidden && !document.querySelector('img') && localStorage.length == 0")
     assert all(url.startswith((server.url + "/llm/", "data:")) and "secr" not in url for url in page.requests())
+
+
+def test_only_a_message_wakes_a_parked_model(launch, toy_folder, visit):
+    shared = ["--load-format", "dummy", "--standby-after", 0.05, "--override-generation-config.max_new_tokens", 4]
+    models = [word for name in "ab" for word in ["--with-model", toy_folder, "--served-model-name", name]]
+    server = launch("serve", *shared, *models, "--port", 0).ready()
+    page = visit(server.url)
+    until(lambda: page.texts("#models .state") == ["Standby", "Standby"])
+    choose(page, "model", page.wait("model.options[1]?.value"))
+    say(page, "Hello")
+    assert reply(page) and page.texts(".assistant .error") == []
+    until(lambda: "Resuming" in page.texts("details")[1])
+    histories = [model["history"] for model in server.http.get("/model_states").json()["models"]]
+    assert [[change["state"] for change in history].count("Resuming") for history in histories] == [0, 1]
 
 
 class Mock(ThreadingHTTPServer):

@@ -36,15 +36,10 @@ async function refreshMetrics() {
   if (!document.hidden) drawCharts();
 }
 
-async function servedModels(error) {
-  if (error.status !== 404) throw error;
-  return { models: (await callForJson("v1/models")).data.map(({ id }) => ({ id, state: "Ready", history: [] })) };
-}
-
 async function refreshModels(withNames) {
   if (isLocked) return;
   try {
-    modelList.show(await callForJson("model_states").catch(servedModels));
+    modelList.show(await callForJson("model_states"));
     if (withNames || byId("send").disabled) chat.offer((await callForJson("v1/models")).data.map(({ id }) => id));
   } catch (error) {
     if (error.status === 401) askForKey();

@@ -4,7 +4,8 @@ function modelRow(model, open) {
   const facts = [
     model.pinned && "pinned",
     model.active_requests > 0 && counted(model.active_requests, "request"),
-    model.memory_bytes > 0 && bytes(model.memory_bytes),
+    model.waiting_requests > 0 && `${model.waiting_requests} waiting`,
+    model.memory_bytes > 0 && bytes(model.memory_bytes) + (model.state === "Ready" ? "" : " when awake"),
   ];
   const summary = element(
     "summary", {},
