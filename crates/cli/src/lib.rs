@@ -13,13 +13,13 @@
 //!
 //! A [`Session`] streams, and takes requests while others run. [`run_command`] is the whole command line.
 
-mod allocator;
 mod argv;
 mod cache;
 mod commands;
 mod completions;
 mod environment;
 mod loggers;
+mod memory;
 mod offline;
 mod options;
 mod serve;

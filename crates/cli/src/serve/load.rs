@@ -75,7 +75,7 @@ impl LoadFlags {
             weight_cache: self.cache.options()?,
             machine: placement.machine.clone(),
             memory_share: placement.memory_share,
-            trim_heap: Some(crate::allocator::trim),
+            trim_heap: Some(crate::memory::trim_heap),
             ..self.engine.options()?
         })
     }

@@ -54,6 +54,10 @@ impl StandbyFlags {
     }
 
     pub fn options(&self, budget: Option<usize>) -> ModelsOptions {
-        ModelsOptions { memory_budget: budget.unwrap_or(usize::MAX), resume_timeout: self.resume_timeout }
+        ModelsOptions {
+            memory_budget: budget.unwrap_or(usize::MAX),
+            resume_timeout: self.resume_timeout,
+            when_all_parked: Some(crate::memory::trim_process),
+        }
     }
 }

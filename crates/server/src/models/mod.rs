@@ -29,11 +29,13 @@ pub struct ModelsOptions {
     pub memory_budget: usize,
     /// How long a request waits for its model.
     pub resume_timeout: Duration,
+    /// For the program to give up what memory it can.
+    pub when_all_parked: Option<fn()>,
 }
 
 impl Default for ModelsOptions {
     fn default() -> Self {
-        Self { memory_budget: usize::MAX, resume_timeout: Duration::from_secs(120) }
+        Self { memory_budget: usize::MAX, resume_timeout: Duration::from_secs(120), when_all_parked: None }
     }
 }
 

@@ -149,6 +149,9 @@ impl Models {
                 enter(status, index, State::Standby, reason);
             }
         });
+        if !self.board.read(|statuses| statuses.iter().any(|status| status.seat.holds_memory())) {
+            self.options.when_all_parked.inspect(|trim| trim());
+        }
         slept
     }
 

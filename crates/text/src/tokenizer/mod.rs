@@ -3,12 +3,20 @@
 mod gguf;
 
 use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
+use tokenizers::models::bpe::BPE;
+use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl};
 use tokenmill_model::files::read_text;
 
-pub struct Tokenizer {
+type BpeTokenizer = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+
+/// Models that have the same tokenizer share one vocabulary.
+pub struct Tokenizer(Arc<Vocabulary>);
+
+struct Vocabulary {
     inner: tokenizers::Tokenizer,
     /// Every token's bytes end to end, and where each token ends.
     bytes: Vec<u8>,
@@ -81,25 +89,11 @@ fn spelled_byte(c: char) -> Option<u8> {
     }
 }
 
-impl Tokenizer {
-    pub fn from_folder(folder: &Path) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        ensure!(
-            path.exists(),
-            "{} has no tokenizer.json; save one with Transformers, or name another with --tokenizer",
-            folder.display()
-        );
-        Self::from_json(&read_text(&path)?).with_context(|| format!("cannot use {}", path.display()))
-    }
-
-    pub fn from_gguf(metadata: &Map<String, Value>) -> Result<Self> {
-        let json = gguf::tokenizer_json(metadata)
-            .context("cannot use the GGUF file's tokenizer; name the original with --tokenizer")?;
-        Self::from_json(&json.to_string())
-    }
-
-    fn from_json(json: &str) -> Result<Self> {
-        let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| anyhow!("{error}"))?;
+impl Vocabulary {
+    fn parse(json: &str) -> Result<Self> {
+        // The general reader copies the whole vocabulary three times before it knows that this is BPE.
+        let bpe = serde_json::from_str::<BpeTokenizer>(json).map(tokenizers::Tokenizer::from);
+        let mut inner = bpe.or_else(|_| json.parse()).map_err(|error| anyhow!("{error}"))?;
         // A tokenizer saved after training may still carry that run's settings.
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
         let mut spelling = Spelling::default();
@@ -118,10 +112,41 @@ impl Tokenizer {
         }
         Ok(Self { inner, bytes, ends, special, prefix_space: spelling.prefix_space, longest_token })
     }
+}
+
+impl Tokenizer {
+    pub fn from_folder(folder: &Path) -> Result<Self> {
+        let path = folder.join("tokenizer.json");
+        ensure!(
+            path.exists(),
+            "{} has no tokenizer.json; save one with Transformers, or name another with --tokenizer",
+            folder.display()
+        );
+        Self::from_json(&read_text(&path)?).with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    pub fn from_gguf(metadata: &Map<String, Value>) -> Result<Self> {
+        let json = gguf::tokenizer_json(metadata)
+            .context("cannot use the GGUF file's tokenizer; name the original with --tokenizer")?;
+        Self::from_json(&json.to_string())
+    }
+
+    fn from_json(json: &str) -> Result<Self> {
+        static LIVE: Mutex<Vec<(blake3::Hash, Weak<Vocabulary>)>> = Mutex::new(Vec::new());
+        let (hash, live) = (blake3::hash(json.as_bytes()), || LIVE.lock().unwrap_or_else(PoisonError::into_inner));
+        if let Some(known) = live().iter().filter(|known| known.0 == hash).find_map(|known| known.1.upgrade()) {
+            return Ok(Self(known));
+        }
+        let (vocabulary, mut live) = (Arc::new(Vocabulary::parse(json)?), live());
+        live.retain(|known| known.1.strong_count() > 0);
+        live.push((hash, Arc::downgrade(&vocabulary)));
+        Ok(Self(vocabulary))
+    }
 
     /// `add_special_tokens` adds what the model expects around a text, such as a start token.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let encoding = self
+            .0
             .inner
             .encode_fast(text, add_special_tokens)
             .map_err(|error| anyhow!("cannot tokenize the text: {error}"))?;
@@ -131,13 +156,13 @@ impl Tokenizer {
     /// A whole text, special tokens included.
     pub fn decode(&self, ids: &[u32]) -> String {
         let bytes: Vec<_> = ids.iter().flat_map(|&id| self.bytes_of(id)).copied().collect();
-        String::from_utf8_lossy(bytes.strip_prefix(b" ").filter(|_| self.prefix_space).unwrap_or(&bytes)).into_owned()
+        String::from_utf8_lossy(bytes.strip_prefix(b" ").filter(|_| self.0.prefix_space).unwrap_or(&bytes)).into_owned()
     }
 
     /// Empty for an id that the model has and the tokenizer lacks.
     pub fn bytes_of(&self, id: u32) -> &[u8] {
-        let Some(&end) = self.ends.get(id as usize) else { return &[] };
-        &self.bytes[id.checked_sub(1).map_or(0, |before| self.ends[before as usize]) as usize..end as usize]
+        let Some(&end) = self.0.ends.get(id as usize) else { return &[] };
+        &self.0.bytes[id.checked_sub(1).map_or(0, |before| self.0.ends[before as usize]) as usize..end as usize]
     }
 
     /// One more than its highest id.
@@ -146,20 +171,20 @@ impl Tokenizer {
     }
 
     pub fn is_special(&self, id: u32) -> bool {
-        self.special.get(id as usize).is_some_and(|&special| special)
+        self.0.special.get(id as usize).is_some_and(|&special| special)
     }
 
     /// A token as the vocabulary spells it.
     pub fn spelling_of(&self, id: u32) -> Option<String> {
-        self.inner.id_to_token(id)
+        self.0.inner.id_to_token(id)
     }
 
     pub fn id_of(&self, spelling: &str) -> Option<u32> {
-        self.inner.token_to_id(spelling)
+        self.0.inner.token_to_id(spelling)
     }
 
     /// No text of this many bytes has fewer tokens, unless normalisation shrinks it.
     pub fn fewest_tokens(&self, bytes: usize) -> usize {
-        bytes / self.longest_token
+        bytes / self.0.longest_token
     }
 }

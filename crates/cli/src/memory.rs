@@ -1,0 +1,42 @@
+//! Handing the process's own memory back to the system, beside what its models give up.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+
+use mimalloc as _;
+
+// SAFETY: this is the signature in mimalloc.h, and any thread may call it at any time.
+unsafe extern "C" {
+    safe fn mi_collect(force: bool);
+}
+
+/// mimalloc otherwise returns memory only in the course of later allocations, which an idle server does not make.
+pub fn trim_heap() {
+    mi_collect(true);
+}
+
+/// Also leaves the program's code to the file cache, as mapped weights are, where it is the first to be reclaimed.
+pub fn trim_process() {
+    trim_heap();
+    // SAFETY: the callback has the signature that is asked for, and ignores its data.
+    unsafe { libc::dl_iterate_phdr(Some(release_if_ours), std::ptr::null_mut()) };
+}
+
+unsafe extern "C" fn release_if_ours(object: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
+    // SAFETY: the loader passes a valid description, with that many headers. The page size is always known.
+    let (base, headers, page) = unsafe {
+        let headers = std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
+        ((*object).dlpi_addr as usize, headers, libc::sysconf(libc::_SC_PAGESIZE) as usize)
+    };
+    let read_only = headers.iter().filter(|header| header.p_type == libc::PT_LOAD && header.p_flags & libc::PF_W == 0);
+    let ranges =
+        read_only.map(|header| base + header.p_vaddr as usize..base + (header.p_vaddr + header.p_memsz) as usize);
+    let is_ours = ranges.clone().any(|range| range.contains(&(trim_process as fn() as usize)));
+    for range in ranges.filter(|_| is_ours) {
+        let (start, end) = (range.start.next_multiple_of(page), range.end / page * page);
+        // SAFETY: these whole pages were never writable, so they come back from the file as they are now.
+        unsafe { libc::madvise(start as *mut c_void, end.saturating_sub(start), libc::MADV_DONTNEED) };
+    }
+    is_ours.into()
+}
