@@ -136,7 +136,7 @@ def test_thirty_models_cycle_through_a_budget_for_three(launch, folders, alone, 
 
 
 def test_a_busy_model_finishes_what_it_has_begun_before_it_makes_room(host, alone):
-    server = host([], [], shared=["--kv-cache-memory-bytes", "220M", "--memory-budget", "300M"])
+    server = host([], [], shared=["--kv-cache-memory-bytes", "220M", "--memory-budget", "300M", "--enable-sleep-mode"])
     running = server.send(model="a", **ENDLESS)
     until(lambda: statuses(server)[0]["active_requests"])
     waiting = server.send(model="b", **SCORED)
@@ -148,6 +148,8 @@ def test_a_busy_model_finishes_what_it_has_begun_before_it_makes_room(host, alon
 
     later = until(a_takes_no_more)
     assert states(server) == ["Ready", "Standby"]
+    server.answer("/sleep?model=a&level=0&mode=keep")
+    assert server.answer("/wake_up?model=a")["status"] == "awake"
     running.close()
     assert [json.load(request.getresponse())["choices"][0] for request in [later, waiting]] == alone[:2]
 
@@ -193,6 +195,10 @@ def test_sleep_and_training_reach_the_model_that_they_are_for(host, alone, tmp_p
         ("--with-model x y", None, "put --with-model before each model"),
         ("--with-model --pin", None, "--with-model needs a model"),
         ("x --with-model y --max-num-seqs many", None, "in the flags of y"),
+        ("x --enable-prefix-caching True", None, "unexpected argument 'True'"),
+        ("x --pin y", None, "unexpected argument 'y'"),
+        ("--with x", None, "--with-model cannot be shortened"),
+        ("", "api-key: a\nmodels:\n- model: x\n  api-key: b", "--api-key is for the whole server"),
         ("x y --memory-budget 999T", None, "of memory is available"),
         ("", "models:\n- model: x\n  port: 1", "--port is for the whole server"),
         ("", "models:\n- x\n- pin: true", "in item 2 of `models`"),

@@ -110,6 +110,17 @@ def test_requests_among_sleeps_and_wakes_are_answered_in_full(start):
     assert [answer for some in answers for answer in some] == [expected] * 45
 
 
+def test_a_sleep_that_aborts_ends_one_that_waits(start):
+    server = start()
+    request = server.send(**ENDLESS)
+    until(lambda: server.metric("generation_tokens_total"))
+    patient = server.send("/sleep?mode=wait")
+    until(lambda: is_sleeping(server))
+    server.answer("/sleep?mode=abort")
+    assert patient.getresponse().status == 200
+    assert json.load(request.getresponse())["choices"][0]["finish_reason"] == "abort"
+
+
 def test_the_routes_need_their_flag_and_refuse_nonsense(serve):
     assert serve(env={"VLLM_SERVER_DEV_MODE": "1"}).post("/sleep").status_code == 404
     server = serve("--enable-sleep-mode", "--api-key", "k")
@@ -132,11 +143,14 @@ def test_a_replaced_checkpoint_is_the_next_servers_and_not_this_ones(start, mode
 
 def test_a_failed_wake_names_its_cause_and_an_update_mends_it(start, model):
     server = start("--weight-cache-size", 0, env={"VLLM_SERVER_DEV_MODE": "1"})
-    server.answer("/sleep")
+    kept = server.send(**ENDLESS)
+    until(lambda: server.metric("generation_tokens_total"))
+    server.answer("/sleep?mode=keep")
     tensors.weights(model, 2)
     for response in [server.post("/wake_up"), server.post("/v1/completions")]:
         assert response.status_code == 503
-        assert "model.safetensors was changed on disk" in response.text
+        assert "was changed on disk" in response.text
+    assert b"was changed on disk" in kept.getresponse().read()
     assert server.http.get("/health").status_code == 503
     server.answer("/update_weights", weight_dir=str(model))
     server.answer("/wake_up")

@@ -3,6 +3,7 @@
 use std::process::{ExitCode, Termination};
 
 use anyhow::Result;
+use clap::error::ErrorKind;
 use clap::{ArgMatches, Args, Command};
 
 use crate::argv::CommandLine;
@@ -58,7 +59,10 @@ impl Subcommand {
     /// One that takes `serve`'s flags, and so any number of models.
     pub fn serving(name: &'static str, about: &'static str, run: fn(ServeLine) -> Result<()>) -> Self {
         Self {
-            action: Box::new(move |definition, _, line| Ok(run(ServeLine::read(definition, line)?)?.report())),
+            action: Box::new(move |definition, _, line| {
+                let refuse = |error| definition.clone().error(ErrorKind::InvalidValue, format!("{error:#}")).exit();
+                Ok(run(ServeLine::read(definition, line).unwrap_or_else(refuse))?.report())
+            }),
             ..Self::loading(name, about, |_: ServeFlags, _, _| Ok(()))
         }
     }

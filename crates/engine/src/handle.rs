@@ -140,6 +140,19 @@ impl Engine {
         self.send(|core| core.abort(0..u64::MAX))
     }
 
+    /// As [`Self::abort_all`], but for those that a pause or a sleep holds back.
+    pub fn abort_running(&self) -> Result<(), Refusal> {
+        self.send(|core| core.abort_started(0..u64::MAX))
+    }
+
+    /// Ends every request submitted so far with [`crate::Finish::Error`].
+    pub fn fail_all(&self, cause: String) -> Result<(), Refusal> {
+        self.send(|core| {
+            core.release(0..u64::MAX);
+            core.fail_all(cause);
+        })
+    }
+
     /// Holds later requests in the queue. `when_quiet` is called once nothing runs, or dropped if the engine resumes first.
     pub fn pause(&self, mode: PauseMode, when_quiet: impl FnOnce() + Send + 'static) -> Result<(), Refusal> {
         self.send(move |core| core.pause(mode, Box::new(when_quiet)))

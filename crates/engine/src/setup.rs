@@ -284,7 +284,12 @@ impl EngineOptions {
             .map_or((usable_bytes(left), left), |share| (left, share.fair.saturating_sub(weight_bytes)));
         let most = (most / block_bytes).min(NO_BLOCK as usize - 1);
         let Some(asked) = self.num_blocks.or(self.cache_bytes.map(|bytes| bytes / block_bytes)) else {
-            let share = self.memory_utilization.map(|_| (budget - weight_bytes) / block_bytes);
+            let share = self.memory_utilization.map(|used| match self.memory_share {
+                Some(share) if share.fair < share.most => {
+                    (((share.fair as f64 * used) as usize).saturating_sub(weight_bytes) / block_bytes).max(one_sequence)
+                }
+                _ => (budget - weight_bytes) / block_bytes,
+            });
             return Ok(share.unwrap_or((fair / 2 / block_bytes).max(one_sequence)).min(most));
         };
         ensure!(
@@ -332,6 +337,7 @@ mod tests {
             |fair| EngineOptions { memory_share: Some(MemoryShare { most: 12 * GIB, fair }), ..Default::default() };
         let shared = [(6, 1), (1, 3), (6, 99)].map(|(fair, needed)| blocks(share(fair * GIB), needed).unwrap());
         assert_eq!(shared, [2, 3, 10]);
+        assert_eq!(blocks(EngineOptions { memory_utilization: Some(0.9), ..share(6 * GIB) }, 1), Ok(3));
         let too_many = blocks(EngineOptions { num_blocks: Some(10), ..Default::default() }, 1);
         assert!(too_many.unwrap_err().contains("10.00 GiB does not fit"));
         let too_large = blocks(EngineOptions { memory_utilization: Some(0.1), ..Default::default() }, 1);

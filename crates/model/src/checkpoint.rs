@@ -44,6 +44,8 @@ pub struct Survey {
     /// The memory that they will take, and the matrices' part of it.
     pub bytes: usize,
     pub matrix_bytes: usize,
+    /// A digest of all values but the matrices', for use within one process.
+    pub vectors: u64,
     /// As in [`Layers::modules`].
     pub modules: BTreeMap<String, Module>,
 }
@@ -140,12 +142,12 @@ impl Checkpoint {
     /// As [`Self::measure`], with more to tell.
     pub fn survey<B: Backend>(&self, backend: &B) -> Result<Survey> {
         let mut measure = Measure { backend, matrix_bytes: 0, vector_bytes: 0 };
-        let modules = Loader::new(&mut measure, self).load()?.modules;
+        let (Layers { modules, .. }, vectors) = Loader::new(&mut measure, self).load()?;
         if let [first, others @ ..] = &self.weights.unused()[..] {
             tracing::warn!("The model does not use the checkpoint's tensor `{first}`, nor {} others.", others.len());
         }
         let Measure { matrix_bytes, vector_bytes, .. } = measure;
-        Ok(Survey { bytes: matrix_bytes.saturating_add(vector_bytes), matrix_bytes, modules })
+        Ok(Survey { bytes: matrix_bytes.saturating_add(vector_bytes), matrix_bytes, modules, vectors })
     }
 
     /// Bytes that differ whenever the weights that would be loaded do. It reads only a little of each file.
@@ -156,9 +158,14 @@ impl Checkpoint {
         Ok([Ok(reading)].into_iter().chain(files).collect::<Result<Vec<_>>>()?.concat())
     }
 
-    /// Fails if loading would no longer give the weights that were there when the checkpoint was opened.
+    /// Fails if a file shows that it was written to after the checkpoint was opened.
     pub fn require_unchanged(&self) -> Result<()> {
         self.weights.files().into_iter().try_for_each(|file| file.require_unchanged())
+    }
+
+    /// Whether the files are sure to be as they were when the checkpoint was opened.
+    pub fn is_untouched(&self) -> bool {
+        self.weights.files().into_iter().all(|file| file.is_untouched())
     }
 
     /// A copy that shares the open files, and leaves out a GGUF file's metadata, which is large.
@@ -176,6 +183,11 @@ impl Checkpoint {
 
     /// Reads and packs the weights.
     pub fn load<B: Backend>(&self, backend: &mut B) -> Result<Layers<B>> {
+        Ok(self.load_with_digest(backend)?.0)
+    }
+
+    /// Also returns what [`Survey::vectors`] is for the values that were read now.
+    pub fn load_with_digest<B: Backend>(&self, backend: &mut B) -> Result<(Layers<B>, u64)> {
         Loader::new(backend, self).load()
     }
 }

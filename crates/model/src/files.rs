@@ -45,17 +45,18 @@ impl DataFile {
         Ok(identity)
     }
 
-    /// Fails if the file was written to since it was opened. One that was removed or renamed over reads as it did.
+    /// Fails if the file shows that it was written to. One that was removed or renamed over reads as it did.
     pub fn require_unchanged(&self) -> Result<()> {
         let now = self.file.metadata().with_context(|| format!("cannot read {}", self.path.display()))?;
-        let then = &self.opened_as;
-        // A copy may keep the time of writing. The time of change cannot be kept, but moving or linking also sets it.
-        let moved =
-            || now.nlink() != then.nlink() || std::fs::metadata(&self.path).map_or(true, |at| at.ino() != now.ino());
-        let same =
-            (now.len(), modified(&now)) == (then.len(), modified(then)) && (changed(&now) == changed(then) || moved());
+        let same = (now.len(), modified(&now)) == (self.len, modified(&self.opened_as));
         ensure!(same, "{} was changed on disk after the model was opened", self.path.display());
         Ok(())
+    }
+
+    /// A copy can keep the time of writing, but not this. It also turns false with a new name, owner or mode.
+    pub fn is_untouched(&self) -> bool {
+        self.require_unchanged().is_ok()
+            && self.file.metadata().is_ok_and(|now| changed(&now) == changed(&self.opened_as))
     }
 
     /// Replaces `bytes` with `len` bytes from `offset`.

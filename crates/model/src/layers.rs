@@ -1,6 +1,8 @@
 //! The decoder's weights, and the names under which checkpoints keep them.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
@@ -79,15 +81,25 @@ pub struct Loader<'a, B> {
     int8: bool,
     modules: BTreeMap<String, Module>,
     linears: usize,
+    vectors: RefCell<DefaultHasher>,
 }
 
 impl<'a, B: Storage> Loader<'a, B> {
     pub fn new(storage: &'a mut B, checkpoint: &'a Checkpoint) -> Self {
         let Checkpoint { weights, config, options, .. } = checkpoint;
-        Self { storage, weights: &**weights, config, int8: options.int8, modules: BTreeMap::new(), linears: 0 }
+        Self {
+            storage,
+            weights: &**weights,
+            config,
+            int8: options.int8,
+            modules: BTreeMap::new(),
+            linears: 0,
+            vectors: RefCell::default(),
+        }
     }
 
-    pub fn load(mut self) -> Result<Layers<B>> {
+    /// Also returns a digest of all values but the matrices'.
+    pub fn load(mut self) -> Result<(Layers<B>, u64)> {
         let config = self.config;
         let table = (config.vocab_size, config.hidden_size);
         let embedding = self.matrix("model.embed_tokens", table)?;
@@ -108,7 +120,7 @@ impl<'a, B: Storage> Loader<'a, B> {
             false => (self.matrix("lm_head", table)?, Some(embedding)),
         };
         let head = Linear { id: self.enroll("lm_head", table), matrix, bias: None };
-        Ok(Layers { embedding, layers, final_norm, head, modules: self.modules })
+        Ok((Layers { embedding, layers, final_norm, head, modules: self.modules }, self.vectors.into_inner().finish()))
     }
 
     /// Numbers a linear layer that makes the next outputs of the module `name`.
@@ -227,8 +239,12 @@ impl<'a, B: Storage> Loader<'a, B> {
         self.storage.load_matrix(&*source).with_context(|| format!("cannot load `{name}`"))
     }
 
+    fn read_vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        self.weights.vector(name, len).inspect(|values| self.vectors.borrow_mut().write(bytemuck::cast_slice(values)))
+    }
+
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
-        let values = self.weights.vector(name, len)?;
+        let values = self.read_vector(name, len)?;
         ensure!(values.len() == len, "the tensor `{name}` has {} values, and the config calls for {len}", values.len());
         ensure!(values.iter().all(|value| value.is_finite()), "the tensor `{name}` has NaN or infinite values");
         Ok(values)
@@ -249,7 +265,7 @@ impl<'a, B: Storage> Loader<'a, B> {
                 [format!("{x}_scale"), format!("{x}_proj.{x}_scale"), format!("attn.{x}_scale"), "kv_scale".into()];
             let name = names.iter().map(|name| format!("{attention}.{name}")).find(|name| self.weights.has(name));
             let Some(name) = name else { return Ok(vec![1.0; heads]) };
-            let scales = self.weights.vector(&name, 1)?;
+            let scales = self.read_vector(&name, 1)?;
             ensure!(scales.len() == 1 || scales.len() == heads, "`{name}` must be one scale, or one for each KV head");
             ensure!(scales.iter().all(|scale| scale.is_finite() && *scale > 0.0), "`{name}` is NaN or not positive");
             Ok(scales.repeat(heads / scales.len()))

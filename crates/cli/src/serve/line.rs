@@ -1,9 +1,10 @@
 //! A command line that may name several models, read into each one's flags.
 
+use std::ffi::OsStr;
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result, anyhow, bail};
-use clap::{Args, Command, FromArgMatches};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::{ArgMatches, Args, Command, FromArgMatches};
 use tokenmill_server::{VERSION, VLLM_VERSION, python_literal};
 use tracing::{info, warn};
 
@@ -19,6 +20,22 @@ const SERVER_WIDE: [&str; 7] =
 pub fn is_server_wide(flag: &str) -> bool {
     static HTTP: LazyLock<Command> = LazyLock::new(|| HttpFlags::augment_args(Command::new("http")));
     SERVER_WIDE.contains(&flag) || HTTP.get_arguments().any(|known| known.get_long() == Some(flag))
+}
+
+/// A value after a switch, as in `--trust-remote-code true`, must not become a model.
+fn refuse_stray_words(matches: &ArgMatches) -> Result<()> {
+    let placed =
+        |id| matches.get_many::<String>(id).into_iter().flatten().zip(matches.indices_of(id).into_iter().flatten());
+    let names: Vec<_> = placed("model_tag").chain(placed("more_models")).collect();
+    for [(before, at), (name, place)] in names.array_windows() {
+        let is_truth = |word: &&&String| ["true", "false"].contains(&&*word.to_lowercase());
+        if let Some(word) = [before, name].into_iter().find(is_truth).or((at + 1 != *place).then_some(name)) {
+            bail!(
+                "unexpected argument '{word}': a switch takes no value, and models are named one right after another"
+            );
+        }
+    }
+    Ok(())
 }
 
 pub struct ServeLine {
@@ -37,28 +54,38 @@ impl ServeLine {
         let parse = |words: &[String]| {
             let command = definition.clone().infer_long_args(true).args_override_self(true).no_binary_name(true);
             let matches = command.try_get_matches_from(words).map_err(|error| anyhow!(argv::cause_of(&error)))?;
-            anyhow::Ok((ServeFlags::from_arg_matches(&matches)?, argv::given_flags(definition, &matches)))
+            anyhow::Ok((ServeFlags::from_arg_matches(&matches)?, argv::given_flags(definition, &matches), matches))
         };
         let shared = &line.words[2..];
-        let (server, given) = parse(shared)?;
-        let plain =
-            server.load.model.name().ok().into_iter().chain(server.standby.more_models.iter().map(|name| &**name));
-        let named = plain.map(|name| (name, shared)).chain(line.models.iter().map(|own| (&*own.name, &*own.words)));
+        let (server, given, shared_matches) = parse(shared)?;
+        let (more, listed) = (&server.standby.more_models, &server.standby.with_model);
+        refuse_stray_words(&shared_matches)?;
         let read_model = |(name, words): (&str, &[String])| {
-            let (mut flags, mut own) = parse(words).with_context(|| format!("in the flags of {name}"))?;
-            own.retain(|key, value| given.get(key) != Some(value));
-            for key in own.keys() {
-                let flag = key.replace('_', "-");
-                if is_server_wide(&flag) {
-                    bail!("--{flag} is for the whole server, and cannot be among the flags of {name}");
-                }
-                if ["model", "model-tag", "more-models"].contains(&&*flag) {
-                    bail!("{} stands among the flags of {name}; put --with-model before each model", own[key]);
+            let (mut flags, mut own, matches) = parse(words).with_context(|| format!("in the flags of {name}"))?;
+            let raw = |matches: &ArgMatches, id: &str| {
+                matches.get_raw(id).map(|words| Vec::from_iter(words.map(OsStr::to_owned)))
+            };
+            for flag in definition.get_arguments() {
+                let (id, long) = (flag.get_id().as_str(), flag.get_long().unwrap_or_default());
+                if raw(&matches, id) != raw(&shared_matches, id) {
+                    ensure!(
+                        !is_server_wide(long),
+                        "--{long} is for the whole server, and cannot be among the flags of {name}"
+                    );
+                    let names_a_model = flag.is_positional() || ["model", "with-model"].contains(&long);
+                    ensure!(
+                        !names_a_model,
+                        "a model stands among the flags of {name}; put --with-model before each model"
+                    );
                 }
             }
+            own.retain(|key, value| given.get(key) != Some(value));
             flags.load.model.rename(name);
             Ok((flags, own))
         };
+        ensure!(listed.len() == line.models.len(), "--with-model cannot be shortened");
+        let plain = server.load.model.name().ok().into_iter().chain(more.iter().map(|name| &**name));
+        let named = plain.map(|name| (name, shared)).chain(line.models.iter().map(|own| (&*own.name, &*own.words)));
         let (models, given_to_each) = named.map(read_model).collect::<Result<_>>()?;
         Ok(Self { server, models, given, given_to_each, warnings: line.warnings.clone() })
     }

@@ -33,7 +33,7 @@ use self::standby_flags::StandbyFlags;
                         (--hf-overrides.rope_theta 1e6). vLLM's GPU tuning flags are accepted and do nothing.")]
 #[command(mut_args(allow_listed_models))]
 pub struct ServeFlags {
-    /// A YAML file of flags, and perhaps of `models`; the command line wins
+    /// A YAML file of flags, and perhaps of `models` with their own; the command line beats its shared ones
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]

@@ -17,7 +17,7 @@ pub struct StandbyFlags {
     pub more_models: Vec<String>,
     /// A further model; the flags after it are its own
     #[arg(long, action = Append, num_args = 1.., value_name = "MODEL")]
-    with_model: Vec<String>,
+    pub with_model: Vec<String>,
     /// For the weights and KV caches of all models [default: the free memory]
     #[arg(long, value_parser = values::size, value_name = "SIZE")]
     memory_budget: Option<usize>,
@@ -25,7 +25,7 @@ pub struct StandbyFlags {
     #[arg(long, value_parser = values::seconds, value_name = "SECONDS")]
     standby_after: Option<Duration>,
     /// Never park this model
-    #[arg(long, alias = "pinned")]
+    #[arg(long)]
     pin: bool,
     /// How long a request waits for its model
     #[arg(long, default_value = "120", value_parser = values::seconds, value_name = "SECONDS")]

@@ -140,7 +140,7 @@ impl Core {
         self.abort_started(requests);
     }
 
-    fn abort_started(&mut self, requests: Range<u64>) {
+    pub fn abort_started(&mut self, requests: Range<u64>) {
         let ids: Vec<_> = self.requests.range(requests).map(|(&id, _)| id).collect();
         ids.into_iter().for_each(|id| self.end_request(id, &Finish::Abort));
     }

@@ -38,16 +38,13 @@ impl Core {
         self.replace_parts(None);
         match self.assembly.build() {
             Ok(parts) => self.parts = Some(parts),
-            Err(error) => {
-                let finish = Finish::Error(format!("cannot load the weights: {error:#}"));
-                self.requests
-                    .keys()
-                    .copied()
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .for_each(|id| self.end_request(id, &finish));
-            }
+            Err(error) => self.fail_all(format!("cannot load the weights: {error:#}")),
         }
         self.parts.is_some()
+    }
+
+    pub fn fail_all(&mut self, cause: String) {
+        let (ids, finish) = (Vec::from_iter(self.requests.keys().copied()), Finish::Error(cause));
+        ids.into_iter().for_each(|id| self.end_request(id, &finish));
     }
 }

@@ -104,7 +104,7 @@ impl Core {
         }
     }
 
-    pub(super) fn release(&mut self, requests: Range<u64>) {
+    pub fn release(&mut self, requests: Range<u64>) {
         let released: Vec<_> = self.pause.held.extract_if(requests, |_, _| true).collect();
         released.into_iter().for_each(|(id, (request, sink, ticket))| self.add(id, request, sink, ticket));
     }

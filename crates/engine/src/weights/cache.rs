@@ -18,7 +18,6 @@ const EXTENSION: &str = "packed";
 /// Only the holder of the lock writes, so a partial file that it finds is a dead process's.
 const PARTIAL: &str = "writing.partial";
 const LOCK: &str = "writing.lock";
-const LOCK_PATIENCE: Duration = Duration::from_secs(300);
 /// The cache never takes the last of a disk.
 const SPARE_DISK_BYTES: u64 = 1 << 30;
 
@@ -57,7 +56,7 @@ impl WeightCache {
         entries.iter().try_for_each(|entry| remove(&entry.path))?;
         if self.folder.join(PARTIAL).exists() {
             // A live writer holds the lock, and tidies up itself.
-            drop(self.lock(Duration::ZERO));
+            drop(self.lock(|_| false));
         }
         Ok(entries)
     }
@@ -83,59 +82,84 @@ impl WeightCache {
         }
     }
 
-    /// A file with the image's bytes. Unless it is `lasting` it has no name, and goes when it is closed.
-    pub(super) fn save(&self, label: &Label, image: &Image, lasting: bool) -> Result<Entry> {
-        let save = || {
-            let _lock = self.lock(LOCK_PATIENCE)?;
+    /// The entry with the image's bytes. `waits` says whether to go on waiting for another writer, after that long.
+    pub(super) fn save(&self, label: &Label, image: &Image, waits: impl FnMut(Duration) -> bool) -> Result<Entry> {
+        self.writing(|| {
+            let _lock = self.lock(waits)?;
             // Replicas that start together all pack, and then all map what the first one wrote.
             if let Some((entry, _)) = self.find(label).filter(|found| found.1.bytes() == image.bytes()) {
                 return Ok(entry);
             }
-            self.make_room(label.bytes as u64, lasting)?;
+            self.make_room(label.bytes as u64, self.list()?)?;
             let (partial, path) = (self.folder.join(PARTIAL), self.path_of(label));
-            let file = File::options().read(true).write(true).create_new(true).mode(0o444).open(&partial)?;
-            let written = Entry::write(file, path.clone(), label, image);
-            if written.is_ok() && lasting {
+            let written = Entry::write(create(&partial)?, path.clone(), label, image);
+            if written.is_ok() {
                 fs::rename(&partial, &path)?;
                 tracing::info!("Saved the packed weights in {}", path.display());
             }
             remove(&partial).and(written)
-        };
-        save().with_context(|| format!("cannot write to {}", self.folder.display()))
+        })
+    }
+
+    /// A file that goes when it is closed, and pushes no entry out.
+    pub(super) fn save_unnamed(&self, label: &Label, image: &Image) -> Result<Entry> {
+        self.writing(|| {
+            self.make_room(label.bytes as u64, Vec::new())?;
+            let path = self.folder.join(format!("{:016x}.unnamed", fastrand::u64(..)));
+            let file = create(&path)?;
+            remove(&path)?;
+            Entry::write(file, path, label, image)
+        })
+    }
+
+    fn writing(&self, write: impl FnOnce() -> Result<Entry>) -> Result<Entry> {
+        // The weights may be private.
+        let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder);
+        made.map_err(Into::into)
+            .and_then(|()| write())
+            .with_context(|| format!("cannot write to {}", self.folder.display()))
     }
 
     /// The right to write, until the file is closed or the process dies.
-    fn lock(&self, patience: Duration) -> Result<File> {
-        // The weights may be private.
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+    fn lock(&self, mut waits: impl FnMut(Duration) -> bool) -> Result<File> {
         let (file, began) = (File::options().append(true).create(true).open(self.folder.join(LOCK))?, Instant::now());
         loop {
             match file.try_lock() {
                 Ok(()) => return remove(&self.folder.join(PARTIAL)).map(|()| file),
                 Err(TryLockError::Error(error)) => return Err(error.into()),
-                Err(_) if began.elapsed() >= patience => bail!("another process has been writing for {patience:?}"),
-                Err(_) => std::thread::sleep(Duration::from_millis(10)),
+                Err(_) if waits(began.elapsed()) => std::thread::sleep(Duration::from_millis(10)),
+                Err(_) => bail!("another model is being written there"),
             }
         }
     }
 
-    fn make_room(&self, bytes: u64, lasting: bool) -> Result<()> {
+    /// Removes as many of `entries` as it takes, and none if that would not be enough.
+    fn make_room(&self, bytes: u64, entries: Vec<CachedWeights>) -> Result<()> {
         let size = |bytes| gib(bytes as usize);
         ensure!(bytes <= self.max_bytes, "they take {}, and the cache may have {}", size(bytes), size(self.max_bytes));
-        let entries = if lasting { self.list()? } else { Vec::new() };
-        let mut total = bytes + entries.iter().map(|entry| entry.bytes).sum::<u64>();
-        for entry in entries {
-            if total > self.max_bytes {
-                remove(&entry.path)?;
-                total -= entry.bytes;
+        let lack_of_disk = || {
+            let disk = rustix::fs::statvfs(&self.folder)?;
+            let [free, whole] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
+            anyhow::Ok((bytes + SPARE_DISK_BYTES.min(whole / 10)).saturating_sub(free))
+        };
+        let held: u64 = entries.iter().map(|entry| entry.bytes).sum();
+        let mut excess = lack_of_disk()?.max((held + bytes).saturating_sub(self.max_bytes));
+        if excess <= held {
+            for entry in entries {
+                if excess > 0 {
+                    remove(&entry.path)?;
+                    excess = excess.saturating_sub(entry.bytes);
+                }
             }
         }
-        let disk = rustix::fs::statvfs(&self.folder)?;
-        let [free, whole] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
-        let spare = SPARE_DISK_BYTES.min(whole / 10);
-        ensure!(bytes + spare <= free, "they take {}, and the disk has only {} free", size(bytes), size(free));
+        // An entry that a server still maps frees no space yet.
+        ensure!(lack_of_disk()? == 0, "they take {}, and the disk is too full", size(bytes));
         Ok(())
     }
+}
+
+fn create(path: &Path) -> std::io::Result<File> {
+    File::options().read(true).write(true).create_new(true).mode(0o444).open(path)
 }
 
 /// `None` for a file that is not ours, or is gone.

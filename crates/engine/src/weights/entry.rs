@@ -42,6 +42,7 @@ pub struct Entry {
     file: File,
     path: PathBuf,
     stamp: (u64, SystemTime),
+    checksum: u32,
 }
 
 fn stamp_of(file: &File) -> std::io::Result<(u64, SystemTime)> {
@@ -72,12 +73,8 @@ impl Entry {
         let (stamp, note) = (stamp_of(&file)?, Note::read(&file)?);
         ensure!((&note.label.key, note.label.bytes) == (&wanted.key, wanted.bytes), "it is another model's");
         let image = Image::map(&file, wanted.bytes)?;
-        let sums = each_piece(&image, |piece| {
-            image.populate(piece.clone());
-            sum_of(&image.bytes()[piece])
-        });
-        ensure!(joined(sums) == note.checksum, "its checksum is wrong");
-        Ok((Self { file, path, stamp }, image))
+        ensure!(checksum(&image) == note.checksum, "its checksum is wrong");
+        Ok((Self { file, path, stamp, checksum: note.checksum }, image))
     }
 
     /// `path` is where the file will be.
@@ -88,15 +85,20 @@ impl Entry {
             sums.push(sum_of(bytes));
             file.write_all(bytes)?;
         }
-        let note = serde_json::to_vec(&Note { label: label.clone(), checksum: joined(sums) })?;
+        let checksum = joined(sums);
+        let note = serde_json::to_vec(&Note { label: label.clone(), checksum })?;
         file.write_all(&[&note[..], &(note.len() as u32).to_le_bytes(), &MARK].concat())?;
         // Some file systems find that they are full only now, and the file is about to be the only copy.
         file.sync_data()?;
-        Ok(Self { stamp: stamp_of(&file)?, file, path })
+        Ok(Self { stamp: stamp_of(&file)?, file, path, checksum })
     }
 
     pub fn file(&self) -> &File {
         &self.file
+    }
+
+    pub fn checksum(&self) -> u32 {
+        self.checksum
     }
 
     pub fn path(&self) -> &Path {
@@ -107,6 +109,13 @@ impl Entry {
     pub fn is_intact(&self) -> bool {
         stamp_of(&self.file).is_ok_and(|stamp| stamp == self.stamp)
     }
+}
+
+pub fn checksum(image: &Image) -> u32 {
+    joined(each_piece(image, |piece| {
+        image.populate(piece.clone());
+        sum_of(&image.bytes()[piece])
+    }))
 }
 
 fn sum_of(bytes: &[u8]) -> crc32fast::Hasher {

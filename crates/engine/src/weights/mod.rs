@@ -2,23 +2,20 @@
 
 mod cache;
 mod entry;
+mod packed;
 
 use std::collections::BTreeMap;
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::JoinHandle;
-use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 pub use cache::{CachedWeights, WeightCache};
-use tokenmill_cpu::{Cpu, Image, Machine, PACKING_VERSION, Precision};
-use tokenmill_model::{Checkpoint, Layers, Module, Survey};
+pub use packed::Packed;
+use tokenmill_cpu::{Cpu, Machine, PACKING_VERSION, Precision};
+use tokenmill_model::{Checkpoint, Module, Survey};
 
-use self::entry::{Entry, Label, each_piece};
+use self::entry::{Label, each_piece};
+use self::packed::{PATIENCE, Place, Writer};
 use crate::handle::lock;
-
-/// The first requests get the cores and the disk to themselves.
-const WRITE_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Weights {
     checkpoint: Checkpoint,
@@ -26,46 +23,18 @@ pub struct Weights {
     precision: Precision,
     survey: Survey,
     /// `None` without a cache, or for made-up weights.
-    place: Option<Place>,
+    place: Option<Arc<Place>>,
+    /// A trainer sends many, and writes over their folder. So they get no entry, and are never read twice.
+    is_update: bool,
+    /// Of the image that has served, once that has left memory. Packing again must come to the same.
+    checksum: OnceLock<u32>,
     held: Mutex<Held>,
-}
-
-#[derive(Clone)]
-struct Place {
-    cache: WeightCache,
-    label: Label,
-    /// Otherwise the weights are written only to sleep, to a file that goes when they do.
-    lasting: bool,
 }
 
 #[derive(Default)]
 struct Held {
     packed: Option<Arc<Packed>>,
-    /// The thread that writes them to the cache. A message starts it early, and hanging up calls it off.
-    writer: Option<(Sender<()>, JoinHandle<()>)>,
-}
-
-pub struct Packed {
-    pub layers: Arc<Layers<Cpu>>,
-    image: Image,
-    /// Set once the image is mapped from a file.
-    entry: OnceLock<Entry>,
-}
-
-impl Packed {
-    /// Whether nobody has cut or written to the file that it is mapped from.
-    pub fn is_intact(&self) -> bool {
-        self.entry.get().is_none_or(Entry::is_intact)
-    }
-
-    fn save(&self, Place { cache, label, lasting }: &Place) -> Result<()> {
-        if self.entry.get().is_none() {
-            let entry = cache.save(label, &self.image, *lasting)?;
-            self.image.move_to(entry.file())?;
-            self.entry.get_or_init(|| entry);
-        }
-        Ok(())
-    }
+    writer: Option<Writer>,
 }
 
 impl Weights {
@@ -85,18 +54,24 @@ impl Weights {
             let key = key.update(&checkpoint.identity()?).finalize().to_hex()[..32].to_owned();
             let model = std::path::absolute(&checkpoint.path)?.to_string_lossy().into_owned();
             let label = Label { key, model, form, bytes: survey.matrix_bytes };
-            anyhow::Ok(Place { cache: cache.clone(), label, lasting: true })
+            anyhow::Ok(Arc::new(Place { cache: cache.clone(), label, has_warned: false.into() }))
         });
-        let (checkpoint, machine) = (checkpoint.weights_only(), machine.clone());
-        Ok(Self { checkpoint, machine, precision, survey, place: place.transpose()?, held: Mutex::default() })
+        Ok(Self {
+            checkpoint: checkpoint.weights_only(),
+            machine: machine.clone(),
+            precision,
+            survey,
+            place: place.transpose()?,
+            is_update: false,
+            checksum: OnceLock::new(),
+            held: Mutex::default(),
+        })
     }
 
-    /// Weights to take the place of these. A trainer sends many, so they push nothing out of the cache.
+    /// Weights to take the place of these.
     pub fn successor(&self, checkpoint: &Checkpoint) -> Result<Self> {
         let cache = self.place.as_ref().map(|place| &place.cache);
-        let mut weights = Self::survey(checkpoint, &self.machine, self.precision, cache)?;
-        weights.place.iter_mut().for_each(|place| place.lasting = false);
-        Ok(weights)
+        Ok(Self { is_update: true, ..Self::survey(checkpoint, &self.machine, self.precision, cache)? })
     }
 
     pub fn checkpoint(&self) -> &Checkpoint {
@@ -116,15 +91,15 @@ impl Weights {
         let mut held = lock(&self.held);
         if held.packed.as_ref().is_some_and(|packed| !packed.is_intact()) {
             tracing::warn!("The cached weights of {} were changed on disk.", self.checkpoint.path.display());
-            *held = Held::default();
+            self.forget(&mut held);
         }
         if let Some(packed) = &held.packed {
             each_piece(&packed.image, |piece| packed.image.populate(piece));
             return Ok(packed.clone());
         }
         let packed = self.obtain()?;
-        let place = self.place.as_ref().filter(|place| place.lasting && packed.entry.get().is_none());
-        held.writer = place.and_then(|place| write_later(&packed, place.clone()));
+        let place = self.place.as_ref().filter(|_| packed.may_be_shared && packed.entry.get().is_none());
+        held.writer = place.and_then(|place| Writer::start(packed.clone(), place));
         Ok(held.packed.insert(packed).clone())
     }
 
@@ -137,60 +112,65 @@ impl Weights {
     /// Returns once the cache has them.
     pub fn save(&self) -> Result<()> {
         let place = self.place.as_ref().context("made-up weights are not cached, nor any without a cache folder")?;
-        self.borrow()?.save(place)
+        self.borrow()?.save(place, |waited| waited < PATIENCE)
     }
 
     /// Gives up their memory, unless they could not be had again.
     pub fn release(&self) {
         let mut held = lock(&self.held);
         let Some(packed) = held.packed.clone() else { return };
-        if let Some((start, writer)) = held.writer.take() {
-            // It may have ended already, and if it panicked the weights are simply not mapped.
-            let _ = (start.send(()), writer.join());
-        } else if let Some(place) = self.place.as_ref().filter(|place| !place.lasting) {
-            packed.save(place).unwrap_or_else(warn_unsaved);
+        match (held.writer.take(), &self.place) {
+            (Some(writer), _) => writer.finish(),
+            (None, Some(place)) => packed.save(place, |_| false).unwrap_or_else(|error| place.warn_once(error)),
+            (None, None) => {}
         }
         if packed.entry.get().is_some() {
             return packed.image.release();
         }
-        match self.checkpoint.require_unchanged() {
-            Ok(()) => held.packed = None,
-            Err(error) => tracing::warn!("The weights stay in memory, since there is no other copy: {error:#}."),
+        let cause = match self.checkpoint.require_unchanged() {
+            Ok(()) if !self.is_update => return self.forget(&mut held),
+            Ok(()) => "they came from an update, and the weight cache has not taken them".into(),
+            Err(error) => format!("{error:#}"),
+        };
+        tracing::warn!("The weights stay in memory, since there is no other copy to rely on: {cause}.");
+    }
+
+    fn forget(&self, held: &mut Held) {
+        if let Some(packed) = std::mem::take(held).packed {
+            self.checksum.get_or_init(|| packed.checksum());
         }
     }
 
+    /// Whatever has become of the checkpoint's files, this gives the weights that it gave before, or fails.
     fn obtain(&self) -> Result<Arc<Packed>> {
-        self.checkpoint.require_unchanged()?;
-        let found = self.place.as_ref().and_then(|place| place.cache.find(&place.label));
-        let (machine, load) = (self.machine.clone(), |backend: &mut Cpu| self.checkpoint.load(backend));
-        let packed = match found {
-            Some((entry, image)) => {
-                tracing::info!("Mapped the packed weights from {}", entry.path().display());
-                let layers = Cpu::unpack_from(&image, machine, self.precision, load)?;
-                Packed { layers: layers.into(), image, entry: entry.into() }
-            }
-            None => {
-                let (layers, image) = Cpu::pack_image(self.survey.matrix_bytes, machine, self.precision, load)?;
-                Packed { layers: layers.into(), image, entry: OnceLock::new() }
-            }
+        let (packed, vectors) =
+            self.read().map_err(|error| self.checkpoint.require_unchanged().err().unwrap_or(error))?;
+        let same_matrices = match self.checksum.get() {
+            _ if packed.entry.get().is_some() || self.checkpoint.is_untouched() => true,
+            Some(&checksum) => packed.checksum() == checksum,
+            // Nothing has been served yet, but half of them might be from one checkpoint and half from the next.
+            None => self.checkpoint.require_unchanged().is_ok(),
         };
-        // Otherwise half of them may be from one checkpoint and half from the next.
-        self.checkpoint.require_unchanged()?;
+        let path = self.checkpoint.path.display();
+        ensure!(
+            same_matrices && vectors == self.survey.vectors,
+            "{path} was changed on disk after the model was opened"
+        );
         Ok(packed.into())
     }
-}
 
-fn write_later(packed: &Arc<Packed>, place: Place) -> Option<(Sender<()>, JoinHandle<()>)> {
-    let ((start, started), packed) = (channel(), packed.clone());
-    let write = move || {
-        if started.recv_timeout(WRITE_DELAY) != Err(RecvTimeoutError::Disconnected) {
-            packed.save(&place).unwrap_or_else(warn_unsaved);
-        }
-    };
-    let writer = std::thread::Builder::new().name("weight-cache".into()).spawn(write);
-    Some((start, writer.map_err(|error| warn_unsaved(error.into())).ok()?))
-}
-
-fn warn_unsaved(error: anyhow::Error) {
-    tracing::warn!("The packed weights are not cached, so starting and waking take longer: {error:#}");
+    /// Also returns the digest of the vectors, which always come from the checkpoint.
+    fn read(&self) -> Result<(Packed, u64)> {
+        let found = self.place.as_ref().and_then(|place| place.cache.find(&place.label));
+        let (machine, load) = (self.machine.clone(), |backend: &mut Cpu| self.checkpoint.load_with_digest(backend));
+        let (((layers, vectors), image), entry) = match found {
+            Some((entry, image)) => {
+                tracing::info!("Mapped the packed weights from {}", entry.path().display());
+                ((Cpu::unpack_from(&image, machine, self.precision, load)?, image), entry.into())
+            }
+            None => (Cpu::pack_image(self.survey.matrix_bytes, machine, self.precision, load)?, OnceLock::new()),
+        };
+        let may_be_shared = !self.is_update && self.checkpoint.is_untouched();
+        Ok((Packed { layers: layers.into(), image, entry, may_be_shared }, vectors))
+    }
 }

@@ -98,6 +98,20 @@ fn with_no_cache_a_checkpoint_that_changes_gives_the_old_bits_or_an_error() {
     assert!(score(&engine, &fixture.prompt) == old, "renamed over");
 
     let (engine, copy) = start();
+    engine.sleep(PauseMode::Abort).unwrap();
+    let path = copy.path().join(WEIGHTS);
+    std::fs::hard_link(&path, copy.path().join("backup")).unwrap();
+    engine.wake().unwrap();
+    assert!(score(&engine, &fixture.prompt) == old, "only linked");
+    engine.sleep(PauseMode::Abort).unwrap();
+    let (written, mut bytes) = (path.metadata().unwrap().modified().unwrap(), std::fs::read(&path).unwrap());
+    let middle = bytes.len() / 2;
+    bytes[middle..middle + 64].fill(0);
+    std::fs::write(&path, bytes).unwrap();
+    std::fs::File::open(&path).unwrap().set_modified(written).unwrap();
+    assert!(engine.wake().unwrap_err().to_string().contains("was changed on disk"));
+
+    let (engine, copy) = start();
     write_over(&copy);
     engine.sleep(PauseMode::Abort).unwrap();
     engine.wake().unwrap();
@@ -106,8 +120,10 @@ fn with_no_cache_a_checkpoint_that_changes_gives_the_old_bits_or_an_error() {
     let (engine, copy) = start();
     engine.sleep(PauseMode::Abort).unwrap();
     write_over(&copy);
-    assert!(engine.wake().unwrap_err().to_string().contains("model.safetensors was changed on disk"));
-    engine.update_weights(&fixture.folder()).unwrap();
+    assert!(engine.wake().unwrap_err().to_string().contains("was changed on disk"));
+    let update = changed(&fixture, |bits| bits);
+    engine.update_weights(update.path()).unwrap();
+    write_over(&update);
     engine.wake().unwrap();
     assert!(score(&engine, &fixture.prompt) == old, "updated while asleep");
 }

@@ -155,10 +155,14 @@ fn the_entry_used_longest_ago_makes_room_and_its_user_goes_on() {
 fn a_cache_that_cannot_be_written_changes_no_answer() {
     let (fixture, blocked, small) = (Fixture::named("llama3"), Cache::new(), Cache { max_bytes: 99, ..Cache::new() });
     std::fs::write(blocked.settings().folder, "a file").unwrap();
-    for (cache, cause) in [(blocked, "cannot write to"), (small, "the cache may have")] {
+    let busy = Cache::new();
+    std::fs::create_dir(busy.settings().folder).unwrap();
+    let lock = File::create(busy.settings().folder.join("writing.lock")).unwrap();
+    lock.lock().unwrap();
+    for (cache, cause) in [(blocked, Some("cannot write to")), (small, Some("the cache may have")), (busy, None)] {
         let engine = fixture.start(&cache.options());
         let expected = score(&engine, &PROMPT);
-        assert!(format!("{:#}", engine.save_weights().unwrap_err()).contains(cause));
+        assert!(cause.is_none_or(|cause| format!("{:#}", engine.save_weights().unwrap_err()).contains(cause)));
         engine.sleep(PauseMode::Abort).unwrap();
         engine.wake().unwrap();
         assert!(score(&engine, &PROMPT) == expected);

@@ -45,6 +45,8 @@ pub enum Need {
     /// Its tokenizer and settings, which a parked model has.
     Open,
     Awake,
+    /// As `Awake`, but also while it drains: a halted model never would.
+    InMemory,
 }
 
 /// Keeps a model from being parked, other than by an order to sleep.
@@ -103,16 +105,17 @@ impl Status {
     /// Forgets the requests that have left, and tells the seat of the others.
     pub fn count_waiters(&mut self) {
         self.waiters.retain(|waiter| !waiter.reply.is_closed());
-        let counts = |waiter: &&Waiter| waiter.need == Need::Awake || !self.is_open;
+        let counts = |waiter: &&Waiter| waiter.need != Need::Open || !self.is_open;
         self.seat.wanted_since = self.waiters.iter().find(counts).map(|waiter| waiter.since);
     }
 
     /// `None` if the request has to wait. True if it now counts as active.
     fn decide(&mut self, need: Need) -> Option<ApiResult<bool>> {
         let seat = &mut self.seat;
+        let is_ready = seat.phase == Phase::Awake && !seat.told_to_sleep && (!seat.draining || need == Need::InMemory);
         match need {
             Need::Open if self.is_open => Some(Ok(false)),
-            Need::Awake if seat.phase == Phase::Awake && !seat.draining && !seat.told_to_sleep => {
+            Need::Awake | Need::InMemory if is_ready => {
                 (seat.active, seat.last_used) = (seat.active + 1, Instant::now());
                 Some(Ok(true))
             }
@@ -129,7 +132,7 @@ impl Status {
             _ if self.seat.told_to_sleep => "it is asleep until a POST to /wake_up",
             Phase::Unopened | Phase::Opening | Phase::Failed => "it is still loading",
             Phase::Waking => "its weights are still loading",
-            Phase::Parked | Phase::Awake | Phase::Parking => "busy models hold the memory that it needs",
+            Phase::Parked | Phase::Awake | Phase::Parking => "other models still hold the memory that it needs",
         }
     }
 }

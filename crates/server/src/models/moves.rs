@@ -1,11 +1,13 @@
 //! Carrying out the plan, and orders to sleep and wake.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use tokenmill_engine::PauseMode;
+use tokio::sync::MutexGuard;
 use tokio::task::JoinSet;
 
 use super::board::{Need, State, Status};
@@ -125,18 +127,22 @@ impl Models {
         if woken.is_ok() && !is_first {
             self.metrics.record_resume(index, service.name(), began.elapsed());
         }
+        // Requests that a sleep kept would wait for ever, and an engine that has stopped has none.
+        let woken = woken
+            .map_err(|error| format!("{error:#}"))
+            .inspect_err(|cause| drop(service.engine.fail_all(cause.clone())));
         self.board.change(|statuses| {
             let status = &mut statuses[index];
-            let Err(error) = woken else {
+            let Err(cause) = woken else {
                 (status.seat.phase, status.seat.fresh, status.seat.last_used) = (Phase::Awake, false, Instant::now());
                 let reason = if is_first { "it has loaded".into() } else { format!("it took {:.1?}", began.elapsed()) };
                 return enter(status, index, State::Ready, reason);
             };
             // The next try starts from the files as they are then, unless that would lose what clients gave it.
-            if slot.open.is_some() && !service.is_altered.load(Relaxed) && status.seat.active == 0 {
+            if slot.open.is_some() && !service.is_altered.load(Relaxed) {
                 (*lock(&slot.opened), status.is_open) = (None, false);
             }
-            fail(status, index, format!("{error:#}"));
+            fail(status, index, cause);
         });
     }
 
@@ -155,10 +161,19 @@ impl Models {
         slept
     }
 
+    async fn turn_to_order(&self, index: usize) -> ApiResult<MutexGuard<'_, BTreeSet<&'static str>>> {
+        let turn = tokio::time::timeout(self.options.resume_timeout, self.slots[index].missing_tags.lock()).await;
+        turn.map_err(|_| ApiError::unavailable("An earlier sleep or wake of this model has not ended yet."))
+    }
+
     /// From now until [`Self::wake_up`], requests for the model wait.
     pub(crate) async fn sleep(self: Arc<Self>, index: usize, level: u8, mode: PauseMode) -> ApiResult<()> {
-        let mut missing_tags = self.slots[index].missing_tags.lock().await;
         let (service, mut changes) = (self.admit(index, Need::Open).await?.0, self.board.changes());
+        // Otherwise an earlier sleep that waits for a long answer would hold this one up.
+        if mode == PauseMode::Abort && self.slots[index].missing_tags.try_lock().is_err() {
+            service.engine.abort_running()?;
+        }
+        let mut missing_tags = self.turn_to_order(index).await?;
         self.board.change(|statuses| statuses[index].seat.told_to_sleep = true);
         if level > 0 {
             *missing_tags = TAGS.into();
@@ -183,14 +198,14 @@ impl Models {
 
     /// No `tags` stand for all. Returns whether the model is now awake.
     pub(crate) async fn wake_up(self: Arc<Self>, index: usize, tags: Vec<String>) -> ApiResult<bool> {
-        let mut missing_tags = self.slots[index].missing_tags.lock().await;
+        let mut missing_tags = self.turn_to_order(index).await?;
         missing_tags.retain(|missing| !tags.is_empty() && !tags.iter().any(|tag| tag == missing));
         if !missing_tags.is_empty() {
             return Ok(false);
         }
         // Whoever asks has presumably mended what made the last try fail.
         self.board.change(|statuses| (statuses[index].seat.told_to_sleep, statuses[index].failed_at) = (false, None));
-        let (service, _lease) = self.admit(index, Need::Awake).await?;
+        let (service, _lease) = self.admit(index, Need::InMemory).await?;
         // After level 0 the model was awake all along, and only its engine has halted.
         service.wake().await.map_err(|error| ApiError::internal(format!("{error:#}")))?;
         Ok(true)

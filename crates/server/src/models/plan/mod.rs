@@ -175,15 +175,18 @@ impl Planner<'_> {
         if within_reach < bytes && !insists {
             return;
         }
-        for victim in victims {
-            if self.free + self.freeing >= bytes {
-                break;
-            }
+        let mut victims = victims.into_iter();
+        while let Some(victim) = (self.free + self.freeing < bytes).then(|| victims.next()).flatten() {
             self.freeing += self.seats[victim].bytes;
             match self.seats[victim].active {
                 0 => self.begin(victim, Move::ParkFor(claimant)),
                 _ => self.seats[victim].draining = true,
             }
+        }
+        // The chosen ones may be in the middle of long answers, so with each further wait another may get there first.
+        for (victim, waits) in victims.zip(2..) {
+            let waits_for_busy = self.seats.iter().any(|seat| seat.draining);
+            self.seats[victim].draining = waits_for_busy && self.has_passed(since, DRAIN_AFTER * waits);
         }
         self.free = self.free.saturating_sub(bytes.saturating_sub(self.freeing));
         self.freeing = self.freeing.saturating_sub(bytes);

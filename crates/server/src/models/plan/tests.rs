@@ -24,6 +24,20 @@ fn the_idle_model_used_longest_ago_makes_room_and_a_busy_one_only_later() {
 }
 
 #[test]
+fn a_model_in_a_long_answer_is_not_the_only_one_to_drain() {
+    let start = Instant::now();
+    let busy = |ticks: u32| Seat { active: 1, ..seat(Phase::Awake, 1, start + ticks * TICK) };
+    let mut seats = [busy(0), busy(1), Seat { wanted_since: Some(start), ..seat(Phase::Parked, 1, start) }];
+    let first = plan(&mut seats, 2, start + DRAIN_AFTER);
+    assert_eq!([seats[0].draining, seats[1].draining], [true, false]);
+    plan(&mut seats, 2, first.again_at.unwrap());
+    assert_eq!([seats[0].draining, seats[1].draining], [true, true]);
+    seats[1].active = 0;
+    assert_eq!(plan(&mut seats, 2, start + 3 * DRAIN_AFTER).moves, [(1, Move::ParkFor(2))]);
+    assert!(!seats[0].draining);
+}
+
+#[test]
 fn a_model_parks_when_its_idle_time_is_up_unless_it_is_pinned() {
     let start = Instant::now();
     let idle = Seat { standby_after: Some(TICK), ..seat(Phase::Awake, 1, start) };
