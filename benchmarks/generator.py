@@ -76,17 +76,18 @@ def main() -> None:
         check(
             "Constant rate", varied, 0.01, 11, "-b rate -r 30 -d 20s --goodput ttft:300", request_rate=30, goodput=20
         ),
-        # Four standard deviations of the count are 4.5% of it.
-        check("Poisson", varied, 0.01, 11, "-b poisson -r 400 -m 400 -d 20s", request_rate=400),
+        # Four standard deviations of the count are 4.5% of it. The last reply comes 0.6 s after the last arrival.
+        check("Poisson", varied, 0.02, 11, "-b poisson -r 400 -m 400 -d 20s", request_rate=400 * 20 / 20.6),
         # Each request holds its user for 0.45 s, so two users take two arrivals in five.
         check("Too few users", [0.25], 0.02, 11, "-b rate -r 10 -m 2 -d 10s", request_rate=4, dropped_requests=60),
+        # The users start over one second, and each sends four requests of five seconds.
         check(
             "1,000 streams",
             [2.0],
             0.05,
             61,
             "-b throughput -m 1000 -d 19s",
-            request_rate=200,
+            request_rate=4000 / 21,
             max_concurrent_requests=1000,
         ),
     ]

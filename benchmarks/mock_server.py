@@ -4,6 +4,7 @@ Its one argument is a JSON object of `Settings`. It prints its port. `GET /seen`
 """
 
 import asyncio
+import gc
 import json
 import resource
 import sys
@@ -129,6 +130,8 @@ class Mock:
 
 async def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # A collection would stall every stream.
+    gc.disable()
     mock = Mock(Settings(**json.loads(sys.argv[1])))
     server = await asyncio.start_server(mock.serve, "127.0.0.1", 0, backlog=4096)
     print(server.sockets[0].getsockname()[1], flush=True)

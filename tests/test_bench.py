@@ -6,6 +6,7 @@ import re
 import resource
 import signal
 import statistics
+import subprocess
 from contextlib import suppress
 
 import pytest
@@ -172,11 +173,15 @@ def test_a_server_that_dies_leaves_the_earlier_steps_on_disk(bench, mock):
     assert refused.steps[0]["failed_requests"] == 3 and "Connection refused" in refused.run["error"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_the_results_so_far(bench, mock, number):
     server = mock(script=["ok"] * 3 + ["hang"])
-    running = bench(server.url, *ONE_USER)
+    # As under nohup, which must go on working.
+    running = bench(server.url, *ONE_USER, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
     until(lambda: len(server.seen()) == 4)
+    running.process.send_signal(signal.SIGHUP)
+    with pytest.raises(subprocess.TimeoutExpired):
+        running.process.wait(0.1)
     running.process.send_signal(number)
     (step,) = running.end(128 + number).steps
     assert (running.run["status"], step["successful_requests"], step["unfinished_requests"]) == ("interrupted", 3, 1)

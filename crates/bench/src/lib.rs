@@ -44,5 +44,6 @@ pub fn bench(flags: BenchFlags) -> Result<ExitCode> {
         }
     });
     runtime.shutdown_background();
-    ended
+    // An error may quote the server.
+    ended.map_err(|error| anyhow::anyhow!(table::printable(&format!("{error:#}"))))
 }

@@ -1,25 +1,24 @@
-//! Ctrl-C, SIGTERM and a closed terminal, each of which ends a run with its results saved.
+//! Ctrl-C and SIGTERM, which end a run with its results saved. A handler for SIGHUP would defeat `nohup`.
 
 use std::process::ExitCode;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-pub struct Signals([Signal; 3]);
+pub struct Signals([Signal; 2]);
 
 #[derive(Clone, Copy)]
 pub struct Interrupted(SignalKind);
 
 impl Signals {
     pub fn listen() -> std::io::Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?]))
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
     }
 
     pub async fn next(&mut self) -> Interrupted {
-        let [interrupt, terminate, hangup] = &mut self.0;
+        let [interrupt, terminate] = &mut self.0;
         Interrupted(tokio::select! {
             _ = interrupt.recv() => SignalKind::interrupt(),
             _ = terminate.recv() => SignalKind::terminate(),
-            _ = hangup.recv() => SignalKind::hangup(),
         })
     }
 

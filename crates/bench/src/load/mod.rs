@@ -31,7 +31,7 @@ use crate::output::{self, tell};
 use crate::prompts::{PromptOptions, Prompts};
 use crate::results::{Run, Status};
 use crate::signals::{Interrupted, Signals};
-use crate::table::{figure, printable};
+use crate::table::figure;
 use crate::target::Target;
 
 /// How long Ctrl-C may wait for the server's last counters.
@@ -101,7 +101,7 @@ impl Session<'_> {
             let result = self.run.results.last().expect("the step was measured");
             let Some(rate) = result.request_rate.filter(|rate| *rate > 0.0) else {
                 let cause = result.errors.iter().max_by_key(|(_, count)| **count).map_or("", |(cause, _)| cause);
-                bail!("no request of the step {} succeeded: {}", step.id, printable(cause));
+                bail!("no request of the step {} succeeded: {cause}", step.id);
             };
             let (number, throughput) = (self.run.results.len(), figure(result.token_throughput_secs, " tokens/sec"));
             tell(&format!("{number}/{all} {}: {rate:.2} req/s, {throughput}", step.id));

@@ -20,6 +20,8 @@ use crate::prompts::Prompts;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 /// A step ends early if this many requests have failed for each user, and none has succeeded or still may.
 const HOPELESS_FAILURES: u64 = 3;
+/// Between users' first requests. Opening all connections at once would add our own queue to their latency.
+const STAGGER: Duration = Duration::from_millis(1);
 const PULSE: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
@@ -75,8 +77,8 @@ impl Traffic {
         let end = began + step.duration;
         let mut arrivals = step.arrivals(self.random.fork()).map(|at| began + at).peekable();
         let (mut users, mut delays) = (Users::default(), own_delays());
-        for _ in 0..if is_closed { step.users } else { 0 } {
-            self.send(&mut users, tally, Duration::ZERO).await?;
+        for user in 0..if is_closed { step.users as u32 } else { 0 } {
+            self.send(&mut users, tally, STAGGER * user).await?;
         }
         loop {
             let arrival = arrivals.peek().copied();

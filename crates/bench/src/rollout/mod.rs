@@ -24,7 +24,7 @@ use self::tinker::Session;
 use crate::client::within;
 use crate::output::{self, tell};
 use crate::signals::{Interrupted, Signals};
-use crate::table::{boxed, figure, percent, printable};
+use crate::table::{boxed, figure, percent};
 use crate::target::{Target, ordinary_tokens};
 
 /// With a filler, this many random tokens still keep prompts apart, also from those of earlier runs.
@@ -105,7 +105,7 @@ impl Runner<'_> {
                 first_failure = first_failure.or(failure);
             }
         }
-        first_failure.map_or(Ok(None), |cause| Err(anyhow!("requests failed: {}", printable(&format!("{cause:#}")))))
+        first_failure.map_or(Ok(None), |cause| Err(cause.context("requests failed")))
     }
 
     async fn batch(&mut self, sampler: &Arc<Sampler>, asks: &[Ask]) -> (Vec<Outcome>, Option<Interrupted>) {
