@@ -167,7 +167,7 @@ impl Tokenizer {
 
     /// One more than its highest id.
     pub fn size(&self) -> usize {
-        self.ends.len()
+        self.0.ends.len()
     }
 
     pub fn is_special(&self, id: u32) -> bool {
