@@ -50,7 +50,7 @@ class EngineArgs(SimpleNamespace):
 
     def _load(self) -> _native.Engine:
         settings = self._settings()
-        # Statistics cost nothing that can be measured, so this only silences their line.
+        # Outputs and `get_metrics` always have statistics, so this only silences their line.
         quiet = check.switch("disable_log_stats", settings.pop("disable_log_stats"))
         try:
             return _native.Engine(settings.pop("model"), json.dumps(settings).encode(), not quiet)
