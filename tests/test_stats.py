@@ -197,8 +197,11 @@ def test_polled_totals_are_true_through_a_hang_a_refusal_a_restart_and_ctrl_c(st
     assert "secret" not in warnings
 
 
-def test_polling_without_an_answer_is_an_error():
-    with Worker(1, 1) as worker:
+def test_polling_uses_no_proxy_and_is_an_error_without_an_answer(monkeypatch):
+    monkeypatch.delenv("NO_PROXY", raising=False)
+    monkeypatch.delenv("no_proxy", raising=False)
+    with Worker(1, 1) as worker, socket.create_server(("127.0.0.1", 0)) as proxy:
+        monkeypatch.setenv("ALL_PROXY", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         result = run("stats", worker.url + "/elsewhere", "--window", "1", "--duration", "1s")
     assert (result.returncode, result.stdout) == (1, "")
     assert "HTTP 404" in result.stderr and "missed 2 of 2 polls" in result.stderr and "no rows" in result.stderr

@@ -136,6 +136,7 @@ fn every_prefix_in_every_form_gives_the_same_rows() {
         "[rank@]:",
         "Mar  1 10:00:00 node@ vllm[812]: ",
         "node@: (APIServer pid=1) ",
+        "[node@] ",
     ];
     type Form = fn(&str) -> Vec<u8>;
     fn each_line(log: &str, write: fn(usize, &str) -> String) -> Vec<u8> {
@@ -151,6 +152,8 @@ fn every_prefix_in_every_form_gives_the_same_rows() {
         ("Latin-1", |log| log.chars().map(|c| c as u8).collect()),
         ("UTF-16", |log| utf16(log, u16::to_le_bytes)),
         ("UTF-16, big-endian, gzip", |log| gzip(&utf16(log, u16::to_be_bytes))),
+        ("UTF-16, no mark", |log| utf16(log, u16::to_le_bytes)[2..].into()),
+        ("UTF-16, big-endian, no mark, gzip", |log| gzip(&utf16(log, u16::to_be_bytes)[2..])),
         ("gzip, joined", |log| log.as_bytes().chunks(999).flat_map(gzip).collect()),
         ("numbered", |log| each_line(log, |number, line| format!("{number:4}\t{line}\n"))),
         ("numbered by grep", |log| each_line(log, |number, line| format!("{number}:{line}\n"))),
@@ -169,7 +172,8 @@ fn every_prefix_in_every_form_gives_the_same_rows() {
             assert_eq!(outcome.column("n_engines"), ["3", "3"], "{case}");
             assert_eq!(outcome.column("unique_ips"), [hosts; 2], "{case}");
             assert_eq!(outcome.column("total_generation"), ["43.0", "93.0"], "{case}");
-            assert!(outcome.warnings.is_empty() && outcome.findings[0].warnings().is_empty(), "{case}");
+            let is_quiet = outcome.warnings.iter().all(|warning| warning.contains("far more often"));
+            assert!(is_quiet && outcome.findings[0].warnings().is_empty(), "{case}");
         }
     }
 }
@@ -214,7 +218,10 @@ fn files_are_separate_hosts_and_share_a_calendar_in_any_order() {
 fn a_line_that_is_cut_anywhere_is_right_or_is_counted() {
     let (whole, next) = (line("", "06-12 06:27:40", 38.8), line("", "06-12 06:27:50", 59.9));
     let (start, optional) = (whole.find("Avg").unwrap(), whole.find(", Prefix").unwrap());
-    for (cut, joint) in (start + "Avg prompt".len()..whole.len() - 1).flat_map(|cut| [(cut, "\n"), (cut, "")]) {
+    for (cut, joint) in (start + "Avg".len()..whole.len() - 1)
+        .flat_map(|cut| [(cut, "\n"), (cut, "")])
+        .chain((start - 4..start + 3).map(|cut| (cut, "\n")))
+    {
         let outcome = stats(1, &[format!("first\n{}{joint}{next}", &whole[..cut])]);
         // Without its hit rate it is a whole line.
         let is_whole = cut == optional || (joint.is_empty() && (optional..optional + 3).contains(&cut));
@@ -223,7 +230,7 @@ fn a_line_that_is_cut_anywhere_is_right_or_is_counted() {
         assert_eq!(outcome.findings[0].damaged, u64::from(!is_whole), "{}{joint}", &whole[..cut]);
         assert!(is_whole || outcome.findings[0].warnings()[0].contains("line 2: "));
     }
-    for cut in "INFO 0".len()..whole.find("reqs, GPU").unwrap() {
+    for cut in "INFO 0".len()..optional {
         let outcome = stats(1, &[format!("{next}{}", &whole[cut..])]);
         assert_eq!((outcome.findings[0].lines, outcome.findings[0].damaged), (1, 1), "{}", &whole[cut..]);
     }
@@ -266,10 +273,16 @@ fn random_damage_never_panics_and_loses_no_line_unseen() {
 fn what_users_write_in_prompts_is_not_statistics() {
     let (real, quoted) = (line("", "06-12 06:27:40", 1.0), line("", "06-12 06:27:41", 999.0));
     let padding = "word ".repeat(900);
-    for prompt in [format!("'it\\'s {padding}{} prompt: '", quoted.trim()), format!("\"it's {}\"", quoted.trim())] {
-        for joint in ["\n", " "] {
-            let outcome =
-                stats(5, &[format!("INFO 06-12 06:27:39 [l.py:4] Received: prompt: {prompt}, n=1{joint}{real}")]);
+    let quoted = quoted.trim();
+    let texts = [
+        format!("'it\\'s {padding}{quoted} prompt: '"),
+        format!("\"it's {quoted}\""),
+        format!(r"'\\\' {quoted} C:\\'"),
+    ];
+    for (text, name) in texts.iter().flat_map(|text| [(text, "prompt"), (text, "output")]) {
+        let plain = format!("INFO 06-12 06:27:39 [l.py:4] Request 1: {name}: {text}, n=1");
+        for logged in [format!("{plain}\n"), format!("{plain} "), format!("{{\"message\":{plain:?}}}\n")] {
+            let outcome = stats(5, &[logged + &real]);
             assert_eq!(outcome.column("total_generation"), ["1.0"]);
             assert_eq!((outcome.findings[0].quoted, outcome.findings[0].damaged), (1, 0));
         }
@@ -280,6 +293,11 @@ fn what_users_write_in_prompts_is_not_statistics() {
 fn totals_that_miss_engines_are_pointed_out() {
     let folded = line("", "06-12 06:27:40", 1.0).replace('\n', "\x1b[32m [repeated 7x across cluster]\x1b[0m\n");
     assert!(stats(5, &[folded]).findings[0].warnings()[0].contains("lower bounds. Run Ray with RAY_DEDUP_LOGS=0"));
+    for wrapped in
+        ["\n[repeated 7x across cluster]", " [repeated\n7x across cluster]", " [repeated 7x\nacross cluster]"]
+    {
+        assert_eq!(stats(5, &[line("", "06-12 06:27:40", 1.0).replace('\n', wrapped)]).findings[0].folded, 1);
+    }
     let other = line("", "06-12 06:27:40", 1.0).replace('\n', " (A pid=1) Loading [repeated 7x across cluster]");
     assert_eq!(stats(5, &[other]).findings[0].folded, 0);
 
@@ -302,4 +320,54 @@ fn a_cut_archive_gives_its_rows_and_an_error() {
     assert!((1000..3000).contains(&outcome.rows.len()));
     assert!(outcome.findings[0].error().unwrap().starts_with("cannot read past its first"));
     assert!(stats(1, &[b"\x28\xb5\x2f\xfd...."]).findings[0].error().unwrap().contains("zstdcat"));
+}
+
+/// The engines and the warnings of a minute in which the prefixes take turns, `gap` seconds apart.
+fn engines(prefixes: &[&str], gap: usize) -> (String, String) {
+    let lines =
+        prefixes.iter().enumerate().map(|(at, prefix)| line(prefix, &format!("06-12 06:27:{:02}", at * gap), 1.0));
+    let outcome = stats(60, &[lines.collect::<String>()]);
+    (outcome.column("n_engines").concat(), outcome.warnings.concat())
+}
+
+#[test]
+fn what_sticks_to_a_prefix_makes_no_new_engine() {
+    let ray = "(A pid=1, ip=10.0.0.1) ";
+    let bar =
+        format!("{ray}Processed prompts:  50%|#####     | 1/2 [00:01<00:01,  1.0it/s, est. speed input: 1 toks/s]");
+    for (prefixes, warning) in [
+        (["POST 200 OKvllm-1  | ", "vllm-1  | ", "cmpl-1.vllm-1  | "], "took `OKvllm-1` for `vllm-1`"),
+        (["1vllm-1  | ", "3vllm-1  | ", "12vllm-1  | "], "for `vllm-1`"),
+        (["1: ", "3: ", "12: "], "for a line number"),
+        ([ray, &bar, &format!("{ray}\rLoading: 50%\r")], ""),
+        (["", "Capturing: ", ""], ""),
+    ] {
+        let (count, said) = engines(&prefixes, 10);
+        assert!(
+            count == "1" && said.contains(warning) && said.is_empty() == warning.is_empty(),
+            "{prefixes:?}: {said}"
+        );
+    }
+}
+
+#[test]
+fn engines_are_told_apart_by_any_name_that_recurs() {
+    for pair in [
+        [" 1: ", "11: "],
+        ["10.0.0.1: ", "10.0.0.2: "],
+        ["[0] ", "[1] "],
+        ["vllm-0 server ", "vllm-1 server "],
+        ["llm-1 | ", "vllm-1 | "],
+        ["7b-1 | ", "8b-1 | "],
+        ["POST OK vllm-1 | ", "POST OK decode-vllm-1 | "],
+    ] {
+        assert_eq!(engines(&pair.repeat(3), 5), ("2".into(), String::new()), "{pair:?}");
+    }
+}
+
+#[test]
+fn a_doubtful_count_of_engines_is_pointed_out() {
+    assert!(engines(&["<a> ", "<b> "].repeat(3), 5).1.contains("1 of 1 engines logged far more often"));
+    assert!(engines(&["", "loading: ", ""], 10).1.contains("with and without a prefix"));
+    assert!(engines(&["[a1] ", "[b2] ", "[c3] "], 10).1.contains("3 of 3 engines have only one line"));
 }

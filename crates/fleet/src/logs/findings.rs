@@ -13,7 +13,7 @@ pub struct Findings {
     /// Those of them that stand for several workers' lines.
     pub folded: u64,
     pub damaged: u64,
-    /// Look-alikes inside logged prompts.
+    /// Look-alikes inside logged prompts and replies.
     pub quoted: u64,
     examples: Vec<(u64, Damage)>,
     /// Why the log could not be read to its end.
@@ -41,7 +41,7 @@ impl Findings {
             ));
         }
         if self.quoted > 0 {
-            warnings.push(format!("left out {} quoted in a request's prompt", lines(self.quoted)));
+            warnings.push(format!("left out {} quoted in a request's prompt or reply", lines(self.quoted)));
         }
         if self.folded > 0 {
             warnings.push(format!(

@@ -1,8 +1,9 @@
 //! What stands before a line's figures: when it was written, and by whom.
 //!
-//! It is read backwards from the figures, and only known forms count. So line numbers, and the remains of
-//! other lines where breaks were lost, never make one engine look like several.
+//! It is read backwards from the figures, and only known forms count. Line numbers, and the remains of
+//! other lines where breaks were lost, can still pass for names: [`super::hosts`] sorts those out.
 
+use std::net::Ipv4Addr;
 use std::sync::LazyLock;
 
 use memchr::memmem::FinderRev;
@@ -24,6 +25,8 @@ pub struct Origin<'a> {
     pub ip: &'a [u8],
     /// A container, pod or host.
     pub label: &'a [u8],
+    /// Other words stand before the label, so the end of one may be stuck to it.
+    pub is_mid_line: bool,
     /// Innermost first: a server may run inside a Ray actor.
     pub pids: [&'a [u8]; 3],
     pub engine: &'a [u8],
@@ -40,7 +43,8 @@ pub fn parse<'a>(before: &'a [u8], after: &[u8]) -> Option<(Time, Origin<'a>)> {
         text = rest.trim_ascii_end();
     }
     // A line may be wrapped after its `[loggers.py:118]`.
-    let head = last_line(if text.ends_with(b"]") { text } else { before });
+    let before = if text.ends_with(b"]") { text } else { before };
+    let head = last_line(before);
     let (at, time) = last_time(head).filter(|found| head.len() - found.0 < AFTER_TIME).or_else(|| {
         // JSON may have its time after its message.
         let record = first_line(after);
@@ -48,7 +52,20 @@ pub fn parse<'a>(before: &'a [u8], after: &[u8]) -> Option<(Time, Origin<'a>)> {
     })?;
 
     let mut lead = without_level(&head[..at]);
-    let mut rest = head;
+    lead = &lead[..lead.len().min(read_processes(head, at, &mut origin).len())];
+    if origin.pids[0].is_empty() {
+        if let Some(start) = JSON_PID.rfind(head) {
+            origin.pids[0] = leading_digits(head[start + "\"pid\":".len()..].trim_ascii_start());
+        } else if let Some(prefix) = prefix_before_bar(before) {
+            lead = read_processes(prefix, prefix.len(), &mut origin);
+        }
+    }
+    (origin.label, origin.is_mid_line) = label(lead).filter(|label| is_name(label.0)).unwrap_or_default();
+    Some((time, origin))
+}
+
+/// Reads the `(Name pid=1, ip=10.0.0.1)` prefixes that end shortly before `at`, and returns what precedes them.
+fn read_processes<'a>(mut rest: &'a [u8], at: usize, origin: &mut Origin<'a>) -> &'a [u8] {
     for (depth, pid) in origin.pids.iter_mut().enumerate() {
         let Some(start) = PID.rfind(rest) else { break };
         let Some(end) = memchr(b')', &rest[start..]).map(|length| start + length) else { break };
@@ -60,18 +77,39 @@ pub fn parse<'a>(before: &'a [u8], after: &[u8]) -> Option<(Time, Origin<'a>)> {
         *pid = leading_digits(inside);
         origin.ip = IP.rfind(inside).map_or(origin.ip, |ip| &inside[ip + " ip=".len()..]);
         rest = &rest[..memrchr(b'(', &rest[..start]).unwrap_or(0)];
-        lead = &lead[..lead.len().min(rest.len())];
     }
-    if origin.pids[0].is_empty()
-        && let Some(start) = JSON_PID.rfind(head)
-    {
-        origin.pids[0] = leading_digits(head[start + "\"pid\":".len()..].trim_ascii_start());
-    }
-    origin.label = label(lead).filter(|label| label.iter().any(u8::is_ascii_alphabetic)).unwrap_or_default();
-    Some((time, origin))
+    rest
 }
 
-fn label(lead: &[u8]) -> Option<&[u8]> {
+/// A progress bar does not end its line, so the process's prefix stands before the bar and its carriage returns.
+fn prefix_before_bar(before: &[u8]) -> Option<&[u8]> {
+    let line = &before[memrchr(b'\n', before).map_or(0, |at| at + 1)..];
+    let start = PID.rfind(line)?;
+    let (prefix, bar) = line.split_at(start + memchr(b')', &line[start..])? + 1);
+    (bar.contains(&b'\r') || bar.windows(2).any(|pair| pair == b"%|")).then_some(prefix)
+}
+
+/// A name, an address, or a number that may be a task's rank.
+fn is_name(label: &[u8]) -> bool {
+    let is_address = || str::from_utf8(label).is_ok_and(|text| text.parse::<Ipv4Addr>().is_ok());
+    has_letters(label) || is_address() || is_rank(label)
+}
+
+pub fn is_rank(label: &[u8]) -> bool {
+    (1..=5).contains(&label.len()) && label.iter().all(u8::is_ascii_digit)
+}
+
+fn is_in_name(c: &u8) -> bool {
+    c.is_ascii_alphanumeric() || b"-_.".contains(c)
+}
+
+fn has_letters(text: &[u8]) -> bool {
+    text.iter().any(u8::is_ascii_alphabetic)
+}
+
+/// With whether the end of another line may be stuck to it.
+fn label(lead: &[u8]) -> Option<(&[u8], bool)> {
+    let is_spaced = lead.ends_with(b" ");
     let mut lead = lead.trim_ascii_end();
     // Docker's `--timestamps`.
     if let (rest, word) = last_word(lead)
@@ -80,24 +118,36 @@ fn label(lead: &[u8]) -> Option<&[u8]> {
         lead = rest;
     }
     let (rest, word) = last_word(lead);
-    if let Some(service) = lead.strip_suffix(b"|") {
-        // Compose: `vllm-1  | `. A log viewer's table may have a time there.
-        let word = last_word(service.trim_ascii_end()).1;
-        last_time(word).is_none().then(|| split_end(word, |c| c.is_ascii_alphanumeric() || b"-_.".contains(c)).1)
-    } else if word.ends_with(b"]") {
-        // kubectl: `[pod/vllm-0/server] `.
-        Some(&word[memrchr(b'[', word)?..]).filter(|word| word.starts_with(b"[pod/"))
+    if let Some(service) = lead.strip_suffix(b"|").map(<[u8]>::trim_ascii_end) {
+        // Compose: `vllm-1  | `. A log viewer's table may have a time or a line number there.
+        let (rest, name) = split_end(service, is_in_name);
+        let is_service = last_time(last_word(service).1).is_none() && !is_rank(name);
+        return is_service.then(|| (name, has_letters(rest) || name.contains(&b'.')));
+    }
+    let name = if word.ends_with(b"]") {
+        // kubectl: `[pod/vllm-0/server] `. Launchers: `[node1] `.
+        let bracketed = &word[memrchr(b'[', word)?..];
+        let name = &bracketed[1..bracketed.len() - 1];
+        let is_host = is_spaced && name.iter().all(is_in_name) && name != b"INFO" && name != b"DEBUG";
+        (is_host || name.starts_with(b"pod/")).then_some(name)
     } else if word.ends_with(b"]:") {
         // torchrun: `[rank0]:`. syslog: `host unit[123]: `.
         let open = memrchr(b'[', word)?;
         let is_syslog = open > 0 && word[open + 1].is_ascii_digit();
         Some(if is_syslog { &lead[last_word(rest).0.len()..] } else { &word[open..] }.trim_ascii_start())
-    } else if word.ends_with(b":") && rest.iter().all(|c| !c.is_ascii_alphabetic()) {
-        // pdsh: `node1: `. grep: `a.log:` or `a.log:12:`.
-        word.split(|&c| c == b':').find(|part| !part.iter().all(u8::is_ascii_digit))
+    } else if let Some(word) = word.strip_suffix(b":").filter(|_| !has_letters(rest)) {
+        // pdsh: `node1: `. grep: `a.log:` or `a.log:12:`. srun: `1: `. A progress bar's title: `Capturing: `.
+        let is_title = |name: &[u8]| name[0].is_ascii_uppercase() && name[1..].iter().all(u8::is_ascii_lowercase);
+        let name = word.split(|&c| c == b':').find(|part| !part.iter().all(u8::is_ascii_digit));
+        name.filter(|name| !is_title(name)).or((is_spaced && is_rank(word)).then_some(word))
     } else {
-        None
-    }
+        // stern: `vllm-0 server `, perhaps after a namespace.
+        let (rest, pod) = last_word(rest);
+        let is_kubernetes = |name: &[u8]| has_letters(name) && name.iter().all(is_in_name);
+        let is_stern = is_spaced && pod.contains(&b'-') && is_kubernetes(pod) && is_kubernetes(word);
+        (is_stern && !has_letters(last_word(rest).0)).then(|| lead[rest.len()..].trim_ascii_start())
+    };
+    name.map(|name| (name, false))
 }
 
 /// Removes the `INFO `, and any year, from what precedes a time.

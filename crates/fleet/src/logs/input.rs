@@ -42,6 +42,20 @@ fn decoded(mut log: impl Read + 'static) -> io::Result<impl Read> {
     }
     let is_gzip = magic.starts_with(b"\x1f\x8b");
     let whole = Cursor::new(magic).chain(log);
-    let plain: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) };
+    let mut plain: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) };
+    let mut opening = Vec::new();
+    plain.by_ref().take(64).read_to_end(&mut opening)?;
+    let plain = Cursor::new([missing_mark(&opening), &opening].concat()).chain(plain);
     DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build_with_buffer(plain, vec![0; CHUNK])
+}
+
+/// The byte-order mark that UTF-16 lacks, known by the zeros in every second byte.
+fn missing_mark(opening: &[u8]) -> &'static [u8] {
+    let has_zeros = |from| opening.iter().skip(from).step_by(2).filter(|&&byte| byte == 0).count() * 4 > opening.len();
+    match (opening, has_zeros(0), has_zeros(1)) {
+        ([0xff, 0xfe, ..] | [0xfe, 0xff, ..], ..) => b"",
+        (_, false, true) => b"\xff\xfe",
+        (_, true, false) => b"\xfe\xff",
+        _ => b"",
+    }
 }

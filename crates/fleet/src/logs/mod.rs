@@ -7,6 +7,7 @@ mod clean;
 mod fields;
 mod findings;
 mod header;
+mod hosts;
 mod input;
 mod roster;
 mod scan;
@@ -67,8 +68,10 @@ impl Logs {
 
     /// Writes a row for each window that has a line, and returns warnings about the rows.
     pub fn write(self, window: Window, table: &mut Table<impl Write>) -> Result<Vec<String>> {
-        let mut windows = windows::Windows::new(window, self.roster.hosts());
+        let (identities, mut warnings) = self.roster.identities();
+        let mut windows = windows::Windows::new(window, identities);
         self.sorter.drain(|reading| windows.add(reading, table))?;
-        Ok(windows.finish(table)?)
+        warnings.extend(windows.finish(table)?);
+        Ok(warnings)
     }
 }

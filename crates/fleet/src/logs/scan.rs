@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::LazyLock;
 
-use memchr::{memchr_iter, memchr3_iter, memmem};
+use memchr::{memchr_iter, memchr3_iter};
 use regex::bytes::Regex;
 
 use super::clean::Cleaner;
@@ -17,8 +17,8 @@ const AHEAD: usize = 1024;
 
 /// The later parts of a line are looked for too, so that one with a damaged start is noticed.
 static MARKS: LazyLock<Regex> = LazyLock::new(|| {
-    let marks = r#"Avg prompt|Avg generation throughput|reqs, [GC]PU KV cache|hit rate: GPU:|prompt: (?:'|"|\\")"#;
-    Regex::new(marks).expect("it is valid")
+    let parts = r"\] Engine 0|Avg prompt|Avg generation throughput|reqs, [GC]PU KV cache|, Prefix cache hit rate:";
+    Regex::new(&format!(r#"{parts}|hit rate: GPU:|(?:prompt|output): (?:'|"|\\")"#)).expect("it is valid")
 });
 
 /// With the length that was read.
@@ -29,6 +29,27 @@ enum Part {
     Start,
     Middle,
     End,
+    Tail,
+}
+
+/// An open quote around a logged prompt or reply. What users and models write is not the server's statistics.
+#[derive(Clone, Copy)]
+struct Quote {
+    mark: u8,
+    /// JSON doubles backslashes, so a pair of them may still escape the mark.
+    in_json: bool,
+}
+
+impl Quote {
+    fn new(mark: u8, before: &[u8]) -> Self {
+        let line = last_line(&before[before.len().saturating_sub(BEHIND)..]);
+        Self { mark, in_json: memchr_iter(b'"', line).any(|at| line.get(at + 1) == Some(&b':')) }
+    }
+
+    fn is_escaped_by(self, before: &[u8]) -> bool {
+        let backslashes = before.iter().rev().take(BEHIND).take_while(|&&c| c == b'\\').count();
+        backslashes % 2 == 1 || backslashes == BEHIND || (self.in_json && backslashes > 0)
+    }
 }
 
 pub struct Scanner<'a> {
@@ -42,8 +63,7 @@ pub struct Scanner<'a> {
     floor: usize,
     /// Those that are no longer in `text`.
     past_lines: u64,
-    /// The quote that will end a logged prompt. What users write there is not the server's statistics.
-    quote: Option<u8>,
+    quote: Option<Quote>,
     /// The last part seen of a line that has been counted as unreadable.
     skipping: Option<Part>,
     findings: Findings,
@@ -78,10 +98,12 @@ impl<'a> Scanner<'a> {
             self.pass(mark.start);
             self.done = mark.end;
             match (&self.text[mark.clone()], self.quote) {
-                ([b'p', .., quote], None) => self.quote = Some(*quote),
+                ([b'p' | b'o', .., quote], None) => self.quote = Some(Quote::new(*quote, &self.text[..mark.start])),
                 (b"Avg prompt", Some(_)) => self.findings.quoted += 1,
                 (_, Some(_)) => self.done -= 1,
                 (b"Avg prompt", _) => self.read(mark.start, Self::figures)?,
+                ([b']', ..], _) => self.after_engine(mark.start)?,
+                ([b',', ..], _) => self.unreadable(mark.start, Part::Tail, "its start is missing or garbled"),
                 ([b'h', ..], _) => self.read(mark.start, Self::hit_rate)?,
                 ([b'A', ..], _) => self.unreadable(mark.start, Part::Middle, "its start is missing or garbled"),
                 _ => self.unreadable(mark.start, Part::End, "its start is missing or garbled"),
@@ -95,11 +117,29 @@ impl<'a> Scanner<'a> {
     fn pass(&mut self, end: usize) {
         let passed = &self.text[self.done..end];
         if let Some(quote) = self.quote {
-            let is_escaped = |at: usize| passed[at] == quote && self.text[..self.done + at].ends_with(b"\\");
-            self.quote = self.quote.filter(|_| memchr3_iter(quote, b'\n', b'\r', passed).all(is_escaped));
+            let is_escaped = |at: usize| passed[at] == quote.mark && quote.is_escaped_by(&self.text[..self.done + at]);
+            self.quote = self.quote.filter(|_| memchr3_iter(quote.mark, b'\n', b'\r', passed).all(is_escaped));
         }
         self.skipping = self.skipping.filter(|_| first_line(passed).len() == passed.len());
         self.done = end;
+    }
+
+    /// What follows `Engine 0` is the figures, another message, or a line that was cut before its figures.
+    fn after_engine(&mut self, start: usize) -> io::Result<()> {
+        let rest = &self.text[self.done..self.text.len().min(start + AHEAD)];
+        let rest = &rest[rest.iter().take_while(|c| c.is_ascii_digit()).count()..];
+        let rest = rest.strip_prefix(b":").unwrap_or(rest);
+        if rest.starts_with(b" Avg prompt") {
+            // The usual case is spared a second search.
+            let figures = self.text.len().min(start + AHEAD) - rest.len() + 1;
+            self.done = figures + "Avg prompt".len();
+            return self.read(figures, Self::figures);
+        }
+        let is_cut = rest.starts_with(b" Avg") || b" Avg".starts_with(first_line(rest));
+        if is_cut && !rest.trim_ascii_start().starts_with(b"Avg prompt") {
+            self.unreadable(start, Part::Start, "it is cut short");
+        }
+        Ok(())
     }
 
     fn figures(text: &[u8]) -> Parsed {
@@ -144,10 +184,9 @@ impl<'a> Scanner<'a> {
     }
 }
 
-/// Whether Ray's `[repeated 7x across cluster]` follows, before what may be the next line's prefix.
+/// Whether Ray's `[repeated 7x across cluster]` follows, wrapped or not, before what may be the next line's prefix.
 fn is_folded(after: &[u8]) -> bool {
-    let rest = first_line(&after[..after.len().min(120)]);
-    memchr::memchr2(b'[', b'(', rest).is_some_and(|at| {
-        rest[at..].starts_with(b"[repeated ") && memmem::find(&rest[at..], b"x across cluster").is_some()
-    })
+    let rest = &after[..after.len().min(160)];
+    let count = memchr::memchr2(b'[', b'(', rest).and_then(|at| rest[at..].strip_prefix(b"[repeated"));
+    count.is_some_and(|count| count.trim_ascii_start().iter().find(|c| !c.is_ascii_digit()) == Some(&b'x'))
 }

@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::findings::lines;
+use super::roster::Identity;
 use super::{Content, Reading};
 use crate::clock::Time;
 use crate::{Figures, Table, Window};
 
 /// Longer silences are idleness, and say nothing about how often an engine logs.
 const LONGEST_INTERVAL: i64 = 600;
+/// Half of the usual interval. Of two servers that pass for one, every second line follows within it.
+const HASTY: i64 = 5;
 
 #[derive(Default)]
 struct Engine {
@@ -22,11 +25,16 @@ struct Engine {
     prompt_sum: f64,
     generation_sum: f64,
     hit_rate: Option<f64>,
+    all_lines: u64,
+    /// Those that came hastily after the one before.
+    hasty_lines: u64,
 }
 
 pub struct Windows {
     window: Window,
+    identities: Vec<Identity>,
     engines: Vec<Engine>,
+    first: Option<Time>,
     start: Time,
     /// The engines that have a line in the open window.
     present: Vec<usize>,
@@ -40,14 +48,27 @@ pub struct Windows {
 }
 
 impl Windows {
-    pub fn new(window: Window, hosts: impl Iterator<Item = u32>) -> Self {
-        let engines = hosts.map(|host| Engine { host, ..Engine::default() }).collect();
-        let (present, figures, hosts, absences) = Default::default();
-        Self { window, engines, start: Time(0), present, figures, hosts, lines: 0, clashes: 0, absences }
+    pub fn new(window: Window, identities: Vec<Identity>) -> Self {
+        let engines = identities.iter().map(|&Identity { host, .. }| Engine { host, ..Engine::default() }).collect();
+        let (first, present, figures, hosts, absences) = Default::default();
+        Self {
+            window,
+            identities,
+            engines,
+            first,
+            start: Time(0),
+            present,
+            figures,
+            hosts,
+            lines: 0,
+            clashes: 0,
+            absences,
+        }
     }
 
     pub fn add(&mut self, Reading { time, engine, content }: Reading, table: &mut Table<impl Write>) -> io::Result<()> {
-        let (start, index) = (self.window.start(time), engine as usize);
+        let (start, index) = (self.window.start(time), self.identities[engine as usize].engine as usize);
+        self.first.get_or_insert(time);
         if start != self.start {
             self.close(table)?;
             self.start = start;
@@ -60,7 +81,8 @@ impl Windows {
                 return Ok(());
             }
         };
-        match engine.latest.replace((time, figures)) {
+        let previous = engine.latest.replace((time, figures));
+        match previous {
             // Logs that overlap.
             Some(same) if same == (time, figures) => return Ok(()),
             Some((then, _)) if then == time => self.clashes += 1,
@@ -74,6 +96,8 @@ impl Windows {
         }
         engine.row = table.rows();
         engine.lines += 1;
+        engine.all_lines += 1;
+        engine.hasty_lines += u64::from(previous.is_some_and(|(then, _)| (1..=HASTY).contains(&(time.0 - then.0))));
         engine.prompt_sum += figures.prompt;
         engine.generation_sum += figures.generation;
         engine.hit_rate = figures.hit_rate.or(engine.hit_rate);
@@ -123,6 +147,28 @@ impl Windows {
                  fleet's totals, use --window {interval}s"
             ));
         }
+        warnings.extend(self.doubts_about_engines());
         Ok(warnings)
+    }
+
+    /// Signs of a prefix that was not understood.
+    fn doubts_about_engines(&self) -> impl Iterator<Item = String> {
+        let count = |test: fn(&Engine) -> bool| self.engines.iter().filter(|engine| test(engine)).count();
+        let (all, single) = (count(|engine| engine.all_lines > 0), count(|engine| engine.all_lines == 1));
+        let hasty = count(|engine| engine.hasty_lines >= 2 && engine.hasty_lines * 3 > engine.all_lines);
+        let times = self.engines.iter().filter_map(|engine| Some(engine.latest?.0.0 - self.first?.0));
+        let several_as_one = (hasty > 0).then(|| {
+            format!(
+                "{hasty} of {all} engines logged far more often than every 10s. Unless VLLM_LOG_STATS_INTERVAL says \
+                 so, several servers count as one and the totals are too low: give each server's log as a file of its own"
+            )
+        });
+        let one_as_several = (single >= 3 && single * 2 > all && times.max() > Some(2 * HASTY)).then(|| {
+            format!(
+                "{single} of {all} engines have only one line. If something that changes stands before their lines, \
+                 one server counts as several and the totals may be too high"
+            )
+        });
+        several_as_one.into_iter().chain(one_as_several)
     }
 }

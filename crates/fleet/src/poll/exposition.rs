@@ -35,10 +35,11 @@ pub struct Page {
 }
 
 const GENERATED: &str = "generation_tokens_total";
+const PROMPT: &str = "prompt_tokens_total";
 /// Each under its current name, then under older ones. A server may give both.
 const NAMES: [&[&str]; 9] = [
     &[GENERATED],
-    &["prompt_tokens_total"],
+    &[PROMPT],
     &["prompt_tokens_cached_total"],
     &["prefix_cache_queries_total", "gpu_prefix_cache_queries_total"],
     &["prefix_cache_hits_total", "gpu_prefix_cache_hits_total"],
@@ -65,10 +66,12 @@ impl Page {
                 _ => {}
             }
         }
-        ensure!(
-            !sums.is_empty(),
-            "it has no vllm:{GENERATED} or the like. Is the server run with --disable-log-stats?"
-        );
+        for counter in [GENERATED, PROMPT] {
+            ensure!(
+                sums.values().any(|engine| engine.contains_key(counter)),
+                "it has no vllm:{counter}. Is the server run with --disable-log-stats?"
+            );
+        }
         for (engine, sums) in sums {
             // V0 gives -1 when the cache is off.
             let values = NAMES.map(|names| names.iter().find_map(|name| sums.get(name).copied().filter(|&v| v >= 0.0)));

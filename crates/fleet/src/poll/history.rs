@@ -100,7 +100,9 @@ mod tests {
     }
 
     fn page(tokens: u32, others: &str) -> String {
-        format!("vllm:generation_tokens_total{{engine=\"0\"}} {tokens}\n{others}")
+        format!(
+            "vllm:generation_tokens_total{{engine=\"0\"}} {tokens}\nvllm:prompt_tokens_total{{engine=\"0\"}} 0\n{others}"
+        )
     }
 
     #[test]
@@ -170,6 +172,9 @@ mod tests {
     fn a_page_without_usable_figures_is_refused() {
         for page in ["", "<html>", "up 1", "vllm:num_requests_running NaN", "vllm:num_requests_running{a=\"b"] {
             assert!(Page::parse(page).is_err(), "{page}");
+        }
+        for page in ["vllm:num_requests_running 4", "vllm:generation_tokens_total 4", "vllm:prompt_tokens_total 4"] {
+            assert!(Page::parse(page).unwrap_err().to_string().contains("_tokens_total"), "{page}");
         }
     }
 }

@@ -44,6 +44,7 @@ impl Worker {
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
             .tls_config(tls.unversioned_rustls_crypto_provider(crypto).build())
+            .proxy(None)
             .timeout_global(Some(patience))
             // uvicorn closes a connection after 5 idle seconds, just as the next poll would use it.
             .max_idle_connections(0);
