@@ -246,3 +246,14 @@ def test_a_mistake_is_named_before_any_request(bench, mock, flags, status, cause
     server = mock()
     assert cause in bench(server.url, *flags).end(status).said
     assert not server.seen()
+
+
+def test_a_run_of_empty_streams_fails_and_spares_earlier_results(bench, mock, tmp_path):
+    output = tmp_path / "results.json"
+    output.write_text("earlier results")
+    flags = ["-b", "rate", "-r", 10, "-d", 0.1, "-w", 0, "-o", output]
+    said = bench(mock(word="", usage=False).url, *flags).end(1).said
+    assert "the stream had no tokens" in said and "keeps what it held" in said
+    assert output.read_text() == "earlier results"
+    bench(mock().url, *flags).end()
+    assert '"status": "complete"' in output.read_text()

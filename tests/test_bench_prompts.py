@@ -42,9 +42,10 @@ def test_a_sharegpt_file_is_filtered_and_reused_only_when_asked(bench, mock, tmp
     server, flags = mock(), [*burst(6), "--dataset", tmp_path, "--dataset-file", "chats.json", "--prompt-options"]
 
     assert "1 of the 5 entries" in bench(server.url, *flags, "min_tokens=10,max_tokens=40").end().said
-    bench(server.url, *flags, "min_tokens=10,max_tokens=40", "--reuse-prompts", 2).end()
+    assert "only" not in bench(server.url, *flags, "min_tokens=10,max_tokens=40", "--reuse-prompts", 2).end().said
     tagged, reused = server.prompts()[:6], server.prompts()[6:]
     assert len(set(tagged)) == 6 and sorted(prompt[8:] for prompt in tagged) == sorted(reused) == sorted(texts[:2] * 3)
+    assert "has only 2" in bench(server.url, *flags, "min_tokens=10,max_tokens=40", "--reuse-prompts", 3).end().said
     assert "no prompt in the file has 500 tokens or more" in bench(server.url, *flags, "num_tokens=500").end(1).said
 
 

@@ -27,10 +27,35 @@ pub fn replace(path: &Path, text: &str) -> Result<()> {
             return fs::write(path, text);
         }
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let draft = path.with_added_extension(format!("{}.part", std::process::id()));
+        let draft = draft_of(path);
         fs::write(&draft, text).and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn draft_of(path: &Path) -> PathBuf {
+    path.with_added_extension(format!("{}.part", std::process::id()))
+}
+
+/// Whether writing there would lose something.
+pub fn is_taken(path: &Path) -> bool {
+    path.metadata().is_ok_and(|found| found.is_file() && found.len() > 0)
+}
+
+/// Fails if [`replace`] would, and leaves the file as it is.
+pub fn check_replaceable(path: &Path) -> Result<()> {
+    let tried = match path.is_symlink() {
+        true => fs::File::options().append(true).open(path).map(drop),
+        false => fs::write(draft_of(path), "").and_then(|()| fs::remove_file(draft_of(path))),
+    };
+    tried.with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn tell_place(path: &Path, is_spared: bool) {
+    tell(&match is_spared {
+        true => format!("No request succeeded, so {} keeps what it held.", path.display()),
+        false => format!("The results are in {}.", path.display()),
+    });
 }
 
 /// A line for the person at the terminal. A terminal that has gone must not cost the results.

@@ -140,11 +140,14 @@ impl StepResult {
             notes.push(format!("{unfinished} requests were cut off by the interruption, and are in no figure."));
         }
         let (seconds, planned) = (self.duration_ms as f64 / 1e3, self.config.duration_secs);
-        if seconds > planned * 1.25 && !self.is_warmup() {
+        if seconds > planned * 1.05 && !self.is_warmup() {
             let tail = seconds - planned;
             notes.push(format!(
-                "the last replies came {tail:.1} s after its end; use a longer --duration for steady rates."
+                "the last replies came {tail:.1} s after its end, which lowers its rates; use a longer --duration."
             ));
+        }
+        if self.inter_token_latency_ms.avg.is_none() && self.total_tokens > self.successful_requests {
+            notes.push("every reply came in one piece, so there is no ITL, and no ITL target can be missed.".into());
         }
         if let Some(delay) = self.generator_delay_ms.p99.filter(|delay| *delay > TOLERATED_DELAY_MS) {
             notes.push(format!("the generator itself ran {delay:.0} ms late (p99), which latencies include."));
@@ -177,4 +180,14 @@ fn percentiles_interpolate_between_neighbours() {
     assert_eq!(rounded, ["30.000", "34.000", "88.000", "116.800", "120.000", "44.000"]);
     assert_eq!(Distribution::of([7.0]).p99, Some(7.0));
     assert_eq!(Distribution::of([]), Distribution::default());
+}
+
+#[test]
+fn draining_is_pointed_out_from_a_twentieth_of_the_step() {
+    let notes = |duration_ms| {
+        let config = StepConfig { duration_secs: 10.0, ..StepConfig::default() };
+        StepResult { config, duration_ms, ..StepResult::default() }.notes().concat()
+    };
+    assert_eq!(notes(10_400), "");
+    assert!(notes(10_600).contains("0.6 s after its end"));
 }

@@ -51,11 +51,13 @@ pub async fn run(flags: TrafficFlags) -> Result<ExitCode> {
     let sender =
         Sender { client, tokenizer, model, extra_fields, route: flags.route, patience: flags.request_timeout() };
     let (start_time, system) = (Some(jiff::Timestamp::now().to_string()), system::describe());
+    let path = flags.output.clone().unwrap_or_else(|| output::default_path(&tokenizer_name, "json"));
     let mut session = Session {
         flags: &flags,
         traffic: Traffic { sender: sender.into(), prompts, random },
         signals: Signals::listen()?,
-        path: flags.output.clone().unwrap_or_else(|| output::default_path(&tokenizer_name, "json")),
+        is_spared: output::is_taken(&path),
+        path,
         run: Run { config, results: vec![], status: Status::Running, error: None, start_time, end_time: None, system },
     };
     // A path that cannot be written must show now, and not after the first step.
@@ -72,7 +74,7 @@ pub async fn run(flags: TrafficFlags) -> Result<ExitCode> {
     let printed = output::print(&tables.concat());
     steps.iter().flat_map(|step| step.notes()).for_each(|note| tell(&format!("warning: {note}")));
     saved?;
-    tell(&format!("The results are in {}.", session.path.display()));
+    output::tell_place(&session.path, session.is_spared);
     printed.and(ended).map(|interrupted| interrupted.map_or(ExitCode::SUCCESS, ExitCode::from))
 }
 
@@ -81,11 +83,17 @@ struct Session<'a> {
     traffic: Traffic,
     signals: Signals,
     path: PathBuf,
+    /// The file holds earlier results, which stay until a request succeeds.
+    is_spared: bool,
     run: Run,
 }
 
 impl Session<'_> {
     fn save(&mut self) -> Result<()> {
+        self.is_spared &= self.run.results.iter().all(|step| step.successful_requests == 0);
+        if self.is_spared {
+            return output::check_replaceable(&self.path);
+        }
         self.run.end_time = Some(jiff::Timestamp::now().to_string());
         output::replace(&self.path, &(serde_json::to_string_pretty(&self.run)? + "\n"))
     }

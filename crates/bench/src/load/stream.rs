@@ -57,8 +57,11 @@ pub struct Reply {
 }
 
 impl Reply {
+    /// None if the text came in one piece, unless that was one token and the next ended the reply.
     pub fn inter_token_ms(&self) -> Option<f64> {
-        (self.tokens > 1).then(|| (self.last_token_ms - self.first_token_ms) / (self.tokens - 1) as f64)
+        let span = self.last_token_ms - self.first_token_ms;
+        let is_timed = self.tokens == 2 || self.gaps_ms.iter().any(|gap| *gap > 0.0);
+        (self.tokens > 1 && span > 0.0 && is_timed).then(|| span / (self.tokens - 1) as f64)
     }
 }
 
@@ -172,11 +175,13 @@ impl Sender {
         let (path, body) = self.request(&conversation.said, turn.max_tokens);
         let Progress { mut reply, answer, aside, .. } = within(self.patience, self.follow(path, body)).await?;
 
+        let has_text = !(answer.is_empty() && aside.is_empty());
         reply.prompt_tokens = conversation.said_tokens + turn.prompt.tokens;
         reply.tokens = match reply.usage.completion_tokens {
             Some(tokens) => tokens,
             None => self.count(aside + &answer).await?,
         };
+        ensure!(has_text || reply.tokens > 0, "the stream had no tokens");
         if conversation.goes_on() {
             conversation.said_tokens = reply.prompt_tokens + self.count(answer.clone()).await?;
             conversation.said.push(answer);
@@ -232,4 +237,13 @@ impl Sender {
         }
         Ok(progress)
     }
+}
+
+#[test]
+fn a_reply_in_one_piece_has_no_inter_token_latency() {
+    let latency = |tokens, last_token_ms, gaps: &[f32]| {
+        Reply { tokens, first_token_ms: 10.0, last_token_ms, gaps_ms: gaps.into(), ..Reply::default() }.inter_token_ms()
+    };
+    assert_eq!([latency(50, 10.0, &[]), latency(50, 10.1, &[]), latency(3, 10.0, &[0.0, 0.0])], [None; 3]);
+    assert_eq!([latency(2, 14.0, &[]), latency(5, 26.0, &[16.0])], [Some(4.0); 2]);
 }

@@ -109,6 +109,7 @@ fn failures_and_drops_count_against_goodput_and_stay_out_of_latencies() {
             last_token_ms,
             total_ms,
             tokens,
+            gaps_ms: vec![(last_token_ms - first_token_ms) as f32],
             prompt_tokens: 7,
             ..Reply::default()
         }));

@@ -17,6 +17,7 @@ use self::file::UserTurns;
 pub use self::file::locate;
 pub use self::lengths::Lengths;
 use self::writer::{Counted, Writer};
+use crate::output::tell;
 
 const USUAL_TOKENS: usize = 200;
 const TAG_LETTERS: u32 = 6;
@@ -80,6 +81,7 @@ struct Source {
     entries: VecDeque<(UserTurns, bool)>,
     tag: u64,
     reused: VecDeque<Script>,
+    has_come_round: bool,
 }
 
 impl Source {
@@ -100,7 +102,15 @@ impl Source {
         );
         let entries = entries.into_iter().map(|turns| (turns, false)).collect();
         let tag = random.u64(..TAGS);
-        Ok(Self { options, writer: Writer::new(tokenizer), random, entries, tag, reused: VecDeque::new() })
+        Ok(Self {
+            options,
+            writer: Writer::new(tokenizer),
+            random,
+            entries,
+            tag,
+            reused: VecDeque::new(),
+            has_come_round: false,
+        })
     }
 
     fn next(&mut self) -> Result<Script> {
@@ -149,6 +159,16 @@ impl Source {
         // One exact length is met by cutting longer texts.
         let suitable = least..=if least == most { usize::MAX } else { most };
         while let Some((turns, known)) = self.entries.pop_front() {
+            if known
+                && !std::mem::replace(&mut self.has_come_round, true)
+                && let Some(pool) = self.options.reuse
+            {
+                let found = self.entries.len() + 1;
+                tell(&format!(
+                    "warning: --reuse-prompts asks for {pool} prompts, but the file has only {found} of a suitable \
+                     length, so the cache may hit more often."
+                ));
+            }
             let opening = &turns.0[0];
             if known || (opening.len() + 1 >= least && suitable.contains(&self.writer.count(opening)?)) {
                 return Ok(turns);

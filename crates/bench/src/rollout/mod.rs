@@ -73,7 +73,7 @@ impl Runner<'_> {
             output::print(&table(&sweep.results()))?;
             sweep.notes().iter().for_each(|note| tell(&format!("warning: {note}")));
         }
-        tell(&format!("The results are in {}.", journal.path.display()));
+        output::tell_place(&journal.path, journal.is_spared);
         ended
     }
 
