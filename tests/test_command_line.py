@@ -112,3 +112,9 @@ def test_the_containers_entry_point_takes_vllms_arguments(launch, toy_folder):
         server = launch(*entry, *words, *usual, env=env).ready()
         assert server.url.startswith(f"http://{host}:")
         assert server.http.get("/health").status_code == 200
+
+
+def test_the_binary_needs_only_the_c_library(serve):
+    mapped = Path(f"/proc/{serve().process.pid}/maps").read_text()
+    assert set(re.findall(r"/(lib\w+)[-.\d]*\.so", mapped)) <= {"libc", "libm", "libdl", "libpthread", "librt"}
+    assert "/libc" in mapped

@@ -288,3 +288,28 @@ def test_sleep_changes_no_bit(make_llm, tmp_path, level):
     after = llm.generate([PROMPT] * 2, GREEDY, lora_request=adapters)
     assert list(map(ours, after)) == list(map(ours, before))
     assert [output.num_cached_tokens for output in after] == [0 if level else 32] * 2
+
+
+def test_a_greedy_call_leaves_the_callers_parameters_alone(make_llm):
+    params = SamplingParams(top_p=0.5, top_k=5)
+    params.temperature = 0
+    make_llm().generate("ab", params)
+    assert (params.top_p, params.top_k) == (0.5, 5)
+
+
+def test_a_servers_queue_limits_fail_no_prompt(make_llm):
+    llm = make_llm(max_num_seqs=2, max_num_queued_reqs=2, max_num_queued_tokens=4)
+    assert {output.outputs[0].finish_reason for output in llm.generate(["abc"] * 50, GREEDY)} == {"length"}
+
+
+def test_a_callback_cannot_generate_and_the_call_goes_on(make_llm):
+    def nested(*_):
+        with pytest.raises(RuntimeError, match="callback"):
+            llm.generate("x")
+
+    llm = make_llm(on_step=nested)
+    assert len(llm.generate("ab", GREEDY)[0].outputs[0].token_ids) == 8
+    tokenizer = llm.get_tokenizer()
+    assert [tokenizer.get_vocab()[piece] for piece in tokenizer.tokenize("ab")] == tokenizer(
+        "ab", padding=False
+    ).input_ids

@@ -1,10 +1,14 @@
 """`AsyncLLMEngine` and `LLMEngine`."""
 
 import asyncio
+import signal
+import time
 import weakref
+from contextlib import suppress
 
 import pytest
 from tokenmill import AsyncEngineArgs, AsyncLLMEngine, EngineArgs, LLMEngine, SamplingParams, StructuredOutputsParams
+from tokenmill.engine.tracker import Tracker
 from tokenmill.sampling_params import RequestOutputKind
 from tokenmill.v1.engine.async_llm import AsyncLLM
 
@@ -152,3 +156,53 @@ def test_the_stepping_engine(toy_folder, make_llm):
             engine.abort_request("long")
     assert last["long"].outputs[0].finish_reason == "abort" and engine.step() == []
     assert last["short"].outputs == make_llm().generate("ab", SamplingParams(**FIELDS))[0].outputs
+
+
+def test_an_aborted_id_is_free_at_once(engine, toy_folder):
+    async def again():
+        first = engine.generate("ab", SamplingParams(**ENDLESS), "r")
+        await anext(first)
+        await engine.abort("r")
+        second = await collect(engine, max_tokens=3, ignore_eos=True)
+        return [[output async for output in first][-1], second[-1]]
+
+    assert [output.outputs[0].finish_reason for output in run(again())] == ["abort", "length"]
+    stepped = LLMEngine(EngineArgs(model=toy_folder, **TOY))
+    stepped.add_request("r", "ab", SamplingParams(**ENDLESS))
+    stepped.abort_request("r")
+    stepped.add_request("r", "ab", SamplingParams(max_tokens=3, ignore_eos=True))
+    assert reasons(stepped) == ["length"]
+
+
+def reasons(engine):
+    found, deadline = [], time.monotonic() + PATIENCE
+    while engine.has_unfinished_requests():
+        assert time.monotonic() < deadline
+        with suppress(KeyboardInterrupt):
+            found += [output.outputs[0].finish_reason for output in engine.step() if output.finished]
+    return found
+
+
+def test_ctrl_c_in_a_step_loses_no_output(toy_folder, monkeypatch):
+    def interrupted(tracker, update, absorb=Tracker.absorb):
+        signal.raise_signal(signal.SIGINT)
+        absorb(tracker, update)
+
+    engine = LLMEngine(EngineArgs(model=toy_folder, **TOY))
+    monkeypatch.setattr(Tracker, "absorb", interrupted)
+    # A shell starts its background jobs with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for name in "abc":
+            engine.add_request(name, "ab", SamplingParams(max_tokens=3, ignore_eos=True))
+        assert reasons(engine) == ["length"] * 3
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def test_a_sleep_aborts_the_requests_that_the_engine_has_not_been_given_yet(toy_folder):
+    engine, params = LLMEngine(EngineArgs(model=toy_folder, max_num_seqs=1, **TOY)), SamplingParams(**ENDLESS)
+    for number in range(2100):
+        engine.add_request(str(number), "ab", params)
+    engine.sleep()
+    assert reasons(engine) == ["abort"] * 2100

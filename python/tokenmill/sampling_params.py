@@ -172,7 +172,12 @@ class SamplingParams:
 
     def _fields(self) -> dict[str, Any]:
         """As the Rust API's `Params` reads them."""
-        self._normalize()
+        # A greedy call would otherwise wipe out the caller's top_p and top_k.
+        own = copy.copy(self)
+        own._normalize()
+        return own._normalized_fields()
+
+    def _normalized_fields(self) -> dict[str, Any]:
         lists = ("stop", "stop_token_ids", "bad_words", "allowed_token_ids")
         counts = ("n", "top_k", "seed", "min_tokens", "prompt_logprobs", "truncate_prompt_tokens")
         sampling = {name: getattr(self, name) for name in (*_NUMBERS, *_SWITCHES, *lists, *counts)}

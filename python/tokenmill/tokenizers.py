@@ -35,15 +35,25 @@ class Tokenizer:
     def __len__(self) -> int:
         return self._size
 
-    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True) -> Encoding:
+    def __call__(self, text: str | Sequence[str], add_special_tokens: bool = True, **options: Any) -> Encoding:
         if isinstance(text, str):
-            ids = self.encode(text, add_special_tokens)
+            ids = self.encode(text, add_special_tokens, **options)
             return Encoding(input_ids=ids, attention_mask=[1] * len(ids))
-        rows = [self.encode(one, add_special_tokens) for one in check.items("text", text, check.text)]
+        rows = [self.encode(one, add_special_tokens, **options) for one in check.items("text", text, check.text)]
         return Encoding(input_ids=rows, attention_mask=[[1] * len(ids) for ids in rows])
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool = True, *, padding: bool = False, return_tensors: None = None
+    ) -> list[int]:
+        check.refuse(padding=padding, return_tensors=return_tensors)
         return self._engine.encode(check.text("text", text), check.switch("add_special_tokens", add_special_tokens))
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> Any:
+        return self.convert_ids_to_tokens(self.encode(text, add_special_tokens))
+
+    def get_vocab(self) -> dict[str, int]:
+        spellings = enumerate(self.convert_ids_to_tokens(range(self._size)))
+        return {spelling: token for token, spelling in spellings if spelling is not None}
 
     def decode(
         self,

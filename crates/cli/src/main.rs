@@ -6,6 +6,12 @@ use std::process::ExitCode;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+// The unwinder goes into the binary, which then needs no libgcc_s beside the C library.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[link(name = "gcc_eh", kind = "static", modifiers = "-bundle,+whole-archive")]
+#[allow(unsafe_code)]
+unsafe extern "C" {}
+
 fn main() -> ExitCode {
     tokenmill::run_command(std::env::args_os().collect())
 }

@@ -25,7 +25,7 @@ impl Options {
     /// `model` is a Hub name, a folder or a GGUF file.
     pub fn new(model: &str) -> Self {
         let plain = Self { settings: Object::new(), log: false };
-        plain.set("model", model).set("max_num_queued_reqs", NO_LIMIT).set("trust_request_chat_template", true)
+        plain.set("model", model).set("trust_request_chat_template", true)
     }
 
     /// Sets one of `tokenmill serve`'s flags, as a `--config` file does: `set("max_model_len", 4096)`.
@@ -49,7 +49,8 @@ impl Options {
         let definition = definition();
         let command = Command::new("tokenmill").args_override_self(true).subcommand(definition.clone());
         let mut words = vec!["tokenmill".into(), definition.get_name().into()];
-        for (flag, value) in &self.settings {
+        let unlimited = self.clone().set("max_num_queued_reqs", NO_LIMIT).set("max_num_queued_tokens", NO_LIMIT);
+        for (flag, value) in &unlimited.settings {
             words.extend(argv::setting(flag, value, &definition)?.into_iter().map(Into::into));
         }
         let line = argv::standardize(words, &command)?;

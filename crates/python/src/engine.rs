@@ -186,6 +186,9 @@ impl Engine {
             "keep" => PauseMode::Keep,
             _ => PauseMode::Abort,
         };
+        if mode != PauseMode::Keep {
+            detached(py, || self.with(|_, session| session.submit_all()).map(|()| self.mailbox.ring()))?;
+        }
         self.slowly(py, move |llm| llm.sleep(level, mode))
     }
 

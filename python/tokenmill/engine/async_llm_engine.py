@@ -17,7 +17,7 @@ from tokenmill.v1.metrics.loggers import StatLoggerFactory, StepCallback
 from tokenmill.v1.metrics.reader import Metric, read_metrics
 
 
-@dataclass
+@dataclass(eq=False)
 class _Stream:
     news: asyncio.Event = field(default_factory=asyncio.Event)
     # None while the request is being checked.
@@ -36,7 +36,10 @@ class AsyncLLMEngine:
         on_step: StepCallback | None = None,
     ) -> None:
         self._core = Core(engine_args, stat_loggers, on_step)
-        self._streams: dict[str, _Stream] = {}
+        # The open streams; by id those that were not aborted, and by number those that have started.
+        self._streams: set[_Stream] = set()
+        self._named: dict[str, _Stream] = {}
+        self._started: dict[int, _Stream] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._failure: RuntimeError | None = None
 
@@ -55,16 +58,17 @@ class AsyncLLMEngine:
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """A slow reader gets fewer and larger outputs. Closing or cancelling the stream aborts the request."""
-        request_id = new_request_id(request_id, self._streams)
+        request_id = new_request_id(request_id, self._named)
         self._listen()
-        stream = self._streams[request_id] = _Stream()
+        stream = self._named[request_id] = _Stream()
+        self._streams.add(stream)
         try:
             # Tokenising a long prompt, or reading an adapter, would stall the other streams.
             tracker = await asyncio.to_thread(
                 self._core.prepare, request_id, prompt, sampling_params, lora_request, priority, tokenization_kwargs
             )
             self._core.start([tracker])
-            stream.tracker = tracker
+            stream.tracker, self._started[tracker.number] = tracker, stream
             if stream.aborted:
                 self._core.abort([tracker])
             finished = False
@@ -83,13 +87,21 @@ class AsyncLLMEngine:
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each stream gets a last output, with the reason `abort`. Unknown ids are passed over."""
-        streams = [self._streams[name] for name in request_ids("request_id", request_id) if name in self._streams]
+        streams = [self._named.pop(name) for name in request_ids("request_id", request_id) if name in self._named]
         for stream in streams:
             stream.aborted = True
         self._core.abort(stream.tracker for stream in streams if stream.tracker)
 
     def get_tokenizer(self) -> Tokenizer:
         return self._core.tokenizer()
+
+    async def check_health(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    @property
+    def errored(self) -> bool:
+        return self._failure is not None
 
     def get_metrics(self) -> list[Metric]:
         return read_metrics(self._core.native.metrics())
@@ -126,16 +138,19 @@ class AsyncLLMEngine:
         finally:
             news = self._core.take_news()
             for tracker in news:
-                stream = self._streams.get(tracker.output.request_id)
-                if stream and stream.tracker is tracker:
+                if stream := self._started.get(tracker.number):
                     stream.news.set()
-            for stream in self._streams.values() if self._failure else ():
+            for stream in self._streams if self._failure else ():
                 stream.news.set()
             self._rest_if_idle()
 
     def _close(self, request_id: str, stream: _Stream) -> None:
-        if self._streams.get(request_id) is stream:
-            del self._streams[request_id]
+        if stream in self._streams:
+            self._streams.remove(stream)
+            if not stream.aborted:
+                del self._named[request_id]
+            if stream.tracker:
+                del self._started[stream.tracker.number]
             if stream.tracker and not stream.tracker.output.finished and not self._failure:
                 self._core.abort([stream.tracker])
             self._rest_if_idle()

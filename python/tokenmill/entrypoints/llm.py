@@ -44,6 +44,7 @@ class LLM(Controls):
         self._core = Core(EngineArgs(model, disable_log_stats=disable_log_stats, **flags), stat_loggers, on_step)
         # Calls from several threads take turns.
         self._turn = threading.RLock()
+        self._is_running = False
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
@@ -111,7 +112,10 @@ class LLM(Controls):
         if self.is_sleeping():
             raise RuntimeError("The model is asleep, and this call would wait for ever. Call wake_up() first.")
         with self._turn, closing(Progress(maker, len(trackers))) as progress:
+            if self._is_running:
+                raise RuntimeError("A callback cannot generate with the model that called it.")
             try:
+                self._is_running = True
                 core.start(trackers)
                 while core.running:
                     core.wait()
@@ -122,6 +126,8 @@ class LLM(Controls):
                 with suppress(RuntimeError):
                     core.clear()
                 raise
+            finally:
+                self._is_running = False
         if failed := [(prompt, tracker) for prompt, tracker in zip(prompts, trackers, strict=True) if tracker.error]:
             first = f"{failed[0][0].name}: {failed[0][1].error}"
             message = f"{len(failed)} of {len(trackers)} requests ended with finish_reason 'error'. {first}"

@@ -144,7 +144,7 @@ fn seed_by_place(body: &mut Map<String, Value>, seed: u64, index: u64) {
         Some(Value::Object(nested)) => nested,
         _ => body,
     };
-    if fields.get("seed").is_none_or(Value::is_null) {
+    if fields.get("seed").is_none_or(|seed| seed.is_null() || seed.as_f64() == Some(-1.0)) {
         let hash = blake3::hash([seed, index].map(u64::to_le_bytes).as_flattened());
         fields.insert("seed".into(), i64::from_le_bytes(hash.as_bytes().as_chunks().0[0]).into());
     }

@@ -58,6 +58,11 @@ impl Session {
         self.llm.service().in_flight.abort(Some(&names));
     }
 
+    /// Hands the engine the requests that wait here, so that a sleep aborts them, or waits for them, with the others.
+    pub fn submit_all(&mut self) {
+        std::mem::take(&mut self.backlog).into_iter().for_each(|((_, id), request)| self.submit(id, request));
+    }
+
     /// `None` if no request is left. Nothing is lost if the future is dropped.
     pub async fn next(&mut self) -> Option<Output> {
         std::future::poll_fn(|context| self.poll_next(context)).await
