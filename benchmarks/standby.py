@@ -1,6 +1,6 @@
 """Measures standby and the weight cache on a quiet machine: python3 benchmarks/standby.py NAME [FLAG...]
 
-MODEL in the environment names the model. Further flags go to the server.
+MODEL and ROUNDS in the environment set the model and the repeats. Further flags go to the server.
 """
 
 import json
@@ -22,7 +22,7 @@ from harness import BINARY, Server, random_prompt
 MODEL = os.environ.get("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 PROMPT = "The capital of France is"
 NO_CACHE = ["--weight-cache-size", "0"]
-ROUNDS = 9
+ROUNDS = int(os.environ.get("ROUNDS", "9"))
 
 
 def states(server: Server) -> list[Any]:
