@@ -26,18 +26,6 @@ GIB = 1 << 30
 SHARE_READ = {"qwen3-0.6b": 1.0, "gemma3-1b": 1.0, "qwen2.5-7b-fp8": 0.878, "qwen3-30b-a3b-w4a16": 0.122}
 
 
-def launch(flags: list[str]) -> None:
-    """Launch to first answer, and the memory in use after it."""
-    seconds = []
-    for _ in range(9):
-        with Server(MODEL, *flags) as server:
-            server.complete("The capital of France is", 1)
-            seconds.append(time.perf_counter() - server.launched)
-            server.complete("The capital of France is", 16)
-            resident = server.memory_bytes("VmRSS")
-    print(f"first answer after {statistics.median(seconds):.2f} s (median of 9); {resident / 1e6:.0f} MB resident")
-
-
 def stall(flags: list[str]) -> None:
     """The gaps between 8 streams' tokens while a 6,000-token prompt is computed."""
     done = threading.Event()
@@ -189,7 +177,6 @@ def scoring(flags: list[str]) -> None:
 
 
 MEASUREMENTS: list[Callable[[list[str]], None]] = [
-    launch,
     stall,
     neighbour,
     shapes,
