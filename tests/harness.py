@@ -15,7 +15,7 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-BINARY = Path(os.environ.get("TOKENMILL_BINARY", Path(__file__).parents[1] / "target/release/tokenmill"))
+BINARY = Path(os.environ.get("TOKENMILL_BINARY", Path(__file__).parents[1] / "target/release/tokenmill")).absolute()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_VOCABULARY = 49152
 SMOL_CONTEXT = 1024
