@@ -17,6 +17,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 pub use crate::report::{ReportFlags, report};
+pub use crate::table::printable;
 pub use crate::values::duration;
 
 #[derive(clap::Args)]

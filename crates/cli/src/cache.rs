@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use tokenmill_bench::printable;
 use tokenmill_engine::{CachedWeights, WeightCache};
 
 use crate::{environment, values};
@@ -41,11 +42,9 @@ enum Action {
 impl CacheFlags {
     /// `None` if there is no home folder either.
     fn locate(&self) -> Result<Option<WeightCache>> {
-        let path = |name| environment::read(name, |path| Ok(PathBuf::from(path)));
-        let base = path("XDG_CACHE_HOME")?.or_else(|| Some(std::env::home_dir()?.join(".cache")));
-        let folder = self.weight_cache_dir.clone().or(path("TOKENMILL_CACHE_DIR")?);
+        let usual = environment::own_folder("XDG_CACHE_HOME", ".cache");
+        let folder = self.weight_cache_dir.clone().or(environment::path("TOKENMILL_CACHE_DIR")).or(usual);
         let size = self.weight_cache_size.or(environment::read("TOKENMILL_CACHE_SIZE", values::size)?);
-        let folder = folder.or(base.map(|base| base.join("tokenmill")));
         Ok(folder.map(|folder| WeightCache { folder, max_bytes: size.unwrap_or(USUAL_SIZE) as u64 }))
     }
 
@@ -79,7 +78,7 @@ fn row(entry: &CachedWeights) -> String {
     };
     let row = format!("{:>10}  {}  {form:<22}  {model}", size(entry.bytes), used.strftime("%Y-%m-%d %H:%M"));
     // A folder's name may hold anything.
-    row.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
+    printable(&row)
 }
 
 pub fn run(CacheCommand { action, model, cache }: CacheCommand) -> Result<()> {

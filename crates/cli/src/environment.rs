@@ -1,4 +1,6 @@
-//! The environment variables that vLLM reads.
+//! The environment variables that vLLM reads, and our own.
+
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
@@ -8,6 +10,15 @@ fn text(name: &str) -> Option<String> {
 
 pub fn is_on(name: &str) -> bool {
     text(name).is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
+}
+
+pub fn path(name: &str) -> Option<PathBuf> {
+    text(name).map(PathBuf::from)
+}
+
+/// Ours in the folder that an XDG variable names, or else in `fallback` under the home folder.
+pub fn own_folder(variable: &str, fallback: &str) -> Option<PathBuf> {
+    Some(path(variable).or_else(|| Some(std::env::home_dir()?.join(fallback)))?.join("tokenmill"))
 }
 
 pub fn read<T>(name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {

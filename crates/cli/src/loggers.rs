@@ -3,6 +3,7 @@
 use std::fmt;
 
 use clap::ValueEnum;
+use tokenmill_bench::printable;
 use tokenmill_server::PLAIN_LINE;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
@@ -78,12 +79,6 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
             _ => write!(out, "{level} {} [{place}] ", now.strftime("%m-%d %H:%M:%S"))?,
         }
         // Whatever users' text has reached a message, it cannot forge a line or drive a terminal.
-        for c in message.chars() {
-            match c.is_control() || matches!(c, '\u{2028}' | '\u{2029}') {
-                true => write!(out, "{}", c.escape_default())?,
-                false => out.write_char(c)?,
-            }
-        }
-        writeln!(out)
+        writeln!(out, "{}", printable(&message))
     }
 }

@@ -27,9 +27,7 @@ impl TinkerFlags {
         if !self.enable_tinker {
             return Ok(None);
         }
-        let base = environment::read("XDG_STATE_HOME", |path| Ok(PathBuf::from(path)))?;
-        let usual =
-            base.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).map(|base| base.join("tokenmill"));
+        let usual = environment::own_folder("XDG_STATE_HOME", ".local/state");
         let state_dir = self.state_dir.clone().or(usual).context("there is no home folder; give --state-dir")?;
         Ok(Some(TinkerOptions { state_dir, session_timeout: self.tinker_session_timeout }))
     }

@@ -61,7 +61,7 @@ pub struct Scanner<'a> {
     done: usize,
     /// Where the last statistics line ended.
     floor: usize,
-    /// Those that are no longer in `text`.
+    /// How many lines came before the start of `text`.
     past_lines: u64,
     quote: Option<Quote>,
     /// The last part seen of a line that has been counted as unreadable.
