@@ -5,12 +5,14 @@
 
 mod adapter;
 mod cache;
+mod encoder;
 mod layers;
 mod step;
 mod weights;
 
 pub use adapter::{AdaptedRows, Adapter, LowRankSource};
 pub use cache::{CacheFormat, CacheLayout};
+pub use encoder::{EncoderBackend, EncoderInput, LayerNorm, Span};
 pub use layers::{Activation, Attention, Experts, Input, Linear, Mlp, Norm, Output};
 pub use step::{Chunk, Step};
 pub use weights::{Encoding, Float, MatrixSource, RowBlock, decode_fp8};

@@ -9,6 +9,7 @@
 
 mod attention;
 pub mod backward;
+mod encoder;
 mod experts;
 mod fp8;
 mod image;
@@ -25,7 +26,7 @@ mod simd;
 mod turns;
 
 use anyhow::Result;
-pub use attention::{Cache, Plan};
+pub use attention::{Cache, Memory, Plan};
 use bytemuck::cast_slice_mut;
 pub use image::{Image, PACKING_VERSION};
 pub use machine::Machine;
@@ -95,6 +96,19 @@ impl Cpu {
     ) -> Result<T> {
         let arena = Arena::within(image.region.clone(), ArenaKind::Filled);
         load(&mut Self { arena, ..Self::new(machine, precision) })
+    }
+
+    /// Applies layers to the input that was last quantised.
+    fn multiply_input(&mut self, outputs: &mut [Output<Self>], adapted: &AdaptedRows) {
+        let len = self.input.len();
+        let jobs = outputs.iter_mut().map(|Output { layer, rows, add }| {
+            let width = layer.matrix.outputs();
+            assert!(!*add || (rows.len(), rows.width()) == (len, width), "the sum has another shape");
+            Job::new(layer, 0..len, rows.reshape(len, width), *add)
+        });
+        let jobs: Vec<_> = jobs.collect();
+        matrix::multiply(&self.input, &jobs, &self.machine);
+        matrix::adapt(&self.input, &jobs, adapted, &self.machine);
     }
 }
 
@@ -171,15 +185,7 @@ impl Backend for Cpu {
 
     fn linear(&mut self, input: Input<Self>, outputs: &mut [Output<Self>], adapted: &AdaptedRows) {
         self.input.fill(Source { input, rows: None }, self.precision, &self.machine);
-        let len = self.input.len();
-        let jobs = outputs.iter_mut().map(|Output { layer, rows, add }| {
-            let width = layer.matrix.outputs();
-            assert!(!*add || (rows.len(), rows.width()) == (len, width), "the sum has another shape");
-            Job::new(layer, 0..len, rows.reshape(len, width), *add)
-        });
-        let jobs: Vec<_> = jobs.collect();
-        matrix::multiply(&self.input, &jobs, &self.machine);
-        matrix::adapt(&self.input, &jobs, adapted, &self.machine);
+        self.multiply_input(outputs, adapted);
     }
 
     fn add_normed(&mut self, rows: &Rows, norm: &Norm<Self>, residual: &mut Rows) {

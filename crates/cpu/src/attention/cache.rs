@@ -20,7 +20,7 @@ pub const PAGE: usize = CacheLayout::BLOCK_UNIT;
 /// The largest quantised value. With [`super::tile::WEIGHT_NORM`] it keeps a tile's sums within an `i32`.
 pub const MAX_VALUE: f32 = 5790.0;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct PageShape {
     /// The head size, padded.
     pub dimensions: usize,

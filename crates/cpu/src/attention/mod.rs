@@ -4,6 +4,7 @@ mod cache;
 mod plan;
 mod prepare;
 mod tile;
+mod unmasked;
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -13,13 +14,14 @@ pub use cache::{Cache, PageShape};
 pub use plan::Plan;
 pub use prepare::rotate;
 use tokenmill_backend::{Attention, CacheFormat, CacheLayout};
+pub use unmasked::{Memory, attend};
 
 use self::cache::PAGE;
 use self::plan::{GroupPlan, Task};
 use self::prepare::Prepared;
 use self::tile::{Queries, TILE, TILE_PAGES, Tile, Workspace, partial_lines};
 use crate::memory::{Buffer, Line, SharedMut};
-use crate::product::{MAX_TILE_ROWS, Product, even_parts, with_product, with_rows};
+use crate::product::{MAX_TILE_ROWS, Product, even_parts, with_product};
 use crate::rows::{Rows, padded_lines};
 use crate::simd::{LANES, Simd, with_simd};
 use crate::{Cpu, Machine, Precision};
@@ -196,11 +198,7 @@ impl<'a> Pass<'a> {
                 let values = queries[part.start * P::ROW_BYTES / size_of::<Line>()..].as_ptr().cast();
                 let queries = Queries { values, scales: &scratch.scales[part.clone()], visible, partials: &partials };
                 // SAFETY: the plan checked the pages, and gave each slot to one token of one task.
-                unsafe {
-                    with_rows!(S, part.len(), R => tile.scores::<S, P, R>(&queries, pages.clone(), &mut scratch.work));
-                    tile.weights::<S, P>(&queries, pages.clone(), &mut scratch.work);
-                    with_rows!(S, part.len(), R => tile.values::<S, P, R>(&queries, pages, &scratch.work));
-                }
+                unsafe { tile.attend((self.machine.isa, self.precision), &queries, pages, &mut scratch.work) };
                 for (r, row) in part.enumerate().filter(|&(r, _)| swept && !visible[r].is_empty()) {
                     // SAFETY: the tile just wrote this partial result.
                     let partial = unsafe { std::slice::from_raw_parts(partials[r], lines) };

@@ -10,9 +10,12 @@ use bytemuck::cast_slice_mut;
 
 use super::cache::{PAGE, PageShape};
 use crate::memory::Line;
-use crate::product::{GROUP, MAX_TILE_ROWS, MIN_STEP, Prefetch, Product, accumulate, tile_width};
+use crate::product::{
+    GROUP, MAX_TILE_ROWS, MIN_STEP, Prefetch, Product, accumulate, tile_width, with_product, with_rows,
+};
 use crate::rows::PADDING;
-use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch};
+use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch, with_simd};
+use crate::{Isa, Precision};
 
 /// Keys in a tile.
 pub const TILE: usize = GROUP;
@@ -62,12 +65,33 @@ pub struct Queries<'a> {
 }
 
 impl Tile {
-    /// Multiplies `R` query rows, which see nothing outside `pages`, by the keys.
+    /// Writes the partial result of each query row. They see nothing outside `pages`, and fit one tile of a product.
     ///
     /// # Safety
     /// The pointers of `self` and `queries` must be as their fields say, and the partial results ours alone.
+    #[inline(never)]
+    pub unsafe fn attend(
+        &self,
+        (isa, precision): (Isa, Precision),
+        queries: &Queries,
+        pages: Range<usize>,
+        work: &mut Workspace,
+    ) {
+        let rows = queries.visible.len();
+        // SAFETY: the caller's.
+        with_product!(precision, P => with_simd!(isa, S => unsafe {
+            with_rows!(S, rows, R => self.scores::<S, P, R>(queries, pages.clone(), work));
+            self.weights::<S, P>(queries, pages.clone(), work);
+            with_rows!(S, rows, R => self.values::<S, P, R>(queries, pages, work));
+        }))
+    }
+
+    /// Multiplies `R` query rows by the keys.
+    ///
+    /// # Safety
+    /// As for [`Self::attend`].
     #[inline(always)]
-    pub unsafe fn scores<S: Simd, P: Product, const R: usize>(
+    unsafe fn scores<S: Simd, P: Product, const R: usize>(
         &self,
         queries: &Queries,
         pages: Range<usize>,
@@ -104,9 +128,9 @@ impl Tile {
     /// Turns scores into quantised weights, with each value's scale folded in.
     ///
     /// # Safety
-    /// As for [`Self::scores`].
+    /// As for [`Self::attend`].
     #[inline(always)]
-    pub unsafe fn weights<S: Simd, P: Product>(&self, queries: &Queries, pages: Range<usize>, work: &mut Workspace) {
+    unsafe fn weights<S: Simd, P: Product>(&self, queries: &Queries, pages: Range<usize>, work: &mut Workspace) {
         let lines = self.shape.dimensions / LANES;
         let rows = queries.visible.len();
         // One pass over all rows at a time, so that the rows' chains of reductions overlap.
@@ -157,9 +181,9 @@ impl Tile {
     /// Multiplies the weights by the values.
     ///
     /// # Safety
-    /// As for [`Self::scores`].
+    /// As for [`Self::attend`].
     #[inline(always)]
-    pub unsafe fn values<S: Simd, P: Product, const R: usize>(
+    unsafe fn values<S: Simd, P: Product, const R: usize>(
         &self,
         queries: &Queries,
         pages: Range<usize>,

@@ -15,6 +15,14 @@ thread_local! {
     static ROW: RefCell<Buffer> = RefCell::default();
 }
 
+/// Where a linear layer's rows come from.
+pub trait RowSource: Sync {
+    /// The number of rows, and their width.
+    fn shape(&self) -> (usize, usize);
+    /// A padded row, which may be in `scratch`.
+    fn compute<'a, S: Simd>(&'a self, row: usize, scratch: &'a mut [Line]) -> &'a [Line];
+}
+
 /// An input, and optionally which of its rows to take.
 pub struct Source<'a> {
     pub input: Input<'a, Cpu>,
@@ -78,18 +86,14 @@ impl Quantized {
         Slots { values, scales: SharedMut::new(self.scales.as_mut_ptr()), pair_terms }
     }
 
-    pub fn fill(&mut self, source: Source, precision: Precision, machine: &Machine) {
-        let (Input::Plain(first) | Input::Normed(first, _) | Input::Gated { gate: first, .. }) = source.input;
-        if let Input::Gated { up, .. } = source.input {
-            assert_eq!(up.width(), first.width());
-        }
-        let (len, width) = (source.rows.map_or(first.len(), <[_]>::len), first.width());
+    pub fn fill(&mut self, source: impl RowSource, precision: Precision, machine: &Machine) {
+        let (len, width) = source.shape();
         let slots = self.reshape(len, width, precision, machine);
         machine.for_rows(len, width, &|rows| {
             ROW.with_borrow_mut(|scratch| {
                 let scratch = scratch.reserve(padded_lines(width) * size_of::<Line>());
                 with_simd!(machine.isa, S => for row in rows {
-                    let computed = compute::<S>(&source.input, source.rows.map_or(row, |rows| rows[row]), scratch);
+                    let computed = source.compute::<S>(row, scratch);
                     for (group, lines) in computed.chunks(GROUP / LANES).enumerate() {
                         // SAFETY: the row has this group, and belongs to this task alone.
                         with_product!(precision, P => unsafe { slots.write::<S, P>(group * len + row, lines, 1.0) });
@@ -100,15 +104,26 @@ impl Quantized {
     }
 }
 
-#[inline(always)]
-fn compute<'a, S: Simd>(input: &Input<'a, Cpu>, row: usize, scratch: &'a mut [Line]) -> &'a [Line] {
-    match *input {
-        Input::Plain(rows) => return rows.row(row),
-        Input::Normed(rows, norm) => {
-            scratch.copy_from_slice(rows.row(row));
-            normalize::<S>(scratch, &norm.weight, norm.eps);
+impl RowSource for Source<'_> {
+    fn shape(&self) -> (usize, usize) {
+        let (Input::Plain(first) | Input::Normed(first, _) | Input::Gated { gate: first, .. }) = self.input;
+        if let Input::Gated { up, .. } = self.input {
+            assert_eq!(up.width(), first.width());
         }
-        Input::Gated { gate: gates, up, activation } => gate::<S>(gates.row(row), up.row(row), activation, scratch),
+        (self.rows.map_or(first.len(), <[_]>::len), first.width())
     }
-    scratch
+
+    #[inline(always)]
+    fn compute<'a, S: Simd>(&'a self, row: usize, scratch: &'a mut [Line]) -> &'a [Line] {
+        let row = self.rows.map_or(row, |rows| rows[row]);
+        match self.input {
+            Input::Plain(rows) => return rows.row(row),
+            Input::Normed(rows, norm) => {
+                scratch.copy_from_slice(rows.row(row));
+                normalize::<S>(scratch, &norm.weight, norm.eps);
+            }
+            Input::Gated { gate: gates, up, activation } => gate::<S>(gates.row(row), up.row(row), activation, scratch),
+        }
+        scratch
+    }
 }

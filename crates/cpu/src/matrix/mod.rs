@@ -12,7 +12,7 @@ mod multiply;
 mod pack;
 mod transpose;
 
-pub use input::{Quantized, Source};
+pub use input::{Quantized, RowSource, Source};
 pub use low_rank::{LowRank, adapt};
 pub use multiply::{Job, multiply};
 use tokenmill_backend::Encoding;

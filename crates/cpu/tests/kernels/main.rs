@@ -2,6 +2,7 @@
 
 mod attention;
 mod backward;
+mod encoder;
 mod linear;
 mod logits;
 mod low_rank;
