@@ -30,7 +30,7 @@ pub struct Draft {
 pub struct Parts {
     pub model: Box<dyn Model>,
     pub speculator: Option<Speculator>,
-    /// What they compute with.
+    /// What they compute with, unless a device has it.
     pub weights: Vec<Arc<Packed>>,
 }
 
@@ -44,9 +44,12 @@ impl Assembly {
     pub fn build_on(&self, target: &SharedModel) -> Result<Parts> {
         let mut weights = Vec::new();
         let mut decoder = |model: &SharedModel, blocks| {
+            if let Some(resident) = model.weights().place()? {
+                return resident.decoder(&model.config, &model.layout, blocks, model.max_model_len);
+            }
             let packed = model.weights().load()?;
             weights.push(packed.clone());
-            anyhow::Ok(Box::new(model.decoder(packed.layers.clone(), blocks)?))
+            Ok(Box::new(model.decoder(packed.layers.clone(), blocks)?))
         };
         let model = decoder(target, self.blocks)?;
         let draft = self.draft.as_ref().map(|Draft { model, config, token_cost }| {

@@ -24,6 +24,7 @@ pub struct Footprint<'a> {
     weights: Arc<Weights>,
     pub weight_bytes: usize,
     pub block_bytes: usize,
+    pub max_blocks: usize,
     pub layout: CacheLayout,
     /// It has no blocks until memory is shared out.
     pub config: Config,
@@ -39,19 +40,24 @@ impl<'a> Footprint<'a> {
         let calibrated = if checkpoint.wants_fp8_cache { CacheFormat::Fp8 } else { CacheFormat::Native };
         let layout = model.cache_layout(options.block_size, options.cache_format.unwrap_or(calibrated));
         let key_multiplies = 2 * layout.layers_per_block * layout.query_heads * layout.head_size;
-        // Experts each see a share of a step's tokens, so they gain from the longest steps.
-        let useful_tokens = match model.has_experts() {
+        // Experts each see a share of a step's tokens, so they gain from the longest steps, as devices do.
+        let useful_tokens = match model.has_experts() || options.device.is_some() {
             true => usize::MAX,
             false => (TOKENS_PER_THREAD * machine.pool.threads()).max(options.max_num_seqs.saturating_mul(3) / 2),
         };
         let weights = Weights::survey(checkpoint, machine, options.precision, options.weight_cache.as_ref())?;
+        let (weights, block_bytes, max_blocks) = match &options.device {
+            Some(device) => (weights.on(device, &layout)?, device.block_bytes(&layout), device.max_blocks(&layout)),
+            None => (weights, backend.block_bytes(&layout), usize::MAX),
+        };
         Ok(Self {
             checkpoint,
             machine: machine.clone(),
             precision: options.precision,
             weight_bytes: weights.bytes(),
             weights: weights.into(),
-            block_bytes: backend.block_bytes(&layout),
+            block_bytes,
+            max_blocks,
             config: Config {
                 block_size: layout.block_size,
                 blocks: 0,
@@ -82,7 +88,7 @@ impl<'a> Footprint<'a> {
 
     pub fn into_draft(mut self, target: &Footprint, max_model_len: usize) -> Draft {
         let blocks = target.config.blocks * self.bytes_per_block_of(target) / self.block_bytes;
-        self.config.blocks = blocks.clamp(1, NO_BLOCK as usize - 1);
+        self.config.blocks = blocks.min(self.max_blocks).clamp(1, NO_BLOCK as usize - 1);
         let model = self.model(max_model_len.min(self.checkpoint.config.max_positions));
 
         // A short step takes as long as reading its weights, but a mixture of experts reads only those that it uses.

@@ -78,13 +78,18 @@ impl Engine {
 
     /// Checks and packs an adapter on the calling thread, while requests go on.
     pub fn load_adapter(&self, weights: &AdapterWeights) -> anyhow::Result<Adapter> {
-        self.model().load_adapter(weights)
+        let model = self.model();
+        match model.device() {
+            Some(device) => device.load_adapter(weights, model.weights().modules()),
+            None => model.load_adapter(weights),
+        }
     }
 
-    /// Whether the engine's thread lives, and has not spent longer than `patience` on one step.
+    /// Whether the engine's thread lives, has its device, and has not spent longer than `patience` on one step.
     pub fn is_healthy(&self, patience: Duration) -> bool {
         let alive = self.thread.as_ref().is_some_and(|thread| !thread.is_finished());
-        alive && lock(&self.step_began).is_none_or(|began| began.elapsed() <= patience)
+        let has_device = self.model().device().is_none_or(|device| device.check().is_ok());
+        alive && has_device && lock(&self.step_began).is_none_or(|began| began.elapsed() <= patience)
     }
 
     /// Takes all of the requests or none.

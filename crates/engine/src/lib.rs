@@ -12,6 +12,7 @@
 //! ```
 
 mod assembly;
+mod budget;
 mod collect;
 mod core;
 mod footprint;
@@ -44,5 +45,5 @@ pub use speculation::{DraftMethod, Speculation};
 pub use stats::{DraftStats, FinishedSample, StepStats};
 pub use tokenmill_backend::{Adapter, CacheFormat};
 pub use tokenmill_cpu::{Isa, Machine, Pool, Precision};
-pub use tokenmill_model::{AdapterWeights, Checkpoint, CheckpointOptions, ModuleWeights};
+pub use tokenmill_model::{AdapterWeights, Checkpoint, CheckpointOptions, Device, DeviceMemory, ModuleWeights};
 pub use weights::{CachedWeights, WeightCache};

@@ -1,18 +1,18 @@
-//! From options and a checkpoint to a running engine: what fits in memory, and what to say when something does not.
+//! From options and a checkpoint to a running engine.
 
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use tokenmill_backend::{CacheFormat, CacheLayout};
 use tokenmill_cpu::{Isa, Machine, Pool, Precision};
-use tokenmill_model::{Checkpoint, Model};
-use tokenmill_scheduler::{Config, NO_BLOCK};
+use tokenmill_model::{Checkpoint, Device, Model};
 
 use crate::assembly::{Assembly, Parts};
+use crate::budget::Sizes;
 use crate::core::Core;
 use crate::footprint::{Footprint, in_draft};
-use crate::memory::{available_bytes, usable_bytes};
 use crate::{Engine, Limits, LogprobsMode, Speculation, WeightCache};
 
 pub(crate) const MAX_SAMPLES: usize = 16_384;
@@ -36,6 +36,8 @@ pub struct MemoryShare {
 
 #[derive(Clone, Debug)]
 pub struct EngineOptions {
+    /// Runs the model in place of this process's CPU. Each engine needs a value of its own.
+    pub device: Option<Arc<dyn Device>>,
     pub precision: Precision,
     pub isa: Option<Isa>,
     pub threads: Option<NonZeroUsize>,
@@ -53,7 +55,7 @@ pub struct EngineOptions {
     /// The first of these three that is set decides the cache's size. By default it gets half of the free memory.
     pub num_blocks: Option<usize>,
     pub cache_bytes: Option<usize>,
-    /// The share of the free memory for weights and cache together.
+    /// The share of the free memory for weights and cache together, or of all memory on a device that has its own.
     pub memory_utilization: Option<f64>,
     pub prefix_caching: bool,
     pub max_queued_requests: usize,
@@ -75,6 +77,7 @@ pub struct EngineOptions {
 impl Default for EngineOptions {
     fn default() -> Self {
         Self {
+            device: None,
             precision: Precision::Int16,
             isa: None,
             threads: None,
@@ -131,10 +134,6 @@ impl EngineInfo {
     }
 }
 
-pub(crate) fn gib(bytes: usize) -> String {
-    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
-}
-
 impl Engine {
     /// Loads the weights and starts the engine's thread.
     pub fn start(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Self> {
@@ -169,8 +168,8 @@ impl Engine {
         let weight_bytes = target.weight_bytes + draft.as_ref().map_or(0, |draft| draft.weight_bytes);
         let block_bytes = target.block_bytes + draft.as_ref().map_or(0, |draft| draft.bytes_per_block_of(&target));
         let wanted = options.wanted_context(model.max_positions)?;
-        let sizes = Sizes { available: options.available_bytes()?, weight_bytes, block_bytes };
-        target.config.blocks = options.cache_blocks(&sizes, target.config.blocks_for(wanted))?;
+        let sizes = Sizes { weight_bytes, block_bytes, max_blocks: target.max_blocks };
+        target.config.blocks = options.cache_blocks(options.room()?, sizes, target.config.blocks_for(wanted))?;
         let max_model_len = options.fit_context(wanted, &target.config, block_bytes)?;
 
         let assembly = Assembly {
@@ -213,12 +212,6 @@ impl Engine {
     }
 }
 
-struct Sizes {
-    available: usize,
-    weight_bytes: usize,
-    block_bytes: usize,
-}
-
 impl EngineOptions {
     fn check(&self) -> Result<()> {
         let (size, unit) = (self.block_size, CacheLayout::BLOCK_UNIT);
@@ -246,10 +239,6 @@ impl EngineOptions {
         }
     }
 
-    fn available_bytes(&self) -> Result<usize> {
-        self.memory_share.map_or_else(available_bytes, |share| Ok(share.most))
-    }
-
     fn wanted_context(&self, own: usize) -> Result<usize> {
         let MaxModelLen::Exactly(len) = self.max_model_len else { return Ok(own) };
         ensure!((2..=u32::MAX as usize).contains(&len), "--max-model-len must be from 2 to {}, not {len}", u32::MAX);
@@ -259,88 +248,5 @@ impl EngineOptions {
              or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to accept poorer answers"
         );
         Ok(len)
-    }
-
-    /// Never more than memory can back, since the kernel would end the process once the cache filled.
-    fn cache_blocks(&self, sizes: &Sizes, one_sequence: usize) -> Result<usize> {
-        let Sizes { available, weight_bytes, block_bytes } = *sizes;
-        let budget = (available as f64 * self.memory_utilization.unwrap_or(1.0)) as usize;
-        ensure!(
-            weight_bytes < budget,
-            "the model is too large: its weights take {} and {} of memory is available{}; use a quantised checkpoint, \
-             a smaller model or more memory",
-            gib(weight_bytes),
-            gib(budget),
-            match self.memory_share {
-                _ if budget < available => " at this --gpu-memory-utilization",
-                Some(_) => " within --memory-budget",
-                None => "",
-            }
-        );
-        let left = available - weight_bytes;
-        // A budget has left room for working memory already.
-        let (most, fair) = self
-            .memory_share
-            .map_or((usable_bytes(left), left), |share| (left, share.fair.saturating_sub(weight_bytes)));
-        let most = (most / block_bytes).min(NO_BLOCK as usize - 1);
-        let Some(asked) = self.num_blocks.or(self.cache_bytes.map(|bytes| bytes / block_bytes)) else {
-            let share = self.memory_utilization.map(|used| match self.memory_share {
-                Some(share) if share.fair < share.most => {
-                    (((share.fair as f64 * used) as usize).saturating_sub(weight_bytes) / block_bytes).max(one_sequence)
-                }
-                _ => (budget - weight_bytes) / block_bytes,
-            });
-            return Ok(share.unwrap_or((fair / 2 / block_bytes).max(one_sequence)).min(most));
-        };
-        ensure!(
-            asked <= most,
-            "a KV cache of {} does not fit: {} is available for it; lower --kv-cache-memory-bytes or --num-gpu-blocks-override",
-            gib(asked.saturating_mul(block_bytes)),
-            gib(most * block_bytes)
-        );
-        Ok(asked)
-    }
-
-    fn fit_context(&self, wanted: usize, config: &Config, block_bytes: usize) -> Result<usize> {
-        let fits = config.longest_sequence(wanted);
-        if fits < wanted {
-            let (needed, has) = (config.blocks_for(wanted), config.blocks);
-            let shortfall = format!(
-                "a context of {wanted} tokens needs {needed} KV cache blocks ({}), and the cache has {has} ({}), enough for {fits} tokens",
-                gib(needed * block_bytes),
-                gib(has * block_bytes)
-            );
-            let advice = "lower --max-model-len, use --kv-cache-dtype fp8, or give the cache more memory";
-            ensure!(self.max_model_len == MaxModelLen::Auto && fits >= 2, "{shortfall}; {advice}");
-            tracing::warn!("Reducing max_model_len to {fits}: {shortfall}.");
-        }
-        Ok(fits)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const GIB: usize = 1 << 30;
-
-    #[test]
-    fn the_cache_takes_half_of_what_is_left_unless_more_is_needed_or_asked_for() {
-        let sizes = Sizes { available: 12 * GIB, weight_bytes: 2 * GIB, block_bytes: GIB };
-        let blocks = |options: EngineOptions, one_sequence| {
-            options.cache_blocks(&sizes, one_sequence).map_err(|e| e.to_string())
-        };
-        assert_eq!([1, 7, 99].map(|needed| blocks(EngineOptions::default(), needed).unwrap()), [5, 7, 9]);
-        assert_eq!(blocks(EngineOptions { memory_utilization: Some(0.5), ..Default::default() }, 7), Ok(4));
-        assert_eq!(blocks(EngineOptions { cache_bytes: Some(3 * GIB), ..Default::default() }, 7), Ok(3));
-        let share =
-            |fair| EngineOptions { memory_share: Some(MemoryShare { most: 12 * GIB, fair }), ..Default::default() };
-        let shared = [(6, 1), (1, 3), (6, 99)].map(|(fair, needed)| blocks(share(fair * GIB), needed).unwrap());
-        assert_eq!(shared, [2, 3, 10]);
-        assert_eq!(blocks(EngineOptions { memory_utilization: Some(0.9), ..share(6 * GIB) }, 1), Ok(3));
-        let too_many = blocks(EngineOptions { num_blocks: Some(10), ..Default::default() }, 1);
-        assert!(too_many.unwrap_err().contains("10.00 GiB does not fit"));
-        let too_large = blocks(EngineOptions { memory_utilization: Some(0.1), ..Default::default() }, 1);
-        assert!(too_large.unwrap_err().contains("weights take 2.00 GiB and 1.20 GiB"));
     }
 }

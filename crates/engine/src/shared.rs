@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use tokenmill_backend::{Adapter, CacheLayout};
 use tokenmill_cpu::{Cpu, Machine, Precision};
-use tokenmill_model::{AdapterWeights, Decoder, Layers, ModelConfig};
+use tokenmill_model::{AdapterWeights, Decoder, Device, Layers, ModelConfig};
 
 use crate::handle::lock;
 use crate::weights::Weights;
@@ -34,6 +34,11 @@ impl SharedModel {
         self.try_layers().unwrap_or_else(|error| panic!("cannot load the weights: {error:#}"))
     }
 
+    /// Where the engine runs the model, if not on the CPU. All else here is for the CPU even then.
+    pub fn device(&self) -> Option<Arc<dyn Device>> {
+        self.weights().device().cloned()
+    }
+
     pub(crate) fn weights(&self) -> Arc<Weights> {
         lock(&self.weights).clone()
     }
@@ -58,7 +63,7 @@ impl SharedModel {
         Decoder::new(self.backend(), layers, &self.config, &self.layout, blocks, self.max_model_len)
     }
 
-    /// Checks and packs an adapter on the calling thread.
+    /// Checks and packs an adapter for [`Self::backend`], on the calling thread.
     pub fn load_adapter(&self, weights: &AdapterWeights) -> Result<Adapter> {
         weights.pack_for(self.weights().modules(), &self.backend())
     }

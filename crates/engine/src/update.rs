@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use crate::budget::gib;
 use crate::handle::lock;
-use crate::setup::gib;
 use crate::{Checkpoint, Engine};
 
 impl Engine {
@@ -17,8 +17,10 @@ impl Engine {
         // One change at a time, so that the memory that is found free stays free.
         let (is_loaded, model) = (lock(&self.is_loaded), self.model());
         let checkpoint = Checkpoint::open_weights(folder, &model.config, &model.weights().checkpoint().options)?;
-        let successor = model.with_weights(model.weights().successor(&checkpoint)?);
-        let (weights, available) = (successor.weights(), crate::memory::available_bytes()?);
+        let successor = model.with_weights(model.weights().successor(&checkpoint, &model.layout)?);
+        let weights = successor.weights();
+        let own_memory = model.device().map(|device| device.memory()).transpose()?.flatten();
+        let available = own_memory.map_or_else(crate::memory::available_bytes, |memory| Ok(memory.free))?;
         ensure!(
             weights.bytes() < available,
             "the new weights take {} beside the old, and {} of memory is available",
@@ -30,7 +32,9 @@ impl Engine {
             self.call(|core| core.replace_parts(Some(parts)))?;
         } else {
             // Only reading them shows that they are sound, and a trainer may soon write over the folder.
-            weights.load()?;
+            if weights.place()?.is_none() {
+                weights.load()?;
+            }
             weights.release();
         }
         model.replace_weights(weights);

@@ -4,6 +4,7 @@ mod adapter;
 mod checkpoint;
 mod config;
 mod decoder;
+mod device;
 pub mod files;
 mod layers;
 mod weights;
@@ -12,6 +13,7 @@ pub use adapter::{AdapterWeights, ModuleWeights};
 pub use checkpoint::{Checkpoint, CheckpointOptions, Survey};
 pub use config::{ModelConfig, Rotations};
 pub use decoder::Decoder;
+pub use device::{Device, DeviceMemory, Resident};
 pub use layers::{BlockNorms, FeedForward, Layer, Layers, Module};
 use tokenmill_backend::Step;
 

@@ -59,7 +59,7 @@ impl Trainer {
         let load = || {
             let saved = checkpoint::Reader::open(folder.as_ref())?;
             let weights = saved.weights()?;
-            let packed = Some(engine.load_adapter(&weights)?);
+            let packed = Some(engine.model().load_adapter(&weights)?);
             let lora = Lora::from_weights(saved.config(), engine.model().try_layers()?.as_ref(), &weights)?;
             let mut trainer = Self { packed, ..Self::with(engine, lora) };
             if with_optimizer {
@@ -71,6 +71,12 @@ impl Trainer {
     }
 
     fn with(engine: &Engine, lora: Lora) -> Self {
+        if let Some(device) = engine.model().device() {
+            tracing::warn!(
+                "Training uses the CPU, with a copy of the weights of its own. Its logprobs are close to those \
+                 sampled on {device}, and do not have their bits."
+            );
+        }
         let optimizer = Optimizer::new(lora.values.len());
         Self { model: engine.model().clone(), limits: engine.info().limits.clone(), lora, optimizer, packed: None }
     }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tokenmill_cpu::Image;
 
 use super::entry::{Entry, Label, Note};
-use crate::setup::gib;
+use crate::budget::gib;
 
 const EXTENSION: &str = "packed";
 /// Only the holder of the lock writes, so a partial file that it finds is a dead process's.

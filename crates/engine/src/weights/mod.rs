@@ -3,6 +3,7 @@
 mod cache;
 mod entry;
 mod packed;
+mod placed;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -10,11 +11,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 use anyhow::{Context, Result, ensure};
 pub use cache::{CachedWeights, WeightCache};
 pub use packed::Packed;
+use tokenmill_backend::CacheLayout;
 use tokenmill_cpu::{Cpu, Machine, PACKING_VERSION, Precision};
-use tokenmill_model::{Checkpoint, Module, Survey};
+use tokenmill_model::{Checkpoint, Device, Module, Resident, Survey};
 
 use self::entry::{Label, each_piece};
 use self::packed::{PATIENCE, Place, Writer};
+use self::placed::Placed;
 use crate::handle::lock;
 
 pub struct Weights {
@@ -29,6 +32,8 @@ pub struct Weights {
     /// Of the image that has served, once that has left memory. Packing again must come to the same.
     checksum: OnceLock<u32>,
     held: Mutex<Held>,
+    /// Set if a device serves them. The CPU's copy is then only loaded for those who borrow it.
+    placed: Option<Placed>,
 }
 
 #[derive(Default)]
@@ -65,13 +70,30 @@ impl Weights {
             is_update: false,
             checksum: OnceLock::new(),
             held: Mutex::default(),
+            placed: None,
         })
     }
 
+    /// The same, to be served by `device`.
+    pub fn on(self, device: &Arc<dyn Device>, layout: &CacheLayout) -> Result<Self> {
+        let bytes = device.survey(&self.checkpoint, layout)?.bytes;
+        Ok(Self { placed: Some(Placed::new(device.clone(), bytes)), ..self })
+    }
+
     /// Weights to take the place of these.
-    pub fn successor(&self, checkpoint: &Checkpoint) -> Result<Self> {
+    pub fn successor(&self, checkpoint: &Checkpoint, layout: &CacheLayout) -> Result<Self> {
         let cache = self.place.as_ref().map(|place| &place.cache);
-        Ok(Self { is_update: true, ..Self::survey(checkpoint, &self.machine, self.precision, cache)? })
+        let successor = Self { is_update: true, ..Self::survey(checkpoint, &self.machine, self.precision, cache)? };
+        self.device().into_iter().try_fold(successor, |successor, device| successor.on(device, layout))
+    }
+
+    pub fn device(&self) -> Option<&Arc<dyn Device>> {
+        self.placed.as_ref().map(|placed| &placed.device)
+    }
+
+    /// Brings them to their device, if they have one. They stay there until [`Self::release`].
+    pub fn place(&self) -> Result<Option<Arc<dyn Resident>>> {
+        self.placed.as_ref().map(|placed| placed.load(&self.checkpoint)).transpose()
     }
 
     pub fn checkpoint(&self) -> &Checkpoint {
@@ -79,7 +101,7 @@ impl Weights {
     }
 
     pub fn bytes(&self) -> usize {
-        self.survey.bytes
+        self.placed.as_ref().map_or(self.survey.bytes, |placed| placed.bytes)
     }
 
     pub fn modules(&self) -> &BTreeMap<String, Module> {
@@ -105,6 +127,9 @@ impl Weights {
 
     /// The loaded weights, or else a copy that lives only as long as the caller keeps it.
     pub fn borrow(&self) -> Result<Arc<Packed>> {
+        if self.placed.is_some() {
+            return self.load();
+        }
         let held = lock(&self.held).packed.clone();
         held.filter(|packed| packed.is_intact()).map_or_else(|| self.obtain(), Ok)
     }
@@ -117,6 +142,9 @@ impl Weights {
 
     /// Gives up their memory, unless they could not be had again.
     pub fn release(&self) {
+        if let Some(placed) = &self.placed {
+            placed.release(!self.is_update && self.checkpoint.require_unchanged().is_ok());
+        }
         let mut held = lock(&self.held);
         let Some(packed) = held.packed.clone() else { return };
         match (held.writer.take(), &self.place) {

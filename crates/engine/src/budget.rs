@@ -1,0 +1,164 @@
+//! How much of the memory becomes KV cache, and what to say when something does not fit.
+
+use anyhow::{Result, ensure};
+use tokenmill_model::DeviceMemory;
+use tokenmill_scheduler::{Config, NO_BLOCK};
+
+use crate::memory::{available_bytes, usable_bytes};
+use crate::{EngineOptions, MaxModelLen};
+
+/// The share of a device's own memory that an engine takes unless it is told otherwise.
+const DEVICE_UTILIZATION: f64 = 0.9;
+
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    pub weight_bytes: usize,
+    pub block_bytes: usize,
+    /// What the back end can address.
+    pub max_blocks: usize,
+}
+
+/// The memory that weights and cache are to share.
+#[derive(Clone, Copy)]
+pub enum Room {
+    /// What is free on the host, or the whole of a budget.
+    Shared(usize),
+    Device(DeviceMemory),
+}
+
+pub fn gib(bytes: usize) -> String {
+    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+impl EngineOptions {
+    pub(crate) fn room(&self) -> Result<Room> {
+        if let Some(share) = self.memory_share {
+            return Ok(Room::Shared(share.most));
+        }
+        let own = self.device.as_ref().map(|device| device.memory()).transpose()?.flatten();
+        own.map_or_else(|| available_bytes().map(Room::Shared), |memory| Ok(Room::Device(memory)))
+    }
+
+    /// Never more than memory can back, since the kernel would end the process once the cache filled.
+    pub(crate) fn cache_blocks(&self, room: Room, sizes: Sizes, one_sequence: usize) -> Result<usize> {
+        let Sizes { weight_bytes, block_bytes, max_blocks } = sizes;
+        let (available, budget) = self.budget(room)?;
+        ensure!(
+            weight_bytes < budget,
+            "the model is too large: its weights take {} and {} of {}memory is available{}; use a quantised checkpoint, \
+             a smaller model or more memory",
+            gib(weight_bytes),
+            gib(budget),
+            if let Room::Device(_) = room { "the device's " } else { "" },
+            match self.memory_share {
+                _ if budget < available => " at this --gpu-memory-utilization",
+                Some(_) => " within --memory-budget",
+                None => "",
+            }
+        );
+        let left = available - weight_bytes;
+        // A budget has left room for working memory already.
+        let (most, fair) = self
+            .memory_share
+            .map_or((usable_bytes(left), left), |share| (left, share.fair.saturating_sub(weight_bytes)));
+        let most = (most / block_bytes).min(NO_BLOCK as usize - 1).min(max_blocks);
+        let Some(asked) = self.num_blocks.or(self.cache_bytes.map(|bytes| bytes / block_bytes)) else {
+            let bytes = match (room, self.memory_utilization, self.memory_share) {
+                // As in vLLM, the share covers working memory too.
+                (Room::Device(_), ..) => usable_bytes(budget - weight_bytes),
+                (_, Some(used), Some(share)) if share.fair < share.most => {
+                    ((share.fair as f64 * used) as usize).saturating_sub(weight_bytes).max(one_sequence * block_bytes)
+                }
+                (_, Some(_), _) => budget - weight_bytes,
+                (_, None, _) => (fair / 2).max(one_sequence * block_bytes),
+            };
+            return Ok((bytes / block_bytes).min(most));
+        };
+        ensure!(
+            asked <= most,
+            "a KV cache of {} does not fit: {} is available for it; lower --kv-cache-memory-bytes or --num-gpu-blocks-override",
+            gib(asked.saturating_mul(block_bytes)),
+            gib(most * block_bytes)
+        );
+        Ok(asked)
+    }
+
+    /// The free memory, and the part of it that the engine may take.
+    fn budget(&self, room: Room) -> Result<(usize, usize)> {
+        let part = |bytes: usize, default| (bytes as f64 * self.memory_utilization.unwrap_or(default)) as usize;
+        match room {
+            Room::Shared(free) => Ok((free, part(free, 1.0))),
+            Room::Device(DeviceMemory { free, total }) => {
+                let budget = part(total, DEVICE_UTILIZATION);
+                ensure!(
+                    budget <= free || self.memory_utilization.is_none(),
+                    "--gpu-memory-utilization asks for {} of the device's {}, and only {} is free; lower it, or stop \
+                     what else uses the device",
+                    gib(budget),
+                    gib(total),
+                    gib(free)
+                );
+                Ok((free, budget.min(free)))
+            }
+        }
+    }
+
+    pub(crate) fn fit_context(&self, wanted: usize, config: &Config, block_bytes: usize) -> Result<usize> {
+        let fits = config.longest_sequence(wanted);
+        if fits < wanted {
+            let (needed, has) = (config.blocks_for(wanted), config.blocks);
+            let shortfall = format!(
+                "a context of {wanted} tokens needs {needed} KV cache blocks ({}), and the cache has {has} ({}), enough for {fits} tokens",
+                gib(needed * block_bytes),
+                gib(has * block_bytes)
+            );
+            let advice = "lower --max-model-len, use --kv-cache-dtype fp8, or give the cache more memory";
+            ensure!(self.max_model_len == MaxModelLen::Auto && fits >= 2, "{shortfall}; {advice}");
+            tracing::warn!("Reducing max_model_len to {fits}: {shortfall}.");
+        }
+        Ok(fits)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::MemoryShare;
+
+    const GIB: usize = 1 << 30;
+    const SIZES: Sizes = Sizes { weight_bytes: 2 * GIB, block_bytes: GIB, max_blocks: usize::MAX };
+
+    #[test]
+    fn the_cache_takes_half_of_what_is_left_unless_more_is_needed_or_asked_for() {
+        let blocks = |options: EngineOptions, one_sequence| {
+            options.cache_blocks(Room::Shared(12 * GIB), SIZES, one_sequence).map_err(|e| e.to_string())
+        };
+        assert_eq!([1, 7, 99].map(|needed| blocks(EngineOptions::default(), needed).unwrap()), [5, 7, 9]);
+        assert_eq!(blocks(EngineOptions { memory_utilization: Some(0.5), ..Default::default() }, 7), Ok(4));
+        assert_eq!(blocks(EngineOptions { cache_bytes: Some(3 * GIB), ..Default::default() }, 7), Ok(3));
+        let share =
+            |fair| EngineOptions { memory_share: Some(MemoryShare { most: 12 * GIB, fair }), ..Default::default() };
+        let shared = [(6, 1), (1, 3), (6, 99)].map(|(fair, needed)| blocks(share(fair * GIB), needed).unwrap());
+        assert_eq!(shared, [2, 3, 10]);
+        assert_eq!(blocks(EngineOptions { memory_utilization: Some(0.9), ..share(6 * GIB) }, 1), Ok(3));
+        let too_many = blocks(EngineOptions { num_blocks: Some(10), ..Default::default() }, 1);
+        assert!(too_many.unwrap_err().contains("10.00 GiB does not fit"));
+        let too_large = blocks(EngineOptions { memory_utilization: Some(0.1), ..Default::default() }, 1);
+        assert!(too_large.unwrap_err().contains("weights take 2.00 GiB and 1.20 GiB"));
+    }
+
+    #[test]
+    fn a_devices_share_is_of_all_its_memory_and_must_be_free() {
+        let blocks = |free, memory_utilization, sizes| {
+            let room = Room::Device(DeviceMemory { free: free * GIB, total: 80 * GIB });
+            let options = EngineOptions { memory_utilization, ..Default::default() };
+            options.cache_blocks(room, sizes, 1).map_err(|error| error.to_string())
+        };
+        assert_eq!(blocks(79, None, SIZES), Ok(72 - 2 - 1));
+        assert_eq!(blocks(50, None, SIZES), Ok(50 - 2 - 1));
+        assert_eq!(blocks(50, Some(0.5), SIZES), Ok(40 - 2 - 1));
+        assert_eq!(blocks(79, None, Sizes { max_blocks: 5, ..SIZES }), Ok(5));
+        assert!(blocks(30, Some(0.5), SIZES).unwrap_err().contains("asks for 40.00 GiB of the device's 80.00 GiB"));
+        assert!(blocks(1, None, SIZES).unwrap_err().contains("2.00 GiB and 1.00 GiB of the device's memory"));
+    }
+}
