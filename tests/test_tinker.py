@@ -13,7 +13,7 @@ import toy
 from harness import SMOL, run, until
 
 PROMPT = list(b"The small boat left the harbour and")
-STEP = types.AdamParams(learning_rate=0.01)
+STEP = types.AdamParams(learning_rate=0.002)
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_a_sampler_keeps_its_weights_while_it_waits_on_disk(start, connect, tmp_
         return len(list((tmp_path / "state/spilled").glob("*/*/adapter_model.safetensors")))
 
     with connect(start()) as service:
-        trainer = service.create_lora_training_client("toy", rank=4).result()
+        trainer = service.create_lora_training_client("toy", rank=4, seed=1).result()
         samplers, scores, losses = [], [], []
         for _ in range(12):
             losses.append(learn(trainer))
@@ -123,7 +123,7 @@ def test_a_sampler_keeps_its_weights_while_it_waits_on_disk(start, connect, tmp_
 )
 def test_losses_are_sums(start, connect, loss, config, term):
     with connect(start()) as service:
-        trainer = service.create_lora_training_client("toy").result()
+        trainer = service.create_lora_training_client("toy", seed=1).result()
         now = logprobs(trainer)
         datum = lesson(logprobs=[p - 1 for p in now], advantages=[2.0] * len(now))
         result = trainer.forward_backward([datum, datum], loss, config).result()
@@ -160,7 +160,7 @@ def test_a_malformed_batch_is_refused_and_changes_nothing(start, connect):
                 troubled.forward_backward([lesson(), datum], loss).result()
         assert (learn(troubled), logprobs(troubled)) == (learn(clean), logprobs(clean))
         with pytest.raises(tinker.BadRequestError, match="has the base model `toy`"):
-            service.create_lora_training_client("another").result()
+            service.create_lora_training_client("another", seed=1).result()
 
 
 def test_a_run_resumes_bit_for_bit_after_a_kill_during_saves(start, connect):
@@ -188,7 +188,7 @@ def test_checkpoints_are_listed_served_exported_and_deleted(start, serve, connec
     server = start()
     with connect(server) as service:
         trainer, rest = (
-            service.create_lora_training_client("toy", rank=4).result(),
+            service.create_lora_training_client("toy", rank=4, seed=1).result(),
             tinker.RestClient(base_url=server.url),
         )
         learn(trainer)
