@@ -10,7 +10,7 @@ use tokenmill_backend::{Attention, Backend, Experts, Linear, MatrixSource, Mlp, 
 
 use crate::Checkpoint;
 use crate::config::{LayerConfig, ModelConfig};
-use crate::weights::{Int8, RowRange, Source, Weights};
+use crate::weights::{Int8, RowRange, Source, Weights, require_sound};
 
 pub struct Layers<B: Storage> {
     /// `None` where the output layer's matrix serves as the embedding too.
@@ -244,10 +244,7 @@ impl<'a, B: Storage> Loader<'a, B> {
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
-        let values = self.read_vector(name, len)?;
-        ensure!(values.len() == len, "the tensor `{name}` has {} values, and the config calls for {len}", values.len());
-        ensure!(values.iter().all(|value| value.is_finite()), "the tensor `{name}` has NaN or infinite values");
-        Ok(values)
+        require_sound(name, self.read_vector(name, len)?, len)
     }
 
     fn norm(&mut self, name: &str, len: usize) -> Result<Norm<B>> {

@@ -29,13 +29,18 @@ const ARCHITECTURES: [(&str, &str, Family); 8] = [
 ];
 
 impl Family {
+    pub fn is_known(architecture: &str) -> bool {
+        ARCHITECTURES.iter().any(|known| known.0 == architecture)
+    }
+
     pub fn detect(config: Fields) -> Result<Self> {
         let architecture = config.get::<Vec<String>>("architectures")?.and_then(|names| names.into_iter().next());
         let name = architecture.or(config.get("model_type")?).context("it names no architecture")?;
         let known = ARCHITECTURES.iter().find(|known| known.0 == name || known.1 == name);
         known.map(|known| known.2).with_context(|| {
             format!(
-                "the architecture `{name}` is not supported; these are: {}",
+                "the architecture `{name}` is not supported; these are: {}, and the encoders BERT, RoBERTa, \
+                 XLM-RoBERTa and DistilBERT",
                 ARCHITECTURES.map(|known| known.0).join(", ")
             )
         })

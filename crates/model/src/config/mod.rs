@@ -31,7 +31,7 @@ const REFUSED_KEYS: [&str; 14] = [
     "compression_config",
     "lm_head_bias",
 ];
-const MAX_LAYERS: usize = 4096;
+pub(crate) const MAX_LAYERS: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelConfig {

@@ -52,6 +52,13 @@ pub trait Weights: Send + Sync {
     }
 }
 
+/// Passes on the values of the tensor `name` if there are `len` of them, all finite.
+pub fn require_sound(name: &str, values: Vec<f32>, len: usize) -> Result<Vec<f32>> {
+    ensure!(values.len() == len, "the tensor `{name}` has {} values, and the config calls for {len}", values.len());
+    ensure!(values.iter().all(|value| value.is_finite()), "the tensor `{name}` has NaN or infinite values");
+    Ok(values)
+}
+
 /// Some rows of a matrix, as a matrix.
 pub struct RowRange {
     whole: Source,

@@ -137,8 +137,11 @@ impl MatrixSource for Dense {
     }
 }
 
-/// Multimodal checkpoints nest the decoder, in one of two ways.
+/// Multimodal checkpoints nest the decoder, in one of two ways, and those with no head leave out its `model.`.
 pub fn text_model_name(name: &str) -> String {
+    if ["embed_tokens.", "layers.", "norm."].iter().any(|start| name.starts_with(start)) {
+        return format!("model.{name}");
+    }
     match name.strip_prefix("model.language_model.") {
         Some(rest) => format!("model.{rest}"),
         None => name.strip_prefix("language_model.").unwrap_or(name).to_owned(),

@@ -1,0 +1,108 @@
+//! An encoder on disk.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value};
+use tokenmill_backend::{Backend, EncoderBackend, Float, Storage};
+
+use super::{Encoder, EncoderConfig, Family, Layer, Layers};
+use crate::architecture::read_config;
+use crate::config::Fields;
+use crate::layers::Measure;
+use crate::plain::PlainLoader;
+use crate::pooling::{Dense, Origin, Squash};
+use crate::weights::{Dummy, Safetensors, Scheme, Weights};
+use crate::{CheckpointOptions, Pooler, PoolerConfig, Pooling, Purpose};
+
+/// Clones share the open files.
+#[derive(Clone)]
+pub struct EncoderCheckpoint {
+    pub path: PathBuf,
+    pub config: EncoderConfig,
+    /// As [`crate::Checkpoint::quantization`].
+    pub quantization: Option<&'static str>,
+    json: Map<String, Value>,
+    int8: bool,
+    prefix: &'static str,
+    weights: Arc<dyn Weights>,
+}
+
+impl EncoderCheckpoint {
+    /// Reads the config and the tensors' headers, but no weights.
+    pub fn open(folder: &Path, options: &CheckpointOptions) -> Result<Self> {
+        let json = read_config(folder, &options.overrides)?;
+        let in_config = || format!("cannot use {}", folder.join("config.json").display());
+        let config = EncoderConfig::parse(Fields(&json)).with_context(in_config)?;
+        let scheme = Scheme::parse(Fields(&json), folder).with_context(in_config)?;
+        let quantization = scheme.name();
+        let weights: Arc<dyn Weights> = match options.dummy_weights {
+            true => Arc::new(Dummy { scheme, float: Float::F32 }),
+            false => Arc::new(Safetensors::open(folder, scheme)?),
+        };
+        let prefix = config.family.prefix();
+        let prefix = if weights.has(&format!("{prefix}embeddings.word_embeddings.weight")) { prefix } else { "" };
+        Ok(Self { path: folder.to_owned(), config, quantization, json, int8: options.int8, prefix, weights })
+    }
+
+    /// Checks every tensor's name and shape, and returns the memory that the weights will take on `backend`.
+    pub fn measure<B: Backend>(&self, backend: &B) -> Result<usize> {
+        let mut measure = Measure { backend, matrix_bytes: 0, vector_bytes: 0 };
+        self.layers(&mut measure)?;
+        // Heads for other tasks are left unread as a rule.
+        if let Some(name) = self.weights.unused().iter().find(|name| name.contains(".layer.")) {
+            tracing::warn!("The model does not use the checkpoint's tensor `{name}`.");
+        }
+        Ok(measure.matrix_bytes.saturating_add(measure.vector_bytes))
+    }
+
+    /// Reads and packs the weights. Fails if the files are no longer those that were opened.
+    pub fn load<B: EncoderBackend>(&self, mut backend: B) -> Result<Encoder<B>> {
+        let layers = self.layers(&mut backend);
+        self.weights.files().into_iter().try_for_each(|file| file.require_unchanged())?;
+        Ok(Encoder { layers: layers?, backend, config: self.config.clone(), buffers: Default::default() })
+    }
+
+    pub fn pooler(&self, purpose: Purpose, settings: &PoolerConfig) -> Result<Pooler> {
+        let (width, weights) = (self.config.hidden_size, &*self.weights);
+        let pooler = format!("{}pooler.dense", self.prefix);
+        let (first, squash, last) = match self.config.family {
+            Family::Bert => (&*pooler, Squash::Tanh, "classifier"),
+            Family::Roberta => ("classifier.dense", Squash::Tanh, "classifier.out_proj"),
+            Family::DistilBert => ("pre_classifier", Squash::Relu, "classifier"),
+        };
+        let layer = |name, outputs, squash| Dense::read(weights, name, (outputs, width), true, squash);
+        let head = |labels| match purpose {
+            Purpose::ClassifyTokens => Ok(vec![layer("classifier", labels, Squash::None)?]),
+            _ => Ok(vec![layer(first, width, squash)?, layer(last, labels, Squash::None)?]),
+        };
+        let origin = Origin { folder: &self.path, config: Fields(&self.json), width, pooling: Pooling::Cls };
+        Pooler::new(origin, purpose, settings, head)
+    }
+
+    fn layers<B: Storage>(&self, storage: &mut B) -> Result<Layers<B>> {
+        let (config, prefix) = (&self.config, self.prefix);
+        let (width, wide, eps) = (config.hidden_size, config.intermediate_size, config.norm_eps);
+        let mut loader = PlainLoader::new(storage, &*self.weights, self.int8);
+        let mut table = |name, rows| loader.matrix(&format!("{prefix}embeddings.{name}_embeddings"), (rows, width));
+        let (words, positions) = (table("word", config.vocab_size)?, table("position", config.positions)?);
+        let token_types = config.token_types.map(|rows| table("token_type", rows)).transpose()?;
+        let norm = loader.layer_norm(&format!("{prefix}embeddings.LayerNorm"), width, eps)?;
+
+        let (list, names) = config.family.layer_names();
+        let layer = |index| {
+            let name = |part| format!("{prefix}{list}.{index}.{part}");
+            let [query, key, value] = names.query_key_value.map(|part| loader.linear(&name(part), (width, width), true));
+            Ok(Layer {
+                query_key_value: [query?, key?, value?],
+                output: loader.linear(&name(names.output), (width, width), true)?,
+                attention_norm: loader.layer_norm(&name(names.attention_norm), width, eps)?,
+                up: loader.linear(&name(names.up), (wide, width), true)?,
+                down: loader.linear(&name(names.down), (width, wide), true)?,
+                mlp_norm: loader.layer_norm(&name(names.mlp_norm), width, eps)?,
+            })
+        };
+        Ok(Layers { words, positions, token_types, norm, layers: (0..config.layers).map(layer).collect::<Result<_>>()? })
+    }
+}

@@ -1,0 +1,44 @@
+//! Loading layers by name, for models that take no adapters.
+
+use anyhow::{Context, Result};
+use tokenmill_backend::{LayerNorm, Linear, Storage};
+
+use crate::weights::{Int8, Source, Weights, require_sound};
+
+pub struct PlainLoader<'a, B> {
+    pub storage: &'a mut B,
+    weights: &'a dyn Weights,
+    int8: bool,
+}
+
+impl<'a, B: Storage> PlainLoader<'a, B> {
+    pub fn new(storage: &'a mut B, weights: &'a dyn Weights, int8: bool) -> Self {
+        Self { storage, weights, int8 }
+    }
+
+    pub fn linear(&mut self, name: &str, shape: (usize, usize), bias: bool) -> Result<Linear<B>> {
+        let bias = bias.then(|| self.vector(&format!("{name}.bias"), shape.0)).transpose()?;
+        Ok(Linear { id: 0, matrix: self.matrix(name, shape)?, bias: bias.map(|bias| self.storage.load_vector(&bias)) })
+    }
+
+    pub fn layer_norm(&mut self, name: &str, len: usize, eps: f32) -> Result<LayerNorm<B>> {
+        // The first BERT checkpoints kept TensorFlow's names.
+        let parts = if self.weights.has(&format!("{name}.gamma")) { ["gamma", "beta"] } else { ["weight", "bias"] };
+        let [weight, bias] = parts.map(|part| self.vector(&format!("{name}.{part}"), len));
+        Ok(LayerNorm { weight: self.storage.load_vector(&weight?), bias: self.storage.load_vector(&bias?), eps })
+    }
+
+    pub fn matrix(&mut self, name: &str, shape: (usize, usize)) -> Result<B::Matrix> {
+        self.pack(name, &self.weights.matrix(name, shape)?)
+    }
+
+    pub fn pack(&mut self, name: &str, source: &Source) -> Result<B::Matrix> {
+        let source = if self.int8 { Int8::of(source.clone()) } else { source.clone() };
+        self.storage.load_matrix(&*source).with_context(|| format!("cannot load `{name}`"))
+    }
+
+    /// All values of the tensor `name`.
+    pub fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        require_sound(name, self.weights.vector(name, len)?, len)
+    }
+}

@@ -1,0 +1,163 @@
+//! What makes a model's final states an embedding, or the probabilities of classes.
+
+mod decoder;
+mod dense;
+mod modules;
+mod reducer;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+pub(crate) use dense::{Dense, Squash};
+pub use reducer::{Pooling, Reducer};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use self::modules::Modules;
+use crate::Architecture;
+use crate::architecture::{class_name, read_config};
+use crate::config::Fields;
+use crate::files::read_optional_json;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Embed,
+    Classify,
+    ClassifyTokens,
+}
+
+impl Purpose {
+    /// What the checkpoint was saved for. `None` is generating text.
+    pub fn of(path: &Path, overrides: &Map<String, Value>) -> Result<Option<Self>> {
+        let config = read_config(path, overrides)?;
+        let is_encoder = Architecture::of(path) == Architecture::Encoder;
+        Ok(match class_name(&config).unwrap_or_default() {
+            name if name.ends_with("ForSequenceClassification") => Some(Self::Classify),
+            name if name.ends_with("ForTokenClassification") => Some(Self::ClassifyTokens),
+            name if name.ends_with("Model") || is_encoder || path.join(modules::LIST).exists() => Some(Self::Embed),
+            _ => None,
+        })
+    }
+}
+
+/// What `--pooler-config` may change.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PoolerConfig {
+    #[serde(alias = "seq_pooling_type")]
+    pub pooling_type: Option<Pooling>,
+    #[serde(alias = "normalize", alias = "softmax", alias = "activation")]
+    pub use_activation: Option<bool>,
+    pub dimensions: Option<usize>,
+}
+
+/// The model that a pooler follows.
+pub(crate) struct Origin<'a> {
+    pub folder: &'a Path,
+    pub config: Fields<'a>,
+    pub width: usize,
+    /// What its kind of model does, unless its files say otherwise.
+    pub pooling: Pooling,
+}
+
+pub struct Pooler {
+    pub purpose: Purpose,
+    pub pooling: Pooling,
+    /// What requests get unless they ask: whether to normalise or to make probabilities, and how many values to keep.
+    pub use_activation: bool,
+    pub dimensions: Option<usize>,
+    /// The sizes that a Matryoshka model was trained for, if it lists them.
+    pub trained_dimensions: Option<Vec<usize>>,
+    /// The names of the classes that have one.
+    pub labels: BTreeMap<usize, String>,
+    /// The longest input that it was trained for.
+    pub max_tokens: Option<usize>,
+    pub lowercases: bool,
+    state_width: usize,
+    layers: Vec<Dense>,
+    activation: Squash,
+}
+
+impl Pooler {
+    /// `head` reads a classifier for that many labels.
+    pub(crate) fn new(
+        Origin { folder, config, width, pooling }: Origin,
+        purpose: Purpose,
+        settings: &PoolerConfig,
+        head: impl FnOnce(usize) -> Result<Vec<Dense>>,
+    ) -> Result<Self> {
+        let labels: BTreeMap<usize, String> = config.get("id2label")?.unwrap_or_default();
+        let (modules, activation) = if purpose == Purpose::Embed {
+            let usual = || Modules { normalizes: true, ..Modules::default() };
+            (Modules::read(folder, width)?.unwrap_or_else(usual), Squash::Normalize)
+        } else {
+            let count = if labels.is_empty() { config.optional_size("num_labels")?.unwrap_or(2) } else { labels.len() };
+            let layers = head(count).context("cannot classify with this checkpoint")?;
+            let activation = class_activation(config, layers.last().map_or(count, |last| last.bias.len()))?;
+            (Modules { pooling: None, layers, normalizes: true }, activation)
+        };
+        let training = read_optional_json(&folder.join("sentence_bert_config.json"))?;
+        let (training, in_training) = (Fields(&training), "in sentence_bert_config.json");
+        let pooler = Self {
+            purpose,
+            pooling: match purpose {
+                Purpose::ClassifyTokens => Pooling::All,
+                _ => settings.pooling_type.or(modules.pooling).unwrap_or(pooling),
+            },
+            use_activation: settings.use_activation.unwrap_or(modules.normalizes),
+            dimensions: settings.dimensions,
+            trained_dimensions: config.get("matryoshka_dimensions")?,
+            labels,
+            max_tokens: training.optional_size("max_seq_length").context(in_training)?,
+            lowercases: training.flag("do_lower_case").context(in_training)?,
+            state_width: width,
+            layers: modules.layers,
+            activation,
+        };
+        settings.dimensions.iter().try_for_each(|&count| pooler.check_dimensions(count)).context("in --pooler-config")?;
+        Ok(pooler)
+    }
+
+    /// The values in an embedding, or the number of classes.
+    pub fn width(&self) -> usize {
+        self.layers.last().map_or(self.state_width, |last| last.bias.len())
+    }
+
+    pub fn check_dimensions(&self, count: usize) -> Result<()> {
+        ensure!(self.purpose == Purpose::Embed, "dimensions is for embeddings, and this model classifies.");
+        match &self.trained_dimensions {
+            Some(sizes) if !sizes.contains(&count) => bail!("dimensions must be one of {sizes:?}, got {count}."),
+            _ => ensure!((1..=self.width()).contains(&count), "dimensions must be from 1 to {}, got {count}.", self.width()),
+        }
+        Ok(())
+    }
+
+    /// A row of results for each state that a [`Reducer`] gave.
+    pub fn finish(&self, states: &[f32], dimensions: Option<usize>, use_activation: bool) -> Vec<Vec<f32>> {
+        let row = |state: &[f32]| {
+            let mut row = self.layers.iter().fold(state.to_vec(), |row, layer| layer.apply(&row));
+            row.truncate(dimensions.unwrap_or(usize::MAX));
+            if use_activation {
+                self.activation.apply(&mut row);
+            }
+            row
+        };
+        states.chunks_exact(self.state_width).map(row).collect()
+    }
+}
+
+pub fn cosine(a: &[f32], b: &[f32]) -> f32 {
+    dense::dot(a, b) / (dense::dot(a, a).sqrt() * dense::dot(b, b).sqrt()).max(1e-12)
+}
+
+fn class_activation(config: Fields, labels: usize) -> Result<Squash> {
+    let own = config.object("sentence_transformers")?.map(|own| own.get::<String>("activation_fn")).transpose()?;
+    let named = own.flatten().or(config.get("sbert_ce_default_activation_function")?);
+    match (config.get::<String>("problem_type")?.as_deref(), named) {
+        (_, Some(class)) => Squash::of_class(&class),
+        (Some("regression"), _) => Ok(Squash::None),
+        (Some("multi_label_classification"), _) => Ok(Squash::Sigmoid),
+        _ => Ok(if labels == 1 { Squash::Sigmoid } else { Squash::Softmax }),
+    }
+}
