@@ -15,7 +15,7 @@ use crate::{EngineOptions, SharedModel};
 /// Attention takes longer for each multiply-add than a linear layer does.
 const ATTENTION_SLOWDOWN: f64 = 1.4;
 /// A longer step reuses the weights no better, and its activations fall out of the caches.
-const TOKENS_PER_THREAD: usize = 192;
+pub const TOKENS_PER_THREAD: usize = 192;
 
 pub struct Footprint<'a> {
     checkpoint: &'a Checkpoint,

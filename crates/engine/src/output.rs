@@ -1,6 +1,6 @@
 //! What comes back from the engine.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::time::Instant;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,6 +64,14 @@ pub struct PromptReport {
 pub trait Sink: Send {
     /// When the request left the queue.
     fn started(&mut self, _at: Instant) {}
+    /// For a request that is after the prompt's final hidden states: the positions that it has yet to be given.
+    fn wanted_states(&self) -> Option<Range<usize>> {
+        None
+    }
+    /// The states of the first of those positions. An error fails the request.
+    fn states(&mut self, _states: &[&[f32]]) -> Result<(), String> {
+        Ok(())
+    }
     /// The prompt is computed. This comes before any token.
     fn prompt(&mut self, report: PromptReport);
     /// A sample's next token, its end, or both. A break ends that sample.

@@ -114,6 +114,7 @@ pub struct EngineInfo {
     pub logprobs_mode: LogprobsMode,
     /// The most distinct adapters that can run at once.
     pub max_adapters: usize,
+    pub precision: Precision,
     pub isa: Isa,
     pub threads: usize,
     /// With a draft model's, as is `cache_bytes`.
@@ -192,6 +193,7 @@ impl Engine {
             eos_token_ids: model.eos_token_ids.clone(),
             logprobs_mode: options.logprobs_mode,
             max_adapters: options.max_adapters.min(options.max_num_seqs),
+            precision: options.precision,
             isa: machine.isa,
             threads: machine.pool.threads(),
             weight_bytes,
@@ -213,7 +215,7 @@ impl Engine {
 }
 
 impl EngineOptions {
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let (size, unit) = (self.block_size, CacheLayout::BLOCK_UNIT);
         ensure!(
             (1..=4096).contains(&size) && size.is_multiple_of(unit),

@@ -29,7 +29,7 @@ impl Engine {
         );
         if *is_loaded {
             let parts = self.assembly.build_on(&successor)?;
-            self.call(|core| core.replace_parts(Some(parts)))?;
+            self.driver.call(|core| core.replace_parts(Some(parts)))?;
         } else {
             // Only reading them shows that they are sound, and a trainer may soon write over the folder.
             if weights.place()?.is_none() {

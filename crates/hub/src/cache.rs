@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::selection::{INDEX, Wanted};
+use crate::selection::{INDEX, MODULES, WORDS, Wanted};
 
 pub struct RepoCache {
     folder: PathBuf,
@@ -70,7 +70,13 @@ impl RepoCache {
         let choice = wanted.choose(listed.as_ref().unwrap_or(&present)).ok()?;
         let mut needed = choice.files.clone();
         if !choice.is_gguf && listed.is_none() {
-            needed.push("tokenizer.json".into());
+            needed.push(if needed.iter().any(|name| name == WORDS) { WORDS } else { "tokenizer.json" }.into());
+            // Transformers leaves these files out, and without them a model with no head would pool in another way.
+            let config = read_json(&snapshot.join("config.json")).unwrap_or_default();
+            let is_headless = config["architectures"][0].as_str().is_some_and(|class| class.ends_with("Model"));
+            if is_headless && !self.folder.join(".no_exist").join(commit).join(MODULES).exists() {
+                needed.push(MODULES.into());
+            }
         }
         if let Some(index) = read_json(&snapshot.join(INDEX)).filter(|_| wanted.weights && !choice.is_gguf) {
             needed

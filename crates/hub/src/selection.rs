@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 pub const INDEX: &str = "model.safetensors.index.json";
-const SMALL_FILES: [&str; 11] = [
+pub const MODULES: &str = "modules.json";
+pub const WORDS: &str = "vocab.txt";
+const SMALL_FILES: [&str; 13] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -16,8 +18,20 @@ const SMALL_FILES: [&str; 11] = [
     "additional_chat_templates/tool_use.jinja",
     "quantize_config.json",
     "quant_config.json",
+    "sentence_bert_config.json",
+    MODULES,
     INDEX,
 ];
+
+/// Whether it belongs to a sentence-transformers module, as `1_Pooling/config.json` does.
+fn is_in_module(name: &str) -> bool {
+    let parts = name.split_once('/').and_then(|(folder, file)| Some((folder.split_once('_')?, file)));
+    parts.is_some_and(|((index, class), file)| {
+        index.parse::<u8>().is_ok()
+            && ["Pooling", "Dense"].contains(&class)
+            && ["config.json", "model.safetensors"].contains(&file)
+    })
+}
 
 pub struct Wanted<'a> {
     /// A GGUF file's name, or the quantisation in it.
@@ -56,7 +70,10 @@ impl Wanted<'_> {
         }
         ensure!(names.iter().any(|name| name == "config.json"), "it has no config.json");
         ensure!(!self.weights || !weights.is_empty(), "it has no safetensors or GGUF weights");
-        let mut files = matching(&|name| SMALL_FILES.contains(&name));
+        let mut files = matching(&|name| SMALL_FILES.contains(&name) || is_in_module(name));
+        if !names.iter().any(|name| name == "tokenizer.json") {
+            files.extend(matching(&|name| [WORDS, "added_tokens.json"].contains(&name)));
+        }
         files.extend(weights.into_iter().filter(|_| self.weights));
         Ok(Choice { files, is_gguf: false })
     }

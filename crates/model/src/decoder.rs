@@ -12,6 +12,7 @@ use crate::{Model, ModelConfig};
 pub struct Decoder<B: Backend> {
     backend: B,
     weights: Arc<Layers<B>>,
+    hidden_size: usize,
     embedding_scale: f32,
     ropes: Vec<(Rotations, B::Rows)>,
     cache: B::Cache,
@@ -50,6 +51,7 @@ impl<B: Backend> Decoder<B> {
     ) -> Result<Self> {
         Ok(Self {
             weights,
+            hidden_size: config.hidden_size,
             embedding_scale: config.embedding_scale,
             ropes: config.rotations(max_model_len).map(|rotations| (rotations, B::Rows::default())).collect(),
             cache: backend.new_cache(layout, blocks)?,
@@ -60,6 +62,15 @@ impl<B: Backend> Decoder<B> {
             logits: Default::default(),
             backend,
         })
+    }
+
+    /// Takes some rows of the last step through the rest of the last layer.
+    fn choose(&mut self, rows: &[usize]) {
+        let Self { backend, weights, all, chosen, .. } = self;
+        backend.gather(&all.residual, rows, &mut chosen.residual);
+        backend.gather(&all.attended, rows, &mut chosen.attended);
+        chosen.adapted = all.adapted.gather(rows);
+        weights.layers.last().expect("a model has layers").finish(backend, chosen, &mut self.scratch);
     }
 }
 
@@ -92,14 +103,19 @@ impl<B: Backend> Model for Decoder<B> {
     }
 
     fn logits(&mut self, rows: &[usize]) -> Vec<&[f32]> {
-        let Self { backend, weights, all, chosen, logits, .. } = self;
-        backend.gather(&all.residual, rows, &mut chosen.residual);
-        backend.gather(&all.attended, rows, &mut chosen.attended);
-        chosen.adapted = all.adapted.gather(rows);
-        weights.layers.last().expect("a model has layers").finish(backend, chosen, &mut self.scratch);
+        self.choose(rows);
+        let Self { backend, weights, chosen, logits, .. } = self;
         let normed = Input::Normed(&chosen.residual, &weights.final_norm);
         backend.linear(normed, &mut [weights.head.store_in(logits)], &chosen.adapted);
         backend.read(logits)
+    }
+
+    fn hidden(&mut self, rows: &[usize]) -> Option<Vec<&[f32]>> {
+        self.choose(rows);
+        let Self { backend, weights, chosen, logits: normed, .. } = self;
+        backend.write(&vec![0.0; rows.len() * self.hidden_size], self.hidden_size, normed);
+        backend.add_normed(&chosen.residual, &weights.final_norm, normed);
+        Some(backend.read(normed))
     }
 
     fn release_adapters(&mut self) {

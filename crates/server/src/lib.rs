@@ -25,7 +25,9 @@ pub use observe::{
     FinishedRequestStats, IterationStats, PLAIN_LINE, PrefixCacheStats, PromptTokenStats, SchedulerStats,
     SpecDecodingStats, StepRecord, python_literal,
 };
-pub use service::{AdapterOptions, AdapterSource, ChatOptions, Parser, SamplingDefaults, Service, ServiceOptions};
+pub use service::{
+    AdapterOptions, AdapterSource, ChatOptions, Host, Parser, SamplingDefaults, Service, ServiceOptions, Task,
+};
 pub use tinker::TinkerOptions;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

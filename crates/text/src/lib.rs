@@ -12,7 +12,7 @@ use anyhow::Result;
 pub use detokenizer::{Detokenizer, TextOptions};
 use serde_json::{Map, Value};
 pub use template::{ChatTemplate, ContentFormat, Conversation};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Frame, Tokenizer};
 use tokenmill_model::files::read_optional_json;
 
 /// A model's tokenizer and what its chat templates need.

@@ -4,15 +4,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use tokenmill_engine::{Engine, EngineInfo, EngineOptions, Machine, MemoryShare};
-use tokenmill_server::{Service, ServiceOptions, VLLM_VERSION, python_literal};
+use tokenmill_engine::{EngineInfo, EngineOptions, Machine, MemoryShare};
+use tokenmill_server::{Host, Service, ServiceOptions, VLLM_VERSION, python_literal};
 use tracing::info;
 
 use super::adapter_flags::AdapterFlags;
 use super::api_flags::{ApiFlags, LogFlags};
 use super::chat_flags::ChatFlags;
 use super::engine_flags::EngineFlags;
+use super::host::Hosted;
 use super::model_flags::ModelFlags;
+use super::pooling_flags::PoolingFlags;
 use super::speculation_flags::SpeculationFlags;
 use super::tinker_flags::TinkerFlags;
 use crate::cache::CacheFlags;
@@ -26,7 +28,9 @@ pub struct LoadFlags {
     #[command(flatten)]
     cache: CacheFlags,
     #[command(flatten)]
-    speculation: SpeculationFlags,
+    pub(super) speculation: SpeculationFlags,
+    #[command(flatten)]
+    pub(super) pooling: PoolingFlags,
     #[command(flatten)]
     adapters: AdapterFlags,
     #[command(flatten)]
@@ -34,7 +38,7 @@ pub struct LoadFlags {
     #[command(flatten)]
     chat: ChatFlags,
     #[command(flatten)]
-    api: ApiFlags,
+    pub(super) api: ApiFlags,
     #[command(flatten)]
     pub log: LogFlags,
 }
@@ -81,41 +85,26 @@ impl LoadFlags {
     }
 
     pub fn load_at(&self, placement: &Placement) -> Result<Arc<Service>> {
-        let (began, name) = (Instant::now(), self.model.name()?);
-        let (mut options, mut engine_options) =
-            (self.service_options(placement.index)?, self.engine_options(placement)?);
-        let (path, checkpoint) = self.model.open()?;
-        engine_options.speculation = self.speculation.resolve(&self.model)?;
-        options.draft_tokens = engine_options.speculation.as_ref().map_or(0, |speculation| speculation.max_tokens);
-        info!("Chunked prefill is enabled with max_num_batched_tokens={}.", engine_options.max_num_batched_tokens);
-        info!("Starting to load model {name}...");
-        let start = if placement.asleep { Engine::start_asleep } else { Engine::start };
-        let (engine, text) = std::thread::scope(|scope| {
-            let text = scope.spawn(|| (!self.api.tokens_only).then(|| self.model.text(&path, &checkpoint)).transpose());
-            let engine = start(&checkpoint, &engine_options);
-            anyhow::Ok((engine?, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?.flatten()))
-        })?;
-        log_engine(placement.index, name, checkpoint.quantization, &engine_options, engine.info());
+        let began = Instant::now();
+        let (mut options, engine_options) = (self.service_options(placement.index)?, self.engine_options(placement)?);
+        let Hosted { host, text, quantization } = self.host(engine_options.clone(), placement.asleep, &mut options)?;
+        log_engine(placement.index, self.model.name()?, quantization, &engine_options, host.lifecycle().info());
         info!("init engine (profile, create kv cache, warmup model) took {:.2} s", began.elapsed().as_secs_f64());
-        info!("Supported tasks: ['generate']");
-
-        options.sampling = self.model.sampling_defaults(&checkpoint, &engine.info().limits)?;
-        Service::new(engine, text, options)
+        info!("Supported tasks: {}", python_literal(&host.tasks().iter().map(|task| task.name()).collect()));
+        Service::hosting(host, text, options)
     }
 
-    /// Downloads all that loading would, and packs the weights into the cache.
+    /// Downloads all that loading would, and packs a decoder's weights into the cache.
     pub fn pull(&self) -> Result<()> {
         let options = self.engine_options(&Placement::default())?;
         ensure!(
             options.weight_cache.is_some(),
             "the weight cache is off; see --weight-cache-size and --weight-cache-dir"
         );
-        let (path, checkpoint) = self.model.open()?;
-        if !self.api.tokens_only {
-            self.model.text(&path, &checkpoint)?;
+        match self.host(options, true, &mut ServiceOptions::named(self.model.name()?))?.host {
+            Host::Decoder(engine) | Host::PoolingDecoder(engine, _) => engine.save_weights(),
+            _ => Ok(()),
         }
-        let options = EngineOptions { speculation: self.speculation.resolve(&self.model)?, ..options };
-        Engine::start_asleep(&checkpoint, &options)?.save_weights()
     }
 }
 
@@ -135,6 +124,9 @@ fn log_engine(index: usize, name: &str, quantization: Option<&str>, options: &En
     );
     info!("Loading weights took {seconds:.2} seconds");
     info!("Model loading took {:.2} GiB memory and {seconds:.6} seconds", gib(info.weight_bytes));
+    if info.blocks == 0 {
+        return;
+    }
     info!("Available KV cache memory: {:.2} GiB", gib(info.cache_bytes));
     info!(
         "GPU KV cache size: {} tokens, Maximum concurrency for {} tokens per request: {:.2}x",

@@ -83,24 +83,32 @@ impl ModelFlags {
     }
 
     /// Downloads what is missing.
-    pub fn open_named(&self, name: &str, revision: Option<&str>, overrides: Object) -> Result<(PathBuf, Checkpoint)> {
-        let dummy_weights = self.load_format == LoadFormat::Dummy;
-        let path = self.hub().resolve(name, revision, !dummy_weights)?;
-        let int8 = self.quantization.as_deref() == Some("int8");
-        let checkpoint = Checkpoint::open(&path, &CheckpointOptions { overrides, dummy_weights, int8 })?;
-        Ok((path, checkpoint))
+    fn locate_named(
+        &self,
+        name: &str,
+        revision: Option<&str>,
+        overrides: Object,
+    ) -> Result<(PathBuf, CheckpointOptions)> {
+        let (dummy_weights, int8) =
+            (self.load_format == LoadFormat::Dummy, self.quantization.as_deref() == Some("int8"));
+        Ok((self.hub().resolve(name, revision, !dummy_weights)?, CheckpointOptions { overrides, dummy_weights, int8 }))
     }
 
-    pub fn open(&self) -> Result<(PathBuf, Checkpoint)> {
+    /// Downloads what is missing.
+    pub fn open_named(&self, name: &str, revision: Option<&str>, overrides: Object) -> Result<(PathBuf, Checkpoint)> {
+        let (path, options) = self.locate_named(name, revision, overrides)?;
+        Checkpoint::open(&path, &options).map(|checkpoint| (path, checkpoint))
+    }
+
+    /// Downloads what is missing, and returns where the model is and how to read it.
+    pub fn locate(&self) -> Result<(PathBuf, CheckpointOptions)> {
         let mut overrides = self.hf_overrides.clone().unwrap_or_default();
         overrides.extend(self.rope_scaling.clone().map(|scaling| ("rope_scaling".into(), scaling.into())));
         overrides.extend(self.rope_theta.map(|theta| ("rope_theta".into(), theta.into())));
-        let (path, checkpoint) = self.open_named(self.name()?, self.revision.as_deref(), overrides)?;
-        self.check_quantization(checkpoint.quantization)?;
-        Ok((path, checkpoint))
+        self.locate_named(self.name()?, self.revision.as_deref(), overrides)
     }
 
-    fn check_quantization(&self, own: Option<&str>) -> Result<()> {
+    pub fn check_quantization(&self, own: Option<&str>) -> Result<()> {
         let Some(asked) =
             self.quantization.as_deref().filter(|asked| !["none", "None", "auto", "int8"].contains(asked))
         else {
@@ -121,17 +129,13 @@ impl ModelFlags {
         }
     }
 
-    /// `path` and `checkpoint` are the model's.
-    pub fn text(&self, path: &Path, checkpoint: &Checkpoint) -> Result<Option<ModelText>> {
+    /// `path` and `gguf_metadata` are the model's.
+    pub fn text(&self, path: &Path, gguf_metadata: Option<&Object>) -> Result<Option<ModelText>> {
         if self.skip_tokenizer_init {
             return Ok(None);
         }
         let Some(other) = self.tokenizer.as_deref().or(self.tokenizer_revision.as_ref().and(self.name().ok())) else {
-            return checkpoint
-                .gguf_metadata
-                .as_ref()
-                .map_or_else(|| ModelText::from_folder(path), ModelText::from_gguf)
-                .map(Some);
+            return gguf_metadata.map_or_else(|| ModelText::from_folder(path), ModelText::from_gguf).map(Some);
         };
         let folder = self.hub().resolve(other, self.tokenizer_revision.as_deref(), false)?;
         ensure!(folder.is_dir(), "--tokenizer needs a Hub name or a folder, and {} is a file", folder.display());

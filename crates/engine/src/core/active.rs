@@ -6,7 +6,7 @@ use std::time::Instant;
 use tokenmill_scheduler::{BlockKey, Scheduler, SequenceId};
 
 use super::guarded;
-use crate::handle::Ticket;
+use crate::driver::Ticket;
 use crate::sampling::{Noise, Position};
 use crate::{
     Adapter, Constraint, Finish, FinishedSample, Isa, LogprobsMode, PromptReport, SamplingParams, Scores, Sink,

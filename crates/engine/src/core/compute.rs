@@ -11,7 +11,7 @@ use crate::speculation::verify;
 use crate::{Constraint, Finish, Token, sampling};
 
 /// Logits are computed for this many rows at a time, which bounds their memory.
-const SLICE_ROWS: usize = 64;
+pub(super) const SLICE_ROWS: usize = 64;
 
 pub(super) struct Grant {
     pub id: SequenceId,
@@ -19,7 +19,7 @@ pub(super) struct Grant {
     /// Guesses at the tokens that follow. Each has a row after those of `positions`.
     pub draft: Vec<u32>,
     /// The step's row of its first position.
-    row: usize,
+    pub row: usize,
     /// Its result is recorded, or its request has ended.
     settled: bool,
 }
@@ -82,7 +82,7 @@ impl Core {
             grant.draft.truncate(drafted.iter().take(grant.draft.len()).take_while(|&&finite| finite).count());
             let result = match granted.contains(&false) {
                 true => Err("the model produced NaN or infinite values".to_owned()),
-                false => self.score_prompt(grant),
+                false => self.score_prompt(grant).and_then(|()| self.pass_states(grant)),
             };
             if let Err(cause) = result {
                 self.end_request(grant.id.request, &Finish::Error(cause));
@@ -179,7 +179,8 @@ impl Core {
                 return self.end_request(id.request, &Finish::Error(panic));
             }
             if active.params.max_tokens == 0 {
-                return self.end_request(id.request, &Finish::Length);
+                let finish = if active.sink().wanted_states().is_some() { Finish::Stopped } else { Finish::Length };
+                return self.end_request(id.request, &finish);
             }
         }
 

@@ -4,11 +4,11 @@ mod active;
 mod compute;
 mod drafts;
 mod parts;
-mod pause;
 mod score_cache;
+mod states;
+mod stepper;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
@@ -17,19 +17,17 @@ use tokenmill_cpu::{Machine, Turn};
 use tokenmill_scheduler::{BlockKey, Config, Schedule, Scheduler};
 
 use self::active::{Active, Sample};
-use self::pause::Pause;
-pub use self::pause::PauseMode;
 use self::score_cache::ScoreCache;
+use self::stepper::Submitted;
 use crate::assembly::{Assembly, Parts};
-use crate::handle::Ticket;
+use crate::driver::Ticket;
 use crate::pace::Pace;
+use crate::pause::{Observer, Pause};
 use crate::sampling::Noise;
 use crate::{Adapter, EngineInfo, EngineOptions, Finish, LogprobsMode, Request, Sink, StepStats};
 
-type Observer = Box<dyn FnMut(&StepStats) + Send>;
-
 pub struct Core {
-    pub observers: Vec<Observer>,
+    observers: Vec<Observer>,
     pub assembly: Arc<Assembly>,
     /// `None` while it sleeps.
     parts: Option<Parts>,
@@ -38,7 +36,7 @@ pub struct Core {
     turn: Option<Turn>,
     scheduler: Scheduler,
     pace: Pace,
-    pause: Pause,
+    pause: Pause<Submitted>,
     score_cache: ScoreCache,
     requests: BTreeMap<u64, Active>,
     /// Requests whose prompts are not wholly scored.
@@ -92,11 +90,7 @@ impl Core {
         }
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.requests.is_empty() || self.pause.is_frozen()
-    }
-
-    fn add(&mut self, id: u64, request: Request, sink: Box<dyn Sink>, ticket: Ticket) {
+    fn activate(&mut self, id: u64, request: Request, sink: Box<dyn Sink>, ticket: Ticket) {
         let Request { prompt, mut params, constraint, adapter, cache_salt, priority, arrival } = request;
         params.max_tokens = params.max_tokens.min(self.max_model_len - prompt.len());
         let scope = match self.prefix_caching {
@@ -109,6 +103,7 @@ impl Core {
         };
         let mut samples: Vec<_> = (0..params.n).map(|_| Sample::default()).collect();
         samples[0].constraint = constraint;
+        let first_wanted = sink.wanted_states().map(|wanted| wanted.start);
         let active = Active {
             leader: tokenmill_scheduler::SequenceId { priority, request: id, sample: 0 },
             scope,
@@ -127,22 +122,13 @@ impl Core {
             params,
         };
         active.enqueue(0, prompt, &mut self.scheduler);
+        first_wanted.into_iter().for_each(|position| self.scheduler.limit_reuse(active.leader, position));
         self.scoring.extend(active.unscored().map(|_| id));
         self.requests.insert(id, active);
     }
 
     pub fn cap_idle_cache(&mut self, tokens: usize) {
         self.scheduler.cap_idle_cache(tokens);
-    }
-
-    pub fn abort(&mut self, requests: Range<u64>) {
-        self.release(requests.clone());
-        self.abort_started(requests);
-    }
-
-    pub fn abort_started(&mut self, requests: Range<u64>) {
-        let ids: Vec<_> = self.requests.range(requests).map(|(&id, _)| id).collect();
-        ids.into_iter().for_each(|id| self.end_request(id, &Finish::Abort));
     }
 
     pub fn reset_prefix_cache(&mut self) {
@@ -165,18 +151,6 @@ impl Core {
         }
         self.scoring.remove(&id);
         self.touched.insert(id);
-    }
-
-    pub fn step(&mut self) {
-        if !self.is_idle() && self.ensure_parts() {
-            self.advance();
-        }
-        self.forget_drafts();
-        self.report();
-        if self.is_idle() {
-            self.turn = None;
-        }
-        self.announce_quiet();
     }
 
     fn advance(&mut self) {
@@ -221,7 +195,8 @@ impl Core {
                     alternatives,
                 );
             }
-            self.scheduler.limit_reuse(active.leader, active.unscored().unwrap_or(usize::MAX));
+            let needed = active.sink().wanted_states().map(|wanted| wanted.start).into_iter().chain(active.unscored());
+            self.scheduler.limit_reuse(active.leader, needed.min().unwrap_or(usize::MAX));
             active.unscored().is_some()
         });
     }

@@ -4,8 +4,8 @@ use tokenmill_model::Model;
 
 use super::Core;
 use super::score_cache::ScoreCache;
-use crate::Finish;
 use crate::assembly::Parts;
+use crate::pause::Stepper;
 use crate::speculation::Speculator;
 
 pub(super) fn model(parts: &mut Option<Parts>) -> &mut dyn Model {
@@ -38,13 +38,8 @@ impl Core {
         self.replace_parts(None);
         match self.assembly.build() {
             Ok(parts) => self.parts = Some(parts),
-            Err(error) => self.fail_all(format!("cannot load the weights: {error:#}")),
+            Err(error) => self.fail_started(format!("cannot load the weights: {error:#}")),
         }
         self.parts.is_some()
-    }
-
-    pub fn fail_all(&mut self, cause: String) {
-        let (ids, finish) = (Vec::from_iter(self.requests.keys().copied()), Finish::Error(cause));
-        ids.into_iter().for_each(|id| self.end_request(id, &finish));
     }
 }

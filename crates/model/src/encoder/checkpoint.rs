@@ -93,7 +93,8 @@ impl EncoderCheckpoint {
         let (list, names) = config.family.layer_names();
         let layer = |index| {
             let name = |part| format!("{prefix}{list}.{index}.{part}");
-            let [query, key, value] = names.query_key_value.map(|part| loader.linear(&name(part), (width, width), true));
+            let [query, key, value] =
+                names.query_key_value.map(|part| loader.linear(&name(part), (width, width), true));
             Ok(Layer {
                 query_key_value: [query?, key?, value?],
                 output: loader.linear(&name(names.output), (width, width), true)?,
@@ -103,6 +104,12 @@ impl EncoderCheckpoint {
                 mlp_norm: loader.layer_norm(&name(names.mlp_norm), width, eps)?,
             })
         };
-        Ok(Layers { words, positions, token_types, norm, layers: (0..config.layers).map(layer).collect::<Result<_>>()? })
+        Ok(Layers {
+            words,
+            positions,
+            token_types,
+            norm,
+            layers: (0..config.layers).map(layer).collect::<Result<_>>()?,
+        })
     }
 }

@@ -117,7 +117,8 @@ impl EncoderConfig {
             heads,
             norm_eps: config.positive("layer_norm_eps")?.unwrap_or(1e-12) as f32,
             positions,
-            token_types: (family != Family::DistilBert).then_some(config.optional_size("type_vocab_size")?.unwrap_or(2)),
+            token_types: (family != Family::DistilBert)
+                .then_some(config.optional_size("type_vocab_size")?.unwrap_or(2)),
             padding,
         })
     }

@@ -71,7 +71,8 @@ impl<B: EncoderBackend> Encoder<B> {
                 backend.project(EncoderInput::Plain(hidden), &mut [to_q.store_in(q)]);
                 queries = end_to_end(batch.iter().map(|(_, wanted)| wanted.len()));
             } else {
-                backend.project(EncoderInput::Plain(hidden), &mut [to_q.store_in(q), to_k.store_in(k), to_v.store_in(v)]);
+                backend
+                    .project(EncoderInput::Plain(hidden), &mut [to_q.store_in(q), to_k.store_in(k), to_v.store_in(v)]);
             }
             backend.memorize([k, v], &all, config.heads, memory);
             let span = |(sequence, rows): (_, &Range<_>)| Span { rows: rows.clone(), memory: &*memory, sequence };

@@ -31,7 +31,12 @@ impl Checkpoint {
     }
 
     /// `id_of` finds a token by its spelling.
-    pub fn pooler(&self, purpose: Purpose, settings: &PoolerConfig, id_of: &dyn Fn(&str) -> Option<u32>) -> Result<Pooler> {
+    pub fn pooler(
+        &self,
+        purpose: Purpose,
+        settings: &PoolerConfig,
+        id_of: &dyn Fn(&str) -> Option<u32>,
+    ) -> Result<Pooler> {
         let (json, width) = (read_config(&self.path, &self.options.overrides)?, self.config.hidden_size);
         let head = |labels| match Fields(&json).get::<Vec<String>>("classifier_from_token")? {
             Some(tokens) => Ok(vec![self.head_from_tokens(&json, &tokens, id_of)?]),

@@ -63,7 +63,8 @@ pub struct Dense {
 impl Dense {
     pub fn read(weights: &dyn Weights, name: &str, shape: (usize, usize), bias: bool, squash: Squash) -> Result<Self> {
         let (weight, name) = (read_rows(weights, name, shape, 0..shape.0)?, format!("{name}.bias"));
-        let bias = if bias { require_sound(&name, weights.vector(&name, shape.0)?, shape.0)? } else { vec![0.0; shape.0] };
+        let bias =
+            if bias { require_sound(&name, weights.vector(&name, shape.0)?, shape.0)? } else { vec![0.0; shape.0] };
         Ok(Self { weight, bias, squash })
     }
 

@@ -87,6 +87,10 @@ impl Pooler {
         settings: &PoolerConfig,
         head: impl FnOnce(usize) -> Result<Vec<Dense>>,
     ) -> Result<Self> {
+        ensure!(
+            settings.pooling_type != Some(Pooling::All) || purpose == Purpose::ClassifyTokens,
+            "--pooler-config cannot have ALL; ask /pooling for the task `token_embed` or `token_classify` instead"
+        );
         let labels: BTreeMap<usize, String> = config.get("id2label")?.unwrap_or_default();
         let (modules, activation) = if purpose == Purpose::Embed {
             let usual = || Modules { normalizes: true, ..Modules::default() };
@@ -115,8 +119,17 @@ impl Pooler {
             layers: modules.layers,
             activation,
         };
-        settings.dimensions.iter().try_for_each(|&count| pooler.check_dimensions(count)).context("in --pooler-config")?;
+        settings
+            .dimensions
+            .iter()
+            .try_for_each(|&count| pooler.check_dimensions(count))
+            .context("in --pooler-config")?;
         Ok(pooler)
+    }
+
+    /// The values in one of the model's states.
+    pub fn state_width(&self) -> usize {
+        self.state_width
     }
 
     /// The values in an embedding, or the number of classes.
@@ -128,7 +141,11 @@ impl Pooler {
         ensure!(self.purpose == Purpose::Embed, "dimensions is for embeddings, and this model classifies.");
         match &self.trained_dimensions {
             Some(sizes) if !sizes.contains(&count) => bail!("dimensions must be one of {sizes:?}, got {count}."),
-            _ => ensure!((1..=self.width()).contains(&count), "dimensions must be from 1 to {}, got {count}.", self.width()),
+            _ => ensure!(
+                (1..=self.width()).contains(&count),
+                "dimensions must be from 1 to {}, got {count}.",
+                self.width()
+            ),
         }
         Ok(())
     }

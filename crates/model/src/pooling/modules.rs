@@ -84,7 +84,8 @@ fn read_mode(config: Fields) -> Result<Pooling> {
         None => std::slice::from_ref(mode),
     });
     let named: Vec<_> = named.filter_map(|mode| mode.as_str()).collect();
-    let chosen: Vec<_> = MODES.iter().filter(|(name, switch, _)| named.contains(name) || config.is_set(switch)).collect();
+    let chosen: Vec<_> =
+        MODES.iter().filter(|(name, switch, _)| named.contains(name) || config.is_set(switch)).collect();
     match chosen[..] {
         [&(_, _, Some(pooling))] if named.len() <= 1 => Ok(pooling),
         _ => bail!("it must pool in one way alone: cls, mean, max, mean_sqrt_len_tokens or lasttoken"),

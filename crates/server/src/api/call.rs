@@ -16,7 +16,7 @@ use super::target::Target;
 use crate::error::{ApiError, ApiResult};
 use crate::models::{Admitted, Lease, Models, Need};
 use crate::service::{Envelope, Order, refuse_unsupported};
-use crate::{Service, lenient};
+use crate::{Service, Task, lenient};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const PRIORITY: &str = "x-vllm-priority";
@@ -42,6 +42,26 @@ impl Call {
         need: Need,
         work: fn(Call) -> ApiResult<T>,
     ) -> ApiResult<T> {
+        Self::dispatch(models, request, need, None, work).await
+    }
+
+    /// As [`Self::handle`], for work that needs the model to be awake and able to do `task`.
+    pub async fn serve<T: Send + 'static>(
+        models: Arc<Models>,
+        request: Request,
+        task: Task,
+        work: fn(Call) -> ApiResult<T>,
+    ) -> ApiResult<T> {
+        Self::dispatch(models, request, Need::Awake, Some(task), work).await
+    }
+
+    async fn dispatch<T: Send + 'static>(
+        models: Arc<Models>,
+        request: Request,
+        need: Need,
+        task: Option<Task>,
+        work: fn(Call) -> ApiResult<T>,
+    ) -> ApiResult<T> {
         let (arrival, (head, body)) = (Instant::now(), request.into_parts());
         let bytes = receive(body).await?;
         // A web page can post other types to a local server without the browser asking that server first.
@@ -56,7 +76,8 @@ impl Call {
             let body: Value = serde_json::from_str(&text)
                 .map_err(|error| ApiError::malformed("body", format!("not valid JSON: {error}")))?;
             let Target(index) = Target::of(&models, &head, body["model"].as_str())?;
-            let admitted = models.try_admit(index, need);
+            let is_able = task.is_none_or(|task| models.is_known_to_do(index, task));
+            let admitted = is_able.then(|| models.try_admit(index, need)).flatten();
             let run = move |(service, lease): Admitted| {
                 work(Call { models, service, body, headers: head.headers, arrival, lease })
             };
@@ -68,7 +89,10 @@ impl Call {
         match begun.await?? {
             Break(answer) => Ok(answer),
             Continue((index, run)) => {
-                let admitted = waits_on.admit(index, need).await?;
+                let admitted = match task {
+                    Some(task) => waits_on.admit_for(index, task).await?,
+                    None => waits_on.admit(index, need).await?,
+                };
                 off_thread(move || run(admitted)).await?
             }
         }

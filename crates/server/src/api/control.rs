@@ -13,12 +13,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
-use tokenmill_engine::{CacheFormat, LogprobsMode, PauseMode, Precision};
+use tokenmill_engine::{CacheFormat, Control, LogprobsMode, PauseMode, Precision};
 
 use super::call::Call;
 use super::target::Addressed;
 use crate::error::{ApiError, ApiResult, blame};
-use crate::{Service, lenient, python_literal};
+use crate::{lenient, python_literal};
 
 pub type Answer = ApiResult<Json<Value>>;
 pub type AnyQuery = Result<Query<Map<String, Value>>, QueryRejection>;
@@ -88,19 +88,20 @@ pub async fn pause(Addressed(service): Addressed, query: AnyQuery) -> Answer {
     let Pause { mode, clear_cache } = read_query(query)?;
     let (announce, quiet) = tokio::sync::oneshot::channel();
     // The caller may have hung up by then.
-    service.engine.pause(mode.into(), move || announce.send(()).unwrap_or_default())?;
+    let when_quiet = Box::new(move || announce.send(()).unwrap_or_default());
+    service.lifecycle().control(Control::Pause(mode.into(), when_quiet))?;
     service.paused.store(true, Relaxed);
     quiet
         .await
         .map_err(|_| ApiError::new(StatusCode::CONFLICT, "Conflict", "The server resumed before it was quiet."))?;
     if clear_cache.unwrap_or(true) {
-        forget_prefixes(&service)?;
+        service.forget_prefixes()?;
     }
     Ok(Json(json!({"status": "paused"})))
 }
 
 pub async fn resume(Addressed(service): Addressed) -> Answer {
-    service.engine.resume()?;
+    service.lifecycle().control(Control::Resume)?;
     service.paused.store(false, Relaxed);
     Ok(Json(json!({"status": "resumed"})))
 }
@@ -115,7 +116,7 @@ pub async fn world_size() -> Json<Value> {
 }
 
 pub async fn reset_prefix_cache(Addressed(service): Addressed) -> Answer {
-    forget_prefixes(&service)?;
+    service.forget_prefixes()?;
     Ok(Json(json!({"success": true})))
 }
 
@@ -130,7 +131,7 @@ pub fn update_weights(call: Call) -> ApiResult<Value> {
         return Err(ApiError::invalid("update_info", NO_TRANSFER));
     }
     let (began, UpdateWeights { weight_dir }) = (Instant::now(), call.read()?);
-    call.service.engine.update_weights(&weight_dir).map_err(blame("weight_dir"))?;
+    call.service.generator()?.update_weights(&weight_dir).map_err(blame("weight_dir"))?;
     call.service.is_altered.store(true, Relaxed);
     call.service.stats_log.forget_hits();
     tracing::info!("Updated the weights from {} in {:.2} s", weight_dir.display(), began.elapsed().as_secs_f64());
@@ -144,12 +145,12 @@ pub async fn refuse_transfer() -> ApiError {
 
 /// The settings that trainers and routers check, under vLLM's names.
 pub async fn server_info(Addressed(service): Addressed, query: AnyQuery) -> Answer {
-    let (info, options) = (service.engine.info(), &service.options);
+    let (info, options) = (service.lifecycle().info(), &service.options);
     let config = json!({
         "model_config": {
             "model": options.root,
             "served_model_name": service.name(),
-            "dtype": if service.engine.model().precision == Precision::F32 { "float32" } else { "int16" },
+            "dtype": if info.precision == Precision::F32 { "float32" } else { "int16" },
             "max_model_len": info.limits.max_model_len,
             "max_logprobs": info.limits.max_logprobs,
             "logprobs_mode": match info.logprobs_mode {
@@ -177,9 +178,4 @@ pub async fn server_info(Addressed(service): Addressed, query: AnyQuery) -> Answ
         ConfigFormat::Json => config,
     };
     Ok(Json(json!({"vllm_config": config, "model_path": options.root, "served_model_name": service.name()})))
-}
-
-fn forget_prefixes(service: &Service) -> ApiResult<()> {
-    service.stats_log.forget_hits();
-    Ok(service.engine.reset_prefix_cache()?)
 }

@@ -10,6 +10,7 @@ mod logprobs;
 mod messages;
 mod openai;
 mod openapi;
+mod pooling;
 mod render;
 mod reply;
 mod responses;

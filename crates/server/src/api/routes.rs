@@ -17,12 +17,13 @@ use super::openai::Reporting;
 use super::reply::Reply;
 use super::target::Target;
 use super::{
-    adapters, chat, completions, control, generate, messages, openapi, render, responses, sleep, status, tokenize,
+    adapters, chat, completions, control, generate, messages, openapi, pooling, render, responses, sleep, status,
+    tokenize,
 };
 use crate::error::{ApiError, ApiResult};
 use crate::models::{Models, Need};
 use crate::service::{Calling, Envelope, Sampling, Structure, Templating};
-use crate::{ServiceOptions, page};
+use crate::{ServiceOptions, Task, page};
 
 const DOCUMENT: &str = "/openapi.json";
 const PAGES: [&str; 3] = ["/docs", "/docs/oauth2-redirect", "/redoc"];
@@ -94,7 +95,9 @@ impl Route {
         refuse: fn(ApiError) -> Response,
     ) -> Self {
         let handler = move |State(models): State<Shared>, request: Request| async move {
-            async { Call::handle(models, request, Need::Awake, start).await?.send().await }.await.unwrap_or_else(refuse)
+            async { Call::serve(models, request, Task::Generate, start).await?.send().await }
+                .await
+                .unwrap_or_else(refuse)
         };
         Self { streams: true, ..Self::post(path, summary, handler) }.takes::<Envelope>()
     }
@@ -109,13 +112,20 @@ impl Route {
         Self { handler: self.handler.route_layer(Extension(target)), ..self }
     }
 
-    fn gives<T: JsonSchema>(self) -> Self {
+    pub fn gives<T: JsonSchema>(self) -> Self {
         Self { response: Some(SchemaGenerator::subschema_for::<T>), ..self }
     }
 }
 
-fn invoke(call: Call) -> ApiResult<Reply> {
-    if call.body["messages"].is_null() { completions::start(call) } else { chat::start(call) }
+async fn invoke(State(models): State<Shared>, request: Request) -> ApiResult<Response> {
+    let start = |call: Call| -> ApiResult<pooling::Answer> {
+        match call.service.require(Task::Generate) {
+            Ok(()) if call.body["messages"].is_null() => Ok(Box::pin(completions::start(call)?.send())),
+            Ok(()) => Ok(Box::pin(chat::start(call)?.send())),
+            Err(_) => pooling::invoke(call),
+        }
+    };
+    Call::handle(models, request, Need::Awake, start).await?.await
 }
 
 fn generation_routes() -> [Route; 8] {
@@ -153,7 +163,8 @@ fn generation_routes() -> [Route; 8] {
             .takes::<generate::Generate>()
             .takes::<Reporting>()
             .gives::<generate::GenerateResponse>(),
-        Route::generation("/invocations", "Chat if there are `messages`, and otherwise a completion.", invoke, plainly),
+        Route { streams: true, ..Route::post("/invocations", "Whichever route fits the body and the model.", invoke) }
+            .takes::<Envelope>(),
     ]
 }
 
@@ -238,8 +249,12 @@ impl Routes {
     /// A route that any of the models turns on is there for all of them, except for Tinker's.
     pub fn new(models: &[&ServiceOptions]) -> Self {
         let any = |wants: fn(&ServiceOptions) -> bool| models.iter().copied().any(wants);
-        let mut routes: Vec<_> =
-            generation_routes().into_iter().chain(service_routes()).chain(trainer_routes()).collect();
+        let mut routes: Vec<_> = generation_routes()
+            .into_iter()
+            .chain(pooling::routes())
+            .chain(service_routes())
+            .chain(trainer_routes())
+            .collect();
         if any(|options| options.tokenizer_info_route) {
             routes.push(Route::get("/tokenizer_info", "The special tokens and the chat template.", tokenize::info));
         }

@@ -71,7 +71,9 @@ fn cards(options: &ServiceOptions, service: Option<&Service>) -> Vec<ModelCard> 
 
 /// For a sole model the body is empty, as vLLM's is. One failed model of several is no reason to restart the rest.
 pub async fn health(State(models): State<Arc<Models>>) -> ApiResult<Response> {
-    if let Some(service) = models.services().find(|service| !service.engine.is_healthy(service.options.step_patience)) {
+    if let Some(service) =
+        models.services().find(|service| !service.lifecycle().is_healthy(service.options.step_patience))
+    {
         let (name, patience) = (service.name(), service.options.step_patience);
         let message = format!("The engine of {name} has stopped, or has spent over {patience:?} on one step.");
         return Err(ApiError::unavailable(message));

@@ -89,7 +89,9 @@ impl Batch {
     pub async fn run(self, service: &Arc<Service>, mut report: impl FnMut(Progress)) -> Result<Progress> {
         let Self { lines, mut output, options, progress } = self;
         output.begin()?;
-        options.idle_cache_tokens.iter().try_for_each(|&tokens| service.engine.cap_idle_cache(tokens))?;
+        if let (Some(engine), Some(tokens)) = (service.decoder(), options.idle_cache_tokens) {
+            engine.cap_idle_cache(tokens)?;
+        }
         let (mut lines, mut has_more) = (read_ahead(lines)?, true);
         let answerer = Arc::new(Answerer { service: service.clone(), api: LocalApi::new(service)?, options });
         let (mut running, mut window) = (JoinSet::new(), Window { progress, ..Window::default() });

@@ -122,7 +122,7 @@ impl Answerer {
             if status.is_server_error() {
                 // An engine that is dying has gone by then, and a full queue may have room.
                 tokio::time::sleep(pause).await;
-                ensure!(self.service.engine.is_healthy(Duration::MAX), "the engine has stopped");
+                ensure!(self.service.lifecycle().is_healthy(Duration::MAX), "the engine has stopped");
                 pause = LONGEST_PAUSE.min(pause * 2);
             }
             if status != StatusCode::SERVICE_UNAVAILABLE {

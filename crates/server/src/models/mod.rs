@@ -11,13 +11,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 pub use board::{Lease, Need, State, Status, Transition};
 pub use moves::TAGS;
+use tokenmill_engine::Control;
 use tokio::task::JoinSet;
 
 use self::board::{Admission, Board};
 use self::plan::{Phase, Seat};
 use crate::error::{ApiError, ApiResult};
 use crate::observe::ServerMetrics;
-use crate::{Service, ServiceOptions, lock};
+use crate::{Service, ServiceOptions, Task, lock};
 
 type Opener = Box<dyn Fn() -> Result<Arc<Service>> + Send + Sync>;
 /// A model, and the lease if the request needs it awake.
@@ -115,7 +116,7 @@ impl Models {
         models.board.change(|statuses| {
             let status = &mut statuses[0];
             (status.seat.phase, status.seat.bytes, status.is_open) = (phase, service.memory_bytes(), true);
-            status.history[0].time -= service.engine.info().load_time.as_secs_f64();
+            status.history[0].time -= service.lifecycle().info().load_time.as_secs_f64();
             status.enter(state, "it has loaded".into());
         });
         *lock(&models.slots[0].opened) = Some(Opened { service, _tasks: JoinSet::new() });
@@ -183,6 +184,17 @@ impl Models {
         }
     }
 
+    /// Waits until the model is awake. One that is known to be unable to do `task` is not woken.
+    pub(crate) async fn admit_for(&self, index: usize, task: Task) -> ApiResult<Admitted> {
+        self.slots[index].service().iter().try_for_each(|service| service.require(task))?;
+        let admitted = self.admit(index, Need::Awake).await?;
+        admitted.0.require(task).map(|()| admitted)
+    }
+
+    pub(crate) fn is_known_to_do(&self, index: usize, task: Task) -> bool {
+        self.slots[index].service().is_some_and(|service| service.tasks().contains(&task))
+    }
+
     fn admitted(&self, index: usize, admission: Admission) -> ApiResult<Admitted> {
         let (lease, gone) = (admission?, || ApiError::unavailable("The model has just failed to load."));
         Ok((self.slots[index].service().ok_or_else(gone)?, lease))
@@ -192,6 +204,6 @@ impl Models {
     pub(crate) fn abort_all(&self) {
         self.board.turn_away_waiters();
         // An engine that has stopped has nothing to abort.
-        self.services().for_each(|service| drop(service.engine.abort_all()));
+        self.services().for_each(|service| drop(service.lifecycle().control(Control::AbortAll)));
     }
 }

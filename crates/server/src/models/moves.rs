@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use tokenmill_engine::PauseMode;
+use tokenmill_engine::{Control, PauseMode};
 use tokio::sync::MutexGuard;
 use tokio::task::JoinSet;
 
@@ -130,7 +130,7 @@ impl Models {
         // Requests that a sleep kept would wait for ever, and an engine that has stopped has none.
         let woken = woken
             .map_err(|error| format!("{error:#}"))
-            .inspect_err(|cause| drop(service.engine.fail_all(cause.clone())));
+            .inspect_err(|cause| drop(service.lifecycle().control(Control::FailAll(cause.clone()))));
         self.board.change(|statuses| {
             let status = &mut statuses[index];
             let Err(cause) = woken else {
@@ -171,7 +171,7 @@ impl Models {
         let (service, mut changes) = (self.admit(index, Need::Open).await?.0, self.board.changes());
         // Otherwise an earlier sleep that waits for a long answer would hold this one up.
         if mode == PauseMode::Abort && self.slots[index].missing_tags.try_lock().is_err() {
-            service.engine.abort_running()?;
+            service.lifecycle().control(Control::AbortRunning)?;
         }
         let mut missing_tags = self.turn_to_order(index).await?;
         self.board.change(|statuses| statuses[index].seat.told_to_sleep = true);

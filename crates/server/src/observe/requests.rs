@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
+use tokenmill_model::Passage;
 use tokenmill_text::Tokenizer;
 
 use crate::service::{Job, Order, ServiceOptions};
@@ -74,14 +75,24 @@ pub fn log_request(options: &ServiceOptions, tokenizer: Option<&Arc<Tokenizer>>,
     });
     for (index, prompt) in job.prompts.iter().enumerate() {
         let id = if id.starts_with("cmpl-") { format!("{id}-{index}") } else { id.to_owned() };
-        tracing::debug!(
-            "Request {id} details: prompt: {}, prompt_token_ids: {:?}.",
-            tokenizer.map_or("None".into(), |tokenizer| excerpt(options, &tokenizer.decode(prompt))),
-            &prompt[..prompt.len().min(options.max_log_len)]
-        );
-        tracing::info!("Received request {id}: params: SamplingParams({fields}), lora_request: {adapter}.");
-        tracing::info!("Added request {id}.");
+        log_prompt(options, tokenizer, &id, prompt, &format!("SamplingParams({fields}), lora_request: {adapter}"));
     }
+}
+
+pub fn log_pooling(options: &ServiceOptions, tokenizer: Option<&Arc<Tokenizer>>, id: &str, passages: &[Passage]) {
+    for (index, passage) in passages.iter().enumerate().filter(|_| options.log_requests) {
+        log_prompt(options, tokenizer, &format!("{id}-{index}"), &passage.tokens, "PoolingParams()");
+    }
+}
+
+fn log_prompt(options: &ServiceOptions, tokenizer: Option<&Arc<Tokenizer>>, id: &str, prompt: &[u32], params: &str) {
+    tracing::debug!(
+        "Request {id} details: prompt: {}, prompt_token_ids: {:?}.",
+        tokenizer.map_or("None".into(), |tokenizer| excerpt(options, &tokenizer.decode(prompt))),
+        &prompt[..prompt.len().min(options.max_log_len)]
+    );
+    tracing::info!("Received request {id}: params: {params}.");
+    tracing::info!("Added request {id}.");
 }
 
 pub fn log_output(options: &ServiceOptions, id: &str, streamed: bool, text: &str, reason: &str) {

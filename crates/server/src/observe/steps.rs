@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use serde::Serialize;
-use tokenmill_engine::{DraftStats, FinishedSample, Refusal, StepStats};
+use tokenmill_engine::{Control, DraftStats, FinishedSample, Refusal, StepStats};
 
 use crate::Service;
 
@@ -110,9 +110,9 @@ impl Service {
             ..Recorder::default()
         };
         let mut subscriber = Some(subscriber);
-        self.engine.observe(move |step| {
+        self.lifecycle().control(Control::Observe(Box::new(move |step| {
             subscriber.take_if(|call| recorder.record(step).is_some_and(|record| call(record).is_break()));
-        })
+        })))
     }
 }
 

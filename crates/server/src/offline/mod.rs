@@ -1,7 +1,8 @@
-//! Generation in this process, with no HTTP. Requests take the server's own path, and so give the same bits.
+//! Inference in this process, with no HTTP. Requests take the server's own path, and so give the same bits.
 
 mod error;
 mod output;
+mod pooling;
 mod request;
 mod session;
 
@@ -11,6 +12,7 @@ use std::sync::atomic::AtomicU64;
 
 pub use error::Error;
 pub use output::{Output, Prompted, Sample, Timings};
+pub use pooling::{CheckedPooling, PoolingRequest};
 pub use request::{Checked, Params, Prompt, Request};
 use serde_json::{Map, Value};
 pub use session::Session;
@@ -18,7 +20,10 @@ use tokenmill_engine::{Limits, PauseMode};
 use tokenmill_text::{ChatTemplate, Tokenizer};
 use tokio::runtime::{Builder, Runtime};
 
-pub use crate::service::{Sampling, StopReason, Strings, StructuredOutputs, Templating as Chat, TruncationSide};
+pub use crate::service::{
+    Input, Pooled, PoolingParams, PoolingTask, Sampling, ScoreParams, StopReason, Strings, StructuredOutputs,
+    Templating as Chat, TruncationSide,
+};
 use crate::{AdapterSource, SamplingDefaults, Service};
 
 /// A loaded model. Its clones share it, and it is freed with the last of them.
@@ -72,8 +77,7 @@ impl Llm {
 
     /// Makes later requests find nothing that was cached before.
     pub fn reset_prefix_cache(&self) -> Result<(), Error> {
-        self.service().stats_log.forget_hits();
-        Ok(self.service().engine.reset_prefix_cache()?)
+        Ok(self.service().forget_prefixes()?)
     }
 
     /// Level 0 only holds requests back, and 1 and 2 also return the model's memory to the system.

@@ -6,9 +6,9 @@ use serde::Deserialize;
 use tokenmill_text::parse::Thinking;
 
 use super::{Chat, Error, Llm, Sampling, StructuredOutputs};
-use crate::Service;
 use crate::error::{ApiError, ApiResult, require};
 use crate::service::{Calling, ChatJob, ChatRequest, Envelope, Job, Order, Structure, ToolChoice};
+use crate::{Service, Task};
 
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -104,21 +104,23 @@ impl Llm {
     pub fn check(&self, request: Request) -> Result<Checked, Error> {
         let Request { prompt, params, adapter, priority, cache_salt, stream, label } = request;
         let service = self.service();
-        let find = |name: String| {
-            let unknown = || ApiError::invalid("adapter", format!("No adapter named `{name}` is loaded."));
-            service.adapters.find(&name).ok_or_else(unknown)
-        };
+        service.require(Task::Generate)?;
         let envelope =
             Envelope { priority, cache_salt, stream, stream_interval: params.stream_interval, ..Envelope::default() };
-        let order = Order {
-            id: label.map(|label| label + "-").unwrap_or_default(),
-            adapter: adapter.map(find).transpose()?,
-            ..Order::new(service, "", envelope, std::time::Instant::now())?
-        };
+        let order = Order { id: label.map(|label| label + "-").unwrap_or_default(), ..self.order(adapter, envelope)? };
         let again = params.structured_outputs.is_some().then(|| Box::new((prompt.clone(), params.clone())));
         let plan = Plan::new(service, prompt, params)?;
         let samples = plan.job.params.n;
         Ok(Checked { order, samples, work: again.map_or_else(|| Work::Ready(Box::new(plan)), Work::Deferred) })
+    }
+
+    pub(super) fn order(&self, adapter: Option<String>, envelope: Envelope) -> ApiResult<Order> {
+        let find = |name: String| {
+            let unknown = || ApiError::invalid("adapter", format!("No adapter named `{name}` is loaded."));
+            self.service().adapters.find(&name).ok_or_else(unknown)
+        };
+        let order = Order::new(self.service(), "", envelope, std::time::Instant::now())?;
+        Ok(Order { adapter: adapter.map(find).transpose()?, ..order })
     }
 }
 

@@ -100,7 +100,8 @@ impl Service {
         let weights = AdapterWeights::read_peft(&path).map_err(blame(PATH))?;
         let (rank, most) = (weights.rank(), self.options.adapters.max_rank.unwrap_or(usize::MAX));
         require(rank <= most, PATH, format!("LoRA rank {rank} is greater than --max-lora-rank {most}."))?;
-        let adapter = self.engine.load_adapter(&weights).map_err(blame(PATH))?;
+        let engine = self.decoder().ok_or_else(|| bad_input(PATH, "Only decoders take adapters.".into()))?;
+        let adapter = engine.load_adapter(&weights).map_err(blame(PATH))?;
         let version = adapter.version();
         self.adapters.insert(NamedAdapter { source, adapter }, replace)?;
 

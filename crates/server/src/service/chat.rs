@@ -9,7 +9,7 @@ use tokenmill_text::parse::{OutputParser, THINK_END, Thinking, Tool, ToolFormat}
 use tokenmill_text::{ChatTemplate, ContentFormat, Conversation};
 
 use super::structure::Demand;
-use super::{Job, Sampling, Service, Structure};
+use super::{Job, Sampling, Service, Structure, Task};
 use crate::error::{ApiError, ApiResult, blame, require};
 use crate::lenient;
 
@@ -168,6 +168,7 @@ impl Templating {
 
 impl ChatRequest {
     pub fn job(self, service: &Service) -> ApiResult<ChatJob> {
+        service.require(Task::Generate)?;
         let Self { mut templating, calling, sampling, structure, logprobs } = self;
         let text = service.text("messages")?;
         let offer = calling.offer(&templating.tools, text.tool_format)?;

@@ -97,14 +97,8 @@ impl Generation {
         submission: Submission,
         engine: UnboundedReceiver<Vec<Event>>,
     ) -> Self {
+        let entry = service.in_flight.enter(Flight::new(&order, submission));
         let Order { id, arrival, adapter, envelope, .. } = order;
-        let flight = Flight {
-            id: id.clone(),
-            own_id: envelope.request_id,
-            adapter: adapter.clone(),
-            submission: Some(submission),
-        };
-        let entry = service.in_flight.enter(flight);
         let count = job.prompts.len() * job.params.n;
         let prompt = |ids| Prompt { ids, report: PromptReport::default(), started: None };
         Self {

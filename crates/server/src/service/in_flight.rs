@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use tokenmill_engine::Submission;
 
+use super::Order;
 use super::adapters::NamedAdapter;
 use crate::lock;
 
@@ -25,6 +26,17 @@ pub struct InFlight(Arc<Mutex<BTreeMap<u64, Flight>>>);
 pub struct Entry {
     flights: Arc<Mutex<BTreeMap<u64, Flight>>>,
     key: u64,
+}
+
+impl Flight {
+    pub fn new(Order { id, envelope, adapter, .. }: &Order, submission: Submission) -> Self {
+        Self {
+            id: id.clone(),
+            own_id: envelope.request_id.clone(),
+            adapter: adapter.clone(),
+            submission: Some(submission),
+        }
+    }
 }
 
 impl InFlight {

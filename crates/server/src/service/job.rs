@@ -6,12 +6,12 @@ use std::time::Instant;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokenmill_engine::{Constraint, Refusal, Request, SamplingParams, Sink};
+use tokenmill_engine::{Constraint, Request, SamplingParams, Sink};
 use tokenmill_text::TextOptions;
 use tokenmill_text::parse::OutputParser;
 
 use super::sink::TextSink;
-use super::{Generation, NamedAdapter, Sampling, Service};
+use super::{Generation, NamedAdapter, Sampling, Service, Task};
 use crate::error::{ApiError, ApiResult, require};
 use crate::models::Lease;
 
@@ -102,6 +102,17 @@ impl Order {
             lease: None,
         })
     }
+
+    /// Gives an engine's request this order's terms.
+    pub(super) fn request(&self, service: &Service, request: Request) -> Request {
+        Request {
+            adapter: self.adapter.as_ref().map(|named| named.adapter.clone()),
+            cache_salt: self.envelope.cache_salt.clone(),
+            priority: service.priority_of(self),
+            arrival: self.arrival,
+            ..request
+        }
+    }
 }
 
 impl Job {
@@ -111,6 +122,7 @@ impl Job {
         sampling: &Sampling,
         defaults: SamplingParams,
     ) -> ApiResult<Self> {
+        service.require(Task::Generate)?;
         Ok(Self {
             prompts,
             params: sampling.params(service, defaults)?,
@@ -122,7 +134,7 @@ impl Job {
     }
 
     pub fn start(self, service: &Arc<Service>, order: Order) -> ApiResult<Generation> {
-        let Order { arrival, adapter, envelope, lease, .. } = &order;
+        let Order { envelope, lease, .. } = &order;
         self.params.check(service.limits())?;
         let few = self.prompts.len() * self.params.n <= MAX_CHOICES;
         require(few, "n", format!("A request may have at most {MAX_CHOICES} choices over all of its prompts."))?;
@@ -131,24 +143,15 @@ impl Job {
         let text = Arc::new(self.text.clone());
         let interval = envelope.stream.then(|| envelope.stream_interval.unwrap_or(service.options.stream_interval));
         let request = |(index, prompt): (usize, &Vec<u32>)| {
-            let request = Request {
-                prompt: prompt.clone(),
-                params: self.params.clone(),
-                constraint: self.constraint.as_ref().map(|constraint| constraint.fork()),
-                adapter: adapter.as_ref().map(|named| named.adapter.clone()),
-                cache_salt: envelope.cache_salt.clone(),
-                priority: if service.options.honour_priority { envelope.priority } else { 0 },
-                arrival: *arrival,
-            };
+            let constraint = self.constraint.as_ref().map(|constraint| constraint.fork());
+            let request =
+                order.request(service, Request { constraint, ..Request::new(prompt.clone(), self.params.clone()) });
             let tokenizer = service.tokenizer().cloned();
             let sink = TextSink::new(index, self.params.n, tokenizer, &text, interval, sender.clone(), lease.clone());
             (request, Box::new(sink) as Box<dyn Sink>)
         };
-        let submission = service.engine.submit(self.prompts.iter().enumerate().map(request).collect());
-        if let Err(Refusal::QueueFull { limit }) = submission {
-            service.metrics.record_rejection(limit);
-        }
-        let submission = submission?;
+        let requests = self.prompts.iter().enumerate().map(request).collect();
+        let submission = service.count_rejection(service.generator()?.submit(requests))?;
         crate::observe::log_request(&service.options, service.tokenizer(), &order, &self);
         Ok(Generation::new(service.clone(), order, self, submission, receiver))
     }

@@ -3,9 +3,12 @@
 mod adapters;
 mod chat;
 mod generation;
+mod host;
 mod in_flight;
 mod job;
 mod options;
+mod pooling;
+mod results;
 mod sampling;
 mod sink;
 mod sleep;
@@ -20,11 +23,14 @@ pub use adapters::{AdapterOptions, AdapterSource, NamedAdapter};
 use anyhow::{Result, anyhow};
 pub use chat::{Calling, ChatJob, ChatRequest, Effort, Templating, ToolChoice};
 pub use generation::{Generation, Output, Prompt, StopReason};
+pub use host::{Host, Task};
 pub use job::{Envelope, Job, Order, refuse_unsupported};
 pub use options::{ChatOptions, Parser, SamplingDefaults, ServiceOptions};
+pub use pooling::{Input, Pooled, PoolingJob, PoolingParams, PoolingTask, ScoreParams};
+pub use results::Results;
 pub use sampling::{Sampling, Strings, TruncationSide};
 pub use structure::{ResponseFormat, Structure, StructuredOutputs};
-use tokenmill_engine::{Engine, Limits};
+use tokenmill_engine::{Control, Engine, Limits};
 use tokenmill_text::{ModelText, Tokenizer};
 
 use self::adapters::Adapters;
@@ -39,7 +45,7 @@ use crate::tinker::Tinker;
 
 /// One model behind the API.
 pub struct Service {
-    pub(crate) engine: Engine,
+    pub(crate) host: Host,
     pub(crate) options: ServiceOptions,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) stats_log: Arc<StatsLog>,
@@ -57,27 +63,37 @@ pub struct Service {
 
 impl Service {
     /// Without `text`, it takes and gives token ids only.
-    pub fn new(mut engine: Engine, text: Option<ModelText>, options: ServiceOptions) -> Result<Arc<Self>> {
+    pub fn new(engine: Engine, text: Option<ModelText>, options: ServiceOptions) -> Result<Arc<Self>> {
+        Self::hosting(Host::Decoder(engine), text, options)
+    }
+
+    /// As [`Self::new`], for any kind of model.
+    pub fn hosting(mut host: Host, text: Option<ModelText>, options: ServiceOptions) -> Result<Arc<Self>> {
         anyhow::ensure!(!options.names.is_empty(), "the model needs a name to be served under");
-        let vocab_size = engine.info().limits.vocab_size;
-        if let Some(id) = text.as_ref().and_then(ModelText::eos_token_id).filter(|&id| (id as usize) < vocab_size) {
-            engine.set_primary_eos(id)?;
+        if let Host::Decoder(engine) = &mut host {
+            let vocab_size = engine.info().limits.vocab_size;
+            if let Some(id) = text.as_ref().and_then(ModelText::eos_token_id).filter(|&id| (id as usize) < vocab_size) {
+                engine.set_primary_eos(id)?;
+            }
+        } else {
+            anyhow::ensure!(options.tinker.is_none(), "--enable-tinker needs a model that generates text");
         }
+        let engine = host.lifecycle();
         let metrics = Arc::new(Metrics::new(&options, engine.info())?);
         let stats_log = Arc::new(StatsLog::default());
         if options.stats_interval.is_some() {
             let (metrics, stats_log) = (metrics.clone(), stats_log.clone());
-            engine.observe(move |step| {
+            engine.control(Control::Observe(Box::new(move |step| {
                 metrics.record_step(step);
                 stats_log.record(step);
-            })?;
+            })))?;
         }
         let service = Self {
             is_altered: options.tinker.is_some().into(),
             text: text.map(|text| Text::new(text, &options.chat)).transpose()?,
             tinker: options.tinker.as_ref().map(Tinker::new).transpose()?,
             step_log: options.step_log.as_deref().map(StepLog::open).transpose()?,
-            engine,
+            host,
             options,
             metrics,
             stats_log,
@@ -90,7 +106,7 @@ impl Service {
         if let Some(log) = &service.step_log {
             service.on_step(log.subscriber())?;
         }
-        service.note_sleep(service.engine.is_asleep().then_some(1));
+        service.note_sleep(service.lifecycle().is_asleep().then_some(1));
         for source in &service.options.adapters.initial {
             let loaded = service.load_adapter(source.clone(), false);
             loaded.map_err(|error| anyhow!("cannot load the adapter `{}`: {}", source.name, error.message))?;
@@ -103,16 +119,22 @@ impl Service {
         self.step_log.iter().for_each(StepLog::flush);
     }
 
+    /// Makes later requests find nothing that was cached before.
+    pub(crate) fn forget_prefixes(&self) -> ApiResult<()> {
+        self.stats_log.forget_hits();
+        Ok(self.decoder().map_or(Ok(()), Engine::reset_prefix_cache)?)
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.options.names[0]
     }
 
     pub(crate) fn memory_bytes(&self) -> usize {
-        self.engine.info().weight_bytes + self.engine.info().cache_bytes
+        self.lifecycle().info().weight_bytes + self.lifecycle().info().cache_bytes
     }
 
     pub(crate) fn limits(&self) -> &Limits {
-        &self.engine.info().limits
+        &self.lifecycle().info().limits
     }
 
     /// What a response gives as its `model`.

@@ -169,11 +169,7 @@ impl Sampling {
         let keep = match self.truncate_prompt_tokens {
             None => return Ok(prompt),
             Some(-1) => context - usize::from(self.max_tokens != Some(0)),
-            Some(keep) if (1..=context as i64).contains(&keep) => keep as usize,
-            Some(keep) => {
-                let message = format!("truncate_prompt_tokens must be -1 or from 1 to {context}, got {keep}.");
-                return Err(ApiError::invalid("truncate_prompt_tokens", message));
-            }
+            Some(keep) => service.tokens_to_keep(keep)?,
         };
         match self.truncation_side {
             TruncationSide::Left => drop(prompt.drain(..prompt.len().saturating_sub(keep))),
@@ -184,6 +180,14 @@ impl Sampling {
 }
 
 impl Service {
+    /// A `truncate_prompt_tokens` other than -1.
+    pub(super) fn tokens_to_keep(&self, keep: i64) -> ApiResult<usize> {
+        let context = self.limits().max_model_len;
+        let message = format!("truncate_prompt_tokens must be -1 or from 1 to {context}, got {keep}.");
+        require((1..=context as i64).contains(&keep), "truncate_prompt_tokens", message)?;
+        Ok(keep as usize)
+    }
+
     /// A number of logprobs, in which -1 is the whole vocabulary.
     pub(crate) fn alternatives(&self, param: &str, count: Option<i64>) -> ApiResult<Option<usize>> {
         let Some(count) = count else { return Ok(None) };

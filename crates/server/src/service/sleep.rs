@@ -24,10 +24,10 @@ impl Service {
         ensure!(level <= 2, "the sleep level must be 0, 1 or 2, not {level}");
         self.change_sleep(move |service| {
             if level == 0 {
-                service.engine.halt(mode)?;
+                service.lifecycle().halt(mode)?;
             } else {
                 service.text.iter().for_each(super::Text::shrink);
-                service.engine.sleep(mode)?;
+                service.lifecycle().sleep(mode)?;
                 service.stats_log.forget_hits();
             }
             let deepest = lock(&service.sleep.level).max(Some(level));
@@ -38,7 +38,7 @@ impl Service {
 
     /// Restores everything. It does no harm to a service that is awake.
     pub async fn wake(self: &Arc<Self>) -> Result<()> {
-        self.change_sleep(|service| service.engine.wake().map(|()| None)).await
+        self.change_sleep(|service| service.lifecycle().wake().map(|()| None)).await
     }
 
     pub fn is_sleeping(&self) -> bool {

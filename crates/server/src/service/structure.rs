@@ -182,7 +182,7 @@ fn tagged(param: &str, spec: Value) -> ApiResult<Grammar> {
 
 impl Service {
     pub(crate) fn constrain(&self, (param, grammar): &Demand, thinking: Thinking) -> ApiResult<Box<dyn Constraint>> {
-        let compiled = self.text(param)?.constrain(self.engine.info(), grammar, thinking);
+        let compiled = self.text(param)?.constrain(self.generator()?.info(), grammar, thinking);
         compiled.map_err(|error| ApiError::invalid(param, format!("`{param}` cannot be used: {error:#}")))
     }
 }

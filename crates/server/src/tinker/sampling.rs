@@ -76,7 +76,7 @@ impl Source {
         let tinker = service.tinker();
         let load = |path: &String| {
             let folder = service.find_checkpoint(path, self.base_model.is_some())?;
-            tinker.snapshots.add(&service.engine, tokenmill_train::read_weights(folder)?)
+            tinker.snapshots.add(service.trained_engine(), tokenmill_train::read_weights(folder)?)
         };
         let snapshot = self.model_path.as_ref().map(load).transpose().map_err(blame("model_path"))?;
         Ok(Sampler { snapshot, checkpoint: self.model_path })
@@ -164,8 +164,10 @@ fn start(call: &Call, sampler: &Sampler, id: &str, count: usize) -> ApiResult<Ro
     job.params.logprobs = Some(request.topk_sample_logprobs);
     job.params.prompt_logprobs = wants_prompt_logprobs.then_some(request.topk_prompt_logprobs);
 
-    let adapter =
-        sampler.snapshot.as_ref().map(|snapshot| service.tinker().snapshots.adapter(&service.engine, snapshot));
+    let adapter = sampler
+        .snapshot
+        .as_ref()
+        .map(|snapshot| service.tinker().snapshots.adapter(service.trained_engine(), snapshot));
     let adapter =
         adapter.transpose().map_err(|error| ApiError::internal(format!("Cannot load the sampler: {error:#}")))?;
     let envelope = Envelope { request_id: Some(id.to_owned()), ..Default::default() };

@@ -180,7 +180,7 @@ pub fn create_model(call: Call) -> ApiResult<Value> {
     let [attention, mlp, head] = [train_attn, train_mlp, train_unembed].map(|trains| trains.unwrap_or(true));
     let config = LoraConfig { rank, alpha: ALPHA, seed: seed.map(|seed| seed as u64), attention, mlp, head };
     start_run(&call, config.clone(), json!({"type": "create_model"}), move |service| {
-        Trainer::new(&service.engine, &config)
+        Trainer::new(service.trained_engine(), &config)
     })
 }
 
@@ -192,7 +192,7 @@ pub fn load_weights(call: Call) -> ApiResult<Value> {
     if call.body["model_seq_id"].is_null() {
         return enqueue(&call.service, call.read()?, move |service, trainer| {
             let LoadWeights { path, optimizer } = request?;
-            let loaded = Trainer::load(&service.engine, &find(service, &path)?, optimizer)?;
+            let loaded = Trainer::load(service.trained_engine(), &find(service, &path)?, optimizer)?;
             let shape = |config: &LoraConfig| (config.rank, config.attention, config.mlp, config.head);
             ensure!(
                 shape(loaded.config()) == shape(trainer.config()),
@@ -206,7 +206,7 @@ pub fn load_weights(call: Call) -> ApiResult<Value> {
     let folder = find(&call.service, &path).map_err(blame("path"))?;
     let config = tokenmill_train::read_config(&folder).map_err(blame("path"))?;
     let result = json!({"type": "load_weights", "path": path});
-    start_run(&call, config, result, move |service| Trainer::load(&service.engine, &folder, optimizer))
+    start_run(&call, config, result, move |service| Trainer::load(service.trained_engine(), &folder, optimizer))
 }
 
 pub fn unload_model(call: Call) -> ApiResult<Value> {
@@ -286,8 +286,10 @@ pub fn save(call: Call, kind: Kind) -> ApiResult<Value> {
         };
         let tinker = service.tinker();
         let session = tinker.sessions.owner_of(&run).ok().context("the session has ended")?;
-        let sampler =
-            Sampler { snapshot: Some(tinker.snapshots.add(&service.engine, trainer.weights())?), checkpoint: None };
+        let sampler = Sampler {
+            snapshot: Some(tinker.snapshots.add(service.trained_engine(), trainer.weights())?),
+            checkpoint: None,
+        };
         lock(&session.samplers).insert(session.sampler_id(number), sampler);
         Ok(Outcome::Plain(json!({"sampling_session_id": session.sampler_id(number)})))
     })

@@ -1,11 +1,14 @@
 //! Text to ids through the `tokenizers` library, and ids to bytes through a table.
 
+mod frame;
 mod gguf;
+mod wordpiece;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+pub use frame::Frame;
 use serde_json::{Map, Value};
 use tokenizers::models::bpe::BPE;
 use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl};
@@ -35,6 +38,8 @@ struct Spelling {
     /// SentencePiece's way: `▁` for a space, and `<0x0A>` for a byte that has no piece.
     replacements: Vec<(String, String)>,
     byte_fallback: bool,
+    /// WordPiece's way: a token starts a word unless it starts with this.
+    continuation: Option<String>,
     prefix_space: bool,
 }
 
@@ -55,8 +60,11 @@ impl Spelling {
                 self.prefix_space = decoder["prepend_scheme"] != "never";
             }
             "Strip" => self.prefix_space = decoder["start"] != 0,
+            "WordPiece" => (self.continuation, self.prefix_space) = (Some(text(&decoder["prefix"])?), true),
             "Fuse" => {}
-            other => bail!("the tokenizer's decoder `{other}` is not supported; byte-level and SentencePiece ones are"),
+            other => bail!(
+                "the tokenizer's decoder `{other}` is not supported; byte-level, SentencePiece and WordPiece ones are"
+            ),
         }
         Ok(())
     }
@@ -68,6 +76,8 @@ impl Spelling {
             .filter(|hex| self.byte_fallback && hex.len() == 2);
         if let Some(byte) = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
             out.push(byte);
+        } else if let Some(mark) = self.continuation.as_deref().filter(|_| !token.is_empty()) {
+            out.extend(token.strip_prefix(mark).map_or_else(|| format!(" {token}"), str::to_owned).bytes());
         } else if self.byte_level && token.chars().all(|c| spelled_byte(c).is_some()) {
             out.extend(token.chars().filter_map(spelled_byte));
         } else {
@@ -116,7 +126,11 @@ impl Vocabulary {
 
 impl Tokenizer {
     pub fn from_folder(folder: &Path) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
+        let (path, words) = (folder.join("tokenizer.json"), folder.join(wordpiece::VOCABULARY));
+        if !path.exists() && words.exists() {
+            let tokenizer = wordpiece::tokenizer_json(folder).and_then(|json| Self::from_json(&json.to_string()));
+            return tokenizer.with_context(|| format!("cannot use {}", words.display()));
+        }
         ensure!(
             path.exists(),
             "{} has no tokenizer.json; save one with Transformers, or name another with --tokenizer",

@@ -1,0 +1,122 @@
+//! Starting whatever runs a model, by the kind of model that it is.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use tokenmill_engine::{Checkpoint, CheckpointOptions, EncoderRunner, Engine, EngineOptions};
+use tokenmill_model::{Architecture, EncoderCheckpoint, Pooler, Purpose};
+use tokenmill_server::{Host, ServiceOptions};
+use tokenmill_text::ModelText;
+use tracing::info;
+
+use super::LoadFlags;
+use crate::values::Object;
+
+pub struct Hosted {
+    pub host: Host,
+    pub text: Option<ModelText>,
+    pub quantization: Option<&'static str>,
+}
+
+/// A model that is on disk, and how to run it.
+struct Launch<'a> {
+    flags: &'a LoadFlags,
+    path: &'a Path,
+    reading: CheckpointOptions,
+    engine: EngineOptions,
+    asleep: bool,
+}
+
+impl LoadFlags {
+    /// Downloads what is missing, and adds to `options` what the model's files decide.
+    pub(super) fn host(&self, mut engine: EngineOptions, asleep: bool, options: &mut ServiceOptions) -> Result<Hosted> {
+        let (path, reading) = self.model.locate()?;
+        let (architecture, purpose) = (Architecture::of(&path), self.pooling.purpose(&path, &reading.overrides)?);
+        engine.speculation = self.speculation.resolve(&self.model)?;
+        let generates = architecture == Architecture::Decoder && purpose.is_none();
+        ensure!(generates || engine.speculation.is_none(), "--speculative-config needs a decoder that generates text");
+        if architecture == Architecture::Decoder {
+            info!("Chunked prefill is enabled with max_num_batched_tokens={}.", engine.max_num_batched_tokens);
+        } else {
+            options.prefix_caching = false;
+        }
+        info!("Starting to load model {}...", self.model.name()?);
+        let launch = Launch { flags: self, path: &path, reading, engine, asleep };
+        match (architecture, purpose) {
+            (Architecture::Decoder, None) => launch.generator(options),
+            (Architecture::Decoder, Some(purpose)) => launch.pooling_decoder(purpose),
+            (Architecture::Encoder, _) => {
+                launch.encoder(purpose.context("an encoder cannot generate text; leave out --runner and --task")?)
+            }
+        }
+    }
+}
+
+impl Launch<'_> {
+    fn generator(&self, options: &mut ServiceOptions) -> Result<Hosted> {
+        let checkpoint = Checkpoint::open(self.path, &self.reading)?;
+        self.flags.model.check_quantization(checkpoint.quantization)?;
+        let (engine, text) = self.beside_text(checkpoint.gguf_metadata.as_ref(), || self.start(&checkpoint))?;
+        options.draft_tokens = self.engine.speculation.as_ref().map_or(0, |speculation| speculation.max_tokens);
+        options.sampling = self.flags.model.sampling_defaults(&checkpoint, &engine.info().limits)?;
+        Ok(Hosted { host: Host::Decoder(engine), text, quantization: checkpoint.quantization })
+    }
+
+    fn pooling_decoder(&self, purpose: Purpose) -> Result<Hosted> {
+        let checkpoint = Checkpoint::open_for_pooling(self.path, &self.reading)?;
+        self.flags.model.check_quantization(checkpoint.quantization)?;
+        let text = self.text(checkpoint.gguf_metadata.as_ref())?;
+        let id_of = |token: &str| text.as_ref()?.tokenizer.id_of(token);
+        let pooler = announce(checkpoint.pooler(purpose, &self.flags.pooling.settings()?, &id_of)?);
+        Ok(Hosted {
+            host: Host::PoolingDecoder(self.start(&checkpoint)?, pooler),
+            text,
+            quantization: checkpoint.quantization,
+        })
+    }
+
+    fn encoder(&self, purpose: Purpose) -> Result<Hosted> {
+        let checkpoint = EncoderCheckpoint::open(self.path, &self.reading)?;
+        self.flags.model.check_quantization(checkpoint.quantization)?;
+        let pooler = announce(checkpoint.pooler(purpose, &self.flags.pooling.settings()?)?);
+        if self.engine.device.is_some() {
+            tracing::warn!("An encoder runs on this process's CPU, whatever the device.");
+        }
+        let worker = EncoderRunner::worker(&checkpoint, &self.engine, pooler.max_tokens)?;
+        let (worker, text) = self.beside_text(None, || if self.asleep { Ok(worker) } else { worker.loaded() })?;
+        Ok(Hosted { host: Host::Encoder(worker, pooler), text, quantization: checkpoint.quantization })
+    }
+
+    fn start(&self, checkpoint: &Checkpoint) -> Result<Engine> {
+        if self.asleep {
+            Engine::start_asleep(checkpoint, &self.engine)
+        } else {
+            Engine::start(checkpoint, &self.engine)
+        }
+    }
+
+    fn text(&self, gguf_metadata: Option<&Object>) -> Result<Option<ModelText>> {
+        if self.flags.api.tokens_only { Ok(None) } else { self.flags.model.text(self.path, gguf_metadata) }
+    }
+
+    /// Reads the tokenizer while `load` loads the weights.
+    fn beside_text<T>(
+        &self,
+        gguf_metadata: Option<&Object>,
+        load: impl FnOnce() -> Result<T>,
+    ) -> Result<(T, Option<ModelText>)> {
+        std::thread::scope(|scope| {
+            let text = scope.spawn(|| self.text(gguf_metadata));
+            Ok((load()?, text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))
+        })
+    }
+}
+
+fn announce(pooler: Pooler) -> Pooler {
+    let Pooler { purpose, pooling, use_activation, .. } = &pooler;
+    info!(
+        "Pooler: purpose={purpose:?}, pooling={pooling:?}, width={}, use_activation={use_activation}",
+        pooler.width()
+    );
+    pooler
+}

@@ -1,0 +1,151 @@
+//! A model's thread, and the bounded queue in front of it.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crate::handle::lock;
+use crate::pause::{ALL, Stepper};
+use crate::{Limits, Machine, PauseMode, Refusal};
+
+type Command<S> = Box<dyn FnOnce(&mut S) + Send>;
+
+/// Dropping it aborts every request and waits for the thread.
+pub struct Driver<S> {
+    commands: Sender<Option<Command<S>>>,
+    thread: Option<JoinHandle<()>>,
+    next_request: AtomicU64,
+    queue: Arc<Mutex<Queue>>,
+    step_began: Arc<Mutex<Option<Instant>>>,
+}
+
+/// Requests that were taken and have not started.
+#[derive(Default)]
+struct Queue {
+    requests: usize,
+    tokens: usize,
+}
+
+/// A request's place in the queue, given up on drop.
+pub struct Ticket {
+    queue: Arc<Mutex<Queue>>,
+    tokens: usize,
+}
+
+/// Dropping it aborts whichever of its requests have not ended.
+#[must_use]
+pub struct Submission {
+    abort: Box<dyn Fn() + Send + Sync>,
+}
+
+impl<S: Stepper> Driver<S> {
+    pub fn spawn(stepper: S) -> std::io::Result<Self> {
+        let ((commands, inbox), step_began) = (channel(), Arc::new(Mutex::new(None)));
+        let clock = step_began.clone();
+        let thread = std::thread::Builder::new().name("engine".into()).spawn(move || run(stepper, &inbox, &clock))?;
+        Ok(Self { commands, thread: Some(thread), next_request: AtomicU64::new(0), queue: Arc::default(), step_began })
+    }
+
+    pub fn is_healthy(&self, patience: Duration) -> bool {
+        let alive = self.thread.as_ref().is_some_and(|thread| !thread.is_finished());
+        alive && lock(&self.step_began).is_none_or(|began| began.elapsed() <= patience)
+    }
+
+    /// An empty queue takes any batch, so that none is refused for ever.
+    pub fn enqueue(&self, prompt_lens: Vec<usize>, limits: &Limits) -> Result<Vec<Ticket>, Refusal> {
+        let mut queue = lock(&self.queue);
+        let after = Queue {
+            requests: queue.requests + prompt_lens.len(),
+            tokens: queue.tokens + prompt_lens.iter().sum::<usize>(),
+        };
+        if queue.requests > 0 && after.requests > limits.max_queued_requests {
+            return Err(Refusal::QueueFull { limit: "max_num_queued_reqs" });
+        }
+        if queue.requests > 0 && after.tokens > limits.max_queued_tokens {
+            return Err(Refusal::QueueFull { limit: "max_num_queued_tokens" });
+        }
+        *queue = after;
+        Ok(prompt_lens.into_iter().map(|tokens| Ticket { queue: self.queue.clone(), tokens }).collect())
+    }
+
+    pub fn submit(&self, requests: Vec<S::Request>) -> Result<Submission, Refusal> {
+        let (count, commands) = (requests.len() as u64, self.commands.clone());
+        let first = self.next_request.fetch_add(count, Relaxed);
+        self.send(move |stepper| {
+            requests.into_iter().zip(first..).for_each(|(request, id)| stepper.take(id, request))
+        })?;
+        // A send only fails once the thread is gone, and then there is nothing left to stop.
+        let abort = move || drop(commands.send(Some(Box::new(move |stepper| stepper.abort(first..first + count)))));
+        Ok(Submission { abort: Box::new(abort) })
+    }
+
+    pub fn send(&self, command: impl FnOnce(&mut S) + Send + 'static) -> Result<(), Refusal> {
+        self.commands.send(Some(Box::new(command))).map_err(|_| Refusal::Stopped)
+    }
+
+    /// Sends a command, and waits until it has run.
+    pub fn call(&self, command: impl FnOnce(&mut S) + Send + 'static) -> Result<(), Refusal> {
+        let (announce, done) = channel();
+        self.send(move |stepper| {
+            command(stepper);
+            announce.send(()).unwrap_or_default();
+        })?;
+        done.recv().map_err(|_| Refusal::Stopped)
+    }
+
+    /// Halts, and waits until nothing runs.
+    pub fn quieten(&self, mode: PauseMode) -> Result<(), Refusal> {
+        let (announce, quiet) = channel();
+        self.send(move |stepper| stepper.halt(mode, Box::new(move || announce.send(()).unwrap_or_default())))?;
+        quiet.recv().map_err(|_| Refusal::Stopped)
+    }
+
+    /// An allocator keeps freed memory with the thread that took it.
+    pub fn trim_heap(&self, trim: Option<fn()>, machine: &Machine) -> Result<(), Refusal> {
+        let Some(trim) = trim else { return Ok(()) };
+        self.call(move |_| trim())?;
+        machine.pool.on_each_thread(&trim);
+        Ok(())
+    }
+}
+
+/// `None` in the inbox ends the loop.
+fn run<S: Stepper>(mut stepper: S, inbox: &Receiver<Option<Command<S>>>, step_began: &Mutex<Option<Instant>>) {
+    loop {
+        let awaited = stepper.is_idle().then(|| inbox.recv().unwrap_or(None));
+        *lock(step_began) = Some(Instant::now());
+        for command in awaited.into_iter().chain(inbox.try_iter()) {
+            let Some(command) = command else {
+                stepper.abort(ALL);
+                return stepper.step();
+            };
+            command(&mut stepper);
+        }
+        stepper.step();
+        stepper.announce_quiet();
+        *lock(step_began) = None;
+    }
+}
+
+impl<S> Drop for Driver<S> {
+    fn drop(&mut self) {
+        let _ = self.commands.send(None);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Drop for Submission {
+    fn drop(&mut self) {
+        (self.abort)();
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let mut queue = lock(&self.queue);
+        queue.requests -= 1;
+        queue.tokens -= self.tokens;
+    }
+}

@@ -1,0 +1,147 @@
+//! Holding new requests back, and with them perhaps the running ones.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::StepStats;
+
+pub const ALL: Range<u64> = 0..u64::MAX;
+
+pub type Observer = Box<dyn FnMut(&StepStats) + Send>;
+pub type Call = Box<dyn FnOnce() + Send>;
+
+/// What a pause does to the requests that were already taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PauseMode {
+    Abort,
+    /// They run to their end.
+    Wait,
+    /// They stand still until the engine resumes.
+    Keep,
+}
+
+/// A pause and a halt are alike, but each lasts until its own end.
+pub struct Pause<R> {
+    paused: Option<Stop>,
+    halted: Option<Stop>,
+    held: BTreeMap<u64, R>,
+}
+
+#[derive(Default)]
+struct Stop {
+    frozen: bool,
+    when_quiet: Vec<Call>,
+}
+
+impl<R> Pause<R> {
+    pub fn asleep() -> Self {
+        Self { paused: None, halted: Some(Stop { frozen: true, ..Stop::default() }), held: BTreeMap::new() }
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.paused.iter().chain(&self.halted).any(|stop| stop.frozen)
+    }
+
+    fn holds(&self) -> bool {
+        self.paused.is_some() || self.halted.is_some()
+    }
+
+    pub fn held(&self) -> usize {
+        self.held.len()
+    }
+}
+
+/// What a model's thread owns: its requests, and its parts while it is awake.
+pub trait Stepper: Send + Sized + 'static {
+    type Request: Send + 'static;
+    type Parts: Send + 'static;
+
+    fn pause_state(&mut self) -> &mut Pause<Self::Request>;
+    fn observers(&mut self) -> &mut Vec<Observer>;
+    fn has_parts(&self) -> bool;
+    /// Whatever the requests have computed, they compute again.
+    fn replace_parts(&mut self, parts: Option<Self::Parts>);
+    fn add(&mut self, id: u64, request: Self::Request);
+    /// Ends those that were added.
+    fn abort_started(&mut self, requests: Range<u64>);
+    fn fail_started(&mut self, cause: String);
+    fn is_idle(&self) -> bool;
+    /// Computes a little unless it is idle, and reports.
+    fn step(&mut self);
+
+    fn take(&mut self, id: u64, request: Self::Request) {
+        match self.pause_state().holds() {
+            true => drop(self.pause_state().held.insert(id, request)),
+            false => self.add(id, request),
+        }
+    }
+
+    fn abort(&mut self, requests: Range<u64>) {
+        self.release(requests.clone());
+        self.abort_started(requests);
+    }
+
+    fn fail_all(&mut self, cause: String) {
+        self.release(ALL);
+        self.fail_started(cause);
+    }
+
+    fn pause(&mut self, mode: PauseMode, when_quiet: Call) {
+        stop(self, |pause| &mut pause.paused, mode, when_quiet);
+    }
+
+    fn resume(&mut self) {
+        go_on(self, |pause| &mut pause.paused);
+    }
+
+    fn halt(&mut self, mode: PauseMode, when_quiet: Call) {
+        stop(self, |pause| &mut pause.halted, mode, when_quiet);
+        // With no weights, requests that an earlier sleep kept cannot be waited for.
+        let is_unloaded = !self.has_parts();
+        self.pause_state().halted.get_or_insert_default().frozen |= is_unloaded;
+    }
+
+    /// Call it after a halt. From then on nothing runs, even if a pause that had frozen the requests ends.
+    fn unload(&mut self) {
+        self.pause_state().halted.get_or_insert_default().frozen = true;
+        self.replace_parts(None);
+    }
+
+    /// `parts` are needed after an unload.
+    fn wake(&mut self, parts: Option<Self::Parts>) {
+        if parts.is_some() {
+            self.replace_parts(parts);
+        }
+        go_on(self, |pause| &mut pause.halted);
+    }
+
+    fn release(&mut self, requests: Range<u64>) {
+        let released: Vec<_> = self.pause_state().held.extract_if(requests, |_, _| true).collect();
+        released.into_iter().for_each(|(id, request)| self.add(id, request));
+    }
+
+    fn announce_quiet(&mut self) {
+        if self.is_idle() {
+            let Pause { paused, halted, .. } = self.pause_state();
+            paused.iter_mut().chain(halted).flat_map(|stop| stop.when_quiet.drain(..)).for_each(|call| call());
+        }
+    }
+}
+
+type Which<R> = fn(&mut Pause<R>) -> &mut Option<Stop>;
+
+fn stop<S: Stepper>(stepper: &mut S, which: Which<S::Request>, mode: PauseMode, when_quiet: Call) {
+    if mode == PauseMode::Abort {
+        stepper.abort_started(ALL);
+    }
+    let stop = which(stepper.pause_state()).get_or_insert_default();
+    stop.frozen = mode == PauseMode::Keep;
+    stop.when_quiet.push(when_quiet);
+}
+
+fn go_on<S: Stepper>(stepper: &mut S, which: Which<S::Request>) {
+    *which(stepper.pause_state()) = None;
+    if !stepper.pause_state().holds() {
+        stepper.release(ALL);
+    }
+}

@@ -1,0 +1,168 @@
+//! The engine's counterpart for models that need no paged cache and no sampling: a queue of jobs, run in batches.
+
+mod shift;
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+pub use self::shift::Running;
+use self::shift::{Account, Shift, Waiting};
+use crate::budget::gib;
+use crate::driver::Driver;
+use crate::handle::lock;
+use crate::pause::Stepper;
+use crate::{
+    CacheFormat, Control, EngineInfo, EngineOptions, Finish, Lifecycle, Limits, Machine, PauseMode, Refusal,
+    Submission, available_bytes,
+};
+
+/// A model's weights and buffers. Waking builds it, and sleeping drops it.
+pub trait Runner: Send + Sized + 'static {
+    /// An input, and any progress that outlasts a sleep.
+    type Job: Send + 'static;
+    /// What a running job holds. A sleep or a panic drops it, and the job is then admitted again.
+    type State: Send;
+    type Output: Send + 'static;
+
+    fn prompt_tokens(job: &Self::Job) -> usize;
+    /// `None` makes the job wait. It must be taken if nothing runs.
+    fn admit(&mut self, job: &Self::Job, running: &[Running<Self>]) -> Option<Self::State>;
+    /// Works for a short while, and sets the outcome of each job that has ended.
+    fn step(&mut self, running: &mut [Running<Self>]);
+}
+
+/// What is known of a model before it is loaded.
+pub struct WorkerSpec {
+    pub vocab_size: usize,
+    pub max_model_len: usize,
+    pub weight_bytes: usize,
+    /// The most that its running jobs hold.
+    pub working_bytes: usize,
+}
+
+/// Dropping it aborts every job and waits for the thread.
+pub struct Worker<R: Runner> {
+    driver: Driver<Shift<R>>,
+    info: EngineInfo,
+    build: Box<dyn Fn() -> Result<R> + Send + Sync>,
+    machine: Machine,
+    trim_heap: Option<fn()>,
+    /// Held through a sleep or a wake, so that they go one at a time.
+    is_loaded: Mutex<bool>,
+}
+
+impl<R: Runner> Worker<R> {
+    /// Checks that the model will fit, but takes no memory until it is woken. `build` has the machine to itself.
+    pub fn start_asleep(
+        WorkerSpec { vocab_size, max_model_len, weight_bytes, working_bytes }: WorkerSpec,
+        options: &EngineOptions,
+        machine: Machine,
+        build: impl Fn() -> Result<R> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        options.check()?;
+        let available = options.memory_share.map_or_else(available_bytes, |share| Ok(share.most))?;
+        ensure!(
+            weight_bytes.saturating_add(working_bytes) <= available,
+            "the model is too large: its weights take {} and its work {}, and {} of memory is available{}",
+            gib(weight_bytes),
+            gib(working_bytes),
+            gib(available),
+            if options.memory_share.is_some() { " within --memory-budget" } else { "" }
+        );
+        let (max_queued_requests, max_queued_tokens) = (options.max_queued_requests, options.max_queued_tokens);
+        let info = EngineInfo {
+            limits: Limits { vocab_size, max_model_len, max_queued_requests, max_queued_tokens, ..Limits::WIDEST },
+            eos_token_ids: Vec::new(),
+            logprobs_mode: options.logprobs_mode,
+            max_adapters: 0,
+            precision: options.precision,
+            isa: machine.isa,
+            threads: machine.pool.threads(),
+            weight_bytes,
+            load_time: Duration::ZERO,
+            cache_format: CacheFormat::Native,
+            cache_bytes: working_bytes,
+            block_size: options.block_size,
+            blocks: 0,
+            max_concurrency: 0.0,
+        };
+        let shift = Shift::new(machine.turns.clone(), options.max_num_seqs);
+        let driver = Driver::spawn(shift).context("cannot start the engine's thread")?;
+        let (build, trim_heap) = (Box::new(build), options.trim_heap);
+        Ok(Self { driver, info, build, machine, trim_heap, is_loaded: Mutex::new(false) })
+    }
+
+    /// Wakes it for the first time, and notes how long that took.
+    pub fn loaded(mut self) -> Result<Self> {
+        let began = Instant::now();
+        self.wake()?;
+        self.info.load_time = began.elapsed();
+        Ok(self)
+    }
+
+    /// Takes all of the jobs or none. A lower `priority` runs sooner, and latencies are measured from `arrival`.
+    ///
+    /// `reply` gets each job's index and result on the worker's thread, so it must be quick. A job that did not
+    /// succeed was aborted or has an error.
+    pub fn submit(
+        &self,
+        jobs: Vec<R::Job>,
+        priority: i64,
+        arrival: Instant,
+        reply: impl Fn(usize, Result<R::Output, Finish>) + Send + Sync + 'static,
+    ) -> Result<Submission, Refusal> {
+        let (tickets, reply) =
+            (self.driver.enqueue(jobs.iter().map(R::prompt_tokens).collect(), &self.info.limits)?, Arc::new(reply));
+        let waiting = jobs.into_iter().zip(tickets).enumerate().map(|(index, (job, ticket))| {
+            let reply = reply.clone();
+            let reply = Box::new(move |result| reply(index, result));
+            Waiting { account: Account::new(R::prompt_tokens(&job), priority, arrival, ticket, reply), job }
+        });
+        self.driver.submit(waiting.collect())
+    }
+}
+
+impl<R: Runner> Lifecycle for Worker<R> {
+    fn info(&self) -> &EngineInfo {
+        &self.info
+    }
+
+    fn is_healthy(&self, patience: Duration) -> bool {
+        self.driver.is_healthy(patience)
+    }
+
+    fn is_asleep(&self) -> bool {
+        !*lock(&self.is_loaded)
+    }
+
+    fn halt(&self, mode: PauseMode) -> Result<(), Refusal> {
+        let _change = lock(&self.is_loaded);
+        self.driver.quieten(mode)
+    }
+
+    fn sleep(&self, mode: PauseMode) -> Result<(), Refusal> {
+        let mut is_loaded = lock(&self.is_loaded);
+        self.driver.quieten(mode)?;
+        *is_loaded = false;
+        self.driver.call(Shift::unload)?;
+        self.driver.trim_heap(self.trim_heap, &self.machine)
+    }
+
+    fn wake(&self) -> Result<()> {
+        let mut is_loaded = lock(&self.is_loaded);
+        let build = || {
+            let _turn = self.machine.turns.take();
+            (self.build)()
+        };
+        let runner = (!*is_loaded).then(build).transpose()?;
+        self.driver.send(|shift| shift.wake(runner))?;
+        *is_loaded = true;
+        Ok(())
+    }
+
+    fn control(&self, control: Control) -> Result<(), Refusal> {
+        self.driver.control(control)
+    }
+}

@@ -1,0 +1,245 @@
+//! The jobs that a worker's thread owns, and its step.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Instant;
+
+use tokenmill_cpu::{Turn, Turns};
+
+use super::Runner;
+use crate::core::guarded;
+use crate::driver::Ticket;
+use crate::pause::{ALL, Observer, Pause, Stepper};
+use crate::{Finish, FinishedSample, StepStats};
+
+type Reply<T> = Box<dyn FnOnce(Result<T, Finish>) + Send>;
+type Ended<T> = (Account<T>, Result<T, Finish>);
+
+pub struct Running<R: Runner> {
+    pub job: R::Job,
+    pub state: R::State,
+    /// The runner adds to it, for the statistics.
+    pub generated_tokens: usize,
+    pub outcome: Option<Result<R::Output, String>>,
+    account: Account<R::Output>,
+}
+
+pub struct Waiting<R: Runner> {
+    pub job: R::Job,
+    pub account: Account<R::Output>,
+}
+
+/// What the worker keeps of a job.
+pub struct Account<T> {
+    /// Its priority and its id.
+    place: (i64, u64),
+    prompt_tokens: usize,
+    generated_tokens: usize,
+    arrival: Instant,
+    started: Option<Instant>,
+    /// When its first and its latest output came.
+    output_times: Option<(Instant, Instant)>,
+    /// It was in a step that panicked.
+    runs_alone: bool,
+    ticket: Option<Ticket>,
+    reply: Reply<T>,
+}
+
+pub struct Shift<R: Runner> {
+    waiting: BTreeMap<(i64, u64), Waiting<R>>,
+    running: Vec<Running<R>>,
+    /// Their replies go out once they are counted.
+    ended: Vec<Ended<R::Output>>,
+    /// `None` while it sleeps.
+    runner: Option<R>,
+    max_running: usize,
+    turns: Turns,
+    turn: Option<Turn>,
+    pause: Pause<Waiting<R>>,
+    observers: Vec<Observer>,
+    stats: StepStats,
+}
+
+impl<T> Account<T> {
+    pub fn new(prompt_tokens: usize, priority: i64, arrival: Instant, ticket: Ticket, reply: Reply<T>) -> Self {
+        let (place, ticket, started, output_times) = ((priority, 0), Some(ticket), None, None);
+        Self {
+            place,
+            prompt_tokens,
+            generated_tokens: 0,
+            arrival,
+            started,
+            output_times,
+            runs_alone: false,
+            ticket,
+            reply,
+        }
+    }
+
+    /// Notes that a step gave it `tokens` more, or its result.
+    fn advance(&mut self, tokens: usize, now: Instant, stats: &mut StepStats) {
+        self.generated_tokens += tokens;
+        stats.generated_tokens += tokens;
+        match self.output_times {
+            Some((_, latest)) => stats.token_gaps.extend((tokens > 0).then(|| now - latest)),
+            None => {
+                stats.first_token_latencies.push(now - self.arrival);
+                stats.prompts.push((self.prompt_tokens, 0));
+                stats.computed_prompt_tokens += self.prompt_tokens;
+            }
+        }
+        self.output_times = Some((self.output_times.map_or(now, |times| times.0), now));
+    }
+
+    fn close(&self, finish: &Finish, stats: &mut StepStats) {
+        if let Finish::Error(cause) = finish {
+            tracing::error!("A request failed: {cause}");
+        }
+        let now = Instant::now();
+        let (started, first_output) = (self.started.unwrap_or(now), self.output_times.map_or(now, |times| times.0));
+        stats.finished_samples.push(FinishedSample {
+            reason: finish.reason(),
+            prompt_tokens: self.prompt_tokens,
+            cached_tokens: 0,
+            generated_tokens: self.generated_tokens,
+            max_tokens: self.generated_tokens,
+            preemptions: 0,
+            queue_time: started - self.arrival,
+            prefill_time: first_output - started,
+            decode_time: now - first_output,
+        });
+        stats.finished_requests.push((1, self.generated_tokens));
+    }
+}
+
+impl<R: Runner> Shift<R> {
+    /// It starts asleep.
+    pub fn new(turns: Turns, max_running: usize) -> Self {
+        let (waiting, running, ended, runner, turn, observers, stats) = Default::default();
+        Self { waiting, running, ended, runner, max_running, turns, turn, pause: Pause::asleep(), observers, stats }
+    }
+
+    fn advance(&mut self) {
+        match &mut self.turn {
+            Some(turn) => turn.share(),
+            None => self.turn = Some(self.turns.take()),
+        }
+        self.admit();
+        let (runner, running) = (self.runner.as_mut().expect("a step has its runner"), &mut self.running);
+        let (panic, now) =
+            (if running.is_empty() { None } else { guarded(|| runner.step(running)).err() }, Instant::now());
+        if let ([only], Some(panic)) = (&mut running[..], &panic) {
+            only.outcome = Some(Err(panic.clone()));
+        }
+        for Running { generated_tokens, outcome, account, .. } in running.iter_mut() {
+            let tokens = generated_tokens.saturating_sub(account.generated_tokens);
+            if tokens > 0 || matches!(outcome, Some(Ok(_))) {
+                account.advance(tokens, now, &mut self.stats);
+            }
+            account.runs_alone |= panic.is_some();
+        }
+        for Running { outcome, account, .. } in running.extract_if(.., |running| running.outcome.is_some()) {
+            self.ended.extend(outcome.map(|outcome| (account, outcome.map_err(Finish::Error))));
+        }
+        if panic.is_some() {
+            self.requeue();
+        }
+    }
+
+    fn admit(&mut self) {
+        let (runner, now) = (self.runner.as_mut().expect("a step has its runner"), Instant::now());
+        while self.running.len() < self.max_running
+            && let Some(next) = self.waiting.first_entry()
+            && self.running.first().is_none_or(|first| !first.account.runs_alone && !next.get().account.runs_alone)
+        {
+            let state = match guarded(|| runner.admit(&next.get().job, &self.running)) {
+                Ok(None) if !self.running.is_empty() => return,
+                admitted => admitted.and_then(|state| state.ok_or("the model has no room for this request".into())),
+            };
+            let Waiting { job, mut account } = next.remove();
+            (account.started, account.ticket) = (account.started.or(Some(now)), None);
+            let generated_tokens = account.generated_tokens;
+            match state {
+                Ok(state) => self.running.push(Running { job, state, generated_tokens, outcome: None, account }),
+                Err(cause) => self.ended.push((account, Err(Finish::Error(cause)))),
+            }
+        }
+    }
+
+    fn requeue(&mut self) {
+        self.waiting.extend(
+            self.running.drain(..).map(|Running { job, account, .. }| (account.place, Waiting { job, account })),
+        );
+    }
+
+    fn end(&mut self, ids: Range<u64>, finish: &Finish) {
+        let running = self.running.extract_if(.., |running| ids.contains(&running.account.place.1));
+        let waiting = self.waiting.extract_if(.., |place, _| ids.contains(&place.1));
+        let accounts = running.map(|running| running.account).chain(waiting.map(|(_, waiting)| waiting.account));
+        self.ended.extend(accounts.map(|account| (account, Err(finish.clone()))));
+    }
+
+    /// Statistics go out before the results do, so that whoever has an answer finds it counted.
+    fn report(&mut self) {
+        let (running, waiting) = (self.running.len(), self.waiting.len() + self.pause.held());
+        let mut stats = StepStats { running, waiting, ..std::mem::take(&mut self.stats) };
+        for (account, result) in &self.ended {
+            account.close(result.as_ref().err().unwrap_or(&Finish::Stopped), &mut stats);
+        }
+        self.observers.iter_mut().for_each(|observer| observer(&stats));
+        for (Account { reply, ticket, .. }, result) in self.ended.drain(..) {
+            drop(ticket);
+            // The panic hook has logged it, and the job is over either way.
+            let _ = guarded(|| reply(result));
+        }
+    }
+}
+
+impl<R: Runner> Stepper for Shift<R> {
+    type Request = Waiting<R>;
+    type Parts = R;
+
+    fn pause_state(&mut self) -> &mut Pause<Waiting<R>> {
+        &mut self.pause
+    }
+
+    fn observers(&mut self) -> &mut Vec<Observer> {
+        &mut self.observers
+    }
+
+    fn has_parts(&self) -> bool {
+        self.runner.is_some()
+    }
+
+    fn replace_parts(&mut self, runner: Option<R>) {
+        self.requeue();
+        self.runner = runner;
+    }
+
+    fn add(&mut self, id: u64, mut waiting: Waiting<R>) {
+        waiting.account.place.1 = id;
+        self.waiting.insert(waiting.account.place, waiting);
+    }
+
+    fn abort_started(&mut self, jobs: Range<u64>) {
+        self.end(jobs, &Finish::Abort);
+    }
+
+    fn fail_started(&mut self, cause: String) {
+        self.end(ALL, &Finish::Error(cause));
+    }
+
+    fn is_idle(&self) -> bool {
+        (self.waiting.is_empty() && self.running.is_empty()) || self.pause.is_frozen()
+    }
+
+    fn step(&mut self) {
+        if !self.is_idle() {
+            self.advance();
+        }
+        self.report();
+        if self.is_idle() {
+            self.turn = None;
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The many shapes in which inputs come.
+
+use serde_json::Value;
+
+use crate::api::Call;
+use crate::error::{ApiError, ApiResult, require};
+use crate::lenient;
+use crate::offline::Prompt;
+use crate::service::{Input, Templating};
+
+/// The body's `input`, or else its `messages`.
+pub fn input_or_messages(call: &Call) -> ApiResult<Vec<Input>> {
+    let has_input = !call.body["input"].is_null();
+    require(has_input == call.body["messages"].is_null(), "input", "Give either `input` or `messages`.")?;
+    any_of(call, &["input", "messages"])
+}
+
+/// The first of `fields` that the body has.
+pub fn any_of(call: &Call, fields: &[&str]) -> ApiResult<Vec<Input>> {
+    let field = fields.iter().find(|&&field| !call.body[field].is_null());
+    let field = field.ok_or_else(|| ApiError::malformed(&format!("body.{}", fields[0]), "it is missing"))?;
+    read(call, field, &call.body[field])
+}
+
+/// One input or a list of them. Each is a text, a list of token ids or a conversation.
+pub fn read(call: &Call, field: &str, value: &Value) -> ApiResult<Vec<Input>> {
+    let is_part_of_one = |item: &Value| item.is_number() || item.get("role").is_some();
+    match value.as_array().map(Vec::as_slice) {
+        Some([]) => Err(ApiError::invalid(field, format!("{field} is empty."))),
+        Some(items @ [first, ..]) if !is_part_of_one(first) => {
+            items.iter().enumerate().map(|(index, item)| read_one(call, format!("{field}[{index}]"), item)).collect()
+        }
+        _ => Ok(vec![read_one(call, field.to_owned(), value)?]),
+    }
+}
+
+fn read_one(call: &Call, name: String, value: &Value) -> ApiResult<Input> {
+    let location = || format!("body.{name}");
+    // Cohere's and Jina's clients may wrap a document's text in an object.
+    let prompt = match value.get("text").unwrap_or(value) {
+        Value::String(text) => Prompt::Text(text.clone()),
+        Value::Array(items) if items.first().is_some_and(Value::is_object) => {
+            Templating { messages: lenient::read(&location(), value)?, ..templating(call)? }.into()
+        }
+        Value::Array(_) => Prompt::Tokens(lenient::read(&location(), value)?),
+        _ => {
+            return Err(ApiError::malformed(&location(), "expected a text, a list of token ids or a list of messages"));
+        }
+    };
+    Ok(Input { name, prompt })
+}
+
+/// The template's fields, without those that hold the inputs.
+fn templating(call: &Call) -> ApiResult<Templating> {
+    let fields = ["tools", "add_generation_prompt", "continue_final_message", "chat_template", "chat_template_kwargs"];
+    lenient::read("body", &fields.into_iter().map(|field| (field, call.body[field].clone())).collect())
+}

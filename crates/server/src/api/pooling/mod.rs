@@ -1,0 +1,221 @@
+//! The routes for embeddings, classes and scores.
+
+mod encoding;
+mod inputs;
+mod scores;
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::http::{HeaderValue, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::future::BoxFuture;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use self::encoding::{Encoding, Format, Values};
+use super::{Call, Route};
+use crate::error::{ApiResult, require};
+use crate::service::{Envelope, Order, Pooled, PoolingJob, PoolingParams, PoolingTask, ScoreParams};
+use crate::{Service, Task};
+
+/// Dropping it aborts the request.
+pub type Answer = BoxFuture<'static, ApiResult<Response>>;
+
+/// Describes the fields for the OpenAPI document.
+#[derive(JsonSchema)]
+#[expect(dead_code)]
+struct Inputs {
+    /// A text, a list of token ids or a conversation, or a list of any of those.
+    input: Option<Value>,
+    /// A conversation, in place of `input`.
+    messages: Option<Vec<Value>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Asked {
+    /// The model's own by default.
+    task: Option<PoolingTask>,
+}
+
+/// What every response says of its request.
+struct Heading {
+    id: String,
+    model: String,
+    usage: Usage,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Usage {
+    prompt_tokens: usize,
+    total_tokens: usize,
+    completion_tokens: usize,
+    prompt_tokens_details: Option<()>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "{T}List")]
+struct List<T> {
+    id: String,
+    object: &'static str,
+    created: i64,
+    model: String,
+    data: Vec<T>,
+    usage: Usage,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Embedding {
+    index: usize,
+    object: &'static str,
+    embedding: Values,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Pooling {
+    index: usize,
+    object: &'static str,
+    data: Values,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Classification {
+    index: usize,
+    /// The likeliest class's name.
+    label: Option<String>,
+    probs: Vec<f32>,
+    num_classes: usize,
+}
+
+pub fn routes() -> impl Iterator<Item = Route> {
+    let route = |path, summary, task, answer: fn(Call) -> ApiResult<Answer>| {
+        let handler = move |State(models), request: Request| async move {
+            Call::serve(models, request, task, answer).await?.await
+        };
+        Route::post(path, summary, handler).takes::<Envelope>().takes::<PoolingParams>()
+    };
+    let of_pairs = move |path, summary, answer| route(path, summary, Task::Score, answer).takes::<ScoreParams>();
+    let scores = ["/score", "/v1/score"].map(|path| {
+        of_pairs(path, "How well texts go together.", scores::score)
+            .takes::<scores::Pairs>()
+            .gives::<List<scores::Score>>()
+    });
+    let rankings = ["/rerank", "/v1/rerank", "/v2/rerank"].map(|path| {
+        of_pairs(path, "Documents by relevance.", scores::rerank).takes::<scores::Rerank>().gives::<scores::Ranking>()
+    });
+    let others = [
+        route("/v1/embeddings", "A vector for each input.", Task::Embed, embed)
+            .takes::<Encoding>()
+            .gives::<List<Embedding>>(),
+        route("/pooling", "The model's output for each input, or for each token.", Task::Pool, pool)
+            .takes::<Asked>()
+            .takes::<Encoding>()
+            .gives::<List<Pooling>>(),
+        route("/classify", "The probability of each class.", Task::Classify, classify).gives::<List<Classification>>(),
+    ];
+    others.map(Route::takes::<Inputs>).into_iter().chain(scores).chain(rankings)
+}
+
+/// Chooses a route by the body's shape and the model's tasks.
+pub fn invoke(call: Call) -> ApiResult<Answer> {
+    let has = |field: &str| !call.body[field].is_null();
+    match call.service.tasks()[0] {
+        _ if has("query") => scores::rerank(call),
+        _ if scores::QUERIES.into_iter().any(has) => scores::score(call),
+        Task::Embed if !has("task") => embed(call),
+        Task::Classify if !has("task") => classify(call),
+        _ => pool(call),
+    }
+}
+
+fn embed(call: Call) -> ApiResult<Answer> {
+    vectors(&call, "embd-", Some(PoolingTask::Embed), |index, embedding| Embedding {
+        index,
+        object: "embedding",
+        embedding,
+    })
+}
+
+fn pool(call: Call) -> ApiResult<Answer> {
+    vectors(&call, "pooling-", call.read::<Asked>()?.task, |index, data| Pooling { index, object: "pooling", data })
+}
+
+fn classify(call: Call) -> ApiResult<Answer> {
+    let order = call.order("classify-")?;
+    start(&call, &order, job(&call, Some(PoolingTask::Classify))?, |heading, service, pooled| {
+        List::respond(heading, pooled, |index, mut pooled| {
+            let probs = pooled.rows.swap_remove(0);
+            let best = (0..probs.len()).rev().max_by(|&a, &b| probs[a].total_cmp(&probs[b]));
+            let label = service.pooler().ok().zip(best).and_then(|(pooler, best)| pooler.labels.get(&best).cloned());
+            Classification { index, label, num_classes: probs.len(), probs }
+        })
+    })
+}
+
+fn vectors<T: Serialize + 'static>(
+    call: &Call,
+    prefix: &str,
+    task: Option<PoolingTask>,
+    item: fn(usize, Values) -> T,
+) -> ApiResult<Answer> {
+    let (order, encoding) = (call.order(prefix)?, call.read::<Encoding>()?);
+    start(call, &order, job(call, task)?, move |heading, _, pooled| match encoding.encoding_format {
+        Format::Float | Format::Base64 => {
+            List::respond(heading, pooled, |index, pooled| item(index, encoding.values(pooled)))
+        }
+        Format::Bytes | Format::BytesOnly => as_bytes(heading, &pooled, encoding),
+    })
+}
+
+fn job(call: &Call, task: Option<PoolingTask>) -> ApiResult<PoolingJob> {
+    PoolingJob::new(&call.service, task, &inputs::input_or_messages(call)?, &call.read()?)
+}
+
+fn start(
+    call: &Call,
+    order: &Order,
+    job: PoolingJob,
+    respond: impl FnOnce(Heading, &Service, Vec<Pooled>) -> Response + Send + 'static,
+) -> ApiResult<Answer> {
+    require(!order.envelope.stream, "stream", "This route cannot stream.")?;
+    let (id, model) = (order.id.clone(), call.service.answering_name(order.adapter.as_deref()).to_owned());
+    Ok(Box::pin(job.start(&call.service, order)?.collect(move |service, pooled| {
+        let tokens = pooled.iter().map(|pooled| pooled.prompt_token_ids.len()).sum();
+        let usage =
+            Usage { prompt_tokens: tokens, total_tokens: tokens, completion_tokens: 0, prompt_tokens_details: None };
+        respond(Heading { id, model, usage }, service, pooled)
+    })))
+}
+
+impl<T: Serialize> List<T> {
+    fn respond(
+        Heading { id, model, usage }: Heading,
+        pooled: Vec<Pooled>,
+        item: impl Fn(usize, Pooled) -> T,
+    ) -> Response {
+        let data = pooled.into_iter().enumerate().map(|(index, pooled)| item(index, pooled)).collect();
+        Json(Self { id, object: "list", created: crate::unix_time(), model, data, usage }).into_response()
+    }
+}
+
+fn as_bytes(Heading { id, model, usage }: Heading, pooled: &[Pooled], encoding: Encoding) -> Response {
+    let (mut body, mut data) = (Vec::new(), Vec::new());
+    for (index, pooled) in pooled.iter().enumerate() {
+        let (start, shape) = (body.len(), [pooled.rows.len(), pooled.rows[0].len()]);
+        body.extend(encoding.bytes(pooled));
+        data.push(json!({
+            "index": index, "embed_dtype": encoding.embed_dtype, "endianness": encoding.endianness,
+            "start": start, "end": body.len(), "shape": shape[usize::from(!pooled.is_per_token)..],
+        }));
+    }
+    let mut response = ([(header::CONTENT_TYPE, "application/octet-stream")], body).into_response();
+    if encoding.encoding_format == Format::Bytes {
+        let metadata = json!({"id": id, "created": crate::unix_time(), "model": model, "data": data, "usage": usage});
+        let escape = |unit: u16| if unit < 0x7F { char::from(unit as u8).into() } else { format!("\\u{unit:04x}") };
+        let ascii: String = metadata.to_string().encode_utf16().map(escape).collect();
+        response
+            .headers_mut()
+            .insert("metadata", HeaderValue::try_from(ascii).expect("JSON escapes control characters"));
+    }
+    response
+}

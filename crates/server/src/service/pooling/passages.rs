@@ -1,0 +1,192 @@
+//! From a request's inputs to passages that fit the model.
+
+use std::borrow::Cow;
+
+use serde_json::{Map, json};
+use tokenmill_model::Passage;
+use tokenmill_text::Frame;
+
+use super::{PoolingParams, ScoreParams};
+use crate::error::{ApiError, ApiResult, blame, require};
+use crate::offline::Prompt;
+use crate::service::{Service, Templating, TruncationSide};
+
+/// An input, and where it stands in the request.
+#[derive(serde::Deserialize)]
+pub struct Input {
+    pub name: String,
+    pub prompt: Prompt,
+}
+
+/// An input's ids, or as many as can matter.
+pub struct Part<'a> {
+    name: &'a str,
+    ids: Vec<u32>,
+    is_whole: bool,
+}
+
+pub struct Fitter<'a> {
+    service: &'a Service,
+    params: &'a PoolingParams,
+    /// The most tokens in a passage, and whether one that has more is cut or refused.
+    limit: usize,
+    truncates: bool,
+    from_end: bool,
+}
+
+impl Input {
+    /// The request's field, without the index.
+    fn param(name: &str) -> &str {
+        name.split('[').next().unwrap_or(name)
+    }
+}
+
+impl<'a> Fitter<'a> {
+    pub fn new(service: &'a Service, params: &'a PoolingParams) -> ApiResult<Self> {
+        let (context, asked) = (service.limits().max_model_len, params.truncate_prompt_tokens);
+        let limit = match asked {
+            None | Some(-1) => context,
+            Some(keep) => service.tokens_to_keep(keep)?,
+        };
+        let from_end = matches!(params.truncation_side, Some(TruncationSide::Left));
+        Ok(Self { service, params, limit, truncates: asked.is_some(), from_end })
+    }
+
+    /// One input by itself, of which `most` tokens are kept if that is not 0.
+    pub fn single(&self, input: &Input, most: usize) -> ApiResult<Passage> {
+        let part = self.part(input, most)?;
+        let usual = match input.prompt {
+            Prompt::Tokens(_) => return self.fit(None, &[&part]),
+            Prompt::Text(_) => true,
+            Prompt::Chat(_) => false,
+        };
+        self.fit(Some(&self.frame(false, usual)?), &[&part])
+    }
+
+    /// Each pair of a query and a document as one passage.
+    pub fn pairs(&self, sides: [&[Input]; 2], pairs: &[[usize; 2]], score: &ScoreParams) -> ApiResult<Vec<Passage>> {
+        let queries =
+            sides[0].iter().map(|input| self.part(input, score.max_tokens_per_query)).collect::<ApiResult<Vec<_>>>()?;
+        let frame = self.frame(true, true)?;
+        let passage = |&[query, document]: &[usize; 2]| {
+            let (inputs, part) = ([&sides[0][query], &sides[1][document]], &queries[query]);
+            let parts = [part, &self.part(inputs[1], score.max_tokens_per_doc)?];
+            match self.service.has_score_template() {
+                true => self.templated(inputs, parts, score),
+                false => self.fit(Some(&frame), &parts),
+            }
+        };
+        pairs.iter().map(passage).collect()
+    }
+
+    /// A pair as the operator's template words it. Truncation cuts the texts, and never the template's own words.
+    fn templated(&self, inputs: [&Input; 2], parts: [&Part; 2], score: &ScoreParams) -> ApiResult<Passage> {
+        let tokenizer = &self.service.text("query")?.tokenizer;
+        let limits = [score.max_tokens_per_query, score.max_tokens_per_doc];
+        let mut lens = parts.map(|part| part.ids.len());
+        loop {
+            let text = |at: usize| match &inputs[at].prompt {
+                Prompt::Text(text)
+                    if parts[at].is_whole && lens[at] == parts[at].ids.len() && lens[at] != limits[at] =>
+                {
+                    text.clone()
+                }
+                _ => tokenizer.decode(self.keep(&parts[at].ids, lens[at])),
+            };
+            let turns = [("system", score.instruction.clone()), ("query", Some(text(0))), ("document", Some(text(1)))];
+            let turn = |(role, content): (_, Option<_>)| {
+                Some(Map::from_iter([("role".into(), json!(role)), ("content".into(), json!(content?))]))
+            };
+            let chat = Templating {
+                messages: turns.into_iter().filter_map(turn).collect(),
+                add_generation_prompt: Some(false),
+                chat_template_kwargs: score
+                    .instruction
+                    .iter()
+                    .map(|text| ("instruction".into(), json!(text)))
+                    .collect(),
+                ..Templating::default()
+            };
+            let special = self.params.add_special_tokens.unwrap_or(true);
+            let tokens = tokenizer.encode(&chat.render(self.service)?, special).map_err(blame("query"))?;
+            let Some(excess @ 1..) = tokens.len().checked_sub(self.limit) else {
+                return Ok(Passage { tokens, types: Vec::new() });
+            };
+            self.allow_cut(&parts, tokens.len())?;
+            lens = share(lens, self.room(excess, 2, lens[0] + lens[1])?);
+        }
+    }
+
+    fn frame(&self, is_pair: bool, usual: bool) -> ApiResult<Frame> {
+        let special = self.params.add_special_tokens.unwrap_or(usual);
+        self.service.text("input")?.tokenizer.frame(is_pair, special).map_err(blame("add_special_tokens"))
+    }
+
+    fn part<'b>(&self, Input { name, prompt }: &'b Input, most: usize) -> ApiResult<Part<'b>> {
+        let (service, param) = (self.service, Input::param(name));
+        let encode = |text: &str| {
+            let text = if service.pooler()?.lowercases { Cow::Owned(text.to_lowercase()) } else { text.into() };
+            require(!text.is_empty(), param, format!("{name} is empty."))?;
+            service.text(param)?.tokenizer.encode_part(&text, self.limit, self.from_end).map_err(blame(param))
+        };
+        let (ids, is_whole) = match prompt {
+            Prompt::Text(text) => encode(text)?,
+            Prompt::Chat(chat) => {
+                let add_generation_prompt = chat.add_generation_prompt.or(Some(false));
+                encode(&Templating { add_generation_prompt, ..(**chat).clone() }.render(service)?)?
+            }
+            Prompt::Tokens(ids) => {
+                require(!ids.is_empty(), param, format!("{name} is empty."))?;
+                (ids.clone(), true)
+            }
+        };
+        let is_cut = (1..ids.len()).contains(&most);
+        Ok(Part { name, ids: if is_cut { self.keep(&ids, most).to_vec() } else { ids }, is_whole: is_whole || is_cut })
+    }
+
+    fn fit(&self, frame: Option<&Frame>, parts: &[&Part]) -> ApiResult<Passage> {
+        let mut lens = [0, 1].map(|at| parts.get(at).map_or(0, |part| part.ids.len()));
+        let (overhead, name) = (frame.map_or(0, Frame::overhead), parts[parts.len() - 1].name);
+        if overhead + lens[0] + lens[1] > self.limit {
+            self.allow_cut(parts, overhead + lens[0] + lens[1])?;
+            lens = share(lens, self.room(overhead, parts.len(), self.limit)?);
+        }
+        let texts: Vec<_> = parts.iter().zip(lens).map(|(part, len)| self.keep(&part.ids, len)).collect();
+        let passage =
+            frame.map_or_else(|| Passage { tokens: texts.concat(), types: Vec::new() }, |frame| frame.fill(&texts));
+        require(!passage.tokens.is_empty(), Input::param(name), format!("{name} has no tokens."))?;
+        let known = self.service.limits().check_ids(None, passage.tokens.iter().copied());
+        known.map_err(|refusal| ApiError::invalid(Input::param(name), format!("{name}: {refusal}.")))?;
+        Ok(passage)
+    }
+
+    /// What is left of `total` tokens once `taken` are gone, which must be one for each text.
+    fn room(&self, taken: usize, texts: usize, total: usize) -> ApiResult<usize> {
+        total.checked_sub(taken).filter(|&room| room >= texts).ok_or_else(|| {
+            let message = format!("{} tokens leave no room for text beside those that the model adds.", self.limit);
+            ApiError::invalid("truncate_prompt_tokens", message)
+        })
+    }
+
+    fn allow_cut(&self, parts: &[&Part], tokens: usize) -> ApiResult<()> {
+        let names = Vec::from_iter(parts.iter().map(|part| part.name));
+        let least = if parts.iter().all(|part| part.is_whole) { "" } else { "at least " };
+        let message = format!(
+            "This model's maximum context length is {} tokens. However, {} contains {least}{tokens} input tokens. \
+             Please reduce the length of the input, or set truncate_prompt_tokens to -1.",
+            self.limit,
+            names.join(" with ")
+        );
+        require(self.truncates, Input::param(names[names.len() - 1]), message)
+    }
+
+    fn keep<'b>(&self, ids: &'b [u32], len: usize) -> &'b [u32] {
+        if self.from_end { &ids[ids.len() - len..] } else { &ids[..len] }
+    }
+}
+
+/// Shortens the longer of two texts first, as Transformers does.
+fn share(lens: [usize; 2], room: usize) -> [usize; 2] {
+    let short = lens[0].min(lens[1]).min(room / 2);
+    if lens[0] > lens[1] { [room - short, short] } else { [short, room - short] }
+}

@@ -1,0 +1,74 @@
+//! Jobs that each have one result, and no stream.
+
+use tokenmill_engine::{Finish, Refusal, Runner, Submission, Worker};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use super::in_flight::{Entry, Flight};
+use super::{Order, Service};
+use crate::error::{ApiError, ApiResult};
+
+/// Dropping it aborts whatever still runs.
+pub struct Results<T> {
+    count: usize,
+    arrivals: UnboundedReceiver<(usize, Result<T, Finish>)>,
+    _entry: Entry,
+}
+
+/// Takes a job's index and its result.
+pub(super) type Reply<T> = std::sync::Arc<dyn Fn(usize, Result<T, Finish>) + Send + Sync>;
+
+impl Service {
+    /// Gives all of a request's jobs to this service's worker, or none.
+    pub(crate) fn run<R: Runner>(
+        &self,
+        worker: &Worker<R>,
+        order: &Order,
+        jobs: Vec<R::Job>,
+    ) -> ApiResult<Results<R::Output>> {
+        self.expect_results(order, jobs.len(), |reply| {
+            worker.submit(jobs, self.priority_of(order), order.arrival, move |index, result| reply(index, result))
+        })
+    }
+
+    pub(super) fn expect_results<T: Send + 'static>(
+        &self,
+        order: &Order,
+        count: usize,
+        submit: impl FnOnce(Reply<T>) -> Result<Submission, Refusal>,
+    ) -> ApiResult<Results<T>> {
+        let ((sender, arrivals), lease) = (unbounded_channel(), order.lease.clone());
+        let reply = move |index, result| {
+            // The lease ends with the last job. A reader that has gone has also sent the abort.
+            let _ = (&lease, sender.send((index, result)));
+        };
+        let submission = self.count_rejection(submit(std::sync::Arc::new(reply)))?;
+        Ok(Results { count, arrivals, _entry: self.in_flight.enter(Flight::new(order, submission)) })
+    }
+
+    pub(super) fn count_rejection(&self, submission: Result<Submission, Refusal>) -> ApiResult<Submission> {
+        if let Err(Refusal::QueueFull { limit }) = submission {
+            self.metrics.record_rejection(limit);
+        }
+        Ok(submission?)
+    }
+
+    pub(super) fn priority_of(&self, order: &Order) -> i64 {
+        if self.options.honour_priority { order.envelope.priority } else { 0 }
+    }
+}
+
+impl<T> Results<T> {
+    /// In the order of the jobs. If one fails, so does the request.
+    pub async fn collect(mut self) -> ApiResult<Vec<T>> {
+        let mut results = Vec::with_capacity(self.count);
+        while results.len() < self.count {
+            match self.arrivals.recv().await.ok_or(ApiError::internal("The engine has stopped."))? {
+                (index, Ok(result)) => results.push((index, result)),
+                (_, Err(Finish::Error(cause))) => return Err(ApiError::internal(cause)),
+                (_, Err(_)) => return Err(ApiError::unavailable("The request was aborted before it was answered.")),
+            }
+        }
+        results.sort_by_key(|result| result.0);
+        Ok(results.into_iter().map(|result| result.1).collect())
+    }
+}
