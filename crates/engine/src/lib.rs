@@ -46,7 +46,7 @@ pub use output::{Finish, Logprob, PromptReport, Scores, Sink, Token};
 pub use params::{LogprobsMode, SamplingParams};
 pub use pause::PauseMode;
 pub use request::{Constraint, Limits, Refusal, Request};
-pub use sampling::log_normalizer;
+pub use sampling::{draw_token, log_normalizer};
 pub use setup::{EngineInfo, EngineOptions, MaxModelLen, MemoryShare};
 pub use shared::SharedModel;
 pub use speculation::{DraftMethod, Speculation};

@@ -3,11 +3,13 @@
 mod cache;
 mod client;
 mod download;
+mod fetch;
 mod selection;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+pub use fetch::fetch;
 
 use crate::cache::RepoCache;
 use crate::client::Client;

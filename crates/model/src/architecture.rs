@@ -13,6 +13,7 @@ use crate::files::read_optional_json;
 pub enum Architecture {
     Decoder,
     Encoder,
+    Whisper,
 }
 
 impl Architecture {
@@ -21,6 +22,7 @@ impl Architecture {
         let config = read_config(path, &Map::new()).unwrap_or_default();
         match config.get("model_type").and_then(Value::as_str) {
             Some(name) if Family::named(name).is_some() => Self::Encoder,
+            Some("whisper") => Self::Whisper,
             _ => Self::Decoder,
         }
     }

@@ -192,7 +192,7 @@ impl Checkpoint {
     }
 }
 
-fn declared_float(config: &Map<String, Value>) -> Float {
+pub(crate) fn declared_float(config: &Map<String, Value>) -> Float {
     match ["dtype", "torch_dtype"].iter().find_map(|&key| config.get(key)?.as_str()) {
         Some("float16") => Float::F16,
         Some("float32") => Float::F32,

@@ -1,4 +1,4 @@
-//! Checkpoints, one decoder that serves every family on any back end, and one encoder.
+//! Checkpoints, one decoder that serves every family on any back end, one encoder, and Whisper.
 
 mod adapter;
 mod architecture;
@@ -12,6 +12,7 @@ mod layers;
 mod plain;
 mod pooling;
 mod weights;
+mod whisper;
 
 pub use adapter::{AdapterWeights, ModuleWeights};
 pub use architecture::Architecture;
@@ -23,6 +24,7 @@ pub use encoder::{Encoder, EncoderCheckpoint, EncoderConfig, Passage};
 pub use layers::{BlockNorms, FeedForward, Layer, Layers, Module};
 pub use pooling::{Pooler, PoolerConfig, Pooling, Purpose, Reducer, cosine};
 use tokenmill_backend::Step;
+pub use whisper::{AlignmentHead, Feed, Heard, Whisper, WhisperCheckpoint, WhisperConfig};
 
 /// What the engine needs of a model.
 pub trait Model: Send {

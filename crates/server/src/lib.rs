@@ -17,7 +17,7 @@ mod page;
 mod service;
 mod tinker;
 
-pub use batch::{Batch, BatchOptions, Progress};
+pub use batch::{Batch, BatchOptions, MediaOptions, Progress};
 pub use http::{Address, ClientCertificates, Cors, HttpOptions, Listener, Signals, Tls, serve, serve_models};
 pub use local::{Chunks, LocalApi};
 pub use models::{ModelSpec, Models, ModelsOptions, Parking};
@@ -26,7 +26,8 @@ pub use observe::{
     SpecDecodingStats, StepRecord, python_literal,
 };
 pub use service::{
-    AdapterOptions, AdapterSource, ChatOptions, Host, Parser, SamplingDefaults, Service, ServiceOptions, Task,
+    AdapterOptions, AdapterSource, AudioLimits, ChatOptions, Host, Parser, SamplingDefaults, Service, ServiceOptions,
+    Task,
 };
 pub use tinker::TinkerOptions;
 

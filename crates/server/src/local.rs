@@ -13,6 +13,7 @@ use http_body_util::BodyExt;
 use serde_json::Value;
 use tower::ServiceExt;
 
+use crate::api::audio::Recording;
 use crate::api::{RouteName, Routes};
 use crate::{AdapterOptions, Models, ModelsOptions, Parking, Service, ServiceOptions};
 
@@ -35,15 +36,20 @@ impl LocalApi {
     }
 
     /// `None` if no route takes a POST to `url`.
-    pub(crate) async fn post(&self, url: &str, json: Bytes) -> Option<Response> {
-        let request = Request::post(url).header(CONTENT_TYPE, "application/json").body(Body::from(json)).ok()?;
+    pub(crate) async fn post(&self, url: &str, json: Bytes, recording: Option<Recording>) -> Option<Response> {
+        let mut request = Request::post(url).header(CONTENT_TYPE, "application/json").body(Body::from(json)).ok()?;
+        if let Some(recording) = recording {
+            request.extensions_mut().insert(recording);
+        }
         let Ok(response) = self.0.clone().oneshot(request).await;
         response.extensions().get::<RouteName>().is_some().then_some(response)
     }
 
     /// `body` must ask for a stream. Dropping the chunks aborts the request.
     pub async fn stream(&self, url: &str, body: &Value) -> Result<Chunks> {
-        let Some(response) = self.post(url, body.to_string().into()).await else { bail!("there is no route {url}") };
+        let Some(response) = self.post(url, body.to_string().into(), None).await else {
+            bail!("there is no route {url}")
+        };
         if !is_stream(&response) {
             parse_chunk(&response.into_body().collect().await?.to_bytes())?;
             bail!("{url} gave no stream");

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use clap::{Arg, Args, Command};
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
-use tokenmill_server::{Batch, BatchOptions, Progress};
+use tokenmill_server::{Batch, BatchOptions, MediaOptions, Progress};
 use tokio::signal::unix::SignalKind;
 use tracing::{info, warn};
 
@@ -37,6 +37,12 @@ pub struct BatchFlags {
     /// Start again, whatever the output holds
     #[arg(long)]
     overwrite: bool,
+    /// The folder whose recordings a line's file_url may name
+    #[arg(long, value_name = "FOLDER")]
+    allowed_local_media_path: Option<PathBuf>,
+    /// The only hosts that a line's file_url may name
+    #[arg(long, num_args = 1.., value_name = "HOST")]
+    allowed_media_domains: Vec<String>,
     #[arg(long, hide = true)]
     enable_metrics: bool,
     #[arg(long, hide = true, alias = "url")]
@@ -74,7 +80,8 @@ pub fn run(flags: BatchFlags, given: &Object, warnings: &[String]) -> Result<()>
         concurrency: engine.max_num_seqs.saturating_mul(2),
         idle_cache_tokens: (!cache_is_sized).then_some(IDLE_CACHE_TOKENS),
     };
-    let batch = Batch::open(&flags.input_file, &flags.output_file, options)?;
+    let media = MediaOptions { folder: flags.allowed_local_media_path, domains: flags.allowed_media_domains };
+    let batch = Batch::open(&flags.input_file, &flags.output_file, options)?.with_media(media);
     let (before, output) = (batch.progress(), flags.output_file.display());
     if before.done > 0 && before.total == Some(before.done) {
         info!("{output} has all {} results already. --overwrite runs them again.", before.done);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::ArgAction::Set;
 use clap::ValueEnum;
-use tokenmill_server::{ServiceOptions, VERSION, VLLM_VERSION};
+use tokenmill_server::{AudioLimits, ServiceOptions, VERSION, VLLM_VERSION};
 
 use crate::loggers::{self, LogFormat, LogLevel};
 use crate::{environment, values};
@@ -127,7 +127,13 @@ impl ApiFlags {
     pub fn options(&self, model: &str, log: &LogFlags) -> Result<ServiceOptions> {
         let usual = ServiceOptions::named(model);
         let seconds = |name| anyhow::Ok(environment::read(name, values::seconds)?.filter(|time| !time.is_zero()));
+        let mebibytes = environment::read("VLLM_MAX_AUDIO_CLIP_FILESIZE_MB", |text| Ok(text.parse::<u32>()?))?;
         Ok(ServiceOptions {
+            audio: AudioLimits {
+                max_file_bytes: mebibytes.map_or(usual.audio.max_file_bytes, |size| (size as usize) << 20),
+                max_seconds: seconds("VLLM_MAX_AUDIO_DECODE_DURATION_S")?
+                    .map_or(usual.audio.max_seconds, |time| time.as_secs_f64()),
+            },
             names: if self.served_model_name.is_empty() { vec![model.into()] } else { self.served_model_name.clone() },
             accept_any_model: environment::is_on("VLLM_SKIP_MODEL_NAME_VALIDATION"),
             prompt_tokens_details: self.enable_prompt_tokens_details,

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use tokenmill_engine::{Checkpoint, CheckpointOptions, EncoderRunner, Engine, EngineOptions};
-use tokenmill_model::{Architecture, EncoderCheckpoint, Pooler, Purpose};
+use anyhow::{Context, Result, bail, ensure};
+use tokenmill_engine::{Checkpoint, CheckpointOptions, EncoderRunner, Engine, EngineOptions, Limits};
+use tokenmill_model::{Architecture, EncoderCheckpoint, Pooler, Purpose, WhisperCheckpoint};
 use tokenmill_server::{Host, ServiceOptions};
+use tokenmill_speech::Speech;
 use tokenmill_text::ModelText;
 use tracing::info;
 
@@ -45,6 +46,10 @@ impl LoadFlags {
         match (architecture, purpose) {
             (Architecture::Decoder, None) => launch.generator(options),
             (Architecture::Decoder, Some(purpose)) => launch.pooling_decoder(purpose),
+            (Architecture::Whisper, None) => launch.whisper(options),
+            (Architecture::Whisper, Some(_)) => bail!(
+                "Whisper only transcribes: it needs a WhisperForConditionalGeneration checkpoint, and no --runner or --convert"
+            ),
             (Architecture::Encoder, _) => {
                 launch.encoder(purpose.context("an encoder cannot generate text; leave out --runner and --task")?)
             }
@@ -58,7 +63,7 @@ impl Launch<'_> {
         self.flags.model.check_quantization(checkpoint.quantization)?;
         let (engine, text) = self.beside_text(checkpoint.gguf_metadata.as_ref(), || self.start(&checkpoint))?;
         options.draft_tokens = self.engine.speculation.as_ref().map_or(0, |speculation| speculation.max_tokens);
-        options.sampling = self.flags.model.sampling_defaults(&checkpoint, &engine.info().limits)?;
+        options.sampling = self.flags.model.sampling_defaults(&checkpoint.generation_config, &engine.info().limits)?;
         Ok(Hosted { host: Host::Decoder(engine), text, quantization: checkpoint.quantization })
     }
 
@@ -85,6 +90,24 @@ impl Launch<'_> {
         let worker = EncoderRunner::worker(&checkpoint, &self.engine, pooler.max_tokens)?;
         let (worker, text) = self.beside_text(None, || if self.asleep { Ok(worker) } else { worker.loaded() })?;
         Ok(Hosted { host: Host::Encoder(worker, pooler), text, quantization: checkpoint.quantization })
+    }
+
+    fn whisper(&self, options: &mut ServiceOptions) -> Result<Hosted> {
+        let checkpoint = WhisperCheckpoint::open(self.path, &self.reading)?;
+        self.flags.model.check_quantization(None)?;
+        if self.engine.device.is_some() {
+            tracing::warn!("Whisper runs on this process's CPU, whatever the device.");
+        }
+        let text = self
+            .text(None)?
+            .context("Whisper needs its tokenizer; leave out --skip-tokenizer-init and --tokens-only")?;
+        options.sampling = self.flags.model.sampling_defaults(&checkpoint.generation_config, &Limits::WIDEST)?;
+        let speech = Speech::start_asleep(checkpoint, text.tokenizer.clone(), &self.engine)?;
+        Ok(Hosted {
+            host: Host::Speech(if self.asleep { speech } else { speech.loaded()? }),
+            text: Some(text),
+            quantization: None,
+        })
     }
 
     fn start(&self, checkpoint: &Checkpoint) -> Result<Engine> {

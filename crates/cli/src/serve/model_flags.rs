@@ -142,9 +142,9 @@ impl ModelFlags {
         ModelText::from_folder(&folder).map(Some)
     }
 
-    pub fn sampling_defaults(&self, checkpoint: &Checkpoint, limits: &Limits) -> Result<SamplingDefaults> {
+    pub fn sampling_defaults(&self, generation_config: &Object, limits: &Limits) -> Result<SamplingDefaults> {
         let (model, mut operator) = match self.generation_config.as_str() {
-            "auto" => (checkpoint.generation_config.clone(), Object::new()),
+            "auto" => (generation_config.clone(), Object::new()),
             "vllm" => Default::default(),
             folder => (Object::new(), read_json(&Path::new(folder).join("generation_config.json"))?),
         };

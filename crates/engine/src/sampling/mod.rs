@@ -30,6 +30,24 @@ pub fn log_normalizer(isa: Isa, logits: &[f32]) -> Result<f64, String> {
     Ok(Distribution::new(isa, logits)?.log_normalizer())
 }
 
+/// For a model with a loop of its own: the token after `history`. Each `stream` of a seed has its own noise.
+pub fn draw_token(
+    isa: Isa,
+    params: &SamplingParams,
+    stream: u64,
+    history: &[u32],
+    prompt_len: usize,
+    logits: &[f32],
+) -> Result<u32, String> {
+    let (mode, noise) = (LogprobsMode::default(), Noise::new(params.seed.unwrap_or(0) as u64).keyed(stream));
+    let position =
+        Position { isa, mode, params, eos_token_ids: &[], logprobs: None, noise, history, drafted: &[], prompt_len };
+    position.choose(logits, &mut None).map(|token| token.id).map_err(|finish| match finish {
+        Finish::Error(cause) | Finish::Unsatisfiable(cause) => cause,
+        other => other.reason().to_owned(),
+    })
+}
+
 /// All that a token's choice depends on, besides its logits.
 #[derive(Clone, Copy)]
 pub struct Position<'a> {

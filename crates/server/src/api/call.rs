@@ -20,7 +20,7 @@ use crate::{Service, Task, lenient};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const PRIORITY: &str = "x-vllm-priority";
-const MAX_BODY_BYTES: usize = 64 << 20;
+pub const MAX_BODY_BYTES: usize = 64 << 20;
 const BODY_PATIENCE: Duration = Duration::from_secs(300);
 
 pub struct Call {
@@ -105,27 +105,43 @@ impl Call {
 
     /// What every generation route checks first. `prefix` starts the response's id.
     pub fn order(&self, prefix: &str) -> ApiResult<Order> {
-        let mut envelope: Envelope = self.read()?;
-        let header = |name: &str| self.headers.get(name)?.to_str().ok();
-        envelope.request_id = header(REQUEST_ID.as_str()).map(str::to_owned).or(envelope.request_id);
-        if let Some(priority) = header(PRIORITY) {
-            envelope.priority = lenient::read(&format!("header.{PRIORITY}"), &priority.into())?;
-        }
-        let order = Order::new(&self.service, prefix, envelope, self.arrival)?;
-        refuse_unsupported(&self.body)?;
-        Ok(Order { lease: self.lease.clone(), ..order })
+        Ok(Order {
+            lease: self.lease.clone(),
+            ..read_order(&self.service, &self.headers, &self.body, prefix, self.arrival)?
+        })
     }
 }
 
+/// It has no lease yet.
+pub fn read_order(
+    service: &Service,
+    headers: &HeaderMap,
+    body: &Value,
+    prefix: &str,
+    arrival: Instant,
+) -> ApiResult<Order> {
+    let mut envelope: Envelope = lenient::read("body", body)?;
+    let header = |name: &str| headers.get(name)?.to_str().ok();
+    envelope.request_id = header(REQUEST_ID.as_str()).map(str::to_owned).or(envelope.request_id);
+    if let Some(priority) = header(PRIORITY) {
+        envelope.priority = lenient::read(&format!("header.{PRIORITY}"), &priority.into())?;
+    }
+    let order = Order::new(service, prefix, envelope, arrival)?;
+    refuse_unsupported(body).map(|()| order)
+}
+
 pub async fn receive(body: axum::body::Body) -> ApiResult<Bytes> {
+    receive_within(body, MAX_BODY_BYTES).await
+}
+
+pub async fn receive_within(body: axum::body::Body, max_bytes: usize) -> ApiResult<Bytes> {
     let refuse =
         |status: StatusCode, message| ApiError::new(status, status.canonical_reason().unwrap_or_default(), message);
-    match tokio::time::timeout(BODY_PATIENCE, Limited::new(body, MAX_BODY_BYTES).collect()).await {
+    match tokio::time::timeout(BODY_PATIENCE, Limited::new(body, max_bytes).collect()).await {
         Ok(Ok(collected)) => Ok(collected.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(refuse(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("The body may have at most {} MiB.", MAX_BODY_BYTES >> 20),
-        )),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => {
+            Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, format!("The body may have at most {} MiB.", max_bytes >> 20)))
+        }
         Ok(Err(error)) => Err(ApiError::malformed("body", error)),
         Err(_) => {
             Err(refuse(StatusCode::REQUEST_TIMEOUT, format!("The body did not arrive within {BODY_PATIENCE:?}.")))

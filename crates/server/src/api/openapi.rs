@@ -44,7 +44,8 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
     }
     if !route.request.is_empty() {
         let groups: Vec<_> = route.request.iter().map(|schema| schema(generator)).collect();
-        operation["requestBody"] = json!({"required": true, "content": as_json(json!({"allOf": groups}))});
+        operation["requestBody"] =
+            json!({"required": true, "content": {route.request_type: {"schema": {"allOf": groups}}}});
     }
     if route.path.contains('{') {
         let parameter = |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}});
@@ -105,7 +106,9 @@ pub fn page(document: &Value) -> String {
     );
     for (path, methods) in entries(&document["paths"]) {
         for (method, operation) in entries(methods) {
-            let schema = |body: &Value| body["content"]["application/json"]["schema"].clone();
+            let schema = |body: &Value| {
+                entries(&body["content"]).next().map(|(_, kind)| kind["schema"].clone()).unwrap_or_default()
+            };
             let request = schema(&operation["requestBody"])["allOf"].as_array().cloned().unwrap_or_default();
             page += &format!(
                 "<details><summary><code><b>{} {path}</b></code> {}</summary>{}{}</details>",

@@ -44,9 +44,26 @@ impl Events {
         self.data(data);
     }
 
+    pub fn keep_alive(&mut self) {
+        self.0.extend(b": keep-alive\n\n");
+    }
+
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.0
+    }
+
     pub fn done(&mut self) {
         self.0.extend(b"data: [DONE]\n\n");
     }
+}
+
+pub fn event_stream(body: Body) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE.as_str(), "text/event-stream; charset=utf-8"),
+        (header::CACHE_CONTROL.as_str(), "no-cache"),
+        ("x-accel-buffering", "no"),
+    ];
+    (headers, body).into_response()
 }
 
 pub struct Reply {
@@ -70,12 +87,7 @@ impl Reply {
             let goes_on = reply.fill(&mut events).await;
             Some((Ok::<_, Infallible>(events.0), goes_on.then_some(reply)))
         });
-        let headers = [
-            (header::CONTENT_TYPE.as_str(), "text/event-stream; charset=utf-8"),
-            (header::CACHE_CONTROL.as_str(), "no-cache"),
-            ("x-accel-buffering", "no"),
-        ];
-        Ok((headers, Body::from_stream(writes)).into_response())
+        Ok(event_stream(Body::from_stream(writes)))
     }
 
     /// Waits for something to write. False once the stream is over.
@@ -87,7 +99,7 @@ impl Reply {
                 None => Some(self.generation.next().await),
             };
             match next {
-                None => events.0.extend(b": keep-alive\n\n"),
+                None => events.keep_alive(),
                 Some(Ok(Some(output))) => self.dialect.chunk(&self.generation, output, events),
                 Some(Ok(None)) => {
                     self.dialect.end(&self.generation, events);

@@ -17,8 +17,8 @@ use super::openai::Reporting;
 use super::reply::Reply;
 use super::target::Target;
 use super::{
-    adapters, chat, completions, control, generate, messages, openapi, pooling, render, responses, sleep, status,
-    tokenize,
+    adapters, audio, chat, completions, control, generate, messages, openapi, pooling, render, responses, sleep,
+    status, tokenize,
 };
 use crate::error::{ApiError, ApiResult};
 use crate::models::{Models, Need};
@@ -44,6 +44,7 @@ pub struct Route {
     pub summary: &'static str,
     /// The body has the fields of all of these.
     pub request: Vec<SchemaOf>,
+    pub request_type: &'static str,
     pub response: Option<SchemaOf>,
     pub streams: bool,
     handler: MethodRouter<Shared>,
@@ -51,7 +52,16 @@ pub struct Route {
 
 impl Route {
     pub fn new(method: Method, path: &'static str, summary: &'static str, handler: MethodRouter<Shared>) -> Self {
-        Self { method, path, summary, request: Vec::new(), response: None, streams: false, handler }
+        Self {
+            method,
+            path,
+            summary,
+            request: Vec::new(),
+            request_type: "application/json",
+            response: None,
+            streams: false,
+            handler,
+        }
     }
 
     pub fn get<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
@@ -60,6 +70,11 @@ impl Route {
 
     pub fn post<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
         Self::new(Method::POST, path, summary, routing::post(handler))
+    }
+
+    /// It takes a file, and may stream.
+    pub fn form<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
+        Self { request_type: "multipart/form-data", streams: true, ..Self::post(path, summary, handler) }
     }
 
     /// `refuse` words an error in the route's dialect.
@@ -252,6 +267,7 @@ impl Routes {
         let mut routes: Vec<_> = generation_routes()
             .into_iter()
             .chain(pooling::routes())
+            .chain(audio::routes(models.first().map(|options| options.audio).unwrap_or_default()))
             .chain(service_routes())
             .chain(trainer_routes())
             .collect();

@@ -1,6 +1,7 @@
 //! Runs a file in OpenAI's batch format: a request on each line, and a result for each, in the same order.
 
 mod input;
+mod media;
 mod output;
 mod record;
 
@@ -12,16 +13,19 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 
 use self::input::{Line, Lines};
+pub use self::media::MediaOptions;
 use self::output::Output;
 use self::record::{Answer, Answerer};
 use crate::{LocalApi, Service};
 
 /// Requests that run, and results that wait for an earlier one. No line starts while they take more than this.
 const MAX_HELD_BYTES: usize = 64 << 20;
+/// Lines whose recordings are in memory at once, which a short line does not show.
+const MAX_RECORDINGS: usize = 16;
 const LOGGED_FAILURES: u64 = 10;
 
 #[derive(Clone, Debug)]
@@ -52,6 +56,7 @@ pub struct Batch {
     lines: Lines,
     output: Output,
     options: BatchOptions,
+    media: MediaOptions,
     progress: Progress,
 }
 
@@ -78,7 +83,11 @@ impl Batch {
             let advice = format!("cannot go on from {} (name another file, or pass --overwrite)", output.name);
             output.resume(&mut lines, &options.settings, &mut progress).context(advice)?;
         }
-        Ok(Self { lines, output, options, progress })
+        Ok(Self { lines, output, options, media: MediaOptions::default(), progress })
+    }
+
+    pub fn with_media(self, media: MediaOptions) -> Self {
+        Self { media, ..self }
     }
 
     pub fn progress(&self) -> Progress {
@@ -87,13 +96,19 @@ impl Batch {
 
     /// Calls `report` whenever records were written. It blocks its thread to write them, so give it to `block_on`.
     pub async fn run(self, service: &Arc<Service>, mut report: impl FnMut(Progress)) -> Result<Progress> {
-        let Self { lines, mut output, options, progress } = self;
+        let Self { lines, mut output, options, media, progress } = self;
         output.begin()?;
         if let (Some(engine), Some(tokens)) = (service.decoder(), options.idle_cache_tokens) {
             engine.cap_idle_cache(tokens)?;
         }
         let (mut lines, mut has_more) = (read_ahead(lines)?, true);
-        let answerer = Arc::new(Answerer { service: service.clone(), api: LocalApi::new(service)?, options });
+        let answerer = Arc::new(Answerer {
+            service: service.clone(),
+            api: LocalApi::new(service)?,
+            options,
+            media,
+            recordings: Semaphore::new(MAX_RECORDINGS),
+        });
         let (mut running, mut window) = (JoinSet::new(), Window { progress, ..Window::default() });
         loop {
             let has_room = running.len() < answerer.options.concurrency.max(1) && window.held_bytes < MAX_HELD_BYTES;

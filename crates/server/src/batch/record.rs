@@ -6,16 +6,20 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use axum::body::Bytes;
 use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
 use http_body_util::BodyExt;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
-use super::BatchOptions;
 use super::input::{Line, MAX_LINE_BYTES};
-use crate::Service;
-use crate::error::{ApiError, ErrorResponse};
+use super::{BatchOptions, MediaOptions};
+use crate::api::audio::{self, Recording};
+use crate::api::off_thread;
+use crate::error::{ApiError, ApiResult, ErrorResponse};
 use crate::local::{LocalApi, is_stream};
+use crate::{Service, Task};
+use tokio::sync::Semaphore;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -59,6 +63,8 @@ pub struct Answerer {
     pub service: Arc<Service>,
     pub api: LocalApi,
     pub options: BatchOptions,
+    pub media: MediaOptions,
+    pub recordings: Semaphore,
 }
 
 impl Answerer {
@@ -66,7 +72,8 @@ impl Answerer {
     pub async fn answer(&self, line: Line) -> Result<Answer> {
         let (id, mut custom_id) = (record_id(&self.options.settings, &line), Value::Null);
         let (status, outcome) = match self.request(&line, &mut custom_id) {
-            Ok((url, body)) => self.send(&url, body).await?,
+            Ok((url, body)) if audio::PATHS.contains(&&*url) => self.send_recording(&url, body).await?,
+            Ok((url, body)) => self.send(&url, body, None).await?,
             Err(cause) => {
                 let message = format!("Line {} {cause}.", line.number);
                 let error = ApiError::new(StatusCode::BAD_REQUEST, "BadRequestError", message);
@@ -84,7 +91,7 @@ impl Answerer {
     }
 
     /// The URL and the body, or the rest of a sentence that starts with the line.
-    fn request(&self, line: &Line, custom_id: &mut Value) -> Result<(String, Bytes), String> {
+    fn request(&self, line: &Line, custom_id: &mut Value) -> Result<(String, Map<String, Value>), String> {
         let bytes = line.bytes.as_ref().ok_or_else(|| format!("has more than {} MiB", MAX_LINE_BYTES >> 20))?;
         let text = std::str::from_utf8(bytes).map_err(|error| format!("is not UTF-8 text: {error}"))?;
         let mut fields: Map<String, Value> = serde_json::from_str(text).map_err(|error| {
@@ -105,14 +112,34 @@ impl Answerer {
         if let Some(seed) = self.options.seed {
             seed_by_place(&mut body, seed, line.index);
         }
-        Ok((url, Value::Object(body).to_string().into()))
+        Ok((url, body))
     }
 
-    async fn send(&self, url: &str, body: Bytes) -> Result<Outcome> {
+    async fn send_recording(&self, url: &str, mut body: Map<String, Value>) -> Result<Outcome> {
+        let _held = self.recordings.acquire().await?;
+        match self.recording(body.remove("file_url")).await {
+            Ok(recording) => self.send(url, body, Some(recording)).await,
+            Err(error) => Ok((StatusCode::BAD_REQUEST, Err(json!(ErrorResponse { error })))),
+        }
+    }
+
+    async fn recording(&self, file_url: Option<Value>) -> ApiResult<Recording> {
+        self.service.require(Task::Transcribe)?;
+        let Some(Value::String(url)) = file_url else {
+            return Err(ApiError::invalid("file_url", "In a batch, the recording is named by a string in `file_url`."));
+        };
+        let (media, limit) = (self.media.clone(), self.service.options.audio.max_file_bytes);
+        let file = off_thread(move || media.read(&url, limit)).await?;
+        let refuse = |error| ApiError::invalid("file_url", format!("Cannot read `file_url`: {error:#}."));
+        file.map(|file| Recording(file.into())).map_err(refuse)
+    }
+
+    async fn send(&self, url: &str, body: Map<String, Value>, recording: Option<Recording>) -> Result<Outcome> {
+        let body = Bytes::from(Value::Object(body).to_string());
         let refuse = |cause: String| Ok((StatusCode::BAD_REQUEST, Err(cause.into())));
         let mut pause = FIRST_PAUSE;
         loop {
-            let Some(response) = self.api.post(url, body.clone()).await else {
+            let Some(response) = self.api.post(url, body.clone(), recording.clone()).await else {
                 return refuse(format!("The URL {url} is not supported in a batch. Try /v1/chat/completions."));
             };
             if is_stream(&response) {
@@ -126,9 +153,13 @@ impl Answerer {
                 pause = LONGEST_PAUSE.min(pause * 2);
             }
             if status != StatusCode::SERVICE_UNAVAILABLE {
+                let is_json = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
                 let reply = response.into_body().collect().await?.to_bytes();
-                let json =
-                    serde_json::from_slice(&reply).or_else(|_| to_raw_value(&String::from_utf8_lossy(&reply)))?;
+                let json = if is_json {
+                    serde_json::from_slice(&reply)?
+                } else {
+                    to_raw_value(&String::from_utf8_lossy(&reply))?
+                };
                 return Ok((
                     status,
                     if status.is_success() { Ok(json) } else { Err(serde_json::from_str(json.get())?) },

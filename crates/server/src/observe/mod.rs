@@ -11,7 +11,7 @@ mod timing;
 
 pub use loggers::StatsLog;
 pub use metrics::Metrics;
-pub use requests::{log_output, log_pooling, log_request, python_literal};
+pub use requests::{log_output, log_pooling, log_recording, log_request, python_literal};
 pub use server::{ServerMetrics, metrics_page, service_page};
 pub use step_log::StepLog;
 pub use steps::{

@@ -85,6 +85,13 @@ pub fn log_pooling(options: &ServiceOptions, tokenizer: Option<&Arc<Tokenizer>>,
     }
 }
 
+pub fn log_recording(options: &ServiceOptions, id: &str, seconds: f64) {
+    if options.log_requests {
+        tracing::info!("Received request {id}: params: {seconds:.2} s of audio.");
+        tracing::info!("Added request {id}.");
+    }
+}
+
 fn log_prompt(options: &ServiceOptions, tokenizer: Option<&Arc<Tokenizer>>, id: &str, prompt: &[u32], params: &str) {
     tracing::debug!(
         "Request {id} details: prompt: {}, prompt_token_ids: {:?}.",

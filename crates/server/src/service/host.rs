@@ -2,6 +2,7 @@
 
 use tokenmill_engine::{EncoderRunner, Engine, Lifecycle, Worker};
 use tokenmill_model::{Pooler, Purpose};
+use tokenmill_speech::Speech;
 
 use super::Service;
 use crate::error::{ApiError, ApiResult};
@@ -11,6 +12,7 @@ pub enum Host {
     /// A decoder as an embedder or a classifier.
     PoolingDecoder(Engine, Pooler),
     Encoder(Worker<EncoderRunner>, Pooler),
+    Speech(Speech),
 }
 
 /// What a route needs a model to do.
@@ -52,12 +54,14 @@ impl Host {
         match self {
             Self::Decoder(engine) | Self::PoolingDecoder(engine, _) => engine,
             Self::Encoder(worker, _) => worker,
+            Self::Speech(speech) => &speech.worker,
         }
     }
 
     pub fn tasks(&self) -> &'static [Task] {
         match self {
             Self::Decoder(_) => &[Task::Generate],
+            Self::Speech(_) => &[Task::Transcribe],
             Self::PoolingDecoder(_, pooler) | Self::Encoder(_, pooler) => match pooler.purpose {
                 Purpose::Embed => &[Task::Embed, Task::Score, Task::Pool],
                 Purpose::Classify if pooler.width() == 1 => &[Task::Classify, Task::Score, Task::Pool],
@@ -97,6 +101,10 @@ impl Service {
     /// For Tinker, which only a generator can have.
     pub(crate) fn trained_engine(&self) -> &Engine {
         self.decoder().expect("a service with Tinker has a decoder")
+    }
+
+    pub(crate) fn speech(&self) -> ApiResult<&Speech> {
+        if let Host::Speech(speech) = &self.host { Ok(speech) } else { Err(self.cannot(Task::Transcribe)) }
     }
 
     pub(crate) fn pooler(&self) -> ApiResult<&Pooler> {

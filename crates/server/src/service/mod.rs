@@ -25,7 +25,7 @@ pub use chat::{Calling, ChatJob, ChatRequest, Effort, Templating, ToolChoice};
 pub use generation::{Generation, Output, Prompt, StopReason};
 pub use host::{Host, Task};
 pub use job::{Envelope, Job, Order, refuse_unsupported};
-pub use options::{ChatOptions, Parser, SamplingDefaults, ServiceOptions};
+pub use options::{AudioLimits, ChatOptions, Parser, SamplingDefaults, ServiceOptions};
 pub use pooling::{Input, Pooled, PoolingJob, PoolingParams, PoolingTask, ScoreParams};
 pub use results::Results;
 pub use sampling::{Sampling, Strings, TruncationSide};

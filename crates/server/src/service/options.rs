@@ -22,6 +22,8 @@ pub struct ServiceOptions {
     pub accept_any_model: bool,
     pub sampling: SamplingDefaults,
     pub chat: ChatOptions,
+    /// The first model's hold for all.
+    pub audio: AudioLimits,
     pub tinker: Option<crate::TinkerOptions>,
     pub adapters: AdapterOptions,
     /// JSON output has one space after each comma and colon, and no other whitespace.
@@ -65,6 +67,7 @@ impl ServiceOptions {
             accept_any_model: false,
             sampling: SamplingDefaults::default(),
             chat: ChatOptions::default(),
+            audio: AudioLimits::default(),
             tinker: None,
             adapters: AdapterOptions::default(),
             fixed_json_whitespace: false,
@@ -91,6 +94,18 @@ impl ServiceOptions {
             log_timings: false,
             max_log_len: usize::MAX,
         }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct AudioLimits {
+    pub max_file_bytes: usize,
+    pub max_seconds: f64,
+}
+
+impl Default for AudioLimits {
+    fn default() -> Self {
+        Self { max_file_bytes: 25 << 20, max_seconds: 600.0 }
     }
 }
 

@@ -17,6 +17,7 @@ use tokenmill_model::files::read_text;
 type BpeTokenizer = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
 /// Models that have the same tokenizer share one vocabulary.
+#[derive(Clone)]
 pub struct Tokenizer(Arc<Vocabulary>);
 
 struct Vocabulary {

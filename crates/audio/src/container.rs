@@ -1,0 +1,161 @@
+//! What the demuxers leave to their caller: headers that recorders never finished, and files that stop short.
+
+use crate::AudioError;
+
+/// A program that writes WAV to a pipe cannot go back to the header, and leaves a size of zero or of at least this.
+const UNKNOWN_WAV_SIZE: usize = 0x7FFF_0000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Container {
+    Wav,
+    Flac,
+    Ogg,
+    Mp4,
+    Matroska,
+    /// Bare MP3 or AAC frames, which have no header, or else not audio.
+    Frames,
+}
+
+impl Container {
+    pub fn of(file: &[u8]) -> Self {
+        match file {
+            [b'R', _, _, _, _, _, _, _, b'W', b'A', b'V', b'E', ..] => Self::Wav,
+            [b'f', b'L', b'a', b'C', ..] => Self::Flac,
+            [b'O', b'g', b'g', b'S', ..] => Self::Ogg,
+            [_, _, _, _, b'f', b't', b'y', b'p', ..] => Self::Mp4,
+            [0x1A, 0x45, 0xDF, 0xA3, ..] => Self::Matroska,
+            _ => Self::Frames,
+        }
+    }
+
+    /// Fails if the framing shows that the end is missing, and fills in what a live recording left open.
+    ///
+    /// Returns how many channels take turns in what the decoder will take for one.
+    pub fn prepare(self, file: &mut [u8]) -> Result<usize, AudioError> {
+        match self {
+            Self::Wav => return prepare_wav(file),
+            Self::Ogg => check_pages(file)?,
+            Self::Mp4 => check_boxes(file)?,
+            Self::Matroska => check_elements(file)?,
+            Self::Flac | Self::Frames => {}
+        }
+        Ok(1)
+    }
+}
+
+fn require(file: &[u8], end: usize) -> Result<(), AudioError> {
+    match end <= file.len() {
+        true => Ok(()),
+        false => Err(AudioError::CutOff(format!("the file has {} bytes and needs at least {end}", file.len()))),
+    }
+}
+
+fn bytes_at<const N: usize>(file: &[u8], at: usize) -> Result<[u8; N], AudioError> {
+    require(file, at + N).map(|()| std::array::from_fn(|i| file[at + i]))
+}
+
+/// Drops ID3 tags. A picture in front can look like MP3 frames, and a tag behind would spoil FLAC's last frame.
+pub fn drop_tags(file: &mut Vec<u8>) -> Result<(), AudioError> {
+    let mut start = 0;
+    while let [b'I', b'D', b'3', 2..=4, _, flags, a, b, c, d, ..] = file[start..] {
+        let footer = if flags & 0x10 == 0 { 0 } else { 10 };
+        start += 10 + [a, b, c, d].iter().fold(0, |size, byte| size << 7 | usize::from(byte & 0x7F)) + footer;
+        require(file, start)?;
+    }
+    file.drain(..start);
+    if file.starts_with(b"fLaC") && file.last_chunk::<128>().is_some_and(|tag| tag.starts_with(b"TAG")) {
+        file.truncate(file.len() - 128);
+    }
+    Ok(())
+}
+
+fn prepare_wav(file: &mut [u8]) -> Result<usize, AudioError> {
+    // RF64 differs only in leaving the sizes unknown.
+    if file.starts_with(b"RF64") {
+        file[..4].copy_from_slice(b"RIFF");
+    }
+    let (mut at, mut channels) = (12, 1);
+    loop {
+        let (kind, body) = (bytes_at(file, at)?, at + 8);
+        let mut size = u32::from_le_bytes(bytes_at(file, at + 4)?) as usize;
+        if &kind == b"data" && (size == 0 || size >= UNKNOWN_WAV_SIZE) {
+            size = file.len() - body;
+        }
+        require(file, body + size)?;
+        match &kind {
+            b"fmt " if size >= 16 => channels = declare_mono(&mut file[body..body + size]),
+            b"data" => {
+                file[at + 4..body].copy_from_slice(&(size as u32).to_le_bytes());
+                file[4..8].copy_from_slice(&((at + size.next_multiple_of(2)) as u32).to_le_bytes());
+                return Ok(channels);
+            }
+            _ => {}
+        }
+        at = body + size.next_multiple_of(2);
+    }
+}
+
+/// The demuxer misreads more channels than it has loudspeakers for. Returns how many this hid from it.
+fn declare_mono(format: &mut [u8]) -> usize {
+    const EXTENSIBLE: u16 = 0xFFFE;
+    let [tag, channels, block, bits] = [0, 2, 12, 14].map(|at| u16::from_le_bytes([format[at], format[at + 1]]));
+    if channels <= 2 || u32::from(block) * 8 != u32::from(channels) * u32::from(bits) {
+        return 1;
+    }
+    format[2..4].copy_from_slice(&1u16.to_le_bytes());
+    format[12..14].copy_from_slice(&(block / channels).to_le_bytes());
+    if let Some(speakers) = format.get_mut(20..24).filter(|_| tag == EXTENSIBLE) {
+        speakers.copy_from_slice(&1u32.to_le_bytes());
+    }
+    channels.into()
+}
+
+fn check_pages(file: &[u8]) -> Result<(), AudioError> {
+    const HEADER: usize = 27;
+    let mut at = 0;
+    while at < file.len() && file[at..].iter().zip(b"OggS").all(|(found, mark)| found == mark) {
+        let [segments] = bytes_at(file, at + HEADER - 1)?;
+        let body = at + HEADER + usize::from(segments);
+        require(file, body)?;
+        at = body + file[at + HEADER..body].iter().map(|&len| usize::from(len)).sum::<usize>();
+    }
+    require(file, at)
+}
+
+fn check_boxes(file: &[u8]) -> Result<(), AudioError> {
+    let (mut at, mut indexed) = (0, false);
+    while let Some(kind) = file.get(at + 4..at + 8).filter(|kind| kind.iter().all(u8::is_ascii_alphanumeric)) {
+        indexed |= kind == b"moov";
+        let size = match u32::from_be_bytes(bytes_at(file, at)?) {
+            0 => file.len() - at,
+            1 => u64::from_be_bytes(bytes_at(file, at + 8)?) as usize,
+            size => size as usize,
+        };
+        at = at.saturating_add(size.max(8));
+        require(file, at)?;
+    }
+    if indexed { Ok(()) } else { Err(AudioError::CutOff("the file ends before its index, the `moov` box".into())) }
+}
+
+/// An element is an id, a size and a body. A live recording's sizes may be unknown, and then the parts are checked.
+fn check_elements(file: &[u8]) -> Result<(), AudioError> {
+    let width = |at: usize| bytes_at(file, at).map(|[first]| first.leading_zeros() as usize + 1);
+    let mut at = 0;
+    while file.get(at).is_some_and(|&first| first != 0) {
+        at += width(at)?;
+        let len = width(at)?.min(8);
+        require(file, at + len)?;
+        let unknown = (1 << (7 * len)) - 1;
+        let size = file[at..at + len].iter().fold(0, |size, &byte| size << 8 | usize::from(byte)) & unknown;
+        at += len + if size == unknown { 0 } else { size };
+    }
+    require(file, at)
+}
+
+/// Whether another MP3 frame starts after `last`, the last one that was whole.
+pub fn has_partial_frame(file: &[u8], last: &[u8]) -> bool {
+    const LONGEST_FRAME: usize = 2881;
+    let tail = &file[file.len().saturating_sub(2 * LONGEST_FRAME)..];
+    let start = tail.windows(last.len().max(1)).rposition(|frame| frame == last);
+    start.is_some_and(|start| tail.get(start + last.len()) == Some(&0xFF))
+}

@@ -1,0 +1,156 @@
+//! Whisper: an encoder over a window of sound, and a decoder that attends to it.
+
+mod forward;
+mod layers;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+pub use forward::{AlignmentHead, Feed, Heard, Whisper};
+use serde_json::{Map, Value};
+use tokenmill_backend::{Backend, CacheFormat, CacheLayout};
+
+use self::layers::WhisperLayers;
+use crate::CheckpointOptions;
+use crate::architecture::read_config;
+use crate::checkpoint::declared_float;
+use crate::config::Fields;
+use crate::files::read_optional_json;
+use crate::layers::Measure;
+use crate::plain::PlainLoader;
+use crate::weights::{Dummy, Safetensors, Scheme, Weights};
+
+#[derive(Clone, Debug)]
+pub struct WhisperConfig {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub mel_bands: usize,
+    /// The encoder's rows. Each stands for two frames.
+    pub audio_positions: usize,
+    pub text_positions: usize,
+    pub encoder: StackConfig,
+    pub decoder: StackConfig,
+    /// The layer and the head of each cross attention that follows the words in time.
+    pub alignment_heads: Vec<(usize, usize)>,
+    /// Tokens that are never written, and those that a text does not start with.
+    pub suppressed: Vec<u32>,
+    pub suppressed_first: Vec<u32>,
+    /// The latest time at which a window's first segment may start, in positions.
+    pub latest_start: Option<u32>,
+    pub multilingual: bool,
+    tied_embeddings: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct StackConfig {
+    pub layers: usize,
+    pub heads: usize,
+    pub intermediate_size: usize,
+}
+
+impl WhisperConfig {
+    fn parse(config: Fields, generation: Fields) -> Result<Self> {
+        /// The English models' vocabulary is smaller.
+        const MULTILINGUAL_VOCABULARY: usize = 51_865;
+        let (vocab_size, hidden_size) = (config.size("vocab_size")?, config.size("d_model")?);
+        let activation = config.get::<String>("activation_function")?;
+        ensure!(activation.is_none_or(|name| name == "gelu"), "`activation_function` must be `gelu`");
+        ensure!(!config.is_set("quantization_config"), "quantised Whisper checkpoints are not supported");
+        let stack = |name: &str| {
+            let heads = config.size(&format!("{name}_attention_heads"))?;
+            let fits =
+                hidden_size.is_multiple_of(heads) && (2..=CacheLayout::MAX_HEAD_SIZE).contains(&(hidden_size / heads));
+            ensure!(fits, "`d_model` cannot be split into {heads} heads");
+            let layers = config.size(&format!("{name}_layers"))?;
+            Ok(StackConfig { layers, heads, intermediate_size: config.size(&format!("{name}_ffn_dim"))? })
+        };
+        let tokens = |key: &str| {
+            let mut ids = if generation.is_set(key) { generation } else { config }.token_ids(key)?;
+            ids.retain(|&id| (id as usize) < vocab_size);
+            anyhow::Ok(ids)
+        };
+        let decoder = stack("decoder")?;
+        // A distilled model may keep the list of its teacher.
+        let alignment_heads = generation.get::<Vec<(usize, usize)>>("alignment_heads")?;
+        let exist = |heads: &Vec<_>| heads.iter().all(|&(layer, head)| layer < decoder.layers && head < decoder.heads);
+        Ok(Self {
+            vocab_size,
+            hidden_size,
+            mel_bands: config.size("num_mel_bins")?,
+            audio_positions: config.size("max_source_positions")?,
+            text_positions: config.size("max_target_positions")?,
+            encoder: stack("encoder")?,
+            decoder,
+            alignment_heads: alignment_heads.filter(exist).unwrap_or_default(),
+            suppressed: tokens("suppress_tokens")?,
+            suppressed_first: tokens("begin_suppress_tokens")?,
+            latest_start: generation.get("max_initial_timestamp_index")?,
+            multilingual: generation.get("is_multilingual")?.unwrap_or(vocab_size >= MULTILINGUAL_VOCABULARY),
+            tied_embeddings: config.get("tie_word_embeddings")?.unwrap_or(true),
+        })
+    }
+
+    /// One block holds a whole text.
+    fn cache_layout(&self) -> CacheLayout {
+        CacheLayout {
+            block_size: self.text_positions.next_multiple_of(CacheLayout::BLOCK_UNIT),
+            layers_per_block: self.decoder.layers,
+            windows: vec![None],
+            query_heads: self.decoder.heads,
+            kv_heads: self.decoder.heads,
+            head_size: self.hidden_size / self.decoder.heads,
+            format: CacheFormat::Native,
+        }
+    }
+
+    /// The memory of one window while it is decoded.
+    pub fn window_bytes(&self, backend: &impl Backend) -> usize {
+        let layout = self.cache_layout();
+        let keys = backend.block_bytes(&layout) / layout.block_size * (layout.block_size + self.audio_positions);
+        keys + self.audio_positions * self.hidden_size * size_of::<f32>()
+    }
+
+    /// The memory of the encoder's activations, which windows take turns at.
+    pub fn scratch_bytes(&self) -> usize {
+        self.audio_positions * (12 * self.hidden_size + 2 * self.encoder.intermediate_size) * size_of::<f32>()
+    }
+}
+
+#[derive(Clone)]
+pub struct WhisperCheckpoint {
+    pub config: WhisperConfig,
+    pub generation_config: Map<String, Value>,
+    int8: bool,
+    weights: Arc<dyn Weights>,
+}
+
+impl WhisperCheckpoint {
+    /// Reads the config and the tensors' headers, but no weights.
+    pub fn open(folder: &Path, options: &CheckpointOptions) -> Result<Self> {
+        let json = read_config(folder, &options.overrides)?;
+        let generation_config = read_optional_json(&folder.join("generation_config.json"))?;
+        let config = WhisperConfig::parse(Fields(&json), Fields(&generation_config));
+        Ok(Self {
+            config: config.with_context(|| format!("cannot use the config in {}", folder.display()))?,
+            generation_config,
+            int8: options.int8,
+            weights: match options.dummy_weights {
+                true => Arc::new(Dummy { scheme: Scheme::default(), float: declared_float(&json) }),
+                false => Arc::new(Safetensors::open(folder, Scheme::default())?),
+            },
+        })
+    }
+
+    /// Checks every tensor's name and shape, and returns the memory that the weights will take on `backend`.
+    pub fn measure(&self, backend: &impl Backend) -> Result<usize> {
+        let mut measure = Measure { backend, matrix_bytes: 0, vector_bytes: 0 };
+        WhisperLayers::load(&mut PlainLoader::new(&mut measure, &*self.weights, self.int8), &self.config)?;
+        Ok(measure.matrix_bytes.saturating_add(measure.vector_bytes))
+    }
+
+    fn load<B: Backend>(&self, backend: &mut B) -> Result<WhisperLayers<B>> {
+        let layers = WhisperLayers::load(&mut PlainLoader::new(backend, &*self.weights, self.int8), &self.config)?;
+        self.weights.files().into_iter().try_for_each(|file| file.require_unchanged()).map(|()| layers)
+    }
+}

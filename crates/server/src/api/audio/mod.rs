@@ -1,0 +1,98 @@
+//! `/v1/audio/transcriptions` and `/v1/audio/translations`.
+
+mod form;
+mod reply;
+mod request;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::extract::{Request, State};
+use axum::response::Response;
+pub use form::Recording;
+use tokenmill_audio::AudioError;
+use tokenmill_engine::Refusal;
+use tokio::sync::Semaphore;
+
+use self::reply::{Stream, Verbose};
+use self::request::{AudioRequest, refuse_other_models_fields};
+use super::call::{MAX_BODY_BYTES, off_thread, read_order, receive_within};
+use super::routes::Route;
+use super::target::Target;
+use crate::error::{ApiError, ApiResult, require};
+use crate::lenient;
+use crate::models::Models;
+use crate::observe::{log_output, log_recording};
+use crate::service::{AudioLimits, Envelope, Order, Task};
+
+pub const PATHS: [&str; 2] = ["/v1/audio/transcriptions", "/v1/audio/translations"];
+/// A small file can hold much sound. So only this many recordings of the longest kind are held decoded at once.
+const LONGEST_HELD: usize = 16;
+/// The parts in which a recording's share of that is counted.
+const SHARES: u32 = 256;
+
+struct Intake {
+    limits: AudioLimits,
+    room: Arc<Semaphore>,
+}
+
+pub fn routes(limits: AudioLimits) -> [Route; 2] {
+    let intake = Arc::new(Intake { limits, room: Arc::new(Semaphore::new(LONGEST_HELD * SHARES as usize)) });
+    let route = |path, summary, translate| {
+        let intake = intake.clone();
+        let handler = move |State(models), request| async move { intake.answer(models, request, translate).await };
+        Route::form(path, summary, handler).takes::<AudioRequest>().takes::<Envelope>().gives::<Verbose>()
+    };
+    [route(PATHS[0], "Writes down what a recording says.", false), route(PATHS[1], "The same, in English.", true)]
+}
+
+impl Intake {
+    async fn answer(&self, models: Arc<Models>, request: Request, translate: bool) -> ApiResult<Response> {
+        let (arrival, (head, body), limits) = (Instant::now(), request.into_parts(), self.limits);
+        let body = receive_within(body, MAX_BODY_BYTES.saturating_add(limits.max_file_bytes)).await?;
+        let (fields, file) = form::read(&head, body).await?;
+        let Target(index) = Target::of(&models, &head, fields["model"].as_str())?;
+        let mebibytes = limits.max_file_bytes as f64 / f64::from(1 << 20);
+        let message =
+            format!("The file is larger than the limit of {mebibytes} MiB. See VLLM_MAX_AUDIO_CLIP_FILESIZE_MB.");
+        require(file.len() <= limits.max_file_bytes, "file", message)?;
+        let asked: AudioRequest = lenient::read("body", &fields)?;
+        refuse_other_models_fields(&fields)?;
+
+        let (service, lease) = models.admit_for(index, Task::Transcribe).await?;
+        let prefix = if translate { "translate-" } else { "transcribe-" };
+        let order = Order { lease, ..read_order(&service, &head.headers, &fields, prefix, arrival)? };
+        let mut request = asked.check(&service, translate, order.envelope.stream)?;
+        let stream = order.envelope.stream.then(|| Stream::new(&service, &order, &asked, &mut request));
+
+        let temperature = request.sampling.temperature;
+        let mut room = self.room.clone().acquire_many_owned(SHARES).await.expect("it is never closed");
+        let started = off_thread(move || {
+            let speech = service.speech()?;
+            let sound = || tokenmill_audio::read(file.into(), limits.max_seconds).map_err(refuse_file);
+            let job = speech.job(request, sound)?;
+            let needed = (job.duration() / limits.max_seconds * f64::from(SHARES)).ceil();
+            let room = room.split(room.num_permits().min(needed as usize));
+            log_recording(&service.options, &order.id, job.duration());
+            Ok::<_, ApiError>((service.run(&speech.worker, &order, vec![job])?, room, service, order))
+        });
+        let (results, room, service, Order { id, envelope, .. }) = started.await??;
+        let transcript = async move {
+            let _room = room;
+            let transcript = results.collect().await?.remove(0);
+            if service.options.log_outputs {
+                log_output(&service.options, &id, envelope.stream, &transcript.text(), transcript.finish_reason());
+            }
+            Ok(transcript)
+        };
+        match stream {
+            Some(stream) => Ok(stream.respond(transcript)),
+            None => Ok(reply::whole(transcript.await?, asked.response_format, temperature, translate)),
+        }
+    }
+}
+
+fn refuse_file(error: AudioError) -> Refusal {
+    let advice = if let AudioError::TooLong { .. } = error { " See VLLM_MAX_AUDIO_DECODE_DURATION_S." } else { "" };
+    Refusal::invalid("file", format!("{error}{advice}"))
+}

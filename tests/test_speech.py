@@ -1,0 +1,259 @@
+"""Whisper, against what Transformers gave for the same clips (`scripts/record_speech.py`)."""
+
+import base64
+import functools
+import http.server
+import io
+import json
+import re
+import threading
+import wave
+import zlib
+from pathlib import Path
+
+import openai
+import pytest
+
+from harness import Server, at_once, chunks_of, run, until
+
+WHISPER = "openai/whisper-base"
+TRANSCRIPTIONS, TRANSLATIONS = "/v1/audio/transcriptions", "/v1/audio/translations"
+SPEECH = Path(__file__).parent / "speech"
+CLIPS = Path(__file__).parents[1] / "crates/audio/clips"
+EXPECTED = json.loads((SPEECH / "expected.json").read_text())
+TIMED = {"response_format": "verbose_json", "timestamp_granularities": ("word", "segment")}
+
+
+def recording(case):
+    return b"".join((SPEECH / f"{name}.mp3").read_bytes() for name in EXPECTED[case]["clips"])
+
+
+def words(case):
+    return EXPECTED[case]["text"].strip()
+
+
+def silence(seconds):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, 1000, 0, "NONE", ""))
+        writer.writeframes(bytes(2000 * seconds))
+    return file.getvalue()
+
+
+def upload(server, file, route=TRANSCRIPTIONS, **fields):
+    return server.http.post(route, files={"file": ("clip", file)}, data=fields)
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    limits = {"VLLM_MAX_AUDIO_CLIP_FILESIZE_MB": "1", "VLLM_MAX_AUDIO_DECODE_DURATION_S": "60"}
+    with Server("serve", WHISPER, "--port", 0, env=limits | {"VLLM_SERVER_DEV_MODE": "1"}) as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="module")
+def transcribe(whisper):
+    """Through the real client. Each request is made once."""
+    create = whisper.openai().audio.transcriptions.create
+    return functools.cache(lambda case, **fields: create(model=WHISPER, file=("a.mp3", recording(case)), **fields))
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A made-up model with Whisper's tokenizer and a window of 1 s, for what needs no real words."""
+    folder = tmp_path_factory.mktemp("small-whisper")
+    stack = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in stack.items()}
+    config = {"model_type": "whisper", "vocab_size": 51865, "d_model": 32, "num_mel_bins": 128, **sizes}
+    (folder / "config.json").write_text(json.dumps(config | {"max_source_positions": 50, "max_target_positions": 24}))
+    return [folder, "--tokenizer", WHISPER, "--load-format", "dummy", "--threads", 1]
+
+
+def test_the_words_are_those_of_transformers(whisper, transcribe):
+    plain = transcribe("plain")
+    assert (plain.text, plain.usage.type, plain.usage.seconds) == (words("plain"), "duration", 6)
+    prompted = transcribe("prompted", prompt=EXPECTED["prompted"]["prompt"], language="en-GB", response_format="text")
+    assert prompted == words("prompted") + "\n" != words("plain") + "\n"
+    translated = whisper.openai().audio.translations.create(model=WHISPER, file=recording("translated"))
+    assert translated.text == words("translated")
+
+
+@pytest.mark.parametrize("case", ["timed", "spanish", "long"])
+def test_languages_segments_and_word_times_are_those_of_transformers(transcribe, case):
+    found, expected = transcribe(case, **TIMED), EXPECTED[case]
+    assert (found.text, found.language, found.duration) == (words(case), expected["language"], expected["duration"])
+    assert [segment.id for segment in found.segments] == list(range(len(expected["segments"])))
+    assert "".join(segment.text for segment in found.segments) == expected["text"]
+    token_ends = []
+    for segment, recorded in zip(found.segments, expected["segments"], strict=True):
+        assert (segment.start, segment.end) == (recorded["start"], min(recorded["end"], found.duration))
+        # Transformers also keeps the start of a segment that the window broke off.
+        assert segment.tokens == recorded["tokens"][: len(segment.tokens)]
+        token_ends += [min(max(end, segment.start), segment.end) for end in recorded["token_ends"]]
+    assert found.segments[0].avg_logprob == pytest.approx(expected["avg_logprob"], abs=0.005)
+    assert found.segments[0].no_speech_prob == pytest.approx(expected["no_speech_prob"], abs=0.002)
+    last = [segment for segment in found.segments if segment.seek == found.segments[-1].seek]
+    assert (last != found.segments) == (case == "long")
+    text = "".join(segment.text for segment in last).strip().encode()
+    assert last[0].compression_ratio == pytest.approx(len(text) / len(zlib.compress(text)), rel=0.1)
+
+    assert [word.word for word in found.words] == words(case).split()
+    times = [time for word in found.words for time in (word.start, word.end)]
+    assert times == sorted(times)
+    assert sum(time in token_ends for time in times) >= 0.95 * len(times)
+
+
+def test_subtitles_have_the_segments(transcribe):
+    segments = transcribe("timed", **TIMED).segments
+    cues = [f"00:00:{s.start:06.3f} --> 00:00:{s.end:06.3f}\n{s.text.strip()}\n\n" for s in segments]
+    assert transcribe("timed", response_format="vtt") == "WEBVTT\n\n" + "".join(cues)
+    numbered = [f"{number}\n{cue.replace('.', ',', 2)}" for number, cue in enumerate(cues, 1)]
+    assert transcribe("timed", response_format="srt") == "".join(numbered)
+
+
+def test_a_transcript_has_the_same_bits_alone_and_in_a_batch(whisper, transcribe):
+    cases = ["timed", "spanish", "long"]
+    alone = [transcribe(case, **TIMED) for case in cases]
+    whisper.answer("/pause?mode=keep")
+
+    def release():
+        whisper.wait_for(running=0, waiting=len(cases))
+        whisper.answer("/resume")
+
+    *together, _ = at_once([*(functools.partial(transcribe.__wrapped__, case, **TIMED) for case in cases), release])
+    assert together == alone
+
+
+@pytest.mark.parametrize(
+    ("file", "fields", "param", "cause"),
+    [
+        (b"", {}, "file", "is empty"),
+        (b"Minutes of the meeting", {}, "file", "not audio"),
+        (recording("plain")[:9001], {}, "file", "cut off"),
+        (silence(2)[:-10], {}, "file", "cut off: the file has 4034 bytes and needs at least 4044"),
+        (silence(61), {}, "file", "limit of 60 seconds.*VLLM_MAX_AUDIO_DECODE_DURATION_S"),
+        (bytes(2**20 + 1), {}, "file", "limit of 1 MiB.*VLLM_MAX_AUDIO_CLIP_FILESIZE_MB"),
+        (silence(1), {"language": "klingon"}, "language", "It knows en, zh"),
+        (silence(1), {"prompt": "a <|endoftext|>"}, "prompt", "special token"),
+        (silence(1), {"temperature": "-1"}, "temperature", "non-negative"),
+        (silence(1), {"temperature": "warm"}, "body.temperature", "a number"),
+        (silence(1), {"response_format": "diarized_json"}, "body.response_format", "`verbose_json`, `srt`"),
+        (silence(1), {"timestamp_granularities[]": "word"}, "timestamp_granularities", "verbose_json"),
+        (silence(1), {"response_format": "srt", "stream": "true"}, "stream", "json and text"),
+        (silence(1), {"to_language": "fr"}, "to_language", "only into English"),
+        (silence(1), {"include[]": "logprobs"}, "include", "not supported"),
+        (silence(1), {"use_beam_search": "true"}, "use_beam_search", "not supported"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refusal_names_its_cause(whisper, file, fields, param, cause):
+    response = upload(whisper, file, **fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+    assert re.search(cause, response.json()["error"]["message"])
+
+
+def test_a_body_must_be_a_whole_form_with_a_file(whisper):
+    assert "multipart/form-data" in whisper.post(TRANSCRIPTIONS, file_url="file:///etc/hostname").text
+    assert "body.file: it is missing" in whisper.http.post(TRANSCRIPTIONS, files={"audio": b"1"}).text
+    form = {"content": b"--a\r\nContent-Disposition: form-data; name=file\r\n\r\nRIFF"}
+    cut = whisper.http.post(TRANSCRIPTIONS, headers={"Content-Type": "multipart/form-data; boundary=a"}, **form)
+    assert "not a whole multipart form" in cut.text
+    with pytest.raises(openai.NotFoundError):
+        whisper.openai().audio.transcriptions.create(model="whisper-1", file=silence(1))
+
+
+def test_a_route_that_the_model_cannot_serve_says_which_it_can(whisper, serve):
+    assert TRANSCRIPTIONS in whisper.refusal()["message"]
+    refusal = upload(serve(), silence(1))
+    assert (refusal.status_code, "/v1/completions" in refusal.text) == (400, True)
+
+
+def test_streams_seeds_and_limits(launch, small):
+    server = launch("serve", *small, "--port", 0).ready()
+    file, fields = silence(3), {"temperature": 1, "seed": 4, "top_k": 50, "max_completion_tokens": 60}
+    whole = upload(server, file, **fields).json()["text"]
+    assert (
+        whole
+        == upload(server, file, **fields).json()["text"]
+        != upload(server, file, **fields | {"seed": 5}).json()["text"]
+    )
+    *chunks, usage = chunks_of(upload(server, file, stream=True, stream_include_usage=True, **fields).content)
+    assert {chunk["object"] for chunk in chunks} == {"transcription.chunk"}
+    assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == whole != ""
+    assert usage["choices"] == [] and 0 < usage["usage"]["completion_tokens"] <= 60
+
+    events = list(server.openai().audio.transcriptions.create(model="", file=file, stream=True, extra_body=fields))
+    assert [event.type for event in events] == ["transcript.text.delta"] * (len(events) - 1) + ["transcript.text.done"]
+    assert "".join(event.delta for event in events[:-1]) == events[-1].text == whole
+
+    before = server.metric("generation_tokens_total")
+    *_, last = chunks_of(upload(server, file, TRANSLATIONS, stream=True, max_completion_tokens=2).content)
+    assert (last["object"], last["choices"][0]["finish_reason"]) == ("translation.chunk", "length")
+    assert server.metric("generation_tokens_total") == before + 2
+
+
+def test_every_format_is_taken_and_more_requests_than_slots_agree(launch, small):
+    server = launch("serve", *small, "--port", 0).ready()
+    fields = {"response_format": "verbose_json", "temperature": 1, "seed": 1, "max_completion_tokens": 8}
+    calls = [
+        functools.partial(upload, server, clip.read_bytes(), **fields)
+        for clip in CLIPS.iterdir()
+        if clip.suffix != ".txt"
+    ]
+    alone = [call().json() for call in calls]
+    assert len(alone) == 13 and all(0.5 <= answer["duration"] < 0.7 for answer in alone)
+    assert [response.json() for response in at_once(calls)] == alone
+
+
+def test_a_hang_up_ends_the_work_and_a_sleep_changes_nothing(launch, small):
+    server = launch("serve", *small, "--port", 0, "--enable-sleep-mode", env={"VLLM_SERVER_DEV_MODE": "1"}).ready()
+    ask = functools.partial(upload, server, silence(20), response_format="verbose_json", temperature=1, seed=2)
+    usual, before = ask().json(), server.metric("generation_tokens_total")
+
+    def nap():
+        until(lambda: server.metric("generation_tokens_total") > before)
+        assert server.post("/sleep?level=2&mode=keep").is_success and server.post("/wake_up").is_success
+
+    assert at_once([ask, nap])[0].json() == usual
+    server.answer("/pause?mode=keep")
+    with server.http.stream("POST", TRANSCRIPTIONS, files={"file": silence(40)}, data={"stream": True}):
+        server.wait_for(running=0, waiting=1)
+    server.wait_for(running=0, waiting=0)
+    assert server.metric("request_success_total", finished_reason="abort") == 1
+
+
+def test_a_batch_takes_recordings_from_where_it_may(tmp_path, launch, small):
+    (tmp_path / "media").mkdir()
+    for name in "media/a b.wav", "private.wav":
+        (tmp_path / name).write_bytes(silence(1))
+    (tmp_path / "media/link.wav").symlink_to(tmp_path / "private.wav")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "media")
+    fields = {"temperature": 1, "seed": 3, "max_completion_tokens": 5}
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as host:
+        threading.Thread(target=host.serve_forever, args=[0.01]).start()
+        good = [
+            "data:audio/wav;base64," + base64.b64encode(silence(1)).decode(),
+            (tmp_path / "media/a b.wav").as_uri(),
+            f"http://127.0.0.1:{host.server_port}/a%20b.wav",
+        ]
+        bad = {
+            f"http://127.0.0.1:{host.server_port}/none.wav": "404",
+            f"http://localhost:{host.server_port}/a%20b.wav": "--allowed-media-domains",
+            "file:../private.wav": "outside --allowed-local-media-path",
+            "file:link.wav": "outside --allowed-local-media-path",
+            "data:audio/wav;base64,SGVsbG8=": "not audio",
+            None: "`file_url`",
+        }
+        bodies = [fields | {"file_url": url} for url in [*good, *bad]]
+        lines = [{"custom_id": str(n), "url": TRANSCRIPTIONS, "body": body} for n, body in enumerate(bodies)]
+        lines.append({"custom_id": "last", "url": TRANSLATIONS, "body": bodies[0] | {"response_format": "vtt"}})
+        (tmp_path / "in.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        allowed = ["--allowed-local-media-path", tmp_path / "media", "--allowed-media-domains", "127.0.0.1"]
+        done = run("run-batch", "--model", *small, "-i", tmp_path / "in.jsonl", "-o", "-", *allowed)
+        host.shutdown()
+    *records, last = map(json.loads, done.stdout.splitlines())
+    served = upload(launch("serve", *small, "--port", 0).ready(), silence(1), **fields).json()
+    assert [record["response"]["body"] for record in records] == [served] * len(good) + [None] * len(bad)
+    for record, cause in zip(records[len(good) :], bad.values(), strict=True):
+        assert cause in record["error"]["error"]["message"]
+    assert last["response"]["body"].startswith("WEBVTT\n")
