@@ -16,6 +16,8 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 BINARY = Path(os.environ.get("TOKENMILL_BINARY", Path(__file__).parents[1] / "target/release/tokenmill")).absolute()
+# Built with every optional feature.
+FULL_BINARY = Path(os.environ.get("TOKENMILL_FULL_BINARY", BINARY.parents[1] / "debug/tokenmill")).absolute()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_VOCABULARY = 49152
 SMOL_CONTEXT = 1024
@@ -82,10 +84,10 @@ def body_for(route, fields):
 
 
 class Server:
-    def __init__(self, *words, env=None):
+    def __init__(self, *words, env=None, command=(BINARY,)):
         self.lines = []
         self.process = subprocess.Popen(
-            [BINARY, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment(env)
+            [*command, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment(env)
         )
         self.reader = threading.Thread(target=lambda: self.lines.extend(map(bytes.decode, self.process.stdout)))
         self.reader.start()
