@@ -183,7 +183,7 @@ fn generation_routes() -> [Route; 8] {
     ]
 }
 
-fn service_routes() -> [Route; 10] {
+fn service_routes() -> [Route; 12] {
     let plainly = ApiError::into_response;
     [
         Route::json("/tokenize", "Text or messages to token ids.", tokenize::tokenize, plainly)
@@ -197,6 +197,8 @@ fn service_routes() -> [Route; 10] {
         Route::get("/ping", "As /health.", status::health),
         Route::post("/ping", "As /health.", status::health),
         Route::get("/load", "The number of requests in flight.", status::load),
+        Route::get("/get_load", "As /load, for vllm-router.", status::router_load),
+        Route::get("/health_generate", "As /health, for vllm-router.", status::health),
         Route::get("/version", "The vLLM release that is matched, and our own.", status::version),
         Route::get("/metrics", "Prometheus metrics.", status::metrics),
     ]
@@ -229,7 +231,7 @@ fn adapter_routes() -> [Route; 4] {
     ]
 }
 
-fn control_routes() -> [Route; 10] {
+fn control_routes() -> [Route; 12] {
     let plainly = ApiError::into_response;
     [
         Route::post(
@@ -241,6 +243,7 @@ fn control_routes() -> [Route; 10] {
         Route::get("/is_paused", "Whether requests are held.", control::is_paused),
         Route::get("/get_world_size", "The number of processes that hold the model.", control::world_size),
         Route::post("/reset_prefix_cache", "Forgets cached prompts.", control::reset_prefix_cache),
+        Route::post("/flush_cache", "As /reset_prefix_cache, for vllm-router.", control::reset_prefix_cache),
         Route::json("/abort_requests", "Ends the named requests, or all.", control::abort, plainly)
             .takes::<control::Abort>(),
         Route::json("/update_weights", "Replaces the weights.", control::update_weights, plainly)
@@ -248,6 +251,7 @@ fn control_routes() -> [Route; 10] {
         Route::post("/init_weight_transfer_engine", "Refused: it needs NCCL.", control::refuse_transfer),
         Route::post("/init_broadcaster", "Refused: it needs NCCL.", control::refuse_transfer),
         Route::get("/server_info", "The settings. `config_format` is `text` or `json`.", control::server_info),
+        Route::get("/get_server_info", "As /server_info, for vllm-router.", control::server_info),
     ]
 }
 

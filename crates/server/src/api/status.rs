@@ -88,8 +88,17 @@ pub async fn health(State(models): State<Arc<Models>>) -> ApiResult<Response> {
 }
 
 pub async fn load(State(models): State<Arc<Models>>) -> Json<Value> {
+    Json(json!({"server_load": in_flight(&models)}))
+}
+
+/// vllm-router's `power_of_two` policy polls this.
+pub async fn router_load(State(models): State<Arc<Models>>) -> Json<Value> {
+    Json(json!({"load": in_flight(&models)}))
+}
+
+fn in_flight(models: &Models) -> usize {
     let waiting: usize = models.board.read(|statuses| statuses.iter().map(Status::waiting).sum());
-    Json(json!({"server_load": waiting + models.services().map(|service| service.in_flight.count()).sum::<usize>()}))
+    waiting + models.services().map(|service| service.in_flight.count()).sum::<usize>()
 }
 
 /// Clients compare this to choose features, and ignore what follows the plus sign.
