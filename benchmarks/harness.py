@@ -8,7 +8,7 @@ import re
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,11 @@ def random_prompt(length: int) -> list[int]:
 
 
 class Server:
-    def __init__(self, *words: str) -> None:
+    def __init__(self, *words: str, cores: Sequence[int] = ()) -> None:
         self.launched = time.perf_counter()
         command = [BINARY, "serve", "--port", "0", "--disable-uvicorn-access-log", "--disable-log-stats", *words]
+        if cores:
+            command = ["taskset", "--cpu-list", ",".join(map(str, cores)), *command]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.log = ""
         for line in self.process.stdout or []:

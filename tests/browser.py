@@ -34,7 +34,7 @@ FLAGS = [
 
 def program():
     found = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)
-    assert found, "Chromium is missing: run scripts/install-browser, or name the program in CHROMIUM"
+    assert found, "Chromium is missing: run scripts/install-programs, or name the program in CHROMIUM"
     return found
 
 

@@ -28,8 +28,17 @@ pub struct Adapter {
 impl Adapter {
     /// `updates` has an entry for each [`Linear::id`] of the model.
     pub fn new<B: Backend>(updates: Vec<Option<B::LowRank>>) -> Self {
+        Self::from_handle(updates)
+    }
+
+    /// One whose updates lie in other processes, which know it by `handle`.
+    pub fn from_handle(handle: impl Any + Send + Sync) -> Self {
         static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
-        Self { version: NEXT_VERSION.fetch_add(1, Relaxed), updates: Arc::new(updates) }
+        Self { version: NEXT_VERSION.fetch_add(1, Relaxed), updates: Arc::new(handle) }
+    }
+
+    pub fn handle<T: Any>(&self) -> Option<&T> {
+        self.updates.downcast_ref()
     }
 
     /// Never zero, and never that of another adapter in this process.
@@ -39,7 +48,7 @@ impl Adapter {
 
     /// What it adds to `layer`, if anything.
     pub fn update<B: Backend>(&self, layer: &Linear<B>) -> Option<&B::LowRank> {
-        let updates: &Vec<Option<B::LowRank>> = self.updates.downcast_ref().expect("the adapter is this back end's");
+        let updates: &Vec<Option<B::LowRank>> = self.handle().expect("the adapter is this back end's");
         updates[layer.id].as_ref()
     }
 }

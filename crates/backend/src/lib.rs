@@ -7,6 +7,7 @@ mod adapter;
 mod cache;
 mod encoder;
 mod layers;
+mod routing;
 mod step;
 mod weights;
 
@@ -14,6 +15,7 @@ pub use adapter::{AdaptedRows, Adapter, LowRankSource};
 pub use cache::{CacheFormat, CacheLayout};
 pub use encoder::{EncoderBackend, EncoderInput, LayerNorm, Span};
 pub use layers::{Activation, Attention, Experts, Input, Linear, Mlp, Norm, Output};
+pub use routing::{Choice, route};
 pub use step::{Chunk, Step};
 pub use weights::{Encoding, Float, MatrixSource, RowBlock, decode_fp8};
 
@@ -65,6 +67,10 @@ pub trait Backend: Storage + Send + 'static {
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], scale: f32, out: &mut Self::Rows);
     /// Applies several linear layers to one input, and then adds each row's adapter.
     fn linear(&mut self, input: Input<Self>, outputs: &mut [Output<Self>], adapted: &AdaptedRows);
+    /// Stores what [`Input::Gated`] gives a linear layer, to the bit. A back end that cannot returns false.
+    fn activate(&mut self, _gate_up: [&Self::Rows; 2], _activation: Activation, _out: &mut Self::Rows) -> bool {
+        false
+    }
     /// `residual += norm(rows)`.
     fn add_normed(&mut self, rows: &Self::Rows, norm: &Norm<Self>, residual: &mut Self::Rows);
     /// `residual += experts(norm(residual))`, summed in the order of the experts' ids.

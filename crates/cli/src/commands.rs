@@ -26,6 +26,7 @@ fn table() -> Vec<Subcommand> {
         Subcommand::plain("bench", "Measure an OpenAI-compatible server under load", tokenmill_bench::bench),
         Subcommand::plain("report", "Compare benchmark results in an HTML file", tokenmill_bench::report),
         Subcommand::plain("stats", "Turn a fleet's logs or metrics into CSV", crate::stats::run),
+        Subcommand::plain("rank", "Be one rank of --tensor-parallel-size", crate::ranks::run).hidden(),
     ]
 }
 

@@ -22,6 +22,7 @@ mod loggers;
 mod memory;
 mod offline;
 mod options;
+mod ranks;
 mod serve;
 mod stats;
 mod subcommand;
@@ -29,6 +30,7 @@ mod values;
 
 pub use commands::run_command;
 pub use options::Options;
+pub use ranks::set_own_command;
 pub use tokenmill_engine::{Logprob, PauseMode, Scores, Token};
 pub use tokenmill_server::StepRecord;
 pub use tokenmill_server::offline::*;

@@ -13,5 +13,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 unsafe extern "C" {}
 
 fn main() -> ExitCode {
+    if let Ok(program) = std::env::current_exe() {
+        tokenmill::set_own_command(vec![program.into()]);
+    }
     tokenmill::run_command(std::env::args_os().collect())
 }

@@ -39,6 +39,10 @@ impl Subcommand {
         Self { respelt: true, ..self }
     }
 
+    pub fn hidden(self) -> Self {
+        Self { definition: self.definition.hide(true), ..self }
+    }
+
     /// One that loads a model, and so takes vLLM's spellings and its idle flags too.
     /// `run` also gets the flags that differ from their defaults, and warnings about the command line.
     pub fn loading<Flags: Args, End: Termination>(
@@ -68,7 +72,7 @@ impl Subcommand {
     }
 
     pub fn run(&self, matches: &ArgMatches, line: &CommandLine) -> Result<ExitCode> {
-        (self.action)(&self.definition, matches, line)
+        crate::ranks::around_command(matches, || (self.action)(&self.definition, matches, line))
     }
 }
 

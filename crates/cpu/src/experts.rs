@@ -1,6 +1,7 @@
 //! Mixture of experts: rows are grouped by expert, and all experts share each parallel region.
 
 use tokenmill_backend::{AdaptedRows, Experts, Input, Linear, Mlp, Norm};
+pub use tokenmill_backend::{Choice, route};
 
 use crate::matrix::{Job, Source, adapt, multiply};
 use crate::memory::Line;
@@ -14,26 +15,6 @@ pub struct Scratch {
     gate: Rows,
     up: Rows,
     down: Rows,
-}
-
-/// A token's use of an expert.
-pub struct Choice {
-    pub expert: usize,
-    pub token: usize,
-    pub weight: f32,
-}
-
-/// A token's experts, in the order of their ids. The lower id wins a tie.
-pub fn route(token: usize, logits: &[f32], layer: &Experts<Cpu>) -> impl Iterator<Item = Choice> {
-    let mut chosen: Vec<usize> = (0..logits.len()).collect();
-    chosen.select_nth_unstable_by(layer.per_token - 1, |&a, &b| logits[b].total_cmp(&logits[a]).then(a.cmp(&b)));
-    chosen.truncate(layer.per_token);
-    chosen.sort_unstable();
-    let largest = logits.iter().copied().fold(f32::MIN, f32::max);
-    let weight = move |expert: usize| (logits[expert] - largest).exp();
-    let total: f32 =
-        if layer.renormalize { chosen.iter().copied().map(weight).sum() } else { (0..logits.len()).map(weight).sum() };
-    chosen.into_iter().map(move |expert| Choice { expert, token, weight: weight(expert) / total })
 }
 
 /// One job for each expert in use. `choices` are sorted by expert, and `out` gets a row for each.

@@ -36,8 +36,8 @@ pub use product::Precision;
 pub use rows::{Rows, Vector};
 pub use simd::Isa;
 use tokenmill_backend::{
-    AdaptedRows, Attention, Backend, CacheLayout, Encoding, Experts, Input, LowRankSource, MatrixSource, Norm, Output,
-    Step, Storage,
+    Activation, AdaptedRows, Attention, Backend, CacheLayout, Encoding, Experts, Input, LowRankSource, MatrixSource,
+    Norm, Output, Step, Storage,
 };
 pub use turns::{Turn, Turns};
 
@@ -186,6 +186,15 @@ impl Backend for Cpu {
     fn linear(&mut self, input: Input<Self>, outputs: &mut [Output<Self>], adapted: &AdaptedRows) {
         self.input.fill(Source { input, rows: None }, self.precision, &self.machine);
         self.multiply_input(outputs, adapted);
+    }
+
+    fn activate(&mut self, [gate, up]: [&Rows; 2], activation: Activation, out: &mut Rows) -> bool {
+        assert_eq!(up.width(), gate.width());
+        out.reshape(gate.len(), gate.width());
+        self.machine.update_rows(out, 2, &|row, lines| {
+            with_simd!(self.machine.isa, S => rows::gate::<S>(gate.row(row), up.row(row), activation, lines));
+        });
+        true
     }
 
     fn add_normed(&mut self, rows: &Rows, norm: &Norm<Self>, residual: &mut Rows) {

@@ -52,7 +52,7 @@ pub use shared::SharedModel;
 pub use speculation::{DraftMethod, Speculation};
 pub use stats::{DraftStats, FinishedSample, StepStats};
 pub use tokenmill_backend::{Adapter, CacheFormat};
-pub use tokenmill_cpu::{Isa, Machine, Pool, Precision};
+pub use tokenmill_cpu::{Cpu, Isa, Machine, Pool, Precision};
 pub use tokenmill_model::{AdapterWeights, Checkpoint, CheckpointOptions, Device, DeviceMemory, ModuleWeights};
 pub use weights::{CachedWeights, WeightCache};
 pub use worker::{Runner, Running, Worker, WorkerSpec};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
-use tokenmill_backend::{Backend, Float};
+use tokenmill_backend::{Backend, Float, Storage};
 
 use crate::config::{Fields, ModelConfig, apply_overrides};
 use crate::files::{read_json, read_optional_json};
@@ -182,12 +182,12 @@ impl Checkpoint {
     }
 
     /// Reads and packs the weights.
-    pub fn load<B: Backend>(&self, backend: &mut B) -> Result<Layers<B>> {
+    pub fn load<B: Storage>(&self, backend: &mut B) -> Result<Layers<B>> {
         Ok(self.load_with_digest(backend)?.0)
     }
 
     /// Also returns what [`Survey::vectors`] is for the values that were read now.
-    pub fn load_with_digest<B: Backend>(&self, backend: &mut B) -> Result<(Layers<B>, u64)> {
+    pub fn load_with_digest<B: Storage>(&self, backend: &mut B) -> Result<(Layers<B>, u64)> {
         Loader::new(backend, self).load()
     }
 }

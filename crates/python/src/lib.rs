@@ -24,6 +24,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[pymodule(name = "_native")]
 fn native(module: &Bound<PyModule>) -> PyResult<()> {
+    if let Ok(python) = module.py().import("sys")?.getattr("executable")?.extract::<OsString>() {
+        tokenmill::set_own_command(vec![python, "-m".into(), "tokenmill".into()]);
+    }
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<engine::Checked>()?;

@@ -23,6 +23,9 @@ pub struct EngineFlags {
     /// The instruction set [default: the fastest here]
     #[arg(long)]
     isa: Option<Isa>,
+    /// Split the model over this many processes, through MPI
+    #[arg(long, default_value = "1", value_name = "N")]
+    tensor_parallel_size: NonZeroUsize,
     /// Sequences that run at once
     #[arg(long, default_value = "256", value_parser = values::size, value_name = "N")]
     max_num_seqs: usize,
@@ -105,6 +108,19 @@ enum Reported {
 impl EngineFlags {
     pub fn honours_priority(&self) -> bool {
         self.scheduling_policy == Policy::Priority
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.tensor_parallel_size.get()
+    }
+
+    /// The flags that say what to compute on, to hand on to ranks.
+    #[cfg(feature = "mpi")]
+    pub fn hardware_words(&self) -> impl Iterator<Item = String> {
+        let dtype = (self.dtype == Dtype::Float32).then(|| "--dtype=float32".into());
+        let (threads, isa) =
+            (self.threads.map(|n| format!("--threads={n}")), self.isa.map(|isa| format!("--isa={isa}")));
+        [dtype, threads, isa].into_iter().flatten()
     }
 
     pub fn options(&self) -> Result<EngineOptions> {

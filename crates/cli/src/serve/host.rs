@@ -39,6 +39,10 @@ impl LoadFlags {
         if architecture == Architecture::Decoder {
             info!("Chunked prefill is enabled with max_num_batched_tokens={}.", engine.max_num_batched_tokens);
         } else {
+            ensure!(
+                self.engine.ranks() == 1,
+                "--tensor-parallel-size splits only decoders; use replicas of this model"
+            );
             options.prefix_caching = false;
         }
         info!("Starting to load model {}...", self.model.name()?);

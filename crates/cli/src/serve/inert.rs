@@ -61,8 +61,7 @@ const IDLE_VALUES: [&str; 28] = [
 ];
 
 /// Each with the values that ask for nothing, of which the first is its default, and what to say of any other.
-const REFUSED: [(&str, &[&str], &str); 5] = [
-    ("tensor-parallel-size", &["1"], "one process uses all of this machine's cores; leave it out"),
+const REFUSED: [(&str, &[&str], &str); 4] = [
     ("kv-transfer-config", &[], "the KV cache stays in this process"),
     ("logits-processors", &[], "Python plug-ins cannot run here"),
     ("tool-parser-plugin", &[], "Python plug-ins cannot run here"),

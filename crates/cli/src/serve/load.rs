@@ -86,7 +86,11 @@ impl LoadFlags {
 
     pub fn load_at(&self, placement: &Placement) -> Result<Arc<Service>> {
         let began = Instant::now();
-        let (mut options, engine_options) = (self.service_options(placement.index)?, self.engine_options(placement)?);
+        let (mut options, mut engine_options) =
+            (self.service_options(placement.index)?, self.engine_options(placement)?);
+        if self.engine.ranks() > 1 {
+            engine_options.device = Some(crate::ranks::start(&self.engine)?);
+        }
         let Hosted { host, text, quantization } = self.host(engine_options.clone(), placement.asleep, &mut options)?;
         log_engine(placement.index, self.model.name()?, quantization, &engine_options, host.lifecycle().info());
         info!("init engine (profile, create kv cache, warmup model) took {:.2} s", began.elapsed().as_secs_f64());

@@ -4,6 +4,7 @@ mod config;
 mod peft;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use tokenmill_backend::{Adapter, Backend, LowRankSource};
@@ -41,6 +42,16 @@ impl AdapterWeights {
 
     /// As [`Self::pack`], for a model whose weights need not be loaded.
     pub fn pack_for<B: Backend>(&self, modules: &BTreeMap<String, Module>, backend: &B) -> Result<Adapter> {
+        self.pack_share(modules, backend, |_, outputs| 0..outputs)
+    }
+
+    /// For a back end that has only some of each layer's outputs. `share` gives them, from the layer's id and size.
+    pub fn pack_share<B: Backend>(
+        &self,
+        modules: &BTreeMap<String, Module>,
+        backend: &B,
+        share: impl Fn(usize, usize) -> Range<usize>,
+    ) -> Result<Adapter> {
         ensure!(!self.modules.is_empty(), "the adapter has no LoRA weights for the language model");
         let linears = modules.values().map(|module| module.parts.len()).sum();
         let mut updates: Vec<_> = std::iter::repeat_with(|| None).take(linears).collect();
@@ -55,7 +66,11 @@ impl AdapterWeights {
                 "the adapter is for another model: its `{name}` has the shape {found:?}, and this model's has {shape:?}"
             );
             for (id, outputs) in &module.parts {
-                let b = &b[outputs.start * rank..outputs.end * rank];
+                let share = share(*id, outputs.len());
+                if share.is_empty() {
+                    continue;
+                }
+                let b = &b[(outputs.start + share.start) * rank..(outputs.start + share.end) * rank];
                 let update = backend.load_low_rank(LowRankSource { rank: *rank, a, b, scale: *scale });
                 updates[*id] = Some(update.with_context(|| format!("cannot load the adapter's `{name}`"))?);
             }

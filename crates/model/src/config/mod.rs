@@ -48,7 +48,7 @@ pub struct ModelConfig {
     pub(crate) activation: Activation,
     pub(crate) attention_scale: f32,
     pub embedding_scale: f32,
-    pub(crate) tied_embeddings: bool,
+    pub tied_embeddings: bool,
     /// On queries, keys and values; on attention's output; and in the MLP.
     pub(crate) biases: [bool; 3],
     /// The distinct rotations among the layers.

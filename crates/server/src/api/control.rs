@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use axum::Json;
-use axum::extract::Query;
 use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
 use axum::http::StatusCode;
+use axum::http::request::Parts;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -16,8 +18,9 @@ use serde_json::{Map, Value, json};
 use tokenmill_engine::{CacheFormat, Control, LogprobsMode, PauseMode, Precision};
 
 use super::call::Call;
-use super::target::Addressed;
+use super::target::{Addressed, Target};
 use crate::error::{ApiError, ApiResult, blame};
+use crate::models::{Models, Need};
 use crate::{lenient, python_literal};
 
 pub type Answer = ApiResult<Json<Value>>;
@@ -110,9 +113,10 @@ pub async fn is_paused(Addressed(service): Addressed) -> Json<Value> {
     Json(json!({"is_paused": service.paused.load(Relaxed)}))
 }
 
-/// The model runs in this one process.
-pub async fn world_size() -> Json<Value> {
-    Json(json!({"world_size": 1}))
+/// Of the first model, unless the query names another.
+pub async fn world_size(State(models): State<Arc<Models>>, head: Parts) -> Answer {
+    let index = if head.uri.query().is_some() { Target::of(&models, &head, None)?.0 } else { 0 };
+    Ok(Json(json!({"world_size": models.admit(index, Need::Open).await?.0.ranks()})))
 }
 
 pub async fn reset_prefix_cache(Addressed(service): Addressed) -> Answer {
@@ -166,7 +170,12 @@ pub async fn server_info(Addressed(service): Addressed, query: AnyQuery) -> Answ
             "cache_dtype": if info.cache_format == CacheFormat::Fp8 { "fp8" } else { "auto" },
             "enable_prefix_caching": options.prefix_caching,
         },
-        "parallel_config": {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "data_parallel_size": 1, "world_size": 1},
+        "parallel_config": {
+            "tensor_parallel_size": service.ranks(),
+            "pipeline_parallel_size": 1,
+            "data_parallel_size": 1,
+            "world_size": service.ranks(),
+        },
         "device_config": {"device": "cpu"},
         "lora_config": options.adapters.enabled.then(|| {
             json!({"max_loras": info.max_adapters, "max_lora_rank": options.adapters.max_rank})

@@ -1,0 +1,23 @@
+//! Which experts a token uses, worked out on the host.
+
+use crate::{Experts, Storage};
+
+/// A token's use of an expert.
+pub struct Choice {
+    pub expert: usize,
+    pub token: usize,
+    pub weight: f32,
+}
+
+/// A token's experts, in the order of their ids. The lower id wins a tie.
+pub fn route<B: Storage>(token: usize, logits: &[f32], layer: &Experts<B>) -> impl Iterator<Item = Choice> {
+    let mut chosen: Vec<usize> = (0..logits.len()).collect();
+    chosen.select_nth_unstable_by(layer.per_token - 1, |&a, &b| logits[b].total_cmp(&logits[a]).then(a.cmp(&b)));
+    chosen.truncate(layer.per_token);
+    chosen.sort_unstable();
+    let largest = logits.iter().copied().fold(f32::MIN, f32::max);
+    let weight = move |expert: usize| (logits[expert] - largest).exp();
+    let total: f32 =
+        if layer.renormalize { chosen.iter().copied().map(weight).sum() } else { (0..logits.len()).map(weight).sum() };
+    chosen.into_iter().map(move |expert| Choice { expert, token, weight: weight(expert) / total })
+}

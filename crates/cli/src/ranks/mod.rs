@@ -1,0 +1,29 @@
+//! `--tensor-parallel-size`.
+
+#[cfg_attr(feature = "mpi", path = "mpi.rs")]
+#[cfg_attr(not(feature = "mpi"), path = "absent.rs")]
+mod support;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+pub use support::{around_command, run, start};
+
+use crate::serve::EngineFlags;
+
+static OWN_COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
+
+/// Says which words run `tokenmill`, for starting ranks. By default it is looked for in `PATH`.
+pub fn set_own_command(words: Vec<OsString>) {
+    OWN_COMMAND.get_or_init(|| words);
+}
+
+/// Of the hidden subcommand that a server has `mpirun` run.
+#[derive(clap::Args)]
+pub struct RankFlags {
+    #[command(flatten)]
+    engine: EngineFlags,
+    /// Where the engine listens
+    socket: PathBuf,
+}

@@ -1,0 +1,113 @@
+//! Ranks come about in two ways. An engine has `mpirun` start them beside it. Or the user's `mpirun` starts the same
+//! command everywhere: the first process then runs the command, with its rank on a thread, and the others only ranks.
+
+use std::ffi::OsString;
+use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitCode;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{ArgMatches, FromArgMatches};
+use tokenmill_engine::Device;
+use tokenmill_ranks::{Group, Mpi, Oversight, Ranks};
+
+use super::{OWN_COMMAND, RankFlags};
+use crate::serve::EngineFlags;
+use crate::{environment, values};
+
+#[path = "hardware.rs"]
+mod hardware;
+
+/// vLLM's default.
+const STEP_TIMEOUT: Duration = Duration::from_secs(300);
+/// For the requests that failed to tell their clients.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+/// Whether the process is a command of ours, which ends with its ranks, and not a program that uses the library.
+static IS_COMMAND: AtomicBool = AtomicBool::new(false);
+/// The way to the user's ranks, until an engine takes it.
+static GIVEN_RANKS: Mutex<Option<UnixStream>> = Mutex::new(None);
+
+pub fn start(flags: &EngineFlags) -> Result<Arc<dyn Device>> {
+    let step_timeout = environment::read("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", values::seconds)?;
+    let step_timeout = step_timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(STEP_TIMEOUT);
+    let (oversight, kind) = (Oversight { step_timeout, on_loss }, hardware::kind(flags));
+    let Some((_, size)) = Mpi::launched_as() else {
+        let own = OWN_COMMAND.get().cloned().unwrap_or_else(|| vec!["tokenmill".into()]);
+        let words = ["rank".to_owned()].into_iter().chain(flags.hardware_words()).map(OsString::from);
+        let command: Vec<_> = own.into_iter().chain(words).collect();
+        return Ok(Arc::new(Ranks::launch(flags.ranks(), &command, kind, oversight)?));
+    };
+    require_size(flags, size)?;
+    let socket = GIVEN_RANKS.lock().unwrap_or_else(PoisonError::into_inner).take().context(
+        "under mpirun, --tensor-parallel-size is for the `tokenmill` command with one model, and mpirun's ranks are taken",
+    )?;
+    Ok(Arc::new(Ranks::connect(socket, kind, oversight)?))
+}
+
+fn require_size(flags: &EngineFlags, size: usize) -> Result<()> {
+    let ranks = flags.ranks();
+    ensure!(ranks == size, "--tensor-parallel-size is {ranks}, and mpirun started {size} processes; use -n {ranks}");
+    Ok(())
+}
+
+fn on_loss() {
+    if IS_COMMAND.load(Relaxed) {
+        std::thread::spawn(|| {
+            std::thread::sleep(LAST_WORDS);
+            std::process::exit(1)
+        });
+    }
+}
+
+pub fn run(flags: RankFlags) -> Result<()> {
+    let group = Mpi::join()?;
+    let connect = || UnixStream::connect(&flags.socket).context("cannot reach the engine");
+    let engine = (group.rank() == 0).then(connect).transpose();
+    serve(group, engine.unwrap_or_else(|error| abandon(&error)), &flags.engine);
+    Ok(())
+}
+
+/// Runs `command`, unless this process is only a rank.
+pub fn around_command(matches: &ArgMatches, command: impl FnOnce() -> Result<ExitCode>) -> Result<ExitCode> {
+    IS_COMMAND.store(true, Relaxed);
+    let splits = matches
+        .try_get_one::<std::num::NonZeroUsize>("tensor_parallel_size")
+        .is_ok_and(|n| n.is_some_and(|n| n.get() > 1));
+    let Some((rank, size)) = Mpi::launched_as().filter(|_| splits) else { return command() };
+    let flags = EngineFlags::from_arg_matches(matches)?;
+    require_size(&flags, size)?;
+    if rank > 0 {
+        serve(Mpi::join()?, None, &flags);
+        return Ok(ExitCode::SUCCESS);
+    }
+    let (near, far) = UnixStream::pair()?;
+    *GIVEN_RANKS.lock().unwrap_or_else(PoisonError::into_inner) = Some(near.try_clone()?);
+    let rank = std::thread::Builder::new()
+        .name("rank".into())
+        .spawn(move || serve(Mpi::join().unwrap_or_else(|error| abandon(&error)), Some(far), &flags))?;
+    // `mpirun` ends the others when a process fails.
+    let status = command()?;
+    near.shutdown(std::net::Shutdown::Write)?;
+    rank.join().expect("a rank's panic ends the process");
+    Ok(status)
+}
+
+fn serve(group: Mpi, engine: Option<UnixStream>, flags: &EngineFlags) {
+    let group = Arc::new(group);
+    match catch_unwind(AssertUnwindSafe(|| hardware::serve(group.clone(), engine, flags))) {
+        Ok(Ok(())) => {}
+        Ok(Err(error)) => abandon(&error),
+        Err(_) => abandon(&anyhow::anyhow!("rank {} has failed", group.rank())),
+    }
+}
+
+/// Leaving MPI in good order would wait for ranks that wait for this one. `mpirun` ends them when it sees this.
+fn abandon(error: &anyhow::Error) -> ! {
+    eprintln!("error: {error:#}");
+    std::process::exit(1)
+}

@@ -1,0 +1,107 @@
+//! Starting the ranks of one host, through `mpirun`.
+
+use std::ffi::OsString;
+use std::fs::Permissions;
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use tempfile::TempDir;
+
+use super::link::Link;
+use super::{Oversight, Ranks, confine};
+
+pub const RANK_ENDED: &str = "one has died; mpirun's lines on standard error say which, and how";
+const POLL: Duration = Duration::from_millis(50);
+/// How long ranks get to end by themselves once their engine has hung up.
+const GRACE: Duration = Duration::from_secs(2);
+
+impl Ranks {
+    /// Runs `command` as each of `size` ranks. It gets one more word, the socket that the first must connect to.
+    pub fn launch(size: usize, command: &[OsString], kind: &'static str, oversight: Oversight) -> Result<Self> {
+        let (folder, session) = (private_folder()?, private_folder()?);
+        let path = folder.path().join("ranks");
+        let listener = UnixListener::bind(&path).with_context(|| format!("cannot listen on {}", path.display()))?;
+        let mpirun = || {
+            let mut mpirun = Command::new("mpirun");
+            // The ranks divide the cores themselves, and talk through shared memory alone.
+            mpirun.args([
+                "--allow-run-as-root",
+                "--bind-to",
+                "none",
+                "--mca",
+                "pml",
+                "ob1",
+                "--mca",
+                "btl",
+                "self,vader",
+            ]);
+            mpirun.args(["--host", &format!("localhost:{size}"), "-n", &size.to_string()]).args(command).arg(&path);
+            // Two that start at once would race to make the usual one. It removes this one, even if we are killed.
+            mpirun.env("OMPI_MCA_orte_top_session_dir", session.path());
+            // Ctrl-C is for the engine, which first lets its requests finish.
+            mpirun.process_group(0).stdin(Stdio::null()).stdout(std::io::stderr());
+            mpirun
+        };
+        let mut child = match confine::confine(&mut mpirun()).spawn() {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                tracing::warn!("mpirun listens on every address, since it cannot have a network of its own: {error}");
+                mpirun().spawn()
+            }
+            spawned => spawned,
+        }
+        .context("cannot run mpirun, which --tensor-parallel-size needs; install Open MPI (apt install openmpi-bin)")?;
+
+        // The owner may end the process when it hears of a loss, so it hears only once no rank is left.
+        let link = Link::new(accept(&listener, &mut child)?, Oversight { on_loss: || {}, ..oversight });
+        drop(folder);
+        let watched = Arc::downgrade(&link);
+        std::thread::Builder::new().name("mpirun".into()).spawn(move || {
+            watch(child, &watched);
+            drop(session);
+            if let Some(link) = watched.upgrade() {
+                link.lose(RANK_ENDED);
+                (oversight.on_loss)();
+            }
+        })?;
+        Self::greet(link, kind)
+    }
+}
+
+fn private_folder() -> Result<TempDir> {
+    let folder = tempfile::Builder::new().prefix("tokenmill-").permissions(Permissions::from_mode(0o700)).tempdir();
+    folder.context("cannot make a folder for the ranks")
+}
+
+fn accept(listener: &UnixListener, mpirun: &mut Child) -> Result<UnixStream> {
+    listener.set_nonblocking(true)?;
+    loop {
+        match listener.accept() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            accepted => return Ok(accepted?.0),
+        }
+        if let Some(status) = mpirun.try_wait()? {
+            bail!("the ranks did not start: mpirun ended with {status}, and says why on standard error");
+        }
+        std::thread::sleep(POLL / 10);
+    }
+}
+
+/// Returns when `mpirun` has ended. That is how an idle engine hears of a death.
+fn watch(mut mpirun: Child, link: &Weak<Link>) {
+    let mut last_needed = Instant::now();
+    while let Ok(None) = mpirun.try_wait() {
+        if link.upgrade().is_some_and(|link| link.check().is_ok()) {
+            last_needed = Instant::now();
+        } else if last_needed.elapsed() > GRACE {
+            confine::terminate(&mpirun);
+            return drop(mpirun.wait());
+        }
+        std::thread::sleep(POLL);
+    }
+}

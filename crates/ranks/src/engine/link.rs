@@ -1,0 +1,118 @@
+//! The engine's end of the socket to the first rank.
+
+use std::io::ErrorKind;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use serde::de::DeserializeOwned;
+
+use crate::lock;
+use crate::protocol::{Command, Id, Outcome, Question, decode, encode, receive, send};
+
+/// What to do about ranks that fail.
+#[derive(Clone, Copy)]
+pub struct Oversight {
+    /// How long a step may take before the ranks count as lost.
+    pub step_timeout: Duration,
+    /// Called once, on any thread, when they are lost. Every later step panics with the cause, which is in the log.
+    pub on_loss: fn(),
+}
+
+pub struct Link {
+    socket: UnixStream,
+    oversight: Oversight,
+    /// Held from a command until its answer, and only while one is written: a command with no answer never waits.
+    asking: Mutex<()>,
+    writing: Mutex<()>,
+    next_id: AtomicU64,
+    loss: OnceLock<String>,
+}
+
+/// Something that the ranks keep for as long as this lives.
+pub struct Held {
+    pub link: Arc<Link>,
+    pub id: Id,
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.link.tell(&Command::Drop(self.id));
+    }
+}
+
+impl Link {
+    pub fn new(socket: UnixStream, oversight: Oversight) -> Arc<Self> {
+        let (asking, writing, next_id, loss) = Default::default();
+        Arc::new(Self { socket, oversight, asking, writing, next_id, loss })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.loss.get().map_or(Ok(()), |cause| Err(anyhow!("{cause}")))
+    }
+
+    pub fn lose(&self, cause: &str) {
+        let cause = format!("the ranks are lost: {cause}");
+        if self.loss.set(cause.clone()).is_ok() {
+            tracing::error!("The engine cannot go on, since {cause}.");
+            self.socket.shutdown(Shutdown::Both).unwrap_or_default();
+            (self.oversight.on_loss)();
+        }
+    }
+
+    /// A failure shows in the next answer.
+    pub fn tell(&self, command: &Command) {
+        let (message, _turn) = (encode(command), lock(&self.writing));
+        send(&self.socket, &[&message]).unwrap_or_default();
+    }
+
+    fn call<T: bytemuck::Pod>(&self, command: &Command, timeout: Option<Duration>, answer: &mut Vec<T>) -> Result<()> {
+        let _turn = lock(&self.asking);
+        let received =
+            self.socket.set_read_timeout(timeout).and(self.socket.set_write_timeout(timeout)).and_then(|()| {
+                self.tell(command);
+                receive(&self.socket, answer)
+            });
+        match received.map_err(|error| error.kind()) {
+            Ok(()) => {}
+            Err(ErrorKind::WouldBlock | ErrorKind::TimedOut) => self.lose(&format!(
+                "a step took more than {:?} (VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS), so a rank or its host has stalled",
+                self.oversight.step_timeout
+            )),
+            Err(_) => self.lose(super::launch::RANK_ENDED),
+        }
+        self.check()
+    }
+
+    /// For a part of a step. A model cannot fail otherwise than by unwinding, and the loss was reported already.
+    pub fn run<T: bytemuck::Pod>(&self, command: &Command, answer: &mut Vec<T>) {
+        if let Err(error) = self.call(command, Some(self.oversight.step_timeout), answer) {
+            std::panic::resume_unwind(Box::new(error.to_string()));
+        }
+    }
+
+    /// Each rank's answer, or the first error.
+    pub fn ask<T: DeserializeOwned>(&self, question: Question) -> Result<Vec<T>> {
+        let mut answer = Vec::new();
+        self.call(&Command::Ask(question), None, &mut answer)?;
+        let outcomes: Vec<Outcome<Vec<u8>>> =
+            decode::<Vec<Vec<u8>>>(&answer).iter().map(|bytes| decode(bytes)).collect();
+        let read = |(rank, outcome): (usize, &Outcome<Vec<u8>>)| match outcome {
+            Ok(bytes) => Ok(decode(bytes)),
+            Err(cause) if outcomes.iter().all(|other| other == outcome) => bail!("{cause}"),
+            Err(cause) => bail!("on rank {rank}: {cause}"),
+        };
+        outcomes.iter().enumerate().map(read).collect()
+    }
+
+    /// If some ranks fail to make it, the others drop theirs.
+    pub fn make(self: &Arc<Self>, question: impl FnOnce(Id) -> Question) -> Result<Held> {
+        let held = Held { link: self.clone(), id: self.next_id.fetch_add(1, Relaxed) };
+        self.ask::<()>(question(held.id))?;
+        Ok(held)
+    }
+}

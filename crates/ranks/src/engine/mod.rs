@@ -1,0 +1,171 @@
+//! The ranks as an engine sees them: one device.
+
+mod confine;
+mod launch;
+mod link;
+mod remote;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+pub use link::Oversight;
+use tokenmill_backend::{Adapter, CacheLayout, MatrixSource, Storage};
+use tokenmill_model::{
+    AdapterWeights, Checkpoint, Device, DeviceMemory, Layers, Module, ModuleWeights, Resident, Survey,
+};
+
+use self::link::Link;
+use self::remote::RemoteWeights;
+use crate::lock;
+use crate::protocol::{AdapterModule, CacheShape, Command, Footprint, Introduction, Origin, Question};
+
+/// The ranks end once this, and all that was loaded through it, is dropped.
+pub struct Ranks {
+    link: Arc<Link>,
+    kind: &'static str,
+    members: Vec<Introduction>,
+    /// The bytes of a block and the most blocks, for each layout that has been surveyed.
+    caches: Mutex<Vec<(CacheLayout, (usize, usize))>>,
+}
+
+impl Ranks {
+    /// `socket` leads to the first rank's [`crate::serve`]. `kind` is as `--device` has it.
+    pub fn connect(socket: UnixStream, kind: &'static str, oversight: Oversight) -> Result<Self> {
+        Self::greet(Link::new(socket, oversight), kind)
+    }
+
+    fn greet(link: Arc<Link>, kind: &'static str) -> Result<Self> {
+        let members: Vec<Introduction> = link.ask(Question::Introduce)?;
+        for (rank, Introduction { host, pid, hardware, .. }) in members.iter().enumerate() {
+            tracing::info!("Rank {rank} is process {pid} on {host}, with {hardware}.");
+        }
+        Ok(Self { link, kind, members, caches: Mutex::default() })
+    }
+
+    fn use_this_hosts_memory(&self) -> bool {
+        self.members.iter().all(|member| !member.has_own_memory && member.host == self.members[0].host)
+    }
+
+    /// What to count for shares of these sizes. Where each rank has its own memory, the fullest one sets the limit.
+    fn total(&self, shares: impl Iterator<Item = usize>) -> usize {
+        if self.use_this_hosts_memory() { shares.sum() } else { shares.max().unwrap_or(0) * self.members.len() }
+    }
+
+    fn cache(&self, layout: &CacheLayout) -> (usize, usize) {
+        lock(&self.caches).iter().find(|known| known.0 == *layout).expect("the model was surveyed").1
+    }
+}
+
+/// For loading only names and shapes.
+struct Nowhere;
+
+impl Storage for Nowhere {
+    type Matrix = ();
+    type Vector = ();
+
+    fn load_matrix(&mut self, _: &dyn MatrixSource) -> Result<()> {
+        Ok(())
+    }
+
+    fn load_vector(&mut self, _: &[f32]) {}
+}
+
+fn origin(checkpoint: &Checkpoint) -> Result<Origin> {
+    let (path, options) = (std::path::absolute(&checkpoint.path)?, &checkpoint.options);
+    path.to_str().with_context(|| format!("ranks need a path in UTF-8, which {} is not", path.display()))?;
+    let mut key = DefaultHasher::new();
+    checkpoint.identity()?.hash(&mut key);
+    Ok(Origin {
+        key: key.finish(),
+        has_config: path.is_file() || path.join("config.json").exists(),
+        path,
+        overrides: serde_json::to_string(&options.overrides)?,
+        dummy_weights: options.dummy_weights,
+        int8: options.int8,
+        tied_embeddings: checkpoint.config.tied_embeddings,
+    })
+}
+
+impl fmt::Display for Ranks {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{} ranks", self.members.len())
+    }
+}
+
+impl fmt::Debug for Ranks {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
+    }
+}
+
+impl Device for Ranks {
+    fn kind(&self) -> &'static str {
+        self.kind
+    }
+
+    fn ranks(&self) -> usize {
+        self.members.len()
+    }
+
+    fn memory(&self) -> Result<Option<DeviceMemory>> {
+        if self.use_this_hosts_memory() {
+            return Ok(None);
+        }
+        let each = self.link.ask::<(usize, usize)>(Question::Memory)?;
+        let least = |of: fn(&(usize, usize)) -> usize| each.iter().map(of).min().unwrap_or(0) * each.len();
+        Ok(Some(DeviceMemory { free: least(|memory| memory.0), total: least(|memory| memory.1) }))
+    }
+
+    fn survey(&self, checkpoint: &Checkpoint, layout: &CacheLayout) -> Result<Survey> {
+        let question = Question::Survey { origin: origin(checkpoint)?, cache: CacheShape::of(layout) };
+        let shares: Vec<Footprint> = self.link.ask(question)?;
+        let (Layers { modules, .. }, vectors) = checkpoint.load_with_digest(&mut Nowhere)?;
+        for (rank, share) in shares.iter().enumerate() {
+            let (host, path) = (&self.members[rank].host, checkpoint.path.display());
+            ensure!(share.digest == vectors, "rank {rank}, on {host}, finds other weights at {path}");
+            let [weights, block] = [share.matrix_bytes + share.vector_bytes, share.block_bytes];
+            tracing::info!("Rank {rank} takes {weights} bytes of weights, and {block} for each KV cache block.");
+        }
+        let total = |of: fn(&Footprint) -> usize| self.total(shares.iter().map(of));
+        let max_blocks = shares.iter().map(|share| share.max_blocks).min().unwrap_or(0);
+        let mut caches = lock(&self.caches);
+        caches.retain(|known| known.0 != *layout);
+        caches.push((layout.clone(), (total(|share| share.block_bytes), max_blocks)));
+        let bytes = total(|share| share.matrix_bytes + share.vector_bytes);
+        Ok(Survey { bytes, matrix_bytes: total(|share| share.matrix_bytes), vectors, modules })
+    }
+
+    fn block_bytes(&self, layout: &CacheLayout) -> usize {
+        self.cache(layout).0
+    }
+
+    fn max_blocks(&self, layout: &CacheLayout) -> usize {
+        self.cache(layout).1
+    }
+
+    fn load(&self, checkpoint: &Checkpoint) -> Result<Arc<dyn Resident>> {
+        let origin = origin(checkpoint)?;
+        Ok(Arc::new(RemoteWeights(self.link.make(|id| Question::Load { id, origin })?)))
+    }
+
+    fn load_adapter(&self, weights: &AdapterWeights, _: &BTreeMap<String, Module>) -> Result<Adapter> {
+        let modules = weights.modules.clone().into_iter();
+        let modules =
+            modules.map(|(name, ModuleWeights { rank, a, b, scale })| AdapterModule { name, rank, a, b, scale });
+        Ok(Adapter::from_handle(self.link.make(|id| Question::LoadAdapter { id, modules: modules.collect() })?))
+    }
+
+    fn trim(&self) {
+        self.link.tell(&Command::Trim);
+        // An answer shows that all earlier commands are done, and so that the memory is free.
+        self.link.ask::<Introduction>(Question::Introduce).map(drop).unwrap_or_default();
+    }
+
+    fn check(&self) -> Result<()> {
+        self.link.check()
+    }
+}

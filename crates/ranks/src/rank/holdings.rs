@@ -1,0 +1,142 @@
+//! What a rank keeps for its engine: checkpoints, weights, decoders and adapters.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokenmill_backend::{Adapter, Backend, Step};
+use tokenmill_model::{AdapterWeights, Checkpoint, CheckpointOptions, Decoder, Model, ModuleWeights};
+
+use super::{Hardware, Seat};
+use crate::Group;
+use crate::protocol::{AdapterModule, CacheShape, Chunk, Footprint, Id, Introduction, Origin, Question, encode};
+use crate::shard::{Outline, Shard, Share};
+
+pub struct Holdings<H: Hardware> {
+    group: Arc<dyn Group>,
+    seat: Seat,
+    hardware: H,
+    /// They stay open, so that waking works after the files are gone. The first is the served model's.
+    opened: Vec<Rc<Opened<H::Backend>>>,
+    weights: BTreeMap<Id, Weights<H::Backend>>,
+    decoders: BTreeMap<Id, Box<dyn Model>>,
+    adapters: BTreeMap<Id, Adapter>,
+}
+
+struct Opened<B: Backend> {
+    key: u64,
+    checkpoint: Checkpoint,
+    outline: Outline<B>,
+}
+
+struct Weights<B: Backend> {
+    opened: Rc<Opened<B>>,
+    share: Arc<Share<B>>,
+}
+
+impl<H: Hardware> Holdings<H> {
+    pub fn new(group: Arc<dyn Group>, seat: Seat, hardware: H) -> Self {
+        let (opened, weights, decoders, adapters) = Default::default();
+        Self { group, seat, hardware, opened, weights, decoders, adapters }
+    }
+
+    /// The answer is encoded.
+    pub fn answer(&mut self, question: Question) -> Result<Vec<u8>> {
+        match question {
+            Question::Introduce => {
+                let (host, pid, hardware) = (self.seat.host.clone(), std::process::id(), self.hardware.to_string());
+                let has_own_memory = self.hardware.device().is_some();
+                return Ok(encode(&Introduction { host, pid, hardware, has_own_memory }));
+            }
+            Question::Memory => {
+                let sharers = if self.hardware.device().is_some() { 1 } else { self.seat.local_ranks };
+                return self.hardware.memory().map(|memory| encode(&(memory.free / sharers, memory.total / sharers)));
+            }
+            Question::Survey { origin, cache } => return Ok(encode(&self.survey(&origin, cache)?)),
+            Question::Load { id, origin } => {
+                let opened = self.open(&origin)?;
+                let share = Share::load(&opened.outline, &opened.checkpoint, &mut self.hardware.backend()?);
+                opened.checkpoint.require_unchanged()?;
+                self.weights.insert(id, Weights { opened, share: share?.into() });
+            }
+            Question::NewDecoder { id, weights, cache, blocks, max_model_len } => {
+                let Weights { opened, share } = &self.weights[&weights];
+                let (config, outline) = (&opened.checkpoint.config, &opened.outline);
+                let layout = outline.heads.layout_of(outline.rank, &cache.layout(config));
+                let shard = Shard::new(self.hardware.backend()?, share.clone(), self.group.clone());
+                let decoder = Decoder::new(shard, outline.layers.clone(), config, &layout, blocks, max_model_len)?;
+                self.decoders.insert(id, Box::new(decoder));
+            }
+            Question::LoadAdapter { id, modules } => {
+                let adapter = self.load_adapter(modules)?;
+                self.adapters.insert(id, adapter);
+            }
+        }
+        Ok(encode(&()))
+    }
+
+    fn open(&mut self, origin: &Origin) -> Result<Rc<Opened<H::Backend>>> {
+        if let Some(opened) = self.opened.iter().find(|opened| opened.key == origin.key) {
+            return Ok(opened.clone());
+        }
+        let Origin { key, ref path, dummy_weights, int8, .. } = *origin;
+        let options = CheckpointOptions { overrides: serde_json::from_str(&origin.overrides)?, dummy_weights, int8 };
+        let mut checkpoint = match self.opened.first().filter(|_| !origin.has_config) {
+            Some(served) => Checkpoint::open_weights(path, &served.checkpoint.config, &options)?,
+            None => Checkpoint::open(path, &options)?.weights_only(),
+        };
+        checkpoint.config.tied_embeddings = origin.tied_embeddings;
+        let shard = Shard::new(self.hardware.backend()?, Share::empty().into(), self.group.clone());
+        let opened = Rc::new(Opened { key, outline: Outline::new(&checkpoint, shard)?, checkpoint });
+        // An update takes the place of the one before, and leaves a draft model alone.
+        let others = self.opened.split_off(self.opened.len().min(1)).into_iter();
+        self.opened.extend(others.filter(|other| other.outline.layers.modules != opened.outline.layers.modules));
+        self.opened.push(opened.clone());
+        Ok(opened)
+    }
+
+    fn survey(&mut self, origin: &Origin, cache: CacheShape) -> Result<Footprint> {
+        let (opened, backend) = (self.open(origin)?, self.hardware.backend()?);
+        let Opened { checkpoint, outline, .. } = &*opened;
+        let layout = outline.heads.layout_of(outline.rank, &cache.layout(&checkpoint.config));
+        let mut max_blocks = usize::MAX;
+        if let Some(device) = self.hardware.device() {
+            // It refuses what it cannot run.
+            device.survey(checkpoint, &layout)?;
+            max_blocks = device.max_blocks(&layout);
+        }
+        let ((matrix_bytes, vector_bytes), block_bytes) = (outline.bytes(&backend), backend.block_bytes(&layout));
+        Ok(Footprint { matrix_bytes, vector_bytes, block_bytes, max_blocks, digest: outline.digest })
+    }
+
+    fn load_adapter(&self, modules: Vec<AdapterModule>) -> Result<Adapter> {
+        let outline = &self.opened.first().context("there is no model yet")?.outline;
+        let named = |AdapterModule { name, rank, a, b, scale }| (name, ModuleWeights { rank, a, b, scale });
+        let (weights, outputs) =
+            (AdapterWeights { modules: modules.into_iter().map(named).collect() }, outline.outputs_by_id());
+        weights.pack_share(&outline.layers.modules, &self.hardware.backend()?, |id, _| outputs[id].clone())
+    }
+
+    pub fn step(&self, chunks: &[Chunk]) -> Step {
+        let mut step = Step::default();
+        for Chunk { tokens, position, tables, adapter } in chunks {
+            step.push_adapted(tokens, *position, tables, adapter.map(|id| &self.adapters[&id]));
+        }
+        step
+    }
+
+    pub fn decoder(&mut self, id: Id) -> &mut dyn Model {
+        &mut **self.decoders.get_mut(&id).expect("the engine holds the decoder")
+    }
+
+    pub fn remove(&mut self, id: Id) {
+        self.weights.remove(&id);
+        self.decoders.remove(&id);
+        self.adapters.remove(&id);
+    }
+
+    pub fn trim(&self) {
+        self.hardware.device().iter().for_each(|device| device.trim());
+    }
+}

@@ -1,0 +1,81 @@
+//! A rank's life: it carries out the engine's commands, in step with the other ranks.
+
+mod holdings;
+mod seat;
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bytemuck::cast_slice;
+pub use seat::Seat;
+use tokenmill_backend::Backend;
+use tokenmill_model::{Device, DeviceMemory};
+
+use self::holdings::Holdings;
+use crate::Group;
+use crate::protocol::{Command, Outcome, Reading, decode, encode, receive, send};
+
+/// What a rank computes on. It is displayed as a name for people.
+pub trait Hardware: std::fmt::Display {
+    type Backend: Backend;
+
+    /// One for each decoder. They can all use each other's weights.
+    fn backend(&self) -> Result<Self::Backend>;
+    /// Of the device, or of the whole host.
+    fn memory(&self) -> Result<DeviceMemory>;
+    /// `None` for a CPU.
+    fn device(&self) -> Option<&dyn Device> {
+        None
+    }
+}
+
+/// Returns when the engine hangs up. The first rank has the connection to it, and the others `None`.
+///
+/// If `open` fails, the engine hears why. After a panic the process must end, since the others wait for it.
+pub fn serve<H: Hardware>(
+    group: Arc<dyn Group>,
+    engine: Option<UnixStream>,
+    open: impl FnOnce(&Seat) -> Result<H>,
+) -> Result<()> {
+    assert_eq!(engine.is_some(), group.rank() == 0, "the first rank talks to the engine");
+    let seat = Seat::find(&*group)?;
+    let mut holdings = open(&seat).map(|hardware| Holdings::new(group.clone(), seat, hardware));
+    // If the engine has gone, the next read says so.
+    let answer = |pieces: &[&[u8]]| engine.iter().for_each(|engine| send(engine, pieces).unwrap_or_default());
+    let mut message = Vec::new();
+    loop {
+        if engine.as_ref().is_some_and(|engine| receive(engine, &mut message).is_err()) {
+            message = Vec::new();
+        }
+        group.broadcast_message(&mut message);
+        if message.is_empty() {
+            return Ok(());
+        }
+        // An adapter makes a long message, whose memory is not worth keeping.
+        match (decode(&std::mem::take(&mut message)), &mut holdings) {
+            (Command::Ask(question), holdings) => {
+                let outcome = match holdings {
+                    Ok(holdings) => holdings.answer(question).map_err(|error| format!("{error:#}")),
+                    Err(error) => Outcome::Err(format!("{error:#}")),
+                };
+                answer(&[&encode(&group.exchange(&encode(&outcome)))]);
+            }
+            (Command::Forward { decoder, chunks }, Ok(holdings)) => {
+                let step = holdings.step(&chunks);
+                answer(&[&encode(&holdings.decoder(decoder).forward(&step))]);
+            }
+            (Command::Read { decoder, what, rows }, Ok(holdings)) => {
+                let rows = match what {
+                    Reading::Logits => holdings.decoder(decoder).logits(&rows),
+                    Reading::Hidden => holdings.decoder(decoder).hidden(&rows).expect("a decoder has them"),
+                };
+                answer(&Vec::from_iter(rows.into_iter().map(cast_slice)));
+            }
+            (Command::ReleaseAdapters { decoder }, Ok(holdings)) => holdings.decoder(decoder).release_adapters(),
+            (Command::Drop(id), Ok(holdings)) => holdings.remove(id),
+            (Command::Trim, Ok(holdings)) => holdings.trim(),
+            (_, Err(_)) => unreachable!("an engine starts with a question, and stops if it fails"),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! A rank's place on its host, and the cores that are its own.
+
+#![allow(unsafe_code)]
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::Group;
+use crate::protocol::{decode, encode};
+use crate::shard::part;
+
+pub struct Seat {
+    pub host: String,
+    /// Its number among the ranks of this host, and how many those are.
+    pub local_rank: usize,
+    pub local_ranks: usize,
+    /// As many as it has cores for.
+    pub threads: NonZeroUsize,
+    cores: Vec<usize>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Whereabouts {
+    version: String,
+    host: String,
+    cores: Vec<usize>,
+}
+
+impl Seat {
+    /// Ranks that may use the same cores divide them. Those that `mpirun` has kept apart stay as they are.
+    pub(super) fn find(group: &dyn Group) -> Result<Self> {
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned();
+        let mine = Whereabouts { version: env!("CARGO_PKG_VERSION").into(), host, cores: allowed_cores() };
+        let all: Vec<Whereabouts> = group.exchange(&encode(&mine)).iter().map(|bytes| decode(bytes)).collect();
+        ensure!(all.iter().all(|other| other.version == mine.version), "the ranks run different versions of Tokenmill");
+        let place_among = |is_alike: &dyn Fn(&&Whereabouts) -> bool| {
+            (all[..group.rank()].iter().filter(is_alike).count(), all.iter().filter(is_alike).count())
+        };
+        let (local_rank, local_ranks) = place_among(&|other| other.host == mine.host);
+        let (place, sharers) = place_among(&|other| **other == mine);
+        let cores = divide(mine.cores, topology, place, sharers);
+        // A container's quota may be less than its cores.
+        let quota = std::thread::available_parallelism().map_or(1, usize::from) / sharers;
+        let threads = NonZeroUsize::new(quota.min(cores.len())).unwrap_or(NonZeroUsize::MIN);
+        Ok(Self { host: mine.host, local_rank, local_ranks, threads, cores })
+    }
+
+    /// Keeps this thread, and those that it starts, to the rank's cores. The kernel then gives them memory nearby.
+    pub fn bind(&self) {
+        // SAFETY: an empty set is all zeros, and the cores came from such a set. If the call fails, nothing is bound.
+        unsafe {
+            let mut set = std::mem::zeroed();
+            self.cores.iter().for_each(|&core| libc::CPU_SET(core, &mut set));
+            libc::sched_setaffinity(0, size_of_val(&set), &set);
+        }
+    }
+}
+
+fn allowed_cores() -> Vec<usize> {
+    // SAFETY: an empty set is all zeros, and the size is its own.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sched_getaffinity(0, size_of_val(&set), &mut set);
+        (0..libc::CPU_SETSIZE as usize).filter(|&core| libc::CPU_ISSET(core, &set)).collect()
+    }
+}
+
+/// A logical core's NUMA node, and the first logical core of its physical one.
+fn topology(core: usize) -> (Option<usize>, Option<usize>) {
+    let folder = format!("/sys/devices/system/cpu/cpu{core}");
+    let mut entries = std::fs::read_dir(&folder).into_iter().flatten().flatten();
+    let node = entries.find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok());
+    let siblings = std::fs::read_to_string(format!("{folder}/topology/thread_siblings_list")).unwrap_or_default();
+    (node, siblings.split([',', '-', '\n']).next().and_then(|first| first.parse().ok()))
+}
+
+/// One sharer's cores, which are neighbours. With too few to go round, each keeps them all.
+fn divide<K: Ord>(mut cores: Vec<usize>, topology: impl Fn(usize) -> K, place: usize, sharers: usize) -> Vec<usize> {
+    cores.sort_by_cached_key(|&core| topology(core));
+    if cores.len() < sharers { cores } else { cores[part(cores.len(), sharers, place)].to_vec() }
+}
+
+#[test]
+fn ranks_get_whole_nodes_and_whole_cores() {
+    // Two nodes whose cores alternate, with each core's second thread in the upper half.
+    let divided = |sharers| {
+        Vec::from_iter((0..sharers).map(|place| divide((0..8).collect(), |core| (core % 2, core % 4), place, sharers)))
+    };
+    assert_eq!(divided(2), [[0, 4, 2, 6], [1, 5, 3, 7]]);
+    assert_eq!(divided(4), [[0, 4], [2, 6], [1, 5], [3, 7]]);
+    assert!(divided(9).iter().all(|cores| cores.len() == 8));
+}

@@ -1,0 +1,230 @@
+//! A back end that computes one rank's share of each operation on an inner one.
+//!
+//! The residual is whole on every rank. A linear layer's result stays divided until something needs all of it, so
+//! attention works on this rank's heads without being told.
+
+mod cuts;
+mod exchange;
+mod experts;
+mod outline;
+mod share;
+
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+use anyhow::Result;
+pub use cuts::part;
+pub use outline::Outline;
+pub use share::Share;
+use tokenmill_backend::{
+    AdaptedRows, Attention, Backend, CacheLayout, Encoding, Experts, Input, LowRankSource, MatrixSource, Norm, Output,
+    Step, Storage,
+};
+
+use self::cuts::Cuts;
+use self::exchange::{Exchange, grown, width};
+use self::outline::{Numbered, Values};
+use crate::{Audience, Group};
+
+pub struct Shard<B: Backend> {
+    inner: B,
+    share: Arc<Share<B>>,
+    exchange: Exchange,
+    host: Vec<f32>,
+    activated: Rows<B>,
+    scratch: [B::Rows; 4],
+    /// How many matrices and vectors have been numbered.
+    matrices: usize,
+    vectors: usize,
+}
+
+pub struct Rows<B: Backend> {
+    inner: B::Rows,
+    /// Each rank's columns. `None` if all have them all.
+    cuts: Option<Cuts>,
+    /// Divided rows, once they have been read.
+    joined: OnceCell<Vec<f32>>,
+}
+
+impl<B: Backend> Default for Rows<B> {
+    fn default() -> Self {
+        Self { inner: Default::default(), cuts: None, joined: OnceCell::new() }
+    }
+}
+
+impl<B: Backend> Rows<B> {
+    fn replace(&mut self, cuts: Option<&Cuts>) -> &mut B::Rows {
+        (self.cuts, self.joined) = (cuts.cloned(), OnceCell::new());
+        &mut self.inner
+    }
+
+    fn whole_mut(&mut self) -> &mut B::Rows {
+        assert!(self.cuts.is_none(), "the residual is whole");
+        &mut self.inner
+    }
+}
+
+impl<B: Backend> Shard<B> {
+    /// Its caches are to be laid out for this rank's heads alone.
+    pub fn new(inner: B, share: Arc<Share<B>>, group: Arc<dyn Group>) -> Self {
+        let (host, activated, scratch, matrices, vectors) = Default::default();
+        Self { inner, share, exchange: Exchange::new(group), host, activated, scratch, matrices, vectors }
+    }
+}
+
+/// Divided rows as whole ones, in `scratch`.
+fn whole<'a, B: Backend>(
+    (inner, exchange, host): (&mut B, &mut Exchange, &mut Vec<f32>),
+    rows: &'a Rows<B>,
+    scratch: &'a mut B::Rows,
+) -> &'a B::Rows {
+    let Some(cuts) = &rows.cuts else { return &rows.inner };
+    let joined = exchange.join(&inner.read(&rows.inner), cuts, Audience::All, host);
+    inner.write(joined, width(cuts), scratch);
+    scratch
+}
+
+/// Loading only numbers things. The values are in the [`Share`].
+impl<B: Backend> Storage for Shard<B> {
+    type Matrix = Numbered;
+    type Vector = Values;
+
+    fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<Numbered> {
+        self.matrices += 1;
+        Ok(Numbered { number: self.matrices - 1, shape: source.shape(), encoding: source.encoding() })
+    }
+
+    fn load_vector(&mut self, values: &[f32]) -> Values {
+        self.vectors += 1;
+        Values { number: self.vectors - 1, values: values.to_vec() }
+    }
+}
+
+impl<B: Backend> Backend for Shard<B> {
+    type Rows = Rows<B>;
+    type Cache = B::Cache;
+    type Plan = B::Plan;
+    type LowRank = B::LowRank;
+
+    fn matrix_bytes(&self, shape: (usize, usize), encoding: Encoding) -> usize {
+        self.inner.matrix_bytes(shape, encoding)
+    }
+
+    fn load_low_rank(&self, source: LowRankSource) -> Result<B::LowRank> {
+        self.inner.load_low_rank(source)
+    }
+
+    fn block_bytes(&self, layout: &CacheLayout) -> usize {
+        self.inner.block_bytes(layout)
+    }
+
+    fn new_cache(&mut self, layout: &CacheLayout, blocks: usize) -> Result<B::Cache> {
+        self.inner.new_cache(layout, blocks)
+    }
+
+    fn plan(&mut self, cache: &B::Cache, step: &Step) -> B::Plan {
+        self.inner.plan(cache, step)
+    }
+
+    fn write(&mut self, values: &[f32], width: usize, out: &mut Rows<B>) {
+        self.inner.write(values, width, out.replace(None));
+    }
+
+    /// Only the first rank gets rows that are divided.
+    fn read<'a>(&mut self, rows: &'a Rows<B>) -> Vec<&'a [f32]> {
+        let mine = self.inner.read(&rows.inner);
+        let Some(cuts) = &rows.cuts else { return mine };
+        let joined = rows.joined.get_or_init(|| {
+            let mut joined = Vec::new();
+            self.exchange.join(&mine, cuts, Audience::First, &mut joined);
+            joined
+        });
+        joined.chunks_exact(width(cuts)).collect()
+    }
+
+    fn finite(&mut self, rows: &Rows<B>) -> Vec<bool> {
+        let mine = self.inner.finite(&rows.inner);
+        if rows.cuts.is_some() { self.exchange.all(&mine) } else { mine }
+    }
+
+    fn gather(&mut self, rows: &Rows<B>, indices: &[usize], out: &mut Rows<B>) {
+        self.inner.gather(&rows.inner, indices, out.replace(rows.cuts.as_ref()));
+    }
+
+    fn embed(&mut self, table: &Numbered, tokens: &[u32], scale: f32, out: &mut Rows<B>) {
+        let Self { inner, share, exchange, host, scratch: [found, ..], .. } = self;
+        let (part, width, rank) = (share.part(table), table.shape.1, exchange.group.rank());
+        let mut places = vec![Vec::new(); part.cuts.len()];
+        for (place, &token) in tokens.iter().enumerate() {
+            places[part.cuts.partition_point(|cut| cut.end <= token as usize)].push(place);
+        }
+        let mine: Vec<_> = places[rank].iter().map(|&place| tokens[place] - part.cuts[rank].start as u32).collect();
+        if !mine.is_empty() {
+            inner.embed(&part.linear.matrix, &mine, scale, found);
+            inner.read(found).iter().for_each(|row| exchange.mine.extend_from_slice(row));
+        }
+        let by_rank = exchange.concatenate(places.iter().map(|places| places.len() * width), Audience::All);
+        let rows = grown(host, by_rank.len());
+        for (place, row) in places.iter().flatten().zip(by_rank.chunks_exact(width)) {
+            rows[place * width..][..width].copy_from_slice(row);
+        }
+        inner.write(rows, width, out.replace(None));
+    }
+
+    fn linear(&mut self, input: Input<Self>, outputs: &mut [Output<Self>], adapted: &AdaptedRows) {
+        let Self { inner, share, exchange, host, activated, scratch: [first, second, sum, _], .. } = self;
+        let input = match input {
+            Input::Plain(rows) => Input::Plain(whole((inner, exchange, host), rows, first)),
+            Input::Normed(rows, norm) => Input::Normed(whole((inner, exchange, host), rows, first), share.norm(norm)),
+            Input::Gated { gate, up, activation } => {
+                // The product is half as much to gather, and most of a layer's traffic.
+                if inner.activate([&gate.inner, &up.inner], activation, activated.replace(gate.cuts.as_ref())) {
+                    Input::Plain(whole((inner, exchange, host), activated, first))
+                } else {
+                    let gate = whole((inner, exchange, host), gate, first);
+                    Input::Gated { gate, up: whole((inner, exchange, host), up, second), activation }
+                }
+            }
+        };
+        if let [Output { layer, rows, add: true }] = outputs {
+            // The inner back end adds to this rank's columns, so that it rounds as it would for whole rows.
+            let (part, rows) = (share.part(&layer.matrix), rows.whole_mut());
+            let columns = &part.cuts[exchange.group.rank()];
+            inner.read(rows).iter().for_each(|row| exchange.mine.extend_from_slice(&row[columns.clone()]));
+            inner.write(&exchange.mine, columns.len(), sum);
+            exchange.mine.clear();
+            inner.linear(input, &mut [part.linear.add_to(sum)], adapted);
+            let joined = exchange.join(&inner.read(sum), &part.cuts, Audience::All, host);
+            return inner.write(joined, width(&part.cuts), rows);
+        }
+        let parts = outputs.iter_mut().map(|Output { layer, rows, add }| {
+            assert!(!*add, "a layer that adds comes alone");
+            let part = share.part(&layer.matrix);
+            part.linear.store_in(rows.replace(Some(&part.cuts)))
+        });
+        inner.linear(input, &mut parts.collect::<Vec<_>>(), adapted);
+    }
+
+    fn add_normed(&mut self, rows: &Rows<B>, norm: &Norm<Self>, residual: &mut Rows<B>) {
+        let Self { inner, share, exchange, host, scratch: [first, ..], .. } = self;
+        let rows = whole((inner, exchange, host), rows, first);
+        inner.add_normed(rows, share.norm(norm), residual.whole_mut());
+    }
+
+    fn experts(&mut self, layer: &Experts<Self>, norm: &Norm<Self>, residual: &mut Rows<B>, adapted: &AdaptedRows) {
+        self.mix(layer, norm, residual.whole_mut(), adapted);
+    }
+
+    fn attention(
+        &mut self,
+        layer: &Attention<Self>,
+        plan: &B::Plan,
+        query_key_value: [&Rows<B>; 3],
+        rotations: &Rows<B>,
+        cache: &mut B::Cache,
+        out: &mut Rows<B>,
+    ) {
+        let (layer, out) = (self.share.attention(layer), out.replace(query_key_value[0].cuts.as_ref()));
+        self.inner.attention(layer, plan, query_key_value.map(|rows| &rows.inner), &rotations.inner, cache, out);
+    }
+}
