@@ -17,29 +17,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fixtures.catalogue import FIXTURES, Fixture
-from fixtures.common import Tensors, write_json
+from fixtures.common import Tensors, randomize, write_json
 
 OUT = Path(__file__).parent.parent / "crates/engine/tests/fixtures"
 PROMPT_TOKENS = 300
-
-
-@torch.no_grad()
-def randomize(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """Far larger weights than a fresh model has, so that attention is sharp and every parameter matters."""
-    for name, weight in model.named_parameters():
-        noise = torch.randn_like(weight)
-        if name.endswith(".bias"):
-            weight.copy_(0.4 * noise)
-        elif weight.ndim == 1:
-            weight.add_(0.3 * noise)
-        else:
-            gain = 2.0 if any(part in name for part in ("embed_tokens", "lm_head", "mlp.gate.")) else 1.0
-            # Uneven rows and runs of columns, so that a scale taken from the wrong place shows.
-            inputs = weight.shape[-1]
-            rows = 0.5 + torch.rand(*weight.shape[:-1], 1)
-            columns = (0.5 + torch.rand(-(-inputs // 16))).repeat_interleave(16)[:inputs]
-            weight.copy_(noise * rows * columns * gain / inputs**0.5)
-    model.to(dtype)
 
 
 class Fp8Cache(transformers.DynamicCache):

@@ -1,6 +1,7 @@
 import os
 import shutil
 from contextlib import ExitStack
+from functools import cache
 from itertools import count
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 pytest.register_assert_rewrite("benching", "harness")
 
 import package  # noqa: E402
+import pooled  # noqa: E402
 import toy  # noqa: E402
 from benching import Bench, Mock  # noqa: E402
 from browser import Browser, Page  # noqa: E402
@@ -43,6 +45,13 @@ def smol(smol_server):
 @pytest.fixture(scope="session")
 def toy_folder(tmp_path_factory):
     return toy.write(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    """A server for one of the models in `pooling/`, which the tests of a file share."""
+    with ExitStack() as stack:
+        yield cache(lambda name: stack.enter_context(Server("serve", pooled.MODELS / name, "--port", 0)).ready())
 
 
 @pytest.fixture

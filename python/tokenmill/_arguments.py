@@ -70,6 +70,16 @@ def items(name: str, value: Any, check: Callable[[str, Any], T]) -> list[T]:
     return [check(f"{name}[{index}]", item) for index, item in enumerate(value)]
 
 
+def for_each(name: str, value: object, count: int, read: Callable[[str, Any], T]) -> list[T]:
+    """A value for each of `count` prompts, from one for all or from a list."""
+    if not is_collection(value):
+        return [read(name, value)] * count
+    values = items(name, value, read)
+    if len(values) != count:
+        raise ValueError(f"{name} has {len(values)} entries, for {count} prompts.")
+    return values
+
+
 def token_id(name: str, value: object) -> int:
     return integer(name, value, 0, LARGEST_TOKEN)
 

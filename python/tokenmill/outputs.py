@@ -1,11 +1,13 @@
 """What a request gives."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from tokenmill.logprobs import PromptLogprobs, SampleLogprobs
 from tokenmill.lora.request import LoRARequest
 from tokenmill.v1.metrics.stats import RequestStateStats
+
+Pooled = TypeVar("Pooled")
 
 
 def _show(output: object, names: str, quoted: str) -> str:
@@ -58,3 +60,53 @@ class RequestOutput:
         names = """request_id prompt prompt_token_ids encoder_prompt encoder_prompt_token_ids prompt_logprobs outputs
             finished metrics lora_request num_cached_tokens multi_modal_placeholders"""
         return _show(self, names, "prompt")
+
+
+@dataclass
+class PoolingOutput:
+    """A vector, or one for each token."""
+
+    data: list[float] | list[list[float]]
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Pooled]):
+    request_id: str
+    outputs: Pooled
+    prompt_token_ids: list[int]
+    finished: bool = True
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    pass
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    pass
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    pass

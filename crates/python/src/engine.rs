@@ -16,6 +16,7 @@ use tokenmill::{ContentFormat, Error, Llm, Options, PauseMode, Prompt, Request, 
 use crate::guard::{detached, exception, interruptible, invalid, lock};
 use crate::mailbox::Mailbox;
 use crate::output::{Update, update};
+use crate::pooling::{self, CheckedPooling, Values};
 
 /// So that Python soon gets to its signals and its other tasks.
 const LONGEST_POLL: Duration = Duration::from_millis(5);
@@ -57,7 +58,11 @@ impl Engine {
         detached(py, || work(self.llm()?))
     }
 
-    fn slowly(&self, py: Python, work: impl FnOnce(Llm) -> Result<(), Error> + Send + 'static) -> PyResult<()> {
+    fn slowly<T: Send + 'static>(
+        &self,
+        py: Python,
+        work: impl FnOnce(Llm) -> Result<T, Error> + Send + 'static,
+    ) -> PyResult<T> {
         let llm = self.quickly(py, Ok)?;
         interruptible(py, || work(llm))
     }
@@ -124,6 +129,18 @@ impl Engine {
             self.mailbox.ring();
             Ok(ids.start)
         })
+    }
+
+    fn check_pooling(&self, py: Python, request: &[u8]) -> PyResult<CheckedPooling> {
+        self.quickly(py, |llm| Ok(CheckedPooling(Mutex::new(Some(llm.check_pooling(read(request)?)?)))))
+    }
+
+    /// Runs the requests together, and returns each input's token ids and result.
+    fn pool(&self, py: Python, requests: Vec<Py<CheckedPooling>>) -> PyResult<Vec<(Vec<u32>, Values)>> {
+        let taken: Option<Vec<_>> = requests.iter().map(|request| lock(&request.get().0).take()).collect();
+        let pooled =
+            self.slowly(py, |llm| llm.pool_checked(taken.ok_or(invalid("A request can only start once."))?))?;
+        Ok(pooled.into_iter().map(pooling::result).collect())
     }
 
     fn abort(&self, py: Python, ids: BTreeSet<u64>) -> PyResult<()> {

@@ -8,6 +8,7 @@ mod engine;
 mod guard;
 mod mailbox;
 mod output;
+mod pooling;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -30,6 +31,7 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<engine::Checked>()?;
+    module.add_class::<pooling::CheckedPooling>()?;
     module.add_function(wrap_pyfunction!(has_flag, module)?)?;
     module.add_function(wrap_pyfunction!(check_ranges, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)?;

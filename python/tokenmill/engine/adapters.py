@@ -1,13 +1,23 @@
 """Keeps the adapters that were used last in memory."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
+from tokenmill import _arguments as check
 from tokenmill import _native
 from tokenmill.lora.request import LoRARequest
 
 USUAL_CAPACITY = 16
+Choice: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
+
+
+def adapter_for_each(lora_request: Choice, count: int) -> list[LoRARequest | None]:
+    def read(name: str, adapter: object) -> LoRARequest | None:
+        return check.optional(check.instance, name, adapter, LoRARequest)
+
+    return check.for_each("lora_request", lora_request, count, read)
 
 
 class Adapters:

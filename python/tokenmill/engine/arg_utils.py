@@ -18,7 +18,6 @@ _ABSENT = (
     "enable_return_routed_experts",
     "fully_sharded_loras",
     "mm_processor_kwargs",
-    "override_pooler_config",
     "profiler_config",
     "worker_extension_cls",
 )

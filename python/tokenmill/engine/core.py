@@ -5,13 +5,14 @@ import select
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import count
 from typing import Any
 
 from tokenmill import _arguments as check
 from tokenmill import _native
 from tokenmill.engine.adapters import USUAL_CAPACITY, Adapters
 from tokenmill.engine.arg_utils import EngineArgs, with_keywords
-from tokenmill.engine.prompts import Prompt, apply_tokenization, read_prompt
+from tokenmill.engine.prompts import Prompt, read_prompt, tokenization_fields
 from tokenmill.engine.tracker import Tracker
 from tokenmill.lora.request import LoRARequest
 from tokenmill.sampling_params import RequestOutputKind, SamplingParams
@@ -39,6 +40,7 @@ class Core:
         # By number: the requests that have not ended, and those with output that nobody has been told of.
         self.running: dict[int, Tracker] = {}
         self._news: dict[int, Tracker] = {}
+        self.pooling_ids = count()
 
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -52,7 +54,9 @@ class Core:
     @staticmethod
     def encode(name: str, params: object, tokenization_kwargs: object) -> bytes:
         fields = check.instance(name, params, SamplingParams)._fields()
-        apply_tokenization(fields, tokenization_kwargs)
+        tokenization = tokenization_fields(tokenization_kwargs)
+        fields["add_special_tokens"] = tokenization.pop("add_special_tokens")
+        fields["sampling"] |= tokenization
         return check.to_json(f"{name}.structured_outputs", fields)
 
     def adapter(self, lora_request: LoRARequest | None) -> AbstractContextManager[str | None]:

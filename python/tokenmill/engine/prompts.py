@@ -78,19 +78,21 @@ def chat_fields(
     return fields
 
 
-def apply_tokenization(params: dict[str, Any], tokenization_kwargs: object) -> None:
-    """Adds to the fields of a `SamplingParams`."""
+def tokenization_fields(tokenization_kwargs: object) -> dict[str, Any]:
+    """`add_special_tokens`, and the fields for truncation if it is asked for."""
     name = "tokenization_kwargs"
     given = check.optional(check.json_object, name, tokenization_kwargs) or {}
     special = given.pop("add_special_tokens", None)
-    params["add_special_tokens"] = check.optional(check.switch, f"{name}['add_special_tokens']", special)
-    sampling = params["sampling"]
+    fields: dict[str, Any] = {
+        "add_special_tokens": check.optional(check.switch, f"{name}['add_special_tokens']", special)
+    }
     length = check.optional(check.integer, f"{name}['max_length']", given.pop("max_length", None), 1)
     if given.pop("truncation", False):
         # These are Transformers' keys, and it keeps a text's start.
-        sampling |= {"truncate_prompt_tokens": length or -1, "truncation_side": "right"}
+        fields |= {"truncate_prompt_tokens": length or -1, "truncation_side": "right"}
     if (keep := given.pop("truncate_prompt_tokens", None)) is not None:
-        sampling["truncate_prompt_tokens"] = check.integer(f"{name}['truncate_prompt_tokens']", keep, -1)
+        fields["truncate_prompt_tokens"] = check.integer(f"{name}['truncate_prompt_tokens']", keep, -1)
     if (side := given.pop("truncation_side", None)) is not None:
-        sampling["truncation_side"] = check.one_of(f"{name}['truncation_side']", side, ("left", "right"))
+        fields["truncation_side"] = check.one_of(f"{name}['truncation_side']", side, ("left", "right"))
     check.refuse(**{f"{name}[{key!r}]": value for key, value in given.items()})
+    return fields

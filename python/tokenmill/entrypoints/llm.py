@@ -1,32 +1,29 @@
 """`LLM`: a batch of prompts in, their outputs out."""
 
 import os
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from tokenmill import _arguments as check
+from tokenmill.engine.adapters import Choice, adapter_for_each
 from tokenmill.engine.arg_utils import EngineArgs
-from tokenmill.engine.controls import Controls
 from tokenmill.engine.core import Core
 from tokenmill.engine.prompts import Message, Prompt, chat_fields, conversations, read_prompts
 from tokenmill.engine.tracker import Tracker
+from tokenmill.entrypoints.pooling import Pooling
 from tokenmill.entrypoints.progress import Progress, bar_maker
 from tokenmill.inputs import PromptType
-from tokenmill.lora.request import LoRARequest
 from tokenmill.outputs import RequestOutput
 from tokenmill.sampling_params import SamplingParams
 from tokenmill.v1.metrics.loggers import StatLoggerFactory, StepCallback
 
-T = TypeVar("T")
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
-Adapters: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 Priorities: TypeAlias = int | Sequence[int] | None
 
 
-class LLM(Controls):
+class LLM(Pooling):
     """A model in this process. Its keywords are the flags of `tokenmill serve`, with underscores.
 
     `on_step` is called with each step's `SchedulerStats` and `IterationStats`, on the thread that generates.
@@ -41,10 +38,7 @@ class LLM(Controls):
         on_step: StepCallback | None = None,
         **flags: Any,
     ) -> None:
-        self._core = Core(EngineArgs(model, disable_log_stats=disable_log_stats, **flags), stat_loggers, on_step)
-        # Calls from several threads take turns.
-        self._turn = threading.RLock()
-        self._is_running = False
+        super().__init__(Core(EngineArgs(model, disable_log_stats=disable_log_stats, **flags), stat_loggers, on_step))
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
@@ -60,7 +54,7 @@ class LLM(Controls):
         sampling_params: Params = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: Adapters = None,
+        lora_request: Choice = None,
         priority: Priorities = None,
         tokenization_kwargs: dict[str, Any] | None = None,
         mm_processor_kwargs: None = None,
@@ -75,7 +69,7 @@ class LLM(Controls):
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: Adapters = None,
+        lora_request: Choice = None,
         priority: Priorities = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
@@ -103,19 +97,14 @@ class LLM(Controls):
         prompts: list[Prompt],
         sampling_params: Params,
         use_tqdm: object,
-        lora_request: Adapters,
+        lora_request: Choice,
         priority: Priorities,
         tokenization_kwargs: object,
     ) -> list[RequestOutput]:
         core, maker = self._core, bar_maker(use_tqdm)
         trackers = self._check(prompts, sampling_params, lora_request, priority, tokenization_kwargs)
-        if self.is_sleeping():
-            raise RuntimeError("The model is asleep, and this call would wait for ever. Call wake_up() first.")
-        with self._turn, closing(Progress(maker, len(trackers))) as progress:
-            if self._is_running:
-                raise RuntimeError("A callback cannot generate with the model that called it.")
+        with self._alone(), closing(Progress(maker, len(trackers))) as progress:
             try:
-                self._is_running = True
                 core.start(trackers)
                 while core.running:
                     core.wait()
@@ -126,8 +115,6 @@ class LLM(Controls):
                 with suppress(RuntimeError):
                     core.clear()
                 raise
-            finally:
-                self._is_running = False
         if failed := [(prompt, tracker) for prompt, tracker in zip(prompts, trackers, strict=True) if tracker.error]:
             first = f"{failed[0][0].name}: {failed[0][1].error}"
             message = f"{len(failed)} of {len(trackers)} requests ended with finish_reason 'error'. {first}"
@@ -138,7 +125,7 @@ class LLM(Controls):
         self,
         prompts: list[Prompt],
         sampling_params: Params,
-        lora_request: Adapters,
+        lora_request: Choice,
         priority: Priorities,
         tokenization_kwargs: object,
     ) -> list[Tracker]:
@@ -148,13 +135,10 @@ class LLM(Controls):
         def read_params(name: str, params: Any) -> tuple[SamplingParams, bytes]:
             return params, core.encode(name, params, tokenization_kwargs)
 
-        def read_adapter(name: str, adapter: object) -> LoRARequest | None:
-            return check.optional(check.instance, name, adapter, LoRARequest)
-
         given = core.default_params() if sampling_params is None else sampling_params
-        params = _for_each("sampling_params", given, count, read_params)
-        adapters = _for_each("lora_request", lora_request, count, read_adapter)
-        priorities = _for_each("priority", 0 if priority is None else priority, count, check.integer)
+        params = check.for_each("sampling_params", given, count, read_params)
+        adapters = adapter_for_each(lora_request, count)
+        priorities = check.for_each("priority", 0 if priority is None else priority, count, check.integer)
 
         # By adapter, so that each is read once however many there are.
         groups: dict[object, list[int]] = {}
@@ -170,13 +154,3 @@ class LLM(Controls):
                     )
                     trackers[at] = Tracker(checked, params[at][0], adapters[at], prompts[at].caption)
         return [trackers[index] for index in range(count)]
-
-
-def _for_each(name: str, value: object, count: int, read: Callable[[str, Any], T]) -> list[T]:
-    """A value for each of `count` prompts, from one for all or from a list."""
-    if not check.is_collection(value):
-        return [read(name, value)] * count
-    values = check.items(name, value, read)
-    if len(values) != count:
-        raise ValueError(f"{name} has {len(values)} entries, for {count} prompts.")
-    return values

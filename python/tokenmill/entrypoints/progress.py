@@ -26,14 +26,18 @@ class Progress:
         self._bar = None if maker is None else maker(total=total, desc="Processed prompts", dynamic_ncols=True)
 
     def count(self, outputs: list[RequestOutput]) -> None:
-        if self._bar is None or not outputs:
+        prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
+        self.add(len(outputs), prompt_tokens, sum(len(sample.token_ids) for o in outputs for sample in o.outputs))
+
+    def add(self, requests: int, prompt_tokens: int, output_tokens: int) -> None:
+        if self._bar is None or not requests:
             return
-        self._prompt_tokens += sum(len(output.prompt_token_ids) for output in outputs)
-        self._output_tokens += sum(len(sample.token_ids) for output in outputs for sample in output.outputs)
+        self._prompt_tokens += prompt_tokens
+        self._output_tokens += output_tokens
         seconds = time.monotonic() - self._began
         rates = f"input: {self._prompt_tokens / seconds:.2f} toks/s, output: {self._output_tokens / seconds:.2f} toks/s"
         self._bar.postfix = f"est. speed {rates}"
-        self._bar.update(len(outputs))
+        self._bar.update(requests)
 
     def close(self) -> None:
         if self._bar is not None:

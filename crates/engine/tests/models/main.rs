@@ -16,3 +16,4 @@ mod speculation;
 mod support;
 mod update;
 mod weight_cache;
+mod worker;

@@ -103,6 +103,9 @@ impl Pooler {
         };
         let training = read_optional_json(&folder.join("sentence_bert_config.json"))?;
         let (training, in_training) = (Fields(&training), "in sentence_bert_config.json");
+        // Transformers writes a huge number for a tokenizer that has no limit.
+        let tokenizer = read_optional_json(&folder.join("tokenizer_config.json"))?;
+        let tokenizer_limit = Fields(&tokenizer).optional_size("model_max_length").unwrap_or(None);
         let pooler = Self {
             purpose,
             pooling: match purpose {
@@ -113,7 +116,7 @@ impl Pooler {
             dimensions: settings.dimensions,
             trained_dimensions: config.get("matryoshka_dimensions")?,
             labels,
-            max_tokens: training.optional_size("max_seq_length").context(in_training)?,
+            max_tokens: training.optional_size("max_seq_length").context(in_training)?.or(tokenizer_limit),
             lowercases: training.flag("do_lower_case").context(in_training)?,
             state_width: width,
             layers: modules.layers,

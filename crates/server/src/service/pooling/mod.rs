@@ -40,7 +40,9 @@ pub struct PoolingParams {
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ScoreParams {
-    /// For a reranker that has a `--chat-template`.
+    /// Words a pair for a reranker, in place of `--chat-template`. It needs `--trust-request-chat-template`.
+    pub chat_template: Option<String>,
+    /// For the template.
     pub instruction: Option<String>,
     /// 0 is no limit.
     pub max_tokens_per_query: usize,
@@ -125,8 +127,13 @@ impl PoolingJob {
         let message = format!("Give one query, or one for each document: there are {queries} and {documents}.");
         require(queries == 1 || queries == documents, "queries", message)?;
         require_few(documents)?;
-        let message = "instruction needs a reranker that is served with a --chat-template.";
-        require(score.instruction.is_none() || service.has_score_template(), "instruction", message)?;
+        let is_worded = pooler.purpose == Purpose::Classify && score.has_template(service);
+        require(
+            score.instruction.is_none() || is_worded,
+            "instruction",
+            "instruction needs a reranker and a --chat-template.",
+        )?;
+        require(score.chat_template.is_none() || is_worded, "chat_template", "chat_template needs a reranker.")?;
 
         let (fitter, pairs) = (Fitter::new(service, params)?, (0..documents).map(|at| [at % queries, at]));
         if pooler.purpose == Purpose::Classify {
@@ -213,10 +220,10 @@ impl RunningPooling {
     }
 }
 
-impl Service {
+impl ScoreParams {
     /// A model's own chat template is for conversations, and knows nothing of queries and documents.
-    fn has_score_template(&self) -> bool {
-        self.options.chat.template.is_some() && self.pooler().is_ok_and(|pooler| pooler.purpose == Purpose::Classify)
+    fn has_template(&self, service: &Service) -> bool {
+        self.chat_template.is_some() || service.options.chat.template.is_some()
     }
 }
 

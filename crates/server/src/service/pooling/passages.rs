@@ -71,7 +71,7 @@ impl<'a> Fitter<'a> {
         let passage = |&[query, document]: &[usize; 2]| {
             let (inputs, part) = ([&sides[0][query], &sides[1][document]], &queries[query]);
             let parts = [part, &self.part(inputs[1], score.max_tokens_per_doc)?];
-            match self.service.has_score_template() {
+            match score.has_template(self.service) {
                 true => self.templated(inputs, parts, score),
                 false => self.fit(Some(&frame), &parts),
             }
@@ -100,6 +100,7 @@ impl<'a> Fitter<'a> {
             let chat = Templating {
                 messages: turns.into_iter().filter_map(turn).collect(),
                 add_generation_prompt: Some(false),
+                chat_template: score.chat_template.clone(),
                 chat_template_kwargs: score
                     .instruction
                     .iter()

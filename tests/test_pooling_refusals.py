@@ -1,0 +1,68 @@
+"""What embedders, classifiers and rerankers refuse."""
+
+import pytest
+
+from harness import CHAT, COMPLETIONS, MESSAGES, run
+from pooled import CLASSIFIER, CONTEXT, DECODER, DOCUMENTS, EMBEDDER, EMBEDDINGS, FEW, MODELS, QUERY, RERANKER
+
+
+@pytest.mark.parametrize(
+    ("name", "route", "fields", "cause"),
+    [
+        (EMBEDDER, EMBEDDINGS, {"input": ""}, "input is empty"),
+        (EMBEDDER, EMBEDDINGS, {"input": []}, "input is empty"),
+        (EMBEDDER, EMBEDDINGS, {"input": ["a", ""]}, "input[1] is empty"),
+        (EMBEDDER, EMBEDDINGS, {"input": [[]]}, "input[0] is empty"),
+        (EMBEDDER, EMBEDDINGS, {"input": " ", "add_special_tokens": False}, "has no tokens"),
+        (EMBEDDER, EMBEDDINGS, {}, "either `input` or `messages`"),
+        (EMBEDDER, EMBEDDINGS, {"input": ["a", None]}, "body.input[1]"),
+        (EMBEDDER, EMBEDDINGS, {"input": [[1, 300]]}, "input[0]: Token id 300 is out of vocabulary"),
+        (EMBEDDER, EMBEDDINGS, {"input": ["a", [1] * (CONTEXT + 1)]}, "300 tokens. However, input[1] contains 301"),
+        (DECODER, EMBEDDINGS, {"input": "mill " * 10**6}, "input contains at least"),
+        (EMBEDDER, EMBEDDINGS, {"input": "a b", "truncate_prompt_tokens": 2}, "no room"),
+        (EMBEDDER, EMBEDDINGS, {"input": "a", "truncate_prompt_tokens": CONTEXT + 1}, "from 1 to 300"),
+        (EMBEDDER, EMBEDDINGS, {"input": "a", "dimensions": 25}, "from 1 to 24"),
+        (EMBEDDER, EMBEDDINGS, {"input": "a", "encoding_format": "hex"}, "one of `float`"),
+        (EMBEDDER, EMBEDDINGS, {"input": "a", "stream": True}, "cannot stream"),
+        (EMBEDDER, EMBEDDINGS, {"messages": MESSAGES}, "no chat template"),
+        (EMBEDDER, "/pooling", {"input": "a", "task": "classify"}, "`embed` or `token_embed`"),
+        (CLASSIFIER, "/classify", {"input": "a", "dimensions": 1}, "this model classifies"),
+        (RERANKER, "/rerank", {"query": QUERY, "documents": DOCUMENTS}, "query with documents[4] contains"),
+        (RERANKER, "/rerank", {"query": "", "documents": FEW}, "query is empty"),
+        (RERANKER, "/rerank", {"query": QUERY, "documents": []}, "documents is empty"),
+        (RERANKER, "/rerank", {"query": QUERY, "documents": FEW, "top_n": -1}, "top_n"),
+        (RERANKER, "/score", {"queries": FEW[:2], "documents": FEW}, "there are 2 and 4"),
+        (RERANKER, "/score", {"queries": "a", "documents": "b", "instruction": "c"}, "--chat-template"),
+        (EMBEDDER, COMPLETIONS, {}, "cannot generate text. It serves /v1/embeddings, /score"),
+        (DECODER, CHAT, {}, "cannot generate text. It serves /v1/embeddings"),
+        (DECODER, "/v1/completions/render", {"prompt": "a"}, "cannot generate text"),
+        (EMBEDDER, "/classify", {"input": "a"}, "cannot classify texts. It serves /v1/embeddings"),
+        (RERANKER, EMBEDDINGS, {"input": "a"}, "cannot make embeddings. It serves /classify, /score"),
+        (CLASSIFIER, "/score", {"queries": "a", "documents": "b"}, "It serves /classify, /pooling."),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_refusals_name_the_cause(tiny, name, route, fields, cause):
+    response = tiny(name).post(route, **fields)
+    assert (response.status_code, cause in response.json()["error"]["message"]) == (400, True), response.text
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "cause"),
+    [
+        (EMBEDDER, ["--runner", "generate"], "an encoder cannot generate"),
+        (EMBEDDER, ["--max-model-len", 301], "this model's 300 positions"),
+        (EMBEDDER, ["--convert", "classify"], "no tensor `classifier.weight`"),
+        (EMBEDDER, ["--hf-overrides.hidden_act", "relu"], "only `gelu`"),
+        (EMBEDDER, ["--pooler-config.step_tag_id", 1], "unknown field `step_tag_id`"),
+        (EMBEDDER, ["--enable-tinker"], "needs a model that generates"),
+        (DECODER, ["--speculative-config.method", "ngram"], "needs a decoder that generates"),
+        (DECODER, ["--runner", "generate"], "`Qwen3Model` is not supported"),
+        ("gemma3-converted", ["--convert", "classify"], "needs a `score` layer"),
+        ("gemma3-converted", ["--pooler-config.pooling_type", "MEAN"], "needs --runner pooling"),
+        ("gemma3-converted", ["--runner", "generate", "--task", "embed"], "disagree"),
+    ],
+)
+def test_flags_that_cannot_be_obeyed_are_refused(name, flags, cause):
+    result = run("serve", MODELS / name, "--port", 0, *flags)
+    assert (result.returncode, cause in result.stdout + result.stderr) == (1, True), result.stdout + result.stderr
