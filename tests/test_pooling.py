@@ -117,7 +117,7 @@ def test_a_vector_has_the_same_bits_in_any_batch_on_any_threads(launch, name):
     ]
     plain = launch("serve", MODELS / name, *flags, "--threads", 1, "--no-enable-prefix-caching").ready()
     alone = [embed(plain, ids)[0] for ids in inputs]
-    # The decoders are cut into chunks, and run out of cache.
+    # The decoders are cut into chunks, and have little cache.
     tight = ["--threads", 3, "--max-num-batched-tokens", 100, "--num-gpu-blocks-override", 40]
     busy = launch("serve", MODELS / name, *flags, *tight).ready()
     batches = [rng.sample(range(len(inputs)), rng.randint(2, 12)) for _ in range(6)]
@@ -195,7 +195,7 @@ def test_an_encoder_parks_and_wakes_beside_a_generator(launch, toy_folder):
 
     assert server.post("/sleep?model=encoder").status_code == 200
     # The wrong route is refused at once, and the right one waits.
-    assert "cannot generate" in server.post(model="encoder").text
+    assert "cannot generate" in server.post(CHAT, model="encoder").text
     waiting = server.send(EMBEDDINGS, model="encoder", input=SHORT)
     until(lambda: server.http.get("/load").json()["server_load"] == 1)
     assert server.post("/wake_up?model=encoder").status_code == 200

@@ -47,6 +47,12 @@ def test_refusals_name_the_cause(tiny, name, route, fields, cause):
     assert (response.status_code, cause in response.json()["error"]["message"]) == (400, True), response.text
 
 
+def test_a_request_cannot_multiply_its_query_without_bound(serve):
+    server = serve("--runner", "pooling")
+    assert "once for each document" in server.post("/rerank", query="a" * 2000, documents=["b"] * 10_000).text
+    assert "at most 16384 inputs" in server.post(EMBEDDINGS, input=["b"] * 20_000).text
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "cause"),
     [

@@ -46,7 +46,10 @@ def test_classes_and_scores_are_the_servers(tiny):
 def test_parameters_and_adapters_may_differ_by_prompt(tmp_path):
     config = PoolerConfig(pooling_type="MEAN", use_activation=False)
     llm = LLM(
-        tensors.weights(toy.write(tmp_path / "model"), 1), runner="pooling", pooler_config=config, enable_lora=True
+        tensors.weights(toy.write(tmp_path / "model"), 1),
+        runner="pooling",
+        override_pooler_config=config,
+        enable_lora=True,
     )
     adapter = LoRARequest("tuned", 1, tensors.adapter(tmp_path / "adapter", 2))
     params = [PoolingParams(), PoolingParams(dimensions=5), PoolingParams(normalize=True), PoolingParams()]

@@ -102,6 +102,23 @@ fn a_cached_model_needs_no_network() {
 }
 
 #[test]
+fn an_embedder_gets_its_modules_even_if_transformers_cached_it_without_them() {
+    let modules = ["modules.json", "1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"];
+    let mut model = files(&[&["model.safetensors", "vocab.txt", "onnx/config.json"][..], &modules].concat());
+    model.insert("config.json".into(), br#"{"architectures": ["BertModel"]}"#.into());
+    let world = World::with(&model);
+    let path = world.resolve().unwrap();
+    assert!(path.join("vocab.txt").exists() && !path.join("onnx").exists());
+    fs::remove_dir_all(world.repo().join("listings")).unwrap();
+    assert_eq!(world.offline().resolve(REPO, None, true).unwrap(), path);
+
+    modules.iter().for_each(|name| fs::remove_file(path.join(name)).unwrap());
+    assert_says(world.offline().resolve(REPO, None, true), &["not wholly"]);
+    world.resolve().unwrap();
+    assert!(modules.iter().all(|name| path.join(name).exists()));
+}
+
+#[test]
 fn offline_mode_asks_for_nothing() {
     let world = World::with(&model());
     assert_says(world.offline().resolve(REPO, None, true), &[REPO, "HF_HUB_OFFLINE"]);

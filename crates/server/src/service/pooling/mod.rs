@@ -17,8 +17,9 @@ use super::{Host, Order, Results, Service, Task, TruncationSide};
 use crate::api::off_thread;
 use crate::error::{ApiError, ApiResult, blame, require};
 
-/// The most inputs in a request, and the most numbers that they may come to.
+/// The most inputs in a request, the most tokens in its pairs, and the most numbers in its results for each token.
 const MAX_INPUTS: usize = 16_384;
+const MAX_PAIRED_TOKENS: usize = 1 << 24;
 const MAX_VALUES: usize = 1 << 26;
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -136,6 +137,12 @@ impl PoolingJob {
         require(score.chat_template.is_none() || is_worded, "chat_template", "chat_template needs a reranker.")?;
 
         let (fitter, pairs) = (Fitter::new(service, params)?, (0..documents).map(|at| [at % queries, at]));
+        // One query is copied for each document, so a small request could take any amount of memory.
+        if let [query] = sides[0] {
+            let fits = fitter.length_of(query, score.max_tokens_per_query)? * documents <= MAX_PAIRED_TOKENS;
+            let message = format!("The query, once for each document, may come to at most {MAX_PAIRED_TOKENS} tokens.");
+            require(fits, "documents", message)?;
+        }
         if pooler.purpose == Purpose::Classify {
             return Self::of(service, fitter.pairs(sides, &Vec::from_iter(pairs), score)?, pooler.pooling, params);
         }

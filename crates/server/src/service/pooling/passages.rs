@@ -63,6 +63,11 @@ impl<'a> Fitter<'a> {
         self.fit(Some(&self.frame(false, usual)?), &[&part])
     }
 
+    /// The most of an input's own tokens that a passage can have.
+    pub fn length_of(&self, input: &Input, most: usize) -> ApiResult<usize> {
+        Ok(self.part(input, most)?.ids.len().min(self.limit))
+    }
+
     /// Each pair of a query and a document as one passage.
     pub fn pairs(&self, sides: [&[Input]; 2], pairs: &[[usize; 2]], score: &ScoreParams) -> ApiResult<Vec<Passage>> {
         let queries =
