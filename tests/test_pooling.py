@@ -175,11 +175,19 @@ def test_a_reranker_template_words_the_pair_and_survives_truncation(serve):
 def test_files_that_windows_saved_give_the_same_vectors(tiny, launch, tmp_path):
     folder = shutil.copytree(MODELS / EMBEDDER, tmp_path / "model")
     for path in [*folder.rglob("*.json"), folder / "vocab.txt"]:
-        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+        path.write_text(path.read_text().replace("\n", " \n"), "utf-8-sig", newline="\r\n")
     assert embed(launch("serve", folder, "--port", 0).ready(), SHORT) == embed(tiny(EMBEDDER), SHORT)
     (folder / "1_Pooling/config.json").unlink()
     result = run("serve", folder, "--port", 0)
     assert "1_Pooling/config.json" in result.stdout + result.stderr
+
+
+def test_an_encoder_does_not_wake_with_other_weights(launch, tmp_path):
+    folder = shutil.copytree(MODELS / EMBEDDER, tmp_path / "model")
+    server = launch("serve", folder, "--port", 0, "--enable-sleep-mode").ready()
+    assert server.post("/sleep").status_code == 200
+    (folder / "model.safetensors").write_bytes((MODELS / CLASSIFIER / "model.safetensors").read_bytes())
+    assert "was changed on disk" in server.post("/wake_up").text
 
 
 def test_an_encoder_parks_and_wakes_beside_a_generator(launch, toy_folder):

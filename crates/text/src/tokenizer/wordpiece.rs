@@ -25,7 +25,8 @@ pub fn tokenizer_json(folder: &Path) -> Result<Value> {
     );
 
     let words = read_text(&folder.join(VOCABULARY))?;
-    let vocabulary: Map<String, Value> = words.lines().zip(0..).map(|(word, id)| (word.into(), id.into())).collect();
+    let vocabulary: Map<String, Value> =
+        words.lines().zip(0..).map(|(word, id)| (word.trim_ascii_end().into(), id.into())).collect();
     let special = SPECIAL.map(|(key, usual)| {
         config.get(key).and_then(|token| token.get("content").unwrap_or(token).as_str()).unwrap_or(usual)
     });
