@@ -5,6 +5,7 @@
 
 mod adapter;
 mod cache;
+mod draw;
 mod encoder;
 mod layers;
 mod routing;
@@ -13,6 +14,7 @@ mod weights;
 
 pub use adapter::{AdaptedRows, Adapter, LowRankSource};
 pub use cache::{CacheFormat, CacheLayout};
+pub use draw::{DRAWN, Draw, DrawFault, Drawn, LogitEdit, Pick, Randomness, Sampler, TokenScores};
 pub use encoder::{EncoderBackend, EncoderInput, LayerNorm, Span};
 pub use layers::{Activation, Attention, Experts, Input, Linear, Mlp, Norm, Output};
 pub use routing::{Choice, route};
@@ -87,4 +89,9 @@ pub trait Backend: Storage + Send + 'static {
         cache: &mut Self::Cache,
         out: &mut Self::Rows,
     );
+
+    /// Set where logits are too far from the host to be worth reading.
+    fn sampler(&mut self) -> Option<&mut dyn Sampler<Self::Rows>> {
+        None
+    }
 }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use tokenmill_model::Model;
 use tokenmill_scheduler::Config;
 
+use crate::core::AheadRow;
 use crate::footprint::in_draft;
 use crate::pace::Pace;
 use crate::speculation::{DraftModel, Speculator};
@@ -32,6 +33,8 @@ pub struct Parts {
     pub speculator: Option<Speculator>,
     /// What they compute with, unless a device has it.
     pub weights: Vec<Arc<Packed>>,
+    /// The rows of a step that the model has begun before it was scheduled.
+    pub ahead: Vec<AheadRow>,
 }
 
 impl Assembly {
@@ -60,7 +63,7 @@ impl Assembly {
         });
         let draft = draft.transpose()?;
         let speculator = self.speculation.as_ref().map(|speculation| Speculator::new(speculation, draft));
-        Ok(Parts { model, speculator, weights })
+        Ok(Parts { model, speculator, weights, ahead: Vec::new() })
     }
 
     pub fn models(&self) -> impl Iterator<Item = &SharedModel> {

@@ -7,9 +7,6 @@ use tokenmill_scheduler::{Config, NO_BLOCK};
 use crate::memory::{available_bytes, usable_bytes};
 use crate::{EngineOptions, MaxModelLen};
 
-/// The share of a device's own memory that an engine takes unless it is told otherwise.
-const DEVICE_UTILIZATION: f64 = 0.9;
-
 #[derive(Clone, Copy)]
 pub struct Sizes {
     pub weight_bytes: usize,
@@ -85,20 +82,21 @@ impl EngineOptions {
 
     /// The free memory, and the part of it that the engine may take.
     fn budget(&self, room: Room) -> Result<(usize, usize)> {
-        let part = |bytes: usize, default| (bytes as f64 * self.memory_utilization.unwrap_or(default)) as usize;
+        let part = |bytes: usize| (bytes as f64 * self.memory_utilization.unwrap_or(1.0)) as usize;
         match room {
-            Room::Shared(free) => Ok((free, part(free, 1.0))),
+            Room::Shared(free) => Ok((free, part(free))),
+            Room::Device(memory) if self.memory_utilization.is_none() => Ok((memory.free, memory.usual_share())),
             Room::Device(DeviceMemory { free, total }) => {
-                let budget = part(total, DEVICE_UTILIZATION);
+                let budget = part(total);
                 ensure!(
-                    budget <= free || self.memory_utilization.is_none(),
+                    budget <= free,
                     "--gpu-memory-utilization asks for {} of the device's {}, and only {} is free; lower it, or stop \
                      what else uses the device",
                     gib(budget),
                     gib(total),
                     gib(free)
                 );
-                Ok((free, budget.min(free)))
+                Ok((free, budget))
             }
         }
     }

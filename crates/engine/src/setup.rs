@@ -115,6 +115,8 @@ pub struct EngineInfo {
     /// The most distinct adapters that can run at once.
     pub max_adapters: usize,
     pub precision: Precision,
+    /// As `--device` has it.
+    pub device: &'static str,
     pub isa: Isa,
     pub threads: usize,
     /// With a draft model's, as is `cache_bytes`.
@@ -194,6 +196,7 @@ impl Engine {
             logprobs_mode: options.logprobs_mode,
             max_adapters: options.max_adapters.min(options.max_num_seqs),
             precision: options.precision,
+            device: options.device.as_ref().map_or("cpu", |device| device.kind()),
             isa: machine.isa,
             threads: machine.pool.threads(),
             weight_bytes,

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
-use tokenmill_backend::{Backend, Float, Storage};
+use tokenmill_backend::{Backend, Encoding, Float, Storage};
 
 use crate::config::{Fields, ModelConfig, apply_overrides};
 use crate::files::{read_json, read_optional_json};
@@ -37,6 +37,7 @@ pub struct Checkpoint {
     pub wants_fp8_cache: bool,
     pub options: CheckpointOptions,
     pub(crate) weights: Arc<dyn Weights>,
+    unused_warning: Arc<Once>,
 }
 
 /// What is known of a checkpoint's weights before they are read.
@@ -48,6 +49,8 @@ pub struct Survey {
     pub vectors: u64,
     /// As in [`Layers::modules`].
     pub modules: BTreeMap<String, Module>,
+    /// Each number of inputs and encoding that some matrix has.
+    pub encodings: Vec<(usize, Encoding)>,
 }
 
 impl std::fmt::Debug for Checkpoint {
@@ -91,6 +94,7 @@ impl Checkpoint {
             quantization: None,
             wants_fp8_cache: false,
             options,
+            unused_warning: Once::new().into(),
             weights: Arc::new(Safetensors::open(folder, Scheme::default())?),
         })
     }
@@ -111,6 +115,7 @@ impl Checkpoint {
             quantization: scheme.name(),
             wants_fp8_cache: scheme.fp8_cache,
             options: options.clone(),
+            unused_warning: Once::new().into(),
             weights: match options.dummy_weights {
                 true => Arc::new(Dummy { scheme, float: declared_float(&json) }),
                 false => Arc::new(Safetensors::open(folder, scheme)?),
@@ -130,6 +135,7 @@ impl Checkpoint {
             quantization: Some("gguf"),
             wants_fp8_cache: false,
             options: options.clone(),
+            unused_warning: Once::new().into(),
             weights: Arc::new(file),
         })
     }
@@ -141,13 +147,18 @@ impl Checkpoint {
 
     /// As [`Self::measure`], with more to tell.
     pub fn survey<B: Backend>(&self, backend: &B) -> Result<Survey> {
-        let mut measure = Measure { backend, matrix_bytes: 0, vector_bytes: 0 };
+        let mut measure = Measure::new(backend);
         let (Layers { modules, .. }, vectors) = Loader::new(&mut measure, self).load()?;
         if let [first, others @ ..] = &self.weights.unused()[..] {
-            tracing::warn!("The model does not use the checkpoint's tensor `{first}`, nor {} others.", others.len());
+            self.unused_warning.call_once(|| {
+                tracing::warn!(
+                    "The model does not use the checkpoint's tensor `{first}`, nor {} others.",
+                    others.len()
+                );
+            });
         }
-        let Measure { matrix_bytes, vector_bytes, .. } = measure;
-        Ok(Survey { bytes: matrix_bytes.saturating_add(vector_bytes), matrix_bytes, modules, vectors })
+        let Measure { matrix_bytes, vector_bytes, encodings, .. } = measure;
+        Ok(Survey { bytes: matrix_bytes.saturating_add(vector_bytes), matrix_bytes, modules, vectors, encodings })
     }
 
     /// Bytes that differ whenever the weights that would be loaded do. It reads only a little of each file.
@@ -176,6 +187,7 @@ impl Checkpoint {
             generation_config: self.generation_config.clone(),
             gguf_metadata: None,
             options: self.options.clone(),
+            unused_warning: self.unused_warning.clone(),
             weights: self.weights.clone(),
             ..*self
         }

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokenmill_backend::{AdaptedRows, Backend, CacheLayout, Input, Linear, Norm, Step};
+use tokenmill_backend::{
+    AdaptedRows, Backend, CacheLayout, Draw, DrawFault, Drawn, Input, Linear, LogitEdit, Norm, Step,
+};
 
 use crate::config::Rotations;
 use crate::layers::{FeedForward, Layer, Layers};
-use crate::{Model, ModelConfig};
+use crate::{Model, ModelConfig, Pipeline};
 
 pub struct Decoder<B: Backend> {
     backend: B,
@@ -22,6 +24,7 @@ pub struct Decoder<B: Backend> {
     query_key_value: [B::Rows; 3],
     scratch: Scratch<B::Rows>,
     logits: B::Rows,
+    wanted_logits: B::Rows,
 }
 
 #[derive(Default)]
@@ -60,6 +63,7 @@ impl<B: Backend> Decoder<B> {
             query_key_value: Default::default(),
             scratch: Default::default(),
             logits: Default::default(),
+            wanted_logits: Default::default(),
             backend,
         })
     }
@@ -72,11 +76,46 @@ impl<B: Backend> Decoder<B> {
         chosen.adapted = all.adapted.gather(rows);
         weights.layers.last().expect("a model has layers").finish(backend, chosen, &mut self.scratch);
     }
+
+    fn compute_logits(&mut self, rows: &[usize]) {
+        self.choose(rows);
+        let Self { backend, weights, chosen, logits, .. } = self;
+        let normed = Input::Normed(&chosen.residual, &weights.final_norm);
+        backend.linear(normed, &mut [weights.head.store_in(logits)], &chosen.adapted);
+    }
 }
 
 impl<B: Backend> Model for Decoder<B> {
-    /// Stops after the last layer's attention: the rest of that layer only matters to rows that need logits.
     fn forward(&mut self, step: &Step) -> Vec<bool> {
+        self.begin(step);
+        self.finite()
+    }
+
+    fn logits(&mut self, rows: &[usize]) -> Vec<&[f32]> {
+        self.compute_logits(rows);
+        self.backend.read(&self.logits)
+    }
+
+    fn hidden(&mut self, rows: &[usize]) -> Option<Vec<&[f32]>> {
+        self.choose(rows);
+        let Self { backend, weights, chosen, logits: normed, .. } = self;
+        backend.write(&vec![0.0; rows.len() * self.hidden_size], self.hidden_size, normed);
+        backend.add_normed(&chosen.residual, &weights.final_norm, normed);
+        Some(backend.read(normed))
+    }
+
+    fn release_adapters(&mut self) {
+        (self.all.adapted, self.chosen.adapted) = Default::default();
+    }
+
+    fn pipeline(&mut self) -> Option<&mut dyn Pipeline> {
+        self.backend.sampler().is_some().then_some(self)
+    }
+}
+
+impl<B: Backend> Pipeline for Decoder<B> {
+    /// Stops after the last layer's attention: the rest of that layer only matters to rows that need logits.
+    fn begin(&mut self, step: &Step) {
         let Self { backend, weights, all, query_key_value: [q, k, v], .. } = self;
         for (rotations, rows) in &mut self.ropes {
             let mut table = Vec::with_capacity(step.tokens().len() * rotations.width());
@@ -98,28 +137,29 @@ impl<B: Backend> Model for Decoder<B> {
                 layer.finish(backend, all, &mut self.scratch);
             }
         }
+    }
+
+    fn finite(&mut self) -> Vec<bool> {
+        let Self { backend, all, .. } = self;
         let finite = backend.finite(&all.residual).into_iter().zip(backend.finite(&all.attended));
         finite.map(|(residual, attended)| residual && attended).collect()
     }
 
-    fn logits(&mut self, rows: &[usize]) -> Vec<&[f32]> {
-        self.choose(rows);
-        let Self { backend, weights, chosen, logits, .. } = self;
-        let normed = Input::Normed(&chosen.residual, &weights.final_norm);
-        backend.linear(normed, &mut [weights.head.store_in(logits)], &chosen.adapted);
-        backend.read(logits)
+    fn start_draws(&mut self, rows: &[usize], edits: &[LogitEdit], draws: &[Draw]) {
+        self.compute_logits(rows);
+        self.backend.sampler().expect("a pipeline has a sampler").start(&self.logits, edits, draws);
     }
 
-    fn hidden(&mut self, rows: &[usize]) -> Option<Vec<&[f32]>> {
-        self.choose(rows);
-        let Self { backend, weights, chosen, logits: normed, .. } = self;
-        backend.write(&vec![0.0; rows.len() * self.hidden_size], self.hidden_size, normed);
-        backend.add_normed(&chosen.residual, &weights.final_norm, normed);
-        Some(backend.read(normed))
+    fn finish_draws(&mut self) -> Vec<Result<Drawn, DrawFault>> {
+        self.backend.sampler().expect("a pipeline has a sampler").finish()
     }
 
-    fn release_adapters(&mut self) {
-        (self.all.adapted, self.chosen.adapted) = Default::default();
+    fn drawn_logits(&mut self, rows: &[usize]) -> Vec<&[f32]> {
+        if rows.is_empty() {
+            return Vec::new();
+        }
+        self.backend.gather(&self.logits, rows, &mut self.wanted_logits);
+        self.backend.read(&self.wanted_logits)
     }
 }
 

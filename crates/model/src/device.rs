@@ -53,3 +53,10 @@ pub struct DeviceMemory {
     pub free: usize,
     pub total: usize,
 }
+
+impl DeviceMemory {
+    /// What a process takes unless it is told otherwise: nine tenths of it, as far as that is free.
+    pub fn usual_share(self) -> usize {
+        (self.total / 10 * 9).min(self.free)
+    }
+}

@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use tokenmill_backend::{Attention, Backend, Experts, Linear, MatrixSource, Mlp, Norm, Storage};
+use tokenmill_backend::{Attention, Backend, Encoding, Experts, Linear, MatrixSource, Mlp, Norm, Storage};
 
 use crate::Checkpoint;
 use crate::config::{LayerConfig, ModelConfig};
@@ -57,6 +57,13 @@ pub struct Measure<'a, B> {
     pub backend: &'a B,
     pub matrix_bytes: usize,
     pub vector_bytes: usize,
+    pub encodings: Vec<(usize, Encoding)>,
+}
+
+impl<'a, B> Measure<'a, B> {
+    pub fn new(backend: &'a B) -> Self {
+        Self { backend, matrix_bytes: 0, vector_bytes: 0, encodings: Vec::new() }
+    }
 }
 
 impl<B: Backend> Storage for Measure<'_, B> {
@@ -65,6 +72,8 @@ impl<B: Backend> Storage for Measure<'_, B> {
 
     fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<()> {
         let bytes = self.backend.matrix_bytes(source.shape(), source.encoding());
+        let kind = (source.shape().1, source.encoding());
+        self.encodings.extend((!self.encodings.contains(&kind)).then_some(kind));
         self.matrix_bytes = self.matrix_bytes.saturating_add(bytes);
         Ok(())
     }

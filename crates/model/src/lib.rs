@@ -23,7 +23,7 @@ pub use device::{Device, DeviceMemory, Resident};
 pub use encoder::{Encoder, EncoderCheckpoint, EncoderConfig, Passage};
 pub use layers::{BlockNorms, FeedForward, Layer, Layers, Module};
 pub use pooling::{Pooler, PoolerConfig, Pooling, Purpose, Reducer, cosine};
-use tokenmill_backend::Step;
+use tokenmill_backend::{Draw, DrawFault, Drawn, LogitEdit, Step};
 pub use whisper::{AlignmentHead, Feed, Heard, Whisper, WhisperCheckpoint, WhisperConfig};
 
 /// What the engine needs of a model.
@@ -38,4 +38,21 @@ pub trait Model: Send {
     }
     /// Lets go of the last step's adapters, once no more of its logits are needed.
     fn release_adapters(&mut self) {}
+    /// Set if its back end has a [`tokenmill_backend::Sampler`].
+    fn pipeline(&mut self) -> Option<&mut dyn Pipeline> {
+        None
+    }
+}
+
+/// A model on a device that draws tokens itself, and works while the host does.
+pub trait Pipeline {
+    /// The first half of [`Model::forward`], which does not wait.
+    fn begin(&mut self, step: &Step);
+    /// The second half.
+    fn finite(&mut self) -> Vec<bool>;
+    /// Starts on the logits of some rows of the last step. `edits` and `draws` count among those.
+    fn start_draws(&mut self, rows: &[usize], edits: &[LogitEdit], draws: &[Draw]);
+    fn finish_draws(&mut self) -> Vec<Result<Drawn, DrawFault>>;
+    /// Some of the logits that the last draws were from.
+    fn drawn_logits(&mut self, rows: &[usize]) -> Vec<&[f32]>;
 }

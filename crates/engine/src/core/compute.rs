@@ -7,6 +7,8 @@ use tokenmill_scheduler::SequenceId;
 
 use super::parts::model;
 use super::{Core, guarded};
+use crate::assembly::Parts;
+use crate::sampling::{Ask, Position};
 use crate::speculation::verify;
 use crate::{Constraint, Finish, Token, sampling};
 
@@ -41,6 +43,14 @@ struct Draw {
     tokens: Vec<Result<Token, Finish>>,
 }
 
+/// Where each of consecutive runs begins, and then where the last ends.
+fn starts(lens: impl Iterator<Item = usize>) -> Vec<usize> {
+    lens.fold(vec![0], |mut starts, len| {
+        starts.push(starts[starts.len() - 1] + len);
+        starts
+    })
+}
+
 impl Core {
     /// After a panic the grants are tried again one at a time, so that only the request at fault fails.
     pub(super) fn compute(&mut self, grants: Vec<(SequenceId, Range<usize>)>) {
@@ -67,7 +77,11 @@ impl Core {
         !grant.settled && !self.requests[&grant.id.request].samples[grant.id.sample].finished
     }
 
-    fn run(&mut self, grants: &mut [Grant]) {
+    /// Tells for each row whether it stayed finite.
+    fn forward(&mut self, grants: &mut [Grant]) -> Vec<bool> {
+        if self.claim_ahead(grants) {
+            return model(&mut self.parts).pipeline().expect("only a pipeline runs ahead").finite();
+        }
         let mut step = Step::default();
         for grant in grants.iter_mut() {
             let sequence = self.scheduler.sequence(grant.id);
@@ -76,7 +90,11 @@ impl Core {
             let adapter = self.requests[&grant.id.request].adapter.as_ref();
             step.push_adapted(&tokens, grant.positions.start, sequence.tables(), adapter);
         }
-        let finite = model(&mut self.parts).forward(&step);
+        model(&mut self.parts).forward(&step)
+    }
+
+    fn run(&mut self, grants: &mut [Grant]) {
+        let finite = self.forward(grants);
         for grant in grants.iter_mut() {
             let (granted, drafted) = finite[grant.row..].split_at(grant.positions.len());
             grant.draft.truncate(drafted.iter().take(grant.draft.len()).take_while(|&&finite| finite).count());
@@ -119,11 +137,10 @@ impl Core {
         for start in (first..end).step_by(SLICE_ROWS) {
             let rows: Vec<_> =
                 (start..end.min(start + SLICE_ROWS)).map(|at| grant.row + at - grant.positions.start).collect();
-            let (logits, targets) = (model(&mut self.parts).logits(&rows), &sequence.tokens()[start + 1..]);
+            let targets = &sequence.tokens()[start + 1..];
+            let evidence = sampling::gather_known(model(&mut self.parts), &rows, targets, k);
             let mut scores = vec![Err(String::new()); rows.len()];
-            self.machine
-                .pool
-                .for_each(&mut scores, |i, out| *out = sampling::score(isa, mode, logits[i], targets[i], k));
+            self.machine.pool.for_each(&mut scores, |i, out| *out = evidence[i].score(isa, mode, targets[i], k));
             active.prompt_scores.extend(scores.into_iter().collect::<Result<Vec<_>, _>>()?);
         }
         self.score_cache.remember(&active.prompt_scores, first, sequence.keys(), k);
@@ -133,11 +150,6 @@ impl Core {
     /// Draws the tokens after each grant. The end of a prompt yields one for every sample of its request.
     fn sample(&mut self, grants: &[&mut Grant]) -> Vec<Draw> {
         let rows: Vec<_> = grants.iter().flat_map(|grant| grant.drawing_rows()).collect();
-        let mut unclaimed = &model(&mut self.parts).logits(&rows)[..];
-        let logits: Vec<_> = grants
-            .iter()
-            .map(|grant| unclaimed.split_off(..grant.drawing_rows().len()).expect("each row has logits"))
-            .collect();
         let mut draws = Vec::new();
         for (index, grant) in grants.iter().enumerate() {
             let active = self.requests.get_mut(&grant.id.request).expect("the request is active");
@@ -149,13 +161,33 @@ impl Core {
             draws.extend(forks);
         }
 
-        let Self { requests, scheduler, machine, eos_token_ids, logprobs_mode, .. } = self;
-        machine.pool.for_each(&mut draws, |_, draw| {
-            let grant = &grants[draw.grant];
-            let history = scheduler.sequence(grant.id).tokens();
-            let position =
-                requests[&grant.id.request].position(draw.sample, history, machine.isa, *logprobs_mode, eos_token_ids);
-            draw.tokens = verify(position, &grant.draft, logits[draw.grant], &mut draw.constraint);
+        let next = self.step_after(grants);
+        let Self { requests, scheduler, machine, eos_token_ids, logprobs_mode, parts, .. } = self;
+        let position = |draw: &Draw| {
+            let id = grants[draw.grant].id;
+            let history = scheduler.sequence(id).tokens();
+            requests[&id.request].position(draw.sample, history, machine.isa, *logprobs_mode, eos_token_ids)
+        };
+        let first_rows = starts(grants.iter().map(|grant| grant.drawing_rows().len()));
+        let first_asks = starts(draws.iter().map(|draw| grants[draw.grant].drawing_rows().len()));
+        let asks = draws.iter().flat_map(|draw| {
+            let (draft, position, first_row) = (&grants[draw.grant].draft, position(draw), first_rows[draw.grant]);
+            (0..=draft.len()).map(move |len| Ask {
+                row: first_row + len,
+                position: Position { drafted: &draft[..len], ..position },
+                is_constrained: draw.constraint.is_some(),
+            })
+        });
+        let Parts { model, ahead, .. } = parts.as_mut().expect("a step has its parts");
+        let evidence = sampling::gather(&mut **model, &rows, &Vec::from_iter(asks), |pipeline| {
+            if let Some((step, rows)) = next {
+                pipeline.begin(&step);
+                *ahead = rows;
+            }
+        });
+        machine.pool.for_each(&mut draws, |index, draw| {
+            let evidence = &evidence[first_asks[index]..first_asks[index + 1]];
+            draw.tokens = verify(position(draw), &grants[draw.grant].draft, evidence, &mut draw.constraint);
         });
         draws
     }

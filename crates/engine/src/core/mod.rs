@@ -1,6 +1,7 @@
 //! The state that the engine's thread owns, and the outline of a step.
 
 mod active;
+mod ahead;
 mod compute;
 mod drafts;
 mod parts;
@@ -17,6 +18,7 @@ use tokenmill_cpu::{Machine, Turn};
 use tokenmill_scheduler::{BlockKey, Config, Schedule, Scheduler};
 
 use self::active::{Active, Sample};
+pub use self::ahead::AheadRow;
 use self::score_cache::ScoreCache;
 use self::stepper::Submitted;
 use crate::assembly::{Assembly, Parts};
@@ -178,7 +180,7 @@ impl Core {
         let work = grants.iter().map(|grant| (grant.1.len(), self.scheduler.config().work(grant.1.clone())));
         let (prompt_work, all_work) = (work.clone().filter(|w| w.0 > 1).map(|w| w.1).sum(), work.map(|w| w.1).sum());
         self.compute(grants);
-        parts::model(&mut self.parts).release_adapters();
+        self.end_step();
         self.pace.record(prompt_work, all_work, began.elapsed());
     }
 

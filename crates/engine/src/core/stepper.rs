@@ -60,6 +60,7 @@ impl Stepper for Core {
         self.forget_drafts();
         self.report();
         if self.is_idle() {
+            self.end_step();
             self.turn = None;
         }
     }

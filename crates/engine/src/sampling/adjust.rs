@@ -2,27 +2,77 @@
 
 use std::borrow::Cow;
 
+use tokenmill_backend::LogitEdit;
+
 use super::Position;
 
 const BANNED: f32 = f32::NEG_INFINITY;
 
 impl Position<'_> {
+    fn is_too_early(&self) -> bool {
+        self.generated() < self.params.min_tokens
+    }
+
+    fn is_penalized(&self) -> bool {
+        let params = self.params;
+        params.repetition_penalty != 1.0 || params.presence_penalty != 0.0 || params.frequency_penalty != 0.0
+    }
+
+    /// Whether anything but a mask applies.
+    fn has_edits(&self) -> bool {
+        let listed = !self.params.logit_bias.is_empty() || !self.params.bad_sequences.is_empty();
+        listed || self.is_too_early() || self.is_penalized()
+    }
+
+    fn whole_history(&self) -> Cow<'_, [u32]> {
+        match self.drafted {
+            [] => Cow::Borrowed(self.history),
+            drafted => Cow::Owned([self.history, drafted].concat()),
+        }
+    }
+
+    fn banned(&self, output: &[u32]) -> impl Iterator<Item = u32> {
+        let endings = self.params.bad_sequences.iter().filter_map(|tokens| tokens.split_last());
+        let stops = self.eos_token_ids.iter().chain(&self.params.stop_token_ids).filter(|_| self.is_too_early());
+        endings.filter(|(_, before)| output.ends_with(before)).map(|ending| ending.0).chain(stops).copied()
+    }
+
+    /// Appends what [`Self::adjust`] does without a mask, for a device to do.
+    pub(super) fn edits(&self, row: usize, edits: &mut Vec<LogitEdit>) {
+        if !self.has_edits() {
+            return;
+        }
+        let (params, history) = (self.params, self.whole_history());
+        let output = &history[self.prompt_len..];
+        // By token, one more than its edit's index.
+        let mut places = Vec::<u32>::new();
+        let mut change = |token: u32, change: &dyn Fn(&mut LogitEdit)| {
+            places.resize(places.len().max(token as usize + 1), 0);
+            if places[token as usize] == 0 {
+                edits.push(LogitEdit { row, token, bias: 0.0, penalty: 1.0, discount: 0.0 });
+                places[token as usize] = edits.len() as u32;
+            }
+            change(&mut edits[places[token as usize] as usize - 1]);
+        };
+        self.banned(output).for_each(|id| change(id, &|edit| edit.bias = BANNED));
+        params.logit_bias.iter().for_each(|&(id, bias)| change(id, &|edit| edit.bias += bias));
+        if params.repetition_penalty != 1.0 {
+            history.iter().for_each(|&id| change(id, &|edit| edit.penalty = params.repetition_penalty));
+        }
+        if self.is_penalized() {
+            output.iter().for_each(|&id| change(id, &|edit| edit.discount = params.presence_penalty));
+            output.iter().for_each(|&id| change(id, &|edit| edit.discount += params.frequency_penalty));
+        }
+    }
+
     /// The adjusted logits, or `None` if nothing applies. `allowed` is a constraint's mask.
     pub(super) fn adjust(&self, raw: &[f32], allowed: Option<&[u32]>) -> Option<Vec<f32>> {
         let params = self.params;
-        let too_early = self.generated() < params.min_tokens;
-        let penalized =
-            params.repetition_penalty != 1.0 || params.presence_penalty != 0.0 || params.frequency_penalty != 0.0;
-        let listed =
-            params.allowed_token_ids.is_some() || !params.logit_bias.is_empty() || !params.bad_sequences.is_empty();
-        if !(too_early || penalized || listed || allowed.is_some()) {
+        if !(self.has_edits() || params.allowed_token_ids.is_some() || allowed.is_some()) {
             return None;
         }
 
-        let history = match self.drafted {
-            [] => Cow::Borrowed(self.history),
-            drafted => Cow::Owned([self.history, drafted].concat()),
-        };
+        let history = self.whole_history();
         let output = &history[self.prompt_len..];
         let mut logits = if params.allowed_token_ids.is_some() { vec![BANNED; raw.len()] } else { raw.to_vec() };
         for &id in params.allowed_token_ids.iter().flatten() {
@@ -41,14 +91,7 @@ impl Position<'_> {
                 }
             }
         }
-        for (last, before) in params.bad_sequences.iter().filter_map(|tokens| tokens.split_last()) {
-            if output.ends_with(before) {
-                logits[*last as usize] = BANNED;
-            }
-        }
-        if too_early {
-            self.eos_token_ids.iter().chain(&params.stop_token_ids).for_each(|&id| logits[id as usize] = BANNED);
-        }
+        self.banned(output).for_each(|id| logits[id as usize] = BANNED);
         params.logit_bias.iter().for_each(|&(id, bias)| logits[id as usize] += bias);
 
         let penalty = params.repetition_penalty;
@@ -58,7 +101,7 @@ impl Position<'_> {
                 |logit: f32| (if logit > 0.0 { logit / penalty } else { logit * penalty }).clamp(-1e30, 1e30);
             once_each(&history, &mut logits, |logit| if logit == BANNED { logit } else { penalize(logit) });
         }
-        if penalized {
+        if self.is_penalized() {
             output.iter().for_each(|&id| logits[id as usize] -= params.frequency_penalty);
             once_each(output, &mut logits, |logit| logit - params.presence_penalty);
         }

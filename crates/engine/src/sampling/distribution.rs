@@ -5,6 +5,9 @@ use tokenmill_cpu::logits::{RUN, run_masses, run_maxima};
 
 use crate::{Logprob, Scores};
 
+pub const NOT_FINITE: &str = "the model produced logits that are NaN or infinite";
+pub const NONE_ALLOWED: &str = "the request's constraints together allow no next token";
+
 /// A token and its logit.
 pub type Candidate = (u32, f32);
 
@@ -22,10 +25,10 @@ pub struct Distribution<'a> {
 
 impl<'a> Distribution<'a> {
     pub fn new(isa: Isa, logits: &'a [f32]) -> Result<Self, String> {
-        let maxima = run_maxima(isa, logits).ok_or("the model produced logits that are NaN or infinite")?;
+        let maxima = run_maxima(isa, logits).ok_or(NOT_FINITE)?;
         let largest = maxima.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         if largest == f32::NEG_INFINITY {
-            return Err("the request's constraints together allow no next token".into());
+            return Err(NONE_ALLOWED.into());
         }
         Ok(Self { isa, logits, maxima, largest })
     }
@@ -71,20 +74,27 @@ impl<'a> Distribution<'a> {
 
     /// Scores `token` and the `k` best, as log-probabilities or as the logits themselves.
     pub fn scores(&self, token: u32, k: usize, normalize: bool) -> Scores {
-        let shift = if normalize { self.log_normalizer() } else { 0.0 };
-        let entry = |(id, logit): Candidate, better: usize| Logprob {
-            id,
-            logprob: (f64::from(logit) - shift) as f32,
-            rank: better as u32 + 1,
-        };
+        self.scores_less(if normalize { self.log_normalizer() } else { 0.0 }, token, k)
+    }
 
+    pub fn scores_less(&self, shift: f64, token: u32, k: usize) -> Scores {
         let mut best = if k == 0 { Vec::new() } else { self.best(k, f32::MIN) };
         best.sort_unstable_by(best_first);
-        let top =
-            best.iter().take(k).map(|&candidate| entry(candidate, best.partition_point(|other| other.1 > candidate.1)));
         let logit = self.logits[token as usize];
         let runs = self.logits.chunks(RUN).zip(&self.maxima).filter(|run| *run.1 > logit);
         let better: u32 = runs.map(|(run, _)| run.iter().map(|&other| u32::from(other > logit)).sum::<u32>()).sum();
-        Scores { chosen: entry((token, logit), better as usize), top: top.collect() }
+        report((token, logit), better as usize, &best, k, shift)
     }
+}
+
+/// The scores of `chosen`, which `better` tokens beat, and of the first `k` of `best`: their logits less `shift`.
+pub fn report(chosen: Candidate, better: usize, best: &[Candidate], k: usize, shift: f64) -> Scores {
+    let entry = |(id, logit): Candidate, better: usize| Logprob {
+        id,
+        logprob: (f64::from(logit) - shift) as f32,
+        rank: better as u32 + 1,
+    };
+    let top =
+        best.iter().take(k).map(|&candidate| entry(candidate, best.partition_point(|other| other.1 > candidate.1)));
+    Scores { chosen: entry(chosen, better), top: top.collect() }
 }

@@ -22,6 +22,10 @@ impl Noise {
         Self(x ^ x >> 31)
     }
 
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+
     /// The winner among keys with rates. At least one rate is positive.
     fn race(self, runners: impl Iterator<Item = (u32, f32)>) -> u32 {
         let (mut winner, mut best) = (u32::MAX, f64::INFINITY);

@@ -1,11 +1,13 @@
 //! From one position's logits to a token and its scores.
 
 mod adjust;
+mod device;
 mod distribution;
 mod draw;
 #[cfg(test)]
 mod tests;
 
+pub use device::{Ask, Evidence, gather, gather_known};
 pub use draw::Noise;
 use tokenmill_cpu::Isa;
 
@@ -15,13 +17,16 @@ use crate::params::MIN_TEMPERATURE;
 use crate::{Constraint, Finish, LogprobsMode, SamplingParams, Scores, Token};
 
 impl LogprobsMode {
+    fn is_raw(self) -> bool {
+        matches!(self, Self::RawLogprobs | Self::RawLogits)
+    }
+
     fn normalizes(self) -> bool {
         matches!(self, Self::RawLogprobs | Self::ProcessedLogprobs)
     }
 }
 
-/// The scores of a token that is already known. They equal the raw scores that sampling it would have given.
-pub fn score(isa: Isa, mode: LogprobsMode, logits: &[f32], token: u32, k: usize) -> Result<Scores, String> {
+fn score(isa: Isa, mode: LogprobsMode, logits: &[f32], token: u32, k: usize) -> Result<Scores, String> {
     Ok(Distribution::new(isa, logits)?.scores(token, k, mode.normalizes()))
 }
 
@@ -77,7 +82,7 @@ impl Position<'_> {
     }
 
     /// Draws a token that `constraint` allows, and moves the constraint past it.
-    pub fn choose(&self, logits: &[f32], constraint: &mut Option<Box<dyn Constraint>>) -> Result<Token, Finish> {
+    fn choose(&self, logits: &[f32], constraint: &mut Option<Box<dyn Constraint>>) -> Result<Token, Finish> {
         let draw = || {
             let allowed = constraint
                 .as_mut()
@@ -117,7 +122,7 @@ impl Position<'_> {
         };
 
         let Some(k) = self.logprobs else { return Ok(Token { id, scores: None }) };
-        if let LogprobsMode::RawLogprobs | LogprobsMode::RawLogits = self.mode {
+        if self.mode.is_raw() {
             return Ok(Token { id, scores: Some(raw.scores(id, k, self.mode.normalizes())) });
         }
         let mut processed = vec![f32::NEG_INFINITY; logits.len()];

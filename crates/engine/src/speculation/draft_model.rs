@@ -16,7 +16,7 @@ use super::{Candidate, Drafter};
 use crate::Constraint;
 use crate::core::guarded;
 use crate::pace::Pace;
-use crate::sampling::Position;
+use crate::sampling::{Ask, Evidence, Position, gather};
 
 pub struct DraftModel {
     model: Box<dyn Model>,
@@ -41,9 +41,14 @@ struct Writing<'a> {
 }
 
 impl Writing<'_> {
-    fn draw(&mut self, logits: &[f32]) {
+    fn ask(&self, row: usize) -> Ask<'_> {
         let position = Position { drafted: self.tokens, logprobs: None, ..self.candidate.position };
-        match position.choose(logits, &mut self.constraint) {
+        Ask { row, position, is_constrained: self.constraint.is_some() }
+    }
+
+    fn draw(&mut self, evidence: &Evidence) {
+        let position = Position { drafted: self.tokens, logprobs: None, ..self.candidate.position };
+        match position.choose_by(evidence, &mut self.constraint) {
             Ok(token) if self.candidate.may_draft(token.id) => self.tokens.push(token.id),
             // If the request is at fault, its own draw will say so.
             _ => self.len = self.tokens.len(),
@@ -90,8 +95,10 @@ impl DraftModel {
 
     /// Draws a token for each draft, and computes it for those that go on.
     fn extend(&mut self, drafts: &mut Vec<Writing>) {
-        let logits = self.model.logits(&drafts.iter().map(|draft| draft.row).collect::<Vec<_>>());
-        self.machine.pool.for_each(drafts, |index, draft| draft.draw(logits[index]));
+        let (rows, asks): (Vec<_>, Vec<_>) =
+            drafts.iter().enumerate().map(|(i, draft)| (draft.row, draft.ask(i))).unzip();
+        let evidence = gather(&mut *self.model, &rows, &asks, |_| {});
+        self.machine.pool.for_each(drafts, |index, draft| draft.draw(&evidence[index]));
         drafts.retain(|draft| draft.tokens.len() < draft.len);
 
         let mut step = Step::default();

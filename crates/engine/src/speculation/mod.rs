@@ -16,7 +16,7 @@ use tokenmill_scheduler::{BlockKey, SequenceId};
 
 use self::ngram::Ngrams;
 use self::policy::{Acceptance, Bid};
-use crate::sampling::Position;
+use crate::sampling::{Evidence, Position};
 use crate::{Constraint, Finish, Token};
 
 /// A sequence that is about to draw its next token.
@@ -102,16 +102,16 @@ impl Speculator {
 
 /// Draws the token at `position`, and goes on to the next for as long as the draws equal `draft`.
 ///
-/// `logits` has a row for `position` and one for each drafted token. Only the last result can be an error.
+/// There is evidence for `position` and for each drafted token. Only the last result can be an error.
 pub fn verify(
     position: Position,
     draft: &[u32],
-    logits: &[&[f32]],
+    evidence: &[Evidence],
     constraint: &mut Option<Box<dyn Constraint>>,
 ) -> Vec<Result<Token, Finish>> {
-    let mut tokens = Vec::with_capacity(logits.len());
-    for (index, logits) in logits.iter().enumerate() {
-        let token = Position { drafted: &draft[..index], ..position }.choose(logits, constraint);
+    let mut tokens = Vec::with_capacity(evidence.len());
+    for (index, evidence) in evidence.iter().enumerate() {
+        let token = Position { drafted: &draft[..index], ..position }.choose_by(evidence, constraint);
         let foreseen = token.as_ref().is_ok_and(|token| draft.get(index) == Some(&token.id));
         tokens.push(token);
         if !foreseen {

@@ -78,6 +78,7 @@ impl<R: Runner> Worker<R> {
             logprobs_mode: options.logprobs_mode,
             max_adapters: 0,
             precision: options.precision,
+            device: "cpu",
             isa: machine.isa,
             threads: machine.pool.threads(),
             weight_bytes,

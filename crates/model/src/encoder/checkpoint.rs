@@ -48,7 +48,7 @@ impl EncoderCheckpoint {
 
     /// Checks every tensor's name and shape, and returns the memory that the weights will take on `backend`.
     pub fn measure<B: Backend>(&self, backend: &B) -> Result<usize> {
-        let mut measure = Measure { backend, matrix_bytes: 0, vector_bytes: 0 };
+        let mut measure = Measure::new(backend);
         self.layers(&mut measure)?;
         // Heads for other tasks are left unread as a rule.
         if let Some(name) = self.weights.unused().iter().find(|name| name.contains(".layer.")) {

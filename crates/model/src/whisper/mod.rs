@@ -144,7 +144,7 @@ impl WhisperCheckpoint {
 
     /// Checks every tensor's name and shape, and returns the memory that the weights will take on `backend`.
     pub fn measure(&self, backend: &impl Backend) -> Result<usize> {
-        let mut measure = Measure { backend, matrix_bytes: 0, vector_bytes: 0 };
+        let mut measure = Measure::new(backend);
         WhisperLayers::load(&mut PlainLoader::new(&mut measure, &*self.weights, self.int8), &self.config)?;
         Ok(measure.matrix_bytes.saturating_add(measure.vector_bytes))
     }

@@ -176,7 +176,7 @@ pub async fn server_info(Addressed(service): Addressed, query: AnyQuery) -> Answ
             "data_parallel_size": 1,
             "world_size": service.ranks(),
         },
-        "device_config": {"device": "cpu"},
+        "device_config": {"device": info.device},
         "lora_config": options.adapters.enabled.then(|| {
             json!({"max_loras": info.max_adapters, "max_lora_rank": options.adapters.max_rank})
         }),

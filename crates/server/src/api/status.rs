@@ -75,7 +75,9 @@ pub async fn health(State(models): State<Arc<Models>>) -> ApiResult<Response> {
         models.services().find(|service| !service.lifecycle().is_healthy(service.options.step_patience))
     {
         let (name, patience) = (service.name(), service.options.step_patience);
-        let message = format!("The engine of {name} has stopped, or has spent over {patience:?} on one step.");
+        let message = format!(
+            "The engine of {name} has stopped, has lost its device, or has spent over {patience:?} on one step."
+        );
         return Err(ApiError::unavailable(message));
     }
     let states: BTreeMap<_, _> = models

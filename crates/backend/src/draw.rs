@@ -1,0 +1,79 @@
+//! Drawing and scoring tokens where their logits are.
+
+/// In a step, the token `DRAWN + i` stands for that of draw `i` of the last [`Sampler::start`].
+pub const DRAWN: u32 = 1 << 31;
+
+/// Its results are batch invariant, as those of every operation are.
+pub trait Sampler<Rows> {
+    /// Returns without waiting. No two edits are for the same logit.
+    fn start(&mut self, logits: &Rows, edits: &[LogitEdit], draws: &[Draw]);
+    /// Waits for the draws, but not for the work that was begun after them.
+    fn finish(&mut self) -> Vec<Result<Drawn, DrawFault>>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Draw {
+    pub row: usize,
+    pub pick: Pick,
+    /// How many of the best tokens to report, if the token is to be scored.
+    pub alternatives: Option<usize>,
+}
+
+impl Draw {
+    pub const MAX_ALTERNATIVES: usize = 32;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Pick {
+    Known(u32),
+    /// The lower id wins a tie.
+    Best,
+    Random(Randomness),
+}
+
+/// Tokens that tie with the last one that a limit keeps are kept too.
+#[derive(Clone, Copy, Debug)]
+pub struct Randomness {
+    pub temperature: f32,
+    /// Zero for no limit.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub noise: u64,
+}
+
+/// A change to a logit, which affects what is drawn and not what is reported.
+#[derive(Clone, Copy, Debug)]
+pub struct LogitEdit {
+    pub row: usize,
+    pub token: u32,
+    /// Added first. Minus infinity bans the token.
+    pub bias: f32,
+    /// Then divides a positive logit, or multiplies a negative one.
+    pub penalty: f32,
+    /// Taken away last.
+    pub discount: f32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Drawn {
+    pub token: u32,
+    pub scores: Option<TokenScores>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TokenScores {
+    pub logit: f32,
+    /// How many tokens have a higher one.
+    pub better: usize,
+    /// A logprob is a logit less this.
+    pub log_normalizer: f64,
+    /// With their logits, the best first, and the lower id among equals.
+    pub best: Vec<(u32, f32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DrawFault {
+    NotFinite,
+    NoneAllowed,
+}
