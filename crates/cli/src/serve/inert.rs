@@ -29,7 +29,7 @@ const IDLE_SWITCHES: [&str; 17] = [
     "use-v2-block-manager",
 ];
 
-const IDLE_VALUES: [&str; 28] = [
+const IDLE_VALUES: [&str; 27] = [
     "api-server-count",
     "attention-backend",
     "attention-config",
@@ -40,7 +40,6 @@ const IDLE_VALUES: [&str; 28] = [
     "cuda-graph-sizes",
     "cudagraph-capture-sizes",
     "data-parallel-size",
-    "device",
     "distributed-executor-backend",
     "guided-decoding-backend",
     "limit-mm-per-prompt",

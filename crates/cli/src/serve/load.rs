@@ -11,6 +11,7 @@ use tracing::info;
 use super::adapter_flags::AdapterFlags;
 use super::api_flags::{ApiFlags, LogFlags};
 use super::chat_flags::ChatFlags;
+use super::device_flags::DeviceFlags;
 use super::engine_flags::EngineFlags;
 use super::host::Hosted;
 use super::model_flags::ModelFlags;
@@ -25,6 +26,8 @@ pub struct LoadFlags {
     pub model: ModelFlags,
     #[command(flatten)]
     pub engine: EngineFlags,
+    #[command(flatten)]
+    pub(super) device: DeviceFlags,
     #[command(flatten)]
     cache: CacheFlags,
     #[command(flatten)]
@@ -88,9 +91,11 @@ impl LoadFlags {
         let began = Instant::now();
         let (mut options, mut engine_options) =
             (self.service_options(placement.index)?, self.engine_options(placement)?);
-        if self.engine.ranks() > 1 {
-            engine_options.device = Some(crate::ranks::start(&self.engine)?);
-        }
+        engine_options.machine = Some(engine_options.machine()?);
+        engine_options.device = match self.engine.ranks() {
+            1 => self.device.open(&engine_options)?,
+            _ => Some(crate::ranks::start(&self.engine)?),
+        };
         let Hosted { host, text, quantization } = self.host(engine_options.clone(), placement.asleep, &mut options)?;
         log_engine(placement.index, self.model.name()?, quantization, &engine_options, host.lifecycle().info());
         info!("init engine (profile, create kv cache, warmup model) took {:.2} s", began.elapsed().as_secs_f64());
@@ -116,13 +121,14 @@ fn log_engine(index: usize, name: &str, quantization: Option<&str>, options: &En
     let (gib, seconds) = (|bytes: usize| bytes as f64 / f64::from(1 << 30), info.load_time.as_secs_f64());
     info!(
         "Initializing a V1 LLM engine (v{VLLM_VERSION}) with config: model={}, dtype={}, max_seq_len={}, quantization={}, \
-         kv_cache_dtype={}, enable_prefix_caching={}, device_config=cpu, isa={}, threads={}",
+         kv_cache_dtype={}, enable_prefix_caching={}, device_config={}, isa={}, threads={}",
         python_literal(&name.into()),
         format!("{:?}", options.precision).to_lowercase(),
         info.limits.max_model_len,
         quantization.unwrap_or("None"),
         if info.cache_format == tokenmill_engine::CacheFormat::Fp8 { "fp8" } else { "auto" },
         python_literal(&options.prefix_caching.into()),
+        info.device,
         info.isa,
         info.threads,
     );

@@ -3,6 +3,7 @@
 mod adapter_flags;
 mod api_flags;
 mod chat_flags;
+mod device_flags;
 mod engine_flags;
 mod host;
 mod http_flags;
@@ -83,7 +84,7 @@ pub fn run(line: ServeLine) -> Result<()> {
 
 /// A sole model is loaded now, so that its failure is the command's. Several load while the server listens.
 fn prepare(server: &ServeFlags, models: Vec<ServeFlags>) -> Result<Arc<Models>> {
-    let budget = server.standby.budget(models.len())?;
+    let budget = server.standby.budget(models.len(), || server.load.device.memory(&server.load.engine.options()?))?;
     let memory_share = budget.map(|most| MemoryShare { most, fair: most / models.len() });
     let options = server.standby.options(budget);
     if let [sole] = &models[..] {

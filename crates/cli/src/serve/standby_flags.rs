@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ArgAction::Append;
-use tokenmill_engine::{available_bytes, usable_bytes};
+use tokenmill_engine::{DeviceMemory, available_bytes, usable_bytes};
 use tokenmill_server::{ModelsOptions, Parking};
 
 use crate::values;
@@ -38,12 +38,19 @@ impl StandbyFlags {
     }
 
     /// `None` for a sole model that was given no budget, which sizes its cache by the free memory.
-    pub fn budget(&self, models: usize) -> Result<Option<usize>> {
+    pub fn budget(
+        &self,
+        models: usize,
+        device_memory: impl FnOnce() -> Result<Option<DeviceMemory>>,
+    ) -> Result<Option<usize>> {
         if self.memory_budget.is_none() && models == 1 {
             return Ok(None);
         }
-        let available = available_bytes()?;
-        let budget = self.memory_budget.unwrap_or(usable_bytes(available));
+        let (available, usual) = match device_memory()? {
+            Some(memory) => (memory.free, memory.usual_share()),
+            None => available_bytes().map(|bytes| (bytes, bytes))?,
+        };
+        let budget = self.memory_budget.unwrap_or(usable_bytes(usual));
         ensure!(
             budget <= available,
             "--memory-budget is {} MiB, and only {} MiB of memory is available",

@@ -1,0 +1,171 @@
+//! A GPU as an engine sees it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use tokenmill_backend::{Adapter, Backend, CacheLayout};
+use tokenmill_cpu::{Machine, Precision};
+use tokenmill_model::{
+    AdapterWeights, Checkpoint, Decoder, Device, DeviceMemory, Layers, Model, ModelConfig, Module, Resident, Survey,
+};
+
+use crate::Gpu;
+use crate::attention::block_words;
+use crate::low_rank::low_rank_words;
+use crate::open::{Api, Found};
+use crate::queue::Queue;
+use crate::self_test::{self, Needs};
+use crate::store::{Segments, Store};
+
+/// A device commits its cache at once. Where that is the host's memory, it takes no more than this for each layer.
+const BORROWED_LAYER_BYTES: usize = 64 << 20;
+
+/// Clones are the same engine's.
+#[derive(Clone)]
+pub struct GpuDevice {
+    found: Arc<Found>,
+    queue: Arc<Queue>,
+    machine: Machine,
+    precision: Precision,
+    tensor_cores: bool,
+    segments: Segments,
+}
+
+impl GpuDevice {
+    /// `machine` packs the weights. With [`Precision::F32`], the cache is `f32` and tensor cores are not used.
+    pub fn open(api: Api, index: usize, machine: Machine, precision: Precision) -> Result<Self> {
+        let open = || Self::new(api.find(index)?, machine, precision);
+        open().with_context(|| format!("cannot use --device {}", api.name()))
+    }
+
+    /// The first real GPU, or else why there is none.
+    pub fn best(machine: Machine, precision: Precision) -> Result<Self, String> {
+        let mut causes = Vec::new();
+        for api in [Api::Cuda, Api::Wgpu] {
+            let opened = api.find(0).and_then(|found| {
+                ensure!(!found.is_software, "{} is a software rasteriser", found.name);
+                Self::new(found, machine.clone(), precision)
+            });
+            match opened {
+                Ok(device) => return Ok(device),
+                Err(error) => causes.push(format!("{}: {error:#}", api.name())),
+            }
+        }
+        Err(causes.join(". "))
+    }
+
+    fn new(found: Found, machine: Machine, precision: Precision) -> Result<Self> {
+        found.shared_queue().map(|queue| Self::on(found, queue, machine, precision))
+    }
+
+    pub(crate) fn on(found: Found, queue: Arc<Queue>, machine: Machine, precision: Precision) -> Self {
+        let tensor_cores = queue.traits.tensor_cores.is_some() && precision != Precision::F32;
+        Self { found: found.into(), queue, machine, precision, tensor_cores, segments: Segments::default() }
+    }
+
+    /// Multiplies in `f32`, which is slower and closer to the CPU's results.
+    pub fn without_tensor_cores(self) -> Self {
+        Self { tensor_cores: false, ..self }
+    }
+
+    pub fn uses_tensor_cores(&self) -> bool {
+        self.tensor_cores
+    }
+
+    /// A back end with buffers of its own. Its kernels are tested by [`Device::survey`].
+    pub fn backend(&self) -> Gpu {
+        self.backend_for(0)
+    }
+
+    /// One that will load about `bytes` of weights, which it then keeps together.
+    pub fn backend_for(&self, bytes: usize) -> Gpu {
+        let store = Store::new(self.segments.clone(), bytes);
+        Gpu::new(self.queue.clone(), self.machine.clone(), self.precision, self.tensor_cores, store)
+    }
+}
+
+impl std::fmt::Display for GpuDevice {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(&self.queue.traits.name)
+    }
+}
+
+impl std::fmt::Debug for GpuDevice {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, formatter)
+    }
+}
+
+impl Device for GpuDevice {
+    fn kind(&self) -> &'static str {
+        self.found.api.name()
+    }
+
+    fn memory(&self) -> Result<Option<DeviceMemory>> {
+        self.found.memory.as_ref().map(|memory| memory()).transpose()
+    }
+
+    fn survey(&self, checkpoint: &Checkpoint, layout: &CacheLayout) -> Result<Survey> {
+        let survey = checkpoint.survey(&self.backend())?;
+        let (began, test) = (Instant::now(), self_test::run(&Needs::of(&survey, layout), &|| self.backend()));
+        if test.with_context(|| format!("{self} fails its self-test"))? {
+            self.queue.trim()?;
+            tracing::info!(
+                "The kernels were compiled, and match the CPU's, in {:.1} s.",
+                began.elapsed().as_secs_f64()
+            );
+        }
+        Ok(survey)
+    }
+
+    fn block_bytes(&self, layout: &CacheLayout) -> usize {
+        self.backend().block_bytes(layout)
+    }
+
+    fn max_blocks(&self, layout: &CacheLayout) -> usize {
+        let most = self.found.memory.as_ref().map_or(BORROWED_LAYER_BYTES / 2, |_| usize::MAX);
+        most.min(self.queue.traits.max_buffer_bytes) / (4 * block_words(layout, self.precision))
+    }
+
+    fn load(&self, checkpoint: &Checkpoint) -> Result<Arc<dyn Resident>> {
+        let layers = checkpoint.load(&mut self.backend_for(checkpoint.survey(&self.backend())?.matrix_bytes))?;
+        Ok(Arc::new(Loaded { device: self.clone(), layers: layers.into() }))
+    }
+
+    fn load_adapter(&self, weights: &AdapterWeights, modules: &BTreeMap<String, Module>) -> Result<Adapter> {
+        let updates = weights.modules.iter().filter_map(|(name, update)| Some((modules.get(name)?, update.rank)));
+        let words = updates.flat_map(|(module, rank)| {
+            module.parts.iter().map(move |(_, outputs)| low_rank_words(rank, (outputs.len(), module.inputs)))
+        });
+        weights.pack_for(modules, &self.backend_for(4 * words.sum::<usize>()))
+    }
+
+    fn trim(&self) {
+        if let Err(error) = self.segments.evict(&self.queue).and_then(|()| self.queue.trim()) {
+            tracing::error!("The device's memory was not given back: {error:#}");
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        self.queue.check()
+    }
+}
+
+struct Loaded {
+    device: GpuDevice,
+    layers: Arc<Layers<Gpu>>,
+}
+
+impl Resident for Loaded {
+    fn decoder(
+        &self,
+        config: &ModelConfig,
+        layout: &CacheLayout,
+        blocks: usize,
+        max_model_len: usize,
+    ) -> Result<Box<dyn Model>> {
+        Ok(Box::new(Decoder::new(self.device.backend(), self.layers.clone(), config, layout, blocks, max_model_len)?))
+    }
+}

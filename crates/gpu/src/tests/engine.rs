@@ -1,0 +1,105 @@
+//! What only shows from inside an engine. The server's tests hold whole models against Transformers.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use tokenmill_backend::Step;
+use tokenmill_cpu::Precision;
+use tokenmill_engine::{
+    AdapterWeights, Checkpoint, DraftMethod, Engine, EngineOptions, Finish, PauseMode, Request, SamplingParams,
+    Speculation,
+};
+use tokenmill_model::{Device, Model, Pipeline};
+
+use super::{api, device, machine};
+use crate::GpuDevice;
+use crate::queue::Queue;
+
+fn recorded(path: &str) -> std::path::PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../engine/tests").join(path)
+}
+
+fn options(device: &GpuDevice) -> EngineOptions {
+    let device = Some(Arc::new(device.clone()) as Arc<dyn Device>);
+    EngineOptions { device, machine: Some(machine()), num_blocks: Some(64), ..Default::default() }
+}
+
+fn checkpoint() -> Checkpoint {
+    Checkpoint::open(&recorded("fixtures/llama3"), &Default::default()).unwrap()
+}
+
+fn request(max_tokens: usize) -> Request {
+    Request::new(
+        vec![5; 10],
+        SamplingParams { max_tokens, seed: Some(1), ignore_eos: true, logprobs: Some(1), ..Default::default() },
+    )
+}
+
+fn private_device() -> (GpuDevice, Arc<Queue>) {
+    let found = api().find(0).unwrap();
+    let queue = Arc::new(found.new_queue().unwrap());
+    (GpuDevice::on(found, queue.clone(), machine(), Precision::F32), queue)
+}
+
+#[test]
+fn sleep_gives_back_all_memory_and_a_lost_device_fails_requests() {
+    let (device, queue) = private_device();
+    let engine = Engine::start(&checkpoint(), &options(&device)).unwrap();
+    let adapter = engine.load_adapter(&AdapterWeights::read_peft(&recorded("adapters/llama-head")).unwrap()).unwrap();
+    let answer = || engine.generate(vec![Request { adapter: Some(adapter.clone()), ..request(3) }]).unwrap().remove(0);
+    let before = answer();
+    assert!(queue.reserved_bytes().unwrap() > engine.info().cache_bytes);
+    engine.sleep(PauseMode::Wait).unwrap();
+    assert_eq!(queue.reserved_bytes().unwrap(), 0);
+    engine.wake().unwrap();
+    assert_eq!(answer().samples, before.samples);
+
+    assert!(engine.is_healthy(std::time::Duration::MAX));
+    queue.launch(super::faults::Greedy, [1, 1, 1], &[&queue.scratch(1)], &[1]);
+    let finish = answer().samples.remove(0).finish;
+    assert!(matches!(&finish, Finish::Error(cause) if cause.contains("has failed, and needs a restart")), "{finish:?}");
+    assert!(!engine.is_healthy(std::time::Duration::MAX));
+}
+
+/// Counts the steps that the engine waits for from their start, and refuses to give logits.
+struct Counting(Box<dyn Model>, Arc<AtomicUsize>);
+
+impl Model for Counting {
+    fn forward(&mut self, step: &Step) -> Vec<bool> {
+        self.1.fetch_add(1, Relaxed);
+        self.0.forward(step)
+    }
+
+    fn logits(&mut self, _: &[usize]) -> Vec<&[f32]> {
+        panic!("logits stay on the device")
+    }
+
+    fn pipeline(&mut self) -> Option<&mut dyn Pipeline> {
+        self.0.pipeline()
+    }
+}
+
+#[test]
+fn decoding_steps_begin_before_their_tokens_are_known() {
+    let waits = Arc::new(AtomicUsize::new(0));
+    let count = |model| Box::new(Counting(model, waits.clone())) as Box<dyn Model>;
+    let engine = Engine::start_wrapped(&checkpoint(), &options(&device(Precision::F32)), count).unwrap();
+    let outputs = engine.generate(vec![request(40), request(25), request(9)]).unwrap();
+    assert_eq!(Vec::from_iter(outputs.iter().map(|output| output.samples[0].ids().len())), [40, 25, 9]);
+    assert!(waits.load(Relaxed) <= 4, "{waits:?} of 40 steps");
+}
+
+#[test]
+fn a_draft_model_draws_with_the_targets_noise() {
+    let plain = options(&device(Precision::F32));
+    let twin = Speculation { adaptive: false, ..Speculation::new(DraftMethod::Model(checkpoint().into()), 3) };
+    let drafting = Engine::start(&checkpoint(), &EngineOptions { speculation: Some(twin), ..plain.clone() }).unwrap();
+    let (sender, steps) = std::sync::mpsc::channel();
+    drafting.observe(move |stats| sender.send(stats.speculation.clone()).unwrap_or_default()).unwrap();
+    let expected = Engine::start(&checkpoint(), &plain).unwrap().generate(vec![request(13)]).unwrap();
+    assert_eq!(drafting.generate(vec![request(13)]).unwrap(), expected);
+    let counts =
+        steps.try_iter().fold((0, 0), |sums, step| (sums.0 + step.draft_tokens, sums.1 + step.accepted_tokens));
+    assert_eq!(counts, (9, 9));
+}

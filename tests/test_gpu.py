@@ -1,0 +1,250 @@
+"""The GPU back end through the server: on wgpu's first device, or on the one that TOKENMILL_TEST_DEVICE names."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensors
+import toy
+from harness import FULL_BINARY, PATIENCE, Server, at_once, environment, until
+
+DEVICE = os.environ.get("TOKENMILL_TEST_DEVICE", "wgpu")
+RECORDINGS = Path(__file__).parents[1] / "crates/engine/tests"
+FIXTURES = sorted(path.name for path in (RECORDINGS / "fixtures").iterdir())
+ADAPTERS = sorted(path.name for path in (RECORDINGS / "adapters").iterdir())
+# An FP8 cache magnifies the smallest difference whenever it tips a rounding, and tensor cores round to float16.
+FP8_CACHED = ["fp8-kv-by-head", "fp8-static-kv"]
+SMALL = ["--port", 0, "--threads", 1, "--num-gpu-blocks-override", 256, "--weight-cache-size", 0]
+# The models of one server share the kernels, which take a while to compile.
+VARIANTS = {
+    "toy": [],
+    "alone": ["--max-num-seqs", 1, "--no-enable-prefix-caching"],
+    "chunked": ["--max-num-batched-tokens", 7, "--block-size", 32],
+    "tight": ["--num-gpu-blocks-override", 24, "--max-model-len", 340],
+    "drafting": ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}'],
+    "processed": ["--logprobs-mode", "processed_logprobs"],
+    "single": ["--dtype", "float32"],
+    "cpu": ["--device", "cpu", "--dtype", "float32"],
+}
+SCORED = {"logprobs": 2, "prompt_logprobs": 1, "ignore_eos": True, "return_token_ids": True}
+
+
+def recording(kind, name):
+    return json.loads((RECORDINGS / kind / name / "expected.json").read_text())
+
+
+def gpu_server(*words, env=None):
+    return Server("serve", "--device", DEVICE, *SMALL, *words, env=env, command=[FULL_BINARY])
+
+
+def all_ready(server):
+    def states():
+        return {model["state"] for model in server.http.get("/model_states").json()["models"]}
+
+    server.ready()
+    until(lambda: "Loading" not in states(), patience=900)
+    assert "Failed" not in states(), server.log
+    server.http.timeout = 600
+    return server
+
+
+@pytest.fixture(scope="module")
+def families():
+    words = ["--skip-tokenizer-init", "--max-lora-rank", 64]
+    for name in FIXTURES:
+        own = [f"{a}-lora={RECORDINGS}/adapters/{a}" for a in ADAPTERS if recording("adapters", a)["base"] == name]
+        words += ["--with-model", RECORDINGS / "fixtures" / name, "--served-model-name", name]
+        words += ["--lora-modules", *own] * bool(own)
+    for name in FP8_CACHED:
+        words += ["--with-model", RECORDINGS / "fixtures" / name, "--served-model-name", f"{name}-single"]
+        words += ["--no-tensor-cores"]
+    with gpu_server(*words) as server:
+        yield all_ready(server)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tensors.weights(toy.write(tmp_path_factory.mktemp("model"), max_position_embeddings=1024), 1)
+
+
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory):
+    return tensors.adapter(tmp_path_factory.mktemp("adapter"), 2)
+
+
+@pytest.fixture(scope="module")
+def variants(model, adapter):
+    words = ["--max-logprobs", 64, "--enable-prompt-tokens-details"]
+    for name, flags in VARIANTS.items():
+        words += ["--with-model", model, "--served-model-name", name, "--lora-modules", f"{name}+={adapter}", *flags]
+    with gpu_server(*words) as server:
+        yield all_ready(server)
+
+
+def prompt_logprobs(choice, prompt):
+    return [row[str(token)]["logprob"] for row, token in zip(choice["prompt_logprobs"][1:], prompt[1:], strict=True)]
+
+
+def assert_matches(server, model, base, expected, mean=0.01):
+    prompt = recording("fixtures", base)["prompt"]
+    choice = server.choice(model=model, prompt=prompt, max_tokens=1, prompt_logprobs=0)
+    errors = np.abs(np.array(prompt_logprobs(choice, prompt)) - expected)
+    print(f"mean {errors.mean():.5f}, p99 {np.quantile(errors, 0.99):.5f}")
+    assert errors.mean() <= mean and np.quantile(errors, 0.99) <= 0.1
+
+
+@pytest.mark.parametrize("name", FIXTURES)
+def test_every_family_and_format_matches_transformers(families, name):
+    expected = recording("fixtures", name)["logprobs"]
+    if name in FP8_CACHED:
+        assert_matches(families, f"{name}-single", name, expected)
+    assert_matches(families, name, name, expected, mean=0.02 if name in FP8_CACHED else 0.01)
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_every_adapter_matches_peft(families, name):
+    expected = recording("adapters", name)
+    assert_matches(families, f"{name}-lora", expected["base"], expected["logprobs"])
+
+
+def test_the_log_names_the_device_and_its_self_test(families):
+    assert families.log.count(f"device_config={DEVICE}") == len(FIXTURES + FP8_CACHED)
+    assert re.search(rf"Using {DEVICE}:0 \(.+\), with(out)? tensor cores", families.log)
+    assert "The kernels were compiled, and match the CPU's" in families.log
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "gemma3", "fp8-kv-by-head"])
+def test_experts_windows_and_an_fp8_cache_give_the_same_bits_in_a_crowd(families, name):
+    prompt = recording("fixtures", name)["prompt"]
+    fields = SCORED | {"model": name, "temperature": 1, "max_tokens": 4}
+    calls = [partial(families.choice, prompt=prompt[:length], seed=length, **fields) for length in (3, 47, 130)]
+    assert at_once([partial(call, cache_salt="crowd") for call in calls]) == [call(cache_salt="one") for call in calls]
+
+
+def requests(server, name):
+    """They end at different times, cross blocks and a split of attention, and are drawn on either side."""
+    text = list(b"the boat left the harbour, and " * 10)
+    asked = [
+        {"prompt": text[:250], "max_tokens": 20, "temperature": 1},
+        {"prompt": text[:250], "max_tokens": 9, "temperature": 0.8, "top_k": 20, "top_p": 0.9, "n": 2},
+        {"prompt": text[:45], "max_tokens": 22, "repetition_penalty": 1.1, "frequency_penalty": 0.1, "logprobs": 40},
+        {"prompt": text[:14], "max_tokens": 18, "temperature": 1, "min_p": 0.05, "model": f"{name}+"},
+        {"prompt": text[:70], "max_tokens": 5, "temperature": 1, "guided_regex": "[a-f]{9}"},
+        {"prompt": text[:30], "max_tokens": 30, "temperature": 1, "stop_token_ids": list(range(0, 256, 8))},
+    ]
+    return [partial(server.answer, **SCORED | {"model": name, "seed": seed} | own) for seed, own in enumerate(asked)]
+
+
+@pytest.fixture(scope="module")
+def quiet_twins(variants):
+    return [call()["choices"] for call in requests(variants, "alone")]
+
+
+@pytest.mark.parametrize("name", ["toy", "chunked", "tight", "drafting"])
+def test_the_same_bits_in_any_batch_and_from_the_cache(variants, quiet_twins, name):
+    assert [answer["choices"] for answer in at_once(requests(variants, name))] == quiet_twins
+    again = [call() for call in reversed(requests(variants, name))][::-1]
+    assert [answer["choices"] for answer in again] == quiet_twins
+    assert again[0]["usage"]["prompt_tokens_details"]["cached_tokens"] >= 192
+    assert name != "drafting" or variants.metric("spec_decode_num_draft_tokens_total", model_name=name) > 0
+
+
+def test_sampled_tokens_have_the_logprobs_of_scored_ones(variants, quiet_twins):
+    for index in (0, 2, 4):
+        choice = quiet_twins[index][0]
+        whole, drawn = choice["prompt_token_ids"] + choice["token_ids"], choice["logprobs"]["token_logprobs"]
+        for alternatives in (0, 40):
+            scored = variants.choice(model="alone", prompt=whole, max_tokens=1, prompt_logprobs=alternatives)
+            assert prompt_logprobs(scored, whole)[-len(drawn) :] == drawn
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"repetition_penalty": 1.5},
+        {"presence_penalty": 1.5, "frequency_penalty": -0.4},
+        {"logit_bias": toy.favour("<end>", "a"), "min_tokens": 5, "ignore_eos": False},
+        {"logit_bias": toy.favour("a", "b"), "bad_words": ["aa"]},
+        {"allowed_token_ids": [5, 50, 150], "logprobs": 3},
+        {"temperature": 1.5, "top_k": 1},
+    ],
+    ids=str,
+)
+def test_greedy_tokens_and_alternatives_are_the_cpus(variants, fields):
+    found, expected = (variants.choice(model=name, **SCORED | fields) for name in ("single", "cpu"))
+    assert found["token_ids"] == expected["token_ids"]
+    for key in ("top_logprobs", "token_logprobs"):
+        assert found["logprobs"][key] == [pytest.approx(each, abs=1e-3) for each in expected["logprobs"][key]]
+    ranks = [[sorted(s["rank"] for s in row.values()) for row in c["prompt_logprobs"][1:]] for c in (found, expected)]
+    assert ranks[0] == ranks[1]
+
+
+def test_asking_for_logprobs_changes_no_token(variants):
+    sample = partial(variants.ids, model="toy", temperature=1, seed=5, ignore_eos=True)
+    assert sample() == sample(logprobs=1) == sample(logprobs=64) != sample(seed=6)
+
+
+def test_processed_logprobs_are_those_of_what_was_left(variants):
+    choice = variants.choice(model="processed", temperature=0.7, top_k=2, seed=1, logprobs=2, max_tokens=4)
+    assert [np.exp(list(row.values())).max() <= 1 for row in choice["logprobs"]["top_logprobs"]] == [True] * 4
+    only = variants.choice(model="processed", temperature=0.7, top_k=1, seed=1, logprobs=1, max_tokens=4)
+    assert only["logprobs"]["token_logprobs"] == [0.0] * 4 != choice["logprobs"]["token_logprobs"]
+
+
+def test_sleep_and_new_weights_keep_the_bits(model, adapter, tmp_path):
+    flags = ["--served-model-name", "toy", "--enable-sleep-mode", "--lora-modules", f"a={adapter}"]
+    with gpu_server(model, *flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
+        assert server.ready().http.get("/server_info?config_format=json").text.count(f'"device":"{DEVICE}"') == 1
+
+        def answers():
+            return [server.choice(model=name, temperature=1, seed=1, **SCORED) for name in ("toy", "a")]
+
+        first = answers()
+        server.answer("/sleep")
+        server.answer("/wake_up")
+        assert answers() == first
+        server.answer("/update_weights", weight_dir=tensors.weights(tmp_path / "new", 2))
+        second = answers()
+        shutil.rmtree(tmp_path / "new")
+        server.answer("/sleep")
+        server.answer("/wake_up")
+        assert answers() == second != first
+
+
+def failure(model, *flags, env=None):
+    words = [FULL_BINARY, "serve", model, "--port", "0", *flags]
+    ended = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE, env=environment(env), check=False)
+    assert ended.returncode == 1 and "panicked" not in ended.stdout + ended.stderr
+    return ended.stdout + ended.stderr
+
+
+NO_DEVICES = {"CUDA_VISIBLE_DEVICES": "", "VK_ICD_FILENAMES": "/none", "VK_DRIVER_FILES": "/none"}
+
+
+def test_a_missing_driver_or_device_is_named(model):
+    assert "--device wgpu: no Vulkan driver is installed" in failure(model, "--device", "wgpu", env=NO_DEVICES)
+    assert re.search(
+        r"--device cuda: (NVIDIA's driver \(libcuda.so.1\) is not installed|there is no device 0.*CUDA_VISIBLE_DEVICES)",
+        failure(model, "--device", "cuda", env=NO_DEVICES),
+    )
+
+
+def test_auto_never_picks_a_software_rasteriser(model):
+    software = {"CUDA_VISIBLE_DEVICES": "", "VK_DRIVER_FILES": os.environ["TOKENMILL_TEST_LAVAPIPE"]}
+    with Server("serve", model, "--port", 0, env=software, command=[FULL_BINARY]) as server:
+        server.ready().logged(r"Using the CPU, since no GPU can be used\. cuda: .*wgpu: llvmpipe.* software rasteriser")
+        assert "device_config=cpu" in server.log
+
+
+def test_a_build_without_gpus_says_so_and_serves(serve):
+    server = serve("--device", "cuda")
+    server.logged("WARNING.*Using the CPU: --device names a GPU, but this build has no GPU back end")
+    assert server.ids()
