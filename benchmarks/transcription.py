@@ -30,11 +30,13 @@ def speech(sentences: int, first: int = 0) -> bytes:
     return b"".join(ENGLISH[(first + number) % len(ENGLISH)] for number in range(sentences))
 
 
+# The recordings, and their language if it is told.
 WORKLOADS = {
-    "one of 5 s": [speech(1)],
-    "one of 16 s": [speech(3)],
-    "one of 65 s": [speech(12)],
-    "8 at once, 5 to 16 s": [speech(1 + number % 3, number // 3) for number in range(8)],
+    "one of 5 s": ([speech(1)], "en"),
+    "one of 5 s, language detected": ([speech(1)], None),
+    "one of 16 s": ([speech(3)], "en"),
+    "one of 65 s": ([speech(12)], "en"),
+    "8 at once, 5 to 16 s": ([speech(1 + number % 3, number // 3) for number in range(8)], "en"),
 }
 
 
@@ -43,11 +45,11 @@ def samples_of(file: bytes) -> Any:
     return np.frombuffer(subprocess.check_output(command, input=file), np.float32)
 
 
-def timed(work: Callable[[Any], list[str]], inputs: Any) -> tuple[float, list[str]]:
+def timed(work: Callable[..., list[str]], *inputs: Any) -> tuple[float, list[str]]:
     # The other side's threads spin for a while before they sleep.
     time.sleep(0.5)
     began = time.perf_counter()
-    texts = work(inputs)
+    texts = work(*inputs)
     return time.perf_counter() - began, texts
 
 
@@ -58,26 +60,25 @@ def main(name: str = "openai/whisper-base", rounds: str = "5") -> None:
     processor = WhisperProcessor.from_pretrained(name)
 
     @torch.inference_mode()
-    def theirs(clips: list[Any]) -> list[str]:
+    def theirs(clips: list[Any], language: str | None) -> list[str]:
         long = len(clips[0]) > 30 * RATE
         whole = {"truncation": False, "padding": "longest"} if long else {}
         inputs = processor(clips, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **whole)
-        # With no language, Transformers would run the encoder twice.
-        tokens = model.generate(**inputs, language="en", task="transcribe", return_timestamps=long)
+        tokens = model.generate(**inputs, language=language, task="transcribe", return_timestamps=long)
         return [text.strip() for text in processor.batch_decode(tokens, skip_special_tokens=True)]
 
     with Server(name) as server, ThreadPoolExecutor(8) as pool:
         create = openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="-").audio.transcriptions.create
 
-        def ours(files: list[bytes]) -> list[str]:
-            return list(pool.map(lambda file: create(model=name, file=file, language="en").text, files))
+        def ours(files: list[bytes], language: str | None) -> list[str]:
+            return list(pool.map(lambda file: create(model=name, file=file, language=language or "").text, files))
 
-        ours([speech(1)])
-        theirs([samples_of(speech(1))])
+        ours([speech(1)], "en")
+        theirs([samples_of(speech(1))], "en")
         print("| Recordings | Tokenmill | Transformers | Lead | Same text |\n|---|---|---|---|---|")
-        for workload, files in WORKLOADS.items():
+        for workload, (files, language) in WORKLOADS.items():
             clips = [samples_of(file) for file in files]
-            runs = [(timed(ours, files), timed(theirs, clips)) for _ in range(int(rounds))]
+            runs = [(timed(ours, files, language), timed(theirs, clips, language)) for _ in range(int(rounds))]
             own, other = (statistics.median(run[side][0] for run in runs) for side in (0, 1))
             same = sum(a == b for a, b in zip(runs[0][0][1], runs[0][1][1], strict=True))
             print(f"| {workload} | {own:.2f} s | {other:.2f} s | {other / own:.2f}x | {same} of {len(files)} |")

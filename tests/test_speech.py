@@ -191,6 +191,10 @@ def test_streams_seeds_and_limits(launch, small):
     assert (last["object"], last["choices"][0]["finish_reason"]) == ("translation.chunk", "length")
     assert server.metric("generation_tokens_total") == before + 2
 
+    # This model never ends a text. Its 20 tokens without timestamps are not the answer.
+    assert upload(server, silence(1)).is_success
+    assert server.metric("generation_tokens_total") > before + 2 + 20
+
 
 def test_every_format_is_taken_and_more_requests_than_slots_agree(launch, small):
     server = launch("serve", *small, "--port", 0).ready()

@@ -129,6 +129,12 @@ impl Job {
         let (tokens, known) = (&writing.tokens[writing.prompt_len..], self.transcript.segments.len());
         let exhausted = writing.logprobs.len() >= self.tokens_left();
         self.transcript.generated_tokens += writing.logprobs.len();
+        let ended = writing.logprobs.len() > tokens.len();
+        if !(ended || exhausted || self.timestamps) {
+            // The text did not fit. With timestamps, a further window can take the rest.
+            self.timestamps = true;
+            return false;
+        }
         self.transcript.language = vocabulary.language_code(self.language.expect("it was detected")).to_owned();
         let figures = Segment {
             seek: self.window.start,
@@ -158,8 +164,7 @@ impl Job {
         }
         let start = resume.map_or(self.window.end, |position| self.window.start + STRIDE * position);
         self.window = start..start + self.window.len();
-        let ended_itself = writing.logprobs.len() > tokens.len() && start >= self.frames;
-        self.transcript.cut_short = exhausted && !ended_itself;
+        self.transcript.cut_short |= if ended { exhausted && start < self.frames } else { resume.is_none() };
         exhausted || start >= self.frames
     }
 

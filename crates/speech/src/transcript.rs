@@ -16,7 +16,7 @@ pub struct Transcript {
     /// Those that each window starts with.
     pub prompt_tokens: usize,
     pub generated_tokens: usize,
-    /// Whether the request's limit of tokens ended it.
+    /// Whether words may be missing, because the request or a segment ran out of tokens.
     pub cut_short: bool,
 }
 

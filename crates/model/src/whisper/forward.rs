@@ -80,6 +80,10 @@ impl<B: EncoderBackend> Whisper<B> {
         assert_eq!(features.len(), 2 * config.audio_positions * config.mel_bands);
         let mut residual = B::Rows::default();
         let mut frames: Vec<_> = features.chunks(config.mel_bands).collect();
+        // The silence that fills a window gives the same row again and again, so most of it is left out.
+        let repeats = frames.iter().rev().take_while(|frame| Some(*frame) == frames.last()).count();
+        let computed = config.audio_positions - repeats.saturating_sub(2 * (KERNEL + 1)) / 2;
+        frames.truncate(2 * computed);
         for (convolution, stride) in weights.convolutions.iter().zip([1, 2]) {
             let (neighbours, width) = (neighbourhoods(&frames, stride), KERNEL * frames[0].len());
             backend.write(&neighbours, width, wide);
@@ -88,7 +92,10 @@ impl<B: EncoderBackend> Whisper<B> {
             frames = backend.read(rows);
         }
         backend.write(&weights.encoder.positions, config.hidden_size, &mut residual);
-        backend.add(rows, &mut residual);
+        // Only the last row sees the window's edge.
+        let inner = (1..config.audio_positions).map(|after| after.min(computed - 1) - 1);
+        backend.gather(rows, &inner.chain([computed - 1]).collect::<Vec<_>>(), wide);
+        backend.add(wide, &mut residual);
         let head = AlignmentHead { size: config.hidden_size / config.decoder.heads, ..Default::default() };
         let alignment = vec![head; if align { config.alignment_heads.len() } else { 0 }];
         Heard { residual, stages: 0, memories: Vec::new(), alignment }

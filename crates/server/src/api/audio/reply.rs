@@ -20,6 +20,7 @@ use crate::service::Order;
 
 /// The format `json` has only `text` and `usage`.
 #[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Transcript")]
 pub struct Verbose {
     task: &'static str,
     /// The code of the language that was spoken.
