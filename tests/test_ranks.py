@@ -32,7 +32,7 @@ def start(tmp_path_factory):
     """Starts a server in a network of its own, and reaches it through a socket."""
 
     def start(model, ranks, *flags, env=None, under=()):
-        usual = ["--uds", folder / str(next(numbers)), "--threads", 1, "--max-model-len", 100_000, "-tp", ranks]
+        usual = ["--device", "cpu", "--uds", folder / str(next(numbers)), "--threads", 1, "--max-model-len", 100_000, "-tp", ranks]
         env = {"VLLM_SERVER_DEV_MODE": "1", "TMPDIR": str(folder)} | (env or {})
         server = Server("serve", model, *usual, *flags, env=env, command=[*OFFLINE, *under, FULL_BINARY])
         return stack.enter_context(server)
@@ -167,6 +167,21 @@ def test_the_users_own_mpirun(start, toy_folder):
     assert re.findall(r"process \d+ on (\w+)", server.log) == ["node0", "node1"]
     os.kill(pids(server)[0], signal.SIGTERM)
     assert server.exit_status() == 0, server.log
+
+
+def test_ranks_on_a_gpu_have_the_logits_of_one(start, tmp_path):
+    device = os.environ.get("TOKENMILL_TEST_DEVICE", "wgpu").partition(":")[0] + ":0"
+    flags = [*DUMMY, "--device", device, "--logprobs-mode", "raw_logits", "--max-model-len", 64]
+    flags += ["--served-model-name", "toy", "--lora-modules", f"a={tensors.adapter(tmp_path / 'a', 1)}"]
+    whole, split = (start(toy.write(tmp_path / "dense"), ranks, *flags) for ranks in (1, 2))
+
+    def logits(server, model):
+        server.http.timeout = 600
+        return server.choice(model=model, logprobs=5, max_tokens=4, ignore_eos=True)
+
+    base, adapted = (logits(whole.ready(), model) for model in ["toy", "a"])
+    assert [logits(split.ready(), model) for model in ["toy", "a"]] == [base, adapted] != [base, base]
+    split.logged(f"device_config={device[:-2]}")
 
 
 def test_what_cannot_start_says_why(start, toy_folder):

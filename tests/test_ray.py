@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -38,7 +39,9 @@ def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ray")
     model = tensors.weights(toy.write(folder / "toy"), seed=1)
     (folder / "requests.json").write_text(json.dumps(REQUESTS))
-    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS))
+    # As Windows saves it, with an empty line at the end.
+    lines = [json.dumps({"prompt": prompt}, ensure_ascii=False) + "\r\n" for prompt in PROMPTS]
+    (folder / "prompts.jsonl").write_bytes("".join([*lines, "\r\n"]).encode("utf-8-sig"))
     example = [HERE.parent / "examples/ray_data.py", model, folder / "prompts.jsonl", folder / "answers"]
     words = [sys.executable, HERE / "ray_cluster.py", folder, *example]
     # The path of a socket must be short.
@@ -47,7 +50,8 @@ def cluster(tmp_path_factory):
         Server(*words, command=ISOLATED, env=SETTINGS | {"TMPDIR": scratch, "RAY_TMPDIR": scratch}) as driver,
     ):
         driver.logged("Both replicas have served", 5 * PATIENCE)
-        until(lambda: len(set(re.findall(STATISTICS, driver.log))) == 2)
+        # With several lines from each, they share a window wherever its edges fall.
+        until(lambda: sum(lines >= 3 for lines in Counter(re.findall(STATISTICS, driver.log)).values()) == 2)
         (folder / "ray.log").write_text(driver.log)
         assert driver.process.wait(5 * PATIENCE) == 0, driver.log
     return SimpleNamespace(folder=folder, model=model, **json.loads((folder / "report.json").read_text()))

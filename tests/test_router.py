@@ -65,6 +65,10 @@ def route(workers):
         yield start
 
 
+def answered(worker):
+    return worker.log.count(f"POST {COMPLETIONS}")
+
+
 def documents(count):
     rng = random.Random(1)
     return ["".join(rng.choices(string.ascii_letters, k=160)) for _ in range(count)]
@@ -99,13 +103,10 @@ def test_a_stream_shows_as_load_until_its_client_hangs_up(route, workers):
 def test_a_session_stays_with_one_worker(route, workers):
     router = route("consistent_hash")
 
-    def answered():
-        return [worker.log.count(f"POST {COMPLETIONS}") for worker in workers]
-
     def worker_of(session, prompt):
-        before = answered()
+        before = [*map(answered, workers)]
         router.answer(headers={"X-Session-ID": f"session-{session}"}, prompt=prompt, max_tokens=1)
-        after = until(lambda: (now := answered()) != before and now)
+        after = until(lambda: (now := [*map(answered, workers)]) != before and now)
         return int(after[1] > before[1])
 
     homes = [{worker_of(session, prompt) for prompt in documents(3)} for session in range(32)]
@@ -156,7 +157,7 @@ def test_a_rolling_restart_fails_no_request(route, workers, start_worker):
         clients = [pool.submit(client, number % 2) for number in range(4)]
 
         def until_busy(worker):
-            until(lambda: any(client.done() for client in clients) or worker.metric("num_requests_running"))
+            until(lambda: any(client.done() for client in clients) or answered(worker) > 8)
 
         try:
             for index, worker in enumerate(workers):

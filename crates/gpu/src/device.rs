@@ -42,9 +42,14 @@ impl GpuDevice {
 
     /// The first real GPU, or else why there is none.
     pub fn best(machine: Machine, precision: Precision) -> Result<Self, String> {
+        Self::real(0, machine, precision)
+    }
+
+    /// As [`Self::best`], for the GPU with this number.
+    pub fn real(index: usize, machine: Machine, precision: Precision) -> Result<Self, String> {
         let mut causes = Vec::new();
         for api in [Api::Cuda, Api::Wgpu] {
-            let opened = api.find(0).and_then(|found| {
+            let opened = api.find(index).and_then(|found| {
                 ensure!(!found.is_software, "{} is a software rasteriser", found.name);
                 Self::new(found, machine.clone(), precision)
             });

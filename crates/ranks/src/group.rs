@@ -22,6 +22,11 @@ impl dyn Group + '_ {
         audience == Audience::All || self.rank() == 0
     }
 
+    /// On how many ranks something holds.
+    pub fn count(&self, holds: bool) -> usize {
+        self.exchange(&[holds.into()]).iter().filter(|vote| vote[0] == 1).count()
+    }
+
     /// As [`Group::broadcast`], where only the first rank knows the length.
     pub(crate) fn broadcast_message(&self, message: &mut Vec<u8>) {
         let mut len = message.len().to_le_bytes();

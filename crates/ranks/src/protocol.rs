@@ -114,6 +114,8 @@ pub struct AdapterModule {
 pub struct Introduction {
     pub host: String,
     pub pid: u32,
+    /// As `--device` has it.
+    pub kind: String,
     pub hardware: String,
     pub has_own_memory: bool,
 }

@@ -65,7 +65,7 @@ impl fmt::Display for Core {
 impl Hardware for Core {
     type Backend = Cpu;
 
-    fn backend(&self) -> Result<Cpu> {
+    fn backend(&self, _: usize) -> Result<Cpu> {
         Ok(Cpu::new(Machine::new(Isa::best(), NonZeroUsize::MIN)?, self.0))
     }
 
@@ -80,9 +80,9 @@ fn ranks(size: usize, precision: Precision) -> Ranks {
     let mut far = Some(far);
     for rank in 0..size {
         let (member, engine) = (Member { rank, table: table.clone() }, far.take());
-        std::thread::spawn(move || serve(Arc::new(member), engine, |_| Ok(Core(precision))).unwrap());
+        std::thread::spawn(move || serve(Arc::new(member), engine, Ok(Core(precision))).unwrap());
     }
-    Ranks::connect(near, "cpu", Oversight { step_timeout: Duration::from_secs(120), on_loss: || {} }).unwrap()
+    Ranks::connect(near, Oversight { step_timeout: Duration::from_secs(120), on_loss: || {} }).unwrap()
 }
 
 fn fixtures() -> PathBuf {
@@ -96,7 +96,7 @@ fn open(name: &str) -> Checkpoint {
 fn random_adapter(checkpoint: &Checkpoint) -> AdapterWeights {
     let (mut rng, rank) = (fastrand::Rng::with_seed(2), 3);
     let mut values = |len| Vec::from_iter((0..len * rank).map(|_| rng.f32() - 0.5));
-    let modules = checkpoint.survey(&Core(Precision::Int16).backend().unwrap()).unwrap().modules.into_iter();
+    let modules = checkpoint.survey(&Core(Precision::Int16).backend(0).unwrap()).unwrap().modules.into_iter();
     let adapted = modules.map(|(name, module)| {
         (name, ModuleWeights { rank, a: values(module.inputs), b: values(module.outputs), scale: 0.1 })
     });
@@ -132,7 +132,7 @@ fn run(model: &mut dyn Model, checkpoint: &Checkpoint, layout: &CacheLayout, ada
 
 fn assert_same_bits(checkpoint: &Checkpoint, precision: Precision, format: CacheFormat) {
     let (config, weights) = (&checkpoint.config, random_adapter(checkpoint));
-    let (layout, mut cpu) = (config.cache_layout(16, format), Core(precision).backend().unwrap());
+    let (layout, mut cpu) = (config.cache_layout(16, format), Core(precision).backend(0).unwrap());
     let layers = Arc::new(checkpoint.load(&mut cpu).unwrap());
     let adapter = weights.pack(&layers, &cpu).unwrap();
     let mut plain = Decoder::new(cpu, layers.clone(), config, &layout, BLOCKS, CONTEXT).unwrap();
@@ -170,7 +170,7 @@ fn the_shares_of_a_real_shape_add_up_to_little_more_than_the_whole() {
     for name in ["qwen2.5-7b-fp8", "qwen3-30b-a3b-w4a16"] {
         let checkpoint = Checkpoint::open(&fixtures().with_file_name("shapes").join(name), &options).unwrap();
         let (layout, cpu) =
-            (checkpoint.config.cache_layout(16, CacheFormat::Native), Core(Precision::Int16).backend().unwrap());
+            (checkpoint.config.cache_layout(16, CacheFormat::Native), Core(Precision::Int16).backend(0).unwrap());
         let (ranks, whole) = (ranks(4, Precision::Int16), checkpoint.measure(&cpu).unwrap());
         let split = ranks.survey(&checkpoint, &layout).unwrap().bytes;
         assert!(split.abs_diff(whole) < whole / 100, "{name}: {split} of {whole}");
@@ -198,5 +198,5 @@ fn a_refusal_names_its_cause_and_leaves_the_ranks_usable() {
 fn a_first_rank_that_hangs_up_is_an_error() {
     let (near, _) = UnixStream::pair().unwrap();
     let oversight = Oversight { step_timeout: Duration::from_secs(120), on_loss: || {} };
-    assert!(Ranks::connect(near, "cpu", oversight).unwrap_err().to_string().starts_with("the ranks are lost"));
+    assert!(Ranks::connect(near, oversight).unwrap_err().to_string().starts_with("the ranks are lost"));
 }

@@ -71,11 +71,15 @@ impl Trainer {
     }
 
     fn with(engine: &Engine, lora: Lora) -> Self {
-        if let Some(device) = engine.model().device() {
-            tracing::warn!(
+        match engine.model().device() {
+            Some(device) if device.kind() == "cpu" => {
+                tracing::warn!("Training runs in this process and not on {device}, with a whole copy of the weights.");
+            }
+            Some(device) => tracing::warn!(
                 "Training uses the CPU, with a copy of the weights of its own. Its logprobs are close to those \
                  sampled on {device}, and do not have their bits."
-            );
+            ),
+            None => {}
         }
         let optimizer = Optimizer::new(lora.values.len());
         Self { model: engine.model().clone(), limits: engine.info().limits.clone(), lora, optimizer, packed: None }

@@ -8,44 +8,93 @@ use anyhow::Result;
 use tokenmill_engine::{Cpu, DeviceMemory, EngineOptions, Machine, Precision, available_bytes};
 use tokenmill_ranks::{Group, Hardware, Seat};
 
-use crate::serve::EngineFlags;
+use super::HardwareFlags;
 
-pub fn kind(_: &EngineFlags) -> &'static str {
-    "cpu"
+pub fn serve(group: Arc<dyn Group>, engine: Option<UnixStream>, flags: &HardwareFlags) -> Result<()> {
+    let (seat, options) = (Seat::find(&*group)?, flags.engine.options()?);
+    let options = EngineOptions { threads: options.threads.or(Some(seat.threads)), ..options };
+    #[allow(unused_mut)]
+    let mut remark = String::new();
+    #[cfg(feature = "gpu")]
+    {
+        let device = flags.device.gpu_of_rank(seat.local_rank, &options).transpose();
+        let found = group.count(device.is_some());
+        if let Some(device) = device.filter(|_| found == group.size()) {
+            let sharers = if flags.device.name_one() { seat.local_ranks } else { 1 };
+            return tokenmill_ranks::serve(group, engine, device.map(|device| gpu::Card { device, sharers, seat }));
+        } else if found > 0 {
+            remark = format!(", since only {found} of the ranks found a GPU");
+        }
+    }
+    seat.bind();
+    let cores = options.machine().map(|machine| Cores { machine, precision: options.precision, seat, remark });
+    tokenmill_ranks::serve(group, engine, cores)
 }
 
-pub fn serve(group: Arc<dyn Group>, engine: Option<UnixStream>, flags: &EngineFlags) -> Result<()> {
-    tokenmill_ranks::serve(group, engine, |seat| Cores::take(seat, flags))
+fn part_of_the_hosts_memory(seat: &Seat) -> Result<DeviceMemory> {
+    let free = available_bytes()? / seat.local_ranks;
+    Ok(DeviceMemory { free, total: free })
 }
 
 struct Cores {
     machine: Machine,
     precision: Precision,
-}
-
-impl Cores {
-    fn take(seat: &Seat, flags: &EngineFlags) -> Result<Self> {
-        seat.bind();
-        let options = flags.options()?;
-        let options = EngineOptions { threads: options.threads.or(Some(seat.threads)), ..options };
-        Ok(Self { machine: options.machine()?, precision: options.precision })
-    }
+    seat: Seat,
+    remark: String,
 }
 
 impl fmt::Display for Cores {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{:?}", self.machine)
+        write!(formatter, "the CPU (isa={}, threads={}){}", self.machine.isa, self.machine.pool.threads(), self.remark)
     }
 }
 
 impl Hardware for Cores {
     type Backend = Cpu;
 
-    fn backend(&self) -> Result<Cpu> {
+    fn backend(&self, _: usize) -> Result<Cpu> {
         Ok(Cpu::new(self.machine.clone(), self.precision))
     }
 
     fn memory(&self) -> Result<DeviceMemory> {
-        available_bytes().map(|free| DeviceMemory { free, total: free })
+        part_of_the_hosts_memory(&self.seat)
+    }
+}
+
+#[cfg(feature = "gpu")]
+mod gpu {
+    use tokenmill_engine::Device;
+    use tokenmill_gpu::{Gpu, GpuDevice};
+
+    use super::*;
+
+    pub struct Card {
+        pub device: GpuDevice,
+        /// The ranks that use it.
+        pub sharers: usize,
+        pub seat: Seat,
+    }
+
+    impl fmt::Display for Card {
+        fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+            self.device.fmt(formatter)
+        }
+    }
+
+    impl Hardware for Card {
+        type Backend = Gpu;
+
+        fn backend(&self, bytes: usize) -> Result<Gpu> {
+            Ok(self.device.backend_for(bytes))
+        }
+
+        fn memory(&self) -> Result<DeviceMemory> {
+            let Some(own) = self.device.memory()? else { return part_of_the_hosts_memory(&self.seat) };
+            Ok(DeviceMemory { free: own.free / self.sharers, total: own.total / self.sharers })
+        }
+
+        fn device(&self) -> Option<&dyn Device> {
+            Some(&self.device)
+        }
     }
 }

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 pub use support::{around_command, run, start};
 
-use crate::serve::EngineFlags;
+use crate::serve::{DeviceFlags, EngineFlags};
 
 static OWN_COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
 
@@ -23,7 +23,16 @@ pub fn set_own_command(words: Vec<OsString>) {
 #[derive(clap::Args)]
 pub struct RankFlags {
     #[command(flatten)]
-    engine: EngineFlags,
+    hardware: HardwareFlags,
     /// Where the engine listens
     socket: PathBuf,
+}
+
+/// Among these are the flags that say what a rank computes on.
+#[derive(clap::Args)]
+struct HardwareFlags {
+    #[command(flatten)]
+    engine: EngineFlags,
+    #[command(flatten)]
+    device: DeviceFlags,
 }

@@ -15,8 +15,8 @@ use clap::{ArgMatches, FromArgMatches};
 use tokenmill_engine::Device;
 use tokenmill_ranks::{Group, Mpi, Oversight, Ranks};
 
-use super::{OWN_COMMAND, RankFlags};
-use crate::serve::EngineFlags;
+use super::{HardwareFlags, OWN_COMMAND, RankFlags};
+use crate::serve::{DeviceFlags, EngineFlags};
 use crate::{environment, values};
 
 #[path = "hardware.rs"]
@@ -32,21 +32,26 @@ static IS_COMMAND: AtomicBool = AtomicBool::new(false);
 /// The way to the user's ranks, until an engine takes it.
 static GIVEN_RANKS: Mutex<Option<UnixStream>> = Mutex::new(None);
 
-pub fn start(flags: &EngineFlags) -> Result<Arc<dyn Device>> {
+pub fn start(flags: &EngineFlags, device: &DeviceFlags) -> Result<Arc<dyn Device>> {
+    if cfg!(not(feature = "gpu")) {
+        // It has nothing to open, and says so if a GPU was wanted.
+        device.open(&flags.options()?)?;
+    }
     let step_timeout = environment::read("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", values::seconds)?;
     let step_timeout = step_timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(STEP_TIMEOUT);
-    let (oversight, kind) = (Oversight { step_timeout, on_loss }, hardware::kind(flags));
+    let oversight = Oversight { step_timeout, on_loss };
     let Some((_, size)) = Mpi::launched_as() else {
         let own = OWN_COMMAND.get().cloned().unwrap_or_else(|| vec!["tokenmill".into()]);
-        let words = ["rank".to_owned()].into_iter().chain(flags.hardware_words()).map(OsString::from);
+        let words =
+            ["rank".to_owned()].into_iter().chain(flags.hardware_words()).chain(device.words()).map(OsString::from);
         let command: Vec<_> = own.into_iter().chain(words).collect();
-        return Ok(Arc::new(Ranks::launch(flags.ranks(), &command, kind, oversight)?));
+        return Ok(Arc::new(Ranks::launch(flags.ranks(), &command, oversight)?));
     };
     require_size(flags, size)?;
     let socket = GIVEN_RANKS.lock().unwrap_or_else(PoisonError::into_inner).take().context(
         "under mpirun, --tensor-parallel-size is for the `tokenmill` command with one model, and mpirun's ranks are taken",
     )?;
-    Ok(Arc::new(Ranks::connect(socket, kind, oversight)?))
+    Ok(Arc::new(Ranks::connect(socket, oversight)?))
 }
 
 fn require_size(flags: &EngineFlags, size: usize) -> Result<()> {
@@ -68,7 +73,7 @@ pub fn run(flags: RankFlags) -> Result<()> {
     let group = Mpi::join()?;
     let connect = || UnixStream::connect(&flags.socket).context("cannot reach the engine");
     let engine = (group.rank() == 0).then(connect).transpose();
-    serve(group, engine.unwrap_or_else(|error| abandon(&error)), &flags.engine);
+    serve(group, engine.unwrap_or_else(|error| abandon(&error)), &flags.hardware);
     Ok(())
 }
 
@@ -79,8 +84,8 @@ pub fn around_command(matches: &ArgMatches, command: impl FnOnce() -> Result<Exi
         .try_get_one::<std::num::NonZeroUsize>("tensor_parallel_size")
         .is_ok_and(|n| n.is_some_and(|n| n.get() > 1));
     let Some((rank, size)) = Mpi::launched_as().filter(|_| splits) else { return command() };
-    let flags = EngineFlags::from_arg_matches(matches)?;
-    require_size(&flags, size)?;
+    let flags = HardwareFlags::from_arg_matches(matches)?;
+    require_size(&flags.engine, size)?;
     if rank > 0 {
         serve(Mpi::join()?, None, &flags);
         return Ok(ExitCode::SUCCESS);
@@ -97,7 +102,7 @@ pub fn around_command(matches: &ArgMatches, command: impl FnOnce() -> Result<Exi
     Ok(status)
 }
 
-fn serve(group: Mpi, engine: Option<UnixStream>, flags: &EngineFlags) {
+fn serve(group: Mpi, engine: Option<UnixStream>, flags: &HardwareFlags) {
     let group = Arc::new(group);
     match catch_unwind(AssertUnwindSafe(|| hardware::serve(group.clone(), engine, flags))) {
         Ok(Ok(())) => {}

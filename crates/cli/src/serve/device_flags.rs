@@ -57,6 +57,36 @@ impl DeviceFlags {
         Ok(self.choose(options)?.0.map(|device| device.memory()).transpose()?.flatten())
     }
 
+    /// To hand on to ranks.
+    #[cfg(feature = "mpi")]
+    pub fn words(&self) -> impl Iterator<Item = String> {
+        [format!("--device={}", self.device)]
+            .into_iter()
+            .chain(self.no_tensor_cores.then(|| "--no-tensor-cores".into()))
+    }
+
+    /// Whether they name one device, which a host's ranks then share.
+    #[cfg(all(feature = "gpu", feature = "mpi"))]
+    pub fn name_one(&self) -> bool {
+        self.device.contains(':')
+    }
+
+    /// The GPU of a host's rank number `place`. With `auto` it may have none.
+    #[cfg(all(feature = "gpu", feature = "mpi"))]
+    pub fn gpu_of_rank(&self, place: usize, options: &EngineOptions) -> Result<Option<tokenmill_gpu::GpuDevice>> {
+        use tokenmill_gpu::{Api, GpuDevice};
+
+        let (machine, precision) = (options.machine()?, options.precision);
+        let index = |named| if self.name_one() { named } else { place };
+        let device = match Wish::parse(&self.device) {
+            None | Some(Wish::Cpu) => None,
+            Some(Wish::Auto) => GpuDevice::real(place, machine, precision).ok(),
+            Some(Wish::Cuda(named)) => Some(GpuDevice::open(Api::Cuda, index(named), machine, precision)?),
+            Some(Wish::Wgpu(named)) => Some(GpuDevice::open(Api::Wgpu, index(named), machine, precision)?),
+        };
+        Ok(device.map(|device| if self.no_tensor_cores { device.without_tensor_cores() } else { device }))
+    }
+
     fn choose(&self, options: &EngineOptions) -> Result<Choice> {
         match Wish::parse(&self.device) {
             // vLLM has more devices, and scripts name them.

@@ -94,7 +94,7 @@ impl LoadFlags {
         engine_options.machine = Some(engine_options.machine()?);
         engine_options.device = match self.engine.ranks() {
             1 => self.device.open(&engine_options)?,
-            _ => Some(crate::ranks::start(&self.engine)?),
+            _ => Some(crate::ranks::start(&self.engine, &self.device)?),
         };
         let Hosted { host, text, quantization } = self.host(engine_options.clone(), placement.asleep, &mut options)?;
         log_engine(placement.index, self.model.name()?, quantization, &engine_options, host.lifecycle().info());

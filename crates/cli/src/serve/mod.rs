@@ -21,6 +21,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+pub use device_flags::DeviceFlags;
 pub use engine_flags::EngineFlags;
 pub use inert::{account_for as account_for_inert_flags, flags as inert_flags};
 pub use line::{ServeLine, is_server_wide};

@@ -23,7 +23,7 @@ const GRACE: Duration = Duration::from_secs(2);
 
 impl Ranks {
     /// Runs `command` as each of `size` ranks. It gets one more word, the socket that the first must connect to.
-    pub fn launch(size: usize, command: &[OsString], kind: &'static str, oversight: Oversight) -> Result<Self> {
+    pub fn launch(size: usize, command: &[OsString], oversight: Oversight) -> Result<Self> {
         let (folder, session) = (private_folder()?, private_folder()?);
         let path = folder.path().join("ranks");
         let listener = UnixListener::bind(&path).with_context(|| format!("cannot listen on {}", path.display()))?;
@@ -69,7 +69,7 @@ impl Ranks {
                 (oversight.on_loss)();
             }
         })?;
-        Self::greet(link, kind)
+        Self::greet(link)
     }
 }
 

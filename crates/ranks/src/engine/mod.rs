@@ -33,16 +33,21 @@ pub struct Ranks {
 }
 
 impl Ranks {
-    /// `socket` leads to the first rank's [`crate::serve`]. `kind` is as `--device` has it.
-    pub fn connect(socket: UnixStream, kind: &'static str, oversight: Oversight) -> Result<Self> {
-        Self::greet(Link::new(socket, oversight), kind)
+    /// `socket` leads to the first rank's [`crate::serve`].
+    pub fn connect(socket: UnixStream, oversight: Oversight) -> Result<Self> {
+        Self::greet(Link::new(socket, oversight))
     }
 
-    fn greet(link: Arc<Link>, kind: &'static str) -> Result<Self> {
+    fn greet(link: Arc<Link>) -> Result<Self> {
         let members: Vec<Introduction> = link.ask(Question::Introduce)?;
         for (rank, Introduction { host, pid, hardware, .. }) in members.iter().enumerate() {
             tracing::info!("Rank {rank} is process {pid} on {host}, with {hardware}.");
         }
+        ensure!(
+            members.iter().all(|member| member.kind == members[0].kind),
+            "the ranks have different kinds of device"
+        );
+        let kind = members[0].kind.clone().leak();
         Ok(Self { link, kind, members, caches: Mutex::default() })
     }
 

@@ -8,14 +8,14 @@ use anyhow::{Context, Result};
 use tokenmill_backend::{Adapter, Backend, Step};
 use tokenmill_model::{AdapterWeights, Checkpoint, CheckpointOptions, Decoder, Model, ModuleWeights};
 
-use super::{Hardware, Seat};
+use super::Hardware;
+use super::seat::host_name;
 use crate::Group;
 use crate::protocol::{AdapterModule, CacheShape, Chunk, Footprint, Id, Introduction, Origin, Question, encode};
 use crate::shard::{Outline, Shard, Share};
 
 pub struct Holdings<H: Hardware> {
     group: Arc<dyn Group>,
-    seat: Seat,
     hardware: H,
     /// They stay open, so that waking works after the files are gone. The first is the served model's.
     opened: Vec<Rc<Opened<H::Backend>>>,
@@ -36,27 +36,26 @@ struct Weights<B: Backend> {
 }
 
 impl<H: Hardware> Holdings<H> {
-    pub fn new(group: Arc<dyn Group>, seat: Seat, hardware: H) -> Self {
+    pub fn new(group: Arc<dyn Group>, hardware: H) -> Self {
         let (opened, weights, decoders, adapters) = Default::default();
-        Self { group, seat, hardware, opened, weights, decoders, adapters }
+        Self { group, hardware, opened, weights, decoders, adapters }
     }
 
     /// The answer is encoded.
     pub fn answer(&mut self, question: Question) -> Result<Vec<u8>> {
         match question {
             Question::Introduce => {
-                let (host, pid, hardware) = (self.seat.host.clone(), std::process::id(), self.hardware.to_string());
-                let has_own_memory = self.hardware.device().is_some();
-                return Ok(encode(&Introduction { host, pid, hardware, has_own_memory }));
+                let (device, hardware) = (self.hardware.device(), self.hardware.to_string());
+                let has_own_memory = device.map(|device| device.memory()).transpose()?.flatten().is_some();
+                let (kind, pid) = (device.map_or("cpu", |device| device.kind()).to_owned(), std::process::id());
+                return Ok(encode(&Introduction { host: host_name(), pid, kind, hardware, has_own_memory }));
             }
-            Question::Memory => {
-                let sharers = if self.hardware.device().is_some() { 1 } else { self.seat.local_ranks };
-                return self.hardware.memory().map(|memory| encode(&(memory.free / sharers, memory.total / sharers)));
-            }
+            Question::Memory => return self.hardware.memory().map(|memory| encode(&(memory.free, memory.total))),
             Question::Survey { origin, cache } => return Ok(encode(&self.survey(&origin, cache)?)),
             Question::Load { id, origin } => {
                 let opened = self.open(&origin)?;
-                let share = Share::load(&opened.outline, &opened.checkpoint, &mut self.hardware.backend()?);
+                let mut backend = self.hardware.backend(opened.outline.bytes(&self.hardware.backend(0)?).0)?;
+                let share = Share::load(&opened.outline, &opened.checkpoint, &mut backend);
                 opened.checkpoint.require_unchanged()?;
                 self.weights.insert(id, Weights { opened, share: share?.into() });
             }
@@ -64,7 +63,7 @@ impl<H: Hardware> Holdings<H> {
                 let Weights { opened, share } = &self.weights[&weights];
                 let (config, outline) = (&opened.checkpoint.config, &opened.outline);
                 let layout = outline.heads.layout_of(outline.rank, &cache.layout(config));
-                let shard = Shard::new(self.hardware.backend()?, share.clone(), self.group.clone());
+                let shard = Shard::new(self.hardware.backend(0)?, share.clone(), self.group.clone());
                 let decoder = Decoder::new(shard, outline.layers.clone(), config, &layout, blocks, max_model_len)?;
                 self.decoders.insert(id, Box::new(decoder));
             }
@@ -87,7 +86,7 @@ impl<H: Hardware> Holdings<H> {
             None => Checkpoint::open(path, &options)?.weights_only(),
         };
         checkpoint.config.tied_embeddings = origin.tied_embeddings;
-        let shard = Shard::new(self.hardware.backend()?, Share::empty().into(), self.group.clone());
+        let shard = Shard::new(self.hardware.backend(0)?, Share::empty().into(), self.group.clone());
         let opened = Rc::new(Opened { key, outline: Outline::new(&checkpoint, shard)?, checkpoint });
         // An update takes the place of the one before, and leaves a draft model alone.
         let others = self.opened.split_off(self.opened.len().min(1)).into_iter();
@@ -97,7 +96,7 @@ impl<H: Hardware> Holdings<H> {
     }
 
     fn survey(&mut self, origin: &Origin, cache: CacheShape) -> Result<Footprint> {
-        let (opened, backend) = (self.open(origin)?, self.hardware.backend()?);
+        let (opened, backend) = (self.open(origin)?, self.hardware.backend(0)?);
         let Opened { checkpoint, outline, .. } = &*opened;
         let layout = outline.heads.layout_of(outline.rank, &cache.layout(&checkpoint.config));
         let mut max_blocks = usize::MAX;
@@ -112,10 +111,12 @@ impl<H: Hardware> Holdings<H> {
 
     fn load_adapter(&self, modules: Vec<AdapterModule>) -> Result<Adapter> {
         let outline = &self.opened.first().context("there is no model yet")?.outline;
+        let floats: usize = modules.iter().map(|module| module.a.len() + module.b.len() / self.group.size()).sum();
+        let backend = self.hardware.backend(floats * size_of::<f32>())?;
         let named = |AdapterModule { name, rank, a, b, scale }| (name, ModuleWeights { rank, a, b, scale });
         let (weights, outputs) =
             (AdapterWeights { modules: modules.into_iter().map(named).collect() }, outline.outputs_by_id());
-        weights.pack_share(&outline.layers.modules, &self.hardware.backend()?, |id, _| outputs[id].clone())
+        weights.pack_share(&outline.layers.modules, &backend, |id, _| outputs[id].clone())
     }
 
     pub fn step(&self, chunks: &[Chunk]) -> Step {
@@ -134,6 +135,10 @@ impl<H: Hardware> Holdings<H> {
         self.weights.remove(&id);
         self.decoders.remove(&id);
         self.adapters.remove(&id);
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.hardware.device().map_or(Ok(()), |device| device.check())
     }
 
     pub fn trim(&self) {

@@ -20,9 +20,9 @@ use crate::protocol::{Command, Outcome, Reading, decode, encode, receive, send};
 pub trait Hardware: std::fmt::Display {
     type Backend: Backend;
 
-    /// One for each decoder. They can all use each other's weights.
-    fn backend(&self) -> Result<Self::Backend>;
-    /// Of the device, or of the whole host.
+    /// One that will load about `bytes`. They can all use each other's weights.
+    fn backend(&self, bytes: usize) -> Result<Self::Backend>;
+    /// This rank's part of its device's memory, or else of the host's.
     fn memory(&self) -> Result<DeviceMemory>;
     /// `None` for a CPU.
     fn device(&self) -> Option<&dyn Device> {
@@ -32,15 +32,10 @@ pub trait Hardware: std::fmt::Display {
 
 /// Returns when the engine hangs up. The first rank has the connection to it, and the others `None`.
 ///
-/// If `open` fails, the engine hears why. After a panic the process must end, since the others wait for it.
-pub fn serve<H: Hardware>(
-    group: Arc<dyn Group>,
-    engine: Option<UnixStream>,
-    open: impl FnOnce(&Seat) -> Result<H>,
-) -> Result<()> {
+/// If `hardware` is an error, the engine hears it. After an error or a panic the process must end, since the others wait for it.
+pub fn serve<H: Hardware>(group: Arc<dyn Group>, engine: Option<UnixStream>, hardware: Result<H>) -> Result<()> {
     assert_eq!(engine.is_some(), group.rank() == 0, "the first rank talks to the engine");
-    let seat = Seat::find(&*group)?;
-    let mut holdings = open(&seat).map(|hardware| Holdings::new(group.clone(), seat, hardware));
+    let mut holdings = hardware.map(|hardware| Holdings::new(group.clone(), hardware));
     // If the engine has gone, the next read says so.
     let answer = |pieces: &[&[u8]]| engine.iter().for_each(|engine| send(engine, pieces).unwrap_or_default());
     let mut message = Vec::new();
@@ -63,7 +58,9 @@ pub fn serve<H: Hardware>(
             }
             (Command::Forward { decoder, chunks }, Ok(holdings)) => {
                 let step = holdings.step(&chunks);
-                answer(&[&encode(&holdings.decoder(decoder).forward(&step))]);
+                let finite = holdings.decoder(decoder).forward(&step);
+                holdings.check()?;
+                answer(&[&encode(&finite)]);
             }
             (Command::Read { decoder, what, rows }, Ok(holdings)) => {
                 let rows = match what {

@@ -12,7 +12,6 @@ use crate::protocol::{decode, encode};
 use crate::shard::part;
 
 pub struct Seat {
-    pub host: String,
     /// Its number among the ranks of this host, and how many those are.
     pub local_rank: usize,
     pub local_ranks: usize,
@@ -30,9 +29,8 @@ struct Whereabouts {
 
 impl Seat {
     /// Ranks that may use the same cores divide them. Those that `mpirun` has kept apart stay as they are.
-    pub(super) fn find(group: &dyn Group) -> Result<Self> {
-        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned();
-        let mine = Whereabouts { version: env!("CARGO_PKG_VERSION").into(), host, cores: allowed_cores() };
+    pub fn find(group: &dyn Group) -> Result<Self> {
+        let mine = Whereabouts { version: env!("CARGO_PKG_VERSION").into(), host: host_name(), cores: allowed_cores() };
         let all: Vec<Whereabouts> = group.exchange(&encode(&mine)).iter().map(|bytes| decode(bytes)).collect();
         ensure!(all.iter().all(|other| other.version == mine.version), "the ranks run different versions of Tokenmill");
         let place_among = |is_alike: &dyn Fn(&&Whereabouts) -> bool| {
@@ -44,7 +42,7 @@ impl Seat {
         // A container's quota may be less than its cores.
         let quota = std::thread::available_parallelism().map_or(1, usize::from) / sharers;
         let threads = NonZeroUsize::new(quota.min(cores.len())).unwrap_or(NonZeroUsize::MIN);
-        Ok(Self { host: mine.host, local_rank, local_ranks, threads, cores })
+        Ok(Self { local_rank, local_ranks, threads, cores })
     }
 
     /// Keeps this thread, and those that it starts, to the rank's cores. The kernel then gives them memory nearby.
@@ -56,6 +54,10 @@ impl Seat {
             libc::sched_setaffinity(0, size_of_val(&set), &set);
         }
     }
+}
+
+pub fn host_name() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned()
 }
 
 fn allowed_cores() -> Vec<usize> {
