@@ -32,7 +32,18 @@ def start(tmp_path_factory):
     """Starts a server in a network of its own, and reaches it through a socket."""
 
     def start(model, ranks, *flags, env=None, under=()):
-        usual = ["--device", "cpu", "--uds", folder / str(next(numbers)), "--threads", 1, "--max-model-len", 100_000, "-tp", ranks]
+        usual = [
+            "--device",
+            "cpu",
+            "--uds",
+            folder / str(next(numbers)),
+            "--threads",
+            1,
+            "--max-model-len",
+            100_000,
+            "-tp",
+            ranks,
+        ]
         env = {"VLLM_SERVER_DEV_MODE": "1", "TMPDIR": str(folder)} | (env or {})
         server = Server("serve", model, *usual, *flags, env=env, command=[*OFFLINE, *under, FULL_BINARY])
         return stack.enter_context(server)

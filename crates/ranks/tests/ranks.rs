@@ -157,7 +157,13 @@ fn every_family_and_format_has_the_bits_of_one_rank() {
 }
 
 #[test]
-fn so_do_floats_and_weights_that_are_quantised_as_they_load() {
+fn so_do_floats_and_weights_that_are_made_up_or_quantised_as_they_load() {
+    let options = CheckpointOptions { dummy_weights: true, ..Default::default() };
+    assert_same_bits(
+        &Checkpoint::open(&fixtures().join("llama3"), &options).unwrap(),
+        Precision::Int16,
+        CacheFormat::Native,
+    );
     assert_same_bits(&open("qwen3-moe"), Precision::F32, CacheFormat::Native);
     let options = CheckpointOptions { int8: true, ..Default::default() };
     let checkpoint = Checkpoint::open(&fixtures().join("llama3"), &options).unwrap();

@@ -9,6 +9,9 @@ use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock};
 
 use super::{Scheme, Source, Weights};
 
+/// Rows that share a seed. Runs start at fixed rows, so that no value depends on how the matrix is read.
+const RUN: usize = 32;
+
 pub struct Dummy {
     pub scheme: Scheme,
     /// The type of what is not quantised.
@@ -61,8 +64,12 @@ impl MatrixSource for Noise {
 
     fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
         let width = if let Encoding::Dense(float) = self.encoding { float.bytes() } else { 1 };
-        block.bytes.resize(rows.len() * self.shape.1 * width, 0);
-        fastrand::Rng::with_seed(self.seed ^ rows.start as u64).fill(&mut block.bytes);
+        let (first, row_bytes) = (rows.start / RUN * RUN, self.shape.1 * width);
+        block.bytes.resize((rows.end - first) * row_bytes, 0);
+        for (start, run) in (first..).step_by(RUN).zip(block.bytes.chunks_mut(RUN * row_bytes)) {
+            fastrand::Rng::with_seed(self.seed ^ start as u64).fill(run);
+        }
+        block.bytes.drain(..(rows.start - first) * row_bytes);
         let (group, scale) = match self.encoding {
             Encoding::Dense(float) => {
                 let exponent = if float == Float::F16 { 0x24 } else { 0x3C };
