@@ -31,7 +31,7 @@ def greedy(flags: list[str]) -> None:
             rows = server.complete(prompt + expected, 1, prompt_logprobs=1)["prompt_logprobs"][1:]
             found = [row[str(token)]["logprob"] for row, token in zip(rows, (prompt + expected)[1:], strict=True)]
             errors += [abs(own - recorded) for own, recorded in zip(found, case["logprobs"], strict=True)]
-            agreed = len(os.path.commonprefix([drawn, expected]))
+            agreed = next((at for at, token in enumerate(expected) if drawn[at] != token), len(expected))
             print(f"{agreed} of {len(expected)} greedy tokens are the same")
             at = len(prompt) - 1 + agreed
             if agreed < len(expected) and rows[at].get(str(drawn[agreed]), {}).get("logprob", 9) - found[at] > NEAR_TIE:

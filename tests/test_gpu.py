@@ -232,7 +232,7 @@ NO_DEVICES = {"CUDA_VISIBLE_DEVICES": "", "VK_ICD_FILENAMES": "/none", "VK_DRIVE
 def test_a_missing_driver_or_device_is_named(model):
     assert "--device wgpu: no Vulkan driver is installed" in failure(model, "--device", "wgpu", env=NO_DEVICES)
     assert re.search(
-        r"--device cuda: (NVIDIA's driver \(libcuda.so.1\) is not installed|there is no device 0.*CUDA_VISIBLE_DEVICES)",
+        r"--device cuda: (NVIDIA's driver \(libcuda.so.1\) is not installed|.*no device 0.*CUDA_VISIBLE_DEVICES)",
         failure(model, "--device", "cuda", env=NO_DEVICES),
     )
 
