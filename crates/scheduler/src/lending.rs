@@ -6,7 +6,8 @@ use crate::{Scheduler, SequenceId};
 impl Scheduler {
     /// Makes a running sequence's tables cover up to `wanted` positions past its last token, and returns how many.
     ///
-    /// Those that [`Self::advance`] reaches before the next schedule stay the sequence's own.
+    /// Those that [`Self::advance`] reaches before the next schedule stay the sequence's own, and so does the one
+    /// after them, which that schedule would give it anyway. A device may already be writing there.
     pub fn lend(&mut self, id: SequenceId, wanted: usize) -> usize {
         let sequence = self.running.get_mut(&id).expect("only a running sequence drafts");
         let (len, tables) = (sequence.tokens().len(), sequence.tables());
@@ -22,7 +23,8 @@ impl Scheduler {
     pub(crate) fn recall_loans(&mut self) {
         for id in self.borrowers.drain(..) {
             if let Some(sequence) = self.running.get_mut(&id) {
-                sequence.shrink(sequence.gap().start.div_ceil(self.config.block_size), &mut self.pool);
+                let kept = sequence.gap().end.min(sequence.gap().start + 1);
+                sequence.shrink(kept.div_ceil(self.config.block_size), &mut self.pool);
             }
         }
     }
