@@ -193,10 +193,9 @@ def test_asking_for_logprobs_changes_no_token(variants):
 
 
 def test_processed_logprobs_are_those_of_what_was_left(variants):
-    choice = variants.choice(model="processed", temperature=0.7, top_k=2, seed=1, logprobs=2, max_tokens=4)
-    assert [np.exp(list(row.values())).max() <= 1 for row in choice["logprobs"]["top_logprobs"]] == [True] * 4
-    only = variants.choice(model="processed", temperature=0.7, top_k=1, seed=1, logprobs=1, max_tokens=4)
-    assert only["logprobs"]["token_logprobs"] == [0.0] * 4 != choice["logprobs"]["token_logprobs"]
+    fields = {"prompt": "ab", "temperature": 0.7, "top_k": 2, "seed": 1, "logprobs": 2, "max_tokens": 4}
+    rows = variants.choice(model="processed", return_tokens_as_token_ids=True, **fields)["logprobs"]["top_logprobs"]
+    assert [np.exp(list(row.values())).sum() for row in rows] == pytest.approx([1] * 4, abs=1e-5)
 
 
 def test_sleep_and_new_weights_keep_the_bits(model, adapter, tmp_path):

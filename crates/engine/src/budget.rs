@@ -7,6 +7,9 @@ use tokenmill_scheduler::{Config, NO_BLOCK};
 use crate::memory::{available_bytes, usable_bytes};
 use crate::{EngineOptions, MaxModelLen};
 
+/// For a step's activations on a device: about five times what a 32B model needs at once, since sizes round up.
+const WORKING_BYTES_PER_TOKEN: usize = 3 << 19;
+
 #[derive(Clone, Copy)]
 pub struct Sizes {
     pub weight_bytes: usize,
@@ -62,13 +65,19 @@ impl EngineOptions {
         let Some(asked) = self.num_blocks.or(self.cache_bytes.map(|bytes| bytes / block_bytes)) else {
             let bytes = match (room, self.memory_utilization, self.memory_share) {
                 // As in vLLM, the share covers working memory too.
-                (Room::Device(_), ..) => usable_bytes(budget - weight_bytes),
+                (Room::Device(_), ..) => {
+                    let left = budget - weight_bytes;
+                    left - self.max_num_batched_tokens.saturating_mul(WORKING_BYTES_PER_TOKEN).min(left / 4)
+                }
                 (_, Some(used), Some(share)) if share.fair < share.most => {
                     ((share.fair as f64 * used) as usize).saturating_sub(weight_bytes).max(one_sequence * block_bytes)
                 }
                 (_, Some(_), _) => budget - weight_bytes,
                 (_, None, _) => (fair / 2).max(one_sequence * block_bytes),
             };
+            if max_blocks < bytes / block_bytes {
+                tracing::info!("The KV cache is held to {}, the most that the device takes.", gib(most * block_bytes));
+            }
             return Ok((bytes / block_bytes).min(most));
         };
         ensure!(
@@ -152,9 +161,9 @@ mod tests {
             let options = EngineOptions { memory_utilization, ..Default::default() };
             options.cache_blocks(room, sizes, 1).map_err(|error| error.to_string())
         };
-        assert_eq!(blocks(79, None, SIZES), Ok(72 - 2 - 1));
-        assert_eq!(blocks(50, None, SIZES), Ok(50 - 2 - 1));
-        assert_eq!(blocks(50, Some(0.5), SIZES), Ok(40 - 2 - 1));
+        assert_eq!(blocks(79, None, SIZES), Ok(72 - 2 - 3));
+        assert_eq!(blocks(50, None, SIZES), Ok(50 - 2 - 3));
+        assert_eq!(blocks(50, Some(0.5), SIZES), Ok(40 - 2 - 3));
         assert_eq!(blocks(79, None, Sizes { max_blocks: 5, ..SIZES }), Ok(5));
         assert!(blocks(30, Some(0.5), SIZES).unwrap_err().contains("asks for 40.00 GiB of the device's 80.00 GiB"));
         assert!(blocks(1, None, SIZES).unwrap_err().contains("2.00 GiB and 1.00 GiB of the device's memory"));

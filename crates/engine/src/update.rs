@@ -1,11 +1,14 @@
 //! Replacing the weights of an engine that is serving.
 
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::channel;
 
 use anyhow::{Result, ensure};
 
 use crate::budget::gib;
 use crate::handle::lock;
+use crate::weights::Weights;
 use crate::{Checkpoint, Engine};
 
 impl Engine {
@@ -19,25 +22,44 @@ impl Engine {
         let checkpoint = Checkpoint::open_weights(folder, &model.config, &model.weights().checkpoint().options)?;
         let successor = model.with_weights(model.weights().successor(&checkpoint, &model.layout)?);
         let weights = successor.weights();
-        let own_memory = model.device().map(|device| device.memory()).transpose()?.flatten();
-        let available = own_memory.map_or_else(crate::memory::available_bytes, |memory| Ok(memory.free))?;
-        ensure!(
-            weights.bytes() < available,
-            "the new weights take {} beside the old, and {} of memory is available",
-            gib(weights.bytes()),
-            gib(available)
-        );
-        if *is_loaded {
+        if !*is_loaded {
+            // Only reading them shows that they are sound, and a trainer may soon write over the folder.
+            admit(&weights)?;
+            weights.release();
+        } else if model.device().is_some() {
+            return self.swap_on_device(weights);
+        } else {
+            admit(&weights)?;
             let parts = self.assembly.build_on(&successor)?;
             self.driver.call(|core| core.replace_parts(Some(parts)))?;
-        } else {
-            // Only reading them shows that they are sound, and a trainer may soon write over the folder.
-            if weights.place()?.is_none() {
-                weights.load()?;
-            }
-            weights.release();
         }
         model.replace_weights(weights);
         Ok(())
     }
+
+    /// The cache fills the device, so it goes first. The next step makes it again, for whichever weights are there.
+    fn swap_on_device(&self, weights: Arc<Weights>) -> Result<()> {
+        let (model, (sender, outcome)) = (self.model().clone(), channel());
+        self.driver.call(move |core| {
+            core.replace_parts(None);
+            sender.send(admit(&weights).map(|()| model.replace_weights(weights))).unwrap_or_default();
+        })?;
+        outcome.recv()?
+    }
+}
+
+/// Loads weights beside whatever is in memory.
+fn admit(weights: &Weights) -> Result<()> {
+    let own_memory = weights.device().map(|device| device.memory()).transpose()?.flatten();
+    let available = own_memory.map_or_else(crate::memory::available_bytes, |memory| Ok(memory.free))?;
+    ensure!(
+        weights.bytes() < available,
+        "the new weights take {} beside the old, and {} of memory is available; put the model to sleep first",
+        gib(weights.bytes()),
+        gib(available)
+    );
+    if weights.place()?.is_none() {
+        weights.load()?;
+    }
+    Ok(())
 }

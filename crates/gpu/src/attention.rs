@@ -1,6 +1,7 @@
 //! The paged cache, and a step's plan for the kernels of [`crate::kernels::attention`].
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use tokenmill_backend::{Attention, CacheFormat, CacheLayout, Step};
@@ -9,7 +10,7 @@ use tokenmill_cpu::Precision;
 use crate::kernels::THREADS;
 use crate::kernels::attention::{Attend, HEAD_WORDS, Heads, ITEM_WORDS, Merge, SPLIT, Store, TILE_WORDS};
 use crate::kernels::widen::{Code, FP8_DIVISOR};
-use crate::queue::{Buffer, MAX_CUBES, Queue};
+use crate::queue::{Buffer, MAX_CUBES, Queue, Reclaim};
 use crate::{Gpu, Rows};
 
 /// The results of splits wait in this much memory to be merged. A longer step takes several rounds.
@@ -21,6 +22,7 @@ pub struct Cache {
     blocks: usize,
     /// The keys and the values of each layer of a block.
     layers: Vec<[Buffer; 2]>,
+    _reclaim: Reclaim,
 }
 
 fn heads(layout: &CacheLayout, precision: Precision) -> Heads {
@@ -34,7 +36,7 @@ pub fn block_words(layout: &CacheLayout, precision: Precision) -> usize {
 }
 
 impl Cache {
-    pub(crate) fn new(queue: &Queue, layout: &CacheLayout, precision: Precision, blocks: usize) -> Result<Self> {
+    pub(crate) fn new(queue: &Arc<Queue>, layout: &CacheLayout, precision: Precision, blocks: usize) -> Result<Self> {
         let words = blocks.saturating_mul(block_words(layout, precision));
         ensure!(words <= queue.traits.max_buffer_bytes / 4, "{} cannot address {blocks} blocks", queue.traits.name);
         let layers = (0..layout.layers_per_block).map(|_| Ok([queue.allocate(words)?, queue.allocate(words)?]));
@@ -43,6 +45,7 @@ impl Cache {
             heads: heads(layout, precision),
             blocks,
             layers: layers.collect::<Result<_>>()?,
+            _reclaim: Reclaim(queue.clone()),
         })
     }
 

@@ -15,7 +15,7 @@ use crate::Gpu;
 use crate::attention::block_words;
 use crate::low_rank::low_rank_words;
 use crate::open::{Api, Found};
-use crate::queue::Queue;
+use crate::queue::{Queue, Reclaim};
 use crate::self_test::{self, Needs};
 use crate::store::{Segments, Store};
 
@@ -136,7 +136,7 @@ impl Device for GpuDevice {
 
     fn load(&self, checkpoint: &Checkpoint) -> Result<Arc<dyn Resident>> {
         let layers = checkpoint.load(&mut self.backend_for(checkpoint.survey(&self.backend())?.matrix_bytes))?;
-        Ok(Arc::new(Loaded { device: self.clone(), layers: layers.into() }))
+        Ok(Arc::new(Loaded { device: self.clone(), layers: layers.into(), _reclaim: Reclaim(self.queue.clone()) }))
     }
 
     fn load_adapter(&self, weights: &AdapterWeights, modules: &BTreeMap<String, Module>) -> Result<Adapter> {
@@ -161,6 +161,7 @@ impl Device for GpuDevice {
 struct Loaded {
     device: GpuDevice,
     layers: Arc<Layers<Gpu>>,
+    _reclaim: Reclaim,
 }
 
 impl Resident for Loaded {

@@ -14,8 +14,9 @@ use crate::kernels::tensor::TensorCores;
 
 /// The most cubes along an axis that every device takes.
 pub const MAX_CUBES: usize = 65_535;
-/// So that a kernel can number a buffer's words, with room to spare.
-const MAX_BUFFER_BYTES: usize = 1 << 33;
+
+/// Read at a time. For longer reads CubeCL pins gigabytes of the host's memory, and never frees them.
+const READ_WORDS: usize = 1 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Traits {
@@ -53,6 +54,22 @@ impl Buffer {
     }
 }
 
+/// As an owner's last field, it returns the owner's buffers to the device. CubeCL would keep them for good.
+pub struct Reclaim(pub Arc<Queue>);
+
+impl Drop for Reclaim {
+    fn drop(&mut self) {
+        // A device that has failed gives nothing back.
+        let _ = self.0.trim();
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        let _ = self.trim();
+    }
+}
+
 /// Words on their way to the host.
 pub struct Download(Option<Reading>);
 
@@ -75,13 +92,12 @@ pub fn or_unwind<T>(result: Result<T>) -> T {
 
 impl Queue {
     pub fn new(driver: Box<dyn Driver>, traits: Traits) -> Self {
-        let traits = Traits { max_buffer_bytes: traits.max_buffer_bytes.min(MAX_BUFFER_BYTES), ..traits };
         Self { traits, passed_tests: Mutex::default(), driver: Mutex::new(driver), fault: OnceLock::new() }
     }
 
     #[cfg(test)]
-    pub fn into_parts(self) -> (Box<dyn Driver>, Traits) {
-        (self.driver.into_inner().unwrap(), self.traits)
+    pub fn driver(&self) -> MutexGuard<'_, Box<dyn Driver>> {
+        lock(&self.driver)
     }
 
     pub fn check(&self) -> Result<()> {
@@ -177,7 +193,12 @@ impl Queue {
     }
 
     pub fn read(&self, buffer: &Buffer) -> Result<Vec<u32>> {
-        self.finish_read(self.start_read(buffer))
+        let mut words = Vec::with_capacity(buffer.words);
+        for start in (0..buffer.words).step_by(READ_WORDS) {
+            let part = buffer.part(start, READ_WORDS.min(buffer.words - start));
+            words.extend(self.finish_read(Download(self.attempt(|| lock(&self.driver).read(part))))?);
+        }
+        Ok(words)
     }
 
     /// Waits for what was written to `buffer`, which until then has a copy on the host.

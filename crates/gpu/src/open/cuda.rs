@@ -9,6 +9,9 @@ use tokenmill_model::DeviceMemory;
 
 use super::{Api, Found, queue_on};
 
+/// So that a kernel can number a buffer's words, with room to spare.
+const MAX_BUFFER_BYTES: usize = 1 << 33;
+
 pub fn find(index: usize) -> Result<Found> {
     // SAFETY: these only load NVIDIA's libraries by name, as any use of them would.
     let (has_driver, has_compiler) =
@@ -40,7 +43,7 @@ pub fn find(index: usize) -> Result<Found> {
             Ok(DeviceMemory { free, total })
         })),
         connect: Box::new(move |name| {
-            queue_on::<CudaRuntime>(DeviceService::init(CudaDevice::new(index).to_id()), name)
+            queue_on::<CudaRuntime>(DeviceService::init(CudaDevice::new(index).to_id()), name, MAX_BUFFER_BYTES)
         }),
     })
 }

@@ -70,7 +70,7 @@ impl Found {
     }
 }
 
-fn queue_on<R: Runtime>(server: R::Server, name: String) -> Result<Queue> {
+fn queue_on<R: Runtime>(server: R::Server, name: String, max_buffer_bytes: usize) -> Result<Queue> {
     let server = Server::<R>::new(server);
     let properties = server.properties();
     let hardware = &properties.hardware;
@@ -85,7 +85,7 @@ fn queue_on<R: Runtime>(server: R::Server, name: String) -> Result<Queue> {
     );
     let traits = Traits {
         name,
-        max_buffer_bytes: usize::try_from(properties.memory.max_page_size).unwrap_or(usize::MAX) & !0xFFFF,
+        max_buffer_bytes: properties.memory.max_page_size.min(max_buffer_bytes as u64) as usize & !0xFFFF,
         shared_bytes: hardware.max_shared_memory_size,
         tensor_cores: tensor_cores(&properties),
     };

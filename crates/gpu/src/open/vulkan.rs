@@ -10,20 +10,29 @@ use wgpu::{Adapter, DeviceType, Instance, InstanceDescriptor};
 
 use super::{Api, Found, queue_on};
 
+const NVIDIA: u32 = 0x10DE;
+/// A driver may allow more, but only for kernels with 64-bit addresses.
+const MAX_BUFFER_BYTES: usize = (1 << 31) - (1 << 16);
+
 pub fn find(index: usize) -> Result<Found> {
     let backends = AutoGraphicsApi::backend().into();
     let instance = Instance::new(InstanceDescriptor { backends, ..InstanceDescriptor::new_without_display_handle() });
     let adapters = block_on(instance.enumerate_adapters(backends));
-    let kinds: [(_, fn(usize) -> WgpuDevice); 4] = [
-        (DeviceType::DiscreteGpu, WgpuDevice::DiscreteGpu),
+    let kinds = [
+        (DeviceType::DiscreteGpu, WgpuDevice::DiscreteGpu as fn(usize) -> WgpuDevice),
         (DeviceType::IntegratedGpu, WgpuDevice::IntegratedGpu),
         (DeviceType::VirtualGpu, WgpuDevice::VirtualGpu),
         (DeviceType::Cpu, |_| WgpuDevice::Cpu),
     ];
+    // Vulkan ignores the variable, and must not be a way to a card that it hides.
+    let hides_nvidia = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some();
     let of_kind = |kind| adapters.iter().filter(move |adapter| adapter.get_info().device_type == kind).enumerate();
-    let all =
+    let mut all =
         Vec::from_iter(kinds.iter().flat_map(|&(kind, named)| of_kind(kind).map(move |(i, own)| (own, named(i)))));
+    let seen = all.len();
+    all.retain(|(adapter, _)| !hides_nvidia || adapter.get_info().vendor != NVIDIA);
     let (adapter, device) = all.get(index).cloned().with_context(|| match all.len() {
+        count if count < seen => "NVIDIA's cards are left to CUDA while CUDA_VISIBLE_DEVICES is set".to_owned(),
         0 => "no Vulkan driver is installed, or it has no device".to_owned(),
         count => format!("there is no device {index}: Vulkan has {count}"),
     })?;
@@ -34,7 +43,9 @@ pub fn find(index: usize) -> Result<Found> {
         name: info.name,
         is_software: info.device_type == DeviceType::Cpu,
         memory: (info.device_type == DeviceType::DiscreteGpu).then(|| Box::new(move || memory(&adapter)) as _),
-        connect: Box::new(move |name| queue_on::<WgpuRuntime>(DeviceService::init(device.to_id()), name)),
+        connect: Box::new(move |name| {
+            queue_on::<WgpuRuntime>(DeviceService::init(device.to_id()), name, MAX_BUFFER_BYTES)
+        }),
     })
 }
 

@@ -43,10 +43,10 @@ fn private_device() -> (GpuDevice, Arc<Queue>) {
 }
 
 #[test]
-fn sleep_gives_back_all_memory_and_a_lost_device_fails_requests() {
+fn memory_goes_back_to_the_device_and_a_lost_device_fails_requests() {
     let (device, queue) = private_device();
     let engine = Engine::start(&checkpoint(), &options(&device)).unwrap();
-    let adapter = engine.load_adapter(&AdapterWeights::read_peft(&recorded("adapters/llama-head")).unwrap()).unwrap();
+    let adapter = engine.load_adapter(&AdapterWeights::read_peft(recorded("adapters/llama-head")).unwrap()).unwrap();
     let answer = || engine.generate(vec![Request { adapter: Some(adapter.clone()), ..request(3) }]).unwrap().remove(0);
     let before = answer();
     assert!(queue.reserved_bytes().unwrap() > engine.info().cache_bytes);
@@ -54,6 +54,15 @@ fn sleep_gives_back_all_memory_and_a_lost_device_fails_requests() {
     assert_eq!(queue.reserved_bytes().unwrap(), 0);
     engine.wake().unwrap();
     assert_eq!(answer().samples, before.samples);
+
+    let held = queue.reserved_bytes().unwrap();
+    engine.update_weights(&recorded("fixtures/llama3")).unwrap();
+    assert_eq!(answer().samples, before.samples);
+    assert!(queue.reserved_bytes().unwrap() <= held, "the old cache or the old weights are still there");
+    let other = Engine::start(&checkpoint(), &options(&device)).unwrap();
+    other.generate(vec![request(2)]).unwrap();
+    drop(other);
+    assert!(queue.reserved_bytes().unwrap() <= held, "a dropped engine's memory is still there");
 
     assert!(engine.is_healthy(std::time::Duration::MAX));
     queue.launch(super::faults::Greedy, [1, 1, 1], &[&queue.scratch(1)], &[1]);
@@ -87,7 +96,8 @@ fn decoding_steps_begin_before_their_tokens_are_known() {
     let engine = Engine::start_wrapped(&checkpoint(), &options(&device(Precision::F32)), count).unwrap();
     let outputs = engine.generate(vec![request(40), request(25), request(9)]).unwrap();
     assert_eq!(Vec::from_iter(outputs.iter().map(|output| output.samples[0].ids().len())), [40, 25, 9]);
-    assert!(waits.load(Relaxed) <= 4, "{waits:?} of 40 steps");
+    // The three cross into new blocks together. Only the prompts and the step after them are waited for.
+    assert_eq!(waits.load(Relaxed), 2);
 }
 
 #[test]

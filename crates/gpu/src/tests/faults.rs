@@ -44,7 +44,7 @@ fn a_kernel_that_does_not_compile_fails_every_later_read() {
 
 /// Misbehaves when it is asked for the kernel of that name.
 struct Flawed {
-    inner: Box<dyn Driver>,
+    inner: Queue,
     kernel: &'static str,
     flaw: fn(),
 }
@@ -52,32 +52,33 @@ struct Flawed {
 impl Driver for Flawed {
     fn allocate(&mut self, bytes: usize) -> Handle {
         assert!(bytes < 1 << 24, "out of memory");
-        self.inner.allocate(bytes)
+        self.inner.driver().allocate(bytes)
     }
 
     fn write(&mut self, to: Handle, words: Vec<u32>) {
-        self.inner.write(to, words);
+        self.inner.driver().write(to, words);
     }
 
     fn launch(&mut self, kernel: Box<dyn CubeKernel>, cubes: [u32; 3], arguments: KernelArguments) {
-        if kernel.name() == self.kernel { (self.flaw)() } else { self.inner.launch(kernel, cubes, arguments) }
+        if kernel.name() == self.kernel { (self.flaw)() } else { self.inner.driver().launch(kernel, cubes, arguments) }
     }
 
     fn read(&mut self, from: Handle) -> Result<Reading> {
-        self.inner.read(from)
+        self.inner.driver().read(from)
     }
 
     fn trim(&mut self) -> Result<()> {
-        self.inner.trim()
+        self.inner.driver().trim()
     }
 
     fn reserved_bytes(&mut self) -> Result<usize> {
-        self.inner.reserved_bytes()
+        self.inner.driver().reserved_bytes()
     }
 }
 
 fn flawed(kernel: &'static str, flaw: fn()) -> Arc<Queue> {
-    let (inner, traits) = api().find(0).unwrap().new_queue().unwrap().into_parts();
+    let inner = api().find(0).unwrap().new_queue().unwrap();
+    let traits = inner.traits.clone();
     Queue::new(Box::new(Flawed { inner, kernel, flaw }), traits).into()
 }
 
@@ -100,6 +101,14 @@ fn the_self_test_finds_a_kernel_that_does_nothing() {
         let error = self_test_on(&flawed(kernel, || {}));
         assert!(error.contains(finding), "without {kernel}: {error}");
     }
+}
+
+#[test]
+fn a_long_read_comes_back_whole() {
+    let (queue, words) = (flawed("", || {}), Vec::from_iter(0..2_500_000));
+    let buffer = queue.allocate(words.len()).unwrap();
+    queue.write(&buffer, 0, words.clone());
+    assert!(queue.read(&buffer).unwrap() == words);
 }
 
 #[test]
