@@ -19,9 +19,11 @@ const LIBRARY: &str = "libmpi.so.40";
 const THREAD_SERIALIZED: c_int = 2;
 
 /// A wait spins, then offers its core to others, and then sleeps for a small part of the time that has passed.
-const SPIN: Duration = Duration::from_micros(20);
+const SPIN: Duration = Duration::from_micros(500);
 const YIELD: Duration = Duration::from_millis(10);
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);
+/// With more ranks than cores, the awaited rank may need this very core.
+const CROWDED_SPIN: Duration = Duration::from_micros(20);
 
 /// In Open MPI, communicators, types and requests are all pointers.
 type Handle = *mut c_void;
@@ -58,17 +60,20 @@ pub struct Mpi {
     calls: Mutex<Calls>,
     rank: usize,
     size: usize,
+    spin: Duration,
 }
 
 impl Mpi {
     /// This process's rank and the number of ranks, if `mpirun` started it.
     pub fn launched_as() -> Option<(usize, usize)> {
-        let read = |name| std::env::var(name).ok()?.parse().ok();
-        read("OMPI_COMM_WORLD_RANK").zip(read("OMPI_COMM_WORLD_SIZE"))
+        number("OMPI_COMM_WORLD_RANK").zip(number("OMPI_COMM_WORLD_SIZE"))
     }
 
     /// Waits for the other ranks. A process can do this once.
     pub fn join() -> Result<Self> {
+        let is_crowded =
+            number("OMPI_COMM_WORLD_LOCAL_SIZE") > std::thread::available_parallelism().ok().map(usize::from);
+        let spin = if is_crowded { CROWDED_SPIN } else { SPIN };
         // SAFETY: the signatures are those of Open MPI's header, and the library is never unloaded.
         unsafe {
             // Its plug-ins look for its symbols.
@@ -91,7 +96,7 @@ impl Mpi {
             ensure!(threading >= THREAD_SERIALIZED, "this Open MPI was built without threads");
             library.get::<Query>("MPI_Comm_rank")?(calls.world, &mut rank);
             library.get::<Query>("MPI_Comm_size")?(calls.world, &mut size);
-            Ok(Self { calls: Mutex::new(calls), rank: rank.try_into()?, size: size.try_into()? })
+            Ok(Self { calls: Mutex::new(calls), rank: rank.try_into()?, size: size.try_into()?, spin })
         }
     }
 
@@ -105,7 +110,7 @@ impl Mpi {
             assert_eq!(unsafe { (calls.test)(&mut request, &mut is_done, null_mut()) }, 0, "an MPI call failed");
             match began.elapsed() {
                 _ if is_done != 0 => return,
-                waited if waited < SPIN => {}
+                waited if waited < self.spin => {}
                 waited if waited < YIELD => std::thread::yield_now(),
                 waited => std::thread::sleep(LONGEST_SLEEP.min(waited / 100)),
             }
@@ -121,6 +126,10 @@ impl Drop for Mpi {
             unsafe { (lock(&self.calls).finalize)() };
         }
     }
+}
+
+fn number(variable: &str) -> Option<usize> {
+    std::env::var(variable).ok()?.parse().ok()
 }
 
 fn count(bytes: usize) -> c_int {

@@ -11,7 +11,7 @@ use super::RankFlags;
 use crate::serve::{DeviceFlags, EngineFlags};
 
 const ADVICE: &str = "this build has no MPI. One process already uses all of a machine's cores. To split a model, \
-                      install Open MPI (apt install openmpi-bin) and build with `cargo build --release --features mpi`";
+                      install Open MPI (apt install openmpi-bin) and build with the feature `mpi` (cargo build -r -F mpi)";
 
 pub fn start(flags: &EngineFlags, _: &DeviceFlags) -> Result<Arc<dyn Device>> {
     bail!("--tensor-parallel-size {} is not supported: {ADVICE}", flags.ranks())
