@@ -1,7 +1,10 @@
 """What embedders, classifiers and rerankers refuse."""
 
+import json
+
 import pytest
 
+import toy
 from harness import CHAT, COMPLETIONS, MESSAGES, run
 from pooled import CLASSIFIER, CONTEXT, DECODER, DOCUMENTS, EMBEDDER, EMBEDDINGS, FEW, MODELS, QUERY, RERANKER
 
@@ -35,6 +38,7 @@ from pooled import CLASSIFIER, CONTEXT, DECODER, DOCUMENTS, EMBEDDER, EMBEDDINGS
         (RERANKER, "/score", {"queries": "a", "documents": "b", "instruction": "c"}, "--chat-template"),
         (EMBEDDER, COMPLETIONS, {}, "cannot generate text. It serves /v1/embeddings, /score"),
         (DECODER, CHAT, {}, "cannot generate text. It serves /v1/embeddings"),
+        (DECODER, COMPLETIONS, {}, "--runner generate"),
         (DECODER, "/v1/completions/render", {"prompt": "a"}, "cannot generate text"),
         (EMBEDDER, "/classify", {"input": "a"}, "cannot classify texts. It serves /v1/embeddings"),
         (RERANKER, EMBEDDINGS, {"input": "a"}, "cannot make embeddings. It serves /classify, /score"),
@@ -51,6 +55,42 @@ def test_a_request_cannot_multiply_its_query_without_bound(serve):
     server = serve("--runner", "pooling")
     assert "once for each document" in server.post("/rerank", query="a" * 2000, documents=["b"] * 10_000).text
     assert "at most 16384 inputs" in server.post(EMBEDDINGS, input=["b"] * 20_000).text
+    kwargs = {"chat_template_kwargs": {"x": "y" * 100_000}}
+    assert "at most 16384 inputs" in server.post(EMBEDDINGS, input=[MESSAGES] * 20_000, **kwargs).text
+    assert "once for each conversation" in server.post(EMBEDDINGS, input=[MESSAGES] * 10_000, **kwargs).text
+    assert server.post(EMBEDDINGS, input=[MESSAGES] * 2, **kwargs).is_success
+
+
+def test_a_request_cannot_multiply_its_wording_without_bound(tiny):
+    response = tiny(RERANKER).post("/rerank", query="a", documents=["b"] * 10_000, chat_template="c" * 2000)
+    assert "chat_template, once for each document" in response.text
+
+
+def test_a_huge_text_with_few_tokens_is_not_read_whole(tiny):
+    server, text = tiny(EMBEDDER), "a" + "\u3000" * 350_000 + "b"
+    assert "input has too many bytes" in server.post(EMBEDDINGS, input=text).text
+    cut = server.answer(EMBEDDINGS, input=text, truncate_prompt_tokens=-1)
+    assert cut["data"] == server.answer(EMBEDDINGS, input="a")["data"]
+
+
+def test_a_generator_stays_one_unless_its_modules_pool(launch, tmp_path):
+    folder = toy.write(tmp_path / "model")
+    (folder / "pool").mkdir()
+    (folder / "pool/config.json").write_text('{"pooling_mode": "lasttoken"}')
+    for last, flags, status in ("LogitScore", [], 200), ("Pooling", [], 400), ("Pooling", ["--runner=generate"], 200):
+        modules = [{"type": f"sentence_transformers.models.{name}", "path": "pool"} for name in ("Transformer", last)]
+        (folder / "modules.json").write_text(json.dumps(modules))
+        server = launch("serve", folder, "--port", 0, "--load-format", "dummy", *flags).ready()
+        assert server.post(COMPLETIONS, prompt="a", max_tokens=1).status_code == status
+
+
+def test_a_batch_file_cannot_hold_bytes(tmp_path):
+    bodies = [{"input": "a", "encoding_format": kind} for kind in ("bytes", "bytes_only")]
+    lines = (json.dumps({"custom_id": n, "url": EMBEDDINGS, "body": body}) for n, body in enumerate(bodies))
+    (tmp_path / "in").write_text("\n".join(lines))
+    result = run("run-batch", "-i", tmp_path / "in", "-o", "-", "--model", MODELS / EMBEDDER)
+    records = map(json.loads, result.stdout.splitlines())
+    assert [(record["response"]["status_code"], "base64" in record["error"]) for record in records] == [(400, True)] * 2
 
 
 @pytest.mark.parametrize(

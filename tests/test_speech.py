@@ -196,6 +196,15 @@ def test_streams_seeds_and_limits(launch, small):
     assert server.metric("generation_tokens_total") > before + 2 + 20
 
 
+def test_a_text_that_fits_in_no_way_is_not_called_whole(launch, small, tmp_path):
+    # With no timestamp but the first, no segment can end.
+    (tmp_path / "config.json").write_text((small[0] / "config.json").read_text())
+    (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": list(range(50365, 51865))}))
+    server = launch("serve", tmp_path, *small[1:], "--port", 0).ready()
+    *_, last = chunks_of(upload(server, silence(1), stream=True).content)
+    assert last["choices"][0]["finish_reason"] == "length"
+
+
 def test_every_format_is_taken_and_more_requests_than_slots_agree(launch, small):
     server = launch("serve", *small, "--port", 0).ready()
     fields = {"response_format": "verbose_json", "temperature": 1, "seed": 1, "max_completion_tokens": 8}
@@ -212,18 +221,49 @@ def test_every_format_is_taken_and_more_requests_than_slots_agree(launch, small)
 def test_a_hang_up_ends_the_work_and_a_sleep_changes_nothing(launch, small):
     server = launch("serve", *small, "--port", 0, "--enable-sleep-mode", env={"VLLM_SERVER_DEV_MODE": "1"}).ready()
     ask = functools.partial(upload, server, silence(20), response_format="verbose_json", temperature=1, seed=2)
-    usual, before = ask().json(), server.metric("generation_tokens_total")
+    generated = functools.partial(server.metric, "generation_tokens_total")
+    usual, tokens = ask().json(), generated()
+    assert "enable_prefix_caching=False" in server.log
 
-    def nap():
-        until(lambda: server.metric("generation_tokens_total") > before)
-        assert server.post("/sleep?level=2&mode=keep").is_success and server.post("/wake_up").is_success
+    def nap(before):
+        until(lambda: generated() > before)
+        assert server.post("/sleep?level=2&mode=keep").is_success
+        done = generated() - before
+        assert server.post("/wake_up").is_success
+        return done
 
-    assert at_once([ask, nap])[0].json() == usual
+    def slept_midway():
+        response, done = at_once([ask, functools.partial(nap, generated())])
+        assert response.json() == usual
+        return done < tokens
+
+    until(slept_midway)
     server.answer("/pause?mode=keep")
     with server.http.stream("POST", TRANSCRIPTIONS, files={"file": silence(40)}, data={"stream": True}):
         server.wait_for(running=0, waiting=1)
     server.wait_for(running=0, waiting=0)
     assert server.metric("request_success_total", finished_reason="abort") == 1
+
+
+@pytest.mark.parametrize(("padding", "waiting"), [(0, 20), (10**6, 16)], ids=["by count", "by bytes"])
+def test_only_so_many_uploads_wait_to_be_decoded(launch, small, padding, waiting):
+    env = {"VLLM_MAX_AUDIO_CLIP_FILESIZE_MB": "1", "VLLM_MAX_AUDIO_DECODE_DURATION_S": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    server = launch("serve", *small, "--port", 0, "--max-num-queued-reqs", 20, env=env).ready()
+    file, taken, refused = silence(1) + b"JUNK" + padding.to_bytes(4, "little") + bytes(padding), 16 + waiting, []
+    server.answer("/pause?mode=keep")
+
+    def ask():
+        response = upload(server, file, max_completion_tokens=1, language="en")
+        if response.status_code == 503:
+            refused.append(response.headers["Retry-After"])
+        return response.status_code
+
+    def release():
+        until(lambda: len(refused) >= 2)
+        server.answer("/resume")
+
+    *statuses, _ = at_once([ask] * (taken + 2) + [release])
+    assert sorted(statuses) == [200] * taken + [503] * 2
 
 
 def test_a_batch_takes_recordings_from_where_it_may(tmp_path, launch, small):

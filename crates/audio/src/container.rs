@@ -1,9 +1,12 @@
 //! What the demuxers leave to their caller: headers that recorders never finished, and files that stop short.
 
-use crate::AudioError;
+use crate::{AudioError, ogg};
 
 /// A program that writes WAV to a pipe cannot go back to the header, and leaves a size of zero or of at least this.
 const UNKNOWN_WAV_SIZE: usize = 0x7FFF_0000;
+/// Fewer bytes than this after a WAV's sound are not more sound.
+const STRAY_BYTES: usize = 256;
+const LONGEST_FRAME: usize = 2881;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Container {
@@ -34,7 +37,7 @@ impl Container {
     pub fn prepare(self, file: &mut [u8]) -> Result<usize, AudioError> {
         match self {
             Self::Wav => return prepare_wav(file),
-            Self::Ogg => check_pages(file)?,
+            Self::Ogg => ogg::check_pages(file)?,
             Self::Mp4 => check_boxes(file)?,
             Self::Matroska => check_elements(file)?,
             Self::Flac | Self::Frames => {}
@@ -43,47 +46,63 @@ impl Container {
     }
 }
 
-fn require(file: &[u8], end: usize) -> Result<(), AudioError> {
+pub fn require(file: &[u8], end: usize) -> Result<(), AudioError> {
     match end <= file.len() {
         true => Ok(()),
         false => Err(AudioError::CutOff(format!("the file has {} bytes and needs at least {end}", file.len()))),
     }
 }
 
-fn bytes_at<const N: usize>(file: &[u8], at: usize) -> Result<[u8; N], AudioError> {
+pub fn bytes_at<const N: usize>(file: &[u8], at: usize) -> Result<[u8; N], AudioError> {
     require(file, at + N).map(|()| std::array::from_fn(|i| file[at + i]))
 }
 
-/// Drops ID3 tags. A picture in front can look like MP3 frames, and a tag behind would spoil FLAC's last frame.
+/// Drops ID3 tags. A picture in front can look like MP3 frames, and a tag behind would spoil a container's end.
 pub fn drop_tags(file: &mut Vec<u8>) -> Result<(), AudioError> {
     let mut start = 0;
-    while let [b'I', b'D', b'3', 2..=4, _, flags, a, b, c, d, ..] = file[start..] {
-        let footer = if flags & 0x10 == 0 { 0 } else { 10 };
-        start += 10 + [a, b, c, d].iter().fold(0, |size, byte| size << 7 | usize::from(byte & 0x7F)) + footer;
+    while let Some(len) = tag_len(&file[start..]) {
+        start += len;
         require(file, start)?;
     }
     file.drain(..start);
-    if file.starts_with(b"fLaC") && file.last_chunk::<128>().is_some_and(|tag| tag.starts_with(b"TAG")) {
+    let ends_freely = matches!(Container::of(file), Container::Wav | Container::Frames);
+    if !ends_freely && file.last_chunk::<128>().is_some_and(|tag| tag.starts_with(b"TAG")) {
         file.truncate(file.len() - 128);
     }
     Ok(())
 }
 
+/// The length of the ID3v2 tag that `bytes` start with.
+fn tag_len(bytes: &[u8]) -> Option<usize> {
+    let [b'I', b'D', b'3', 2..=4, _, flags, a, b, c, d, ..] = *bytes else { return None };
+    let footer = if flags & 0x10 == 0 { 0 } else { 10 };
+    Some(10 + [a, b, c, d].iter().fold(0, |size, byte| size << 7 | usize::from(byte & 0x7F)) + footer)
+}
+
 fn prepare_wav(file: &mut [u8]) -> Result<usize, AudioError> {
-    // RF64 differs only in leaving the sizes unknown.
+    if file.starts_with(b"RIFX") {
+        return Err(AudioError::Unsupported("it is RIFX, the big-endian kind of WAV".into()));
+    }
+    // RF64 differs only in having its sizes in a chunk of their own.
     if file.starts_with(b"RF64") {
         file[..4].copy_from_slice(b"RIFF");
     }
-    let (mut at, mut channels) = (12, 1);
+    let (mut at, mut channels, mut long_size) = (12, 1, None);
     loop {
         let (kind, body) = (bytes_at(file, at)?, at + 8);
         let mut size = u32::from_le_bytes(bytes_at(file, at + 4)?) as usize;
-        if &kind == b"data" && (size == 0 || size >= UNKNOWN_WAV_SIZE) {
-            size = file.len() - body;
+        if &kind == b"data" {
+            let stated = long_size.or(Some(size).filter(|size| (1..UNKNOWN_WAV_SIZE).contains(size)));
+            // A recorder that was killed leaves the size that it last wrote.
+            size = stated.filter(|size| !is_sound(file.get(body + size..))).unwrap_or(file.len() - body);
         }
         require(file, body + size)?;
         match &kind {
             b"fmt " if size >= 16 => channels = declare_mono(&mut file[body..body + size]),
+            b"ds64" if size >= 16 => {
+                let stated = i64::from_le_bytes(bytes_at(file, body + 8)?);
+                long_size = (1..i64::MAX).contains(&stated).then_some(stated as usize);
+            }
             b"data" => {
                 file[at + 4..body].copy_from_slice(&(size as u32).to_le_bytes());
                 file[4..8].copy_from_slice(&((at + size.next_multiple_of(2)) as u32).to_le_bytes());
@@ -93,6 +112,17 @@ fn prepare_wav(file: &mut [u8]) -> Result<usize, AudioError> {
         }
         at = body + size.next_multiple_of(2);
     }
+}
+
+/// Whether what follows a WAV's stated sound is neither a chunk nor a tag.
+fn is_sound(rest: Option<&[u8]>) -> bool {
+    let is_metadata = |rest: &[u8]| {
+        let is_named = rest[..4].iter().all(|byte| (b' '..=b'~').contains(byte));
+        let fits = bytes_at(rest, 4).is_ok_and(|size| u32::from_le_bytes(size) as usize <= rest.len());
+        is_named && fits || tag_len(rest).is_some() || rest.starts_with(b"APETAGEX")
+    };
+    // A byte of padding may come first.
+    rest.is_some_and(|rest| rest.len() >= STRAY_BYTES && !is_metadata(rest) && !is_metadata(&rest[1..]))
 }
 
 /// The demuxer misreads more channels than it has loudspeakers for. Returns how many this hid from it.
@@ -108,18 +138,6 @@ fn declare_mono(format: &mut [u8]) -> usize {
         speakers.copy_from_slice(&1u32.to_le_bytes());
     }
     channels.into()
-}
-
-fn check_pages(file: &[u8]) -> Result<(), AudioError> {
-    const HEADER: usize = 27;
-    let mut at = 0;
-    while at < file.len() && file[at..].iter().zip(b"OggS").all(|(found, mark)| found == mark) {
-        let [segments] = bytes_at(file, at + HEADER - 1)?;
-        let body = at + HEADER + usize::from(segments);
-        require(file, body)?;
-        at = body + file[at + HEADER..body].iter().map(|&len| usize::from(len)).sum::<usize>();
-    }
-    require(file, at)
 }
 
 fn check_boxes(file: &[u8]) -> Result<(), AudioError> {
@@ -154,8 +172,20 @@ fn check_elements(file: &[u8]) -> Result<(), AudioError> {
 
 /// Whether another MP3 frame starts after `last`, the last one that was whole.
 pub fn has_partial_frame(file: &[u8], last: &[u8]) -> bool {
-    const LONGEST_FRAME: usize = 2881;
     let tail = &file[file.len().saturating_sub(2 * LONGEST_FRAME)..];
     let start = tail.windows(last.len().max(1)).rposition(|frame| frame == last);
     start.is_some_and(|start| tail.get(start + last.len()) == Some(&0xFF))
+}
+
+/// Whether bare frames give way to more zeros than a frame can hold, as in an unfinished download. Tags may be padded so.
+pub fn has_hole(file: &[u8]) -> bool {
+    let (mut at, mut zeros) = (file.iter().position(|&byte| byte != 0).unwrap_or(0), 0);
+    while let Some(&byte) = file.get(at) {
+        zeros = if byte == 0 { zeros + 1 } else { 0 };
+        at += tag_len(&file[at..]).unwrap_or(1);
+        if zeros > LONGEST_FRAME {
+            return true;
+        }
+    }
+    false
 }

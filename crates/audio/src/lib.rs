@@ -3,6 +3,7 @@
 mod codec;
 mod container;
 mod mel;
+mod ogg;
 mod read;
 mod resample;
 #[cfg(test)]

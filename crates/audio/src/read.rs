@@ -8,12 +8,14 @@ use symphonia::core::formats::{FormatReader, Track, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream, ReadOnlySource};
 
 use crate::codec::Codec;
-use crate::container::{Container, drop_tags, has_partial_frame};
+use crate::container::{Container, drop_tags, has_hole, has_partial_frame};
 use crate::resample::Resampler;
 use crate::{AudioError, RATE};
 
 /// How far encoders' delay and padding can put a track from the length that its header gives.
 const SLACK_SECONDS: f64 = 0.25;
+/// A shorter jump in a track's times is taken for a clock's jitter.
+const PAUSE_SECONDS: f64 = 0.5;
 /// Frames that cannot be decoded, and become silence. So few lose no word.
 const MAX_BAD_PACKETS: usize = 4;
 
@@ -66,10 +68,12 @@ impl Reading<'_> {
         let track = reader.default_track(TrackType::Audio).ok_or_else(no_track)?;
         let params = track.codec_params.as_ref().and_then(|params| params.audio()).ok_or_else(no_track)?.clone();
         let stated = stated_seconds(track).filter(|_| self.container != Container::Wav);
+        let time_base = track.time_base;
         let (id, mut codec, mut interleaved) = (track.id, Codec::new(params.clone())?, Vec::new());
 
         let (start, mut resampler, mut mono) = (self.samples.len(), Resampler::default(), Vec::new());
         let (mut last, mut bad_packets, mut last_len, mut chained) = (Box::default(), 0, 0, false);
+        let mut origin = None;
         // An index can list any number of packets that take no room.
         for _ in 0..self.file.len() {
             let mut packet = match reader.next_packet() {
@@ -84,6 +88,10 @@ impl Reading<'_> {
                 Err(error) if is_end(&error) && matches!(self.container, Container::Ogg | Container::Matroska) => break,
                 Err(error) => return Err(self.explain(error)),
             };
+            if let Some(time) = time_base.and_then(|base| base.calc_time(packet.pts)).map(|time| time.as_secs_f64()) {
+                let found = (self.samples.len() - start) as f64 / RATE as f64 + resampler.seconds(0);
+                self.bridge(time - *origin.get_or_insert(time) - found)?;
+            }
             // All that lies past the stated length would be trimmed, such as the second of two joined MP3 files.
             packet.trim_end = Default::default();
             let mut decoded = codec.decode(&packet, &mut mono);
@@ -108,22 +116,53 @@ impl Reading<'_> {
         resampler.finish(&mut self.samples);
 
         let found = (self.samples.len() - start) as f64 / RATE as f64;
-        // These two count their samples exactly.
-        let slack = if matches!(self.container, Container::Flac | Container::Frames) { 0.001 } else { SLACK_SECONDS };
+        let slack = match self.container {
+            // These count their samples exactly.
+            Container::Flac | Container::Frames => 0.001,
+            // These state when they end, which says nothing of a late start or a pause.
+            Container::Ogg | Container::Mp4 => f64::INFINITY,
+            _ => SLACK_SECONDS,
+        };
         match stated {
             _ if last_len == 0 && bad_packets > 0 => return Err(self.damaged("no frame can be decoded")),
             Some(stated) if found < stated - slack => {
-                return Err(AudioError::CutOff(format!("it should last {stated:.2} s, and has {found:.2} s")));
+                return Err(self.cut_off(&format!("it should last {stated:.2} s, and has {found:.2} s")));
             }
             Some(stated) if found < stated + SLACK_SECONDS => {
                 self.samples.truncate(start + (stated * RATE as f64).round() as usize);
             }
-            _ if self.container == Container::Frames && has_partial_frame(self.file, &last) => {
+            _ if self.stops_within_frame(&last) => {
                 return Err(AudioError::CutOff(format!("it stops within a frame, after {found:.2} s")));
+            }
+            _ if self.container == Container::Frames && has_hole(self.file) => {
+                return Err(AudioError::Damaged("a stretch of it is all zeros, as in an unfinished download".into()));
             }
             _ => {}
         }
         self.check_length(self.seconds()).map(|()| chained)
+    }
+
+    /// `last` is the last frame that was whole.
+    fn stops_within_frame(&self, last: &[u8]) -> bool {
+        match self.container {
+            Container::Frames => has_partial_frame(self.file, last),
+            Container::Flac => !self.file.ends_with(last),
+            _ => false,
+        }
+    }
+
+    /// The next packet's time is `gap` seconds past the sound so far.
+    fn bridge(&mut self, gap: f64) -> Result<(), AudioError> {
+        match self.container {
+            Container::Flac if gap > 0.001 => return Err(self.damaged(&format!("{gap:.2} s are missing"))),
+            // Subtitles must keep to the recording's own times.
+            Container::Matroska | Container::Mp4 if gap > PAUSE_SECONDS => {
+                self.check_length(self.seconds() + gap)?;
+                self.samples.resize(self.samples.len() + (gap * RATE as f64) as usize, 0.0);
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     /// `interleaved` keeps what a packet has of a frame that the next one completes.
@@ -147,9 +186,15 @@ impl Reading<'_> {
         AudioError::Damaged(format!("after {:.2} s, {cause}", self.seconds()))
     }
 
+    fn cut_off(&self, sign: &str) -> AudioError {
+        // A program that trims FLAC without decoding it may keep the old length.
+        let doubt = if self.container == Container::Flac { ", or its header is wrong; re-encode it" } else { "" };
+        AudioError::CutOff(format!("{sign}{doubt}"))
+    }
+
     fn explain(&self, error: Error) -> AudioError {
         match error {
-            _ if is_end(&error) => AudioError::CutOff(format!("the file stops after {:.2} s", self.seconds())),
+            _ if is_end(&error) => self.cut_off(&format!("the file stops after {:.2} s", self.seconds())),
             Error::Unsupported(feature) => AudioError::Unsupported(feature.into()),
             _ => self.damaged(&error.to_string()),
         }

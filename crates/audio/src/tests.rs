@@ -5,6 +5,8 @@ use std::path::Path;
 
 use super::*;
 
+mod damage;
+
 const SECONDS: f64 = 0.5;
 
 /// From 300 Hz up to 1,300 Hz.

@@ -97,6 +97,7 @@ impl LoadFlags {
             _ => Some(crate::ranks::start(&self.engine, &self.device)?),
         };
         let Hosted { host, text, quantization } = self.host(engine_options.clone(), placement.asleep, &mut options)?;
+        engine_options.prefix_caching = options.prefix_caching;
         log_engine(placement.index, self.model.name()?, quantization, &engine_options, host.lifecycle().info());
         info!("init engine (profile, create kv cache, warmup model) took {:.2} s", began.elapsed().as_secs_f64());
         info!("Supported tasks: {}", python_literal(&host.tasks().iter().map(|task| task.name()).collect()));

@@ -35,7 +35,7 @@ impl Purpose {
         Ok(match class_name(&config).unwrap_or_default() {
             name if name.ends_with("ForSequenceClassification") => Some(Self::Classify),
             name if name.ends_with("ForTokenClassification") => Some(Self::ClassifyTokens),
-            name if name.ends_with("Model") || is_encoder || path.join(modules::LIST).exists() => Some(Self::Embed),
+            name if name.ends_with("Model") || is_encoder || modules::lists_pooling(path) => Some(Self::Embed),
             _ => None,
         })
     }

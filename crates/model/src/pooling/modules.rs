@@ -10,7 +10,7 @@ use crate::config::Fields;
 use crate::files::{read_json, read_text};
 use crate::weights::{Safetensors, Scheme};
 
-pub const LIST: &str = "modules.json";
+const LIST: &str = "modules.json";
 
 /// Each way of pooling: its name, and the switch that older files have for it.
 const MODES: [(&str, &str, Option<Pooling>); 6] = [
@@ -37,6 +37,19 @@ struct Entry {
     path: PathBuf,
 }
 
+/// sentence-transformers also saves text generators, as rerankers, and those have no such module.
+pub fn lists_pooling(folder: &Path) -> bool {
+    entries(&folder.join(LIST)).is_ok_and(|all| all.iter().any(|entry| short_name(&entry.class) == "Pooling"))
+}
+
+fn entries(list: &Path) -> Result<Vec<Entry>> {
+    serde_json::from_str(&read_text(list)?).with_context(|| format!("{} is not a list of modules", list.display()))
+}
+
+fn short_name(class: &str) -> &str {
+    class.rsplit('.').next().unwrap_or(class)
+}
+
 impl Modules {
     /// `None` if the folder lists none. `width` is that of the model's states.
     pub fn read(folder: &Path, width: usize) -> Result<Option<Self>> {
@@ -44,10 +57,8 @@ impl Modules {
         if !list.exists() {
             return Ok(None);
         }
-        let entries: Vec<Entry> = serde_json::from_str(&read_text(&list)?)
-            .with_context(|| format!("{} is not a list of modules", list.display()))?;
         let mut modules = Self::default();
-        for Entry { class, path } in entries {
+        for Entry { class, path } in entries(&list)? {
             let added = modules.add(&class, folder, &path, width);
             added.with_context(|| format!("cannot use the module `{class}` of {}", list.display()))?;
         }
@@ -58,11 +69,11 @@ impl Modules {
         let inside = path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         ensure!(inside, "{} is outside the model's folder", path.display());
         let folder = folder.join(path);
-        match class.rsplit('.').next() {
-            Some("Transformer" | "Dropout") => {}
-            Some("Normalize") => self.normalizes = true,
-            Some("Pooling") => self.pooling = Some(read_mode(Fields(&read_json(&folder.join("config.json"))?))?),
-            Some("Dense") => {
+        match short_name(class) {
+            "Transformer" | "Dropout" => {}
+            "Normalize" => self.normalizes = true,
+            "Pooling" => self.pooling = Some(read_mode(Fields(&read_json(&folder.join("config.json"))?))?),
+            "Dense" => {
                 ensure!(self.pooling.is_some() && !self.normalizes, "it must come between Pooling and Normalize");
                 let config = read_json(&folder.join("config.json"))?;
                 let (config, inputs) = (Fields(&config), self.layers.last().map_or(width, |last| last.bias.len()));

@@ -145,6 +145,11 @@ impl Answerer {
             if is_stream(&response) {
                 return refuse("A request in a batch cannot stream.".into());
             }
+            if response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "application/octet-stream") {
+                return refuse(
+                    "A batch's results are JSON, and cannot be bytes. Set encoding_format to base64.".into(),
+                );
+            }
             let status = response.status();
             if status.is_server_error() {
                 // An engine that is dying has gone by then, and a full queue may have room.

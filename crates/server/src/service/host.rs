@@ -126,6 +126,9 @@ impl Service {
             (Host::Decoder(_), Task::Embed | Task::Score | Task::Pool) => {
                 " With --runner pooling it would make embeddings instead."
             }
+            (Host::PoolingDecoder(..), Task::Generate) => {
+                " If its class is a ...ForCausalLM, --runner generate would make it generate instead."
+            }
             _ => "",
         };
         ApiError::invalid(

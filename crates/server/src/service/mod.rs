@@ -26,6 +26,7 @@ pub use generation::{Generation, Output, Prompt, StopReason};
 pub use host::{Host, Task};
 pub use job::{Envelope, Job, Order, refuse_unsupported};
 pub use options::{AudioLimits, ChatOptions, Parser, SamplingDefaults, ServiceOptions};
+pub(crate) use pooling::require_few;
 pub use pooling::{Input, Pooled, PoolingJob, PoolingParams, PoolingTask, ScoreParams};
 pub use results::Results;
 pub use sampling::{Sampling, Strings, TruncationSide};

@@ -10,6 +10,9 @@ use super::Tokenizer;
 const PLACEHOLDERS: [u32; 2] = [u32::MAX, u32::MAX - 1];
 /// Cutting a text changes no more tokens than this.
 const UNSURE_TOKENS: usize = 128;
+/// Tokenising takes some 70 times a text's size. So no more is read than the larger of these allows.
+const MOST_BYTES: usize = 1 << 20;
+const MOST_BYTES_PER_TOKEN: usize = 64;
 
 /// Ids, each with its token type.
 pub struct Frame(Vec<(u32, u32)>);
@@ -45,7 +48,9 @@ impl Tokenizer {
     /// The ids of a text, with no special tokens, and whether they are all of them.
     ///
     /// A long text costs no more than a short one: of more than `enough` ids, only the first or last are sure to come.
+    /// Of a huge text with few tokens, fewer than `enough` may come.
     pub fn encode_part(&self, text: &str, enough: usize, from_end: bool) -> Result<(Vec<u32>, bool)> {
+        let most = MOST_BYTES.max(enough.saturating_mul(MOST_BYTES_PER_TOKEN));
         let mut bytes = (enough + UNSURE_TOKENS).saturating_mul(8);
         while bytes < text.len() {
             let part = if from_end {
@@ -57,7 +62,10 @@ impl Tokenizer {
             if let Some(sure) = ids.len().checked_sub(UNSURE_TOKENS).filter(|&sure| sure > enough) {
                 return Ok((ids[if from_end { UNSURE_TOKENS..ids.len() } else { 0..sure }].to_vec(), false));
             }
-            bytes = bytes.saturating_mul(4);
+            if bytes >= most {
+                return Ok((ids, false));
+            }
+            bytes = bytes.saturating_mul(4).min(most);
         }
         Ok((self.encode(text, false)?, true))
     }

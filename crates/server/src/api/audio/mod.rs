@@ -3,6 +3,7 @@
 mod form;
 mod reply;
 mod request;
+mod room;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,10 +13,10 @@ use axum::response::Response;
 pub use form::Recording;
 use tokenmill_audio::AudioError;
 use tokenmill_engine::Refusal;
-use tokio::sync::Semaphore;
 
 use self::reply::{Stream, Verbose};
 use self::request::{AudioRequest, refuse_other_models_fields};
+use self::room::Room;
 use super::call::{MAX_BODY_BYTES, off_thread, read_order, receive_within};
 use super::routes::Route;
 use super::target::Target;
@@ -26,18 +27,14 @@ use crate::observe::{log_output, log_recording};
 use crate::service::{AudioLimits, Envelope, Order, Task};
 
 pub const PATHS: [&str; 2] = ["/v1/audio/transcriptions", "/v1/audio/translations"];
-/// A small file can hold much sound. So only this many recordings of the longest kind are held decoded at once.
-const LONGEST_HELD: usize = 16;
-/// The parts in which a recording's share of that is counted.
-const SHARES: u32 = 256;
 
 struct Intake {
     limits: AudioLimits,
-    room: Arc<Semaphore>,
+    room: Room,
 }
 
 pub fn routes(limits: AudioLimits) -> [Route; 2] {
-    let intake = Arc::new(Intake { limits, room: Arc::new(Semaphore::new(LONGEST_HELD * SHARES as usize)) });
+    let intake = Arc::new(Intake { limits, room: Room::new(limits) });
     let route = |path, summary, translate| {
         let intake = intake.clone();
         let handler = move |State(models), request| async move { intake.answer(models, request, translate).await };
@@ -50,6 +47,7 @@ impl Intake {
     async fn answer(&self, models: Arc<Models>, request: Request, translate: bool) -> ApiResult<Response> {
         let (arrival, (head, body), limits) = (Instant::now(), request.into_parts(), self.limits);
         let body = receive_within(body, MAX_BODY_BYTES.saturating_add(limits.max_file_bytes)).await?;
+        let body_bytes = body.len();
         let (fields, file) = form::read(&head, body).await?;
         let Target(index) = Target::of(&models, &head, fields["model"].as_str())?;
         let mebibytes = limits.max_file_bytes as f64 / f64::from(1 << 20);
@@ -66,13 +64,12 @@ impl Intake {
         let stream = order.envelope.stream.then(|| Stream::new(&service, &order, &asked, &mut request));
 
         let temperature = request.sampling.temperature;
-        let mut room = self.room.clone().acquire_many_owned(SHARES).await.expect("it is never closed");
+        let room = self.room.enter(&service, body_bytes.max(file.len())).await?;
         let started = off_thread(move || {
             let speech = service.speech()?;
             let sound = || tokenmill_audio::read(file.into(), limits.max_seconds).map_err(refuse_file);
             let job = speech.job(request, sound)?;
-            let needed = (job.duration() / limits.max_seconds * f64::from(SHARES)).ceil();
-            let room = room.split(room.num_permits().min(needed as usize));
+            let room = room::shrink(room, job.duration() / limits.max_seconds);
             log_recording(&service.options, &order.id, job.duration());
             Ok::<_, ApiError>((service.run(&speech.worker, &order, vec![job])?, room, service, order))
         });

@@ -6,7 +6,12 @@ use crate::api::Call;
 use crate::error::{ApiError, ApiResult, require};
 use crate::lenient;
 use crate::offline::Prompt;
-use crate::service::{Input, Templating};
+use crate::service::{Input, Templating, require_few};
+
+const TEMPLATE_FIELDS: [&str; 5] =
+    ["tools", "add_generation_prompt", "continue_final_message", "chat_template", "chat_template_kwargs"];
+/// Each conversation is rendered with all of those, so a small request could take any amount of memory and time.
+const MAX_REPEATED_BYTES: usize = 8 << 20;
 
 /// The body's `input`, or else its `messages`.
 pub fn input_or_messages(call: &Call) -> ApiResult<Vec<Input>> {
@@ -28,18 +33,39 @@ pub fn read(call: &Call, field: &str, value: &Value) -> ApiResult<Vec<Input>> {
     match value.as_array().map(Vec::as_slice) {
         Some([]) => Err(ApiError::invalid(field, format!("{field} is empty."))),
         Some(items @ [first, ..]) if !is_part_of_one(first) => {
+            require_few(items.len())?;
+            limit_repeats(call, field, items)?;
             items.iter().enumerate().map(|(index, item)| read_one(call, format!("{field}[{index}]"), item)).collect()
         }
         _ => Ok(vec![read_one(call, field.to_owned(), value)?]),
     }
 }
 
+fn limit_repeats(call: &Call, field: &str, items: &[Value]) -> ApiResult<()> {
+    let given = TEMPLATE_FIELDS.iter().filter_map(|&field| call.body.get(field));
+    let bytes: usize = given.map(|value| value.to_string().len()).sum();
+    let repeats = items.iter().filter(|item| is_conversation(content(item))).count().saturating_sub(1);
+    let message = format!(
+        "tools, chat_template and chat_template_kwargs, once for each conversation, may come to at most {} MiB.",
+        MAX_REPEATED_BYTES >> 20
+    );
+    require(bytes * repeats <= MAX_REPEATED_BYTES, field, message)
+}
+
+/// Cohere's and Jina's clients may wrap a document's text in an object.
+fn content(input: &Value) -> &Value {
+    input.get("text").unwrap_or(input)
+}
+
+fn is_conversation(content: &Value) -> bool {
+    content[0].is_object()
+}
+
 fn read_one(call: &Call, name: String, value: &Value) -> ApiResult<Input> {
     let location = || format!("body.{name}");
-    // Cohere's and Jina's clients may wrap a document's text in an object.
-    let prompt = match value.get("text").unwrap_or(value) {
+    let prompt = match content(value) {
         Value::String(text) => Prompt::Text(text.clone()),
-        Value::Array(items) if items.first().is_some_and(Value::is_object) => {
+        messages if is_conversation(messages) => {
             Templating { messages: lenient::read(&location(), value)?, ..templating(call)? }.into()
         }
         Value::Array(_) => Prompt::Tokens(lenient::read(&location(), value)?),
@@ -52,6 +78,5 @@ fn read_one(call: &Call, name: String, value: &Value) -> ApiResult<Input> {
 
 /// The template's fields, without those that hold the inputs.
 fn templating(call: &Call) -> ApiResult<Templating> {
-    let fields = ["tools", "add_generation_prompt", "continue_final_message", "chat_template", "chat_template_kwargs"];
-    lenient::read("body", &fields.into_iter().map(|field| (field, call.body[field].clone())).collect())
+    lenient::read("body", &TEMPLATE_FIELDS.into_iter().map(|field| (field, call.body[field].clone())).collect())
 }

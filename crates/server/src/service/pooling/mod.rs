@@ -143,6 +143,11 @@ impl PoolingJob {
             let message = format!("The query, once for each document, may come to at most {MAX_PAIRED_TOKENS} tokens.");
             require(fits, "documents", message)?;
         }
+        let wording: usize = [&score.instruction, &score.chat_template].into_iter().flatten().map(String::len).sum();
+        let message = format!(
+            "instruction and chat_template, once for each document, may come to at most {MAX_PAIRED_TOKENS} bytes."
+        );
+        require(wording * documents.saturating_sub(1) <= MAX_PAIRED_TOKENS, "documents", message)?;
         if pooler.purpose == Purpose::Classify {
             return Self::of(service, fitter.pairs(sides, &Vec::from_iter(pairs), score)?, pooler.pooling, params);
         }
@@ -234,6 +239,6 @@ impl ScoreParams {
     }
 }
 
-fn require_few(inputs: usize) -> ApiResult<()> {
+pub(crate) fn require_few(inputs: usize) -> ApiResult<()> {
     require(inputs <= MAX_INPUTS, "input", format!("A request may have at most {MAX_INPUTS} inputs, got {inputs}."))
 }

@@ -146,6 +146,9 @@ impl<'a> Fitter<'a> {
                 (ids.clone(), true)
             }
         };
+        let is_known = is_whole || ids.len() > self.limit;
+        let message = format!("{name} has too many bytes. Please shorten it, or set truncate_prompt_tokens to -1.");
+        require(is_known || self.truncates || most > 0, param, message)?;
         let is_cut = (1..ids.len()).contains(&most);
         Ok(Part { name, ids: if is_cut { self.keep(&ids, most).to_vec() } else { ids }, is_whole: is_whole || is_cut })
     }
