@@ -89,7 +89,8 @@ class Server:
         self.process = subprocess.Popen(
             [*command, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment(env)
         )
-        self.reader = threading.Thread(target=lambda: self.lines.extend(map(bytes.decode, self.process.stdout)))
+        lines = map(bytes.decode, self.process.stdout)
+        self.reader = threading.Thread(target=lambda: self.lines.extend(lines), daemon=True)
         self.reader.start()
         self.http = None
 
@@ -129,7 +130,8 @@ class Server:
 
     def exit_status(self):
         status = self.process.wait(PATIENCE)
-        self.reader.join()
+        self.reader.join(PATIENCE)
+        assert not self.reader.is_alive(), "a process that the server started has outlived it"
         return status
 
     def openai(self, key="unused"):

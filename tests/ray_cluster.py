@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import signal
 import sys
@@ -38,7 +39,7 @@ def servers():
 
 def ask(server, path):
     folder = Path(server.cmdline()[-1]).parent
-    with httpx.Client(transport=httpx.HTTPTransport(uds=str(folder / "socket"))) as client:
+    with httpx.Client(transport=httpx.HTTPTransport(uds=str(folder / "socket")), timeout=PATIENCE) as client:
         return client.get(f"http://localhost{path}")
 
 
@@ -47,7 +48,8 @@ def load():
 
 
 def has_generated(server):
-    return 'finished_reason="length",model_name="toy"} 0\n' not in ask(server, "/metrics").text
+    (tokens,) = re.findall(r"^vllm:generation_tokens_total\S* (\S+)$", ask(server, "/metrics").text, re.M)
+    return float(tokens) > 0
 
 
 def until_both_serve(instead_of=None):

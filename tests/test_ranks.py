@@ -135,7 +135,10 @@ def test_each_of_several_models_has_its_own_ranks(start, toy_folder):
     split, plain = (server.answer("/v1/embeddings", model=name, input="harbour")["data"] for name in "ab")
     assert split == plain
     assert len(pids(server)) == 4
-    sizes = [server.http.get(f"/get_world_size{query}").json()["world_size"] for query in ["", "?model=whole"]]
+    sizes = [
+        server.http.get(f"/get_world_size{query}").json()["world_size"]
+        for query in ["?include_dp=false", "?model=whole"]
+    ]
     assert sizes == [2, 1]
     # mpirun's ports are in a network of its own.
     assert " 0A " not in Path(f"/proc/{server.process.pid}/net/tcp").read_text()
@@ -169,6 +172,20 @@ def test_an_idle_server_notices_a_death_and_ranks_notice_the_servers(start, toy_
     assert bereaved.exit_status() == 1
     bereaved.logged(r"rank 1 .* exited on signal 9")
     assert_all_end(bereaved)
+    assert_all_end(killed)
+
+
+def test_a_stall_outside_a_step_hangs_nothing(start, toy_folder, tmp_path):
+    env = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "5", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    asked, killed = (start(toy_folder, 2, *DUMMY, "--enable-lora", env=env) for _ in range(2))
+    for server in asked, killed:
+        os.kill(pids(server.ready())[1], signal.SIGSTOP)
+    killed.process.kill()
+    assert (
+        "has stalled" in asked.post("/v1/load_lora_adapter", lora_name="a", lora_path=tensors.adapter(tmp_path, 1)).text
+    )
+    assert asked.exit_status() == 1
+    assert_all_end(asked)
     assert_all_end(killed)
 
 

@@ -12,10 +12,6 @@ use crate::{AdapterWeights, Checkpoint, Model, ModelConfig, Module, Survey};
 pub trait Device: std::fmt::Debug + std::fmt::Display + Send + Sync {
     /// As `--device` has it.
     fn kind(&self) -> &'static str;
-    /// The number of processes that hold the model.
-    fn ranks(&self) -> usize {
-        1
-    }
     /// `None` if it uses the host's.
     fn memory(&self) -> Result<Option<DeviceMemory>>;
     /// As [`Checkpoint::survey`]. Fails if the device cannot run the model with this cache.

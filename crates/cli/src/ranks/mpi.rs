@@ -25,10 +25,13 @@ mod hardware;
 /// vLLM's default.
 const STEP_TIMEOUT: Duration = Duration::from_secs(300);
 /// For the requests that failed to tell their clients.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const LAST_WORDS: Duration = Duration::from_secs(2);
+/// How long ranks get to end in good order once their engine has gone.
+const ORPHANS_GRACE: Duration = Duration::from_secs(3);
 
 /// Whether the process is a command of ours, which ends with its ranks, and not a program that uses the library.
 static IS_COMMAND: AtomicBool = AtomicBool::new(false);
+static ARE_LOST: AtomicBool = AtomicBool::new(false);
 /// The way to the user's ranks, until an engine takes it.
 static GIVEN_RANKS: Mutex<Option<UnixStream>> = Mutex::new(None);
 
@@ -61,6 +64,7 @@ fn require_size(flags: &EngineFlags, size: usize) -> Result<()> {
 }
 
 fn on_loss() {
+    ARE_LOST.store(true, Relaxed);
     if IS_COMMAND.load(Relaxed) {
         std::thread::spawn(|| {
             std::thread::sleep(LAST_WORDS);
@@ -72,14 +76,23 @@ fn on_loss() {
 pub fn run(flags: RankFlags) -> Result<()> {
     let group = Mpi::join()?;
     let connect = || UnixStream::connect(&flags.socket).context("cannot reach the engine");
-    let engine = (group.rank() == 0).then(connect).transpose();
-    serve(group, engine.unwrap_or_else(|error| abandon(&error)), &flags.hardware);
+    let engine = (group.rank() == 0).then(connect).transpose().unwrap_or_else(|error| abandon(&error));
+    if let Some(socket) = engine.as_ref().map(UnixStream::try_clone).transpose()? {
+        // This rank may be waiting for one that has stalled, and would never read that the engine has gone.
+        std::thread::spawn(move || {
+            tokenmill_ranks::await_hang_up(&socket);
+            std::thread::sleep(ORPHANS_GRACE);
+            abandon(&anyhow::anyhow!("the engine has gone, and a rank does not answer"))
+        });
+    }
+    serve(group, engine, &flags.hardware);
     Ok(())
 }
 
 /// Runs `command`, unless this process is only a rank.
 pub fn around_command(matches: &ArgMatches, command: impl FnOnce() -> Result<ExitCode>) -> Result<ExitCode> {
     IS_COMMAND.store(true, Relaxed);
+    let command = || command().map(|status| if ARE_LOST.load(Relaxed) { ExitCode::FAILURE } else { status });
     let splits = matches
         .try_get_one::<std::num::NonZeroUsize>("tensor_parallel_size")
         .is_ok_and(|n| n.is_some_and(|n| n.get() > 1));

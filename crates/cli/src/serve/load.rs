@@ -66,6 +66,7 @@ impl LoadFlags {
     pub fn service_options(&self, index: usize) -> Result<ServiceOptions> {
         Ok(ServiceOptions {
             engine_index: index,
+            ranks: self.engine.ranks(),
             chat: self.chat.options()?,
             fixed_json_whitespace: self.chat.fixed_json_whitespace()?,
             honour_priority: self.engine.honours_priority(),

@@ -14,6 +14,9 @@ use serde::de::DeserializeOwned;
 use crate::lock;
 use crate::protocol::{Command, Id, Outcome, Question, decode, encode, receive, send};
 
+/// Starting and reading weights may take as long as this many steps may.
+const STEPS_TO_LOAD: u32 = 12;
+
 /// What to do about ranks that fail.
 #[derive(Clone, Copy)]
 pub struct Oversight {
@@ -70,18 +73,19 @@ impl Link {
         send(&self.socket, &[&message]).unwrap_or_default();
     }
 
-    fn call<T: bytemuck::Pod>(&self, command: &Command, timeout: Option<Duration>, answer: &mut Vec<T>) -> Result<()> {
+    fn call<T: bytemuck::Pod>(&self, command: &Command, timeout: Duration, answer: &mut Vec<T>) -> Result<()> {
         let _turn = lock(&self.asking);
         let received =
-            self.socket.set_read_timeout(timeout).and(self.socket.set_write_timeout(timeout)).and_then(|()| {
-                self.tell(command);
-                receive(&self.socket, answer)
-            });
+            self.socket.set_read_timeout(Some(timeout)).and(self.socket.set_write_timeout(Some(timeout))).and_then(
+                |()| {
+                    self.tell(command);
+                    receive(&self.socket, answer)
+                },
+            );
         match received.map_err(|error| error.kind()) {
             Ok(()) => {}
             Err(ErrorKind::WouldBlock | ErrorKind::TimedOut) => self.lose(&format!(
-                "a step took more than {:?} (VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS), so a rank or its host has stalled",
-                self.oversight.step_timeout
+                "no answer came in {timeout:?} (VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS), so a rank or its host has stalled"
             )),
             Err(_) => self.lose(super::launch::RANK_ENDED),
         }
@@ -90,7 +94,7 @@ impl Link {
 
     /// For a part of a step. A model cannot fail otherwise than by unwinding, and the loss was reported already.
     pub fn run<T: bytemuck::Pod>(&self, command: &Command, answer: &mut Vec<T>) {
-        if let Err(error) = self.call(command, Some(self.oversight.step_timeout), answer) {
+        if let Err(error) = self.call(command, self.oversight.step_timeout, answer) {
             std::panic::resume_unwind(Box::new(error.to_string()));
         }
     }
@@ -98,7 +102,9 @@ impl Link {
     /// Each rank's answer, or the first error.
     pub fn ask<T: DeserializeOwned>(&self, question: Question) -> Result<Vec<T>> {
         let mut answer = Vec::new();
-        self.call(&Command::Ask(question), None, &mut answer)?;
+        let is_slow = matches!(question, Question::Introduce | Question::Survey { .. } | Question::Load { .. });
+        let timeout = self.oversight.step_timeout.saturating_mul(if is_slow { STEPS_TO_LOAD } else { 1 });
+        self.call(&Command::Ask(question), timeout, &mut answer)?;
         let outcomes: Vec<Outcome<Vec<u8>>> =
             decode::<Vec<Vec<u8>>>(&answer).iter().map(|bytes| decode(bytes)).collect();
         let read = |(rank, outcome): (usize, &Outcome<Vec<u8>>)| match outcome {

@@ -112,10 +112,6 @@ impl Device for Ranks {
         self.kind
     }
 
-    fn ranks(&self) -> usize {
-        self.members.len()
-    }
-
     fn memory(&self) -> Result<Option<DeviceMemory>> {
         if self.use_this_hosts_memory() {
             return Ok(None);

@@ -3,6 +3,7 @@
 mod holdings;
 mod seat;
 
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -75,4 +76,12 @@ pub fn serve<H: Hardware>(group: Arc<dyn Group>, engine: Option<UnixStream>, har
             (_, Err(_)) => unreachable!("an engine starts with a question, and stops if it fails"),
         }
     }
+}
+
+/// Returns when the other end has closed `socket`, and reads nothing from it.
+#[allow(unsafe_code)]
+pub fn await_hang_up(socket: &UnixStream) {
+    let mut watched = libc::pollfd { fd: socket.as_raw_fd(), events: libc::POLLRDHUP, revents: 0 };
+    // SAFETY: it points to one entry, whose descriptor is open. Only a signal makes it fail.
+    while unsafe { libc::poll(&mut watched, 1, -1) } < 0 {}
 }

@@ -20,7 +20,7 @@ use tokenmill_engine::{CacheFormat, Control, LogprobsMode, PauseMode, Precision}
 use super::call::Call;
 use super::target::{Addressed, Target};
 use crate::error::{ApiError, ApiResult, blame};
-use crate::models::{Models, Need};
+use crate::models::Models;
 use crate::{lenient, python_literal};
 
 pub type Answer = ApiResult<Json<Value>>;
@@ -115,8 +115,9 @@ pub async fn is_paused(Addressed(service): Addressed) -> Json<Value> {
 
 /// Of the first model, unless the query names another.
 pub async fn world_size(State(models): State<Arc<Models>>, head: Parts) -> Answer {
-    let index = if head.uri.query().is_some() { Target::of(&models, &head, None)?.0 } else { 0 };
-    Ok(Json(json!({"world_size": models.admit(index, Need::Open).await?.0.ranks()})))
+    let names_one = head.uri.query().is_some_and(|query| query.split('&').any(|pair| pair.starts_with("model=")));
+    let index = if names_one { Target::of(&models, &head, None)?.0 } else { 0 };
+    Ok(Json(json!({"world_size": models.all().nth(index).map(|(options, _)| options.ranks)})))
 }
 
 pub async fn reset_prefix_cache(Addressed(service): Addressed) -> Answer {
@@ -171,10 +172,10 @@ pub async fn server_info(Addressed(service): Addressed, query: AnyQuery) -> Answ
             "enable_prefix_caching": options.prefix_caching,
         },
         "parallel_config": {
-            "tensor_parallel_size": service.ranks(),
+            "tensor_parallel_size": options.ranks,
             "pipeline_parallel_size": 1,
             "data_parallel_size": 1,
-            "world_size": service.ranks(),
+            "world_size": options.ranks,
         },
         "device_config": {"device": info.device},
         "lora_config": options.adapters.enabled.then(|| {

@@ -94,11 +94,6 @@ impl Service {
         self.host.engine()
     }
 
-    /// The number of processes that hold the model.
-    pub(crate) fn ranks(&self) -> usize {
-        self.host.engine().and_then(|engine| engine.model().device()).map_or(1, |device| device.ranks())
-    }
-
     pub(crate) fn generator(&self) -> ApiResult<&Engine> {
         if let Host::Decoder(engine) = &self.host { Ok(engine) } else { Err(self.cannot(Task::Generate)) }
     }

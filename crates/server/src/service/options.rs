@@ -17,6 +17,8 @@ pub struct ServiceOptions {
     pub names: Vec<String>,
     /// Tells this model's engine from the others in the process.
     pub engine_index: usize,
+    /// The number of processes that hold the model.
+    pub ranks: usize,
     /// Where the model came from.
     pub root: String,
     pub accept_any_model: bool,
@@ -63,6 +65,7 @@ impl ServiceOptions {
         Self {
             names: vec![name.to_owned()],
             engine_index: 0,
+            ranks: 1,
             root: name.to_owned(),
             accept_any_model: false,
             sampling: SamplingDefaults::default(),
