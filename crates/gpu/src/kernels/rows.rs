@@ -88,7 +88,7 @@ fn combine(
         // Both activations are `x * sigmoid(y)`.
         let mut exponent = values;
         if comptime!(step == Step::GeluTanh) {
-            exponent = values * fma(values * values, Floats::new(0.071_354_82f32), Floats::new(1.595_769_1f32));
+            exponent = values * fma(values * values, Floats::new(0.071_354_82f32), Floats::new(1.595_769f32));
         }
         values /= Floats::new(1.0f32) + (Floats::new(0.0f32) - exponent).min(Floats::new(80.0f32)).exp();
     }
