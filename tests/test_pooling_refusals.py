@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import tensors
 import toy
 from harness import CHAT, COMPLETIONS, MESSAGES, run
 from pooled import CLASSIFIER, CONTEXT, DECODER, DOCUMENTS, EMBEDDER, EMBEDDINGS, FEW, MODELS, QUERY, RERANKER
@@ -38,7 +39,6 @@ from pooled import CLASSIFIER, CONTEXT, DECODER, DOCUMENTS, EMBEDDER, EMBEDDINGS
         (RERANKER, "/score", {"queries": "a", "documents": "b", "instruction": "c"}, "--chat-template"),
         (EMBEDDER, COMPLETIONS, {}, "cannot generate text. It serves /v1/embeddings, /score"),
         (DECODER, CHAT, {}, "cannot generate text. It serves /v1/embeddings"),
-        (DECODER, COMPLETIONS, {}, "--runner generate"),
         (DECODER, "/v1/completions/render", {"prompt": "a"}, "cannot generate text"),
         (EMBEDDER, "/classify", {"input": "a"}, "cannot classify texts. It serves /v1/embeddings"),
         (RERANKER, EMBEDDINGS, {"input": "a"}, "cannot make embeddings. It serves /classify, /score"),
@@ -73,15 +73,25 @@ def test_a_huge_text_with_few_tokens_is_not_read_whole(tiny):
     assert cut["data"] == server.answer(EMBEDDINGS, input="a")["data"]
 
 
-def test_a_generator_stays_one_unless_its_modules_pool(launch, tmp_path):
+@pytest.mark.parametrize(
+    ("modules", "without", "statuses"),
+    [
+        (["LogitScore"], None, [200, 400]),
+        (["Pooling"], None, [200, 200]),
+        (["Pooling"], "lm_head", [400, 200]),
+        (["Pooling", "Unheard"], None, [200, 400]),
+    ],
+    ids=str,
+)
+def test_a_generator_stays_one_and_embeds_if_its_modules_pool(launch, tmp_path, modules, without, statuses):
     folder = toy.write(tmp_path / "model")
+    tensors.weights(folder, 1, without=without)
     (folder / "pool").mkdir()
     (folder / "pool/config.json").write_text('{"pooling_mode": "lasttoken"}')
-    for last, flags, status in ("LogitScore", [], 200), ("Pooling", [], 400), ("Pooling", ["--runner=generate"], 200):
-        modules = [{"type": f"sentence_transformers.models.{name}", "path": "pool"} for name in ("Transformer", last)]
-        (folder / "modules.json").write_text(json.dumps(modules))
-        server = launch("serve", folder, "--port", 0, "--load-format", "dummy", *flags).ready()
-        assert server.post(COMPLETIONS, prompt="a", max_tokens=1).status_code == status
+    listed = [{"type": f"sentence_transformers.models.{name}", "path": "pool"} for name in ["Transformer", *modules]]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    server = launch("serve", folder, "--port", 0).ready()
+    assert [server.post(COMPLETIONS).status_code, server.post(EMBEDDINGS, input="a").status_code] == statuses
 
 
 def test_a_batch_file_cannot_hold_bytes(tmp_path):

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use tokenmill_engine::{EngineInfo, EngineOptions, Machine, MemoryShare};
-use tokenmill_server::{Host, Service, ServiceOptions, VLLM_VERSION, python_literal};
+use tokenmill_server::{Service, ServiceOptions, VLLM_VERSION, python_literal};
 use tracing::info;
 
 use super::adapter_flags::AdapterFlags;
@@ -112,10 +112,8 @@ impl LoadFlags {
             options.weight_cache.is_some(),
             "the weight cache is off; see --weight-cache-size and --weight-cache-dir"
         );
-        match self.host(options, true, &mut ServiceOptions::named(self.model.name()?))?.host {
-            Host::Decoder(engine) | Host::PoolingDecoder(engine, _) => engine.save_weights(),
-            _ => Ok(()),
-        }
+        let hosted = self.host(options, true, &mut ServiceOptions::named(self.model.name()?))?;
+        hosted.host.engine().map_or(Ok(()), |engine| engine.save_weights())
     }
 }
 

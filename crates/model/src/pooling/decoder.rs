@@ -30,6 +30,12 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
+    /// Whether it has the weights to generate text with.
+    pub fn has_output_layer(&self) -> bool {
+        let shape = (self.config.vocab_size, self.config.hidden_size);
+        self.config.tied_embeddings || self.weights.matrix("lm_head", shape).is_ok()
+    }
+
     /// `id_of` finds a token by its spelling.
     pub fn pooler(
         &self,

@@ -35,9 +35,14 @@ impl Purpose {
         Ok(match class_name(&config).unwrap_or_default() {
             name if name.ends_with("ForSequenceClassification") => Some(Self::Classify),
             name if name.ends_with("ForTokenClassification") => Some(Self::ClassifyTokens),
-            name if name.ends_with("Model") || is_encoder || modules::lists_pooling(path) => Some(Self::Embed),
+            name if name.ends_with("Model") || is_encoder => Some(Self::Embed),
             _ => None,
         })
+    }
+
+    /// Whether a text generator's folder also says how it makes embeddings.
+    pub fn embeds_too(path: &Path) -> bool {
+        modules::lists_pooling(path)
     }
 }
 

@@ -11,6 +11,8 @@ pub enum Host {
     Decoder(Engine),
     /// A decoder as an embedder or a classifier.
     PoolingDecoder(Engine, Pooler),
+    /// A text generator that was also saved as an embedder.
+    EmbeddingGenerator(Engine, Pooler),
     Encoder(Worker<EncoderRunner>, Pooler),
     Speech(Speech),
 }
@@ -52,7 +54,7 @@ impl Task {
 impl Host {
     pub fn lifecycle(&self) -> &dyn Lifecycle {
         match self {
-            Self::Decoder(engine) | Self::PoolingDecoder(engine, _) => engine,
+            Self::Decoder(engine) | Self::PoolingDecoder(engine, _) | Self::EmbeddingGenerator(engine, _) => engine,
             Self::Encoder(worker, _) => worker,
             Self::Speech(speech) => &speech.worker,
         }
@@ -61,6 +63,7 @@ impl Host {
     pub fn tasks(&self) -> &'static [Task] {
         match self {
             Self::Decoder(_) => &[Task::Generate],
+            Self::EmbeddingGenerator(..) => &[Task::Generate, Task::Embed, Task::Score, Task::Pool],
             Self::Speech(_) => &[Task::Transcribe],
             Self::PoolingDecoder(_, pooler) | Self::Encoder(_, pooler) => match pooler.purpose {
                 Purpose::Embed => &[Task::Embed, Task::Score, Task::Pool],
@@ -71,12 +74,20 @@ impl Host {
         }
     }
 
-    pub(super) fn engine(&self) -> Option<&Engine> {
-        if let Self::Decoder(engine) | Self::PoolingDecoder(engine, _) = self { Some(engine) } else { None }
+    pub fn engine(&self) -> Option<&Engine> {
+        if let Self::Decoder(engine) | Self::PoolingDecoder(engine, _) | Self::EmbeddingGenerator(engine, _) = self {
+            Some(engine)
+        } else {
+            None
+        }
     }
 
     pub(super) fn pooler(&self) -> Option<&Pooler> {
-        if let Self::PoolingDecoder(_, pooler) | Self::Encoder(_, pooler) = self { Some(pooler) } else { None }
+        if let Self::PoolingDecoder(_, pooler) | Self::EmbeddingGenerator(_, pooler) | Self::Encoder(_, pooler) = self {
+            Some(pooler)
+        } else {
+            None
+        }
     }
 }
 
@@ -95,7 +106,7 @@ impl Service {
     }
 
     pub(crate) fn generator(&self) -> ApiResult<&Engine> {
-        if let Host::Decoder(engine) = &self.host { Ok(engine) } else { Err(self.cannot(Task::Generate)) }
+        self.require(Task::Generate).map(|()| self.decoder().expect("only a decoder generates"))
     }
 
     /// For Tinker, which only a generator can have.
@@ -120,9 +131,6 @@ impl Service {
         let advice = match (&self.host, task) {
             (Host::Decoder(_), Task::Embed | Task::Score | Task::Pool) => {
                 " With --runner pooling it would make embeddings instead."
-            }
-            (Host::PoolingDecoder(..), Task::Generate) => {
-                " If its class is a ...ForCausalLM, --runner generate would make it generate instead."
             }
             _ => "",
         };

@@ -71,7 +71,7 @@ impl Service {
     /// As [`Self::new`], for any kind of model.
     pub fn hosting(mut host: Host, text: Option<ModelText>, options: ServiceOptions) -> Result<Arc<Self>> {
         anyhow::ensure!(!options.names.is_empty(), "the model needs a name to be served under");
-        if let Host::Decoder(engine) = &mut host {
+        if let Host::Decoder(engine) | Host::EmbeddingGenerator(engine, _) = &mut host {
             let vocab_size = engine.info().limits.vocab_size;
             if let Some(id) = text.as_ref().and_then(ModelText::eos_token_id).filter(|&id| (id as usize) < vocab_size) {
                 engine.set_primary_eos(id)?;

@@ -184,7 +184,9 @@ impl PoolingJob {
                 order,
                 self.passages.iter().map(|passage| (passage.clone(), self.pooling)).collect(),
             )?,
-            Host::PoolingDecoder(engine, _) => self.submit(engine, service, order)?,
+            Host::PoolingDecoder(engine, _) | Host::EmbeddingGenerator(engine, _) => {
+                self.submit(engine, service, order)?
+            }
             _ => unreachable!("only a model with a pooler makes such a job"),
         };
         crate::observe::log_pooling(&service.options, service.tokenizer(), &order.id, &self.passages);
