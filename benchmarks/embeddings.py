@@ -70,7 +70,7 @@ def open_session(graph: str | bytes) -> Any:
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
-def main(count: str = "1024", rounds: str = "3") -> None:
+def main(count: str = "128", rounds: str = "3") -> None:
     tokenizer, graph = Tokenizer.from_pretrained(MODEL), hf_hub_download(EXPORT, "onnx/model.onnx")
     tokenizer.no_padding()
     tokenizer.no_truncation()
