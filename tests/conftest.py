@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from contextlib import ExitStack
 from functools import cache
 from itertools import count
@@ -16,6 +17,8 @@ from browser import Browser, Page  # noqa: E402
 from harness import SMOL, SMOL_CONTEXT, Server  # noqa: E402
 
 package.install()
+# A shell's background job ignores Ctrl-C, and the programs that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

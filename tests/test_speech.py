@@ -220,7 +220,7 @@ def test_every_format_is_taken_and_more_requests_than_slots_agree(launch, small)
 
 def test_a_hang_up_ends_the_work_and_a_sleep_changes_nothing(launch, small):
     server = launch("serve", *small, "--port", 0, "--enable-sleep-mode", env={"VLLM_SERVER_DEV_MODE": "1"}).ready()
-    ask = functools.partial(upload, server, silence(20), response_format="verbose_json", temperature=1, seed=2)
+    ask = functools.partial(upload, server, silence(590), response_format="verbose_json", temperature=1, seed=2)
     generated = functools.partial(server.metric, "generation_tokens_total")
     usual, tokens = ask().json(), generated()
     assert "enable_prefix_caching=False" in server.log
