@@ -17,6 +17,8 @@ ROOT = Path(__file__).parent.parent
 CLIPS, SPEECH = ROOT / "crates/audio/clips", ROOT / "tests/speech"
 RATE = 16_000
 SWEEP = "0.5*sin(2*PI*(300+1000*t)*t)"
+# Noise that starts suddenly and fades, in another rhythm on each channel, takes short windows and every code book.
+BURSTS = "|".join(f"'(random({at})-0.5)*exp(-40*mod(t,0.{11 + at}))'" for at in range(7))
 
 ENCODINGS = {
     "adpcm.wav": "-ar 8000 -c:a adpcm_ima_wav",
@@ -30,6 +32,8 @@ ENCODINGS = {
     "aac.m4a": "-ar 16000 -b:a 32k",
     "fragments.m4a": "-ar 16000 -ac 2 -b:a 48k -movflags frag_keyframe+empty_moov",
     "alac.m4a": "-ar 8000 -c:a alac -sample_fmt s16p -movflags faststart",
+    "5.1.m4a": "-ar 16000 -af pan=5.1|c0=0.1*c0|c1=0.2*c0|c2=c0|c4=0.3*c0|c5=0.8*c0 -b:a 160k",
+    "quad.m4a": "-ar 16000 -af pan=quad|c1=0.2*c0|c2=0.4*c0|c3=c0 -b:a 112k",
     "opus.webm": "-c:a libopus -b:a 24k",
     "live.webm": "-c:a libopus -b:a 24k -live 1",
 }
@@ -117,6 +121,10 @@ def main() -> None:
         folder.mkdir(exist_ok=True)
     for name, flags in ENCODINGS.items():
         encode(["-f", "lavfi", "-i", f"aevalsrc={SWEEP}:s=48000:d=0.5"], flags, CLIPS / name)
+    bursts = ["-f", "lavfi", "-i", f"aevalsrc={BURSTS}:c=6.1:s=16000:d=0.3"]
+    encode(bursts, "-b:a 200k -aac_pns 0", CLIPS / "bursts.aac")
+    decoded = ffmpeg("-i", CLIPS / "bursts.aac", "-f", "f32le", "-")
+    (CLIPS / "bursts.f32").write_bytes(np.frombuffer(decoded, "<f4").reshape(-1, 7).mean(1)[::16].tobytes())
     (CLIPS / "features.txt").write_text(record_features())
     for name, (voice, sentence) in SENTENCES.items():
         spoken = subprocess.check_output(["espeak-ng", "-v", voice, "-s", "150", "--stdout", sentence])

@@ -6,6 +6,7 @@ use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder, AudioDe
 use symphonia::core::errors::Error;
 use symphonia::core::packet::Packet;
 
+use crate::aac::Aac;
 use crate::{AudioError, RATE};
 
 /// Opus counts time at this rate, whatever rate it decodes to.
@@ -16,11 +17,12 @@ const MAX_CODEBOOK_VALUES: u64 = 1 << 23;
 
 pub enum Codec {
     Symphonia { decoder: Box<dyn AudioDecoder>, planes: Vec<Vec<f32>> },
+    Aac { decoder: Aac, planes: Vec<Vec<f32>> },
     Opus { decoder: Box<OpusMSDecoder>, channels: usize, interleaved: Vec<i16>, skip: usize },
 }
 
 impl Codec {
-    pub fn new(mut params: AudioCodecParameters) -> Result<Self, AudioError> {
+    pub fn new(params: AudioCodecParameters) -> Result<Self, AudioError> {
         let header = params.extra_data.as_deref().unwrap_or_default();
         match params.codec {
             CODEC_ID_OPUS => {
@@ -29,10 +31,7 @@ impl Codec {
             CODEC_ID_VORBIS if codebook_values(header) > MAX_CODEBOOK_VALUES => {
                 return Err(AudioError::Damaged("its Vorbis codebooks are too large".into()));
             }
-            CODEC_ID_AAC if params.channels.as_ref().is_some_and(|channels| channels.count() > 2) => {
-                return Err(AudioError::Unsupported("it is AAC with more than two channels".into()));
-            }
-            CODEC_ID_AAC => params.extra_data = aac_core(header).or(params.extra_data),
+            CODEC_ID_AAC => return Ok(Self::Aac { decoder: Aac::new(&params)?, planes: Vec::new() }),
             _ => {}
         }
         match symphonia::default::get_codecs().make_audio_decoder(&params, &AudioDecoderOptions::default()) {
@@ -70,12 +69,13 @@ impl Codec {
             Self::Symphonia { decoder, planes } => {
                 let decoded = decoder.decode(packet).map_err(|error| error.to_string())?;
                 decoded.copy_to_vecs_planar(planes);
-                mono.resize(decoded.frames(), 0.0);
-                let share = 1.0 / planes.len() as f32;
-                for plane in planes {
-                    mono.iter_mut().zip(plane).for_each(|(sum, sample)| *sum += *sample * share);
-                }
+                mix(planes, mono);
                 Ok(decoded.spec().rate() as usize)
+            }
+            Self::Aac { decoder, planes } => {
+                decoder.decode(&packet.data, planes).map_err(|error| error.to_string())?;
+                mix(planes, mono);
+                Ok(decoder.rate as usize)
             }
             Self::Opus { decoder, channels, interleaved, skip } => {
                 let (data, room) = (&*packet.data, LONGEST_OPUS_PACKET as i32);
@@ -91,17 +91,12 @@ impl Codec {
     }
 }
 
-/// HE-AAC's configuration, as that of the plain AAC within it. What that leaves out is the treble and the stereo.
-fn aac_core(config: &[u8]) -> Option<Box<[u8]>> {
-    const PLAIN: u16 = 2;
-    let bits = u16::from_be_bytes(*config.first_chunk()?);
-    let (profile, rate, channels) = (bits >> 11, bits >> 7 & 15, bits >> 3 & 15);
-    let flags = match profile {
-        PLAIN => bits & 7,
-        5 | 29 => 0,
-        _ => return None,
-    };
-    (rate != 15 && channels != 0).then(|| (PLAIN << 11 | rate << 7 | channels << 3 | flags).to_be_bytes().into())
+fn mix(planes: &[Vec<f32>], mono: &mut Vec<f32>) {
+    mono.resize(planes.first().map_or(0, Vec::len), 0.0);
+    let share = 1.0 / planes.len() as f32;
+    for plane in planes {
+        mono.iter_mut().zip(plane).for_each(|(sum, sample)| *sum += *sample * share);
+    }
 }
 
 /// The values in all codebooks of a Vorbis header. Each starts at any bit, with a mark, its width and its length.

@@ -1,10 +1,10 @@
 //! What the demuxers leave to their caller: headers that recorders never finished, and files that stop short.
 
-use crate::{AudioError, ogg};
+use crate::{AudioError, flac, ogg};
 
 /// A program that writes WAV to a pipe cannot go back to the header, and leaves a size of zero or of at least this.
 const UNKNOWN_WAV_SIZE: usize = 0x7FFF_0000;
-/// Fewer bytes than this after a WAV's sound are not more sound.
+/// Fewer bytes than this after a file's sound are not more sound.
 const STRAY_BYTES: usize = 256;
 const LONGEST_FRAME: usize = 2881;
 
@@ -31,16 +31,18 @@ impl Container {
         }
     }
 
-    /// Fails if the framing shows that the end is missing, and fills in what a live recording left open.
+    /// Fails if the framing shows that the end is missing, fills in what a live recording left open, and drops stray
+    /// bytes that would spoil the end.
     ///
     /// Returns how many channels take turns in what the decoder will take for one.
-    pub fn prepare(self, file: &mut [u8]) -> Result<usize, AudioError> {
+    pub fn prepare(self, file: &mut Vec<u8>) -> Result<usize, AudioError> {
         match self {
             Self::Wav => return prepare_wav(file),
             Self::Ogg => ogg::check_pages(file)?,
-            Self::Mp4 => check_boxes(file)?,
-            Self::Matroska => check_elements(file)?,
-            Self::Flac | Self::Frames => {}
+            Self::Mp4 => file.truncate(check_boxes(file)?),
+            Self::Matroska => file.truncate(check_elements(file)?),
+            Self::Flac => file.truncate(flac::sound_len(file)),
+            Self::Frames => {}
         }
         Ok(1)
     }
@@ -140,9 +142,15 @@ fn declare_mono(format: &mut [u8]) -> usize {
     channels.into()
 }
 
-fn check_boxes(file: &[u8]) -> Result<(), AudioError> {
+/// Returns where the boxes end.
+fn check_boxes(file: &[u8]) -> Result<usize, AudioError> {
     let (mut at, mut indexed) = (0, false);
+    // A box of under 16 MiB starts with a zero.
+    let is_stray = |rest: &[u8]| matches!(rest, [1..=0xFF, ..]) && rest.len() < STRAY_BYTES;
     while let Some(kind) = file.get(at + 4..at + 8).filter(|kind| kind.iter().all(u8::is_ascii_alphanumeric)) {
+        if kind != b"mdat" && is_stray(&file[at..]) {
+            break;
+        }
         indexed |= kind == b"moov";
         let size = match u32::from_be_bytes(bytes_at(file, at)?) {
             0 => file.len() - at,
@@ -152,22 +160,38 @@ fn check_boxes(file: &[u8]) -> Result<(), AudioError> {
         at = at.saturating_add(size.max(8));
         require(file, at)?;
     }
-    if indexed { Ok(()) } else { Err(AudioError::CutOff("the file ends before its index, the `moov` box".into())) }
+    if !indexed {
+        return Err(AudioError::CutOff("the file ends before its index, the `moov` box".into()));
+    }
+    Ok(if is_stray(&file[at..]) { at } else { file.len() })
 }
 
 /// An element is an id, a size and a body. A live recording's sizes may be unknown, and then the parts are checked.
-fn check_elements(file: &[u8]) -> Result<(), AudioError> {
+///
+/// Returns where the elements end.
+fn check_elements(file: &[u8]) -> Result<usize, AudioError> {
+    const SEGMENT: &[u8] = b"\x18\x53\x80\x67";
     let width = |at: usize| bytes_at(file, at).map(|[first]| first.leading_zeros() as usize + 1);
-    let mut at = 0;
-    while file.get(at).is_some_and(|&first| first != 0) {
+    let (mut at, mut is_closed) = (0, false);
+    while let Some(rest @ [first, ..]) = file.get(at..) {
+        // Here every id has one byte or four, so none starts like text.
+        let is_stray = !matches!(first, 0x10..0x20 | 0x80..) && rest.len() < STRAY_BYTES;
+        if is_stray || is_closed && Container::of(rest) != Container::Matroska {
+            return Ok(at);
+        }
+        // The demuxer says what is wrong with this.
+        if *first == 0 {
+            break;
+        }
         at += width(at)?;
         let len = width(at)?.min(8);
         require(file, at + len)?;
         let unknown = (1 << (7 * len)) - 1;
         let size = file[at..at + len].iter().fold(0, |size, &byte| size << 8 | usize::from(byte)) & unknown;
         at += len + if size == unknown { 0 } else { size };
+        is_closed = rest.starts_with(SEGMENT) && size != unknown;
     }
-    require(file, at)
+    require(file, at).map(|()| file.len())
 }
 
 /// Whether another MP3 frame starts after `last`, the last one that was whole.

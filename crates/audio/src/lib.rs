@@ -1,7 +1,9 @@
 //! Audio files to Whisper's input: one channel at 16 kHz, and its log-mel features.
 
+mod aac;
 mod codec;
 mod container;
+mod flac;
 mod mel;
 mod ogg;
 mod read;

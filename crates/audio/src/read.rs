@@ -102,6 +102,8 @@ impl Reading<'_> {
             }
             match decoded {
                 Ok(rate) => resampler.set_rate(rate, &mut self.samples)?,
+                // What is left of a frame can match a checksum by chance.
+                Err(_) if self.container == Container::Flac && self.file.ends_with(&packet.data) => break,
                 Err(cause) if bad_packets == MAX_BAD_PACKETS => return Err(self.damaged(&cause)),
                 Err(_) => (bad_packets, mono) = (bad_packets + 1, vec![0.0; last_len]),
             }

@@ -6,6 +6,7 @@ use std::path::Path;
 use super::*;
 
 mod damage;
+mod surround;
 
 const SECONDS: f64 = 0.5;
 
@@ -27,7 +28,7 @@ fn clip(name: &str) -> Vec<u8> {
     std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("clips").join(name)).unwrap()
 }
 
-const CLIPS: [&str; 13] = [
+const CLIPS: [&str; 15] = [
     "adpcm.wav",
     "mu-law.wav",
     "stereo.mp3",
@@ -39,6 +40,8 @@ const CLIPS: [&str; 13] = [
     "aac.m4a",
     "fragments.m4a",
     "alac.m4a",
+    "5.1.m4a",
+    "quad.m4a",
     "opus.webm",
     "live.webm",
 ];
@@ -57,7 +60,7 @@ fn every_format_gives_the_sound_that_was_encoded() {
         // The encoder's delay stays where the file does not state it.
         let delay = match name {
             "headless.mp3" => 1105,
-            "aac.m4a" | "fragments.m4a" => 1024,
+            "aac.m4a" | "fragments.m4a" | "5.1.m4a" | "quad.m4a" => 1024,
             _ => 0,
         };
         let (samples, least) = (&samples[delay..], sweep(RATE).len());

@@ -92,9 +92,29 @@ fn a_wav_is_read_as_far_as_its_sound_goes() {
 }
 
 #[test]
-fn a_tag_may_follow_any_file() {
+fn a_tag_or_stray_bytes_may_follow_any_file() {
+    let tag = [&b"TAG"[..], &[b'a'; 125]].concat();
     for name in CLIPS {
-        let tagged = [&clip(name)[..], b"TAG", &[b'a'; 125]].concat();
-        assert!(read(tagged, 1.0) == read(clip(name), 1.0), "{name}");
+        let plain = read(clip(name), 1.0).unwrap();
+        for stray in [&tag[..], b"\n", b"\r\n", b" ", b"\0\0\0", b"\r\n--boundary--\r\n"] {
+            let samples = read([&clip(name), stray].concat(), 1.0).unwrap_or_else(|e| panic!("{name}, {stray:?}: {e}"));
+            assert!(samples == plain, "{name}, {stray:?}");
+        }
     }
+    let mut noise = vec![0; 1000];
+    fastrand::Rng::with_seed(4).fill(&mut noise);
+    for name in ["six.flac", "opus.webm"] {
+        assert!(read([&clip(name), &noise[..]].concat(), 1.0) == read(clip(name), 1.0), "{name}");
+    }
+}
+
+#[test]
+fn a_cut_flac_is_refused_even_if_its_end_matches_a_checksum() {
+    use symphonia::core::{checksum::Crc16Ansi, io::Monitor};
+    let mut file = clip("six.flac");
+    file[22..26].fill(0);
+    file.truncate(file.len() - 100);
+    let mut crc = Crc16Ansi::new(0);
+    crc.process_buf_bytes(&file[find(&file, b"\xFF\xF8")[0]..]);
+    assert!(refusal([&file[..], &crc.crc().to_be_bytes(), b"more"].concat()).contains("within a frame"));
 }
