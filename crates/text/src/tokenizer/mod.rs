@@ -2,6 +2,7 @@
 
 mod frame;
 mod gguf;
+mod uncached;
 mod wordpiece;
 
 use std::path::Path;
@@ -10,11 +11,13 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 pub use frame::Frame;
 use serde_json::{Map, Value};
-use tokenizers::models::bpe::BPE;
 use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl};
 use tokenmill_model::files::read_text;
 
-type BpeTokenizer = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+use self::uncached::Uncached;
+
+type BpeTokenizer =
+    TokenizerImpl<Uncached, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
 /// Models that have the same tokenizer share one vocabulary.
 #[derive(Clone)]
