@@ -28,6 +28,20 @@ struct Queue {
     tokens: usize,
 }
 
+impl Queue {
+    /// An empty queue takes any batch, so that none is refused for ever.
+    fn joined_by(&self, prompt_lens: &[usize], limits: &Limits) -> Result<Self, Refusal> {
+        let (requests, tokens) = (self.requests + prompt_lens.len(), self.tokens + prompt_lens.iter().sum::<usize>());
+        if self.requests > 0 && requests > limits.max_queued_requests {
+            return Err(Refusal::QueueFull { limit: "max_num_queued_reqs" });
+        }
+        if self.requests > 0 && tokens > limits.max_queued_tokens {
+            return Err(Refusal::QueueFull { limit: "max_num_queued_tokens" });
+        }
+        Ok(Self { requests, tokens })
+    }
+}
+
 /// A request's place in the queue, given up on drop.
 pub struct Ticket {
     queue: Arc<Mutex<Queue>>,
@@ -53,20 +67,13 @@ impl<S: Stepper> Driver<S> {
         alive && lock(&self.step_began).is_none_or(|began| began.elapsed() <= patience)
     }
 
-    /// An empty queue takes any batch, so that none is refused for ever.
+    pub fn check_room(&self, limits: &Limits) -> Result<(), Refusal> {
+        lock(&self.queue).joined_by(&[1], limits).map(drop)
+    }
+
     pub fn enqueue(&self, prompt_lens: Vec<usize>, limits: &Limits) -> Result<Vec<Ticket>, Refusal> {
         let mut queue = lock(&self.queue);
-        let after = Queue {
-            requests: queue.requests + prompt_lens.len(),
-            tokens: queue.tokens + prompt_lens.iter().sum::<usize>(),
-        };
-        if queue.requests > 0 && after.requests > limits.max_queued_requests {
-            return Err(Refusal::QueueFull { limit: "max_num_queued_reqs" });
-        }
-        if queue.requests > 0 && after.tokens > limits.max_queued_tokens {
-            return Err(Refusal::QueueFull { limit: "max_num_queued_tokens" });
-        }
-        *queue = after;
+        *queue = queue.joined_by(&prompt_lens, limits)?;
         Ok(prompt_lens.into_iter().map(|tokens| Ticket { queue: self.queue.clone(), tokens }).collect())
     }
 

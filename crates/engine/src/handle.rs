@@ -52,6 +52,11 @@ impl Engine {
         has_device && self.driver.is_healthy(patience)
     }
 
+    /// Fails if the queue would now refuse even the shortest request, which is then not worth preparing.
+    pub fn check_room(&self) -> Result<(), Refusal> {
+        self.driver.check_room(&self.info.limits)
+    }
+
     /// Takes all of the requests or none.
     pub fn submit(&self, requests: Vec<(Request, Box<dyn Sink>)>) -> Result<Submission, Refusal> {
         requests

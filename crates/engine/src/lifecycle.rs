@@ -10,6 +10,7 @@ use crate::{Engine, EngineInfo, PauseMode, Refusal, StepStats};
 pub trait Lifecycle: Send + Sync {
     fn info(&self) -> &EngineInfo;
     fn is_healthy(&self, patience: Duration) -> bool;
+    fn check_room(&self) -> Result<(), Refusal>;
     fn is_asleep(&self) -> bool;
     fn halt(&self, mode: PauseMode) -> Result<(), Refusal>;
     fn sleep(&self, mode: PauseMode) -> Result<(), Refusal>;
@@ -47,6 +48,10 @@ impl Lifecycle for Engine {
 
     fn is_healthy(&self, patience: Duration) -> bool {
         self.is_healthy(patience)
+    }
+
+    fn check_room(&self) -> Result<(), Refusal> {
+        self.check_room()
     }
 
     fn is_asleep(&self) -> bool {

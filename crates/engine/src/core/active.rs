@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use tokenmill_scheduler::{BlockKey, Scheduler, SequenceId};
 
-use super::guarded;
 use crate::driver::Ticket;
+use crate::guard::{guarded, regardless};
 use crate::sampling::{Noise, Position};
 use crate::{
     Adapter, Constraint, Finish, FinishedSample, Isa, LogprobsMode, PromptReport, SamplingParams, Scores, Sink,
@@ -56,6 +56,11 @@ impl Active {
 
     pub fn sink(&mut self) -> &mut dyn Sink {
         &mut **self.sink.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A sink that panics here does so again in its step, which fails its request.
+    pub fn first_wanted_state(&mut self) -> Option<usize> {
+        guarded(|| self.sink().wanted_states()).ok()?.map(|wanted| wanted.start)
     }
 
     /// Where a sample draws the token that follows `history`.
@@ -126,15 +131,13 @@ impl Active {
 
     pub fn preempt(&mut self, index: usize) {
         self.samples[index].preemptions += 1;
-        // The panic hook has logged it, and it changes no output.
-        let _ = guarded(|| self.sink().preempted(index));
+        regardless(|| self.sink().preempted(index));
     }
 
     /// Ends a sample without a token.
     pub fn end(&mut self, index: usize, finish: Finish, stats: &mut StepStats) {
         self.close(index, &finish, stats);
-        // The panic hook has logged it, and the sample is over either way.
-        let _ = guarded(|| self.sink().output(index, None, Some(finish)));
+        regardless(|| _ = self.sink().output(index, None, Some(finish)));
     }
 
     fn close(&mut self, index: usize, finish: &Finish, stats: &mut StepStats) {

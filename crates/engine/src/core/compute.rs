@@ -5,12 +5,10 @@ use std::ops::Range;
 use tokenmill_backend::Step;
 use tokenmill_scheduler::SequenceId;
 
+use super::Core;
+use super::draws::Draw;
 use super::parts::model;
-use super::{Core, guarded};
-use crate::assembly::Parts;
-use crate::sampling::{Ask, Position};
-use crate::speculation::verify;
-use crate::{Constraint, Finish, Token, sampling};
+use crate::{Finish, guarded, sampling};
 
 /// Logits are computed for this many rows at a time, which bounds their memory.
 pub(super) const SLICE_ROWS: usize = 64;
@@ -28,27 +26,10 @@ pub(super) struct Grant {
 
 impl Grant {
     /// The rows whose logits tokens may be drawn from.
-    fn drawing_rows(&self) -> Range<usize> {
+    pub fn drawing_rows(&self) -> Range<usize> {
         let end = self.row + self.positions.len();
         end - 1..end + self.draft.len()
     }
-}
-
-/// One sample's next token, and one more for each drafted token that proved right.
-struct Draw {
-    /// Its grant, among those of the slice.
-    grant: usize,
-    sample: usize,
-    constraint: Option<Box<dyn Constraint>>,
-    tokens: Vec<Result<Token, Finish>>,
-}
-
-/// Where each of consecutive runs begins, and then where the last ends.
-fn starts(lens: impl Iterator<Item = usize>) -> Vec<usize> {
-    lens.fold(vec![0], |mut starts, len| {
-        starts.push(starts[starts.len() - 1] + len);
-        starts
-    })
 }
 
 impl Core {
@@ -123,7 +104,11 @@ impl Core {
         for slice in sampling.chunks_mut(SLICE_ROWS.div_ceil(most_rows)) {
             let mut draws = self.sample(slice).into_iter().peekable();
             for (index, grant) in slice.iter_mut().enumerate() {
-                self.record(grant, std::iter::from_fn(|| draws.next_if(|draw| draw.grant == index)).collect());
+                let own = std::iter::from_fn(|| draws.next_if(|draw| draw.grant == index)).collect();
+                // The other draws have moved their constraints on, and so could not be made again.
+                if let Err(panic) = guarded(|| self.record(grant, own)) {
+                    self.end_request(grant.id.request, &Finish::Error(panic));
+                }
             }
         }
     }
@@ -145,51 +130,6 @@ impl Core {
         }
         self.score_cache.remember(&active.prompt_scores, first, sequence.keys(), k);
         Ok(())
-    }
-
-    /// Draws the tokens after each grant. The end of a prompt yields one for every sample of its request.
-    fn sample(&mut self, grants: &[&mut Grant]) -> Vec<Draw> {
-        let rows: Vec<_> = grants.iter().flat_map(|grant| grant.drawing_rows()).collect();
-        let mut draws = Vec::new();
-        for (index, grant) in grants.iter().enumerate() {
-            let active = self.requests.get_mut(&grant.id.request).expect("the request is active");
-            let draw = |sample, constraint| Draw { grant: index, sample, constraint, tokens: Vec::new() };
-            let own = active.samples[grant.id.sample].constraint.take();
-            let followers = if active.prompt_done { 0..0 } else { 1..active.samples.len() };
-            let forks: Vec<_> = followers.map(|sample| draw(sample, own.as_ref().map(|own| own.fork()))).collect();
-            draws.push(draw(grant.id.sample, own));
-            draws.extend(forks);
-        }
-
-        let next = self.step_after(grants);
-        let Self { requests, scheduler, machine, eos_token_ids, logprobs_mode, parts, .. } = self;
-        let position = |draw: &Draw| {
-            let id = grants[draw.grant].id;
-            let history = scheduler.sequence(id).tokens();
-            requests[&id.request].position(draw.sample, history, machine.isa, *logprobs_mode, eos_token_ids)
-        };
-        let first_rows = starts(grants.iter().map(|grant| grant.drawing_rows().len()));
-        let first_asks = starts(draws.iter().map(|draw| grants[draw.grant].drawing_rows().len()));
-        let asks = draws.iter().flat_map(|draw| {
-            let (draft, position, first_row) = (&grants[draw.grant].draft, position(draw), first_rows[draw.grant]);
-            (0..=draft.len()).map(move |len| Ask {
-                row: first_row + len,
-                position: Position { drafted: &draft[..len], ..position },
-                is_constrained: draw.constraint.is_some(),
-            })
-        });
-        let Parts { model, ahead, .. } = parts.as_mut().expect("a step has its parts");
-        let evidence = sampling::gather(&mut **model, &rows, &Vec::from_iter(asks), |pipeline| {
-            if let Some((step, rows)) = next {
-                pipeline.begin(&step);
-                *ahead = rows;
-            }
-        });
-        machine.pool.for_each(&mut draws, |index, draw| {
-            let evidence = &evidence[first_asks[index]..first_asks[index + 1]];
-            draw.tokens = verify(position(draw), &grants[draw.grant].draft, evidence, &mut draw.constraint);
-        });
-        draws
     }
 
     /// Moves a sequence past its grant, and passes on the tokens drawn from it.

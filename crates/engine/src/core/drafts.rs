@@ -1,8 +1,9 @@
 //! Where speculation meets the step: drafts join the grants before the forward pass, and are settled after it.
 
+use super::Core;
 use super::compute::Grant;
 use super::parts::speculator;
-use super::{Core, guarded};
+use crate::guarded;
 use crate::speculation::Candidate;
 use crate::{Finish, Token};
 

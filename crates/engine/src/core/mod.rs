@@ -4,13 +4,13 @@ mod active;
 mod ahead;
 mod compute;
 mod drafts;
+mod draws;
 mod parts;
 mod score_cache;
 mod states;
 mod stepper;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -23,6 +23,7 @@ use self::score_cache::ScoreCache;
 use self::stepper::Submitted;
 use crate::assembly::{Assembly, Parts};
 use crate::driver::Ticket;
+use crate::guard::{guarded, regardless};
 use crate::pace::Pace;
 use crate::pause::{Observer, Pause};
 use crate::sampling::Noise;
@@ -53,14 +54,6 @@ pub struct Core {
     max_model_len: usize,
     pub eos_token_ids: Vec<u32>,
     logprobs_mode: LogprobsMode,
-}
-
-/// Turns a panic into its message.
-pub fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
-        format!("internal error: {}", text.unwrap_or("a panic"))
-    })
 }
 
 impl Core {
@@ -105,8 +98,7 @@ impl Core {
         };
         let mut samples: Vec<_> = (0..params.n).map(|_| Sample::default()).collect();
         samples[0].constraint = constraint;
-        let first_wanted = sink.wanted_states().map(|wanted| wanted.start);
-        let active = Active {
+        let mut active = Active {
             leader: tokenmill_scheduler::SequenceId { priority, request: id, sample: 0 },
             scope,
             adapter,
@@ -124,7 +116,10 @@ impl Core {
             params,
         };
         active.enqueue(0, prompt, &mut self.scheduler);
-        first_wanted.into_iter().for_each(|position| self.scheduler.limit_reuse(active.leader, position));
+        active
+            .first_wanted_state()
+            .into_iter()
+            .for_each(|position| self.scheduler.limit_reuse(active.leader, position));
         self.scoring.extend(active.unscored().map(|_| id));
         self.requests.insert(id, active);
     }
@@ -197,7 +192,7 @@ impl Core {
                     alternatives,
                 );
             }
-            let needed = active.sink().wanted_states().map(|wanted| wanted.start).into_iter().chain(active.unscored());
+            let needed = active.first_wanted_state().into_iter().chain(active.unscored());
             self.scheduler.limit_reuse(active.leader, needed.min().unwrap_or(usize::MAX));
             active.unscored().is_some()
         });
@@ -212,13 +207,13 @@ impl Core {
             cache_usage: self.scheduler.used_blocks() as f64 / self.scheduler.config().blocks as f64,
             ..std::mem::take(&mut self.stats)
         };
-        self.observers.iter_mut().for_each(|observer| observer(&stats));
+        self.observers.iter_mut().for_each(|observer| regardless(|| observer(&stats)));
         for id in std::mem::take(&mut self.touched) {
             let active = self.requests.get_mut(&id).expect("the request is active");
             let done = active.unfinished == 0;
             let flushed = guarded(|| active.sink().flush(done));
             if done {
-                self.requests.remove(&id);
+                regardless(|| drop(self.requests.remove(&id)));
             } else if let Err(panic) = flushed {
                 self.end_request(id, &Finish::Error(panic));
             }

@@ -12,7 +12,7 @@ pub use draw::Noise;
 use tokenmill_cpu::Isa;
 
 use self::distribution::Distribution;
-use crate::core::guarded;
+use crate::guarded;
 use crate::params::MIN_TEMPERATURE;
 use crate::{Constraint, Finish, LogprobsMode, SamplingParams, Scores, Token};
 

@@ -14,7 +14,7 @@ use tokenmill_scheduler::{Config, Scheduler, SequenceId};
 
 use super::{Candidate, Drafter};
 use crate::Constraint;
-use crate::core::guarded;
+use crate::guarded;
 use crate::pace::Pace;
 use crate::sampling::{Ask, Evidence, Position, gather};
 

@@ -134,6 +134,10 @@ impl<R: Runner> Lifecycle for Worker<R> {
         self.driver.is_healthy(patience)
     }
 
+    fn check_room(&self) -> Result<(), Refusal> {
+        self.driver.check_room(&self.info.limits)
+    }
+
     fn is_asleep(&self) -> bool {
         !*lock(&self.is_loaded)
     }

@@ -7,8 +7,8 @@ use std::time::Instant;
 use tokenmill_cpu::{Turn, Turns};
 
 use super::Runner;
-use crate::core::guarded;
 use crate::driver::Ticket;
+use crate::guard::{guarded, regardless};
 use crate::pause::{ALL, Observer, Pause, Stepper};
 use crate::{Finish, FinishedSample, StepStats};
 
@@ -186,11 +186,10 @@ impl<R: Runner> Shift<R> {
         for (account, result) in &self.ended {
             account.close(result.as_ref().err().unwrap_or(&Finish::Stopped), &mut stats);
         }
-        self.observers.iter_mut().for_each(|observer| observer(&stats));
+        self.observers.iter_mut().for_each(|observer| regardless(|| observer(&stats)));
         for (Account { reply, ticket, .. }, result) in self.ended.drain(..) {
             drop(ticket);
-            // The panic hook has logged it, and the job is over either way.
-            let _ = guarded(|| reply(result));
+            regardless(|| reply(result));
         }
     }
 }

@@ -5,6 +5,7 @@ mod adapters;
 mod cache;
 mod doubles;
 mod dummy;
+mod faults;
 mod isolation;
 mod pause;
 #[cfg(feature = "hub-tests")]
