@@ -94,6 +94,17 @@ def test_a_stream_that_is_given_up_frees_the_engine_and_its_id(engine, how):
     assert len(run(give_up())[-1].outputs[0].token_ids) == 3
 
 
+def test_a_stream_that_nobody_reads_holds_up_nobody_and_loses_nothing(engine):
+    async def read_late():
+        stalled = engine.generate("ab", SamplingParams(**FIELDS), "stalled")
+        outputs = [await anext(stalled)]
+        whole = (await collect(engine, **FIELDS))[-1]
+        return outputs + [output async for output in stalled], whole
+
+    outputs, whole = run(read_late())
+    assert len(outputs) <= 2 and outputs[-1].outputs == whole.outputs
+
+
 def test_streams_run_together_and_fail_alone(engine):
     doomed = {"structured_outputs": StructuredOutputsParams(choice=["ab"]), "allowed_token_ids": [ord("a")]}
 

@@ -266,6 +266,22 @@ def test_only_so_many_uploads_wait_to_be_decoded(launch, small, padding, waiting
     assert sorted(statuses) == [200] * taken + [503] * 2
 
 
+def test_uploads_that_wait_to_be_decoded_are_counted_and_can_be_aborted(launch, small):
+    env = {"VLLM_MAX_AUDIO_DECODE_DURATION_S": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    server = launch("serve", *small, "--port", 0, env=env).ready()
+    server.answer("/pause?mode=keep")
+
+    def abort():
+        until(lambda: server.metric("num_requests_waiting_by_reason", reason="capacity") == 16)
+        server.wait_for(running=0, waiting=19)
+        assert server.http.get("/load").json() == {"server_load": 19}
+        return server.answer("/abort_requests")["aborted"]
+
+    *responses, aborted = at_once([functools.partial(upload, server, silence(1))] * 19 + [abort])
+    assert aborted == 19 and all("aborted" in response.json()["error"]["message"] for response in responses)
+    server.wait_for(running=0, waiting=0)
+
+
 def test_a_batch_takes_recordings_from_where_it_may(tmp_path, launch, small):
     (tmp_path / "media").mkdir()
     for name in "media/a b.wav", "private.wav":

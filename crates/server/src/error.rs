@@ -60,6 +60,11 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError", message)
     }
 
+    /// The request's own work went wrong.
+    pub fn failed(cause: String) -> Self {
+        Self::internal(format!("The request failed: {cause}"))
+    }
+
     /// This error's status and headers, around a dialect's own body.
     pub fn respond_with(&self, body: impl Serialize) -> Response {
         let status = StatusCode::from_u16(self.code).expect("the code came from a status");

@@ -8,6 +8,7 @@ mod api;
 mod batch;
 mod error;
 mod http;
+mod intake;
 mod lenient;
 mod local;
 mod models;

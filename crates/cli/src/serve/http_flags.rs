@@ -60,6 +60,9 @@ pub struct HttpFlags {
     /// How long running requests get after SIGTERM
     #[arg(long, default_value = "30", value_parser = values::seconds, value_name = "SECONDS")]
     shutdown_timeout: Duration,
+    /// Output that clients may leave unread, in all
+    #[arg(long, default_value = "512M", value_parser = values::size, value_name = "SIZE")]
+    max_unread_bytes: usize,
     /// Log no line for each HTTP request
     #[arg(long, help_heading = "Logs")]
     disable_uvicorn_access_log: bool,
@@ -105,6 +108,7 @@ impl HttpFlags {
             access_log: !self.disable_uvicorn_access_log,
             unlogged_paths: self.disable_access_log_for_endpoints.clone(),
             idle_timeout: idle_timeout.map_or(IDLE_TIMEOUT, |timeout| timeout.max(Duration::from_secs(1))),
+            max_unread_bytes: self.max_unread_bytes,
             shutdown_timeout: self.shutdown_timeout,
         })
     }

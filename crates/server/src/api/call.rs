@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::body::Bytes;
+use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderName, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -14,6 +14,7 @@ use tokenmill_model::files::decode_text;
 
 use super::target::Target;
 use crate::error::{ApiError, ApiResult};
+use crate::intake::Holding;
 use crate::models::{Admitted, Lease, Models, Need};
 use crate::service::{Envelope, Order, refuse_unsupported};
 use crate::{Service, Task, lenient};
@@ -63,22 +64,29 @@ impl Call {
         work: fn(Call) -> ApiResult<T>,
     ) -> ApiResult<T> {
         let (arrival, (head, body)) = (Instant::now(), request.into_parts());
-        let bytes = receive(body).await?;
+        let (bytes, holding) = receive(&models, body).await?;
         // A web page can post other types to a local server without the browser asking that server first.
         let kind = head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()?.split(';').next());
         if !kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("application/json")) {
             return Err(ApiError::malformed("header.content-type", "it must be application/json"));
         }
-        let waits_on = models.clone();
-        let begun = off_thread(move || {
-            let text =
-                decode_text(bytes.into()).map_err(|error| ApiError::malformed("body", format!("not text: {error}")))?;
+        let joins_a_queue = need == Need::Awake;
+        if joins_a_queue {
+            models.check_room()?;
+        }
+        let (waits_on, size) = (models.clone(), holding.bytes());
+        let begun = waits_on.intake.prepare(size, move || {
+            let text = decode_text(bytes).map_err(|error| ApiError::malformed("body", format!("not text: {error}")))?;
             let body: Value = serde_json::from_str(&text)
                 .map_err(|error| ApiError::malformed("body", format!("not valid JSON: {error}")))?;
             let Target(index) = Target::of(&models, &head, body["model"].as_str())?;
             let is_able = task.is_none_or(|task| models.is_known_to_do(index, task));
             let admitted = is_able.then(|| models.try_admit(index, need)).flatten();
             let run = move |(service, lease): Admitted| {
+                let _holding = holding;
+                if joins_a_queue {
+                    service.check_room()?;
+                }
                 work(Call { models, service, body, headers: head.headers, arrival, lease })
             };
             match admitted {
@@ -93,7 +101,7 @@ impl Call {
                     Some(task) => waits_on.admit_for(index, task).await?,
                     None => waits_on.admit(index, need).await?,
                 };
-                off_thread(move || run(admitted)).await?
+                waits_on.intake.prepare(size, move || run(admitted)).await?
             }
         }
     }
@@ -130,15 +138,28 @@ pub fn read_order(
     refuse_unsupported(body).map(|()| order)
 }
 
-pub async fn receive(body: axum::body::Body) -> ApiResult<Bytes> {
-    receive_within(body, MAX_BODY_BYTES).await
+pub async fn receive(models: &Models, body: Body) -> ApiResult<(Vec<u8>, Holding)> {
+    receive_within(models, body, MAX_BODY_BYTES).await
 }
 
-pub async fn receive_within(body: axum::body::Body, max_bytes: usize) -> ApiResult<Bytes> {
+pub async fn receive_within(models: &Models, body: Body, max_bytes: usize) -> ApiResult<(Vec<u8>, Holding)> {
     let refuse =
         |status: StatusCode, message| ApiError::new(status, status.canonical_reason().unwrap_or_default(), message);
-    match tokio::time::timeout(BODY_PATIENCE, Limited::new(body, max_bytes).collect()).await {
-        Ok(Ok(collected)) => Ok(collected.to_bytes()),
+    let read = async {
+        let (mut body, mut received) = (Limited::new(body, max_bytes), Ok((Vec::new(), models.intake.hold())));
+        // A body for which there is no room is read all the same, or its client might never see why it failed.
+        while let Some(frame) = body.frame().await {
+            let data = frame?.into_data().unwrap_or_default();
+            received = received.and_then(|(mut bytes, mut holding)| {
+                holding.grow(data.len())?;
+                bytes.extend_from_slice(&data);
+                Ok((bytes, holding))
+            });
+        }
+        Ok::<_, axum::BoxError>(received)
+    };
+    match tokio::time::timeout(BODY_PATIENCE, read).await {
+        Ok(Ok(received)) => received,
         Ok(Err(error)) if error.is::<LengthLimitError>() => {
             Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, format!("The body may have at most {} MiB.", max_bytes >> 20)))
         }

@@ -19,6 +19,8 @@ mod routes;
 mod sleep;
 mod status;
 mod target;
+#[cfg(test)]
+mod tests;
 mod tokenize;
 
 pub use call::{Call, REQUEST_ID, off_thread, receive};

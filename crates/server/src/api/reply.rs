@@ -2,10 +2,12 @@
 
 use std::convert::Infallible;
 
+use axum::Extension;
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
+use tokenmill_engine::guarded;
 
 use super::call::off_thread;
 use crate::error::{ApiError, ApiResult, ErrorResponse};
@@ -13,6 +15,8 @@ use crate::service::{Generation, Output};
 
 /// One write to the socket takes about this much of what is ready.
 const WRITE_BYTES: usize = 64 << 10;
+/// A chunk with more logprobs than this takes over a millisecond to write, which the other streams would feel.
+const MANY_ENTRIES: usize = 4096;
 
 /// How one API words a generation.
 pub trait Dialect: Send {
@@ -82,35 +86,71 @@ impl Reply {
             let outputs = self.generation.collect().await?;
             return off_thread(move || self.dialect.whole(&self.generation, outputs)).await;
         }
+        let backlog = Extension(self.generation.backlog());
         let writes = futures_util::stream::unfold(Some(self), |reply| async {
-            let (mut reply, mut events) = (reply?, Events::default());
-            let goes_on = reply.fill(&mut events).await;
-            Some((Ok::<_, Infallible>(events.0), goes_on.then_some(reply)))
+            let (events, reply) = reply?.fill().await;
+            Some((Ok::<_, Infallible>(events.0), reply))
         });
-        Ok(event_stream(Body::from_stream(writes)))
+        Ok((backlog, event_stream(Body::from_stream(writes))).into_response())
     }
 
-    /// Waits for something to write. False once the stream is over.
-    async fn fill(&mut self, events: &mut Events) -> bool {
-        let keep_alive = self.generation.service.options.stream_keep_alive;
+    /// Waits for something to write. It comes back with that, unless the stream is over.
+    async fn fill(mut self) -> (Events, Option<Self>) {
+        let (keep_alive, mut events) = (self.generation.service.options.stream_keep_alive, Events::default());
         while events.0.is_empty() || (events.0.len() < WRITE_BYTES && self.generation.is_ready()) {
             let next = match keep_alive {
                 Some(interval) => tokio::time::timeout(interval, self.generation.next()).await.ok(),
                 None => Some(self.generation.next().await),
             };
-            match next {
-                None => events.keep_alive(),
-                Some(Ok(Some(output))) => self.dialect.chunk(&self.generation, output, events),
-                Some(Ok(None)) => {
-                    self.dialect.end(&self.generation, events);
-                    return false;
+            let goes_on;
+            (self, events, goes_on) = match next {
+                None => {
+                    events.keep_alive();
+                    continue;
                 }
-                Some(Err(error)) => {
-                    self.dialect.fail(&self.generation, error, events);
-                    return false;
+                Some(Ok(Some(output))) if self.entries_in(&output) > MANY_ENTRIES => {
+                    // This only fails when the server is ending.
+                    let Ok(worded) = off_thread(move || self.word(Ok(Some(output)), events)).await else {
+                        return Default::default();
+                    };
+                    worded
                 }
+                Some(next) => self.word(next, events),
+            };
+            if !goes_on {
+                return (events, None);
             }
         }
-        true
+        if events.0.len() >= WRITE_BYTES {
+            // A stream that is catching up takes turns with the other connections.
+            tokio::task::yield_now().await;
+        }
+        (events, Some(self))
+    }
+
+    /// About how many tokens and alternatives its chunk may list.
+    fn entries_in(&self, output: &Output) -> usize {
+        let prompt = self.generation.prompt_of(output.choice).report.scores.iter().filter(|_| output.is_first);
+        let scores = prompt.flatten().chain(output.tokens.iter().flat_map(|token| &token.scores));
+        output.tokens.len() + scores.map(|scores| 1 + scores.top.len()).sum::<usize>()
+    }
+
+    /// Adds to `events`, and tells whether the stream goes on.
+    fn word(mut self, next: ApiResult<Option<Output>>, mut events: Events) -> (Self, Events, bool) {
+        let (Self { generation, dialect }, whole_events) = (&mut self, events.0.len());
+        let goes_on = matches!(next, Ok(Some(_)));
+        let worded = next.and_then(|output| {
+            let word = || match output {
+                Some(output) => dialect.chunk(generation, output, &mut events),
+                None => dialect.end(generation, &mut events),
+            };
+            guarded(word).map_err(ApiError::failed)
+        });
+        if let Err(error) = worded {
+            events.0.truncate(whole_events);
+            dialect.fail(generation, error, &mut events);
+            return (self, events, false);
+        }
+        (self, events, goes_on)
     }
 }

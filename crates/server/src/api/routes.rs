@@ -1,16 +1,19 @@
 //! The one table from which the router, the OpenAPI document and the start-up log are made.
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 
 use axum::extract::{Request, State};
 use axum::handler::Handler;
 use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::map_response;
+use axum::middleware::{Next, from_fn};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{self, MethodRouter};
 use axum::{Extension, Json, Router};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Serialize;
+use tokenmill_engine::guarded;
 
 use super::call::Call;
 use super::openai::Reporting;
@@ -103,7 +106,7 @@ impl Route {
         })
     }
 
-    fn generation(
+    pub(super) fn generation(
         path: &'static str,
         summary: &'static str,
         start: fn(Call) -> ApiResult<Reply>,
@@ -262,7 +265,16 @@ fn sleep_routes() -> [Route; 2] {
     ]
 }
 
-pub struct Routes(Vec<Route>);
+/// Names the route on its response. A panic becomes that response, and so ends no connection and no batch.
+async fn answer(path: &'static str, request: Request, next: Next) -> Response {
+    let mut handler = pin!(next.run(request));
+    let failure = |panic| Poll::Ready(ApiError::failed(panic).into_response());
+    let mut response = std::future::poll_fn(|cx| guarded(|| handler.as_mut().poll(cx)).unwrap_or_else(failure)).await;
+    response.extensions_mut().insert(RouteName(path));
+    response
+}
+
+pub struct Routes(pub(super) Vec<Route>);
 
 impl Routes {
     /// A route that any of the models turns on is there for all of them, except for Tinker's.
@@ -310,11 +322,7 @@ impl Routes {
         self.0.push(Route::get(page::PATH, "", page::show));
 
         let add = |router: Router<Shared>, Route { path, handler, .. }| {
-            let name = move |mut response: Response| async move {
-                response.extensions_mut().insert(RouteName(path));
-                response
-            };
-            router.route(path, handler.route_layer(map_response(name)))
+            router.route(path, handler.route_layer(from_fn(move |request, next| answer(path, request, next))))
         };
         let unknown = |uri: Uri| async move { ApiError::not_found(format!("There is no route {}.", uri.path())) };
         let wrong_method = |method: Method, uri: Uri| async move {

@@ -16,6 +16,7 @@ use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
 use super::HttpOptions;
 use super::leftovers::Leftovers;
+use super::unread::Unread;
 use crate::api::{OPEN_PATHS, REQUEST_ID, RouteName, Routes};
 use crate::{Models, PLAIN_LINE, random_hex};
 
@@ -55,6 +56,7 @@ impl Cors {
 
 pub struct Gateway {
     pub options: HttpOptions,
+    pub unread: Arc<Unread>,
     models: Arc<Models>,
     router: Router,
 }
@@ -71,7 +73,7 @@ impl Gateway {
         if !options.cors.origins.is_empty() {
             router = router.layer(options.cors.layer()?);
         }
-        Ok(Self { options, models, router })
+        Ok(Self { unread: Unread::new(options.max_unread_bytes).into(), options, models, router })
     }
 
     pub async fn handle(&self, mut request: Request<Incoming>, peer: &str) -> Response {

@@ -5,6 +5,7 @@ mod leftovers;
 mod listener;
 mod signals;
 mod tls;
+mod unread;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use tokio::time::{sleep, timeout};
 
 use self::gateway::Gateway;
 use self::listener::Stream;
+use self::unread::{Sending, Watched};
 use crate::{Models, ModelsOptions, PLAIN_LINE, Parking, Service, api};
 
 /// How long aborted requests get to tell their clients.
@@ -41,6 +43,8 @@ pub struct HttpOptions {
     pub unlogged_paths: Vec<String>,
     /// How long a connection may wait for a request, or take to send its headers.
     pub idle_timeout: Duration,
+    /// The output that clients which have stopped reading may hold in all.
+    pub max_unread_bytes: usize,
     /// How long running requests get to finish after a signal.
     pub shutdown_timeout: Duration,
 }
@@ -116,9 +120,15 @@ async fn converse(stream: Box<dyn Stream>, peer: String, gateway: Arc<Gateway>, 
         },
     };
     let peer: Arc<str> = peer.into();
+    let sending = Sending::default();
+    let stream = Watched::new(stream, gateway.unread.clone(), sending.clone());
     let handler = service_fn(|request| {
-        let (gateway, peer) = (gateway.clone(), peer.clone());
-        async move { Ok::<_, Infallible>(gateway.handle(request, &peer).await) }
+        let (gateway, peer, sending) = (gateway.clone(), peer.clone(), sending.clone());
+        async move {
+            let mut response = gateway.handle(request, &peer).await;
+            *crate::lock(&sending) = response.extensions_mut().remove();
+            Ok::<_, Infallible>(response)
+        }
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(idle_timeout);

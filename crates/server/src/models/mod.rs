@@ -17,6 +17,7 @@ use tokio::task::JoinSet;
 use self::board::{Admission, Board};
 use self::plan::{Phase, Seat};
 use crate::error::{ApiError, ApiResult};
+use crate::intake::Intake;
 use crate::observe::ServerMetrics;
 use crate::{Service, ServiceOptions, Task, lock};
 
@@ -61,6 +62,7 @@ pub struct Models {
     slots: Vec<Slot>,
     options: ModelsOptions,
     pub(crate) board: Arc<Board>,
+    pub(crate) intake: Intake,
     pub(crate) metrics: ServerMetrics,
 }
 
@@ -135,7 +137,13 @@ impl Models {
             (Slot { options, open, opened: Mutex::default(), missing_tags: Default::default() }, status)
         };
         let (slots, statuses) = specs.into_iter().map(place).unzip();
-        Ok(Arc::new(Self { slots, options, board: Board::new(statuses), metrics: ServerMetrics::new()? }))
+        Ok(Arc::new(Self {
+            slots,
+            options,
+            board: Board::new(statuses),
+            intake: Intake::default(),
+            metrics: ServerMetrics::new()?,
+        }))
     }
 
     pub(crate) fn budget(&self) -> Option<usize> {
@@ -172,6 +180,14 @@ impl Models {
         })
     }
 
+    /// Refuses a request that is not yet parsed, if it can only be for a model whose queue is full.
+    pub(crate) fn check_room(&self) -> ApiResult<()> {
+        match &self.slots[..] {
+            [sole] => sole.service().map_or(Ok(()), |service| service.check_room()),
+            _ => Ok(()),
+        }
+    }
+
     /// `None` if the request would have to wait.
     pub(crate) fn try_admit(&self, index: usize, need: Need) -> Option<ApiResult<Admitted>> {
         Some(self.admitted(index, self.board.try_admit(index, need)?))
@@ -203,7 +219,10 @@ impl Models {
     /// Ends the requests that run and those that wait.
     pub(crate) fn abort_all(&self) {
         self.board.turn_away_waiters();
-        // An engine that has stopped has nothing to abort.
-        self.services().for_each(|service| drop(service.lifecycle().control(Control::AbortAll)));
+        for service in self.services() {
+            // An engine that has stopped has nothing to abort.
+            let _ = service.lifecycle().control(Control::AbortAll);
+            service.in_flight.abort(None);
+        }
     }
 }

@@ -37,6 +37,23 @@ pub struct Metrics {
     adapters: Option<AdapterMetric>,
     rejections: CounterVec,
     sleep_state: GaugeVec,
+    waiting: Waiting,
+}
+
+/// The requests in the engine's queue, those that have yet to get there, and their sum.
+struct Waiting {
+    queued: Gauge,
+    deferred: Gauge,
+    all: Gauge,
+}
+
+/// Counts as a deferred request while it lives.
+pub struct Deferred(Gauge);
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
 }
 
 /// Declares each of the engine's metrics together with how a step changes it.
@@ -82,14 +99,21 @@ impl Builder<'_> {
         Ok(())
     }
 
-    fn state(&mut self) -> Result<()> {
-        self.gauge(self.options("num_requests_running", "Sequences in the batch.", None), |step| step.running as f64)?;
-        self.gauge(self.options("num_requests_waiting", "Sequences in the queue.", None), |step| step.waiting as f64)?;
-        let waiting =
+    fn waiting(&self) -> Result<Waiting> {
+        let by_reason =
             |reason| self.options("num_requests_waiting_by_reason", "The queue, by cause.", Some(("reason", reason)));
-        let (capacity, deferred) = (waiting("capacity"), waiting("deferred"));
-        self.gauge(capacity, |step| step.waiting as f64)?;
-        self.gauge(deferred, |_| 0.0)?;
+        Ok(Waiting {
+            queued: Gauge::with_opts(by_reason("capacity"))?,
+            deferred: Gauge::with_opts(by_reason("deferred"))?,
+            all: Gauge::with_opts(self.options("num_requests_waiting", "Sequences in the queue.", None))?,
+        })
+    }
+
+    fn state(&mut self, waiting: &Waiting) -> Result<()> {
+        self.gauge(self.options("num_requests_running", "Sequences in the batch.", None), |step| step.running as f64)?;
+        for gauge in [&waiting.all, &waiting.queued, &waiting.deferred] {
+            self.register(gauge.clone())?;
+        }
         for name in ["kv_cache_usage_perc", "gpu_cache_usage_perc"] {
             self.gauge(self.options(name, "The share of the KV cache in use, from 0 to 1.", None), |step| {
                 step.cache_usage
@@ -240,9 +264,10 @@ impl Metrics {
         let rejections = CounterVec::new(rejections.const_label("model_name", builder.model), &["reason"])?;
         let sleep_state = builder.options("engine_sleep_state", "1 for the current state.", None);
         let sleep_state = GaugeVec::new(sleep_state, &["sleep_state"])?;
+        let waiting = builder.waiting()?;
         if options.stats_interval.is_some() {
             builder.register(sleep_state.clone())?;
-            builder.state()?;
+            builder.state(&waiting)?;
             builder.totals()?;
             builder.distributions(info.limits.max_model_len)?;
             if options.draft_tokens > 0 {
@@ -261,6 +286,7 @@ impl Metrics {
                 .map(|_| AdapterMetric::new(options.engine_index, info.max_adapters)),
             rejections,
             sleep_state,
+            waiting,
             registry: builder.registry,
             recorders: builder.recorders,
         })
@@ -268,7 +294,13 @@ impl Metrics {
 
     pub fn record_step(&self, step: &StepStats) {
         self.recorders.iter().for_each(|record| record(step));
+        self.waiting.queued.set(step.waiting as f64);
         self.adapters.iter().for_each(|adapters| adapters.record(step));
+    }
+
+    pub fn count_deferred(&self) -> Deferred {
+        self.waiting.deferred.inc();
+        Deferred(self.waiting.deferred.clone())
     }
 
     pub fn record_sleep(&self, level: Option<u8>) {
@@ -283,6 +315,7 @@ impl Metrics {
 
     /// `adapters` has the name of each version that is in use.
     pub fn gather(&self, adapters: &BTreeMap<u64, String>) -> Result<Vec<MetricFamily>> {
+        self.waiting.all.set(self.waiting.queued.get() + self.waiting.deferred.get());
         let mut families = self.registry.gather();
         if let Some(metric) = &self.adapters {
             families.extend(metric.collect(adapters)?);

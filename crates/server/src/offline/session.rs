@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokenmill_engine::guarded;
 
 use super::output::Reader;
 use super::request::Plan;
 use super::{Checked, Llm, Output};
+use crate::error::ApiError;
 
 /// Requests that the engine has at once. It is more than a step can run, and bounds the memory of a long batch.
 const WINDOW: usize = 2048;
@@ -100,7 +102,8 @@ impl Session {
 
     fn submit(&mut self, id: u64, Checked { order, work, samples }: Checked) {
         let (service, name) = (self.llm.service(), order.id.clone());
-        match work.plan(service).and_then(|Plan { job, text }| Ok(Reader::new(id, job.start(service, order)?, text))) {
+        let start = |Plan { job, text }| Ok(Reader::new(id, job.start(service, order)?, text));
+        match guarded(|| work.plan(service).and_then(start)).map_err(ApiError::failed).flatten() {
             Ok(reader) => {
                 self.running.insert(id, name);
                 self.readers.push(Box::pin(reader.read()));

@@ -1,17 +1,15 @@
 //! A running job as its dialect reads it. A plain reply is the collected stream.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
 use schemars::JsonSchema;
 use serde::Serialize;
-use tokenmill_engine::{Finish, PromptReport, Submission, Token};
+use tokenmill_engine::{Finish, PromptReport, Submission, Token, guarded};
 use tokenmill_text::parse::{OutputParser, Part, append};
-use tokio::sync::mpsc::UnboundedReceiver;
 
+use super::events::{Backlog, Event, Inbox, Piece};
 use super::in_flight::{Entry, Flight};
-use super::sink::{Event, Piece};
 use super::{Job, NamedAdapter, Order, Service};
 use crate::error::{ApiError, ApiResult};
 use crate::observe::{self, Timing};
@@ -29,8 +27,7 @@ pub struct Generation {
     max_tokens: usize,
     hide_reasoning: bool,
     unfinished: usize,
-    pending: VecDeque<Event>,
-    engine: UnboundedReceiver<Vec<Event>>,
+    engine: Inbox,
     _entry: Entry,
 }
 
@@ -90,13 +87,7 @@ impl Output {
 }
 
 impl Generation {
-    pub(super) fn new(
-        service: Arc<Service>,
-        order: Order,
-        job: Job,
-        submission: Submission,
-        engine: UnboundedReceiver<Vec<Event>>,
-    ) -> Self {
+    pub(super) fn new(service: Arc<Service>, order: Order, job: Job, submission: Submission, engine: Inbox) -> Self {
         let entry = service.in_flight.enter(Flight::new(&order, submission));
         let Order { id, arrival, adapter, envelope, .. } = order;
         let count = job.prompts.len() * job.params.n;
@@ -113,7 +104,6 @@ impl Generation {
             max_tokens: job.params.max_tokens,
             hide_reasoning: job.hide_reasoning,
             unfinished: count,
-            pending: VecDeque::new(),
             engine,
             _entry: entry,
         }
@@ -131,34 +121,24 @@ impl Generation {
         &self.prompts[self.prompt_index(choice)]
     }
 
+    pub fn backlog(&self) -> Backlog {
+        self.engine.backlog.clone()
+    }
+
     /// Whether [`Self::next`] would return at once.
     pub fn is_ready(&self) -> bool {
-        self.unfinished == 0 || !self.pending.is_empty() || !self.engine.is_empty()
+        self.unfinished == 0 || !self.engine.is_empty()
     }
 
     /// `None` once every choice has ended. Nothing is lost if the future is dropped.
     pub async fn next(&mut self) -> ApiResult<Option<Output>> {
         while self.unfinished > 0 {
-            match self.pending.pop_front() {
-                None => {
-                    self.pending = self.engine.recv().await.ok_or(ApiError::internal("The engine has stopped."))?.into()
-                }
-                Some(Event::Prompt { index, report, started }) => {
+            match self.engine.next().await.ok_or_else(|| ApiError::internal("The engine has stopped."))? {
+                Event::Prompt { index, report, started } => {
                     (self.prompts[index].report, self.prompts[index].started) = (report, Some(started));
                 }
-                Some(Event::Preempted { choice }) => self.choices[choice].preemptions += 1,
-                Some(Event::Piece(piece)) => {
-                    let mut output = self.read(piece)?;
-                    let choice = output.choice;
-                    // A failure comes by itself, so that it loses nothing that came before it.
-                    let fails =
-                        |piece: &Piece| matches!(piece.finish, Some(Finish::Error(_) | Finish::Unsatisfiable(_)));
-                    let follows = |event: &mut Event| matches!(event, Event::Piece(next) if next.choice == choice && !fails(next));
-                    while let Some(Event::Piece(piece)) = self.pending.pop_front_if(follows) {
-                        output.absorb(self.read(piece)?);
-                    }
-                    return Ok(Some(output));
-                }
+                Event::Preempted { choice } => self.choices[choice].preemptions += 1,
+                Event::Piece(piece) => return guarded(|| self.read_run(piece)).map_err(ApiError::failed)?.map(Some),
             }
         }
         Ok(None)
@@ -170,14 +150,28 @@ impl Generation {
         let mut outputs: Vec<_> = (0..self.choices.len()).map(empty).collect();
         while let Some(output) = self.next().await? {
             outputs[output.choice].absorb(output);
+            // All of it comes at once, and the thread has other connections to serve.
+            tokio::task::coop::consume_budget().await;
         }
         Ok(outputs)
+    }
+
+    /// Reads a piece, and those of its choice that follow it.
+    fn read_run(&mut self, first: Piece) -> ApiResult<Output> {
+        let (choice, mut output) = (first.choice, self.read(first)?);
+        // A failure comes by itself, so that it loses nothing that came before it.
+        let fails = |piece: &Piece| matches!(piece.finish, Some(Finish::Error(_) | Finish::Unsatisfiable(_)));
+        let follows = |event: &Event| matches!(event, Event::Piece(next) if next.choice == choice && !fails(next));
+        while let Some(Event::Piece(piece)) = self.engine.next_if(follows) {
+            output.absorb(self.read(piece)?);
+        }
+        Ok(output)
     }
 
     fn read(&mut self, piece: Piece) -> ApiResult<Output> {
         let Piece { choice: index, token, text, finish, stop_string, at } = piece;
         let stop_reason = match finish {
-            Some(Finish::Error(cause)) => return Err(ApiError::internal(format!("The request failed: {cause}"))),
+            Some(Finish::Error(cause)) => return Err(ApiError::failed(cause)),
             Some(Finish::Unsatisfiable(cause)) => {
                 return Err(ApiError {
                     param: None,

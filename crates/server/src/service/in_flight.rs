@@ -3,8 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
-use tokenmill_engine::Submission;
-
 use super::Order;
 use super::adapters::NamedAdapter;
 use crate::lock;
@@ -15,8 +13,8 @@ pub struct Flight {
     /// The part of it that the client chose.
     pub own_id: Option<String>,
     pub adapter: Option<Arc<NamedAdapter>>,
-    /// Taken to abort it.
-    pub submission: Option<Submission>,
+    /// Dropped to abort it.
+    pub submission: Option<Box<dyn Send>>,
 }
 
 #[derive(Default)]
@@ -29,12 +27,12 @@ pub struct Entry {
 }
 
 impl Flight {
-    pub fn new(Order { id, envelope, adapter, .. }: &Order, submission: Submission) -> Self {
+    pub fn new(Order { id, envelope, adapter, .. }: &Order, submission: impl Send + 'static) -> Self {
         Self {
             id: id.clone(),
             own_id: envelope.request_id.clone(),
             adapter: adapter.clone(),
-            submission: Some(submission),
+            submission: Some(Box::new(submission)),
         }
     }
 }

@@ -139,7 +139,7 @@ impl Job {
         let few = self.prompts.len() * self.params.n <= MAX_CHOICES;
         require(few, "n", format!("A request may have at most {MAX_CHOICES} choices over all of its prompts."))?;
 
-        let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();
+        let (sender, receiver) = super::events::channel();
         let text = Arc::new(self.text.clone());
         let interval = envelope.stream.then(|| envelope.stream_interval.unwrap_or(service.options.stream_interval));
         let request = |(index, prompt): (usize, &Vec<u32>)| {

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod chat;
+mod events;
 mod generation;
 mod host;
 mod in_flight;
@@ -22,6 +23,7 @@ use std::sync::atomic::AtomicBool;
 pub use adapters::{AdapterOptions, AdapterSource, NamedAdapter};
 use anyhow::{Result, anyhow};
 pub use chat::{Calling, ChatJob, ChatRequest, Effort, Templating, ToolChoice};
+pub use events::Backlog;
 pub use generation::{Generation, Output, Prompt, StopReason};
 pub use host::{Host, Task};
 pub use job::{Envelope, Job, Order, refuse_unsupported};

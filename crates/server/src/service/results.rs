@@ -2,6 +2,7 @@
 
 use tokenmill_engine::{Finish, Refusal, Runner, Submission, Worker};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::sync::oneshot;
 
 use super::in_flight::{Entry, Flight};
 use super::{Order, Service};
@@ -30,6 +31,16 @@ impl Service {
         })
     }
 
+    /// Runs the `wait` of a request that is not yet in the queue, and lets it be counted and aborted as if it were.
+    pub(crate) async fn defer<T>(&self, order: &Order, wait: impl Future<Output = ApiResult<T>>) -> ApiResult<T> {
+        let (handle, is_aborted) = oneshot::channel::<()>();
+        let _counted = (self.in_flight.enter(Flight::new(order, handle)), self.metrics.count_deferred());
+        tokio::select! {
+            outcome = wait => outcome,
+            _ = is_aborted => Err(aborted()),
+        }
+    }
+
     pub(super) fn expect_results<T: Send + 'static>(
         &self,
         order: &Order,
@@ -45,7 +56,12 @@ impl Service {
         Ok(Results { count, arrivals, _entry: self.in_flight.enter(Flight::new(order, submission)) })
     }
 
-    pub(super) fn count_rejection(&self, submission: Result<Submission, Refusal>) -> ApiResult<Submission> {
+    /// Refuses at once a request that the queue would refuse after all the work of preparing it.
+    pub(crate) fn check_room(&self) -> ApiResult<()> {
+        self.count_rejection(self.lifecycle().check_room())
+    }
+
+    pub(super) fn count_rejection<T>(&self, submission: Result<T, Refusal>) -> ApiResult<T> {
         if let Err(Refusal::QueueFull { limit }) = submission {
             self.metrics.record_rejection(limit);
         }
@@ -57,6 +73,10 @@ impl Service {
     }
 }
 
+fn aborted() -> ApiError {
+    ApiError::unavailable("The request was aborted before it was answered.")
+}
+
 impl<T> Results<T> {
     /// In the order of the jobs. If one fails, so does the request.
     pub async fn collect(mut self) -> ApiResult<Vec<T>> {
@@ -65,7 +85,7 @@ impl<T> Results<T> {
             match self.arrivals.recv().await.ok_or(ApiError::internal("The engine has stopped."))? {
                 (index, Ok(result)) => results.push((index, result)),
                 (_, Err(Finish::Error(cause))) => return Err(ApiError::internal(cause)),
-                (_, Err(_)) => return Err(ApiError::unavailable("The request was aborted before it was answered.")),
+                (_, Err(_)) => return Err(aborted()),
             }
         }
         results.sort_by_key(|result| result.0);

@@ -6,25 +6,9 @@ use std::time::Instant;
 
 use tokenmill_engine::{Finish, PromptReport, Sink, Token};
 use tokenmill_text::{Detokenizer, TextOptions, Tokenizer};
-use tokio::sync::mpsc::UnboundedSender;
 
+use super::events::{Event, Outbox, Piece};
 use crate::models::Lease;
-
-pub enum Event {
-    Prompt { index: usize, report: PromptReport, started: Instant },
-    Piece(Piece),
-    Preempted { choice: usize },
-}
-
-/// A choice's next token, its end, or both.
-pub struct Piece {
-    pub choice: usize,
-    pub token: Option<Token>,
-    pub text: String,
-    pub finish: Option<Finish>,
-    pub stop_string: Option<String>,
-    pub at: Instant,
-}
 
 pub struct TextSink {
     prompt: usize,
@@ -36,7 +20,7 @@ pub struct TextSink {
     /// Steps between deliveries. `None` delivers at the end, so that the reader sleeps until then.
     interval: Option<usize>,
     steps: usize,
-    reader: UnboundedSender<Vec<Event>>,
+    reader: Outbox,
     /// It ends with the engine's work, so a client that stops reading keeps no model awake.
     _lease: Option<Arc<Lease>>,
 }
@@ -48,7 +32,7 @@ impl TextSink {
         tokenizer: Option<Arc<Tokenizer>>,
         options: &Arc<TextOptions>,
         interval: Option<usize>,
-        reader: UnboundedSender<Vec<Event>>,
+        reader: Outbox,
         lease: Option<Arc<Lease>>,
     ) -> Self {
         Self {
@@ -100,8 +84,7 @@ impl Sink for TextSink {
 
     fn flush(&mut self, done: bool) {
         if done || self.interval.is_some_and(|interval| self.steps.is_multiple_of(interval)) {
-            // A reader that has gone has also sent the abort.
-            let _ = self.reader.send(std::mem::take(&mut self.events));
+            self.reader.send(std::mem::take(&mut self.events));
         }
         self.steps += 1;
     }

@@ -47,12 +47,13 @@ fn lookup<T: Send + 'static>(
     wrap: fn(T) -> Response,
 ) -> Route {
     type Fields = HashMap<String, String>;
-    let handler = move |Addressed(service): Addressed,
+    let handler = move |State(models): State<Arc<Models>>,
+                        Addressed(service): Addressed,
                         Path(parts): Path<Fields>,
                         Query(query): Query<Fields>,
                         request: Request| async move {
         let (head, body) = request.into_parts();
-        let body = receive(body).await?;
+        let (body, _holding) = receive(&models, body).await?;
         let body = if body.is_empty() { Ok(Map::new()) } else { serde_json::from_slice(&body) };
         let mut fields = body.map_err(|error| ApiError::malformed("body", error))?;
         fields.extend(query.into_iter().chain(parts).map(|(key, value)| (key, value.into())));
@@ -75,8 +76,8 @@ async fn forward_backward(
     if !has_protobuf(request.headers(), header::CONTENT_TYPE) {
         return Call::handle(models, request, Need::Open, training::evaluate_json::<true>).await.map(Json);
     }
-    let body = receive(request.into_body()).await?;
-    off_thread(move || training::evaluate_protobuf(&service, &body)).await?.map(Json)
+    let (body, holding) = receive(&models, request.into_body()).await?;
+    models.intake.prepare(holding.bytes(), move || training::evaluate_protobuf(&service, &body)).await?.map(Json)
 }
 
 /// The SDK polls again at once after 408 or 5xx, and submits a sample afresh after 410.

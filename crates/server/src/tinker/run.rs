@@ -135,6 +135,18 @@ mod tests {
         }
     }
 
+    /// The trainer may be half changed, so it must not go on.
+    #[tokio::test]
+    async fn a_panic_ends_its_own_run_and_leaves_nobody_waiting() {
+        let (rig, other) = (Rig::new(GAP_PATIENCE), Rig::new(GAP_PATIENCE));
+        rig.submit(2);
+        let (work, promise) = (Box::new(|_: &mut Vec<u64>| panic!("a planted fault")), rig.0.open("1").unwrap());
+        rig.1.send(Operation { number: Some(1), work, promise }).unwrap();
+        assert_eq!([rig.result(1).await, rig.result(2).await], ["The work ended without a result; see the log."; 2]);
+        other.submit(1);
+        assert_eq!(other.result(1).await, "[1]");
+    }
+
     #[tokio::test]
     async fn a_gap_fails_what_waits_on_it_and_the_run_goes_on() {
         let rig = Rig::new(Duration::from_millis(1));

@@ -13,14 +13,15 @@ use axum::response::Response;
 pub use form::Recording;
 use tokenmill_audio::AudioError;
 use tokenmill_engine::Refusal;
+use tokio::runtime::Handle;
 
 use self::reply::{Stream, Verbose};
 use self::request::{AudioRequest, refuse_other_models_fields};
 use self::room::Room;
-use super::call::{MAX_BODY_BYTES, off_thread, read_order, receive_within};
+use super::call::{MAX_BODY_BYTES, read_order, receive_within};
 use super::routes::Route;
 use super::target::Target;
-use crate::error::{ApiError, ApiResult, require};
+use crate::error::{ApiResult, require};
 use crate::lenient;
 use crate::models::Models;
 use crate::observe::{log_output, log_recording};
@@ -28,27 +29,29 @@ use crate::service::{AudioLimits, Envelope, Order, Task};
 
 pub const PATHS: [&str; 2] = ["/v1/audio/transcriptions", "/v1/audio/translations"];
 
-struct Intake {
+struct Desk {
     limits: AudioLimits,
     room: Room,
 }
 
 pub fn routes(limits: AudioLimits) -> [Route; 2] {
-    let intake = Arc::new(Intake { limits, room: Room::new(limits) });
+    let desk = Arc::new(Desk { limits, room: Room::new(limits) });
     let route = |path, summary, translate| {
-        let intake = intake.clone();
-        let handler = move |State(models), request| async move { intake.answer(models, request, translate).await };
+        let desk = desk.clone();
+        let handler = move |State(models), request| async move { desk.answer(models, request, translate).await };
         Route::form(path, summary, handler).takes::<AudioRequest>().takes::<Envelope>().gives::<Verbose>()
     };
     [route(PATHS[0], "Writes down what a recording says.", false), route(PATHS[1], "The same, in English.", true)]
 }
 
-impl Intake {
+impl Desk {
     async fn answer(&self, models: Arc<Models>, request: Request, translate: bool) -> ApiResult<Response> {
         let (arrival, (head, body), limits) = (Instant::now(), request.into_parts(), self.limits);
-        let body = receive_within(body, MAX_BODY_BYTES.saturating_add(limits.max_file_bytes)).await?;
-        let body_bytes = body.len();
-        let (fields, file) = form::read(&head, body).await?;
+        let (body, holding) =
+            receive_within(&models, body, MAX_BODY_BYTES.saturating_add(limits.max_file_bytes)).await?;
+        models.check_room()?;
+        let read = move || Handle::current().block_on(form::read(&head, body.into())).map(|form| (form, head));
+        let ((fields, file), head) = models.intake.prepare(holding.bytes(), read).await??;
         let Target(index) = Target::of(&models, &head, fields["model"].as_str())?;
         let mebibytes = limits.max_file_bytes as f64 / f64::from(1 << 20);
         let message =
@@ -64,16 +67,26 @@ impl Intake {
         let stream = order.envelope.stream.then(|| Stream::new(&service, &order, &asked, &mut request));
 
         let temperature = request.sampling.temperature;
-        let room = self.room.enter(&service, body_bytes.max(file.len())).await?;
-        let started = off_thread(move || {
-            let speech = service.speech()?;
-            let sound = || tokenmill_audio::read(file.into(), limits.max_seconds).map_err(refuse_file);
-            let job = speech.job(request, sound)?;
-            let room = room::shrink(room, job.duration() / limits.max_seconds);
-            log_recording(&service.options, &order.id, job.duration());
-            Ok::<_, ApiError>((service.run(&speech.worker, &order, vec![job])?, room, service, order))
-        });
-        let (results, room, service, Order { id, envelope, .. }) = started.await??;
+        let upload_bytes = holding.bytes().max(file.len());
+        // From here on the room counts it.
+        drop(holding);
+        let decoder = service.clone();
+        let decoded = async {
+            let room = self.room.enter(&service, upload_bytes).await?;
+            let decode = move || {
+                decoder.check_room()?;
+                let sound = || tokenmill_audio::read(file.into(), limits.max_seconds).map_err(refuse_file);
+                let job = decoder.speech()?.job(request, sound)?;
+                Ok((room::shrink(room, job.duration() / limits.max_seconds), job))
+            };
+            // A small file can hold much sound.
+            models.intake.prepare(usize::MAX, decode).await?
+        };
+        let (room, job) = service.defer(&order, decoded).await?;
+        log_recording(&service.options, &order.id, job.duration());
+        let results = service.run(&service.speech()?.worker, &order, vec![job])?;
+        let Order { id, envelope, lease, .. } = order;
+        drop(lease);
         let transcript = async move {
             let _room = room;
             let transcript = results.collect().await?.remove(0);

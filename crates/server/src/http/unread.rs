@@ -1,0 +1,203 @@
+//! Bounds the output that clients leave unread.
+//!
+//! Nothing waits for a reader, so what it does not take piles up here. A connection is closed if it takes nothing for
+//! minutes, or if it lags while all that lag hold more than their budget. Closing it aborts its request.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Instant, Sleep, sleep};
+
+use super::listener::Stream;
+use crate::lock;
+use crate::service::Backlog;
+
+/// A connection lags if, at its pace over one period, what it holds would take more than [`PERIODS_TO_READ`].
+const PERIOD: Duration = Duration::from_secs(2);
+const PERIODS_TO_READ: usize = 30;
+const PATIENCE: Duration = Duration::from_secs(300);
+
+/// What all lagging connections hold.
+pub struct Unread {
+    budget: usize,
+    period: Duration,
+    patience: Duration,
+    bytes: AtomicUsize,
+    holders: AtomicUsize,
+}
+
+/// The backlog of the response that a connection is sending.
+pub type Sending = Arc<Mutex<Option<Backlog>>>;
+
+pub struct Watched {
+    stream: Box<dyn Stream>,
+    unread: Arc<Unread>,
+    sending: Sending,
+    /// The most that was offered in one write since the last flush. Its memory goes only with its last byte.
+    buffered: usize,
+    period: Option<Period>,
+    share: Option<Share>,
+    blocked_since: Option<Instant>,
+}
+
+/// Begins when a write has to wait.
+struct Period {
+    end: Pin<Box<Sleep>>,
+    taken: usize,
+}
+
+/// A connection's part of [`Unread`], if it lagged in its last period.
+struct Share(Arc<Unread>, usize);
+
+impl Unread {
+    pub fn new(budget: usize) -> Self {
+        Self { budget, period: PERIOD, patience: PATIENCE, bytes: 0.into(), holders: 0.into() }
+    }
+}
+
+impl Share {
+    fn new(unread: &Arc<Unread>, bytes: usize) -> Self {
+        unread.bytes.fetch_add(bytes, Relaxed);
+        unread.holders.fetch_add(1, Relaxed);
+        Self(unread.clone(), bytes)
+    }
+
+    /// Over the budget, some connection always has more than an even part of it.
+    fn is_to_blame(&self) -> bool {
+        let Self(unread, own) = self;
+        unread.bytes.load(Relaxed) > unread.budget && *own > unread.budget / unread.holders.load(Relaxed)
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.0.bytes.fetch_sub(self.1, Relaxed);
+        self.0.holders.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Watched {
+    pub fn new(stream: Box<dyn Stream>, unread: Arc<Unread>, sending: Sending) -> Self {
+        Self { stream, unread, sending, buffered: 0, period: None, share: None, blocked_since: None }
+    }
+
+    fn held(&self) -> usize {
+        self.buffered + lock(&self.sending).as_ref().map_or(0, Backlog::bytes)
+    }
+
+    /// Takes the place of a write that has to wait, and ends only with the reason to give the client up.
+    fn wait<T>(&mut self, context: &mut Context) -> Poll<io::Result<T>> {
+        let blocked_since = *self.blocked_since.get_or_insert_with(Instant::now);
+        loop {
+            let period =
+                self.period.get_or_insert_with(|| Period { end: Box::pin(sleep(self.unread.period)), taken: 0 });
+            ready!(period.end.as_mut().poll(context));
+            let (taken, held) = (period.taken, self.held());
+            // In its first such period, the output may only just have come.
+            let lagged_before = self.share.take().is_some();
+            self.share = (taken * PERIODS_TO_READ <= held).then(|| Share::new(&self.unread, held));
+            self.period = None;
+            let cause = if lagged_before && self.share.as_ref().is_some_and(Share::is_to_blame) {
+                format!("its client has left {} KiB unread; see --max-unread-bytes", held >> 10)
+            } else if blocked_since.elapsed() > self.unread.patience {
+                format!("its client has read nothing for {:?}", self.unread.patience)
+            } else {
+                continue;
+            };
+            tracing::warn!("Closing a connection: {cause}.");
+            self.share = None;
+            return Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, cause)));
+        }
+    }
+}
+
+impl AsyncRead for Watched {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Watched {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        slices: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        let offered = slices.iter().map(|slice| slice.len()).sum();
+        self.buffered = self.buffered.max(offered);
+        let Poll::Ready(taken) = Pin::new(&mut self.stream).poll_write_vectored(context, slices)? else {
+            return self.wait(context);
+        };
+        self.blocked_since = None;
+        self.period.iter_mut().for_each(|period| period.taken += taken);
+        Poll::Ready(Ok(taken))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        if Pin::new(&mut self.stream).poll_flush(context)?.is_pending() {
+            return self.wait(context);
+        }
+        (self.buffered, self.blocked_since) = (0, None);
+        // A stream flushes now and then however far behind it is, so only the end of a period clears it.
+        if self.period.as_mut().is_some_and(|period| period.end.as_mut().poll(context).is_ready()) {
+            (self.period, self.share) = (None, None);
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        let closed = Pin::new(&mut self.stream).poll_shutdown(context);
+        if closed.is_pending() { self.wait(context) } else { closed }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::UnixStream;
+
+    use super::*;
+
+    fn hasty(budget: usize, patience: Duration) -> Arc<Unread> {
+        Arc::new(Unread { period: Duration::from_millis(1), patience, ..Unread::new(budget) })
+    }
+
+    /// Writes to a client that reads nothing, until that fails.
+    async fn fate(unread: &Arc<Unread>, bytes: usize) -> String {
+        let ((near, _far), reply) = (UnixStream::pair().unwrap(), vec![0; bytes]);
+        let mut watched = Watched::new(Box::new(near), unread.clone(), Sending::default());
+        loop {
+            if let Err(error) = std::future::poll_fn(|cx| Pin::new(&mut watched).poll_write(cx, &reply)).await {
+                return error.to_string();
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_client_that_reads_nothing_is_given_up_in_the_end() {
+        let unread = hasty(usize::MAX, Duration::from_millis(5));
+        assert_eq!(fate(&unread, 1 << 20).await, "its client has read nothing for 5ms");
+        assert_eq!((unread.bytes.load(Relaxed), unread.holders.load(Relaxed)), (0, 0));
+    }
+
+    #[tokio::test]
+    async fn over_the_budget_it_is_the_largest_that_goes() {
+        let unread = hasty(5 << 20, PATIENCE);
+        tokio::select! {
+            small = fate(&unread, 2 << 20) => panic!("{small}"),
+            large = fate(&unread, 4 << 20) => assert!(large.contains("4096 KiB unread"), "{large}"),
+        }
+    }
+}
