@@ -22,19 +22,21 @@ def random_prompt(length: int) -> list[int]:
 
 
 class Server:
-    def __init__(self, *words: str, cores: Sequence[int] = ()) -> None:
+    def __init__(self, *words: str, cores: Sequence[int] = (), metrics: bool = False) -> None:
         self.launched = time.perf_counter()
-        command = [BINARY, "serve", "--port", "0", "--disable-uvicorn-access-log", "--disable-log-stats", *words]
+        command = [BINARY, "serve", "--port", "0", "--disable-uvicorn-access-log", *words]
+        command += [] if metrics else ["--disable-log-stats"]
         if cores:
             command = ["taskset", "--cpu-list", ",".join(map(str, cores)), *command]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.log = ""
+        self.later_lines: list[str] = []
         for line in self.process.stdout or []:
             self.log += line
             if "startup complete" in line:
                 self.port = int(self.logged(r"server on http://\S+:(\d+)"))
                 # A full pipe would stop the server.
-                threading.Thread(target=list, args=[self.process.stdout], daemon=True).start()
+                threading.Thread(target=self.later_lines.extend, args=[self.process.stdout], daemon=True).start()
                 return
         raise SystemExit(f"the server did not start:\n{self.log}")
 

@@ -1,0 +1,103 @@
+"""Puts a server with a tight cache under mixed traffic, and compares every answer with a quiet server's.
+
+    python benchmarks/soak.py tiny --requests 150000
+    python benchmarks/soak.py smollm2 --minutes 20
+
+The seed fixes what is asked. How the requests interleave is up to the machine. See docs/reliability.md.
+"""
+
+import argparse
+import asyncio
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from random import Random
+
+from harness import Server
+from soaking.cases import BASE
+from soaking.control import Fault, Operator
+from soaking.judge import OUTCOMES, Inspector, compare
+from soaking.subjects import CONTEXT, SUBJECTS, Subject
+from soaking.traffic import HANG_UPS, QUEUE, STALLED, Round
+
+COUNTERS = {
+    "preemption": "num_preemptions_total",
+    "drafted token": "spec_decode_num_draft_tokens_total",
+    "accepted draft token": "spec_decode_num_accepted_tokens_total",
+}
+EVENTS = [
+    *["requests", "equal to its twin", "aborted, a prefix of its twin", *OUTCOMES.values()],
+    *["broken JSON", "503 from a full queue", "plain", "streamed", "completion", "chat", "several samples", "greedy"],
+    *["logprobs", "prompt logprobs", "adapter", "cache salt", "grammar", "cache hit", "eviction", *COUNTERS],
+    *STALLED.values(),
+    *[f"hang-up {stage}" for stage in HANG_UPS],
+]
+# A run goes on for at most this many rounds more, for the sake of an event that has yet to happen.
+SPARE_ROUNDS = 30
+
+
+async def soak(server: Server, quiet: Server, subject: Subject, options: argparse.Namespace) -> None:
+    rng, tally = Random(options.seed), Counter[str]()
+    operator = Operator(server.port, Random(rng.random()), subject, tally)
+    inspector = Inspector(server, operator)
+    events = EVENTS + ["tools"] * subject.has_tools + list(operator.repertoire)
+    await operator.prepare()
+    seconds, spare_rounds = 0.0, SPARE_ROUNDS
+    while True:
+        began = time.monotonic()
+        visits = await Round(operator, Random(rng.random())).run()
+        seconds += time.monotonic() - began
+        await inspector.inspect()
+        await compare(visits, quiet, subject, tally)
+        metrics = await operator.metrics()
+        for event, name in COUNTERS.items():
+            tally[event] = int(metrics[name])
+        print(f"{seconds:.0f} s: {tally['requests']} requests, {inspector.memory[-1] / 2**20:.1f} MiB", file=sys.stderr)
+        if tally["requests"] >= options.requests and seconds >= 60 * options.minutes:
+            missing = [event for event in events if not tally[event]]
+            if not missing or (spare_rounds := spare_rounds - 1) < 0:
+                break
+    print("\n".join(f"{tally[event]:>10,}  {event}" for event in events))
+    print(
+        f"{len(inspector.memory)} rounds, {seconds:.0f} s under load, {server.cpu_seconds():.0f} s of the server's CPU"
+    )
+    if missing:
+        raise Fault(f"these never happened: {missing}")
+    print(f"Memory: {inspector.judge_memory()}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", choices=SUBJECTS)
+    parser.add_argument("--requests", type=int, default=0, help="at least this many")
+    parser.add_argument("--minutes", type=float, default=0, help="at least this long under load")
+    parser.add_argument("--threads", default="1", help="for the server under load")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(VLLM_SERVER_DEV_MODE="1", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1", TOKENMILL_CACHE_DIR=folder)
+        subject = SUBJECTS[options.model](Path(folder))
+        common = [subject.model, *subject.flags, "--served-model-name", BASE, "--max-model-len", str(CONTEXT)]
+        common += ["--enable-lora", "--enable-prompt-tokens-details"]
+        tight = (
+            f"--num-gpu-blocks-override {subject.blocks} --max-num-seqs 12 --max-num-batched-tokens 64 --max-loras 2"
+        )
+        busy = f"--max-num-queued-reqs {QUEUE} --spec-method ngram --enable-sleep-mode --threads {options.threads}"
+        plain = "--no-enable-prefix-caching --num-gpu-blocks-override 256 --threads 1 --lora-modules"
+        versions = [f"{name}={path}" for name, path in subject.adapters.items()]
+        with (
+            Server(*common, *tight.split(), *busy.split(), metrics=True) as server,
+            Server(*common, *plain.split(), *versions) as quiet,
+        ):
+            try:
+                asyncio.run(soak(server, quiet, subject, options))
+            except (Fault, OSError, EOFError) as fault:
+                log = "".join(server.later_lines[-20:])
+                raise SystemExit(f"{log}FAILED (server's exit status: {server.process.poll()}): {fault!r}") from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Compares a round's answers with their twins, and looks for what the round left behind."""
+
+import asyncio
+import json
+import os
+import re
+import statistics
+from collections import Counter
+
+from harness import Server
+from soaking.answers import Answer
+from soaking.cases import BASE, Case
+from soaking.control import Fault, Operator
+from soaking.subjects import Subject
+from soaking.traffic import PATIENCE, Visit
+from wire import Connection, encode
+
+OUTCOMES = {400: "refusal, as its twin's", 500: "failure by NaN, as its twin's"}
+BLOCK_SIZE = 16
+# Fewer samples than this say nothing of a trend.
+FEWEST_ROUNDS = 12
+MOST_GROWTH = 4 << 20
+
+
+async def compare(visits: list[Visit], quiet: Server, subject: Subject, tally: Counter[str]) -> None:
+    connection = await Connection.open(quiet.port)
+    twins: dict[tuple[Case, str], Answer] = {}
+
+    async def twin_of(case: Case, version: str) -> Answer:
+        if (case, version) not in twins:
+            twin = Answer.read(*await connection.ask(encode(case.route, case.body | {"model": version})))
+            # A model with a poisoned token may draw it.
+            is_nan = twin.status == 500 and "NaN" in twin.error
+            if twin.is_cut or not (twin.status == case.status or (is_nan and subject.poison_token)):
+                raise Fault(f"even the quiet server answers {twin} to {case}")
+            twins[case, version] = twin
+        return twins[case, version]
+
+    for visit in visits:
+        answer = visit.answer
+        if answer.status == 404 and None in visit.versions:
+            continue
+        if answer.is_cut and not visit.may_be_cut:
+            raise Fault(f"nobody aborted {visit}")
+        twin = None
+        for version in filter(None, visit.versions):
+            twin = await twin_of(visit.case, version)
+            if answer.begins(twin) if answer.is_cut else answer.equals(twin):
+                break
+        else:
+            raise Fault(f"an answer differs from its twin:\n{visit}\n{twin}")
+        if answer.is_cut:
+            tally["aborted, a prefix of its twin"] += answer.is_whole
+        elif answer.status == 200:
+            tally.update(["equal to its twin", "streamed" if visit.streams else "plain", *visit.case.traits])
+            tally["cache hit"] += answer.cached_tokens > 0
+        else:
+            tally[OUTCOMES[answer.status]] += 1
+    connection.close()
+    tally["eviction"] += evictions(visits)
+
+
+def evictions(visits: list[Visit]) -> int:
+    """Counts prompts that were no longer cached when they came again, though no order had come between."""
+    found, earlier = 0, dict[Case, Visit]()
+    for visit in visits:
+        case, answer = visit.case, visit.answer
+        if answer.status == 200 and not answer.is_cut and case.body["model"] == BASE:
+            last = earlier.get(case)
+            if last and last.times[1] < visit.times[0] and last.orders[0] == visit.orders[1]:
+                lost = answer.usage["prompt_tokens"] - answer.cached_tokens > BLOCK_SIZE
+                found += lost and "prompt_logprobs" not in case.body
+            earlier[case] = visit
+    return found
+
+
+class Inspector:
+    def __init__(self, server: Server, operator: Operator) -> None:
+        self.server, self.operator = server, operator
+        self.usual_sockets = self.sockets()
+        self.memory: list[int] = []
+
+    def sockets(self) -> int:
+        with os.scandir(f"/proc/{self.server.process.pid}/fd") as files:
+            return sum(os.path.realpath(file).rpartition("/")[2].startswith("socket:") for file in files)
+
+    async def leftovers(self) -> dict[str, float]:
+        sockets, metrics = self.sockets() - self.usual_sockets, await self.operator.metrics()
+        (model,) = json.loads(await self.operator.call("GET", "/model_states"))["models"]
+        gauges = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
+        found = {"sockets": sockets, "load": await self.operator.load(), "leases": model["active_requests"]}
+        return {name: value for name, value in (found | {name: metrics[name] for name in gauges}).items() if value}
+
+    async def inspect(self) -> None:
+        """With no client left, the server must come to hold nothing."""
+        deadline = asyncio.get_running_loop().time() + PATIENCE / 4
+        while leftovers := await self.leftovers():
+            if asyncio.get_running_loop().time() > deadline:
+                raise Fault(f"with no client left, the server still has {leftovers}")
+            await asyncio.sleep(0.01)
+        lines, self.server.later_lines[:] = self.server.later_lines[:], []
+        if errors := [line for line in lines if re.search(" (ERROR|WARNING) ", line) and "NaN" not in line]:
+            raise Fault(f"the server logged {errors}")
+        self.memory.append(self.server.memory_bytes("RssAnon"))
+
+    def judge_memory(self) -> str:
+        """The first third of the run is for caches and the allocator to fill."""
+        if (rounds := len(self.memory)) < FEWEST_ROUNDS:
+            return f"not judged: that takes {FEWEST_ROUNDS} rounds"
+        thirds = [statistics.median(self.memory[rounds * part // 3 : rounds * (part + 1) // 3]) for part in range(3)]
+        figures = ", ".join(f"{third / 2**20:.1f}" for third in thirds) + " MiB at rest, by thirds of the run"
+        if thirds[2] - thirds[1] > MOST_GROWTH:
+            raise Fault(f"memory grows: {figures}")
+        return figures
