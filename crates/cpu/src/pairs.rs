@@ -4,8 +4,8 @@
 //! core with four vector pipes, of which two multiply, is fullest when two rows in three go this way. Integer sums are
 //! exact, so the bits are those of the plain product.
 
-use crate::product::{Int16, Prefetch, Product, Tile};
-use crate::simd::{Simd, VECTOR_BYTES, prefetch};
+use crate::product::{Int16, Prefetch, Product, Tile, each_row};
+use crate::simd::{Simd, VECTOR_BYTES};
 
 /// Elements within these add without overflow. Activations get most of the range, since they have the outliers.
 pub const MAX_INPUT: f32 = 23_551.0;
@@ -47,55 +47,70 @@ pub unsafe fn right_terms<S: Simd>(right: *const u8, steps: usize) -> [S; 2] {
     terms
 }
 
-/// The sums of `R` rows over an even number of `steps`, advancing both of `ahead` at each.
-///
-/// # Safety
-/// `left` must hold `R` rows of `steps` lanes, and `right` two vectors for each step.
+/// How many of a tile's two vectors fit in registers at once.
 #[inline(always)]
-pub unsafe fn multiply<S: Simd, const R: usize>(
-    (left, left_terms): (*const u8, &[u32]),
-    (right, right_terms): (*const u8, [S; 2]),
-    steps: usize,
-    ahead: &mut [Prefetch; 2],
-) -> Tile<S, R> {
-    let is_plain = |row: usize| row % 3 == 1;
+pub fn tile_width<S: Simd>() -> usize {
+    crate::product::tile_width::<S>(S::PAIRED_ROWS)
+}
+
+/// What the sums of `R` rows start from, in the first [`tile_width`] vectors.
+#[inline(always)]
+pub fn start<S: Simd, const R: usize>(left_terms: &[u32], right_terms: [S; 2]) -> Tile<S, R> {
     let mut sums = [[S::zero(); 2]; R];
     for r in 0..R {
-        for v in 0..2 {
-            sums[r][v] = if is_plain(r) { S::zero() } else { right_terms[v].add32(S::splat32(left_terms[r])) };
+        for v in 0..tile_width::<S>() {
+            sums[r][v] = if is_plain::<S>(r) { S::zero() } else { right_terms[v].add32(S::splat32(left_terms[r])) };
         }
-    }
-    for pair in 0..steps / 2 {
-        let mut b = [[S::zero(); 2]; 2];
-        for step in 0..2 {
-            for v in 0..2 {
-                ahead[v].advance();
-                // SAFETY: the caller's.
-                b[v][step] = unsafe { S::load(right.add((2 * pair + step) * STEP_BYTES + v * VECTOR_BYTES)) };
-            }
-        }
-        // The next tile's rows follow these. With many inputs they are far from the core, and too strided to be foreseen.
-        for half in 0..2 {
-            prefetch(left.wrapping_add(R * Int16::ROW_BYTES + (2 * pair + half) * 4 * R));
-        }
-        // LLVM does not unroll a loop this long by itself, and would keep the sums in memory.
-        macro_rules! rows {
-            ($($r:literal)*) => {$(
-                if let Some([first, second]) = sums.get_mut($r) {
-                    let lanes = left.wrapping_add(pair * 8 + Int16::ROW_BYTES.wrapping_mul($r)).cast::<u32>();
-                    // SAFETY: the caller's.
-                    let a = unsafe { [S::splat32(lanes.read()), S::splat32(lanes.add(1).read())] };
-                    if is_plain($r) {
-                        (*first, *second) = (first.dot16(a[0], b[0][0]), second.dot16(a[0], b[1][0]));
-                        (*first, *second) = (first.dot16(a[1], b[0][1]), second.dot16(a[1], b[1][1]));
-                    } else {
-                        (*first, *second) = (first.crossed_dot16(a, b[0]), second.crossed_dot16(a, b[1]));
-                    }
-                }
-            )*};
-        }
-        const { assert!(R <= 12) };
-        rows!(0 1 2 3 4 5 6 7 8 9 10 11);
     }
     sums
+}
+
+#[inline(always)]
+fn is_plain<S: Simd>(row: usize) -> bool {
+    !S::PAIRS_EVERY_ROW && row % 3 == 1
+}
+
+/// How many steps pass between two advances of a walker. Narrow tiles have no instructions to spare.
+#[inline(always)]
+pub fn steps_per_fetch<S: Simd>() -> usize {
+    if tile_width::<S>() == 1 { 4 } else { 1 }
+}
+
+/// Adds `steps` steps, a multiple of 4, to the first [`tile_width`] vectors of each row of `sums`.
+///
+/// # Safety
+/// `left` must hold `R` rows of `steps` lanes, and `right` as many vectors every `2 * VECTOR_BYTES`.
+#[inline(always)]
+pub unsafe fn accumulate<S: Simd, const R: usize>(
+    sums: &mut Tile<S, R>,
+    (mut left, mut right): (*const u8, *const u8),
+    steps: usize,
+    ahead: &mut [Prefetch],
+) {
+    let (width, round) = (tile_width::<S>(), steps_per_fetch::<S>().max(2));
+    for _ in 0..steps / round {
+        for _ in 0..round / steps_per_fetch::<S>() {
+            ahead.iter_mut().for_each(Prefetch::advance);
+        }
+        for _ in 0..round / 2 {
+            let mut b = [[S::zero(); 2]; 2];
+            for v in 0..width {
+                let at = right.wrapping_add(v * VECTOR_BYTES);
+                // SAFETY: the caller's.
+                b[v] = unsafe { [S::load(at), S::load(at.add(STEP_BYTES))] };
+            }
+            each_row!(sums, (row, ROW) => for v in 0..width {
+                const AT: usize = ROW * Int16::ROW_BYTES;
+                // SAFETY: the caller's.
+                row[v] = unsafe {
+                    if is_plain::<S>(ROW) {
+                        row[v].lane_dot16::<AT>(left, b[v][0]).lane_dot16::<{ AT + 4 }>(left, b[v][1])
+                    } else {
+                        row[v].crossed_dot16::<AT>(left, b[v])
+                    }
+                };
+            });
+            (left, right) = (left.wrapping_add(8), right.wrapping_add(2 * STEP_BYTES));
+        }
+    }
 }

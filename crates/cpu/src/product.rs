@@ -157,26 +157,46 @@ pub unsafe fn accumulate<S: Simd, P: Product, const R: usize>(
     ahead: &mut [Prefetch; 2],
 ) {
     let width = tile_width::<S>(R);
-    for step in 0..steps {
+    let (mut left, mut right) = (left, right);
+    for _ in 0..steps {
         let mut b = [S::zero(); 2];
         for v in 0..width {
             ahead[v].advance();
             // SAFETY: the caller's.
-            b[v] = unsafe { S::load(right[v].add(step * right_stride)) };
+            b[v] = unsafe { S::load(right[v]) };
+            right[v] = right[v].wrapping_add(right_stride);
         }
-        for r in 0..R {
+        each_row!(sums, (row, ROW) => for v in 0..width {
             // SAFETY: the caller's.
-            let a = S::splat32(unsafe { left.add(r * P::ROW_BYTES + step * 4).cast::<u32>().read() });
-            for v in 0..width {
-                sums[r][v] = P::multiply_add(sums[r][v], a, b[v]);
-            }
-        }
+            row[v] = unsafe {
+                if P::INTEGER {
+                    row[v].lane_dot16::<{ ROW * Int16::ROW_BYTES }>(left, b[v])
+                } else {
+                    S::splat(left.add(ROW * P::ROW_BYTES).cast::<f32>().read()).fma(b[v], row[v])
+                }
+            };
+        });
+        left = left.wrapping_add(4);
     }
 }
 
+/// Evaluates `$body` for each `$row` of a [`Tile`], with its index as the constant `$INDEX`.
+macro_rules! each_row {
+    ($tile:expr, ($row:ident, $INDEX:ident) => $body:expr) => {
+        each_row!(@ $tile, ($row, $INDEX) => $body, 0 1 2 3 4 5 6 7 8 9 10 11)
+    };
+    (@ $tile:expr, ($row:ident, $INDEX:ident) => $body:expr, $($n:literal)*) => {$(
+        if let Some($row) = $tile.get_mut($n) {
+            const $INDEX: usize = $n;
+            $body
+        }
+    )*};
+}
+pub(crate) use each_row;
+
 /// Cuts `0..len` into the fewest parts of at most `limit`, all of nearly one size.
 #[inline(always)]
-pub fn even_parts(len: usize, limit: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+pub fn even_parts(len: usize, limit: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
     let parts = len.div_ceil(limit);
     let (size, larger) = (len / parts.max(1), len % parts.max(1));
     (0..parts).map(move |part| part * size + part.min(larger)..(part + 1) * size + (part + 1).min(larger))

@@ -19,9 +19,9 @@ pub use unmasked::{Memory, attend};
 use self::cache::PAGE;
 use self::plan::{GroupPlan, Task};
 use self::prepare::Prepared;
-use self::tile::{Queries, TILE, TILE_PAGES, Tile, Workspace, partial_lines};
+use self::tile::{BLOCK_ROWS, Queries, TILE, TILE_PAGES, Tile, Workspace, partial_lines};
 use crate::memory::{Buffer, Line, SharedMut};
-use crate::product::{MAX_TILE_ROWS, Product, even_parts, with_product};
+use crate::product::{Product, even_parts, with_product};
 use crate::rows::{Rows, padded_lines};
 use crate::simd::{LANES, Simd, with_simd};
 use crate::{Cpu, Machine, Precision};
@@ -159,7 +159,7 @@ impl<'a> Pass<'a> {
         let swept = task.tokens[0].slot.is_none();
         let states = scratch.states.reserve(if swept { rows * lines * size_of::<Line>() } else { 0 });
         states.chunks_exact_mut(lines).for_each(tile::clear);
-        let own_partials = scratch.partials.reserve(MAX_TILE_ROWS * lines * size_of::<Line>()).as_mut_ptr();
+        let own_partials = scratch.partials.reserve(BLOCK_ROWS * lines * size_of::<Line>()).as_mut_ptr();
 
         for number in task.tiles.clone() {
             let within = |position: usize| position.saturating_sub(number * TILE).min(TILE);
@@ -172,7 +172,7 @@ impl<'a> Pass<'a> {
                 let next = self.task_at(index + 1);
                 self.pages(next, next.0.tiles.start)
             };
-            let mut tile = Tile { pages, next_pages, shape: shape.widened() };
+            let mut tile = Tile { pages, next_pages, shape: shape.widened(), rows };
             if P::INTEGER && shape.is_fp8() {
                 let widened = scratch.widened.reserve(TILE_PAGES * tile.shape.bytes()).as_mut_ptr().cast::<u8>();
                 tile.pages = std::array::from_fn(|page| widened.wrapping_add(page * tile.shape.bytes()).cast_const());
@@ -184,8 +184,8 @@ impl<'a> Pass<'a> {
             }
 
             let mut remaining = members.clone();
-            for part in even_parts(rows, S::TILE_ROWS) {
-                let mut partials = [own_partials; MAX_TILE_ROWS];
+            for part in even_parts(rows, BLOCK_ROWS) {
+                let mut partials = [own_partials; BLOCK_ROWS];
                 for (r, (token, head)) in remaining.by_ref().take(part.len()).enumerate() {
                     let own = own_partials.wrapping_add(r * lines);
                     partials[r] = token.slot.map_or(own, |slot| self.partial(buffers, slot, head));
@@ -196,7 +196,8 @@ impl<'a> Pass<'a> {
                     continue;
                 }
                 let values = queries[part.start * P::ROW_BYTES / size_of::<Line>()..].as_ptr().cast();
-                let queries = Queries { values, scales: &scratch.scales[part.clone()], visible, partials: &partials };
+                let scales = &scratch.scales[part.clone()];
+                let queries = Queries { values, scales, visible, partials: &partials, earlier_rows: part.start };
                 // SAFETY: the plan checked the pages, and gave each slot to one token of one task.
                 unsafe { tile.attend((self.machine.isa, self.precision), &queries, pages, &mut scratch.work) };
                 for (r, row) in part.enumerate().filter(|&(r, _)| swept && !visible[r].is_empty()) {

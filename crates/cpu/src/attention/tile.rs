@@ -11,7 +11,7 @@ use bytemuck::cast_slice_mut;
 use super::cache::{PAGE, PageShape};
 use crate::memory::Line;
 use crate::product::{
-    GROUP, MAX_TILE_ROWS, MIN_STEP, Prefetch, Product, accumulate, tile_width, with_product, with_rows,
+    GROUP, MIN_STEP, Prefetch, Product, accumulate, even_parts, tile_width, with_product, with_rows,
 };
 use crate::rows::PADDING;
 use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch, with_simd};
@@ -20,6 +20,10 @@ use crate::{Isa, Precision};
 /// Keys in a tile.
 pub const TILE: usize = GROUP;
 pub const TILE_PAGES: usize = TILE / PAGE;
+/// The most rows that meet a tile at once. They take turns at each part of it while that is in the first-level cache.
+pub const BLOCK_ROWS: usize = 24;
+/// The pages whose keys are such a part.
+const RUN_PAGES: usize = 4;
 /// The norm of a row's quantised weights. Over 256 keys they then sum to at most 16 times this, plus rounding.
 pub const WEIGHT_NORM: f32 = 23_000.0;
 /// Weights are `2^(score - exponent)`.
@@ -31,10 +35,10 @@ pub fn partial_lines(dimensions: usize) -> usize {
     dimensions / LANES + 2
 }
 
-/// Scores and quantised weights for one tile of rows.
+/// Scores and quantised weights for one block of rows.
 pub struct Workspace {
-    scores: [[Line; TILE_PAGES]; MAX_TILE_ROWS],
-    weights: [[Line; TILE_PAGES]; MAX_TILE_ROWS],
+    scores: [[Line; TILE_PAGES]; BLOCK_ROWS],
+    weights: [[Line; TILE_PAGES]; BLOCK_ROWS],
 }
 
 impl Default for Workspace {
@@ -50,6 +54,8 @@ pub struct Tile {
     /// The pages that this thread is likely to need next.
     pub next_pages: [*const u8; TILE_PAGES],
     pub shape: PageShape,
+    /// The rows that will meet the tile. Each fetches its share of the next pages, so that memory keeps an even pace.
+    pub rows: usize,
 }
 
 /// A few query rows at a tile.
@@ -62,10 +68,12 @@ pub struct Queries<'a> {
     pub visible: &'a [Range<usize>],
     /// Where each row's partial result goes.
     pub partials: &'a [*mut Line],
+    /// How many of [`Tile::rows`] met the tile before these.
+    pub earlier_rows: usize,
 }
 
 impl Tile {
-    /// Writes the partial result of each query row. They see nothing outside `pages`, and fit one tile of a product.
+    /// Writes the partial result of each query row. They see nothing outside `pages`, and are at most a block.
     ///
     /// # Safety
     /// The pointers of `self` and `queries` must be as their fields say, and the partial results ours alone.
@@ -80,10 +88,26 @@ impl Tile {
         let rows = queries.visible.len();
         // SAFETY: the caller's.
         with_product!(precision, P => with_simd!(isa, S => unsafe {
-            with_rows!(S, rows, R => self.scores::<S, P, R>(queries, pages.clone(), work));
+            let parts = even_parts(rows, S::TILE_ROWS);
+            for first in pages.clone().step_by(RUN_PAGES) {
+                let run = first..pages.end.min(first + RUN_PAGES);
+                for part in parts.clone() {
+                    with_rows!(S, part.len(), R => self.scores::<S, P, R>(queries, part.start, run.clone(), work));
+                }
+            }
             self.weights::<S, P>(queries, pages.clone(), work);
-            with_rows!(S, rows, R => self.values::<S, P, R>(queries, pages, work));
+            for slice in 0..self.shape.dimensions / PADDING {
+                for part in parts.clone() {
+                    with_rows!(S, part.len(), R => self.values::<S, P, R>(queries, part.start, slice, pages.clone(), work));
+                }
+            }
         }))
+    }
+
+    /// Where `count` rows from `row` on start to fetch their share of `bytes`, and their stride, if a step takes a vector.
+    #[inline(always)]
+    fn share(&self, row: usize, count: usize, bytes: usize) -> (usize, usize) {
+        (bytes * row / self.rows, (VECTOR_BYTES * count).div_ceil(self.rows))
     }
 
     /// Multiplies `R` query rows by the keys.
@@ -94,22 +118,29 @@ impl Tile {
     unsafe fn scores<S: Simd, P: Product, const R: usize>(
         &self,
         queries: &Queries,
+        row: usize,
         pages: Range<usize>,
         work: &mut Workspace,
     ) {
         let (shape, width) = (self.shape, tile_width::<S>(R));
+        let scores = &mut work.scores[row..][..R];
+        let (offset, stride) = self.share(queries.earlier_rows + row, R, shape.values_at());
         for first in pages.clone().step_by(width) {
             let pair = [first, (first + 1).min(pages.end - 1)];
             let keys = [self.pages[pair[0]], self.pages[pair[1]]];
             let mut sums = [[S::zero(); 2]; R];
-            // While keys are multiplied, fetch the same pages' values and scales.
-            let mut ahead = [Prefetch { next: keys[0].wrapping_add(shape.values_at()), stride: VECTOR_BYTES }; 2];
-            ahead[1].next = keys[1].wrapping_add(shape.values_at());
+            let mut ahead = [Prefetch { next: keys[0], stride }; 2];
+            for v in 0..width {
+                let next = self.next_pages[pair[v]];
+                ahead[v].next = next.wrapping_add(offset);
+                prefetch(next.wrapping_add(shape.scales_at()));
+                prefetch(next.wrapping_add(shape.scales_at() + VECTOR_BYTES));
+            }
             // SAFETY: the caller's.
             unsafe {
                 accumulate::<S, P, R>(
                     &mut sums,
-                    queries.values,
+                    queries.values.add(row * P::ROW_BYTES),
                     keys,
                     VECTOR_BYTES,
                     P::steps(shape.dimensions),
@@ -118,7 +149,7 @@ impl Tile {
                 for v in 0..width {
                     let scales = S::load(keys[v].add(shape.scales_at()));
                     for r in 0..R {
-                        P::to_f32(sums[r][v]).mul(scales).write(&mut work.scores[r][pair[v]].0);
+                        P::to_f32(sums[r][v]).mul(scales).write(&mut scores[r][pair[v] % TILE_PAGES].0);
                     }
                 }
             }
@@ -134,7 +165,7 @@ impl Tile {
         let lines = self.shape.dimensions / LANES;
         let rows = queries.visible.len();
         // One pass over all rows at a time, so that the rows' chains of reductions overlap.
-        let mut exponents = [0.0; MAX_TILE_ROWS];
+        let mut exponents = [0.0; BLOCK_ROWS];
         for (r, visible) in queries.visible.iter().enumerate() {
             let span = pages.start * PAGE..pages.end * PAGE;
             if *visible != span {
@@ -149,7 +180,7 @@ impl Tile {
             }
             exponents[r] = (largest[0].max(largest[1]).largest() * queries.scales[r]).ceil().max(f32::MIN);
         }
-        let mut steps = [1.0; MAX_TILE_ROWS];
+        let mut steps = [1.0; BLOCK_ROWS];
         for r in 0..rows {
             let (scale, shift) = (S::splat(queries.scales[r]), S::splat(-exponents[r]));
             let (mut total, mut squares) = (S::zero(), S::zero());
@@ -186,22 +217,23 @@ impl Tile {
     unsafe fn values<S: Simd, P: Product, const R: usize>(
         &self,
         queries: &Queries,
+        row: usize,
+        slice: usize,
         pages: Range<usize>,
         work: &Workspace,
     ) {
         let (shape, width) = (self.shape, tile_width::<S>(R));
         let slice_bytes = PAGE * PADDING * P::BYTES;
-        for line in (0..shape.dimensions / LANES).step_by(width) {
+        let partials = &queries.partials[row..][..R];
+        let (offset, stride) = self.share(queries.earlier_rows + row, R, slice_bytes / 2);
+        for line in (2 * slice..2 * slice + 2).step_by(width) {
             let at = line / 2 * slice_bytes + line % 2 * VECTOR_BYTES;
             let mut sums = [[S::zero(); 2]; R];
             for page in pages.clone() {
                 let values = self.pages[page].wrapping_add(shape.values_at() + at);
-                let weights = work.weights.as_ptr().cast::<u8>().wrapping_add(page * PAGE * P::BYTES);
-                // While values are multiplied, fetch the next tile's keys and scales.
-                let next = self.next_pages[page];
-                prefetch(next.wrapping_add(shape.scales_at() + (line / 2 + line) % 2 * VECTOR_BYTES));
-                let mut ahead = [Prefetch { next: next.wrapping_add(at), stride: 2 * VECTOR_BYTES }; 2];
-                ahead[1].next = next.wrapping_add(at + VECTOR_BYTES);
+                let weights = work.weights.as_ptr().cast::<u8>().wrapping_add(row * P::ROW_BYTES + page * PAGE * P::BYTES);
+                let next = self.next_pages[page].wrapping_add(shape.values_at() + line * slice_bytes / 2 + offset);
+                let mut ahead = [Prefetch { next, stride }, Prefetch { next: next.wrapping_add(slice_bytes / 2), stride }];
                 let right = [values, values.wrapping_add(VECTOR_BYTES)];
                 // SAFETY: the caller's.
                 unsafe {
@@ -211,7 +243,7 @@ impl Tile {
             for r in 0..R {
                 for v in 0..width {
                     // SAFETY: the caller's.
-                    unsafe { P::to_f32(sums[r][v]).store(queries.partials[r].add(line + v).cast()) };
+                    unsafe { P::to_f32(sums[r][v]).store(partials[r].add(line + v).cast()) };
                 }
             }
         }

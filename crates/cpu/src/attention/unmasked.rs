@@ -9,9 +9,9 @@ use tokenmill_backend::{CacheLayout, Span};
 
 use super::Head;
 use super::cache::{PAGE, PageShape};
-use super::tile::{self, Queries, TILE, TILE_PAGES, Tile, partial_lines};
+use super::tile::{self, BLOCK_ROWS, Queries, TILE, TILE_PAGES, Tile, partial_lines};
 use crate::memory::{Buffer, Line, SharedMut};
-use crate::product::{MAX_TILE_ROWS, Product, even_parts, with_product};
+use crate::product::{Product, even_parts, with_product};
 use crate::rows::{PADDING, Rows, copy_padded, padded_lines};
 use crate::simd::{LANES, Simd, with_simd};
 use crate::{Cpu, Machine, Precision};
@@ -165,20 +165,21 @@ impl Pass<'_> {
         }
 
         let lines = partial_lines(shape.dimensions);
-        let results = scratch.states.reserve((rows + MAX_TILE_ROWS) * lines * size_of::<Line>());
+        let results = scratch.states.reserve((rows + BLOCK_ROWS) * lines * size_of::<Line>());
         let (states, later) = results.split_at_mut(rows * lines);
         for number in 0..sequence.keys.div_ceil(TILE) {
             let (pages, next_pages) = (memory.tile(sequence, head, number), memory.tile(sequence, head, number + 1));
-            let (tile, keys) = (Tile { pages, next_pages, shape }, (sequence.keys - number * TILE).min(TILE));
-            let visible = [(); MAX_TILE_ROWS].map(|()| 0..keys);
-            for part in even_parts(rows, S::TILE_ROWS) {
+            let (tile, keys) = (Tile { pages, next_pages, shape, rows }, (sequence.keys - number * TILE).min(TILE));
+            let visible = [(); BLOCK_ROWS].map(|()| 0..keys);
+            for part in even_parts(rows, BLOCK_ROWS) {
                 let first = later.as_mut_ptr();
-                let partials: [_; MAX_TILE_ROWS] = std::array::from_fn(|r| first.wrapping_add(r * lines));
+                let partials: [_; BLOCK_ROWS] = std::array::from_fn(|r| first.wrapping_add(r * lines));
                 let queries = Queries {
                     values: quantized.wrapping_add(part.start * P::ROW_BYTES),
                     scales: &scales[part.clone()],
                     visible: &visible[..part.len()],
                     partials: &partials,
+                    earlier_rows: part.start,
                 };
                 let (isa, pages) = (self.machine.isa, 0..keys.div_ceil(PAGE));
                 // SAFETY: the memory has these pages, and `later` has room for any part.

@@ -59,7 +59,7 @@ impl Slots {
         unsafe {
             let to = self.values.get().add(slot * P::ROW_BYTES);
             self.scales.get().add(slot).write(P::quantize::<S>(lines, MAX_INPUT, to) * unit);
-            if S::CAN_PAIR
+            if S::PAIRED_ROWS > 0
                 && let Some(terms) = self.pair_terms
             {
                 let elements = std::slice::from_raw_parts(to.cast(), lines.len() * LANES);

@@ -115,8 +115,9 @@ impl Task<'_> {
         let mut widened = MaybeUninit::<Widened>::uninit();
         let layout = &self.job.layer.matrix.layout;
         let paired =
-            S::CAN_PAIR && P::INTEGER && !self.input.pair_terms.is_empty() && self.rows.len() >= pairs::MIN_ROWS;
-        let tiles = self.rows.len().div_ceil(S::TILE_ROWS);
+            S::PAIRED_ROWS > 0 && P::INTEGER && !self.input.pair_terms.is_empty() && self.rows.len() >= pairs::MIN_ROWS;
+        let tile_rows = if paired { S::PAIRED_ROWS } else { S::TILE_ROWS };
+        let tiles = self.rows.len().div_ceil(tile_rows);
         for group in self.groups(sums.as_mut_ptr().cast()) {
             let values = match layout.form {
                 Form::Compact(compact) if P::INTEGER => {
@@ -134,7 +135,7 @@ impl Task<'_> {
             let terms =
                 // SAFETY: `values` has all of the group's steps.
                 if paired { unsafe { pairs::right_terms(values, P::steps(group.inputs)) } } else { [S::zero(); 2] };
-            for tile in even_parts(self.rows.len(), S::TILE_ROWS) {
+            for tile in even_parts(self.rows.len(), tile_rows) {
                 if group.last && tiles > 1 {
                     tile.clone()
                         .flat_map(|row| [0, 1].map(|line| self.out(row).wrapping_add(line)))
@@ -143,7 +144,7 @@ impl Task<'_> {
                 // SAFETY: the caller's.
                 with_rows!(S, tile.len(), R => unsafe {
                     // That many rows never make a smaller tile.
-                    if const { S::CAN_PAIR && R >= pairs::MIN_ROWS / 2 } && paired {
+                    if const { R <= S::PAIRED_ROWS && 2 * R >= S::PAIRED_ROWS } && paired {
                         self.paired_tile::<S, R>(group, (values, terms), tile.start, &mut ahead)
                     } else {
                         self.tile::<S, P, R>(group, values, tile.start, &mut ahead)
@@ -157,19 +158,27 @@ impl Task<'_> {
     unsafe fn paired_tile<S: Simd, const R: usize>(
         &self,
         group: Group,
-        right: (*const u8, [S; 2]),
+        (values, right_terms): (*const u8, [S; 2]),
         row: usize,
         ahead: &mut Prefetch,
     ) {
         let terms = &self.input.pair_terms[group.index * self.input.len + self.rows.start + row..][..R];
-        let mut walkers = ahead.shared_by(2);
-        // SAFETY: as in `tile`.
-        unsafe {
-            let left = (self.left::<Int16>(group, row), terms);
-            let tile = pairs::multiply::<S, R>(left, right, Int16::steps(group.inputs), &mut walkers);
-            self.add_group::<S, Int16, R>(&tile, group, row, 0, 2);
+        let (left, width) = (self.left::<Int16>(group, row), pairs::tile_width::<S>());
+        let pace = pairs::steps_per_fetch::<S>();
+        // The next tile's rows follow these. With many inputs they are far from the core, and too strided to be foreseen.
+        let next_rows = Prefetch { next: left.wrapping_add(R * Int16::ROW_BYTES), stride: 2 * R * width * pace };
+        let weights = Prefetch { stride: ahead.stride * pace, ..*ahead }.shared_by(width);
+        let mut walkers = [next_rows, weights[0], weights[1]];
+        for vector in (0..2).step_by(width) {
+            let mut tile = pairs::start::<S, R>(terms, [right_terms[vector], right_terms[1]]);
+            let operands = (left, values.wrapping_add(vector * VECTOR_BYTES));
+            // SAFETY: as in `tile`.
+            unsafe {
+                pairs::accumulate::<S, R>(&mut tile, operands, Int16::steps(group.inputs), &mut walkers[..=width]);
+                self.add_group::<S, Int16, R>(&tile, group, row, vector, width);
+            }
         }
-        ahead.next = walkers[0].next;
+        ahead.next = walkers[1].next;
     }
 
     #[inline(always)]

@@ -46,6 +46,53 @@ fn split_dot(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
     sum
 }
 
+/// In assembly, because six rows leave just these two registers, and LLVM would spill sums to load `a` early.
+///
+/// # Safety
+/// As for [`Simd::lane_dot16`].
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn lane_dot<const AT: usize>([mut low, mut high]: [__m256; 2], lanes: *const u8, b: [__m256; 2]) -> [__m256; 2] {
+    // SAFETY: it only touches its registers, and reads the caller's lane.
+    unsafe {
+        asm!(
+            "vbroadcastss {a}, [{lanes} + {at}]",
+            "vpmaddwd {x}, {a}, {b_low}", "vpmaddwd {a}, {a}, {b_high}",
+            "vpaddd {low}, {low}, {x}", "vpaddd {high}, {high}, {a}",
+            low = inout(ymm_reg) low, high = inout(ymm_reg) high, x = out(ymm_reg) _, a = out(ymm_reg) _,
+            lanes = in(reg) lanes, at = const AT, b_low = in(ymm_reg) b[0], b_high = in(ymm_reg) b[1],
+            options(pure, readonly, nostack, preserves_flags)
+        );
+    }
+    [low, high]
+}
+
+/// In assembly for the same reason: four rows leave just these four registers.
+///
+/// # Safety
+/// As for [`Simd::crossed_dot16`].
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn crossed_dot<const AT: usize>(sums: [__m256; 2], lanes: *const u8, b: [[__m256; 2]; 2]) -> [__m256; 2] {
+    let [mut low, mut high] = sums;
+    // SAFETY: it only touches its registers, and reads the caller's two lanes.
+    unsafe {
+        asm!(
+            "vbroadcastss {a0}, [{lanes} + {at}]", "vbroadcastss {a1}, [{lanes} + {at} + 4]",
+            "vpaddw {x}, {a0}, {b1_low}", "vpaddw {y}, {a1}, {b0_low}",
+            "vpaddw {a0}, {a0}, {b1_high}", "vpaddw {a1}, {a1}, {b0_high}",
+            "vpmaddwd {x}, {x}, {y}", "vpmaddwd {a0}, {a0}, {a1}",
+            "vpaddd {low}, {low}, {x}", "vpaddd {high}, {high}, {a0}",
+            low = inout(ymm_reg) low, high = inout(ymm_reg) high, x = out(ymm_reg) _, y = out(ymm_reg) _,
+            a0 = out(ymm_reg) _, a1 = out(ymm_reg) _, lanes = in(reg) lanes, at = const AT,
+            b0_low = in(ymm_reg) b[0][0], b0_high = in(ymm_reg) b[0][1],
+            b1_low = in(ymm_reg) b[1][0], b1_high = in(ymm_reg) b[1][1],
+            options(pure, readonly, nostack, preserves_flags)
+        );
+    }
+    [low, high]
+}
+
 #[inline]
 #[target_feature(enable = "avx2")]
 pub(super) fn sum_of_8(lanes: __m256) -> f32 {
@@ -84,6 +131,8 @@ fn doublings(counts: __m256i) -> __m256i {
 impl<const VNNI: bool> Simd for Pair<VNNI> {
     const TILE_ROWS: usize = 6;
     const WIDE_TILE_ROWS: usize = 2;
+    const PAIRED_ROWS: usize = if VNNI { 0 } else { 4 };
+    const PAIRS_EVERY_ROW: bool = true;
 
     #[inline(always)]
     fn splat32(bits: u32) -> Self {
@@ -143,6 +192,24 @@ impl<const VNNI: bool> Simd for Pair<VNNI> {
     fn largest(self) -> f32 {
         // SAFETY: as in `splat32`.
         unsafe { largest_of_8(_mm256_max_ps(self.0[0], self.0[1])) }
+    }
+
+    #[inline(always)]
+    unsafe fn lane_dot16<const AT: usize>(self, lanes: *const u8, b: Self) -> Self {
+        // SAFETY: as in `splat32`, and the caller's.
+        unsafe {
+            if VNNI {
+                self.dot16(Self::splat32(lanes.add(AT).cast::<u32>().read()), b)
+            } else {
+                Self(lane_dot::<AT>(self.0, lanes, b.0))
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn crossed_dot16<const AT: usize>(self, lanes: *const u8, b: [Self; 2]) -> Self {
+        // SAFETY: as in `splat32`, and the caller's.
+        Self(unsafe { crossed_dot::<AT>(self.0, lanes, [b[0].0, b[1].0]) })
     }
 
     lanewise! { [0 1]

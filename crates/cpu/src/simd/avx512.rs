@@ -27,7 +27,7 @@ fn dot(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
 }
 
 impl Simd for Avx512 {
-    const CAN_PAIR: bool = true;
+    const PAIRED_ROWS: usize = 12;
     const TILE_ROWS: usize = 12;
     const WIDE_TILE_ROWS: usize = 12;
 

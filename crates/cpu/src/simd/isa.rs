@@ -54,7 +54,7 @@ impl Isa {
     /// Whether large products go through [`crate::pairs`].
     pub(crate) fn pairs(self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        return self.0 == Kind::Avx512Vnni { pairs: true };
+        return matches!(self.0, Kind::Avx512Vnni { pairs: true } | Kind::Avx2);
         #[cfg(not(target_arch = "x86_64"))]
         false
     }

@@ -29,8 +29,10 @@ pub trait Simd: Copy {
     /// The same at two vectors a row.
     const WIDE_TILE_ROWS: usize;
 
-    /// Whether to compile [`crate::pairs`], which needs 32 registers.
-    const CAN_PAIR: bool = false;
+    /// The most rows of a product in [`crate::pairs`], or 0 where those never pay.
+    const PAIRED_ROWS: usize = 0;
+    /// Whether it takes two instructions to multiply and add, so that no row of a paired product is better left plain.
+    const PAIRS_EVERY_ROW: bool = false;
 
     fn splat32(bits: u32) -> Self;
     /// # Safety
@@ -86,10 +88,25 @@ pub trait Simd: Copy {
     /// `0x4000 >> lane`, for lanes from 0 to 15.
     fn halvings16(self) -> Self;
 
-    /// [`Self::dot16`] of `a[0] + b[1]` and `a[1] + b[0]`.
+    /// [`Self::dot16`] of `b` and the lane `AT` bytes after `lanes`.
+    ///
+    /// # Safety
+    /// It must be readable and aligned.
     #[inline(always)]
-    fn crossed_dot16(self, a: [Self; 2], b: [Self; 2]) -> Self {
-        self.dot16(a[0].add16(b[1]), a[1].add16(b[0]))
+    unsafe fn lane_dot16<const AT: usize>(self, lanes: *const u8, b: Self) -> Self {
+        // SAFETY: the caller's.
+        self.dot16(Self::splat32(unsafe { lanes.add(AT).cast::<u32>().read() }), b)
+    }
+
+    /// [`Self::dot16`] of `a[0] + b[1]` and `a[1] + b[0]`, where `a` is the two lanes `AT` bytes after `lanes`.
+    ///
+    /// # Safety
+    /// They must be readable and aligned.
+    #[inline(always)]
+    unsafe fn crossed_dot16<const AT: usize>(self, lanes: *const u8, b: [Self; 2]) -> Self {
+        // SAFETY: the caller's.
+        let a = unsafe { lanes.add(AT).cast::<[u32; 2]>().read() };
+        self.dot16(Self::splat32(a[0]).add16(b[1]), Self::splat32(a[1]).add16(b[0]))
     }
 
     #[inline(always)]
