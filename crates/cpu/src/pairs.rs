@@ -1,8 +1,8 @@
 //! Winograd's inner product, which trades multiplications for additions.
 //!
 //! `a0·b0 + a1·b1 = (a0 + b1)·(a1 + b0) - a0·a1 - b0·b1`, and the last two terms each belong to one operand alone. A
-//! core with four vector pipes, of which two multiply, is fullest when two rows in three go this way. Integer sums are
-//! exact, so the bits are those of the plain product.
+//! core with four vector pipes, of which two multiply, is fullest when two rows in three go this way, or all of them if
+//! it cannot multiply and add at once. Integer sums are exact, so the bits are those of the plain product.
 
 use crate::product::{Int16, Prefetch, Product, Tile, each_row};
 use crate::simd::{Simd, VECTOR_BYTES};

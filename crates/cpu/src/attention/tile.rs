@@ -10,9 +10,7 @@ use bytemuck::cast_slice_mut;
 
 use super::cache::{PAGE, PageShape};
 use crate::memory::Line;
-use crate::product::{
-    GROUP, MIN_STEP, Prefetch, Product, accumulate, even_parts, tile_width, with_product, with_rows,
-};
+use crate::product::{GROUP, MIN_STEP, Prefetch, Product, accumulate, even_parts, tile_width, with_product, with_rows};
 use crate::rows::PADDING;
 use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch, with_simd};
 use crate::{Isa, Precision};
@@ -180,14 +178,25 @@ impl Tile {
             }
             exponents[r] = (largest[0].max(largest[1]).largest() * queries.scales[r]).ceil().max(f32::MIN);
         }
-        let mut steps = [1.0; BLOCK_ROWS];
+        // Each short pass keeps more lines in flight than one long chain would.
         for r in 0..rows {
             let (scale, shift) = (S::splat(queries.scales[r]), S::splat(-exponents[r]));
+            for line in &mut work.scores[r][pages.clone()] {
+                S::read(&line.0).fma(scale, shift).exp2_below_128().write(&mut line.0);
+            }
+        }
+        let mut value_scales = [Line::default(); TILE_PAGES];
+        for page in pages.clone() {
+            // SAFETY: a page ends with its values' scales.
+            unsafe { S::load(self.pages[page].add(self.shape.scales_at() + VECTOR_BYTES)) }
+                .write(&mut value_scales[page].0);
+        }
+        let mut steps = [1.0; BLOCK_ROWS];
+        for r in 0..rows {
             let (mut total, mut squares) = (S::zero(), S::zero());
-            for (line, page) in work.scores[r][pages.clone()].iter_mut().zip(&self.pages[pages.clone()]) {
-                let weight = S::read(&line.0).fma(scale, shift).exp2_below_128();
-                // SAFETY: a page ends with its values' scales.
-                let folded = weight.mul(unsafe { S::load(page.add(self.shape.scales_at() + VECTOR_BYTES)) });
+            for (line, scales) in work.scores[r][pages.clone()].iter_mut().zip(&value_scales[pages.clone()]) {
+                let weight = S::read(&line.0);
+                let folded = weight.mul(S::read(&scales.0));
                 total = total.add(weight);
                 squares = folded.fma(folded, squares);
                 folded.write(&mut line.0);
@@ -231,9 +240,11 @@ impl Tile {
             let mut sums = [[S::zero(); 2]; R];
             for page in pages.clone() {
                 let values = self.pages[page].wrapping_add(shape.values_at() + at);
-                let weights = work.weights.as_ptr().cast::<u8>().wrapping_add(row * P::ROW_BYTES + page * PAGE * P::BYTES);
+                let weights =
+                    work.weights.as_ptr().cast::<u8>().wrapping_add(row * P::ROW_BYTES + page * PAGE * P::BYTES);
                 let next = self.next_pages[page].wrapping_add(shape.values_at() + line * slice_bytes / 2 + offset);
-                let mut ahead = [Prefetch { next, stride }, Prefetch { next: next.wrapping_add(slice_bytes / 2), stride }];
+                let mut ahead =
+                    [Prefetch { next, stride }, Prefetch { next: next.wrapping_add(slice_bytes / 2), stride }];
                 let right = [values, values.wrapping_add(VECTOR_BYTES)];
                 // SAFETY: the caller's.
                 unsafe {
