@@ -4,6 +4,8 @@
 //! products: keys with lanes across tokens, then values in slices of 32 dimensions with lanes across those, then a
 //! scale for each key and each value.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use anyhow::{Context, Result};
 use bytemuck::{cast_slice, cast_slice_mut};
 use tokenmill_backend::{CacheFormat, CacheLayout};
@@ -169,6 +171,8 @@ impl PageShape {
 
 pub struct Cache {
     memory: Region,
+    /// Unlike its address, no later cache has the same.
+    pub(super) id: u64,
     pub(super) layout: CacheLayout,
     pub(super) page: PageShape,
     pub(super) blocks: usize,
@@ -180,7 +184,9 @@ impl Cache {
         assert!(layout.head_size <= CacheLayout::MAX_HEAD_SIZE && layout.query_heads.is_multiple_of(layout.kv_heads));
         let page = PageShape::new(layout, precision);
         let bytes = blocks.checked_mul(page.block_bytes(layout)).context("the KV cache is too large to address")?;
-        Ok(Self { memory: Region::reserve(bytes)?, layout: layout.clone(), page, blocks })
+        static CACHES: AtomicU64 = AtomicU64::new(0);
+        let id = CACHES.fetch_add(1, Ordering::Relaxed);
+        Ok(Self { memory: Region::reserve(bytes)?, id, layout: layout.clone(), page, blocks })
     }
 
     /// Backs the blocks that `plan` writes. The scheduler takes new blocks in order, so those before them are in use.

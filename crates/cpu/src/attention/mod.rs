@@ -78,7 +78,7 @@ impl<'a> Pass<'a> {
         precision: Precision,
         machine: &'a Machine,
     ) -> Self {
-        assert!(plan.cache == cache.head_base(0, 0), "the plan is for another cache");
+        assert!(plan.cache == cache.id, "the plan is for another cache");
         assert_eq!(cache.page.widened().element, precision.bytes(), "the cache is from another back end");
         Self { layer, plan: &plan.groups[layer.group], cache, precision, machine, rows: plan.rows }
     }

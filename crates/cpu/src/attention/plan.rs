@@ -26,7 +26,7 @@ pub struct Plan {
     pub(super) groups: Vec<GroupPlan>,
     pub(super) rows: usize,
     /// The cache that the offsets were checked against.
-    pub(super) cache: *const u8,
+    pub(super) cache: u64,
 }
 
 #[derive(Default)]
@@ -76,7 +76,7 @@ fn tiles_of(keys: &Range<usize>) -> Range<usize> {
 impl Plan {
     pub(crate) fn new(cache: &Cache, step: &Step, threads: usize) -> Self {
         let groups = (0..cache.layout.windows.len()).map(|group| GroupPlan::new(cache, step, group, threads));
-        Self { groups: groups.collect(), rows: step.tokens().len(), cache: cache.head_base(0, 0) }
+        Self { groups: groups.collect(), rows: step.tokens().len(), cache: cache.id }
     }
 }
 
@@ -134,6 +134,9 @@ impl GroupPlan {
                 plan.merges.push((row, first_slot..plan.slots));
             }
         }
+        let mut places = plan.writes.clone();
+        places.sort_unstable();
+        assert!(places.is_sorted_by(|a, b| a < b), "two rows of a step have one place in the cache");
         plan
     }
 }

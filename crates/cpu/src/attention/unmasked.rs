@@ -55,6 +55,7 @@ impl Memory {
     ) {
         let size = keys.width() / heads;
         assert!(size <= CacheLayout::MAX_HEAD_SIZE && [keys.width(), values.width()] == [heads * size; 2]);
+        assert!(sequences.iter().all(|rows| !rows.is_empty()), "a sequence has keys");
         let shape = PageShape { dimensions: size.next_multiple_of(PADDING), element: precision.bytes() };
         (self.shape, self.heads, self.head_size) = (shape, heads, size);
 
@@ -62,7 +63,6 @@ impl Memory {
         let (mut tasks, mut pages) = (Vec::new(), 0);
         self.sequences.clear();
         for rows in sequences {
-            assert!(!rows.is_empty(), "a sequence has keys");
             let count = rows.len().div_ceil(PAGE);
             let starts = rows.clone().step_by(PAGE).enumerate();
             tasks.extend(starts.map(|(page, start)| (start..rows.end.min(start + PAGE), pages + page, count)));

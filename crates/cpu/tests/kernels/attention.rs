@@ -151,3 +151,12 @@ fn nan_reaches_later_tokens_alone_and_does_not_outlive_its_block() {
         assert_eq!(bits(&sequence.step(&mut cpu, &mut cache, &[(0..5, &[0])])), bits(&clean[..5 * 32]));
     }
 }
+
+#[test]
+#[should_panic = "one place in the cache"]
+fn two_rows_may_not_write_to_one_place() {
+    let sequence = Sequence::random(6, [1, 1], 32, None, CacheFormat::Native);
+    let mut cpu = cpu(Isa::best(), 1, Precision::Int16);
+    let mut cache = cpu.new_cache(&sequence.layout, 1).unwrap();
+    sequence.step(&mut cpu, &mut cache, &[(0..3, &[0]), (2..4, &[0])]);
+}
