@@ -197,7 +197,12 @@ pub(crate) use each_row;
 /// Cuts `0..len` into the fewest parts of at most `limit`, all of nearly one size.
 #[inline(always)]
 pub fn even_parts(len: usize, limit: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
-    let parts = len.div_ceil(limit);
+    split(len, len.div_ceil(limit))
+}
+
+/// Cuts `0..len` into `parts` of nearly one size.
+#[inline(always)]
+pub fn split(len: usize, parts: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
     let (size, larger) = (len / parts.max(1), len % parts.max(1));
     (0..parts).map(move |part| part * size + part.min(larger)..(part + 1) * size + (part + 1).min(larger))
 }

@@ -12,7 +12,7 @@ use tokenmill_backend::{Chunk, Step};
 use super::cache::{Cache, PAGE};
 use super::tile::{TILE, partial_lines};
 use crate::memory::Line;
-use crate::product::{MAX_TILE_ROWS, even_parts};
+use crate::product::{MAX_TILE_ROWS, split};
 
 /// Query rows that take turns at a tile while it is in the cache.
 const TASK_ROWS: usize = 96;
@@ -107,7 +107,10 @@ impl GroupPlan {
             let tiles = tiles_of(&keys).len();
             let fits = (plan.slots + tiles * chunk.rows.len()) * slot_bytes <= MAX_PARTIAL_BYTES;
             if chunk.rows.len() > SHORT_CHUNK || tiles == 1 || !fits {
-                for part in even_parts(chunk.rows.len(), sweep_tokens) {
+                // Deep sweeps are long, so one more for some thread than for another would keep the other waiting.
+                let fewest = chunk.rows.len().div_ceil(sweep_tokens);
+                let balanced = (fewest..2 * fewest).find(|parts| (parts * layout.kv_heads).is_multiple_of(threads));
+                for part in split(chunk.rows.len(), balanced.unwrap_or(fewest).min(chunk.rows.len())) {
                     let tokens = tokens_of(chunk).skip(part.start).take(part.len());
                     let tokens: Vec<_> = tokens.map(|(row, keys)| Token { row, keys, slot: None }).collect();
                     let tiles = tiles_of(&(tokens[0].keys.start..tokens[tokens.len() - 1].keys.end));
