@@ -99,7 +99,8 @@ pub unsafe fn accumulate<S: Simd, const R: usize>(
                 // SAFETY: the caller's.
                 b[v] = unsafe { [S::load(at), S::load(at.add(STEP_BYTES))] };
             }
-            each_row!(sums, (row, ROW) => for v in 0..width {
+            each_row!(ROW < R => for v in 0..width {
+                let row = &mut sums.as_mut_slice()[ROW];
                 const AT: usize = ROW * Int16::ROW_BYTES;
                 // SAFETY: the caller's.
                 row[v] = unsafe {

@@ -166,7 +166,8 @@ pub unsafe fn accumulate<S: Simd, P: Product, const R: usize>(
             b[v] = unsafe { S::load(right[v]) };
             right[v] = right[v].wrapping_add(right_stride);
         }
-        each_row!(sums, (row, ROW) => for v in 0..width {
+        each_row!(ROW < R => for v in 0..width {
+            let row = &mut sums.as_mut_slice()[ROW];
             // SAFETY: the caller's.
             row[v] = unsafe {
                 if P::INTEGER {
@@ -180,14 +181,14 @@ pub unsafe fn accumulate<S: Simd, P: Product, const R: usize>(
     }
 }
 
-/// Evaluates `$body` for each `$row` of a [`Tile`], with its index as the constant `$INDEX`.
+/// Evaluates `$body` with each index below `$R` as the constant `$ROW`.
 macro_rules! each_row {
-    ($tile:expr, ($row:ident, $INDEX:ident) => $body:expr) => {
-        each_row!(@ $tile, ($row, $INDEX) => $body, 0 1 2 3 4 5 6 7 8 9 10 11)
+    ($ROW:ident < $R:ident => $body:expr) => {
+        each_row!(@ $ROW < $R => $body, 0 1 2 3 4 5 6 7 8 9 10 11)
     };
-    (@ $tile:expr, ($row:ident, $INDEX:ident) => $body:expr, $($n:literal)*) => {$(
-        if let Some($row) = $tile.get_mut($n) {
-            const $INDEX: usize = $n;
+    (@ $ROW:ident < $R:ident => $body:expr, $($n:literal)*) => {$(
+        if const { $n < $R } {
+            const $ROW: usize = $n;
             $body
         }
     )*};
