@@ -16,6 +16,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+#[cfg(feature = "fuzzing")]
+pub use crate::load::events::Events;
 pub use crate::report::{ReportFlags, report};
 pub use crate::table::printable;
 pub use crate::values::duration;

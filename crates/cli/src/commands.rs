@@ -62,6 +62,20 @@ pub fn run_command(arguments: Vec<OsString>) -> ExitCode {
     })
 }
 
+/// Reads the words after the program's name as [`run_command`] does, and runs nothing.
+#[cfg(feature = "fuzzing")]
+pub fn parse_only(words: Vec<String>) -> anyhow::Result<()> {
+    let command = command();
+    let line = argv::standardize(
+        ["tokenmill".into()].into_iter().chain(words.into_iter().map(Into::into)).collect(),
+        &command,
+    )?;
+    let matches = command.clone().try_get_matches_from(line.words)?;
+    let (name, matches) = matches.subcommand().expect("a subcommand is required");
+    argv::given_flags(command.find_subcommand(name).expect("it was matched"), matches);
+    Ok(())
+}
+
 #[test]
 fn the_flags_are_consistent() {
     command().debug_assert();

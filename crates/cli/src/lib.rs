@@ -28,6 +28,8 @@ mod stats;
 mod subcommand;
 mod values;
 
+#[cfg(feature = "fuzzing")]
+pub use commands::parse_only;
 pub use commands::run_command;
 pub use options::Options;
 pub use ranks::set_own_command;

@@ -5,6 +5,8 @@
 //! outputs, and gathers the other shares. Nothing is summed across ranks.
 
 mod engine;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod group;
 mod mpi;
 mod protocol;

@@ -7,6 +7,8 @@
 mod api;
 mod batch;
 mod error;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod http;
 mod intake;
 mod lenient;

@@ -1,7 +1,7 @@
 //! A run of steps under load, saved after each.
 
 mod cache;
-mod events;
+pub mod events;
 mod flags;
 mod goodput;
 mod progress;

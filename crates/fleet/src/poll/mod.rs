@@ -119,3 +119,12 @@ impl Member {
         }
     }
 }
+
+/// The prompt and generation rates of each engine, from two pages that are a second apart.
+#[cfg(feature = "fuzzing")]
+pub fn rates_between(pages: [&str; 2]) -> Result<Vec<f64>> {
+    let (mut history, start) = (History::default(), Instant::now());
+    history.advance(start, exposition::Page::parse(pages[0])?);
+    let change = history.advance(start + Duration::from_secs(1), exposition::Page::parse(pages[1])?);
+    Ok(change.engines.iter().flat_map(|engine| [engine.prompt, engine.generation]).collect())
+}

@@ -135,6 +135,14 @@ impl Batch {
     }
 }
 
+/// A file of results from which a batch of these requests can go on, with empty settings.
+#[cfg(feature = "fuzzing")]
+pub fn results_for(requests: &'static [u8]) -> Vec<u8> {
+    let mut lines = Lines::new(requests);
+    let result = |line| format!("{{\"id\":\"{}\",\"error\":null}}\n", record::record_id("", &line)).into_bytes();
+    std::iter::from_fn(|| lines.read().unwrap()).flat_map(result).collect()
+}
+
 /// On a thread of its own, since a pipe may keep it waiting while results are due.
 fn read_ahead(mut lines: Lines) -> Result<mpsc::Receiver<std::io::Result<Line>>> {
     let (sender, receiver) = mpsc::channel(4);

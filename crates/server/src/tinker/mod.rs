@@ -5,6 +5,8 @@
 mod batch;
 mod checkpoints;
 mod futures;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod management;
 mod outcome;
 mod proto;

@@ -1,6 +1,6 @@
 //! `/v1/audio/transcriptions` and `/v1/audio/translations`.
 
-mod form;
+pub mod form;
 mod reply;
 mod request;
 mod room;

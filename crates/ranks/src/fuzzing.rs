@@ -1,0 +1,20 @@
+//! The fuzz target for the ranks' messages.
+
+use crate::protocol::{AdapterModule, Chunk, Command, Question, decode, encode, receive, send};
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let chunks = vec![Chunk { tokens: vec![1, 300], position: 7, tables: vec![vec![2, 3]], adapter: Some(1) }];
+    let modules = vec![AdapterModule { name: "lm_head".into(), rank: 1, a: vec![0.5], b: vec![2.0], scale: 1.0 }];
+    let commands = [Command::Forward { decoder: 2, chunks }, Command::Ask(Question::LoadAdapter { id: 1, modules })];
+    commands.iter().map(encode).collect()
+}
+
+/// A command that can be read at all comes through a socket unchanged.
+pub fn message(input: &[u8]) -> bool {
+    let Ok(command) = postcard::from_bytes::<Command>(input) else { return false };
+    let (sent, mut socket, mut received) = (encode(&command), Vec::new(), Vec::new());
+    send(&mut socket, &<[_; 2]>::from(sent.split_at(sent.len() / 2))).unwrap();
+    receive(&socket[..], &mut received).unwrap();
+    assert_eq!(encode(&decode::<Command>(&received)), sent);
+    true
+}

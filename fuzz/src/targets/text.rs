@@ -1,0 +1,128 @@
+//! A model's output, its tokenizer and users' grammars.
+
+use std::sync::{Arc, LazyLock};
+
+use serde_json::{Map, Value, json};
+use tokenmill_text::grammar::{Grammar, GrammarCompiler};
+use tokenmill_text::parse::{OutputParser, Part, Thinking, Tool, ToolFormat, append};
+use tokenmill_text::{Detokenizer, ModelText, TextOptions, Tokenizer};
+
+use super::{owned, pieces};
+use crate::folder::repository;
+
+pub fn output_seeds() -> Vec<Vec<u8>> {
+    owned([
+        "<think>a</think>Sure.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"s\": \"é\\\"\", \"n\": 1}}\n</tool_call>",
+        "<|python_tag|>{\"name\": \"f\", \"parameters\": {\"n\": 1}}; {\"name\": \"f\", \"arguments\": \"{}\"}",
+        "hm<tool_call>\n<function=f>\n<parameter=s>\nx\n</parameter>\n<parameter=n>\n12\n<parameter=on>\nTrue\n\
+         </parameter>\n<parameter=list>\n[1, null]\n</parameter>\n</function>\n</tool_call> done",
+        "[TOOL_CALLS] [{\"name\": \"f\", \"arguments\": {\"n\": 2}}, {\"name\": \"g\", \"arguments\": {}}]",
+        "[TOOL_CALLS]f[ARGS]{\"n\": 2}[TOOL_CALLS]g{}",
+    ])
+}
+
+/// In every format, streamed text gives the parts that the whole does, and a call's arguments are an object.
+pub fn output(input: &[u8]) -> bool {
+    use ToolFormat::{Hermes, Llama3Json, Mistral, Qwen3Coder};
+    let text = String::from_utf8_lossy(input);
+    let types = json!({"n": {"type": "integer"}, "s": {"type": "string"}, "on": {"type": "boolean"}, "list": {}});
+    let tools = vec![Tool { name: "f".into(), parameters: json!({"properties": types}) }];
+    let thinking = [Thinking::Possible, Thinking::Open, Thinking::Closed];
+    let mut has_call = false;
+    for (format, thinking) in
+        [Hermes, Llama3Json, Qwen3Coder, Mistral].into_iter().flat_map(|f| thinking.map(|t| (f, t)))
+    {
+        let mut parser = OutputParser::new(thinking, Some((format, tools.clone())));
+        let (whole, mut streamed, mut rest) = (parser.clone().push(&text, true), Vec::new(), &*text);
+        for len in pieces(text.as_bytes()).map(<[u8]>::len) {
+            let piece;
+            (piece, rest) = rest.split_at(rest.ceil_char_boundary(len));
+            parser.push(piece, false).into_iter().for_each(|part| append(&mut streamed, part));
+        }
+        parser.push(rest, true).into_iter().for_each(|part| append(&mut streamed, part));
+        assert_eq!(streamed, whole, "{format:?} {thinking:?}");
+        for part in whole {
+            if let Part::Call { arguments, .. } = part {
+                serde_json::from_str::<Map<_, _>>(&arguments).unwrap();
+                has_call = true;
+            }
+        }
+    }
+    has_call
+}
+
+fn gguf_metadata() -> Vec<Map<String, Value>> {
+    let recorded = std::fs::read(repository().join("crates/text/tests/chat/tokenizers.json")).unwrap();
+    let all: Map<String, Value> = serde_json::from_slice(&recorded).unwrap();
+    all.values().map(|recording| recording["metadata"].as_object().unwrap().clone()).collect()
+}
+
+pub fn stop_seeds() -> Vec<Vec<u8>> {
+    owned(["the end|né|aab\nthe enaaab, the end", "🌊\n\n\nwater 🌍🌊"])
+}
+
+/// The input is a line of stop strings and a text. The output is the text up to the stop that is whole first.
+pub fn stop_strings(input: &[u8]) -> bool {
+    static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| {
+        let metadata = gguf_metadata().into_iter().find(|metadata| metadata["tokenizer.ggml.model"] == "gpt2");
+        Tokenizer::from_gguf(&metadata.unwrap()).unwrap()
+    });
+    let input = String::from_utf8_lossy(input);
+    let Some((stops, text)) = input.split_once('\n') else { return false };
+    let stop: Vec<_> = stops.split('|').filter(|stop| !stop.is_empty()).map(str::to_owned).collect();
+    let ids = TOKENIZER.encode(text, false).unwrap();
+    let text = TOKENIZER.decode(&ids);
+    let end = stop.iter().filter_map(|stop| Some(text.find(stop)? + stop.len())).min();
+
+    let mut detokenizer = Detokenizer::new(Arc::new(TextOptions { stop, include_stop: true, ..Default::default() }));
+    let mut out = String::new();
+    let has_stopped = ids.iter().any(|&id| detokenizer.push(&TOKENIZER, id, &mut out).is_some());
+    detokenizer.finish(&mut out);
+    assert_eq!((has_stopped, &*out), (end.is_some(), &text[..end.unwrap_or(text.len())]));
+    has_stopped
+}
+
+pub fn tokenizer_seeds() -> Vec<Vec<u8>> {
+    let small = |model: &str, pre: &str| {
+        let keys = json!({
+            "model": model, "pre": pre, "bos_token_id": 1, "eos_token_id": 2, "unknown_token_id": 0,
+            "add_bos_token": true, "add_eos_token": true, "add_space_prefix": true, "merges": ["a b", "ab a"],
+            "tokens": ["<unk>", "<s>", "</s>", "a", "b", "ab", "aba", "▁", "Ġ", "<0xC3>", "<tag>"],
+            "token_type": [2, 3, 3, 1, 1, 1, 1, 1, 1, 6, 4], "scores": [0, 0, 0, -1, -2, -3, -4, -5, -6, 0, 0],
+        });
+        let named =
+            keys.as_object().unwrap().iter().map(|(key, value)| (format!("tokenizer.ggml.{key}"), value.clone()));
+        serde_json::to_vec_pretty(&named.collect::<Map<_, _>>()).unwrap()
+    };
+    vec![small("llama", "default"), small("gpt2", "gpt-2"), small("gpt2", "smollm")]
+}
+
+/// The input is a GGUF file's metadata as JSON. A tokenizer that is built gives only ids that it has.
+pub fn tokenizer(input: &[u8]) -> bool {
+    let Ok(Ok(ModelText { tokenizer, .. })) = serde_json::from_slice(input).map(|keys| ModelText::from_gguf(&keys))
+    else {
+        return false;
+    };
+    let ids = tokenizer.encode("<s>aba é<tag> ab 12", true).unwrap_or_default();
+    assert!(ids.iter().all(|&id| (id as usize) < tokenizer.size()), "{ids:?}");
+    tokenizer.decode(&ids);
+    true
+}
+
+pub fn gbnf_seeds() -> Vec<Vec<u8>> {
+    owned([
+        "root ::= item (\", \" item){0,3}\nitem ::= [a-z\\x41-\\u00e9]+ | \"\\n\\\"\" | [^-]? # note",
+        "root ::= \"(\" inner \")\"\ninner ::= root* | . {2} |",
+    ])
+}
+
+/// A grammar that compiles allows some token.
+pub fn gbnf(input: &[u8]) -> bool {
+    static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| (0..=254).collect());
+    static COMPILER: LazyLock<GrammarCompiler> =
+        LazyLock::new(|| GrammarCompiler::new(256, &[255], |id| BYTES.get(id as usize..=id as usize)).unwrap());
+    let grammar = Grammar::Source(String::from_utf8_lossy(input).into());
+    let Ok(mut constraint) = COMPILER.compile(&grammar, Thinking::Closed) else { return false };
+    assert!(constraint.allowed().unwrap().iter().any(|&word| word != 0));
+    true
+}

@@ -1,0 +1,67 @@
+//! Adapters, and the checkpoints of training.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::sync::LazyLock;
+
+use serde_json::Value;
+use tokenmill_engine::{AdapterWeights, Engine};
+use tokenmill_model::Module;
+use tokenmill_train::{LoraConfig, Trainer};
+
+use super::models::{cpu, start};
+use crate::folder::{Fixtures, repository};
+
+static ADAPTERS: LazyLock<Fixtures> =
+    LazyLock::new(|| Fixtures::read(&repository().join("crates/engine/tests/adapters"), |_| true));
+static ENGINE: LazyLock<Engine> = LazyLock::new(|| start("llama3"));
+static STATES: LazyLock<Fixtures> = LazyLock::new(|| {
+    let config = LoraConfig { rank: 2, alpha: 8.0, seed: Some(1), attention: false, mlp: true, head: true };
+    let parent = tempfile::tempdir().unwrap();
+    Trainer::new(&ENGINE, &config).unwrap().save(parent.path().join("state"), "tiny").unwrap();
+    Fixtures::read(parent.path(), |_| true)
+});
+
+pub fn adapter_seeds() -> Vec<Vec<u8>> {
+    ADAPTERS.seeds()
+}
+
+/// An adapter that fits some model is the same after it is written and read again.
+pub fn adapter(input: &[u8]) -> bool {
+    let Some(Ok(weights)) = ADAPTERS.unpack(input).map(AdapterWeights::read_peft) else { return false };
+    let mut modules = BTreeMap::new();
+    for (id, (name, module)) in weights.modules.iter().enumerate() {
+        let (inputs, outputs) = (module.a.len() / module.rank, module.b.len() / module.rank);
+        modules.insert(name.clone(), Module { inputs, outputs, parts: vec![(id, 0..outputs)] });
+    }
+    if weights.pack_for(&modules, &cpu()).is_err() {
+        return false;
+    }
+    let copy = tempfile::tempdir().unwrap();
+    weights.write_peft(&copy, "tiny").unwrap();
+    assert!(AdapterWeights::read_peft(&copy).unwrap().modules.into_values().eq(weights.modules.into_values()));
+    true
+}
+
+pub fn state_seeds() -> Vec<Vec<u8>> {
+    STATES.seeds()
+}
+
+/// The manifest's hashes are put right, or nothing behind them would be read.
+pub fn state(input: &[u8]) -> bool {
+    let Some(folder) = STATES.unpack(input) else { return false };
+    let path = folder.path().join("training.json");
+    if let Ok(Value::Object(mut manifest)) = serde_json::from_slice(&fs::read(&path).unwrap_or_default()) {
+        for name in ["adapter_config.json", "adapter_model.safetensors", "optimizer.safetensors"] {
+            if let Some(hash) = manifest.get_mut("blake3").and_then(|hashes| hashes.get_mut(name)) {
+                *hash = blake3::hash(&fs::read(folder.path().join(name)).unwrap_or_default()).to_string().into();
+            }
+        }
+        fs::write(&path, Value::Object(manifest).to_string()).unwrap();
+    }
+    // A reader locks the checkpoint's parent, which would be everybody's temporary folder.
+    let parent = tempfile::tempdir().unwrap();
+    let moved = parent.path().join("state");
+    fs::rename(folder.keep(), &moved).unwrap();
+    Trainer::load(&ENGINE, &moved, true).map(|mut trainer| trainer.step(&Default::default())).is_ok()
+}
