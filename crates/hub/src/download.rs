@@ -6,9 +6,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use aws_lc_rs::digest::{self, Algorithm, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use indicatif::{ProgressBar, ProgressStyle};
-use sha1::Sha1;
-use sha2::{Digest, Sha256};
 
 use crate::cache::{RepoCache, is_hex};
 use crate::client::{Client, Refused, RemoteFile};
@@ -67,8 +66,8 @@ fn download(client: &Client, commit: &str, file: &RemoteFile, path: &Path) -> Re
     out.sync_all()?;
     out.rewind()?;
     let found = match file.digest().len() {
-        64 => hex_digest(Sha256::new(), out)?,
-        _ => hex_digest(Sha1::new_with_prefix(format!("blob {}\0", file.size)), out)?,
+        64 => hex_digest(&SHA256, "", out)?,
+        _ => hex_digest(&SHA1_FOR_LEGACY_USE_ONLY, &format!("blob {}\0", file.size), out)?,
     };
     if found != file.digest() {
         fs::remove_file(path)?;
@@ -89,10 +88,11 @@ fn append(client: &Client, commit: &str, file: &RemoteFile, out: &mut File, bar:
     Ok(())
 }
 
-fn hex_digest(mut hasher: impl Digest, mut file: File) -> Result<String> {
-    let mut buffer = vec![0; 1 << 20];
+fn hex_digest(algorithm: &'static Algorithm, prefix: &str, mut file: File) -> Result<String> {
+    let (mut hasher, mut buffer) = (digest::Context::new(algorithm), vec![0; 1 << 20]);
+    hasher.update(prefix.as_bytes());
     while let len @ 1.. = file.read(&mut buffer)? {
         hasher.update(&buffer[..len]);
     }
-    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hasher.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
 }

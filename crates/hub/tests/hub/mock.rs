@@ -5,9 +5,8 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest as hash};
 use serde_json::{Value, json};
-use sha1::Sha1;
-use sha2::{Digest, Sha256};
 
 pub const REPO: &str = "mill/tiny";
 pub const TOKEN: &str = "hf_made_up";
@@ -78,12 +77,12 @@ fn hex(bytes: &[u8]) -> String {
 }
 
 fn git_id(bytes: &[u8]) -> String {
-    hex(&Sha1::digest([format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat()))
+    hex(hash(&SHA1_FOR_LEGACY_USE_ONLY, &[format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat()).as_ref())
 }
 
 /// The name of a file's blob.
 pub fn digest(name: &str, bytes: &[u8]) -> String {
-    if is_large(name) { hex(&Sha256::digest(bytes)) } else { git_id(bytes) }
+    if is_large(name) { hex(hash(&SHA256, bytes).as_ref()) } else { git_id(bytes) }
 }
 
 impl Mock {
