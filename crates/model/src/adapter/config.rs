@@ -109,6 +109,15 @@ pub fn describe(weights: &AdapterWeights, base_model_name: &str) -> Result<Value
 /// A whole number where one gives the same scale, since some readers take no other.
 fn alpha(module: &ModuleWeights) -> Value {
     let exact = f64::from(module.scale) * module.rank as f64;
-    let whole = exact.round();
-    if (whole / module.rank as f64) as f32 == module.scale { (whole as i64).into() } else { exact.into() }
+    let whole = exact.round() as i64;
+    if (whole as f64 / module.rank as f64) as f32 == module.scale { whole.into() } else { exact.into() }
+}
+
+#[test]
+fn a_scale_of_any_size_is_written_so_that_it_reads_back() {
+    for scale in [0.0, 1e-30, 0.3, 2.0, -7.0, 1e19, -1e30] {
+        let module = ModuleWeights { rank: 3, a: Vec::new(), b: Vec::new(), scale };
+        let written = describe(&AdapterWeights { modules: [("lm_head".into(), module)].into() }, "").unwrap();
+        assert_eq!(Config::parse(Fields(written.as_object().unwrap())).unwrap().rank_and_scale("lm_head"), (3, scale));
+    }
 }
