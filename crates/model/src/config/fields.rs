@@ -3,7 +3,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 /// No real model has a size near this, and below it no product of two sizes overflows.
-const MAX_SIZE: usize = 1 << 26;
+pub const MAX_SIZE: usize = 1 << 26;
 
 /// A JSON object whose errors name the key. A null counts as absent.
 #[derive(Clone, Copy)]

@@ -120,7 +120,8 @@ impl ModelConfig {
             layers: Vec::new(),
         };
         this.parse_layers(config)?;
-        this.max_positions = this.ropes.iter().filter_map(|rope| rope.context).fold(this.max_positions, usize::max);
+        let stretched = this.ropes.iter().filter_map(|rope| rope.context).fold(this.max_positions, usize::max);
+        this.max_positions = stretched.min(fields::MAX_SIZE);
         Ok(this)
     }
 
@@ -205,5 +206,16 @@ impl Routing {
         let dense = config.get::<Vec<usize>>("mlp_only_layers")?.unwrap_or_default().contains(&layer)
             || !(layer + 1).is_multiple_of(config.optional_size("decoder_sparse_step")?.unwrap_or(1));
         Ok((!dense).then_some(Self { experts, per_token, renormalize: config.flag("norm_topk_prob")? }))
+    }
+}
+
+#[test]
+fn no_scaling_stretches_the_context_past_any_other_size() {
+    for kind in ["linear", "yarn"] {
+        let config = serde_json::json!({
+            "model_type": "llama", "vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1,
+            "num_attention_heads": 1, "rope_scaling": {"type": kind, "factor": 1e300},
+        });
+        assert_eq!(ModelConfig::parse(Fields(config.as_object().unwrap())).unwrap().max_positions, fields::MAX_SIZE);
     }
 }
