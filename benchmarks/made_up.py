@@ -1,4 +1,4 @@
-"""The tests' toy model and their random tensors."""
+"""The tests' made-up models and their random tensors."""
 
 import sys
 
@@ -8,5 +8,6 @@ sys.path.append(str(ROOT / "tests"))
 
 import tensors  # type: ignore[import-not-found]
 import toy  # type: ignore[import-not-found]
+import whispers  # type: ignore[import-not-found]
 
-__all__ = ["tensors", "toy"]
+__all__ = ["tensors", "toy", "whispers"]

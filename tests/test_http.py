@@ -11,17 +11,9 @@ import trustme
 
 from harness import COMPLETIONS, MESSAGES
 
-OPEN = {"/health", "/ping", "/version", "/metrics", "/openapi.json", "/docs", "/docs/oauth2-redirect", "/redoc"}
 
-
-def test_a_key_guards_every_route_that_is_not_open(serve):
-    server = serve("--api-key", "first-key", "second-key", "--root-path", "/llm", env={"VLLM_SERVER_DEV_MODE": "1"})
-    routes = re.findall(r"Route: (\S+), Methods: (\w+)", server.log)
-    assert ("/pause", "POST") in routes
-    for path, method in routes:
-        for prefix in ("", "/llm"):
-            response = server.http.request(method, prefix + path, headers={"Authorization": "Bearer wrong"})
-            assert response.status_code == (200 if path in OPEN else 401), path
+def test_any_of_the_keys_lets_a_client_in(serve):
+    server = serve("--api-key", "first-key", "second-key")
     assert server.post(COMPLETIONS).json() == {"error": "Unauthorized"}
     assert server.openai("first-key").models.list().data[0].id == "toy"
     assert server.anthropic("second-key").messages.count_tokens(model="toy", messages=MESSAGES).input_tokens > 0

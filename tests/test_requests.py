@@ -24,7 +24,7 @@ def test_the_context_can_be_filled_and_not_exceeded(serve):
     [
         *[({"prompt": empty}, "empty") for empty in ("", [""], [], [[]])],
         ({"prompt": [SMOL_VOCABULARY]}, "out of vocabulary"),
-        ({"prompt": [-1]}, "body.prompt: expected an integer from 0 to 4294967295, got -1"),
+        ({"prompt": [-1]}, "body.prompt[0]: expected an integer from 0 to 4294967295, got -1"),
         ({"prompt": 5}, "expected a string, a list of token ids"),
         ({"prompt": None}, "prompt"),
         ({"stop_token_ids": [SMOL_VOCABULARY], "min_tokens": 1}, "out of vocabulary"),

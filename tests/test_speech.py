@@ -3,20 +3,19 @@
 import base64
 import functools
 import http.server
-import io
 import json
 import re
 import threading
-import wave
 import zlib
 from pathlib import Path
 
 import openai
 import pytest
 
+import whispers
 from harness import Server, at_once, chunks_of, run, until
+from whispers import WHISPER, silence
 
-WHISPER = "openai/whisper-base"
 TRANSCRIPTIONS, TRANSLATIONS = "/v1/audio/transcriptions", "/v1/audio/translations"
 SPEECH = Path(__file__).parent / "speech"
 CLIPS = Path(__file__).parents[1] / "crates/audio/clips"
@@ -30,14 +29,6 @@ def recording(case):
 
 def words(case):
     return EXPECTED[case]["text"].strip()
-
-
-def silence(seconds):
-    file = io.BytesIO()
-    with wave.open(file, "wb") as writer:
-        writer.setparams((1, 2, 1000, 0, "NONE", ""))
-        writer.writeframes(bytes(2000 * seconds))
-    return file.getvalue()
 
 
 def upload(server, file, route=TRANSCRIPTIONS, **fields):
@@ -60,13 +51,7 @@ def transcribe(whisper):
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    """A made-up model with Whisper's tokenizer and a window of 1 s, for what needs no real words."""
-    folder = tmp_path_factory.mktemp("small-whisper")
-    stack = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
-    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in stack.items()}
-    config = {"model_type": "whisper", "vocab_size": 51865, "d_model": 32, "num_mel_bins": 128, **sizes}
-    (folder / "config.json").write_text(json.dumps(config | {"max_source_positions": 50, "max_target_positions": 24}))
-    return [folder, "--tokenizer", WHISPER, "--load-format", "dummy", "--threads", 1]
+    return whispers.small(tmp_path_factory.mktemp("small-whisper"))
 
 
 def test_the_words_are_those_of_transformers(whisper, transcribe):

@@ -27,6 +27,7 @@ fn table() -> Vec<Subcommand> {
         Subcommand::plain("report", "Compare benchmark results in an HTML file", tokenmill_bench::report),
         Subcommand::plain("stats", "Turn a fleet's logs or metrics into CSV", crate::stats::run),
         Subcommand::plain("rank", "Be one rank of --tensor-parallel-size", crate::ranks::run).hidden(),
+        Subcommand::plain(crate::trial::NAME, "Try grammars and templates for a server", crate::trial::run).hidden(),
     ]
 }
 

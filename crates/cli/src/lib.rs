@@ -26,6 +26,7 @@ mod ranks;
 mod serve;
 mod stats;
 mod subcommand;
+mod trial;
 mod values;
 
 #[cfg(feature = "fuzzing")]

@@ -52,6 +52,10 @@ impl ApiError {
         Self::new(StatusCode::NOT_FOUND, "NotFoundError", message)
     }
 
+    pub fn late(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::REQUEST_TIMEOUT, "Request Timeout", message)
+    }
+
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "Service Unavailable", message)
     }
@@ -72,6 +76,14 @@ impl ApiError {
         (status, retry, Json(body)).into_response()
     }
 }
+
+impl std::fmt::Display for ApiError {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for ApiError {}
 
 pub fn require(valid: bool, param: &str, message: impl Into<String>) -> ApiResult<()> {
     if valid { Ok(()) } else { Err(ApiError::invalid(param, message)) }

@@ -66,11 +66,11 @@ impl Holding {
         self.bytes
     }
 
-    /// A body that is alone is always taken.
+    /// A body of any size is taken while the others leave half of the room.
     pub fn grow(&mut self, more: usize) -> ApiResult<()> {
         let all = self.held.fetch_add(more, Relaxed) + more;
         self.bytes += more;
-        if all > MAX_HELD_BYTES && self.bytes > SHORT_BYTES && all > self.bytes {
+        if all > MAX_HELD_BYTES && self.bytes > SHORT_BYTES && all.saturating_sub(self.bytes) > MAX_HELD_BYTES / 2 {
             let most = MAX_HELD_BYTES >> 20;
             return Err(ApiError::unavailable(format!("The server holds {most} MiB of requests. Try again shortly.")));
         }

@@ -126,10 +126,14 @@ impl<'a> Deserializer<'a> for Lenient<'a> {
         }
     }
 
+    fn deserialize_ignored_any<V: Visitor<'a>>(self, visitor: V) -> Result<V::Value, Error> {
+        visitor.visit_unit()
+    }
+
     serde::forward_to_deserialize_any! {
         <W: Visitor<'a>>
         i8 i16 i32 i128 u8 u16 u128 char str bytes byte_buf unit unit_struct newtype_struct tuple tuple_struct
-        identifier ignored_any
+        identifier
     }
 }
 

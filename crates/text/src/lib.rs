@@ -1,17 +1,20 @@
 //! Everything between users' text and the engine's token ids.
 
+mod census;
 mod detokenizer;
 pub mod grammar;
 pub mod parse;
 mod template;
 mod tokenizer;
+pub mod trial;
 
 use std::path::Path;
 
 use anyhow::Result;
+pub use census::Census;
 pub use detokenizer::{Detokenizer, TextOptions};
 use serde_json::{Map, Value};
-pub use template::{ChatTemplate, ContentFormat, Conversation};
+pub use template::{ChatTemplate, ContentFormat, Conversation, TemplateFault};
 pub use tokenizer::{Frame, Tokenizer};
 use tokenmill_model::files::read_optional_json;
 
@@ -59,4 +62,8 @@ impl ModelText {
     pub fn eos_token_id(&self) -> Option<u32> {
         self.tokenizer.id_of(self.special_tokens.get("eos_token")?.as_str()?)
     }
+}
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -57,6 +57,9 @@ pub struct HttpFlags {
     /// Put X-Request-Id on responses
     #[arg(long)]
     enable_request_id_headers: bool,
+    /// Further connections get 503
+    #[arg(long, default_value = "16384", value_name = "N")]
+    max_connections: std::num::NonZeroUsize,
     /// How long running requests get after SIGTERM
     #[arg(long, default_value = "30", value_parser = values::seconds, value_name = "SECONDS")]
     shutdown_timeout: Duration,
@@ -109,6 +112,7 @@ impl HttpFlags {
             unlogged_paths: self.disable_access_log_for_endpoints.clone(),
             idle_timeout: idle_timeout.map_or(IDLE_TIMEOUT, |timeout| timeout.max(Duration::from_secs(1))),
             max_unread_bytes: self.max_unread_bytes,
+            max_connections: self.max_connections.get(),
             shutdown_timeout: self.shutdown_timeout,
         })
     }

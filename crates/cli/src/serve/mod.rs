@@ -58,6 +58,7 @@ pub fn run(line: ServeLine) -> Result<()> {
     line.announce()?;
     let ServeLine { server: flags, models, .. } = line;
 
+    crate::trial::turn_on();
     // Streams need little of a core each, and the model needs all the rest.
     let workers = std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 8).clamp(1, 8));
     let runtime = tokio::runtime::Builder::new_multi_thread()

@@ -17,7 +17,7 @@ use crate::error::{ApiError, ApiResult};
 use crate::intake::Holding;
 use crate::models::{Admitted, Lease, Models, Need};
 use crate::service::{Envelope, Order, refuse_unsupported};
-use crate::{Service, Task, lenient};
+use crate::{Service, Task, json, lenient};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const PRIORITY: &str = "x-vllm-priority";
@@ -64,7 +64,7 @@ impl Call {
         work: fn(Call) -> ApiResult<T>,
     ) -> ApiResult<T> {
         let (arrival, (head, body)) = (Instant::now(), request.into_parts());
-        let (bytes, holding) = receive(&models, body).await?;
+        let (bytes, mut holding) = receive(&models, body).await?;
         // A web page can post other types to a local server without the browser asking that server first.
         let kind = head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()?.split(';').next());
         if !kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("application/json")) {
@@ -77,8 +77,7 @@ impl Call {
         let (waits_on, size) = (models.clone(), holding.bytes());
         let begun = waits_on.intake.prepare(size, move || {
             let text = decode_text(bytes).map_err(|error| ApiError::malformed("body", format!("not text: {error}")))?;
-            let body: Value = serde_json::from_str(&text)
-                .map_err(|error| ApiError::malformed("body", format!("not valid JSON: {error}")))?;
+            let body = json::parse_body(text.as_bytes(), &mut holding)?;
             let Target(index) = Target::of(&models, &head, body["model"].as_str())?;
             let is_able = task.is_none_or(|task| models.is_known_to_do(index, task));
             let admitted = is_able.then(|| models.try_admit(index, need)).flatten();
@@ -163,10 +162,11 @@ pub async fn receive_within(models: &Models, body: Body, max_bytes: usize) -> Ap
         Ok(Err(error)) if error.is::<LengthLimitError>() => {
             Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, format!("The body may have at most {} MiB.", max_bytes >> 20)))
         }
-        Ok(Err(error)) => Err(ApiError::malformed("body", error)),
-        Err(_) => {
-            Err(refuse(StatusCode::REQUEST_TIMEOUT, format!("The body did not arrive within {BODY_PATIENCE:?}.")))
+        Ok(Err(error)) => {
+            let ours = error.source().and_then(|cause| cause.downcast_ref().cloned());
+            Err(ours.unwrap_or_else(|| ApiError::malformed("body", error)))
         }
+        Err(_) => Err(ApiError::late(format!("The body did not arrive within {BODY_PATIENCE:?}."))),
     }
 }
 

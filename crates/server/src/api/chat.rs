@@ -12,6 +12,7 @@ use super::logprobs::{ChatLogprobs, PromptLogprobs};
 use super::openai::{Frame, Nothing, Whole};
 use super::reply::{Dialect, Events, Reply};
 use crate::error::{ApiResult, require};
+use crate::limits::REPEATED_BYTES;
 use crate::service::{ChatJob, ChatRequest, Generation, Output, StopReason, Templating, ToolChoice};
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -156,7 +157,8 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     let ChatJob { job, prompt_text, tool_format } = request.job(service)?;
     frame.counts_reasoning = service.text("messages")?.reasoning_format.is_some();
     let (parses, logprobs) = (job.parser.is_some(), own.logprobs && !job.hide_reasoning);
-    let generation = job.start(service, order)?;
+    REPEATED_BYTES.check("echo", echo.len().saturating_mul(if order.envelope.stream { 1 } else { job.params.n }))?;
+    let generation = job.start_for_client(service, order, 1)?;
     let (calls, prompt_text) = (vec![0; generation.choices.len()], own.return_prompt_text.then_some(prompt_text));
     Ok(Reply::new(
         generation,

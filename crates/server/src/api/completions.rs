@@ -3,25 +3,27 @@
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokenmill_engine::SamplingParams;
-use tokenmill_text::parse::Thinking;
 
 use super::call::Call;
 use super::logprobs::{CompletionLogprobs, PromptLogprobs};
 use super::openai::{Frame, Nothing, Whole};
 use super::reply::{Dialect, Events, Reply};
-use crate::error::{ApiResult, require};
-use crate::lenient::Lenient;
-use crate::service::{Generation, Job, Output, Sampling, StopReason, Structure};
+use crate::error::{ApiError, ApiResult};
+use crate::lenient::{self, Lenient};
+use crate::limits::{PROMPTS, REPEATED_BYTES};
+use crate::service::{Generation, Job, Output, Sampling, StopReason};
 
-const MAX_PROMPTS: usize = 1024;
 const DEFAULT_MAX_TOKENS: usize = 16;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Completion {
-    prompt: Prompts,
+    #[serde(rename = "prompt")]
+    #[schemars(with = "Prompts")]
+    _prompt: IgnoredAny,
     /// Puts the prompt before the output, in the text and in the logprobs.
     #[serde(default)]
     echo: bool,
@@ -39,19 +41,20 @@ enum Prompts {
     IdLists(Vec<Vec<u32>>),
 }
 
-/// By hand, so that an error names the element at fault.
-impl<'a> Deserialize<'a> for Prompts {
-    fn deserialize<D: serde::Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
-        let value = Value::deserialize(deserializer)?;
-        let lenient = Lenient(&value);
-        match (&value, &value[0]) {
-            (Value::Array(_), Value::String(_)) => Vec::deserialize(lenient).map(Self::Texts),
-            (Value::Array(_), Value::Array(_)) => Vec::deserialize(lenient).map(Self::IdLists),
-            (Value::Array(_), _) => Vec::deserialize(lenient).map(Self::Ids),
+impl Prompts {
+    /// By hand, so that an error names the element at fault, and the ids are not copied as JSON values.
+    fn read(value: &Value) -> ApiResult<Self> {
+        const PLACE: &str = "body.prompt";
+        match (value, &value[0]) {
+            (Value::Array(_), Value::String(_)) => lenient::read(PLACE, value).map(Self::Texts),
+            (Value::Array(_), Value::Array(_)) => lenient::read(PLACE, value).map(Self::IdLists),
+            (Value::Array(_), _) => lenient::read(PLACE, value).map(Self::Ids),
             (Value::String(text), _) => Ok(Self::Text(text.clone())),
-            _ => Err(lenient.is_not("a string, a list of token ids, or a list of either")),
+            _ => {
+                let cause = Lenient(value).is_not("a string, a list of token ids, or a list of either").to_string();
+                Err(ApiError::malformed(PLACE, format!("{cause:.300}")))
+            }
         }
-        .map_err(serde::de::Error::custom)
     }
 }
 
@@ -93,14 +96,13 @@ pub struct Reading {
 pub fn read(call: &Call) -> ApiResult<Reading> {
     let service = &call.service;
     let (request, sampling): (Completion, Sampling) = (call.read()?, call.read()?);
-    let (texts, id_lists) = match request.prompt {
+    let (texts, id_lists) = match Prompts::read(&call.body["prompt"])? {
         Prompts::Text(text) => (vec![text], Vec::new()),
         Prompts::Texts(texts) => (texts, Vec::new()),
         Prompts::Ids(ids) => (Vec::new(), vec![ids]),
         Prompts::IdLists(lists) => (Vec::new(), lists),
     };
-    let few = texts.len() + id_lists.len() <= MAX_PROMPTS;
-    require(few, "prompt", format!("A request may have at most {MAX_PROMPTS} prompts."))?;
+    PROMPTS.check("prompt", texts.len() + id_lists.len())?;
     let encoded = texts.iter().map(|text| sampling.encode(service, text, request.add_special_tokens.unwrap_or(true)));
     let prompts: Vec<_> =
         encoded.chain(id_lists.into_iter().map(|ids| sampling.truncate(service, ids))).collect::<Result<_, _>>()?;
@@ -108,14 +110,16 @@ pub fn read(call: &Call) -> ApiResult<Reading> {
     let echoes = match request.echo {
         false => None,
         true if !texts.is_empty() && sampling.truncate_prompt_tokens.is_none() => Some(texts),
-        true => Some(prompts.iter().map(|ids| service.tokenizer().map_or(String::new(), |t| t.decode(ids))).collect()),
+        true => {
+            REPEATED_BYTES.check("echo", prompts.iter().map(|ids| service.spelt_bytes(ids)).sum())?;
+            Some(prompts.iter().map(|ids| service.tokenizer().map_or(String::new(), |t| t.decode(ids))).collect())
+        }
     };
     let defaults = SamplingParams { max_tokens: DEFAULT_MAX_TOKENS, ..service.options.sampling.params() };
     let mut job = Job::new(service, prompts, &sampling, defaults)?;
     job.params.logprobs = service.alternatives("logprobs", request.logprobs)?;
     job.params.prompt_logprobs = job.params.prompt_logprobs.or(job.params.logprobs.filter(|_| request.echo));
-    let demand = call.read::<Structure>()?.demand(service)?;
-    job.constraint = demand.map(|demand| service.constrain(&demand, Thinking::Closed)).transpose()?;
+    job.constrain(service, call.read()?)?;
     Ok(Reading { job, echoes, streams_prompt_logprobs: sampling.prompt_logprobs.is_some() })
 }
 
@@ -124,7 +128,12 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     let frame = Frame::read(&call, &order, ["text_completion"; 2])?;
     let Reading { job, echoes, streams_prompt_logprobs } = read(&call)?;
     let logprobs = job.params.logprobs.is_some();
-    let generation = job.start(service, order)?;
+    // A whole reply repeats what it says of a prompt for each of that prompt's choices.
+    let copies = if order.envelope.stream { 1 } else { job.params.n };
+    let echoed: usize = echoes.iter().flatten().map(String::len).sum();
+    let listed = if frame.token_ids { job.prompts.iter().map(|ids| size_of_val(&ids[..])).sum() } else { 0 };
+    REPEATED_BYTES.check("n", (echoed + listed).saturating_mul(copies))?;
+    let generation = job.start_for_client(service, order, copies)?;
     let dialect =
         Completions { frame, logprobs, echoes, streams_prompt_logprobs, offsets: vec![0; generation.choices.len()] };
     Ok(Reply::new(generation, dialect))

@@ -5,18 +5,17 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokenmill_engine::{Logprob, SamplingParams, Scores};
-use tokenmill_text::parse::Thinking;
 
 use super::call::Call;
 use super::control::Abort;
-use super::logprobs::{self, PromptLogprobs};
+use super::logprobs::{self, ChatLogprobs, PromptLogprobs};
 use super::openai::{Frame, Usage};
 use super::reply::{Dialect, Events, Reply};
 use crate::error::{ApiError, ApiResult};
 use crate::lenient;
-use crate::service::{Generation, Job, Output, Sampling, StopReason, Structure, refuse_unsupported};
+use crate::service::{Generation, Job, Output, Sampling, StopReason, refuse_unsupported};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Generate {
@@ -57,10 +56,27 @@ struct TokenChoice {
     #[serde(skip_serializing_if = "Option::is_none")]
     text: Option<String>,
     /// `content` has `token_id`, `logprob`, `rank` and `top_logprobs` for each token, or with text the chat route's shape.
-    logprobs: Option<Value>,
+    #[schemars(with = "Option<Value>")]
+    logprobs: Option<TokenLogprobs>,
     finish_reason: Option<&'static str>,
     stop_reason: Option<StopReason>,
     routed_experts: (),
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum TokenLogprobs {
+    ById { content: Vec<IdLogprob> },
+    Spelt(ChatLogprobs),
+}
+
+#[derive(Serialize)]
+struct IdLogprob {
+    token_id: u32,
+    logprob: f64,
+    rank: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<Vec<IdLogprob>>,
 }
 
 struct Tokens {
@@ -106,16 +122,18 @@ pub fn start(call: Call) -> ApiResult<Reply> {
         count => lenient::read(&format!("{PARAMS}.logprobs"), count)?,
     };
     job.params.logprobs = service.alternatives("logprobs", count)?;
-    let demand = lenient::read::<Structure>(PARAMS, &params)?.demand(service)?;
-    job.constraint = demand.map(|demand| service.constrain(&demand, Thinking::Closed)).transpose()?;
-    Ok(Reply::new(job.start(service, order)?, Tokens { frame, mode, logprobs: count.is_some() }))
+    job.constrain(service, lenient::read(PARAMS, &params)?)?;
+    Ok(Reply::new(job.start_for_client(service, order, 1)?, Tokens { frame, mode, logprobs: count.is_some() }))
 }
 
-fn by_id(scores: &Scores) -> Value {
-    let one = |entry: &Logprob| json!({"token_id": entry.id, "logprob": logprobs::value(entry), "rank": entry.rank});
-    let mut position = one(&scores.chosen);
-    position["top_logprobs"] = scores.top.iter().map(one).collect();
-    position
+fn by_id(scores: &Scores) -> IdLogprob {
+    let one = |entry: &Logprob| IdLogprob {
+        token_id: entry.id,
+        logprob: logprobs::value(entry),
+        rank: entry.rank,
+        top_logprobs: None,
+    };
+    IdLogprob { top_logprobs: Some(scores.top.iter().map(one).collect()), ..one(&scores.chosen) }
 }
 
 impl Tokens {
@@ -126,8 +144,8 @@ impl Tokens {
             token_ids: output.ids(),
             text: (self.mode == OutputMode::Text).then(|| output.content()),
             logprobs: self.logprobs.then(|| match self.mode {
-                OutputMode::Tokens => json!({"content": scores.map(by_id).collect::<Value>()}),
-                OutputMode::Text => json!(self.frame.speller.chat(&output.tokens)),
+                OutputMode::Tokens => TokenLogprobs::ById { content: scores.map(by_id).collect() },
+                OutputMode::Text => TokenLogprobs::Spelt(self.frame.speller.chat(&output.tokens)),
             }),
             finish_reason: output.finish,
             stop_reason: output.stop_reason,

@@ -15,6 +15,7 @@ mod pooling;
 mod render;
 mod reply;
 mod responses;
+mod route;
 mod routes;
 mod sleep;
 mod status;
@@ -23,6 +24,7 @@ mod target;
 mod tests;
 mod tokenize;
 
-pub use call::{Call, REQUEST_ID, off_thread, receive};
-pub use routes::{OPEN_PATHS, Route, RouteName, Routes};
+pub use call::{Call, MAX_BODY_BYTES, REQUEST_ID, off_thread, receive};
+pub use route::Route;
+pub use routes::{OPEN_PATHS, RouteName, Routes};
 pub use target::Addressed;

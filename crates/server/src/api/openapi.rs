@@ -4,7 +4,7 @@ use schemars::SchemaGenerator;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
-use super::routes::Route;
+use super::route::Route;
 use crate::VERSION;
 use crate::error::ErrorResponse;
 

@@ -8,6 +8,7 @@ use tokenmill_engine::SamplingParams;
 use super::call::Call;
 use super::{chat, completions};
 use crate::error::{ApiResult, require};
+use crate::limits::REPEATED_BYTES;
 use crate::service::{Job, Order, Structure};
 
 /// Fields that the server has no defaults for, and that mean the same among `sampling_params`.
@@ -77,7 +78,19 @@ pub fn chat(call: Call) -> ApiResult<Rendered> {
 
 pub fn completions(call: Call) -> ApiResult<Vec<Rendered>> {
     let (order, job) = (call.order("cmpl-")?, completions::read(&call)?.job);
+    let copied = COPIED.iter().chain(&["stream_options"]).map(|&field| held_bytes(&call.body[field]));
+    REPEATED_BYTES.check("prompt", copied.sum::<usize>() * job.prompts.len())?;
     (0..job.prompts.len()).map(|index| render(&call, &order, &job, index, format!("{}-{index}", order.id))).collect()
+}
+
+fn held_bytes(value: &Value) -> usize {
+    size_of::<Value>()
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(held_bytes).sum(),
+            Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + held_bytes(value)).sum(),
+            _ => 0,
+        }
 }
 
 fn render(call: &Call, order: &Order, job: &Job, index: usize, request_id: String) -> ApiResult<Rendered> {

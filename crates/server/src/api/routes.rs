@@ -1,30 +1,25 @@
 //! The one table from which the router, the OpenAPI document and the start-up log are made.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::task::Poll;
 
 use axum::extract::{Request, State};
-use axum::handler::Handler;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn};
 use axum::response::{Html, IntoResponse, Response};
-use axum::routing::{self, MethodRouter};
-use axum::{Extension, Json, Router};
-use schemars::{JsonSchema, Schema, SchemaGenerator};
-use serde::Serialize;
+use axum::{Json, Router};
 use tokenmill_engine::guarded;
 
 use super::call::Call;
 use super::openai::Reporting;
-use super::reply::Reply;
+use super::route::{Route, Shared};
 use super::target::Target;
 use super::{
     adapters, audio, chat, completions, control, generate, messages, openapi, pooling, render, responses, sleep,
     status, tokenize,
 };
 use crate::error::{ApiError, ApiResult};
-use crate::models::{Models, Need};
+use crate::models::Need;
 use crate::service::{Calling, Envelope, Sampling, Structure, Templating};
 use crate::{ServiceOptions, Task, page};
 
@@ -37,103 +32,6 @@ pub const OPEN_PATHS: [&str; 9] =
 /// On a response: the route that gave it.
 #[derive(Clone, Copy)]
 pub struct RouteName(pub &'static str);
-
-type Shared = Arc<Models>;
-pub type SchemaOf = fn(&mut SchemaGenerator) -> Schema;
-
-pub struct Route {
-    pub method: Method,
-    pub path: &'static str,
-    pub summary: &'static str,
-    /// The body has the fields of all of these.
-    pub request: Vec<SchemaOf>,
-    pub request_type: &'static str,
-    pub response: Option<SchemaOf>,
-    pub streams: bool,
-    handler: MethodRouter<Shared>,
-}
-
-impl Route {
-    pub fn new(method: Method, path: &'static str, summary: &'static str, handler: MethodRouter<Shared>) -> Self {
-        Self {
-            method,
-            path,
-            summary,
-            request: Vec::new(),
-            request_type: "application/json",
-            response: None,
-            streams: false,
-            handler,
-        }
-    }
-
-    pub fn get<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
-        Self::new(Method::GET, path, summary, routing::get(handler))
-    }
-
-    pub fn post<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
-        Self::new(Method::POST, path, summary, routing::post(handler))
-    }
-
-    /// It takes a file, and may stream.
-    pub fn form<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
-        Self { request_type: "multipart/form-data", streams: true, ..Self::post(path, summary, handler) }
-    }
-
-    /// `refuse` words an error in the route's dialect.
-    pub fn json<T: Serialize + JsonSchema + Send + 'static>(
-        path: &'static str,
-        summary: &'static str,
-        answer: fn(Call) -> ApiResult<T>,
-        refuse: fn(ApiError) -> Response,
-    ) -> Self {
-        let handler = move |State(models): State<Shared>, request: Request| async move {
-            Call::handle(models, request, Need::Open, answer)
-                .await
-                .map_or_else(refuse, |answer| Json(answer).into_response())
-        };
-        Self::post(path, summary, handler).gives::<T>()
-    }
-
-    /// A JSON body with some other answer.
-    fn plain<T: IntoResponse + Send + 'static>(
-        path: &'static str,
-        summary: &'static str,
-        answer: fn(Call) -> ApiResult<T>,
-    ) -> Self {
-        Self::post(path, summary, move |State(models): State<Shared>, request: Request| {
-            Call::handle(models, request, Need::Open, answer)
-        })
-    }
-
-    pub(super) fn generation(
-        path: &'static str,
-        summary: &'static str,
-        start: fn(Call) -> ApiResult<Reply>,
-        refuse: fn(ApiError) -> Response,
-    ) -> Self {
-        let handler = move |State(models): State<Shared>, request: Request| async move {
-            async { Call::serve(models, request, Task::Generate, start).await?.send().await }
-                .await
-                .unwrap_or_else(refuse)
-        };
-        Self { streams: true, ..Self::post(path, summary, handler) }.takes::<Envelope>()
-    }
-
-    pub fn takes<T: JsonSchema>(mut self) -> Self {
-        self.request.push(SchemaGenerator::subschema_for::<T>);
-        self
-    }
-
-    /// Sends every request to that model.
-    fn bound_to(self, target: Target) -> Self {
-        Self { handler: self.handler.route_layer(Extension(target)), ..self }
-    }
-
-    pub fn gives<T: JsonSchema>(self) -> Self {
-        Self { response: Some(SchemaGenerator::subschema_for::<T>), ..self }
-    }
-}
 
 async fn invoke(State(models): State<Shared>, request: Request) -> ApiResult<Response> {
     let start = |call: Call| -> ApiResult<pooling::Answer> {

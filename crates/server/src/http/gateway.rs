@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
@@ -15,9 +15,11 @@ use tower::ServiceExt;
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
 use super::HttpOptions;
+use super::door::Entry;
 use super::leftovers::Leftovers;
 use super::unread::Unread;
 use crate::api::{OPEN_PATHS, REQUEST_ID, RouteName, Routes};
+use crate::error::ApiError;
 use crate::{Models, PLAIN_LINE, random_hex};
 
 /// Each list may be `["*"]`.
@@ -76,7 +78,7 @@ impl Gateway {
         Ok(Self { unread: Unread::new(options.max_unread_bytes).into(), options, models, router })
     }
 
-    pub async fn handle(&self, mut request: Request<Incoming>, peer: &str) -> Response {
+    pub async fn handle(&self, mut request: Request<Incoming>, peer: &str, entry: Entry) -> Response {
         let (began, method, version, uri) =
             (Instant::now(), request.method().clone(), request.version(), request.uri().clone());
         let target = uri.path_and_query().map_or("/", |target| target.as_str());
@@ -91,8 +93,14 @@ impl Gateway {
         });
 
         let (head, body) = request.into_parts();
-        let leftovers = Leftovers::of(body);
-        let Ok(mut response) = self.router.clone().oneshot(Request::from_parts(head, leftovers.body())).await;
+        let leftovers = Leftovers::of(body, self.options.idle_timeout);
+        let Ok(mut response) = match entry {
+            Entry::Extra(most) if !OPEN_PATHS.contains(&head.uri.path()) => {
+                let message = format!("The server takes at most {most} connections (see --max-connections).");
+                Ok(ApiError::unavailable(message).into_response())
+            }
+            _ => self.router.clone().oneshot(Request::from_parts(head, leftovers.body())).await,
+        };
         if !leftovers.discard().await {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
@@ -117,7 +125,8 @@ impl Gateway {
 }
 
 async fn require_key(State(keys): State<Arc<[blake3::Hash]>>, request: Request, next: Next) -> Response {
-    let is_open = request.method() == Method::OPTIONS || OPEN_PATHS.contains(&request.uri().path());
+    // A browser's preflight has no key, and the CORS layer has answered it before this.
+    let is_open = OPEN_PATHS.contains(&request.uri().path());
     // Hashes compare in constant time.
     if is_open || offered_keys(request.headers()).any(|key| keys.contains(&blake3::hash(key))) {
         return next.run(request).await;

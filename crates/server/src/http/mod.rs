@@ -1,5 +1,6 @@
 //! Connections: accepting them, serving them, and ending them gracefully.
 
+mod door;
 mod gateway;
 mod leftovers;
 mod listener;
@@ -22,6 +23,7 @@ pub use signals::Signals;
 pub use tls::{ClientCertificates, Tls};
 use tokio::time::{sleep, timeout};
 
+use self::door::{Door, Entry};
 use self::gateway::Gateway;
 use self::listener::Stream;
 use self::unread::{Sending, Watched};
@@ -29,6 +31,8 @@ use crate::{Models, ModelsOptions, PLAIN_LINE, Parking, Service, api};
 
 /// How long aborted requests get to tell their clients.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+/// Of a request's first line and its headers. Any connection can hold this much.
+const MAX_HEAD_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
 pub struct HttpOptions {
@@ -41,7 +45,8 @@ pub struct HttpOptions {
     pub access_log: bool,
     /// Paths that the access log leaves out.
     pub unlogged_paths: Vec<String>,
-    /// How long a connection may wait for a request, or take to send its headers.
+    pub max_connections: usize,
+    /// How long a connection may wait for a request, take to send its headers, or pause in a body.
     pub idle_timeout: Duration,
     /// The output that clients which have stopped reading may hold in all.
     pub max_unread_bytes: usize,
@@ -66,6 +71,7 @@ pub async fn serve_models(
     let scheme = if options.tls.is_some() { "https" } else { "http" };
     tracing::info!("Starting vLLM server on {}", listener.url(scheme));
     routes.log();
+    let mut door = Door::new(options.max_connections);
     let gateway = Arc::new(Gateway::new(routes, models.clone(), options.clone())?);
     let supervisor = tokio::spawn(models.clone().supervise());
     tracing::info!(target: PLAIN_LINE, "Started server process [{}]", std::process::id());
@@ -76,8 +82,8 @@ pub async fn serve_models(
     loop {
         tokio::select! {
             () = signals.next() => break,
-            accepted = listener.accept() => match accepted {
-                Ok((stream, peer)) => drop(tokio::spawn(converse(stream, peer, gateway.clone(), connections.watcher()))),
+            accepted = async { door.make_room().await; listener.accept().await } => match accepted {
+                Ok((stream, peer)) => door.spawn(|entry| converse(stream, peer, entry, gateway.clone(), connections.watcher())),
                 // Most likely too many open files, which passes as connections close.
                 Err(error) => {
                     tracing::warn!("Cannot accept a connection: {error}");
@@ -110,7 +116,7 @@ pub async fn serve_models(
     Ok(())
 }
 
-async fn converse(stream: Box<dyn Stream>, peer: String, gateway: Arc<Gateway>, watcher: Watcher) {
+async fn converse(stream: Box<dyn Stream>, peer: String, entry: Entry, gateway: Arc<Gateway>, watcher: Watcher) {
     let idle_timeout = gateway.options.idle_timeout;
     let stream = match &gateway.options.tls {
         None => stream,
@@ -125,13 +131,14 @@ async fn converse(stream: Box<dyn Stream>, peer: String, gateway: Arc<Gateway>, 
     let handler = service_fn(|request| {
         let (gateway, peer, sending) = (gateway.clone(), peer.clone(), sending.clone());
         async move {
-            let mut response = gateway.handle(request, &peer).await;
+            let mut response = gateway.handle(request, &peer, entry).await;
             *crate::lock(&sending) = response.extensions_mut().remove();
             Ok::<_, Infallible>(response)
         }
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(idle_timeout);
+    builder.timer(TokioTimer::new()).header_read_timeout(idle_timeout).max_header_size(MAX_HEAD_BYTES);
+    builder.keep_alive(matches!(entry, Entry::Admitted));
     if let Err(error) = watcher.watch(builder.serve_connection(TokioIo::new(stream), handler)).await {
         tracing::debug!("The connection with {peer} ended: {error}");
     }

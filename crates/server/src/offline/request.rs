@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use serde::Deserialize;
-use tokenmill_text::parse::Thinking;
 
 use super::{Chat, Error, Llm, Sampling, StructuredOutputs};
 use crate::error::{ApiError, ApiResult, require};
@@ -144,8 +143,7 @@ impl Plan {
             require(thinking_token_budget.is_none_or(|budget| budget == -1), "thinking_token_budget", message)?;
             let mut job = Job::new(service, vec![ids], &sampling, service.options.sampling.params())?;
             job.params.logprobs = logprobs;
-            let demand = structure.demand(service)?;
-            job.constraint = demand.map(|demand| service.constrain(&demand, Thinking::Closed)).transpose()?;
+            job.constrain(service, structure)?;
             ApiResult::Ok(Self { job, text })
         };
         let plan = match prompt {

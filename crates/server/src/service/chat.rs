@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use tokenmill_engine::Constraint;
 use tokenmill_text::grammar::{Calls, Grammar, ThinkingBudget};
 use tokenmill_text::parse::{OutputParser, THINK_END, Thinking, Tool, ToolFormat};
-use tokenmill_text::{ChatTemplate, ContentFormat, Conversation};
+use tokenmill_text::{ChatTemplate, ContentFormat, Conversation, TemplateFault};
 
 use super::structure::Demand;
 use super::{Job, Sampling, Service, Structure, Task};
@@ -143,15 +143,6 @@ impl Templating {
         let trusted = self.chat_template.is_none() || options.trust_request_template;
         require(trusted, "chat_template", "A request's own template needs --trust-request-chat-template.")?;
         let usual = text.tool_template.as_ref().filter(|_| !self.tools.is_empty()).or(text.template.as_ref());
-        let source = self.chat_template.as_deref().or(self.content_format.and(usual).map(ChatTemplate::source));
-        let own = source.map(|source| ChatTemplate::new(source, self.content_format.unwrap_or(options.content_format)));
-        let own = own.transpose().map_err(blame("chat_template"))?;
-        let Some(template) = own.as_ref().or(usual) else {
-            return Err(ApiError::invalid(
-                "messages",
-                "This model has no chat template; give one with --chat-template.",
-            ));
-        };
         let mut variables = text.special_tokens.clone();
         variables.extend(self.variables(service));
         let conversation = Conversation {
@@ -162,7 +153,23 @@ impl Templating {
             continue_final_message: self.continue_final_message,
             variables,
         };
-        template.render(conversation).map_err(blame("messages"))
+        if let Some(source) = &self.chat_template {
+            let format = self.content_format.unwrap_or(options.content_format);
+            return ChatTemplate::render_untrusted(source, format, conversation).map_err(|fault| match fault {
+                TemplateFault::Template(error) => blame("chat_template")(error),
+                TemplateFault::Conversation(error) => blame("messages")(error),
+            });
+        }
+        let missing =
+            || ApiError::invalid("messages", "This model has no chat template; give one with --chat-template.");
+        let usual = usual.ok_or_else(missing)?;
+        let reformatted = self.content_format.map(|format| ChatTemplate::new(usual.source(), format)).transpose();
+        reformatted
+            .map_err(blame("chat_template"))?
+            .as_ref()
+            .unwrap_or(usual)
+            .render(conversation)
+            .map_err(blame("messages"))
     }
 }
 
@@ -189,7 +196,7 @@ impl ChatRequest {
 
         let mut job = Job::new(service, vec![prompt], &sampling, service.options.sampling.params())?;
         job.params.logprobs = logprobs;
-        job.constraint = constraint(service, offer.as_ref(), structure.demand(service)?, thinking)?;
+        job.constraint = constraint(service, &job, offer.as_ref(), structure.demand(service)?, thinking)?;
         job.hide_reasoning = calling.include_reasoning == Some(false) && text.reasoning_format.is_some();
         if offer.is_some() || thinking != Thinking::Closed {
             job.parser =
@@ -255,11 +262,12 @@ impl Offer {
 
 fn constraint(
     service: &Service,
+    job: &Job,
     offer: Option<&Offer>,
     answer: Option<Demand>,
     thinking: Thinking,
 ) -> ApiResult<Option<Box<dyn Constraint>>> {
-    let own = answer.as_ref().map(|demand| service.constrain(demand, thinking)).transpose()?;
+    let own = answer.as_ref().map(|demand| service.constrain(job, demand, thinking)).transpose()?;
     let Some(offer) = offer else { return Ok(own) };
     let strict = service.options.chat.strict_tools || offer.functions.iter().any(|function| function.strict);
     if !(strict || offer.required || !offer.parallel || answer.is_some()) {
@@ -272,7 +280,7 @@ fn constraint(
             Some((_, answer)) if !required => Grammar::Either(Box::new([calls(true), answer.clone()])),
             _ => calls(required),
         };
-        service.constrain(&("tools", grammar), thinking)
+        service.constrain(job, &("tools", grammar), thinking)
     };
     // Only a strict tool's author asked for a schema to be enforced, so only such a schema may fail the request.
     compile(false).or_else(|_| compile(true)).map(Some)

@@ -12,6 +12,7 @@ use super::events::{Backlog, Event, Inbox, Piece};
 use super::in_flight::{Entry, Flight};
 use super::{Job, NamedAdapter, Order, Service};
 use crate::error::{ApiError, ApiResult};
+use crate::limits::REPLY_ENTRIES;
 use crate::observe::{self, Timing};
 
 /// Dropping it aborts whatever still runs.
@@ -27,6 +28,8 @@ pub struct Generation {
     max_tokens: usize,
     hide_reasoning: bool,
     unfinished: usize,
+    /// The tokens and logprobs that a whole reply has so far, if those are limited.
+    entries: Option<usize>,
     engine: Inbox,
     _entry: Entry,
 }
@@ -70,6 +73,11 @@ pub enum StopReason {
     Token(u32),
 }
 
+/// A token, and the alternatives beside it.
+pub fn entries_of(token: &Token) -> usize {
+    1 + token.scores.as_ref().map_or(0, |scores| scores.top.len())
+}
+
 impl Output {
     pub fn content(&self) -> String {
         self.parts.iter().filter_map(|part| if let Part::Content(text) = part { Some(&**text) } else { None }).collect()
@@ -104,9 +112,16 @@ impl Generation {
             max_tokens: job.params.max_tokens,
             hide_reasoning: job.hide_reasoning,
             unfinished: count,
+            entries: None,
             engine,
             _entry: entry,
         }
+    }
+
+    /// Bounds what [`Self::collect`] gathers, beside the `entries` that the reply has anyway.
+    pub(super) fn limited(mut self, entries: usize) -> Self {
+        self.entries = Some(entries);
+        self
     }
 
     pub fn model(&self) -> &str {
@@ -149,6 +164,10 @@ impl Generation {
         let empty = |choice| Output { choice, is_first: true, ..Output::default() };
         let mut outputs: Vec<_> = (0..self.choices.len()).map(empty).collect();
         while let Some(output) = self.next().await? {
+            if let Some(entries) = &mut self.entries {
+                *entries += output.tokens.iter().map(entries_of).sum::<usize>();
+                REPLY_ENTRIES.check("max_tokens", *entries)?;
+            }
             outputs[output.choice].absorb(output);
             // All of it comes at once, and the thread has other connections to serve.
             tokio::task::coop::consume_budget().await;

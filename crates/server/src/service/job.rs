@@ -8,15 +8,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenmill_engine::{Constraint, Request, SamplingParams, Sink};
 use tokenmill_text::TextOptions;
-use tokenmill_text::parse::OutputParser;
+use tokenmill_text::parse::{OutputParser, Thinking};
 
 use super::sink::TextSink;
-use super::{Generation, NamedAdapter, Sampling, Service, Task};
+use super::{Generation, NamedAdapter, Sampling, Service, Structure, Task};
 use crate::error::{ApiError, ApiResult, require};
+use crate::limits::{CHOICE_TOKENS, CHOICES, ID_BYTES, LISTED_IDS, REPLY_ENTRIES};
 use crate::models::Lease;
-
-/// Over all of a request's prompts.
-const MAX_CHOICES: usize = 16_384;
 
 /// The fields that say where a request goes and how its answer comes back.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -89,11 +87,11 @@ pub fn refuse_unsupported(body: &Value) -> ApiResult<()> {
 impl Order {
     pub fn new(service: &Service, prefix: &str, envelope: Envelope, arrival: Instant) -> ApiResult<Self> {
         let adapter = service.resolve_model(&envelope.model)?;
-        let salted = envelope.cache_salt.as_ref().is_none_or(|salt| (1..=1024).contains(&salt.len()));
-        require(salted, "cache_salt", "cache_salt must have from 1 to 1024 bytes.")?;
+        require(envelope.cache_salt.as_deref() != Some(""), "cache_salt", "cache_salt cannot be empty.")?;
+        ID_BYTES.check("cache_salt", envelope.cache_salt.as_ref().map_or(0, String::len))?;
         require(envelope.stream_interval != Some(0), "stream_interval", "stream_interval must be at least 1.")?;
         let own_id = envelope.request_id.as_ref().filter(|id| !id.is_empty());
-        require(own_id.is_none_or(|id| id.len() <= 1024), "request_id", "request_id may have at most 1024 bytes.")?;
+        ID_BYTES.check("request_id", own_id.map_or(0, String::len))?;
         Ok(Self {
             id: format!("{prefix}{}", own_id.cloned().unwrap_or_else(crate::random_hex)),
             arrival,
@@ -133,11 +131,43 @@ impl Job {
         })
     }
 
+    pub fn choices(&self) -> usize {
+        self.prompts.len().saturating_mul(self.params.n)
+    }
+
+    fn prompt_tokens(&self) -> usize {
+        self.prompts.iter().map(Vec::len).sum()
+    }
+
+    /// Holds the output to whatever structure the request demands.
+    pub fn constrain(&mut self, service: &Service, structure: Structure) -> ApiResult<()> {
+        if let Some(demand) = structure.demand(service)? {
+            self.constraint = Some(service.constrain(self, &demand, Thinking::Closed)?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn check(&self, service: &Service) -> ApiResult<()> {
+        let params = &self.params;
+        params.check(service.limits())?;
+        CHOICES.check("n", self.choices())?;
+        CHOICE_TOKENS.check("n", self.prompt_tokens() * params.n)?;
+        let lists = params.allowed_token_ids.iter().chain([&params.stop_token_ids]).chain(&params.bad_sequences);
+        LISTED_IDS.check("prompt", (params.logit_bias.len() + lists.map(Vec::len).sum::<usize>()) * self.prompts.len())
+    }
+
+    /// Starts a job whose reply goes to a client, and has each prompt's scores this many times.
+    pub fn start_for_client(self, service: &Arc<Service>, order: Order, copies: usize) -> ApiResult<Generation> {
+        self.check(service)?;
+        let per_token = self.params.prompt_logprobs.map_or(0, |alternatives| alternatives.saturating_add(1));
+        let scores = self.prompt_tokens().saturating_mul(per_token).saturating_mul(copies);
+        REPLY_ENTRIES.check("prompt_logprobs", scores)?;
+        Ok(self.start(service, order)?.limited(scores))
+    }
+
     pub fn start(self, service: &Arc<Service>, order: Order) -> ApiResult<Generation> {
         let Order { envelope, lease, .. } = &order;
-        self.params.check(service.limits())?;
-        let few = self.prompts.len() * self.params.n <= MAX_CHOICES;
-        require(few, "n", format!("A request may have at most {MAX_CHOICES} choices over all of its prompts."))?;
+        self.check(service)?;
 
         let (sender, receiver) = super::events::channel();
         let text = Arc::new(self.text.clone());

@@ -24,7 +24,7 @@ pub use adapters::{AdapterOptions, AdapterSource, NamedAdapter};
 use anyhow::{Result, anyhow};
 pub use chat::{Calling, ChatJob, ChatRequest, Effort, Templating, ToolChoice};
 pub use events::Backlog;
-pub use generation::{Generation, Output, Prompt, StopReason};
+pub use generation::{Generation, Output, Prompt, StopReason, entries_of};
 pub use host::{Host, Task};
 pub use job::{Envelope, Job, Order, refuse_unsupported};
 pub use options::{AudioLimits, ChatOptions, Parser, SamplingDefaults, ServiceOptions};
@@ -39,8 +39,7 @@ use tokenmill_text::{ModelText, Tokenizer};
 use self::adapters::Adapters;
 use self::in_flight::InFlight;
 use self::sleep::Sleep;
-use self::store::ResponseStore;
-pub use self::store::Stored;
+pub use self::store::{ResponseStore, Stored};
 use self::text::Text;
 use crate::error::{ApiError, ApiResult};
 use crate::observe::{Metrics, StatsLog, StepLog};
@@ -164,6 +163,11 @@ impl Service {
         self.text.as_ref().ok_or_else(|| {
             ApiError::invalid(param, format!("`{param}` needs a tokenizer, and this server was started without one."))
         })
+    }
+
+    /// The size of the text that these ids spell.
+    pub(crate) fn spelt_bytes(&self, ids: &[u32]) -> usize {
+        self.tokenizer().map_or(0, |tokenizer| ids.iter().map(|&id| tokenizer.bytes_of(id).len()).sum())
     }
 
     pub(crate) fn tokenizer(&self) -> Option<&Arc<Tokenizer>> {

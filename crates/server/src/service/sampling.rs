@@ -9,11 +9,7 @@ use tokenmill_text::TextOptions;
 
 use super::Service;
 use crate::error::{ApiError, ApiResult, blame, require};
-
-/// Stop strings are matched on the engine's thread, so their cost is bounded.
-const MAX_STOP_STRINGS: usize = 64;
-const MAX_STOP_BYTES: usize = 1024;
-const MAX_BAD_WORDS: usize = 1024;
+use crate::limits::{BAD_WORD_BYTES, BAD_WORDS, STOP_BYTES, STOP_STRINGS};
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -114,11 +110,11 @@ impl Sampling {
 
     /// Each word as it starts a text, and as it follows a space.
     fn bad_sequences(&self, service: &Service) -> ApiResult<Vec<Vec<u32>>> {
-        let few = self.bad_words.len() <= MAX_BAD_WORDS;
-        require(few, "bad_words", format!("bad_words may have at most {MAX_BAD_WORDS} entries."))?;
+        BAD_WORDS.check("bad_words", self.bad_words.len())?;
         let mut sequences = Vec::new();
         for word in &self.bad_words {
             require(!word.trim().is_empty(), "bad_words", "bad_words cannot contain an empty string.")?;
+            BAD_WORD_BYTES.check("bad_words", word.len())?;
             let tokenizer = &service.text("bad_words")?.tokenizer;
             let encode = |prefix| tokenizer.encode(&format!("{prefix}{}", word.trim_start()), false);
             let (bare, spaced) = (encode("").map_err(blame("bad_words"))?, encode(" ").map_err(blame("bad_words"))?);
@@ -137,11 +133,8 @@ impl Sampling {
             Some(Strings::Many(stops)) => stops,
         };
         require(stop.iter().all(|stop| !stop.is_empty()), "stop", "stop cannot contain an empty string.")?;
-        require(
-            stop.len() <= MAX_STOP_STRINGS && stop.iter().all(|stop| stop.len() <= MAX_STOP_BYTES),
-            "stop",
-            format!("stop may have at most {MAX_STOP_STRINGS} strings of {MAX_STOP_BYTES} bytes each."),
-        )?;
+        STOP_STRINGS.check("stop", stop.len())?;
+        stop.iter().try_for_each(|stop| STOP_BYTES.check("stop", stop.len()))?;
         if !stop.is_empty() {
             service.text("stop")?;
         }
@@ -175,6 +168,7 @@ impl Sampling {
             TruncationSide::Left => drop(prompt.drain(..prompt.len().saturating_sub(keep))),
             TruncationSide::Right => prompt.truncate(keep),
         }
+        prompt.shrink_to_fit();
         Ok(prompt)
     }
 }

@@ -10,6 +10,9 @@ use tokenmill_text::{Detokenizer, TextOptions, Tokenizer};
 use super::events::{Event, Outbox, Piece};
 use crate::models::Lease;
 
+/// Tokens and logprobs that are delivered together if there is no stream, so that the reader can count them.
+const MOST_HELD: usize = 4096;
+
 pub struct TextSink {
     prompt: usize,
     tokenizer: Option<Arc<Tokenizer>>,
@@ -17,9 +20,10 @@ pub struct TextSink {
     include_stop: bool,
     started: Instant,
     events: Vec<Event>,
-    /// Steps between deliveries. `None` delivers at the end, so that the reader sleeps until then.
+    /// Steps between deliveries. `None` delivers seldom, so that the reader mostly sleeps.
     interval: Option<usize>,
     steps: usize,
+    held: usize,
     reader: Outbox,
     /// It ends with the engine's work, so a client that stops reading keeps no model awake.
     _lease: Option<Arc<Lease>>,
@@ -44,6 +48,7 @@ impl TextSink {
             events: Vec::new(),
             interval,
             steps: 0,
+            held: 0,
             reader,
             _lease: lease,
         }
@@ -74,6 +79,7 @@ impl Sink for TextSink {
         if finish.is_some() {
             detokenizer.finish(&mut text);
         }
+        self.held += token.as_ref().map_or(0, super::entries_of);
         self.events.push(Event::Piece(Piece { choice, token, text, finish, stop_string, at: Instant::now() }));
         flow
     }
@@ -83,7 +89,9 @@ impl Sink for TextSink {
     }
 
     fn flush(&mut self, done: bool) {
-        if done || self.interval.is_some_and(|interval| self.steps.is_multiple_of(interval)) {
+        let is_due = self.interval.map_or(self.held >= MOST_HELD, |interval| self.steps.is_multiple_of(interval));
+        if done || is_due {
+            self.held = 0;
             self.reader.send(std::mem::take(&mut self.events));
         }
         self.steps += 1;

@@ -3,17 +3,22 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
-use serde_json::{Map, Value};
-
 use crate::lock;
 
-/// Of JSON text. The oldest responses go first.
+/// The oldest responses go first.
 const MAX_BYTES: usize = 64 << 20;
 
+/// As JSON text, which is far smaller than its values.
 pub struct Stored {
-    pub response: Value,
+    pub response: String,
     /// The conversation up to and including the response, in the chat format.
-    pub messages: Vec<Map<String, Value>>,
+    pub messages: String,
+}
+
+impl Stored {
+    fn bytes(&self) -> usize {
+        self.response.len() + self.messages.len()
+    }
 }
 
 #[derive(Default)]
@@ -22,7 +27,8 @@ pub struct ResponseStore(Mutex<Shelf>);
 #[derive(Default)]
 struct Shelf {
     by_id: HashMap<String, Arc<Stored>>,
-    oldest_first: VecDeque<(String, usize)>,
+    /// It also has those whose id a client has used again since.
+    oldest_first: VecDeque<(String, Arc<Stored>)>,
     bytes: usize,
 }
 
@@ -31,18 +37,29 @@ impl ResponseStore {
         lock(&self.0).by_id.get(id).cloned()
     }
 
-    pub fn insert(&self, id: &str, stored: Stored) {
-        let bytes = serde_json::to_vec(&(&stored.response, &stored.messages)).map_or(0, |text| text.len());
-        let mut shelf = lock(&self.0);
-        shelf.by_id.insert(id.to_owned(), Arc::new(stored));
-        shelf.oldest_first.push_back((id.to_owned(), bytes));
-        shelf.bytes += bytes;
-        while shelf.bytes > MAX_BYTES
-            && let Some((id, bytes)) = shelf.oldest_first.pop_front()
-        {
-            shelf.by_id.remove(&id);
-            shelf.bytes -= bytes;
+    /// One that is larger than the store is not kept, and pushes out no other.
+    pub fn insert(&self, id: &str, mut stored: Stored) {
+        if stored.bytes() > MAX_BYTES {
+            return drop(lock(&self.0).by_id.remove(id));
         }
+        stored.response.shrink_to_fit();
+        stored.messages.shrink_to_fit();
+        let (stored, mut shelf) = (Arc::new(stored), lock(&self.0));
+        shelf.bytes += stored.bytes();
+        shelf.by_id.insert(id.to_owned(), stored.clone());
+        shelf.oldest_first.push_back((id.to_owned(), stored));
+        while shelf.bytes > MAX_BYTES
+            && let Some((id, oldest)) = shelf.oldest_first.pop_front()
+        {
+            shelf.bytes -= oldest.bytes();
+            if shelf.by_id.get(&id).is_some_and(|latest| Arc::ptr_eq(latest, &oldest)) {
+                shelf.by_id.remove(&id);
+            }
+        }
+    }
+
+    pub fn hint() -> String {
+        format!("The latest {} MiB of responses are.", MAX_BYTES >> 20)
     }
 }
 
@@ -50,12 +67,18 @@ impl ResponseStore {
 mod tests {
     use super::*;
 
+    fn kept_after(inserted: &[(&str, usize)]) -> String {
+        let store = ResponseStore::default();
+        for (id, fifths) in inserted {
+            store.insert(id, Stored { response: "x".repeat(MAX_BYTES * fifths / 5), messages: String::new() });
+        }
+        ["a", "b", "c"].into_iter().filter(|id| store.get(id).is_some()).collect()
+    }
+
     #[test]
     fn the_oldest_response_makes_room() {
-        let store = ResponseStore::default();
-        for id in ["a", "b", "c"] {
-            store.insert(id, Stored { response: "x".repeat(MAX_BYTES * 2 / 5).into(), messages: Vec::new() });
-        }
-        assert_eq!(["a", "b", "c"].map(|id| store.get(id).is_some()), [false, true, true]);
+        assert_eq!(kept_after(&[("a", 2), ("b", 2), ("c", 2)]), "bc");
+        assert_eq!(kept_after(&[("a", 2), ("b", 2), ("a", 2)]), "ab");
+        assert_eq!(kept_after(&[("a", 2), ("b", 6)]), "a");
     }
 }

@@ -7,9 +7,9 @@ use tokenmill_engine::Constraint;
 use tokenmill_text::grammar::{self, Grammar, Tag, Whitespace};
 use tokenmill_text::parse::Thinking;
 
-use super::Service;
+use super::{Job, Service};
 use crate::error::{ApiError, ApiResult, require};
-use crate::lenient;
+use crate::{json, lenient};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -147,7 +147,7 @@ impl Structure {
 /// JSON, which may have been sent inside a string.
 fn unquote(param: &str, value: Value) -> ApiResult<Value> {
     let Value::String(text) = value else { return Ok(value) };
-    serde_json::from_str(&text).map_err(|error| ApiError::invalid(param, format!("{param} is not valid JSON: {error}")))
+    json::parse_inner(param, &text)
 }
 
 /// Forbids further keys wherever a schema lists an object's keys and says nothing of others.
@@ -181,8 +181,11 @@ fn tagged(param: &str, spec: Value) -> ApiResult<Grammar> {
 }
 
 impl Service {
-    pub(crate) fn constrain(&self, (param, grammar): &Demand, thinking: Thinking) -> ApiResult<Box<dyn Constraint>> {
-        let compiled = self.text(param)?.constrain(self.generator()?.info(), grammar, thinking);
+    pub(super) fn constrain(&self, job: &Job, demand: &Demand, thinking: Thinking) -> ApiResult<Box<dyn Constraint>> {
+        job.check(self)?;
+        let (param, grammar) = demand;
+        let compiler = self.text(param)?.compiler(self.generator()?.info());
+        let compiled = compiler.and_then(|compiler| compiler.compile_for(grammar, thinking, job.choices()));
         compiled.map_err(|error| ApiError::invalid(param, format!("`{param}` cannot be used: {error:#}")))
     }
 }

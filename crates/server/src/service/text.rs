@@ -4,9 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use serde_json::{Map, Value};
-use tokenmill_engine::{Constraint, EngineInfo};
-use tokenmill_text::grammar::{Grammar, GrammarCompiler};
-use tokenmill_text::parse::{ReasoningFormat, THINK_END, THINK_START, Thinking, ToolFormat};
+use tokenmill_engine::EngineInfo;
+use tokenmill_text::grammar::GrammarCompiler;
+use tokenmill_text::parse::{ReasoningFormat, THINK_END, THINK_START, ToolFormat};
 use tokenmill_text::{ChatTemplate, ModelText, Tokenizer};
 
 use super::{ChatOptions, Parser};
@@ -58,11 +58,7 @@ impl Text {
         })
     }
 
-    pub fn constrain(&self, info: &EngineInfo, grammar: &Grammar, thinking: Thinking) -> Result<Box<dyn Constraint>> {
-        self.compiler(info)?.compile(grammar, thinking)
-    }
-
-    fn compiler(&self, info: &EngineInfo) -> Result<Arc<GrammarCompiler>> {
+    pub fn compiler(&self, info: &EngineInfo) -> Result<Arc<GrammarCompiler>> {
         let mut built = lock(&self.compiler);
         if let Some(compiler) = &*built {
             return Ok(compiler.clone());

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result, ensure};
@@ -15,6 +16,8 @@ const SCHEME: &str = "tinker://";
 const NOTES: &str = "tinker.json";
 /// With dots escaped too, no name is `..`, hidden, or like a folder that is still being written.
 pub const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
+/// Other servers may share the folder, so notes are read this often even if none that we know of is due.
+const LOOK_SECONDS: i64 = 3600;
 const MAX_FILE_NAME: usize = 200;
 
 #[derive(Clone, Copy, PartialEq, Serialize, JsonSchema)]
@@ -121,11 +124,13 @@ fn names_in(folder: &Path) -> Vec<String> {
 pub struct Checkpoints {
     root: PathBuf,
     turn: Mutex<()>,
+    /// When [`Self::expire`] next has to look, in Unix seconds.
+    next_look: AtomicI64,
 }
 
 impl Checkpoints {
     pub fn new(root: PathBuf) -> Self {
-        Self { root, turn: Mutex::new(()) }
+        Self { root, turn: Mutex::new(()), next_look: AtomicI64::new(0) }
     }
 
     /// Hold it to change a checkpoint or its notes, so that expiry never acts on notes that are out of date.
@@ -191,7 +196,9 @@ impl Checkpoints {
     }
 
     pub fn annotate(&self, address: &Address, notes: &Notes) -> Result<()> {
-        Ok(fs::write(self.existing(address)?.join(NOTES), serde_json::to_vec(notes)?)?)
+        fs::write(self.existing(address)?.join(NOTES), serde_json::to_vec(notes)?)?;
+        self.next_look.fetch_min(notes.expires_at.unwrap_or(i64::MAX), Relaxed);
+        Ok(())
     }
 
     /// It vanishes in one step, so that half of it is never listed.
@@ -203,13 +210,18 @@ impl Checkpoints {
     }
 
     pub fn expire(&self) {
+        let now = crate::unix_time();
+        if self.next_look.fetch_update(Relaxed, Relaxed, |due| (due <= now).then_some(now + LOOK_SECONDS)).is_err() {
+            return;
+        }
         for address in self.runs().iter().flat_map(|run| self.addresses(run)) {
             let _turn = self.turn();
-            if self.notes(&address).expires_at.is_some_and(|second| second <= crate::unix_time()) {
-                match self.delete(&address) {
+            match self.notes(&address).expires_at {
+                Some(second) if second <= now => match self.delete(&address) {
                     Ok(()) => tracing::info!("The checkpoint {address} has expired."),
                     Err(error) => tracing::warn!("Cannot delete the expired checkpoint {address}: {error:#}"),
-                }
+                },
+                later => _ = self.next_look.fetch_min(later.unwrap_or(i64::MAX), Relaxed),
             }
         }
     }

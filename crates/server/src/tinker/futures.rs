@@ -7,20 +7,26 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 use super::outcome::Outcome;
+use super::room::{Place, Room};
+use crate::error::ApiResult;
 use crate::lock;
 
 /// A reply can be lost on its way, so a result stays for a while after it was sent, unless there are this many.
 const KEEP_DELIVERED: Duration = Duration::from_secs(120);
 const MAX_DELIVERED_BYTES: usize = 16 << 20;
 
-type Slot = Option<Arc<Outcome>>;
+/// It gives its place back once both its sides are gone.
+struct Slot {
+    outcome: Option<Arc<Outcome>>,
+    _place: Place,
+}
 
 /// The side of a future that does the work.
-pub struct Promise(watch::Sender<Slot>);
+pub struct Promise(watch::Sender<Slot>, Room);
 
 impl Promise {
     pub fn resolve(self, outcome: Outcome) {
-        self.0.send_replace(Some(outcome.into()));
+        self.0.send_replace(Slot { _place: self.1.take(outcome.bytes()), outcome: Some(outcome.into()) });
     }
 
     /// Ends once nobody can ask for the result any more.
@@ -36,7 +42,7 @@ pub enum Poll {
 }
 
 #[derive(Default)]
-pub struct Futures(Mutex<Table>);
+pub struct Futures(Mutex<Table>, Room);
 
 #[derive(Default)]
 struct Table {
@@ -48,13 +54,20 @@ struct Table {
 }
 
 impl Futures {
+    pub fn new(room: Room) -> Self {
+        Self(Mutex::default(), room)
+    }
+
     /// `None` if the future exists already.
-    pub fn open(&self, id: &str) -> Option<Promise> {
-        let (mut table, (sender, receiver)) = (lock(&self.0), watch::channel(None));
-        (!table.by_id.contains_key(id)).then(|| {
-            table.by_id.insert(id.to_owned(), (receiver, false));
-            Promise(sender)
-        })
+    pub fn open(&self, id: &str) -> ApiResult<Option<Promise>> {
+        let mut table = lock(&self.0);
+        if table.by_id.contains_key(id) {
+            return Ok(None);
+        }
+        self.1.check()?;
+        let (sender, receiver) = watch::channel(Slot { outcome: None, _place: self.1.take(id.len()) });
+        table.by_id.insert(id.to_owned(), (receiver, false));
+        Ok(Some(Promise(sender, self.1.clone())))
     }
 
     pub fn cancel(&self, id: &str) {
@@ -68,9 +81,9 @@ impl Futures {
     /// Waits up to `patience`, since the SDK polls again with no pause.
     pub async fn poll(&self, id: &str, patience: Duration) -> Poll {
         let Some(mut receiver) = lock(&self.0).by_id.get(id).map(|entry| entry.0.clone()) else { return Poll::Gone };
-        let outcome = match tokio::time::timeout(patience, receiver.wait_for(Option::is_some)).await {
+        let outcome = match tokio::time::timeout(patience, receiver.wait_for(|slot| slot.outcome.is_some())).await {
             Err(_) => return Poll::Pending,
-            Ok(found) => found.ok().and_then(|slot| slot.clone()),
+            Ok(found) => found.ok().and_then(|slot| slot.outcome.clone()),
         };
         let outcome = outcome.unwrap_or_else(|| Outcome::fault("The work ended without a result; see the log.").into());
         let mut table = lock(&self.0);

@@ -4,6 +4,7 @@ use axum::Json;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use prost::Message;
+use serde::Serialize;
 use serde_json::{Value, json};
 use tokenmill_engine::{Logprob, Scores, Token};
 
@@ -68,7 +69,8 @@ impl Outcome {
                     + sampled.prompt.len() * position(sampled.prompt_alternatives)
             }
             Self::Evaluated(evaluated) => evaluated.logprobs.iter().map(|example| size_of_val(&*example.0)).sum(),
-            Self::Plain(_) | Self::Failed { .. } => 0,
+            Self::Failed { message, .. } => message.len(),
+            Self::Plain(_) => 0,
         }
     }
 
@@ -77,7 +79,7 @@ impl Outcome {
         let body = match self {
             Self::Sampled(sampled) if takes_protobuf => return binary(sampled.protobuf().encode_to_vec()),
             Self::Evaluated(evaluated) if takes_protobuf => return binary(evaluated.protobuf().encode_to_vec()),
-            Self::Sampled(sampled) => sampled.json(),
+            Self::Sampled(sampled) => return Json(sampled.json()).into_response(),
             Self::Evaluated(evaluated) => evaluated.json(),
             Self::Plain(body) => body.clone(),
             Self::Failed { message, by_user } => {
@@ -125,24 +127,41 @@ impl Sampled {
         }
     }
 
-    /// NaN, for a position that has no score, becomes null.
-    fn json(&self) -> Value {
-        let sequence = |(tokens, reached_limit): &(Vec<Token>, bool)| {
-            json!({
-                "stop_reason": if *reached_limit { "length" } else { "stop" },
-                "tokens": tokens.iter().map(|token| token.id).collect::<Value>(),
-                "logprobs": tokens.iter().map(|token| logprob(token.scores.as_ref())).collect::<Value>(),
-            })
+    fn json(&self) -> SampledJson {
+        let sequence = |(tokens, reached_limit): &(Vec<Token>, bool)| SequenceJson {
+            stop_reason: if *reached_limit { "length" } else { "stop" },
+            tokens: tokens.iter().map(|token| token.id).collect(),
+            logprobs: tokens.iter().map(|token| logprob(token.scores.as_ref()).into()).collect(),
         };
         let prompt = self.prompt.iter().map(Option::as_ref);
-        let pairs = |scores: &Scores| scores.top.iter().map(|cell| json!([cell.id, cell.logprob])).collect::<Value>();
-        json!({
-            "type": "sample",
-            "sequences": self.sequences.iter().map(sequence).collect::<Value>(),
-            "prompt_logprobs": self.wants_prompt_logprobs.then(|| prompt.clone().map(logprob).collect::<Value>()),
-            "topk_prompt_logprobs": (self.prompt_alternatives > 0).then(|| prompt.map(|row| row.map(pairs)).collect::<Value>()),
-        })
+        let pairs = |scores: &Scores| scores.top.iter().map(|cell| (cell.id, cell.logprob.into())).collect();
+        SampledJson {
+            r#type: "sample",
+            sequences: self.sequences.iter().map(sequence).collect(),
+            prompt_logprobs: self
+                .wants_prompt_logprobs
+                .then(|| prompt.clone().map(|row| logprob(row).into()).collect()),
+            topk_prompt_logprobs: (self.prompt_alternatives > 0).then(|| prompt.map(|row| row.map(pairs)).collect()),
+        }
     }
+}
+
+/// NaN, for a position that has no score, becomes null.
+#[derive(Serialize)]
+struct SampledJson {
+    r#type: &'static str,
+    sequences: Vec<SequenceJson>,
+    prompt_logprobs: Option<Vec<f64>>,
+    topk_prompt_logprobs: Option<Vec<Option<Alternatives>>>,
+}
+
+type Alternatives = Vec<(u32, f64)>;
+
+#[derive(Serialize)]
+struct SequenceJson {
+    stop_reason: &'static str,
+    tokens: Vec<u32>,
+    logprobs: Vec<f64>,
 }
 
 impl Evaluated {

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
+use anyhow::{Result, ensure};
 use prost::Message;
+use prost::encoding::{WireType, decode_key, decode_varint};
 
 pub const CONTENT_TYPE: &str = "application/x-protobuf";
 
@@ -10,6 +12,49 @@ pub const FLOAT32: i32 = 1;
 pub const INT64: i32 = 2;
 pub const INT32: i32 = 3;
 pub const BFLOAT16: i32 = 4;
+
+/// An empty message has two bytes on the wire, and a hundred or more once it is decoded.
+const MAX_FIELDS: usize = 1 << 21;
+
+/// What lies inside a field of a [`ForwardBackwardRequest`].
+#[derive(Clone, Copy)]
+enum Level {
+    Request,
+    Datum,
+    Input,
+    Tensor,
+}
+
+/// About what a request's fields take once decoded, unless they are too many. A broken one is left for the decoder.
+pub fn decoded_bytes(request: &[u8]) -> Result<usize> {
+    fn count(mut rest: &[u8], level: Level, fields: &mut usize) -> Option<()> {
+        while !rest.is_empty() && *fields <= MAX_FIELDS {
+            *fields += 1;
+            let (tag, kind) = decode_key(&mut rest).ok()?;
+            let len = match kind {
+                WireType::Varint => decode_varint(&mut rest).map(|_| 0).ok()?,
+                WireType::LengthDelimited => decode_varint(&mut rest).ok()?,
+                WireType::SixtyFourBit => 8,
+                WireType::ThirtyTwoBit => 4,
+                WireType::StartGroup | WireType::EndGroup => 0,
+            };
+            let inner = rest.split_off(..usize::try_from(len).ok()?)?;
+            // Within an unknown group these are guesses, so a fault in one must not end the count.
+            match (level, tag) {
+                (Level::Request, 3) => _ = count(inner, Level::Datum, fields),
+                (Level::Datum, 2) => _ = count(inner, Level::Input, fields),
+                (Level::Input, 2) => _ = count(inner, Level::Tensor, fields),
+                (Level::Tensor, 4) => *fields += inner.len(),
+                _ => {}
+            }
+        }
+        Some(())
+    }
+    let mut fields = 0;
+    count(request, Level::Request, &mut fields);
+    ensure!(fields <= MAX_FIELDS, "a batch may have at most {MAX_FIELDS} fields");
+    Ok(fields * size_of::<Tensor>())
+}
 
 #[derive(Message)]
 pub struct SampleResponse {

@@ -11,16 +11,16 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::on;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::checkpoints::Kind;
 use super::futures::Poll;
 use super::management::{self, Lookup};
-use super::{proto, sampling, training};
+use super::{passes, proto, sampling, saving, training};
 use crate::api::{Addressed, Call, Route, off_thread, receive};
 use crate::error::{ApiError, ApiResult};
 use crate::models::{Models, Need};
-use crate::{Service, lenient};
+use crate::{Service, json, lenient};
 
 /// The SDK waits 45 seconds for each poll.
 const POLL_PATIENCE: Duration = Duration::from_secs(25);
@@ -53,12 +53,14 @@ fn lookup<T: Send + 'static>(
                         Query(query): Query<Fields>,
                         request: Request| async move {
         let (head, body) = request.into_parts();
-        let (body, _holding) = receive(&models, body).await?;
-        let body = if body.is_empty() { Ok(Map::new()) } else { serde_json::from_slice(&body) };
-        let mut fields = body.map_err(|error| ApiError::malformed("body", error))?;
-        fields.extend(query.into_iter().chain(parts).map(|(key, value)| (key, value.into())));
-        let lookup = lenient::read("request", &fields.into())?;
-        off_thread(move || answer(&service, lookup, &head.headers)).await?.map(wrap)
+        let (body, mut holding) = receive(&models, body).await?;
+        let work = move || {
+            let body = if body.is_empty() { json!({}) } else { json::parse_body(&body, &mut holding)? };
+            let Value::Object(mut fields) = body else { return Err(ApiError::malformed("body", "expected an object")) };
+            fields.extend(query.into_iter().chain(parts).map(|(key, value)| (key, value.into())));
+            answer(&service, lenient::read("request", &fields.into())?, &head.headers)
+        };
+        off_thread(work).await?.map(wrap)
     };
     let filter = method.clone().try_into().expect("the method is a standard one");
     Route::new(method, path, summary, on(filter, handler))
@@ -74,10 +76,15 @@ async fn forward_backward(
     request: Request,
 ) -> ApiResult<Json<Value>> {
     if !has_protobuf(request.headers(), header::CONTENT_TYPE) {
-        return Call::handle(models, request, Need::Open, training::evaluate_json::<true>).await.map(Json);
+        return Call::handle(models, request, Need::Open, passes::evaluate_json::<true>).await.map(Json);
     }
-    let (body, holding) = receive(&models, request.into_body()).await?;
-    models.intake.prepare(holding.bytes(), move || training::evaluate_protobuf(&service, &body)).await?.map(Json)
+    let (body, mut holding) = receive(&models, request.into_body()).await?;
+    let size = holding.bytes();
+    let work = move || {
+        holding.grow(proto::decoded_bytes(&body).map_err(|limit| ApiError::malformed("body", limit))?)?;
+        passes::evaluate_protobuf(&service, &body)
+    };
+    models.intake.prepare(size, work).await?.map(Json)
 }
 
 /// The SDK polls again at once after 408 or 5xx, and submits a sample afresh after 410.
@@ -139,7 +146,9 @@ fn session_routes() -> [Route; 8] {
 }
 
 fn model_routes() -> [Route; 13] {
-    use training::{Forward, NewModel, Save, Turn};
+    use passes::Forward;
+    use saving::Save;
+    use training::{NewModel, Turn};
     [
         post("/api/v1/create_sampling_session", "Tinker: opens a sampler.", sampling::create_sampler)
             .takes::<sampling::CreateSampler>()
@@ -154,7 +163,7 @@ fn model_routes() -> [Route; 13] {
             .takes::<training::LoadWeights>(),
         post("/api/v1/unload_model", "Tinker: ends a run.", training::unload_model).takes::<Turn>(),
         post("/api/v1/get_info", "Tinker: describes a run's model.", training::get_info).takes::<Turn>(),
-        post("/api/v1/forward", "Tinker: computes a loss.", training::evaluate_json::<false>)
+        post("/api/v1/forward", "Tinker: computes a loss.", passes::evaluate_json::<false>)
             .takes::<Turn>()
             .takes::<Forward>(),
         Route::post(
@@ -164,19 +173,19 @@ fn model_routes() -> [Route; 13] {
         )
         .takes::<Turn>()
         .takes::<Forward>(),
-        post("/api/v1/optim_step", "Tinker: applies the gradients.", training::optim_step)
+        post("/api/v1/optim_step", "Tinker: applies the gradients.", passes::optim_step)
             .takes::<Turn>()
-            .takes::<training::OptimStep>(),
-        post("/api/v1/save_weights", "Tinker: saves the whole state.", |call| training::save(call, Kind::Training))
+            .takes::<passes::OptimStep>(),
+        post("/api/v1/save_weights", "Tinker: saves the whole state.", |call| saving::save(call, Kind::Training))
             .takes::<Turn>()
             .takes::<Save>(),
         post("/api/v1/save_weights_for_sampler", "Tinker: freezes the weights.", |call| {
-            training::save(call, Kind::Sampler)
+            saving::save(call, Kind::Sampler)
         })
         .takes::<Turn>()
         .takes::<Save>(),
         post("/api/v1/save_weights_external", "Tinker: exports the weights.", |call| {
-            training::save(call, Kind::External)
+            saving::save(call, Kind::External)
         })
         .takes::<Turn>()
         .takes::<Save>(),

@@ -108,7 +108,7 @@ mod tests {
                 seen.push(number);
                 Ok(Outcome::Plain(seen.clone().into()))
             });
-            let promise = self.0.open(&number.to_string()).unwrap();
+            let promise = self.0.open(&number.to_string()).unwrap().unwrap();
             self.1.send(Operation { number: Some(number), work, promise }).unwrap();
         }
 
@@ -140,7 +140,8 @@ mod tests {
     async fn a_panic_ends_its_own_run_and_leaves_nobody_waiting() {
         let (rig, other) = (Rig::new(GAP_PATIENCE), Rig::new(GAP_PATIENCE));
         rig.submit(2);
-        let (work, promise) = (Box::new(|_: &mut Vec<u64>| panic!("a planted fault")), rig.0.open("1").unwrap());
+        let (work, promise) =
+            (Box::new(|_: &mut Vec<u64>| panic!("a planted fault")), rig.0.open("1").unwrap().unwrap());
         rig.1.send(Operation { number: Some(1), work, promise }).unwrap();
         assert_eq!([rig.result(1).await, rig.result(2).await], ["The work ended without a result; see the log."; 2]);
         other.submit(1);

@@ -14,8 +14,11 @@ use super::outcome::{Outcome, Sampled};
 use super::snapshots::Sampler;
 use crate::api::Call;
 use crate::error::{ApiError, ApiResult, blame, require};
-use crate::service::{AdapterSource, Envelope, Generation, Job, NamedAdapter, Order, Output, Sampling, Strings};
-use crate::{Service, lock, random_hex};
+use crate::limits::REPLY_ENTRIES;
+use crate::service::{
+    AdapterSource, Envelope, Generation, Job, NamedAdapter, Order, Output, Sampling, Strings, entries_of,
+};
+use crate::{Service, random_hex};
 
 /// The base model, or a checkpoint on it.
 #[derive(Deserialize, JsonSchema)]
@@ -88,8 +91,8 @@ pub fn create_sampler(call: Call) -> ApiResult<Value> {
     let session = call.service.tinker().sessions.owner_of(&session_id)?;
     let id = session.sampler_id(number);
     if session.sampler(&id).is_err() {
-        let sampler = call.read::<Source>()?.open(&call.service)?;
-        lock(&session.samplers).entry(id.clone()).or_insert(sampler);
+        session.check_room()?;
+        session.add_sampler(&id, call.read::<Source>()?.open(&call.service)?);
     }
     Ok(json!({"type": "create_sampling_session", "sampling_session_id": id}))
 }
@@ -108,7 +111,7 @@ pub fn sample(call: Call) -> ApiResult<Value> {
         seq_id.filter(|_| owner != session.id).map_or_else(random_hex, |number| number.to_string())
     );
 
-    if let Some(promise) = session.futures.open(&id) {
+    if let Some(promise) = session.futures.open(&id)? {
         match start(&call, &sampler, &id, count) {
             // On 429 the SDK waits, and sends the same number again.
             Err(error) if error.code == StatusCode::SERVICE_UNAVAILABLE => {
@@ -176,7 +179,7 @@ fn start(call: &Call, sampler: &Sampler, id: &str, count: usize) -> ApiResult<Ro
     let adapter = adapter.map(|adapter| Arc::new(NamedAdapter { source, adapter }));
     let order = Order { adapter, ..Order::new(service, "", envelope, Instant::now())? };
     Ok(Rollout {
-        generation: job.start(service, order)?,
+        generation: job.start_for_client(service, order, 1)?,
         count,
         scored_tail: request.prompt_logprobs_last_n.unwrap_or(usize::MAX),
         result: Sampled {
@@ -198,6 +201,8 @@ impl Rollout {
         };
         let mut sequences: Vec<_> =
             self.generation.collect().await?.into_iter().map(sequence).collect::<Result<_, _>>()?;
+        let copied: usize = sequences[0].0.iter().map(entries_of).sum();
+        REPLY_ENTRIES.check("num_samples", copied * (self.count + 1 - sequences.len()))?;
         sequences.resize(self.count, sequences[0].clone());
         let report = std::mem::take(&mut self.generation.prompts[0].report);
         let prompt = report.scores.map_or_else(Vec::new, |scores| {

@@ -5,18 +5,21 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::futures::Futures;
+use super::room::{Place, Room};
 use super::run::Run;
 use super::snapshots::Sampler;
 use crate::error::{ApiError, ApiResult};
 use crate::{lock, random_hex};
 
 const MAX_SESSIONS: usize = 4096;
+const SHARED: &str = "shared";
 
 pub struct Session {
     pub id: String,
     pub futures: Futures,
     pub runs: Mutex<BTreeMap<String, Arc<Run>>>,
-    pub samplers: Mutex<BTreeMap<String, Sampler>>,
+    pub samplers: Mutex<BTreeMap<String, (Sampler, Place)>>,
+    room: Room,
     last_seen: Mutex<Instant>,
 }
 
@@ -35,12 +38,21 @@ impl Session {
     }
 
     pub fn sampler(&self, id: &str) -> ApiResult<Sampler> {
-        lock(&self.samplers).get(id).cloned().ok_or_else(|| ApiError::not_found(format!("There is no sampler `{id}`.")))
+        let found = lock(&self.samplers).get(id).map(|entry| entry.0.clone());
+        found.ok_or_else(|| ApiError::not_found(format!("There is no sampler `{id}`.")))
+    }
+
+    pub fn check_room(&self) -> ApiResult<()> {
+        self.room.check()
+    }
+
+    pub fn add_sampler(&self, id: &str, sampler: Sampler) {
+        lock(&self.samplers).insert(id.to_owned(), (sampler, self.room.take(0)));
     }
 }
 
 #[derive(Default)]
-pub struct Sessions(Mutex<HashMap<String, Arc<Session>>>);
+pub struct Sessions(Mutex<HashMap<String, Arc<Session>>>, Room);
 
 impl Sessions {
     pub fn create(&self) -> ApiResult<String> {
@@ -49,22 +61,26 @@ impl Sessions {
 
     /// The session of the requests that name none.
     pub fn shared(&self) -> ApiResult<String> {
-        self.open("shared".into())
+        self.open(SHARED.into())
     }
 
     fn open(&self, id: String) -> ApiResult<String> {
         let mut sessions = lock(&self.0);
-        if sessions.len() >= MAX_SESSIONS {
+        if sessions.contains_key(&id) {
+            return Ok(id);
+        }
+        if sessions.len() >= MAX_SESSIONS && id != SHARED {
             return Err(ApiError::unavailable(format!("There are already {MAX_SESSIONS} sessions.")));
         }
         let session = Session {
             id: id.clone(),
-            futures: Futures::default(),
+            futures: Futures::new(self.1.clone()),
+            room: self.1.clone(),
             runs: Mutex::default(),
             samplers: Mutex::default(),
             last_seen: Instant::now().into(),
         };
-        sessions.entry(id.clone()).or_insert(session.into());
+        sessions.insert(id.clone(), session.into());
         Ok(id)
     }
 

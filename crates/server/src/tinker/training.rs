@@ -1,24 +1,20 @@
-//! The routes that create a model, train it and save it.
+//! The routes that create a model and end it, and the way into its series of requests.
 //!
 //! A request that is refused has used up its number all the same. So one that is invalid takes its turn and then fails.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
-use prost::Message;
+use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokenmill_train::{AdamW, LoraConfig, Trainer};
+use tokenmill_train::{LoraConfig, Trainer};
 
-use super::batch::RawBatch;
-use super::checkpoints::{Address, Kind, Notes};
-use super::outcome::{Evaluated, Outcome};
-use super::proto;
+use super::checkpoints::Address;
+use super::outcome::Outcome;
 use super::run::Run;
-use super::snapshots::Sampler;
 use crate::api::Call;
 use crate::error::{ApiError, ApiResult, blame, require};
 use crate::{Service, lock, random_hex};
@@ -52,9 +48,9 @@ struct Lora {
 /// A request's place in its model's series.
 #[derive(Deserialize, JsonSchema)]
 pub struct Turn {
-    model_id: String,
+    pub model_id: String,
     /// From 1.
-    seq_id: Option<u64>,
+    pub seq_id: Option<u64>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -62,40 +58,6 @@ pub struct LoadWeights {
     path: String,
     #[serde(default)]
     optimizer: bool,
-}
-
-#[derive(Deserialize, JsonSchema)]
-pub struct Forward {
-    #[serde(alias = "forward_input")]
-    forward_backward_input: RawBatch,
-}
-
-#[derive(Deserialize, JsonSchema)]
-pub struct OptimStep {
-    adam_params: Adam,
-}
-
-#[derive(Deserialize, JsonSchema)]
-struct Adam {
-    learning_rate: Option<f64>,
-    beta1: Option<f64>,
-    beta2: Option<f64>,
-    eps: Option<f64>,
-    weight_decay: Option<f64>,
-    grad_clip_norm: Option<f64>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-pub struct Save {
-    /// The checkpoint's name.
-    path: Option<String>,
-    /// Opens a sampler on the weights, which need no name then.
-    sampling_session_seq_id: Option<u64>,
-    /// Only `snapshot`.
-    kind: Option<String>,
-    overwrite: Option<bool>,
-    ttl_seconds: Option<u32>,
-    user_metadata: Option<Value>,
 }
 
 impl Service {
@@ -124,11 +86,11 @@ impl Service {
 }
 
 /// For work that reports a malformed body when its turn comes.
-fn read_later<T: DeserializeOwned>(call: &Call) -> Result<T> {
+pub fn read_later<T: DeserializeOwned>(call: &Call) -> Result<T> {
     call.read().map_err(|error| anyhow::anyhow!(error.message))
 }
 
-fn enqueue(
+pub fn enqueue(
     service: &Arc<Service>,
     turn: Turn,
     work: impl FnOnce(&Service, &mut Trainer) -> Result<Outcome> + Send + 'static,
@@ -136,7 +98,7 @@ fn enqueue(
     let session = service.tinker().sessions.owner_of(&turn.model_id)?;
     let run = session.run(&turn.model_id)?;
     let id = format!("{}:{}", turn.model_id, turn.seq_id.map_or_else(random_hex, |number| number.to_string()));
-    if let Some(promise) = session.futures.open(&id) {
+    if let Some(promise) = session.futures.open(&id)? {
         let service = service.clone();
         run.submit(turn.seq_id, Box::new(move |trainer| work(&service, trainer)), promise);
     }
@@ -164,7 +126,7 @@ fn start_run(
             format!("A session may have {MAX_RUNS_IN_A_SESSION} models."),
         )?;
         let promise =
-            session.futures.open(&id).ok_or_else(|| ApiError::invalid("model_seq_id", "That model was unloaded."))?;
+            session.futures.open(&id)?.ok_or_else(|| ApiError::invalid("model_seq_id", "That model was unloaded."))?;
         result["model_id"] = id.as_str().into();
         let run = Run::start(config, move || create(&service), (promise, Outcome::Plain(result)));
         runs.insert(
@@ -213,7 +175,7 @@ pub fn unload_model(call: Call) -> ApiResult<Value> {
     let Turn { model_id, .. } = call.read()?;
     let (session, id) = (call.service.tinker().sessions.owner_of(&model_id)?, format!("{model_id}:unload"));
     lock(&session.runs).remove(&model_id);
-    if let Some(promise) = session.futures.open(&id) {
+    if let Some(promise) = session.futures.open(&id)? {
         promise.resolve(Outcome::Plain(json!({"type": "unload_model", "model_id": model_id})));
     }
     Ok(json!({"request_id": id, "model_id": model_id}))
@@ -227,92 +189,4 @@ pub fn get_info(call: Call) -> ApiResult<Value> {
         "type": "get_info", "model_id": model_id, "model_name": name, "is_lora": true, "lora_rank": run.config.rank,
         "model_data": {"model_name": name, "tokenizer_id": service.options.root},
     }))
-}
-
-fn evaluate(service: &Arc<Service>, turn: Turn, batch: Result<RawBatch>, backward: bool) -> ApiResult<Value> {
-    let queued = batch.and_then(|batch| {
-        let bytes = u32::try_from(batch.bytes()).unwrap_or(u32::MAX);
-        let room = service.tinker().queue_room.clone().try_acquire_many_owned(bytes);
-        Ok((batch, room.ok().context("too many batches are waiting; send this one again once some have ended")?))
-    });
-    enqueue(service, turn, move |_, trainer| {
-        let (batch, _room) = queued?;
-        let (batch, pass) = (batch.check()?, if backward { Trainer::forward_backward } else { Trainer::forward });
-        let evaluation = pass(trainer, &batch.examples, batch.loss)?;
-        let logprobs = evaluation.logprobs.into_iter().zip(batch.widths).collect();
-        Ok(Outcome::Evaluated(Evaluated { logprobs, loss: evaluation.loss }))
-    })
-}
-
-pub fn evaluate_json<const BACKWARD: bool>(call: Call) -> ApiResult<Value> {
-    evaluate(&call.service, call.read()?, read_later(&call).map(|body: Forward| body.forward_backward_input), BACKWARD)
-}
-
-pub fn evaluate_protobuf(service: &Arc<Service>, body: &[u8]) -> ApiResult<Value> {
-    let request = proto::ForwardBackwardRequest::decode(body).map_err(|error| ApiError::malformed("body", error))?;
-    let seq_id = u64::try_from(request.seq_id).ok().filter(|&number| number > 0);
-    let (turn, backward) = (Turn { model_id: request.model_id.clone(), seq_id }, !request.forward_only);
-    evaluate(service, turn, RawBatch::from_protobuf(request), backward)
-}
-
-pub fn optim_step(call: Call) -> ApiResult<Value> {
-    let request = read_later::<OptimStep>(&call);
-    enqueue(&call.service, call.read()?, move |_, trainer| {
-        let adam = request?.adam_params;
-        let norm = trainer.step(&AdamW {
-            learning_rate: adam.learning_rate.unwrap_or(1e-4),
-            beta1: adam.beta1.unwrap_or(0.9),
-            beta2: adam.beta2.unwrap_or(0.95),
-            eps: adam.eps.unwrap_or(1e-12),
-            weight_decay: adam.weight_decay.unwrap_or(0.0),
-            grad_clip_norm: adam.grad_clip_norm.unwrap_or(0.0),
-        })?;
-        Ok(Outcome::Plain(json!({"metrics": {"grad_norm": norm}})))
-    })
-}
-
-pub fn save(call: Call, kind: Kind) -> ApiResult<Value> {
-    let (turn, request) = (call.read::<Turn>()?, read_later::<Save>(&call));
-    let (run, encrypts) = (turn.model_id.clone(), !call.body["age_encryption_recipients"].is_null());
-    enqueue(&call.service, turn, move |service, trainer| {
-        ensure!(!encrypts, "`age_encryption_recipients` is not supported");
-        let request = request?;
-        if let Some(other) = request.kind.as_deref().filter(|&kind| kind != "snapshot") {
-            bail!("samplers of the kind `{other}` are not supported; `snapshot` is");
-        }
-        let Some(number) = request.sampling_session_seq_id.filter(|_| kind == Kind::Sampler && request.path.is_none())
-        else {
-            return Ok(Outcome::Plain(json!({"path": request.write(service, trainer, &run, kind)?.to_string()})));
-        };
-        let tinker = service.tinker();
-        let session = tinker.sessions.owner_of(&run).ok().context("the session has ended")?;
-        let sampler = Sampler {
-            snapshot: Some(tinker.snapshots.add(service.trained_engine(), trainer.weights())?),
-            checkpoint: None,
-        };
-        lock(&session.samplers).insert(session.sampler_id(number), sampler);
-        Ok(Outcome::Plain(json!({"sampling_session_id": session.sampler_id(number)})))
-    })
-}
-
-impl Save {
-    fn write(self, service: &Service, trainer: &Trainer, run: &str, kind: Kind) -> Result<Address> {
-        let address = Address::new(run, kind, &self.path.unwrap_or_else(random_hex))?;
-        let (checkpoints, base) = (&service.tinker().checkpoints, &service.options.root);
-        let (folder, _turn) = (checkpoints.folder(&address), checkpoints.turn());
-        ensure!(
-            self.overwrite != Some(false) || !folder.exists(),
-            "{address} exists; choose another name, or ask to overwrite it"
-        );
-        match kind {
-            Kind::Training => trainer.save(&folder, base)?,
-            Kind::Sampler | Kind::External => {
-                tokenmill_train::save_weights(&folder, &trainer.weights(), trainer.config(), base)?
-            }
-        }
-        if self.ttl_seconds.is_some() || self.user_metadata.is_some() {
-            checkpoints.annotate(&address, &Notes::new(self.ttl_seconds, self.user_metadata))?;
-        }
-        Ok(address)
-    }
 }

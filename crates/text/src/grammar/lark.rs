@@ -1,13 +1,17 @@
 //! Every kind of grammar, written in llguidance's dialect of Lark.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{Calls, Grammar, JsonSchema, Tag, Whitespace, gbnf};
+use super::{Calls, Grammar, JsonSchema, MAX_GRAMMAR_BYTES, Tag, Whitespace, gbnf};
 use crate::parse::tools::{CALL_END, CALL_START, MISTRAL_START};
 use crate::parse::xml::{self, FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END};
 use crate::parse::{THINK_END, THINK_START, Thinking, Tool, ToolFormat};
 
+/// Each tag is compared with each.
+const MAX_TRIGGERS: usize = 1024;
 const ANY_TEXT: &str = "/(?s:.*)/";
 const BOUNDED_WHITESPACE: &str = r"[ \t\n\r]{1,24}";
 
@@ -36,6 +40,8 @@ fn one_of(options: impl IntoIterator<Item = String>) -> String {
 #[derive(Default)]
 struct Writer {
     rules: Vec<String>,
+    /// Of the schemas so far, which may each repeat a tool's definitions.
+    schema_bytes: usize,
     grammars: Vec<(String, String)>,
 }
 
@@ -86,11 +92,15 @@ impl Writer {
             Whitespace::Fixed => json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}),
             Whitespace::Pattern(pattern) => json!({"whitespace_pattern": pattern}),
         };
-        Ok(self.rule("", format!("%json {schema}")))
+        let rule = format!("%json {schema}");
+        self.schema_bytes += rule.len();
+        ensure!(self.schema_bytes <= MAX_GRAMMAR_BYTES, "its grammar may have at most {MAX_GRAMMAR_BYTES} bytes");
+        Ok(self.rule("", rule))
     }
 
     fn tagged(&mut self, triggers: &[String], tags: &[Tag]) -> Result<String> {
         ensure!(!tags.is_empty() && !triggers.iter().any(String::is_empty), "it needs tags, and no empty trigger");
+        ensure!(triggers.len() <= MAX_TRIGGERS, "it may have at most {MAX_TRIGGERS} triggers");
         let heads: Vec<_> = triggers.iter().map(|trigger| (trigger, self.text_through(trigger))).collect();
         let mut options = Vec::new();
         for Tag { begin, schema, end } in tags {
@@ -137,6 +147,8 @@ impl Writer {
     fn xml_call(&mut self, tool: &Tool) -> Result<String> {
         let mut call = literal(&format!("{FUNCTION}{}>\n", tool.name));
         let end = format!("\n{PARAMETER_END}\n");
+        let required: HashSet<_> =
+            tool.parameters["required"].as_array().into_iter().flatten().flat_map(Value::as_str).collect();
         for (key, schema) in tool.parameters["properties"].as_object().into_iter().flatten() {
             let bare = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
             let value = if let Some(values) = schema["enum"].as_array() {
@@ -151,9 +163,8 @@ impl Writer {
                 }
                 format!("{} {}", self.json(&schema, &Whitespace::Fixed)?, literal(&end))
             };
-            let required = tool.parameters["required"].as_array().is_some_and(|keys| keys.iter().any(|k| k == key));
-            call +=
-                &format!(" ({} {value}){}", literal(&format!("{PARAMETER}{key}>\n")), if required { "" } else { "?" });
+            let mark = if required.contains(key.as_str()) { "" } else { "?" };
+            call += &format!(" ({} {value}){mark}", literal(&format!("{PARAMETER}{key}>\n")));
         }
         Ok(format!("{call} {}", literal(FUNCTION_END)))
     }

@@ -6,8 +6,10 @@ mod lark;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 
+use crate::lock;
 use anyhow::{Result, anyhow, bail, ensure};
 pub use budget::ThinkingBudget;
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
@@ -17,10 +19,17 @@ use serde_json::Value;
 use tokenmill_engine::Constraint;
 
 use crate::parse::{Thinking, Tool, ToolFormat};
+use crate::trial::{self, Task, Verdict};
 
 /// llguidance keeps text from matching a token that starts with this byte.
 const SPECIAL: u8 = 0xFF;
 const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+/// Each choice has a copy of the compiled grammar, which takes some 15 times its text.
+const MAX_COPIED_BYTES: usize = 32 << 20;
+/// llguidance bounds what grows exponentially, but not all that grows with the square of a grammar's size. So a larger
+/// one has a trial first, unless it is among those that have passed.
+const UNTRIED_BYTES: usize = 4 << 10;
+const MAX_REMEMBERED: usize = 4096;
 /// llguidance recurses once for each link in a chain of rules or keys, and a stack overflow ends the process. So the
 /// compiler's stack grows with the grammar's text. Only the part that gets used takes memory.
 const STACK_BYTES: usize = 8 << 20;
@@ -78,7 +87,11 @@ pub struct Calls {
 }
 
 /// Compiles grammars for one vocabulary. Both building it and compiling take a while, so keep them off the engine's thread.
-pub struct GrammarCompiler(ParserFactory);
+pub struct GrammarCompiler {
+    factory: ParserFactory,
+    vocab_size: usize,
+    passed: Mutex<HashSet<blake3::Hash>>,
+}
 
 impl GrammarCompiler {
     /// `text_of` gives each token's bytes, or `None` for one that is never text.
@@ -97,15 +110,52 @@ impl GrammarCompiler {
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(eos_token_ids)));
         let mut factory = ParserFactory::new_simple(&environment)?;
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self(factory))
+        Ok(Self { factory, vocab_size, passed: Mutex::default() })
     }
 
     /// The grammar holds from where the reasoning ends.
     pub fn compile(&self, grammar: &Grammar, thinking: Thinking) -> Result<Box<dyn Constraint>> {
+        self.compile_for(grammar, thinking, 1)
+    }
+
+    /// As [`Self::compile`], for a constraint that is to be forked for this many choices.
+    pub fn compile_for(&self, grammar: &Grammar, thinking: Thinking, choices: usize) -> Result<Box<dyn Constraint>> {
         let sources = lark::sources(grammar, thinking)?;
-        let bytes: usize = sources.iter().map(|(_, source)| source.len()).sum();
+        let bytes = size(&sources);
         ensure!(bytes <= MAX_GRAMMAR_BYTES, "its grammar has {bytes} bytes, and may have at most {MAX_GRAMMAR_BYTES}");
-        let stack = STACK_BYTES + bytes * STACK_BYTES_PER_GRAMMAR_BYTE;
+        ensure!(
+            bytes.saturating_mul(choices) <= MAX_COPIED_BYTES,
+            "its grammar of {bytes} bytes, once for each of {choices} choices, may come to at most {} MiB",
+            MAX_COPIED_BYTES >> 20
+        );
+        if bytes > UNTRIED_BYTES && trial::is_on() {
+            self.require_trial(&sources)?;
+        }
+        self.compile_on_own_stack(sources)
+    }
+
+    fn require_trial(&self, sources: &[(String, String)]) -> Result<()> {
+        let hash = blake3::hash(&serde_json::to_vec(sources)?);
+        if lock(&self.passed).contains(&hash) {
+            return Ok(());
+        }
+        match trial::run(&Task::Grammar { sources: sources.to_vec(), vocab_size: self.vocab_size }) {
+            Some(Verdict::Exceeded(limit)) => bail!("compiling its grammar was given up: {limit}"),
+            // The real compiler names a fault, and has the last word since it knows the vocabulary.
+            Some(_) => {
+                let mut passed = lock(&self.passed);
+                if passed.len() == MAX_REMEMBERED {
+                    passed.clear();
+                }
+                passed.insert(hash);
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn compile_on_own_stack(&self, sources: Vec<(String, String)>) -> Result<Box<dyn Constraint>> {
+        let stack = STACK_BYTES + size(&sources) * STACK_BYTES_PER_GRAMMAR_BYTE;
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().name("grammar".into()).stack_size(stack);
             let compiling = thread.spawn_scoped(scope, || self.compile_lark(sources))?;
@@ -116,7 +166,7 @@ impl GrammarCompiler {
     fn compile_lark(&self, sources: Vec<(String, String)>) -> Result<Box<dyn Constraint>> {
         let named = |(name, source)| GrammarWithLexer { name: Some(name), ..GrammarWithLexer::from_lark(source) };
         let grammars = sources.into_iter().map(named).collect();
-        let mut matcher = Matcher::new(self.0.create_parser(TopLevelGrammar { grammars, max_tokens: None }));
+        let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar { grammars, max_tokens: None }));
         if let Some(error) = matcher.get_error() {
             bail!("{}", brief(&error));
         }
@@ -124,6 +174,19 @@ impl GrammarCompiler {
         matcher.compute_mask_or_eos().map_err(|error| anyhow!(brief(&error)))?;
         Ok(Box::new(Matching(matcher)))
     }
+}
+
+fn size(sources: &[(String, String)]) -> usize {
+    sources.iter().map(|(_, source)| source.len()).sum()
+}
+
+/// Compiles for a token for each byte, which costs what a model's vocabulary would but for the first mask.
+pub(crate) fn try_out(sources: Vec<(String, String)>, vocab_size: usize) -> Result<()> {
+    let bytes: Vec<u8> = (0..SPECIAL).collect();
+    let names_ids = sources.iter().any(|(_, source)| source.contains("<["));
+    let (end, vocab_size) = (u32::from(SPECIAL), if names_ids { vocab_size.max(256) } else { 256 });
+    let compiler = GrammarCompiler::new(vocab_size, &[end], |id| bytes.get(id as usize..=id as usize))?;
+    compiler.compile_on_own_stack(sources).map(drop)
 }
 
 /// llguidance goes on to quote the grammar, which may be huge and which the user did not write, or its own stack.

@@ -1,5 +1,6 @@
 //! Chat templates, rendered as Transformers renders them.
 
+mod bounds;
 mod builtins;
 mod python;
 
@@ -8,16 +9,17 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment};
 pub(crate) use python::python_json;
 use regex::Regex;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tokenmill_model::files::{read_optional_json, read_text};
 
+use crate::Census;
+use crate::trial::{self, Task, Verdict};
+
 const NAME: &str = "chat_template";
-/// Instructions that one rendering may take: thousands of times what a long conversation does.
-const FUEL: u64 = 50_000_000;
 /// Marks where a message that is to be continued ends. Its space shows whether the template trims.
 const CONTINUE_HERE: &str = "\u{F8FF}continue\u{F8FF} ";
 /// Clients and templates each use one of these for a message's reasoning.
@@ -34,7 +36,7 @@ static READS_PARTS: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// What a template gets as a message's content.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ContentFormat {
     /// Parts if the template reads parts, and otherwise a string.
     #[default]
@@ -45,7 +47,7 @@ pub enum ContentFormat {
     Parts,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Conversation {
     /// In OpenAI's chat format.
     pub messages: Vec<Map<String, Value>>,
@@ -55,6 +57,13 @@ pub struct Conversation {
     pub continue_final_message: bool,
     /// Further variables for the template.
     pub variables: Map<String, Value>,
+}
+
+/// Which of the two is to blame.
+#[derive(Debug)]
+pub enum TemplateFault {
+    Template(anyhow::Error),
+    Conversation(anyhow::Error),
 }
 
 pub struct ChatTemplate {
@@ -88,7 +97,6 @@ impl ChatTemplate {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment.set_fuel(Some(FUEL));
         builtins::install(&mut environment);
         environment.set_unknown_method_callback(python::call_method);
         environment.add_filter("tojson", python::tojson);
@@ -114,6 +122,25 @@ impl ChatTemplate {
         })
     }
 
+    /// Renders a template that a client sent, in a [`trial`] if those are on.
+    pub fn render_untrusted(source: &str, format: ContentFormat, chat: Conversation) -> Result<String, TemplateFault> {
+        let conversation = || serde_json::to_string(&chat).expect("a conversation has string keys");
+        let task =
+            trial::is_on().then(|| Task::Template { source: source.into(), format, conversation: conversation() });
+        match task.and_then(|task| trial::run(&task)) {
+            Some(Verdict::Passed(text)) => Ok(text),
+            Some(Verdict::Invalid(cause)) => Err(TemplateFault::Template(anyhow!(cause))),
+            Some(Verdict::Failed(cause)) => Err(TemplateFault::Conversation(anyhow!(cause))),
+            Some(Verdict::Exceeded(limit)) => {
+                Err(TemplateFault::Template(anyhow!("the chat template failed: {limit}")))
+            }
+            None => Self::new(source, format)
+                .map_err(TemplateFault::Template)?
+                .render(chat)
+                .map_err(TemplateFault::Conversation),
+        }
+    }
+
     pub fn source(&self) -> &str {
         &self.source
     }
@@ -125,8 +152,9 @@ impl ChatTemplate {
             !(continues && conversation.add_generation_prompt),
             "`continue_final_message` needs `add_generation_prompt` to be false"
         );
+        let mut arguments = Census::default();
         for (index, message) in conversation.messages.iter_mut().enumerate() {
-            self.prepare(message).with_context(|| format!("in messages[{index}]"))?;
+            self.prepare(message, &mut arguments).with_context(|| format!("in messages[{index}]"))?;
         }
         if let Some(content) =
             conversation.messages.last_mut().and_then(|last| last.get_mut("content")).filter(|_| continues)
@@ -147,7 +175,7 @@ impl ChatTemplate {
             let slot = variables.entry(name).or_insert(Value::Null);
             *slot = list.map_or_else(|| slot.take(), Value::Array);
         }
-        let rendered = self.environment.get_template(NAME)?.render(Serde(&variables));
+        let rendered = bounds::render(&self.environment, NAME, &variables.into());
         let rendered = rendered.map_err(|error| anyhow!("the chat template failed: {error}"))?;
         if !continues {
             return Ok(rendered);
@@ -160,7 +188,7 @@ impl ChatTemplate {
     }
 
     /// Turns a message as clients send it into one as templates expect it.
-    fn prepare(&self, message: &mut Map<String, Value>) -> Result<()> {
+    fn prepare(&self, message: &mut Map<String, Value>, census: &mut Census) -> Result<()> {
         message.retain(|key, value| !(value.is_null() || (key == "tool_calls" && *value == json!([]))));
         ensure!(message.get("role").is_some_and(Value::is_string), "`role` must be a string");
         let content = message.entry("content").or_insert_with(|| "".into());
@@ -186,7 +214,13 @@ impl ChatTemplate {
             let function =
                 call.get_mut("function").and_then(Value::as_object_mut).context("a tool call needs a `function`")?;
             let arguments = function.entry("arguments").or_insert(Value::Null);
-            let parsed = arguments.as_str().map_or(Some(arguments.clone()), |text| serde_json::from_str(text).ok());
+            let parsed = match arguments.take() {
+                Value::String(text) => {
+                    census.add(text.as_bytes()).context("in the arguments of the tool calls so far")?;
+                    serde_json::from_str(&text).ok()
+                }
+                given => Some(given),
+            };
             *arguments = parsed.filter(Value::is_object).unwrap_or_else(|| json!({}));
         }
         Ok(())

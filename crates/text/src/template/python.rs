@@ -6,6 +6,7 @@ use minijinja::value::{Kwargs, from_args};
 use minijinja::{Error, ErrorKind, State, Value};
 use serde_json::Value as Json;
 
+use super::bounds::{MAX_OUTPUT_BYTES, too_long};
 use super::builtins::indentation;
 
 pub fn failure(message: impl ToString) -> Error {
@@ -64,7 +65,7 @@ pub fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Res
     options.assert_all_used()?;
     let mut out = String::new();
     style.write(&serde_json::to_value(value).map_err(failure)?, 0, &mut out);
-    Ok(out)
+    if out.len() > MAX_OUTPUT_BYTES { Err(failure(too_long())) } else { Ok(out) }
 }
 
 struct JsonStyle {
@@ -93,6 +94,10 @@ impl JsonStyle {
             |depth: usize| self.indent.as_ref().map(|indent| format!("\n{}", indent.repeat(depth))).unwrap_or_default();
         out.push(brackets[0]);
         for (index, (key, item)) in items.into_iter().enumerate() {
+            // Indentation can make it far larger than the value.
+            if self.indent.is_some() && out.len() > MAX_OUTPUT_BYTES {
+                return;
+            }
             *out += if index == 0 { "" } else { &self.separators[0] };
             *out += &new_line(depth + 1);
             if let Some(key) = key {

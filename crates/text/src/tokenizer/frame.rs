@@ -10,7 +10,7 @@ use super::Tokenizer;
 const PLACEHOLDERS: [u32; 2] = [u32::MAX, u32::MAX - 1];
 /// Cutting a text changes no more tokens than this.
 const UNSURE_TOKENS: usize = 128;
-/// Tokenising takes some 70 times a text's size. So no more is read than the larger of these allows.
+/// No more of a text is read than the larger of these allows.
 const MOST_BYTES: usize = 1 << 20;
 const MOST_BYTES_PER_TOKEN: usize = 64;
 

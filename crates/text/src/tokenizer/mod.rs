@@ -2,6 +2,7 @@
 
 mod frame;
 mod gguf;
+mod pieces;
 mod uncached;
 mod wordpiece;
 
@@ -163,6 +164,14 @@ impl Tokenizer {
 
     /// `add_special_tokens` adds what the model expects around a text, such as a start token.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        if text.len() <= pieces::WHOLE_BYTES {
+            return self.encode_whole(text, add_special_tokens);
+        }
+        let ids = self.encode_in_pieces(text, pieces::PIECE_BYTES)?;
+        Ok(if add_special_tokens { self.frame(false, true)?.fill(&[&ids]).tokens } else { ids })
+    }
+
+    fn encode_whole(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let encoding = self
             .0
             .inner

@@ -19,7 +19,7 @@ use self::reply::{Stream, Verbose};
 use self::request::{AudioRequest, refuse_other_models_fields};
 use self::room::Room;
 use super::call::{MAX_BODY_BYTES, read_order, receive_within};
-use super::routes::Route;
+use super::route::Route;
 use super::target::Target;
 use crate::error::{ApiResult, require};
 use crate::lenient;

@@ -8,6 +8,7 @@ use tokenmill_speech::{SpeechRequest, Timing};
 
 use crate::Service;
 use crate::error::{ApiError, ApiResult, require};
+use crate::service::Sampling;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -91,22 +92,24 @@ impl AudioRequest {
     }
 
     fn sampling(&self, service: &Service) -> ApiResult<SamplingParams> {
-        let operator = &service.options.sampling;
-        let defaults = operator.params();
-        let (top_k, max_tokens) = (self.top_k.unwrap_or(defaults.top_k as i64), self.max_completion_tokens);
-        require(top_k >= -1, "top_k", format!("top_k must be 0 (disable), or at least 1, got {top_k}."))?;
+        let (operator, max_tokens) = (&service.options.sampling, self.max_completion_tokens);
         require(max_tokens != Some(0), "max_completion_tokens", "max_completion_tokens must be at least 1.")?;
+        let asked = Sampling {
+            temperature: self.temperature.or(operator.temperature).or(Some(0.0)),
+            top_p: self.top_p,
+            top_k: self.top_k,
+            min_p: self.min_p,
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
+            repetition_penalty: self.repetition_penalty,
+            seed: self.seed,
+            ..Sampling::default()
+        };
+        let params = asked.params(service, operator.params())?;
         Ok(SamplingParams {
-            temperature: self.temperature.or(operator.temperature).unwrap_or(0.0),
-            top_k: top_k.max(0) as usize,
-            top_p: self.top_p.unwrap_or(defaults.top_p),
-            min_p: self.min_p.unwrap_or(defaults.min_p),
-            presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
-            frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
-            repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
-            seed: Some(self.seed.filter(|&seed| seed != -1).unwrap_or_else(|| fastrand::i64(..))),
+            seed: Some(params.seed.unwrap_or_else(|| fastrand::i64(..))),
             max_tokens: max_tokens.unwrap_or(usize::MAX).min(operator.output_cap.unwrap_or(usize::MAX)),
-            ..defaults
+            ..params
         })
     }
 }

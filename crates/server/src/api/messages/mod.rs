@@ -72,7 +72,7 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     let positive = sampling.max_tokens.is_some_and(|limit| limit > 0);
     require(positive, "max_tokens", "max_tokens is required, and must be positive.")?;
     let ChatJob { job, tool_format, .. } = call.read::<MessagesRequest>()?.into_chat(sampling)?.job(&call.service)?;
-    Ok(Reply::new(job.start(&call.service, order)?, Messages { tool_format, ..Default::default() }))
+    Ok(Reply::new(job.start_for_client(&call.service, order, 1)?, Messages { tool_format, ..Default::default() }))
 }
 
 pub fn count_tokens(call: Call) -> ApiResult<TokenCount> {

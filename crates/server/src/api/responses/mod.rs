@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Path, State};
+use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 pub use request::ResponsesRequest;
 use schemars::JsonSchema;
@@ -98,12 +99,13 @@ pub fn start(call: Call) -> ApiResult<Reply> {
         history: stores.then_some(history),
         sent_events: 0,
     };
-    Ok(Reply::new(job.start(service, order)?, dialect))
+    Ok(Reply::new(job.start_for_client(service, order, 1)?, dialect))
 }
 
-pub async fn retrieve(State(models): State<Arc<Models>>, Path(id): Path<String>) -> ApiResult<Json<Value>> {
+pub async fn retrieve(State(models): State<Arc<Models>>, Path(id): Path<String>) -> ApiResult<Response> {
     let stored = models.services().map(|service| request::stored(&service, &id)).reduce(Result::or);
-    Ok(Json(stored.unwrap_or_else(|| Err(ApiError::not_found("No model has loaded yet.")))?.response.clone()))
+    let stored = stored.unwrap_or_else(|| Err(ApiError::not_found("No model has loaded yet.")))?;
+    Ok(([(CONTENT_TYPE, "application/json")], stored.response.clone()).into_response())
 }
 
 fn usage(generation: &Generation) -> Value {
@@ -152,7 +154,8 @@ impl Responses {
             for item in &self.items.finished {
                 request::append_item(&mut messages, item).expect("our own items are valid input");
             }
-            generation.service.store.insert(&generation.id, Stored { response: self.object(generation), messages });
+            let (response, messages) = (self.object(generation).to_string(), Value::from(messages).to_string());
+            generation.service.store.insert(&generation.id, Stored { response, messages });
         }
     }
 

@@ -1,20 +1,23 @@
 //! Requests of the Responses API, as chat requests.
 
 use schemars::JsonSchema;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::Service;
 use crate::api::call::Call;
 use crate::error::{ApiError, ApiResult, require};
-use crate::service::{ChatRequest, Effort, ResponseFormat, Sampling, Structure, Templating};
+use crate::service::{ChatRequest, Effort, ResponseFormat, ResponseStore, Sampling, Structure, Templating};
+use crate::{Service, json};
 
 pub type Messages = Vec<Map<String, Value>>;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ResponsesRequest {
     /// A string, or items of the types `message`, `reasoning`, `function_call` and `function_call_output`.
-    input: Value,
+    #[serde(rename = "input")]
+    #[schemars(with = "Value")]
+    _input: IgnoredAny,
     instructions: Option<String>,
     max_output_tokens: Option<i64>,
     /// Each is `{"type": "function", "name", "description", "parameters", "strict"}`.
@@ -65,12 +68,12 @@ impl ResponsesRequest {
             return Err(ApiError::unsupported(field));
         }
         let mut history = match &self.previous_response_id {
-            Some(id) => stored(&call.service, id)?.messages.clone(),
+            Some(id) => json::parse_inner("previous_response_id", &stored(&call.service, id)?.messages)?,
             None => Vec::new(),
         };
-        match self.input {
+        match &call.body["input"] {
             Value::Array(items) => items.iter().try_for_each(|item| append_item(&mut history, item))?,
-            text => history.push(message("user", text)),
+            text => history.push(message("user", text.clone())),
         }
 
         let mut sampling: Sampling = call.read()?;
@@ -97,9 +100,11 @@ impl ResponsesRequest {
 }
 
 pub fn stored(service: &Service, id: &str) -> ApiResult<std::sync::Arc<crate::service::Stored>> {
-    let hint =
-        if service.options.store_responses { "" } else { " Set VLLM_ENABLE_RESPONSES_API_STORE=1 to keep responses." };
-    service.store.get(id).ok_or_else(|| ApiError::not_found(format!("The response `{id}` is not stored.{hint}")))
+    let hint = match service.options.store_responses {
+        true => ResponseStore::hint(),
+        false => "Set VLLM_ENABLE_RESPONSES_API_STORE=1 to keep responses.".into(),
+    };
+    service.store.get(id).ok_or_else(|| ApiError::not_found(format!("The response `{id}` is not stored. {hint}")))
 }
 
 fn message(role: &str, content: Value) -> Map<String, Value> {

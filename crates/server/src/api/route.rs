@@ -1,0 +1,117 @@
+//! A row of the route table: a handler, and what the OpenAPI document says of it.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::handler::Handler;
+use axum::http::Method;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{self, MethodRouter};
+use axum::{Extension, Json};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::Serialize;
+
+use super::call::Call;
+use super::reply::Reply;
+use super::target::Target;
+use crate::Task;
+use crate::error::{ApiError, ApiResult};
+use crate::models::{Models, Need};
+use crate::service::Envelope;
+
+pub(super) type Shared = Arc<Models>;
+pub type SchemaOf = fn(&mut SchemaGenerator) -> Schema;
+
+pub struct Route {
+    pub method: Method,
+    pub path: &'static str,
+    pub summary: &'static str,
+    /// The body has the fields of all of these.
+    pub request: Vec<SchemaOf>,
+    pub request_type: &'static str,
+    pub response: Option<SchemaOf>,
+    pub streams: bool,
+    pub(super) handler: MethodRouter<Shared>,
+}
+
+impl Route {
+    pub fn new(method: Method, path: &'static str, summary: &'static str, handler: MethodRouter<Shared>) -> Self {
+        Self {
+            method,
+            path,
+            summary,
+            request: Vec::new(),
+            request_type: "application/json",
+            response: None,
+            streams: false,
+            handler,
+        }
+    }
+
+    pub fn get<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
+        Self::new(Method::GET, path, summary, routing::get(handler))
+    }
+
+    pub fn post<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
+        Self::new(Method::POST, path, summary, routing::post(handler))
+    }
+
+    /// It takes a file, and may stream.
+    pub fn form<T: 'static>(path: &'static str, summary: &'static str, handler: impl Handler<T, Shared>) -> Self {
+        Self { request_type: "multipart/form-data", streams: true, ..Self::post(path, summary, handler) }
+    }
+
+    /// `refuse` words an error in the route's dialect.
+    pub fn json<T: Serialize + JsonSchema + Send + 'static>(
+        path: &'static str,
+        summary: &'static str,
+        answer: fn(Call) -> ApiResult<T>,
+        refuse: fn(ApiError) -> Response,
+    ) -> Self {
+        let handler = move |State(models): State<Shared>, request: Request| async move {
+            Call::handle(models, request, Need::Open, answer)
+                .await
+                .map_or_else(refuse, |answer| Json(answer).into_response())
+        };
+        Self::post(path, summary, handler).gives::<T>()
+    }
+
+    /// A JSON body with some other answer.
+    pub(super) fn plain<T: IntoResponse + Send + 'static>(
+        path: &'static str,
+        summary: &'static str,
+        answer: fn(Call) -> ApiResult<T>,
+    ) -> Self {
+        Self::post(path, summary, move |State(models): State<Shared>, request: Request| {
+            Call::handle(models, request, Need::Open, answer)
+        })
+    }
+
+    pub(super) fn generation(
+        path: &'static str,
+        summary: &'static str,
+        start: fn(Call) -> ApiResult<Reply>,
+        refuse: fn(ApiError) -> Response,
+    ) -> Self {
+        let handler = move |State(models): State<Shared>, request: Request| async move {
+            async { Call::serve(models, request, Task::Generate, start).await?.send().await }
+                .await
+                .unwrap_or_else(refuse)
+        };
+        Self { streams: true, ..Self::post(path, summary, handler) }.takes::<Envelope>()
+    }
+
+    pub fn takes<T: JsonSchema>(mut self) -> Self {
+        self.request.push(SchemaGenerator::subschema_for::<T>);
+        self
+    }
+
+    /// Sends every request to that model.
+    pub(super) fn bound_to(self, target: Target) -> Self {
+        Self { handler: self.handler.route_layer(Extension(target)), ..self }
+    }
+
+    pub fn gives<T: JsonSchema>(self) -> Self {
+        Self { response: Some(SchemaGenerator::subschema_for::<T>), ..self }
+    }
+}

@@ -1,0 +1,64 @@
+//! Bounds the number of connections.
+//!
+//! Past the limit a connection still gets one answer, so that a client learns why and a health check gets through.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, sleep_until};
+
+/// Connections past the limit. When there are this many, the oldest is closed once it has had the time below.
+const MAX_EXTRA: usize = 128;
+const EXTRA_PATIENCE: Duration = Duration::from_millis(250);
+/// Open files that are kept for those, and for checkpoints and the like.
+const OTHER_FILES: usize = 256;
+
+#[derive(Clone, Copy)]
+pub enum Entry {
+    Admitted,
+    /// With the limit.
+    Extra(usize),
+}
+
+pub struct Door {
+    most: usize,
+    places: Arc<Semaphore>,
+    extra: VecDeque<(Instant, AbortHandle)>,
+}
+
+impl Door {
+    /// Raises the process's limit on open files as far as `wanted` connections need, or else takes fewer.
+    pub fn new(wanted: usize) -> Self {
+        let needed = wanted.saturating_add(OTHER_FILES);
+        let files = rlimit::increase_nofile_limit(needed as u64).map_or(needed, |files| files as usize);
+        let most = wanted.min(files.saturating_sub(OTHER_FILES).max(files / 4)).min(Semaphore::MAX_PERMITS);
+        if most < wanted {
+            tracing::info!("Taking at most {most} connections, since this process may open {files} files.");
+        }
+        Self { most, places: Semaphore::new(most).into(), extra: VecDeque::new() }
+    }
+
+    /// Waits until [`Self::spawn`] has a place for one more. Nothing is lost if the future is dropped.
+    pub async fn make_room(&mut self) {
+        self.extra.retain(|(_, task)| !task.is_finished());
+        if self.extra.len() >= MAX_EXTRA && self.places.available_permits() == 0 {
+            sleep_until(self.extra[0].0 + EXTRA_PATIENCE).await;
+            self.extra.pop_front().into_iter().for_each(|(_, task)| task.abort());
+        }
+    }
+
+    pub fn spawn<F: Future<Output = ()> + Send + 'static>(&mut self, converse: impl FnOnce(Entry) -> F) {
+        let Ok(place) = self.places.clone().try_acquire_owned() else {
+            let task = tokio::spawn(converse(Entry::Extra(self.most)));
+            return self.extra.push_back((Instant::now(), task.abort_handle()));
+        };
+        let conversation = converse(Entry::Admitted);
+        tokio::spawn(async move {
+            conversation.await;
+            drop(place);
+        });
+    }
+}

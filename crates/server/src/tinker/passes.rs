@@ -1,0 +1,87 @@
+//! The routes that compute losses and gradients, and apply them.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use prost::Message;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokenmill_train::{AdamW, Trainer};
+
+use super::batch::RawBatch;
+use super::outcome::{Evaluated, Outcome};
+use super::proto;
+use super::training::{Turn, enqueue, read_later};
+use crate::Service;
+use crate::api::Call;
+use crate::error::{ApiError, ApiResult};
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Forward {
+    #[serde(alias = "forward_input")]
+    forward_backward_input: RawBatch,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct OptimStep {
+    adam_params: Adam,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Adam {
+    learning_rate: Option<f64>,
+    beta1: Option<f64>,
+    beta2: Option<f64>,
+    eps: Option<f64>,
+    weight_decay: Option<f64>,
+    grad_clip_norm: Option<f64>,
+}
+
+fn evaluate(service: &Arc<Service>, turn: Turn, batch: Result<RawBatch>, backward: bool) -> ApiResult<Value> {
+    let queued = batch.and_then(|batch| {
+        let bytes = u32::try_from(batch.bytes()).unwrap_or(u32::MAX);
+        let room = service.tinker().queue_room.clone().try_acquire_many_owned(bytes);
+        let full = || {
+            format!(
+                "at most {} MiB of batches may wait; send this one again once some have ended",
+                super::MAX_QUEUED_BYTES >> 20
+            )
+        };
+        Ok((batch, room.ok().with_context(full)?))
+    });
+    enqueue(service, turn, move |_, trainer| {
+        let (batch, _room) = queued?;
+        let (batch, pass) = (batch.check()?, if backward { Trainer::forward_backward } else { Trainer::forward });
+        let evaluation = pass(trainer, &batch.examples, batch.loss)?;
+        let logprobs = evaluation.logprobs.into_iter().zip(batch.widths).collect();
+        Ok(Outcome::Evaluated(Evaluated { logprobs, loss: evaluation.loss }))
+    })
+}
+
+pub fn evaluate_json<const BACKWARD: bool>(call: Call) -> ApiResult<Value> {
+    evaluate(&call.service, call.read()?, read_later(&call).map(|body: Forward| body.forward_backward_input), BACKWARD)
+}
+
+pub fn evaluate_protobuf(service: &Arc<Service>, body: &[u8]) -> ApiResult<Value> {
+    let request = proto::ForwardBackwardRequest::decode(body).map_err(|error| ApiError::malformed("body", error))?;
+    let seq_id = u64::try_from(request.seq_id).ok().filter(|&number| number > 0);
+    let (turn, backward) = (Turn { model_id: request.model_id.clone(), seq_id }, !request.forward_only);
+    evaluate(service, turn, RawBatch::from_protobuf(request), backward)
+}
+
+pub fn optim_step(call: Call) -> ApiResult<Value> {
+    let request = read_later::<OptimStep>(&call);
+    enqueue(&call.service, call.read()?, move |_, trainer| {
+        let adam = request?.adam_params;
+        let norm = trainer.step(&AdamW {
+            learning_rate: adam.learning_rate.unwrap_or(1e-4),
+            beta1: adam.beta1.unwrap_or(0.9),
+            beta2: adam.beta2.unwrap_or(0.95),
+            eps: adam.eps.unwrap_or(1e-12),
+            weight_decay: adam.weight_decay.unwrap_or(0.0),
+            grad_clip_norm: adam.grad_clip_norm.unwrap_or(0.0),
+        })?;
+        Ok(Outcome::Plain(json!({"metrics": {"grad_norm": norm}})))
+    })
+}

@@ -1,0 +1,48 @@
+//! Bounds what sessions keep for their clients: futures, their results, and the names of samplers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use axum::http::StatusCode;
+
+use crate::error::{ApiError, ApiResult};
+
+/// Over all sessions. Work that was taken before may end above it.
+const MAX_BYTES: usize = 512 << 20;
+/// About what a future or a sampler takes by itself.
+const ENTRY_BYTES: usize = 512;
+
+#[derive(Clone, Default)]
+pub struct Room(Arc<AtomicUsize>);
+
+/// A part of the room, until it is dropped.
+pub struct Place {
+    room: Room,
+    bytes: usize,
+}
+
+impl Room {
+    /// On 429 the SDK waits, and sends the same request again.
+    pub fn check(&self) -> ApiResult<()> {
+        if self.0.load(Relaxed) < MAX_BYTES {
+            return Ok(());
+        }
+        let message = format!(
+            "Sessions may hold at most {} MiB of results and samplers. Fetch or cancel futures, or end a session.",
+            MAX_BYTES >> 20
+        );
+        Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "Too Many Requests", message))
+    }
+
+    /// For an entry that holds this much.
+    pub fn take(&self, bytes: usize) -> Place {
+        self.0.fetch_add(ENTRY_BYTES + bytes, Relaxed);
+        Place { room: self.clone(), bytes: ENTRY_BYTES + bytes }
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.room.0.fetch_sub(self.bytes, Relaxed);
+    }
+}

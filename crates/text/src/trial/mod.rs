@@ -1,0 +1,114 @@
+//! Runs a client's grammar or template in a child process.
+//!
+//! Both are programs, and the libraries that run them can be made to take any time, memory or stack. A thread cannot
+//! be stopped, and its stack overflow ends the server. A process can be, and ends alone.
+
+mod child;
+
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::{Mutex, OnceLock};
+
+use crate::lock;
+use anyhow::{Result, anyhow};
+pub use child::serve;
+use serde::{Deserialize, Serialize};
+
+use crate::ContentFormat;
+
+/// Children that wait for more work. Any other ends with its task.
+const MAX_IDLE: usize = 2;
+
+static COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
+static IDLE: Mutex<Vec<Worker>> = Mutex::new(Vec::new());
+
+/// A line of JSON. The child answers with an empty line once it has read that, and then with a [`Verdict`].
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Task {
+    Grammar {
+        sources: Vec<(String, String)>,
+        vocab_size: usize,
+    },
+    /// The conversation is JSON of its own, since it may be nested as deeply as JSON is read.
+    Template {
+        source: String,
+        format: ContentFormat,
+        conversation: String,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Verdict {
+    /// With what a template wrote.
+    Passed(String),
+    Invalid(String),
+    /// A template that is valid has refused the conversation.
+    Failed(String),
+    /// The limit that it went past.
+    Exceeded(String),
+}
+
+/// Turns trials on for this process. `words` start a program that calls [`serve`].
+pub fn set_command(words: Vec<OsString>) {
+    COMMAND.get_or_init(|| words);
+}
+
+pub(crate) fn is_on() -> bool {
+    COMMAND.get().is_some()
+}
+
+/// `None` if no child can do it, which leaves the work to the caller.
+pub(crate) fn run(task: &Task) -> Option<Verdict> {
+    let words = COMMAND.get()?;
+    let line = serde_json::to_string(task).expect("a task has string keys") + "\n";
+    // One that waited may have ended since.
+    let waiting = lock(&IDLE).pop();
+    let worker =
+        waiting.and_then(|worker| worker.give(&line).ok()).map_or_else(|| Worker::start(words)?.give(&line), Ok);
+    let mut worker = worker
+        .inspect_err(|error| tracing::warn!("A grammar or a template runs with no limit on time or memory: {error:#}"))
+        .ok()?;
+    let verdict = worker.read_line().ok().and_then(|line| serde_json::from_str(&line).ok());
+    let verdict = verdict.unwrap_or_else(|| Verdict::Exceeded("it ran out of stack or memory".into()));
+    let mut idle = lock(&IDLE);
+    if idle.len() < MAX_IDLE && !matches!(verdict, Verdict::Exceeded(_)) {
+        idle.push(worker);
+    }
+    Some(verdict)
+}
+
+struct Worker {
+    process: Child,
+    output: BufReader<ChildStdout>,
+}
+
+impl Worker {
+    fn start(words: &[OsString]) -> Result<Self> {
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        // Ctrl-C is for the server, which lets requests finish. Python must import nothing from the current folder.
+        command.process_group(0).env("PYTHONSAFEPATH", "1");
+        let mut process = command.spawn().map_err(|error| anyhow!("cannot start {:?}: {error}", words[0]))?;
+        Ok(Self { output: BufReader::new(process.stdout.take().expect("it is piped")), process })
+    }
+
+    fn give(mut self, line: &str) -> Result<Self> {
+        self.process.stdin.as_ref().expect("it is piped").write_all(line.as_bytes())?;
+        anyhow::ensure!(self.read_line()? == "\n", "the child process did not take it");
+        Ok(self)
+    }
+
+    fn read_line(&mut self) -> io::Result<String> {
+        let mut line = String::new();
+        self.output.read_line(&mut line).map(|_| line)
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // These fail only for a process that is gone.
+        let _ = (self.process.kill(), self.process.wait());
+    }
+}
