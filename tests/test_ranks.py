@@ -66,6 +66,20 @@ def answers(server, *models):
     return at_once([lambda model=model: server.answer(model=model, **SCORED)["choices"] for model in models])
 
 
+def with_an_adapter(folder, config):
+    """Flags that serve made-up weights as `toy`, and an adapter for them as `a`."""
+    mlp = {"mlp.down_proj": (128, 256)}
+    if config is MOE:
+        mlp = {f"mlp.experts.{expert}.up_proj": (128, 128) for expert in (1, 2, 6)}
+    modules = {f"model.layers.0.{name}": shape for name, shape in (mlp | {"self_attn.v_proj": (128, 128)}).items()}
+    adapter = tensors.adapter(folder / "a", 1, modules=modules)
+    return [*DUMMY, "--served-model-name", "toy", "--lora-modules", f"a={adapter}"]
+
+
+def resident_bytes(pid):
+    return int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
+
+
 def assert_all_end(server):
     """`mpirun` has the log's pipe too, and waits for its ranks."""
     until(lambda: not server.reader.is_alive())
@@ -81,11 +95,8 @@ def is_running(pid):
 
 @pytest.mark.parametrize("config", [DENSE, MOE], ids=["dense", "moe"])
 def test_2_and_4_ranks_match_1_with_a_share_of_the_weights_each(start, tmp_path, config):
-    mlp = {"mlp.experts.6.up_proj": (128, 128)} if config is MOE else {"mlp.down_proj": (128, 256)}
-    modules = {f"model.layers.0.{name}": shape for name, shape in (mlp | {"self_attn.v_proj": (128, 128)}).items()}
-    flags = [*DUMMY, "--lora-modules", f"a={tensors.adapter(tmp_path / 'a', 1, modules=modules)}"]
-    model = toy.write(tmp_path / "model", **config)
-    servers = {ranks: start(model, ranks, "--served-model-name", "toy", *flags) for ranks in (1, 2, 4)}
+    flags, model = with_an_adapter(tmp_path, config), toy.write(tmp_path / "model", **config)
+    servers = {ranks: start(model, ranks, *flags) for ranks in (1, 2, 4)}
     base, adapted = answers(servers[1].ready(), "toy", "a")
     assert base != adapted
     (cache,) = [sample.labels for sample in servers[1].samples() if sample.name == "vllm:cache_config_info"]
@@ -98,6 +109,13 @@ def test_2_and_4_ranks_match_1_with_a_share_of_the_weights_each(start, tmp_path,
         assert [share[1] for share in shares(server)] == [block // ranks] * ranks
     halves, quarters = ([share[0] for share in shares(servers[ranks])] for ranks in (2, 4))
     assert all(quarter == pytest.approx(half / 2, rel=0.03) for half in halves for quarter in quarters)
+
+
+def test_a_rank_holds_only_its_share_in_memory(start, toy_folder, tmp_path):
+    heavy = toy.write(tmp_path / "heavy", hidden_size=512, intermediate_size=16_384, head_dim=32)
+    small, large = (start(model, 2, *DUMMY) for model in (toy_folder, heavy))
+    for idle, loaded, (share, _) in zip(pids(small.ready()), pids(large.ready()), shares(large), strict=True):
+        assert resident_bytes(loaded) - resident_bytes(idle) == pytest.approx(share, rel=0.4)
 
 
 def test_sleep_updates_and_a_draft_model(start, tmp_path):
@@ -177,16 +195,17 @@ def test_an_idle_server_notices_a_death_and_ranks_notice_the_servers(start, toy_
 
 def test_a_stall_outside_a_step_hangs_nothing(start, toy_folder, tmp_path):
     env = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "5", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-    asked, killed = (start(toy_folder, 2, *DUMMY, "--enable-lora", env=env) for _ in range(2))
-    for server in asked, killed:
-        os.kill(pids(server.ready())[1], signal.SIGSTOP)
-    killed.process.kill()
+    asked, *killed = (start(toy_folder, 2, *DUMMY, "--enable-lora", env=env) for _ in range(3))
+    os.kill(pids(asked.ready())[1], signal.SIGSTOP)
+    for rank, server in enumerate(killed):
+        os.kill(pids(server.ready())[rank], signal.SIGSTOP)
+        server.process.kill()
     assert (
         "has stalled" in asked.post("/v1/load_lora_adapter", lora_name="a", lora_path=tensors.adapter(tmp_path, 1)).text
     )
     assert asked.exit_status() == 1
-    assert_all_end(asked)
-    assert_all_end(killed)
+    for server in asked, *killed:
+        assert_all_end(server)
 
 
 def test_the_users_own_mpirun(start, toy_folder):
@@ -197,18 +216,25 @@ def test_the_users_own_mpirun(start, toy_folder):
     assert server.exit_status() == 0, server.log
 
 
-def test_ranks_on_a_gpu_have_the_logits_of_one(start, tmp_path):
+@pytest.mark.parametrize("config", [DENSE, MOE], ids=["dense", "moe"])
+def test_ranks_on_a_gpu_have_the_bits_of_one(start, tmp_path, config):
     device = os.environ.get("TOKENMILL_TEST_DEVICE", "wgpu").partition(":")[0] + ":0"
-    flags = [*DUMMY, "--device", device, "--logprobs-mode", "raw_logits", "--max-model-len", 64]
-    flags += ["--served-model-name", "toy", "--lora-modules", f"a={tensors.adapter(tmp_path / 'a', 1)}"]
-    whole, split = (start(toy.write(tmp_path / "dense"), ranks, *flags) for ranks in (1, 2))
+    flags = [*with_an_adapter(tmp_path, config), "--device", device, "--max-model-len", 64, "--max-logprobs", 40]
+    model = toy.write(tmp_path / "model", **config, num_hidden_layers=1)
+    whole, split = (start(model, ranks, *flags) for ranks in (1, 2))
+    usual = {"prompt": list(range(9)), "max_tokens": 4, "ignore_eos": True, "logprobs": 2, "return_token_ids": True}
+    seeded = {"temperature": 1, "seed": 1, "n": 2, "top_p": 0.9, "frequency_penalty": 1, "prompt_logprobs": 1}
+    # The host chooses among allowed tokens, and lists this many alternatives.
+    on_the_host = {"temperature": 1, "seed": 2, "allowed_token_ids": list(range(50)), "logprobs": 40}
 
-    def logits(server, model):
-        server.http.timeout = 600
-        return server.choice(model=model, logprobs=5, max_tokens=4, ignore_eos=True)
+    def choices(server):
+        server.ready().http.timeout = 600
+        asked = [("toy", {}), ("a", {}), ("a", seeded), ("toy", on_the_host)]
+        return [server.answer(model=name, **usual | fields)["choices"] for name, fields in asked]
 
-    base, adapted = (logits(whole.ready(), model) for model in ["toy", "a"])
-    assert [logits(split.ready(), model) for model in ["toy", "a"]] == [base, adapted] != [base, base]
+    expected, found = at_once([lambda: choices(whole), lambda: choices(split)])
+    assert found == expected
+    assert expected[0] != expected[1]
     split.logged(f"device_config={device[:-2]}")
 
 

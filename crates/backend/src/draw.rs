@@ -1,5 +1,7 @@
 //! Drawing and scoring tokens where their logits are.
 
+use serde::{Deserialize, Serialize};
+
 /// In a step, the token `DRAWN + i` stands for that of draw `i` of the last [`Sampler::start`].
 pub const DRAWN: u32 = 1 << 31;
 
@@ -11,7 +13,7 @@ pub trait Sampler<Rows> {
     fn finish(&mut self) -> Vec<Result<Drawn, DrawFault>>;
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Draw {
     pub row: usize,
     pub pick: Pick,
@@ -23,7 +25,7 @@ impl Draw {
     pub const MAX_ALTERNATIVES: usize = 32;
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Pick {
     Known(u32),
     /// The lower id wins a tie.
@@ -32,7 +34,7 @@ pub enum Pick {
 }
 
 /// Tokens that tie with the last one that a limit keeps are kept too.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Randomness {
     pub temperature: f32,
     /// Zero for no limit.
@@ -43,7 +45,7 @@ pub struct Randomness {
 }
 
 /// A change to a logit, which affects what is drawn and not what is reported.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct LogitEdit {
     pub row: usize,
     pub token: u32,
@@ -55,13 +57,13 @@ pub struct LogitEdit {
     pub discount: f32,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Drawn {
     pub token: u32,
     pub scores: Option<TokenScores>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TokenScores {
     pub logit: f32,
     /// How many tokens have a higher one.
@@ -72,7 +74,7 @@ pub struct TokenScores {
     pub best: Vec<(u32, f32)>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DrawFault {
     NotFinite,
     NoneAllowed,

@@ -17,7 +17,7 @@ pub use cache::{CacheFormat, CacheLayout};
 pub use draw::{DRAWN, Draw, DrawFault, Drawn, LogitEdit, Pick, Randomness, Sampler, TokenScores};
 pub use encoder::{EncoderBackend, EncoderInput, LayerNorm, Span};
 pub use layers::{Activation, Attention, Experts, Input, Linear, Mlp, Norm, Output};
-pub use routing::{Choice, route};
+pub use routing::{Choice, Router, route};
 pub use step::{Chunk, Step};
 pub use weights::{Encoding, Float, MatrixSource, RowBlock, decode_fp8};
 
@@ -89,6 +89,11 @@ pub trait Backend: Storage + Send + 'static {
         cache: &mut Self::Cache,
         out: &mut Self::Rows,
     );
+
+    /// Set unless [`Self::experts`] has the bits of [`route`], and adds each term with one rounding.
+    fn router(&mut self) -> Option<&mut dyn Router<Self::Rows>> {
+        None
+    }
 
     /// Set where logits are too far from the host to be worth reading.
     fn sampler(&mut self) -> Option<&mut dyn Sampler<Self::Rows>> {

@@ -1,4 +1,4 @@
-//! Which experts a token uses, worked out on the host.
+//! Which experts a token uses.
 
 use crate::{Experts, Storage};
 
@@ -9,7 +9,15 @@ pub struct Choice {
     pub weight: f32,
 }
 
-/// A token's experts, in the order of their ids. The lower id wins a tie.
+/// The first and the last part of [`crate::Backend::experts`], to the bit, for a caller that runs the experts itself.
+pub trait Router<Rows> {
+    /// As [`route`], for one row after another.
+    fn choose(&mut self, logits: &Rows, per_token: usize, renormalize: bool) -> Vec<Choice>;
+    /// Adds the experts' weighted results to `sums`. They have a row for each of `choices`, in that order.
+    fn mix(&mut self, choices: &[Choice], results: &Rows, sums: &mut Rows);
+}
+
+/// On the host: a token's experts, in the order of their ids. The lower id wins a tie.
 pub fn route<B: Storage>(token: usize, logits: &[f32], layer: &Experts<B>) -> impl Iterator<Item = Choice> {
     let mut chosen: Vec<usize> = (0..logits.len()).collect();
     chosen.select_nth_unstable_by(layer.per_token - 1, |&a, &b| logits[b].total_cmp(&logits[a]).then(a.cmp(&b)));

@@ -1,11 +1,12 @@
 //! A mixture of experts, in the same few launches however many experts there are.
 
-use tokenmill_backend::{AdaptedRows, Experts, Input, Norm};
+use tokenmill_backend::{AdaptedRows, Choice, Experts, Input, Norm, Router};
 
 use crate::kernels::THREADS;
 use crate::kernels::experts::{Choose, MAX_EXPERTS, Mix, Route};
 use crate::kernels::product::TILE_WORDS;
 use crate::linear::{Routing, Stack};
+use crate::queue::{Buffer, or_unwind};
 use crate::{Gpu, Rows};
 
 impl Gpu {
@@ -22,9 +23,7 @@ impl Gpu {
         self.apply_layers(Input::Normed(sums, norm), &mut [layer.router.store_in(&mut logits)], adapted);
         assert_eq!(logits.width, experts, "the router has an output for each expert");
 
-        let (chosen, weights) = (queue.scratch(choices), queue.scratch(choices));
-        let numbers = [logits.stride, tokens, experts, per_token, layer.renormalize.into()];
-        queue.launch(Choose, [tokens.div_ceil(THREADS), 1, 1], &[logits.buffer(), &chosen, &weights], &numbers);
+        let (chosen, weights) = self.choose_experts(&logits, per_token, layer.renormalize);
         let tiling = self.tiling(choices / experts);
         // Each expert in use may end with a tile that is not full.
         let tiles = choices.min(experts + choices / tiling.rows);
@@ -37,8 +36,43 @@ impl Gpu {
         let gated = Input::Gated { gate: &wide[0], up: &wide[1], activation: layer.experts[0].activation };
         let layers = layer.experts.iter().map(|mlp| &mlp.down).collect();
         let down = &self.results(&gated, &Stack { layers, per_expert: 1, routing, share: 1 }, adapted, choices)[0];
-        let buffers = [down.buffer(), &weights, &sums.buffer_to_change((tokens, down.width))];
-        let numbers = [down.stride, per_token, sums.start, sums.stride, sums.width];
-        queue.launch(Mix, [tokens, sums.width.div_ceil(THREADS), 1], &buffers, &numbers);
+        self.add_weighted(down, &weights, per_token, sums);
+    }
+
+    /// The expert and the weight of each choice.
+    fn choose_experts(&self, logits: &Rows, per_token: usize, renormalize: bool) -> (Buffer, Buffer) {
+        assert!(logits.start == 0 && per_token <= logits.width, "logits begin their buffer, and are enough");
+        let (queue, choices) = (&self.queue, logits.len * per_token);
+        let (chosen, weights) = (queue.scratch(choices), queue.scratch(choices));
+        let numbers = [logits.stride, logits.len, logits.width, per_token, renormalize.into()];
+        queue.launch(Choose, [logits.len.div_ceil(THREADS), 1, 1], &[logits.buffer(), &chosen, &weights], &numbers);
+        (chosen, weights)
+    }
+
+    fn add_weighted(&self, results: &Rows, weights: &Buffer, per_token: usize, sums: &mut Rows) {
+        assert_eq!((results.start, results.len), (0, sums.len * per_token), "each choice has a result");
+        let buffers = [results.buffer(), weights, &sums.buffer_to_change((sums.len, results.width))];
+        let numbers = [results.stride, per_token, sums.start, sums.stride, sums.width];
+        self.queue.launch(Mix, [sums.len, sums.width.div_ceil(THREADS), 1], &buffers, &numbers);
+    }
+}
+
+impl Router<Rows> for Gpu {
+    fn choose(&mut self, logits: &Rows, per_token: usize, renormalize: bool) -> Vec<Choice> {
+        let downloads = <[_; 2]>::from(self.choose_experts(logits, per_token, renormalize));
+        let downloads = downloads.map(|buffer| self.queue.start_read(&buffer));
+        let [chosen, weights] = downloads.map(|download| or_unwind(self.queue.finish_read(download)));
+        let choice = |at: usize| Choice {
+            expert: chosen[at] as usize,
+            token: at / per_token,
+            weight: f32::from_bits(weights[at]),
+        };
+        (0..logits.len * per_token).map(choice).collect()
+    }
+
+    fn mix(&mut self, choices: &[Choice], results: &Rows, sums: &mut Rows) {
+        assert_eq!(choices.len(), results.len, "each result has a weight");
+        let weights = self.queue.upload(choices.iter().map(|choice| choice.weight.to_bits()).collect());
+        self.add_weighted(results, &weights, choices.len() / sums.len, sums);
     }
 }

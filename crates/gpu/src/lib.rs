@@ -34,7 +34,7 @@ pub use rows::Rows;
 pub use tables::Vector;
 use tokenmill_backend::{
     Activation, AdaptedRows, Attention, Backend, CacheLayout, Encoding, Experts, Input, LowRankSource, MatrixSource,
-    Norm, Output, Sampler, Step, Storage,
+    Norm, Output, Router, Sampler, Step, Storage,
 };
 use tokenmill_cpu::{Machine, Precision};
 
@@ -162,6 +162,10 @@ impl Backend for Gpu {
         out: &mut Rows,
     ) {
         self.attend(layer, plan, query_key_value, rotations, cache, out);
+    }
+
+    fn router(&mut self) -> Option<&mut dyn Router<Rows>> {
+        Some(self)
     }
 
     fn sampler(&mut self) -> Option<&mut dyn Sampler<Rows>> {

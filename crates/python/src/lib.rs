@@ -25,8 +25,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[pymodule(name = "_native")]
 fn native(module: &Bound<PyModule>) -> PyResult<()> {
-    if let Ok(python) = module.py().import("sys")?.getattr("executable")?.extract::<OsString>() {
-        tokenmill::set_own_command(vec![python, "-m".into(), "tokenmill".into()]);
+    if let Ok(words) = own_command(module.py()) {
+        tokenmill::set_own_command(words);
     }
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<engine::Engine>()?;
@@ -36,6 +36,15 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(check_ranges, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)?;
     module.add_function(wrap_pyfunction!(guard::panic_on_purpose, module)?)
+}
+
+/// The program may have found this package by extending `sys.path`, as Ray's workers do.
+fn own_command(py: Python) -> PyResult<Vec<OsString>> {
+    let sys = py.import("sys")?;
+    let folders = sys.getattr("path")?.try_iter()?.filter_map(|folder| folder.ok()?.extract::<OsString>().ok());
+    let mut path = OsString::from("PYTHONPATH=");
+    path.push(folders.collect::<Vec<_>>().join(":".as_ref()));
+    Ok(vec!["env".into(), path, sys.getattr("executable")?.extract()?, "-m".into(), "tokenmill".into()])
 }
 
 #[pyfunction]

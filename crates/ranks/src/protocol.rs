@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokenmill_backend::{CacheFormat, CacheLayout};
+use tokenmill_backend::{CacheFormat, CacheLayout, Draw, LogitEdit};
 use tokenmill_model::ModelConfig;
 
 /// Names a set of weights, a decoder or an adapter, until [`Command::Drop`].
@@ -26,7 +26,22 @@ pub enum Command {
         what: Reading,
         rows: Vec<usize>,
     },
+    /// This, `Draw` and `Begin` are for a decoder with a [`tokenmill_model::Pipeline`]. It is answered as `Forward` is.
+    Finite {
+        decoder: Id,
+    },
+    /// The first rank answers with each draw's result.
+    Draw {
+        decoder: Id,
+        rows: Vec<usize>,
+        edits: Vec<LogitEdit>,
+        draws: Vec<Draw>,
+    },
     // The rest have no answer.
+    Begin {
+        decoder: Id,
+        chunks: Vec<Chunk>,
+    },
     ReleaseAdapters {
         decoder: Id,
     },
@@ -49,6 +64,7 @@ pub enum Question {
         id: Id,
         origin: Origin,
     },
+    /// Whether it has a pipeline.
     NewDecoder {
         id: Id,
         weights: Id,
@@ -68,6 +84,7 @@ pub type Outcome<T> = std::result::Result<T, String>;
 pub enum Reading {
     Logits,
     Hidden,
+    DrawnLogits,
 }
 
 /// How to open a checkpoint.

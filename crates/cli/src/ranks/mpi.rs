@@ -75,16 +75,19 @@ fn on_loss() {
 
 pub fn run(flags: RankFlags) -> Result<()> {
     let group = Mpi::join()?;
-    let connect = || UnixStream::connect(&flags.socket).context("cannot reach the engine");
-    let engine = (group.rank() == 0).then(connect).transpose().unwrap_or_else(|error| abandon(&error));
-    if let Some(socket) = engine.as_ref().map(UnixStream::try_clone).transpose()? {
-        // This rank may be waiting for one that has stalled, and would never read that the engine has gone.
-        std::thread::spawn(move || {
-            tokenmill_ranks::await_hang_up(&socket);
-            std::thread::sleep(ORPHANS_GRACE);
-            abandon(&anyhow::anyhow!("the engine has gone, and a rank does not answer"))
-        });
-    }
+    let connect = || {
+        UnixStream::connect(&flags.socket).context("cannot reach the engine").unwrap_or_else(|error| abandon(&error))
+    };
+    let engine = (group.rank() == 0).then(connect);
+    // The engine talks to whichever connects first, so the others wait.
+    <dyn Group>::count(&group, true);
+    let watched = engine.as_ref().map_or_else(|| Ok(connect()), UnixStream::try_clone)?;
+    // This rank may be waiting for one that has stalled, and would never hear that the engine has gone.
+    std::thread::spawn(move || {
+        tokenmill_ranks::await_hang_up(&watched);
+        std::thread::sleep(ORPHANS_GRACE);
+        abandon(&anyhow::anyhow!("the engine has gone, and a rank does not answer"))
+    });
     serve(group, engine, &flags.hardware);
     Ok(())
 }

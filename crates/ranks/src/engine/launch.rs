@@ -23,6 +23,8 @@ const GRACE: Duration = Duration::from_secs(2);
 
 impl Ranks {
     /// Runs `command` as each of `size` ranks. It gets one more word, the socket that the first must connect to.
+    ///
+    /// The others may connect after it, to see the engine hang up.
     pub fn launch(size: usize, command: &[OsString], oversight: Oversight) -> Result<Self> {
         let (folder, session) = (private_folder()?, private_folder()?);
         let path = folder.path().join("ranks");
@@ -59,10 +61,9 @@ impl Ranks {
 
         // The owner may end the process when it hears of a loss, so it hears only once no rank is left.
         let link = Link::new(accept(&listener, &mut child)?, Oversight { on_loss: || {}, ..oversight });
-        drop(folder);
         let watched = Arc::downgrade(&link);
         std::thread::Builder::new().name("mpirun".into()).spawn(move || {
-            watch(child, &watched);
+            watch(child, &listener, &watched);
             drop(session);
             if let Some(link) = watched.upgrade() {
                 link.lose(RANK_ENDED);
@@ -93,9 +94,10 @@ fn accept(listener: &UnixListener, mpirun: &mut Child) -> Result<UnixStream> {
 }
 
 /// Returns when `mpirun` has ended. That is how an idle engine hears of a death.
-fn watch(mut mpirun: Child, link: &Weak<Link>) {
-    let mut last_needed = Instant::now();
+fn watch(mut mpirun: Child, listener: &UnixListener, link: &Weak<Link>) {
+    let (mut last_needed, mut other_ranks) = (Instant::now(), Vec::new());
     while let Ok(None) = mpirun.try_wait() {
+        other_ranks.extend(listener.incoming().map_while(Result::ok));
         if link.upgrade().is_some_and(|link| link.check().is_ok()) {
             last_needed = Instant::now();
         } else if last_needed.elapsed() > GRACE {

@@ -115,10 +115,10 @@ impl Link {
         outcomes.iter().enumerate().map(read).collect()
     }
 
-    /// If some ranks fail to make it, the others drop theirs.
-    pub fn make(self: &Arc<Self>, question: impl FnOnce(Id) -> Question) -> Result<Held> {
+    /// It comes with the first rank's answer. If some ranks fail to make it, the others drop theirs.
+    pub fn make<T: DeserializeOwned>(self: &Arc<Self>, question: impl FnOnce(Id) -> Question) -> Result<(Held, T)> {
         let held = Held { link: self.clone(), id: self.next_id.fetch_add(1, Relaxed) };
-        self.ask::<()>(question(held.id))?;
-        Ok(held)
+        let answer = self.ask(question(held.id))?.swap_remove(0);
+        Ok((held, answer))
     }
 }

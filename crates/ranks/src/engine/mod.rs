@@ -150,14 +150,16 @@ impl Device for Ranks {
 
     fn load(&self, checkpoint: &Checkpoint) -> Result<Arc<dyn Resident>> {
         let origin = origin(checkpoint)?;
-        Ok(Arc::new(RemoteWeights(self.link.make(|id| Question::Load { id, origin })?)))
+        let (held, ()) = self.link.make(|id| Question::Load { id, origin })?;
+        Ok(Arc::new(RemoteWeights(held)))
     }
 
     fn load_adapter(&self, weights: &AdapterWeights, _: &BTreeMap<String, Module>) -> Result<Adapter> {
         let modules = weights.modules.clone().into_iter();
         let modules =
             modules.map(|(name, ModuleWeights { rank, a, b, scale })| AdapterModule { name, rank, a, b, scale });
-        Ok(Adapter::from_handle(self.link.make(|id| Question::LoadAdapter { id, modules: modules.collect() })?))
+        let (held, ()) = self.link.make(|id| Question::LoadAdapter { id, modules: modules.collect() })?;
+        Ok(Adapter::from_handle(held))
     }
 
     fn trim(&self) {

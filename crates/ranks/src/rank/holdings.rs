@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokenmill_backend::{Adapter, Backend, Step};
-use tokenmill_model::{AdapterWeights, Checkpoint, CheckpointOptions, Decoder, Model, ModuleWeights};
+use tokenmill_model::{AdapterWeights, Checkpoint, CheckpointOptions, Decoder, Model, ModuleWeights, Pipeline};
 
 use super::Hardware;
 use super::seat::host_name;
@@ -64,8 +64,10 @@ impl<H: Hardware> Holdings<H> {
                 let (config, outline) = (&opened.checkpoint.config, &opened.outline);
                 let layout = outline.heads.layout_of(outline.rank, &cache.layout(config));
                 let shard = Shard::new(self.hardware.backend(0)?, share.clone(), self.group.clone());
-                let decoder = Decoder::new(shard, outline.layers.clone(), config, &layout, blocks, max_model_len)?;
+                let mut decoder = Decoder::new(shard, outline.layers.clone(), config, &layout, blocks, max_model_len)?;
+                let has_pipeline = decoder.pipeline().is_some();
                 self.decoders.insert(id, Box::new(decoder));
+                return Ok(encode(&has_pipeline));
             }
             Question::LoadAdapter { id, modules } => {
                 let adapter = self.load_adapter(modules)?;
@@ -129,6 +131,10 @@ impl<H: Hardware> Holdings<H> {
 
     pub fn decoder(&mut self, id: Id) -> &mut dyn Model {
         &mut **self.decoders.get_mut(&id).expect("the engine holds the decoder")
+    }
+
+    pub fn pipeline(&mut self, id: Id) -> &mut dyn Pipeline {
+        self.decoder(id).pipeline().expect("the decoder said that it has one")
     }
 
     pub fn remove(&mut self, id: Id) {

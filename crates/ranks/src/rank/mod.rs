@@ -63,10 +63,25 @@ pub fn serve<H: Hardware>(group: Arc<dyn Group>, engine: Option<UnixStream>, har
                 holdings.check()?;
                 answer(&[&encode(&finite)]);
             }
+            (Command::Begin { decoder, chunks }, Ok(holdings)) => {
+                let step = holdings.step(&chunks);
+                holdings.pipeline(decoder).begin(&step);
+            }
+            (Command::Finite { decoder }, Ok(holdings)) => {
+                let finite = holdings.pipeline(decoder).finite();
+                holdings.check()?;
+                answer(&[&encode(&finite)]);
+            }
+            (Command::Draw { decoder, rows, edits, draws }, Ok(holdings)) => {
+                let pipeline = holdings.pipeline(decoder);
+                pipeline.start_draws(&rows, &edits, &draws);
+                answer(&[&encode(&pipeline.finish_draws())]);
+            }
             (Command::Read { decoder, what, rows }, Ok(holdings)) => {
                 let rows = match what {
                     Reading::Logits => holdings.decoder(decoder).logits(&rows),
                     Reading::Hidden => holdings.decoder(decoder).hidden(&rows).expect("a decoder has them"),
+                    Reading::DrawnLogits => holdings.pipeline(decoder).drawn_logits(&rows),
                 };
                 answer(&Vec::from_iter(rows.into_iter().map(cast_slice)));
             }

@@ -22,8 +22,10 @@ impl<B: Backend> Shard<B> {
             &mut [share.part(&layer.router.matrix).linear.store_in(out)],
             adapted,
         );
-        let logits = inner.read(out).into_iter().enumerate();
-        let mut choices: Vec<_> = logits.flat_map(|(token, logits)| route(token, logits, layer)).collect();
+        let mut choices = match inner.router() {
+            Some(router) => router.choose(out, layer.per_token, layer.renormalize),
+            None => inner.read(out).into_iter().enumerate().flat_map(|(token, row)| route(token, row, layer)).collect(),
+        };
         choices.sort_by_key(|choice| choice.expert);
 
         // Ranks have consecutive experts, so their outputs arrive in the order of `choices`.
@@ -45,6 +47,13 @@ impl<B: Backend> Shard<B> {
 
         let width = layer.router.matrix.shape.1;
         let outputs = exchange.concatenate((0..ranks).map(|rank| choices_of(rank).len() * width), Audience::All);
+        if inner.router().is_some() {
+            let mut by_token = Vec::from_iter(choices.into_iter().zip(outputs.chunks_exact(width)));
+            by_token.sort_by_key(|(choice, _)| choice.token);
+            let (choices, outputs): (Vec<_>, Vec<_>) = by_token.into_iter().unzip();
+            inner.write(&outputs.concat(), width, out);
+            return inner.router().expect("it has one").mix(&choices, out, residual);
+        }
         let rows = inner.read(residual);
         let sums = grown(host, rows.len() * width);
         sums.chunks_exact_mut(width).zip(rows).for_each(|(sum, row)| sum.copy_from_slice(row));

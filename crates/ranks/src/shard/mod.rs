@@ -7,6 +7,7 @@ mod cuts;
 mod exchange;
 mod experts;
 mod outline;
+mod sampler;
 mod share;
 
 use std::cell::OnceCell;
@@ -18,7 +19,7 @@ pub use outline::Outline;
 pub use share::Share;
 use tokenmill_backend::{
     AdaptedRows, Attention, Backend, CacheLayout, Encoding, Experts, Input, LowRankSource, MatrixSource, Norm, Output,
-    Step, Storage,
+    Sampler, Step, Storage,
 };
 
 use self::cuts::Cuts;
@@ -226,5 +227,9 @@ impl<B: Backend> Backend for Shard<B> {
     ) {
         let (layer, out) = (self.share.attention(layer), out.replace(query_key_value[0].cuts.as_ref()));
         self.inner.attention(layer, plan, query_key_value.map(|rows| &rows.inner), &rotations.inner, cache, out);
+    }
+
+    fn sampler(&mut self) -> Option<&mut dyn Sampler<Rows<B>>> {
+        self.inner.sampler().is_some().then_some(self)
     }
 }
