@@ -1,6 +1,6 @@
 """Completes every prompt of a JSON Lines file, on as many engines as a Ray cluster has room for.
 
-pip install 'tokenmill[ray]'
+pip install '.[ray]'
 python examples/ray_data.py HuggingFaceTB/SmolLM2-135M-Instruct prompts.jsonl answers/ --engines 2
 
 Each line has a `prompt`. The folder gets the same lines, each with its `text` and `finish_reason`, in any order.

@@ -77,7 +77,7 @@ def test_results_are_the_servers_in_the_inputs_order(job, serve):
 
 def test_a_bad_line_fails_alone_and_is_named(job):
     bad = {
-        '{"custom_id": "cut", "url": ': (None, 400, "Line 3 is not one JSON object: EOF while parsing"),
+        '{"custom_id": "cut", "url": ': ("cut", 400, "Line 3 is not one JSON object: EOF while parsing"),
         "[1]": (None, 400, "Line 4 is not one JSON object"),
         '{"url": "/v1/completions", "body": {}}': (None, 400, "Line 5 needs a string as its `custom_id`"),
         '{"custom_id": 6, "url": "/v1/completions"}': (6, 400, "Line 6 needs an object as its `body`"),

@@ -1,5 +1,7 @@
 """/metrics, as Prometheus's own client reads it."""
 
+import time
+
 import toy
 from harness import CHAT, COMPLETIONS
 
@@ -75,7 +77,15 @@ def test_preemption_is_counted_and_changes_nothing(serve):
     assert cramped.metric("num_preemptions_total") > 0
 
 
+def test_the_process_is_described(serve):
+    server = serve()
+    first, second = ({s.name: s.value for s in server.samples() if s.name.startswith("process_")} for _ in range(2))
+    assert 1e9 < first["process_start_time_seconds"] == second["process_start_time_seconds"] < time.time() + 60
+    assert 0 <= first["process_cpu_seconds_total"] <= second["process_cpu_seconds_total"]
+    assert 2**20 < first["process_resident_memory_bytes"] < 2**30
+
+
 def test_statistics_can_be_turned_off(serve):
     server = serve("--disable-log-stats")
     server.answer()
-    assert {sample.name.split("_")[0] for sample in server.samples()} == {"http", "tokenmill:model"}
+    assert {sample.name.split("_")[0] for sample in server.samples()} == {"http", "process", "tokenmill:model"}

@@ -21,6 +21,7 @@ DENSE = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 384, "head_
 DENSE |= {"num_attention_heads": 8, "num_key_value_heads": 4}
 MOE = DENSE | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "moe_intermediate_size": 128}
 MOE |= {"num_experts": 8, "num_experts_per_tok": 3}
+MIXED = MOE | {"mlp_only_layers": [1]}
 SCORED = {"prompt": list(range(40)), "logprobs": 2, "prompt_logprobs": 1, "temperature": 1, "seed": 1, "n": 2}
 # Over TCP, and with a host name for each rank.
 MPIRUN = "mpirun --allow-run-as-root --oversubscribe -n 2 --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
@@ -68,10 +69,12 @@ def answers(server, *models):
 
 def with_an_adapter(folder, config):
     """Flags that serve made-up weights as `toy`, and an adapter for them as `a`."""
-    mlp = {"mlp.down_proj": (128, 256)}
-    if config is MOE:
-        mlp = {f"mlp.experts.{expert}.up_proj": (128, 128) for expert in (1, 2, 6)}
-    modules = {f"model.layers.0.{name}": shape for name, shape in (mlp | {"self_attn.v_proj": (128, 128)}).items()}
+    modules = {"0.self_attn.v_proj": (128, 128)}
+    if config is not MOE:
+        modules["1.mlp.down_proj"] = (128, 256)
+    if config is not DENSE:
+        modules |= {f"0.mlp.experts.{expert}.up_proj": (128, 128) for expert in (1, 2, 6)}
+    modules = {f"model.layers.{name}": shape for name, shape in modules.items()}
     adapter = tensors.adapter(folder / "a", 1, modules=modules)
     return [*DUMMY, "--served-model-name", "toy", "--lora-modules", f"a={adapter}"]
 
@@ -216,11 +219,11 @@ def test_the_users_own_mpirun(start, toy_folder):
     assert server.exit_status() == 0, server.log
 
 
-@pytest.mark.parametrize("config", [DENSE, MOE], ids=["dense", "moe"])
-def test_ranks_on_a_gpu_have_the_bits_of_one(start, tmp_path, config):
+def test_ranks_on_a_gpu_have_the_bits_of_one(start, tmp_path):
+    """One model has a layer of experts and a dense one, since each start tests the GPU's kernels."""
     device = os.environ.get("TOKENMILL_TEST_DEVICE", "wgpu").partition(":")[0] + ":0"
-    flags = [*with_an_adapter(tmp_path, config), "--device", device, "--max-model-len", 64, "--max-logprobs", 40]
-    model = toy.write(tmp_path / "model", **config, num_hidden_layers=1)
+    flags = [*with_an_adapter(tmp_path, MIXED), "--device", device, "--max-model-len", 64, "--max-logprobs", 40]
+    model = toy.write(tmp_path / "model", **MIXED)
     whole, split = (start(model, ranks, *flags) for ranks in (1, 2))
     usual = {"prompt": list(range(9)), "max_tokens": 4, "ignore_eos": True, "logprobs": 2, "return_token_ids": True}
     seeded = {"temperature": 1, "seed": 1, "n": 2, "top_p": 0.9, "frequency_penalty": 1, "prompt_logprobs": 1}

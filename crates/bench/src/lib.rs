@@ -15,11 +15,11 @@ mod values;
 use std::process::ExitCode;
 
 use anyhow::Result;
+pub use tokenmill_common::printable;
 
 #[cfg(feature = "fuzzing")]
 pub use crate::load::events::Events;
 pub use crate::report::{ReportFlags, report};
-pub use crate::table::printable;
 pub use crate::values::duration;
 
 #[derive(clap::Args)]
@@ -48,5 +48,5 @@ pub fn bench(flags: BenchFlags) -> Result<ExitCode> {
     });
     runtime.shutdown_background();
     // An error may quote the server.
-    ended.map_err(|error| anyhow::anyhow!(table::printable(&format!("{error:#}"))))
+    ended.map_err(|error| anyhow::anyhow!(printable(&format!("{error:#}"))))
 }

@@ -5,8 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-
-use crate::table::printable;
+use tokenmill_common::printable;
 
 /// `results/NAME_TIME.EXTENSION`, as inference-benchmarker has it, and numbered if that is taken.
 pub fn default_path(name: &str, extension: &str) -> PathBuf {

@@ -1,5 +1,6 @@
 //! Tables for a terminal, a spreadsheet and a Markdown page. In each, text stays text.
 
+use tokenmill_common::printable;
 use unicode_width::UnicodeWidthStr;
 
 pub const ABSENT: &str = "N/A";
@@ -10,18 +11,6 @@ pub fn figure(value: Option<f64>, unit: &str) -> String {
 
 pub fn percent(share: Option<f64>) -> String {
     figure(share.map(|share| share * 100.0), "%")
-}
-
-/// With nothing that could start a line or drive a terminal.
-pub fn printable(text: &str) -> String {
-    let mut shown = String::new();
-    for c in text.chars() {
-        match c.is_control() || matches!(c, '\u{2028}' | '\u{2029}') {
-            true => shown.extend(c.escape_default()),
-            false => shown.push(c),
-        }
-    }
-    shown
 }
 
 pub fn boxed<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {

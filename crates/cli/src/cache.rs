@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use tokenmill_bench::printable;
+use tokenmill_common::{byte_size, printable};
 use tokenmill_engine::{CachedWeights, WeightCache};
 
 use crate::{environment, values};
@@ -65,8 +65,7 @@ fn model_name(path: &str) -> String {
 }
 
 fn size(bytes: u64) -> String {
-    let (unit, name) = if bytes < 1 << 30 { (1 << 20, "MiB") } else { (1 << 30, "GiB") };
-    format!("{:.1} {name}", bytes as f64 / f64::from(unit))
+    byte_size(bytes as usize)
 }
 
 fn row(entry: &CachedWeights) -> String {

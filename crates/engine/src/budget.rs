@@ -1,6 +1,7 @@
 //! How much of the memory becomes KV cache, and what to say when something does not fit.
 
 use anyhow::{Result, ensure};
+use tokenmill_common::byte_size;
 use tokenmill_model::DeviceMemory;
 use tokenmill_scheduler::{Config, NO_BLOCK};
 
@@ -26,10 +27,6 @@ pub enum Room {
     Device(DeviceMemory),
 }
 
-pub fn gib(bytes: usize) -> String {
-    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
-}
-
 impl EngineOptions {
     pub(crate) fn room(&self) -> Result<Room> {
         if let Some(share) = self.memory_share {
@@ -47,8 +44,8 @@ impl EngineOptions {
             weight_bytes < budget,
             "the model is too large: its weights take {} and {} of {}memory is available{}; use a quantised checkpoint, \
              a smaller model or more memory",
-            gib(weight_bytes),
-            gib(budget),
+            byte_size(weight_bytes),
+            byte_size(budget),
             if let Room::Device(_) = room { "the device's " } else { "" },
             match self.memory_share {
                 _ if budget < available => " at this --gpu-memory-utilization",
@@ -76,15 +73,18 @@ impl EngineOptions {
                 (_, None, _) => (fair / 2).max(one_sequence * block_bytes),
             };
             if max_blocks < bytes / block_bytes {
-                tracing::info!("The KV cache is held to {}, the most that the device takes.", gib(most * block_bytes));
+                tracing::info!(
+                    "The KV cache is held to {}, the most that the device takes.",
+                    byte_size(most * block_bytes)
+                );
             }
             return Ok((bytes / block_bytes).min(most));
         };
         ensure!(
             asked <= most,
             "a KV cache of {} does not fit: {} is available for it; lower --kv-cache-memory-bytes or --num-gpu-blocks-override",
-            gib(asked.saturating_mul(block_bytes)),
-            gib(most * block_bytes)
+            byte_size(asked.saturating_mul(block_bytes)),
+            byte_size(most * block_bytes)
         );
         Ok(asked)
     }
@@ -101,9 +101,9 @@ impl EngineOptions {
                     budget <= free,
                     "--gpu-memory-utilization asks for {} of the device's {}, and only {} is free; lower it, or stop \
                      what else uses the device",
-                    gib(budget),
-                    gib(total),
-                    gib(free)
+                    byte_size(budget),
+                    byte_size(total),
+                    byte_size(free)
                 );
                 Ok((free, budget))
             }
@@ -116,8 +116,8 @@ impl EngineOptions {
             let (needed, has) = (config.blocks_for(wanted), config.blocks);
             let shortfall = format!(
                 "a context of {wanted} tokens needs {needed} KV cache blocks ({}), and the cache has {has} ({}), enough for {fits} tokens",
-                gib(needed * block_bytes),
-                gib(has * block_bytes)
+                byte_size(needed * block_bytes),
+                byte_size(has * block_bytes)
             );
             let advice = "lower --max-model-len, use --kv-cache-dtype fp8, or give the cache more memory";
             ensure!(self.max_model_len == MaxModelLen::Auto && fits >= 2, "{shortfall}; {advice}");

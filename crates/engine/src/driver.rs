@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use crate::handle::lock;
+use tokenmill_common::lock;
+
 use crate::pause::{ALL, Stepper};
 use crate::{Limits, Machine, PauseMode, Refusal};
 

@@ -1,13 +1,10 @@
 //! Keeping a panic with the work that it came from.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use tokenmill_common::catch_panic;
 
 /// Turns a panic into its message.
 pub fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
-        format!("internal error: {}", text.unwrap_or("a panic"))
-    })
+    catch_panic(work).map_err(|cause| format!("internal error: {cause}"))
 }
 
 /// For work whose failure changes no output. The panic hook logs it.

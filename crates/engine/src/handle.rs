@@ -1,6 +1,6 @@
 //! The side of the engine that other threads hold.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::assembly::Assembly;
@@ -17,10 +17,6 @@ pub struct Engine {
     pub(crate) assembly: Arc<Assembly>,
     /// Whether the thread has its parts. Held through a sleep, a wake or an update, so that they go one at a time.
     pub(crate) is_loaded: Mutex<bool>,
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Engine {

@@ -121,6 +121,7 @@ pub struct EngineInfo {
     pub threads: usize,
     /// With a draft model's, as is `cache_bytes`.
     pub weight_bytes: usize,
+    /// For reading and packing the weights. Zero if it started asleep.
     pub load_time: Duration,
     pub cache_format: CacheFormat,
     pub cache_bytes: usize,
@@ -149,8 +150,8 @@ impl Engine {
         options: &EngineOptions,
         wrap: impl FnOnce(Box<dyn Model>) -> Box<dyn Model>,
     ) -> Result<Self> {
-        let began = Instant::now();
         let mut engine = Self::start_asleep(checkpoint, options)?;
+        let began = Instant::now();
         engine.wake_with(|parts| Parts { model: wrap(parts.model), ..parts })?;
         engine.info.load_time = began.elapsed();
         Ok(engine)
@@ -160,7 +161,6 @@ impl Engine {
     pub fn start_asleep(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Self> {
         options.check()?;
         options.speculation.iter().try_for_each(|speculation| speculation.check(checkpoint))?;
-        let began = Instant::now();
         let (machine, model) = (options.machine()?, &checkpoint.config);
 
         let mut target = Footprint::measure(checkpoint, &machine, options)?;
@@ -200,7 +200,7 @@ impl Engine {
             isa: machine.isa,
             threads: machine.pool.threads(),
             weight_bytes,
-            load_time: began.elapsed(),
+            load_time: Duration::ZERO,
             cache_format: layout.format,
             cache_bytes: config.blocks * block_bytes,
             block_size: config.block_size,

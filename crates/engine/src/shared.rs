@@ -4,10 +4,10 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use tokenmill_backend::{Adapter, CacheLayout};
+use tokenmill_common::lock;
 use tokenmill_cpu::{Cpu, Machine, Precision};
 use tokenmill_model::{AdapterWeights, Decoder, Device, Layers, ModelConfig};
 
-use crate::handle::lock;
 use crate::weights::Weights;
 
 /// The engine's packed weights, and all else that it takes to run its very forward pass. Clones share the weights.

@@ -1,9 +1,9 @@
 //! Giving a model's memory back to the system, and taking it again.
 
 use anyhow::Result;
+use tokenmill_common::lock;
 
 use crate::assembly::Parts;
-use crate::handle::lock;
 use crate::pause::Stepper;
 use crate::{Engine, PauseMode, Refusal};
 

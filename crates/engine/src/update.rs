@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::sync::mpsc::channel;
 
 use anyhow::{Result, ensure};
+use tokenmill_common::{byte_size, lock};
 
-use crate::budget::gib;
-use crate::handle::lock;
 use crate::weights::Weights;
 use crate::{Checkpoint, Engine};
 
@@ -55,8 +54,8 @@ fn admit(weights: &Weights) -> Result<()> {
     ensure!(
         weights.bytes() < available,
         "the new weights take {} beside the old, and {} of memory is available; put the model to sleep first",
-        gib(weights.bytes()),
-        gib(available)
+        byte_size(weights.bytes()),
+        byte_size(available)
     );
     if weights.place()?.is_none() {
         weights.load()?;

@@ -36,10 +36,11 @@ use tokenmill_backend::{
     Activation, AdaptedRows, Attention, Backend, CacheLayout, Encoding, Experts, Input, LowRankSource, MatrixSource,
     Norm, Output, Router, Sampler, Step, Storage,
 };
+use tokenmill_common::lock;
 use tokenmill_cpu::{Machine, Precision};
 
 use crate::kernels::tensor::TensorCores;
-use crate::queue::{Buffer, Queue, lock};
+use crate::queue::{Buffer, Queue};
 use crate::rows::{Prepared, padded};
 use crate::store::Store;
 use crate::tables::{Identity, Tables};

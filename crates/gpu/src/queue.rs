@@ -1,12 +1,13 @@
 //! An open device: its buffers, the order of its work, and the first thing that went wrong with it.
 
 use std::collections::HashSet;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::panic::resume_unwind;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use cubecl::future::block_on;
 use cubecl::server::Handle;
+use tokenmill_common::{byte_size, catch_panic, lock};
 
 use crate::driver::{Defined, Driver, Reading};
 use crate::kernels::Kernel;
@@ -73,16 +74,9 @@ impl Drop for Queue {
 /// Words on their way to the host.
 pub struct Download(Option<Reading>);
 
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// CubeCL and wgpu report many failures by a panic.
 pub fn caught<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
-        Err(anyhow!("{}", text.unwrap_or("a panic")))
-    })
+    catch_panic(work).map_err(anyhow::Error::msg)?
 }
 
 /// Operations return no errors, so theirs unwind to the engine, which fails the step's requests with the cause.
@@ -96,7 +90,7 @@ impl Queue {
     }
 
     #[cfg(test)]
-    pub fn driver(&self) -> MutexGuard<'_, Box<dyn Driver>> {
+    pub fn driver(&self) -> std::sync::MutexGuard<'_, Box<dyn Driver>> {
         lock(&self.driver)
     }
 
@@ -135,18 +129,18 @@ impl Queue {
 
     fn allocate_bytes(&self, words: usize, bytes: usize) -> Result<Buffer> {
         self.check()?;
-        let (Traits { name, max_buffer_bytes, .. }, mib) = (&self.traits, |bytes: usize| bytes.div_ceil(1 << 20));
+        let Traits { name, max_buffer_bytes, .. } = &self.traits;
         ensure!(
             bytes <= *max_buffer_bytes,
-            "a step needs a buffer of {} MiB, and {name} has none above {} MiB; lower --max-num-batched-tokens",
-            mib(bytes),
-            mib(*max_buffer_bytes)
+            "a step needs a buffer of {}, and {name} has none above {}; lower --max-num-batched-tokens",
+            byte_size(bytes),
+            byte_size(*max_buffer_bytes)
         );
         let allocate = || caught(|| Ok(lock(&self.driver).allocate(bytes)));
         let handle = allocate().or_else(|_| self.trim().and_then(|()| allocate()));
         self.check()?;
         let advice = "lower --gpu-memory-utilization or --max-num-batched-tokens, or stop what else uses it";
-        let handle = handle.map_err(|_| anyhow!("{name} has no memory left for {} MiB; {advice}", mib(bytes)))?;
+        let handle = handle.map_err(|_| anyhow!("{name} has no memory left for {}; {advice}", byte_size(bytes)))?;
         Ok(Buffer { handle: handle.into(), words })
     }
 

@@ -3,8 +3,9 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::Result;
+use tokenmill_common::lock;
 
-use crate::queue::{Buffer, Queue, lock};
+use crate::queue::{Buffer, Queue};
 
 const MAX_SEGMENT_BYTES: usize = 1 << 30;
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::digest::{self, Algorithm, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use indicatif::{ProgressBar, ProgressStyle};
+use tokenmill_common::byte_size;
 
 use crate::cache::{RepoCache, is_hex};
 use crate::client::{Client, Refused, RemoteFile};
@@ -31,7 +32,7 @@ pub fn fetch(client: &Client, cache: &RepoCache, commit: &str, file: &RemoteFile
     if !has_size(&blob) {
         let partial = blob.with_extension("incomplete");
         let resumed = partial.exists();
-        tracing::info!("Downloading {} ({:.1} MB)", file.path, file.size as f64 / 1e6);
+        tracing::info!("Downloading {} ({})", file.path, byte_size(file.size as usize));
         let whole = download(client, commit, file, &partial)? || (resumed && download(client, commit, file, &partial)?);
         ensure!(whole, "what arrived does not match its checksum");
         fs::rename(&partial, &blob)?;

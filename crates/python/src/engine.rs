@@ -12,8 +12,9 @@ use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use tokenmill::{ContentFormat, Error, Llm, Options, PauseMode, Prompt, Request, Session, Tokenizer};
+use tokenmill_common::lock;
 
-use crate::guard::{detached, exception, interruptible, invalid, lock};
+use crate::guard::{detached, exception, interruptible, invalid};
 use crate::mailbox::Mailbox;
 use crate::output::{Update, update};
 use crate::pooling::{self, CheckedPooling, Values};

@@ -1,13 +1,13 @@
 //! Running Rust for Python: without the GIL, open to Ctrl-C, and with a panic as an ordinary exception.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
 use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use tokenmill::Error;
+use tokenmill_common::{catch_panic, lock};
 
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -24,10 +24,7 @@ pub fn invalid(cause: impl std::fmt::Display) -> Error {
 
 /// PyO3's own exception for a panic is no `Exception`, and so would pass through a program's handlers and end it.
 fn caught<T>(work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
-        Err(Error::Failed(format!("internal error: {}", text.unwrap_or("a panic"))))
-    })
+    catch_panic(work).map_err(|cause| Error::Failed(format!("internal error: {cause}")))?
 }
 
 pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> Result<T, Error> + Send) -> PyResult<T> {
@@ -49,11 +46,6 @@ pub fn interruptible<T: Send + 'static>(
             Err(RecvTimeoutError::Disconnected) => return Err(PyRuntimeError::new_err("internal error: no result")),
         }
     }
-}
-
-/// A panic was reported to whoever caused it, and is no reason to refuse later calls.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// No input is known to cause a panic, so the tests call this.

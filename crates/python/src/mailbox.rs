@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::task::Wake;
 
 use tokenmill::StepRecord;
-
-use crate::guard::lock;
+use tokenmill_common::lock;
 
 pub struct Mailbox {
     reader: UnixStream,

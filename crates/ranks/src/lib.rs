@@ -17,7 +17,3 @@ pub use engine::{Oversight, Ranks};
 pub use group::{Audience, Group};
 pub use mpi::Mpi;
 pub use rank::{Hardware, Seat, await_hang_up, serve};
-
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use tokenmill_common::lock;
 
-use crate::{Audience, Group, lock};
+use crate::{Audience, Group};
 
 /// Versions 3 to 5 have this name, and one interface.
 const LIBRARY: &str = "libmpi.so.40";

@@ -35,6 +35,7 @@ pub use service::{
     Task,
 };
 pub use tinker::TinkerOptions;
+use tokenmill_common::lock;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The release of vLLM whose interface this is.
@@ -46,9 +47,4 @@ fn random_hex() -> String {
 
 fn unix_time() -> i64 {
     jiff::Timestamp::now().as_second()
-}
-
-/// Every holder of a lock here leaves its value whole, so a panic elsewhere is no reason to give it up.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -16,6 +16,7 @@ pub use detokenizer::{Detokenizer, TextOptions};
 use serde_json::{Map, Value};
 pub use template::{ChatTemplate, ContentFormat, Conversation, TemplateFault};
 pub use tokenizer::{Frame, Tokenizer};
+use tokenmill_common::lock;
 use tokenmill_model::files::read_optional_json;
 
 /// A model's tokenizer and what its chat templates need.
@@ -62,8 +63,4 @@ impl ModelText {
     pub fn eos_token_id(&self) -> Option<u32> {
         self.tokenizer.id_of(self.special_tokens.get("eos_token")?.as_str()?)
     }
-}
-
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
+use tokenmill_common::byte_size;
 use tokenmill_cpu::Cpu;
 use tokenmill_cpu::backward::LowRankGradient;
 use tokenmill_engine::{AdapterWeights, ModuleWeights};
@@ -89,10 +90,10 @@ impl Lora {
         let (needed, available) = (len.saturating_mul(PEAK_BYTES_PER_WEIGHT), tokenmill_engine::available_bytes()?);
         anyhow::ensure!(
             needed <= available,
-            "training at rank {} needs {} MiB, and {} MiB is available; lower the rank, or train fewer layers",
+            "training at rank {} needs {}, and {} is available; lower the rank, or train fewer layers",
             config.rank,
-            needed >> 20,
-            available >> 20
+            byte_size(needed),
+            byte_size(available)
         );
         let linears = layers.modules.values().map(|module| module.parts.len()).sum();
         Ok(Self { config: config.clone(), values: vec![0.0; len], targets, linears })

@@ -1,12 +1,18 @@
 //! `--config FILE`: flags in YAML.
 
+use std::any::TypeId;
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, bail, ensure};
 use clap::Command;
+use serde::de::DeserializeSeed;
 use serde_json::Value;
+use serde_saphyr::with_deserializer_from_str_with_options;
 use tokenmill_model::files::read_text;
 
 use super::dotted::last_value;
 use super::models::{ModelWords, WITH_MODEL};
+use super::spelling::Spelling;
 use super::{find_flag, is_switch, respell, split_flag};
 use crate::values::Object;
 
@@ -15,11 +21,15 @@ pub fn read(given: &[String], command: &Command) -> Result<(Vec<String>, Vec<Mod
     let Some(path) = last_value(given, "config") else { return Ok(Default::default()) };
     let text = read_text(path.as_ref())?;
     // Otherwise a model named `no` would be false, and an error would quote lines that may hold a key.
-    let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
+    let options = || serde_saphyr::options! { strict_booleans: true, with_snippet: false };
     let read = || {
         let settings: Option<Object> =
-            serde_saphyr::from_str_with_options(&text, options).context("it is not a YAML mapping")?;
-        let mut settings = settings.unwrap_or_default();
+            serde_saphyr::from_str_with_options(&text, options()).context("it is not a YAML mapping")?;
+        let Some(document) = settings.map(Value::Object) else { return Ok(Default::default()) };
+        let takes_text = |key: &str| takes_text(key, command);
+        let spelling = Spelling::of(&document, &takes_text);
+        let document = with_deserializer_from_str_with_options(&text, options(), |yaml| spelling.deserialize(yaml))?;
+        let mut settings: Object = serde_json::from_value(document)?;
         let listed = find_flag(command, WITH_MODEL).and_then(|_| settings.shift_remove("models"));
         anyhow::Ok((words_of(&settings, command)?, models_of(listed.unwrap_or_default(), command)?))
     };
@@ -27,6 +37,15 @@ pub fn read(given: &[String], command: &Command) -> Result<(Vec<String>, Vec<Mod
     // Otherwise a list at the end of the file would take the model's name as one more item.
     words.push(format!("--config={path}"));
     Ok((words, models))
+}
+
+fn flag_of(key: &str) -> String {
+    respell(format!("--{}", key.trim_start_matches('-')))
+}
+
+fn takes_text(key: &str, command: &Command) -> bool {
+    let kind = find_flag(command, &flag_of(key)[2..]).map(|flag| flag.get_value_parser().type_id());
+    kind.is_some_and(|kind| kind == TypeId::of::<String>() || kind == TypeId::of::<PathBuf>())
 }
 
 fn words_of(settings: &Object, command: &Command) -> Result<Vec<String>> {
@@ -56,7 +75,7 @@ fn models_of(listed: Value, command: &Command) -> Result<Vec<ModelWords>> {
 
 /// The words that one key stands for.
 pub fn setting(key: &str, value: &Value, command: &Command) -> Result<Vec<String>> {
-    let flag = respell(format!("--{}", key.trim_start_matches('-')));
+    let flag = flag_of(key);
     let name = split_flag(&flag).map_or("", |flag| flag.0);
     let switch = is_switch(command, name.trim_start_matches("no-"));
     let Some(takes) = find_flag(command, name).map(|flag| flag.get_num_args()).or(switch.then_some(None)) else {

@@ -3,6 +3,7 @@
 mod config_file;
 mod dotted;
 mod models;
+mod spelling;
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -195,5 +196,20 @@ mod tests {
         std::fs::write(&path, "prot: 1").unwrap();
         let error = parse(&format!("serve m --config={}", path.display())).unwrap_err();
         assert!(format!("{error:#}").contains("serve.yaml: `prot` is not a flag"), "{error:#}");
+    }
+
+    #[test]
+    fn a_name_in_a_file_stays_as_it_is_written() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = "served-model-name: [1.10, 0x1F]\napi_key: 007\nport: 0x10\nhf-overrides: {model: 1.10}\n\
+                    models: [1.50, &pinned {model: 2.0, revision: 1234e56}, {<<: *pinned, model: 010}]";
+        std::fs::write(&file, text).unwrap();
+        let given = [format!("--config={}", file.path().display())];
+        let command = crate::commands::command();
+        let (shared, models) = config_file::read(&given, command.find_subcommand("serve").unwrap()).unwrap();
+        let expected = r#"--served-model-name 1.10 0x1F --api-key=007 --port=16 --hf-overrides={"model":1.1}"#;
+        assert_eq!(shared.join(" "), format!("{expected} {}", given[0]));
+        let models = Vec::from_iter(models.iter().map(|model| format!("{} {}", model.name, model.words.join(" "))));
+        assert_eq!(models, ["1.50 ", "2.0 --revision=1234e56", "010 --revision=1234e56"]);
     }
 }

@@ -3,15 +3,15 @@
 
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{ArgMatches, FromArgMatches};
+use tokenmill_common::{catch_panic, lock};
 use tokenmill_engine::Device;
 use tokenmill_ranks::{Group, Mpi, Oversight, Ranks};
 
@@ -51,7 +51,7 @@ pub fn start(flags: &EngineFlags, device: &DeviceFlags) -> Result<Arc<dyn Device
         return Ok(Arc::new(Ranks::launch(flags.ranks(), &command, oversight)?));
     };
     require_size(flags, size)?;
-    let socket = GIVEN_RANKS.lock().unwrap_or_else(PoisonError::into_inner).take().context(
+    let socket = lock(&GIVEN_RANKS).take().context(
         "under mpirun, --tensor-parallel-size is for the `tokenmill` command with one model, and mpirun's ranks are taken",
     )?;
     Ok(Arc::new(Ranks::connect(socket, oversight)?))
@@ -107,7 +107,7 @@ pub fn around_command(matches: &ArgMatches, command: impl FnOnce() -> Result<Exi
         return Ok(ExitCode::SUCCESS);
     }
     let (near, far) = UnixStream::pair()?;
-    *GIVEN_RANKS.lock().unwrap_or_else(PoisonError::into_inner) = Some(near.try_clone()?);
+    *lock(&GIVEN_RANKS) = Some(near.try_clone()?);
     let rank = std::thread::Builder::new()
         .name("rank".into())
         .spawn(move || serve(Mpi::join().unwrap_or_else(|error| abandon(&error)), Some(far), &flags))?;
@@ -120,10 +120,10 @@ pub fn around_command(matches: &ArgMatches, command: impl FnOnce() -> Result<Exi
 
 fn serve(group: Mpi, engine: Option<UnixStream>, flags: &HardwareFlags) {
     let group = Arc::new(group);
-    match catch_unwind(AssertUnwindSafe(|| hardware::serve(group.clone(), engine, flags))) {
+    match catch_panic(|| hardware::serve(group.clone(), engine, flags)) {
         Ok(Ok(())) => {}
         Ok(Err(error)) => abandon(&error),
-        Err(_) => abandon(&anyhow::anyhow!("rank {} has failed", group.rank())),
+        Err(cause) => abandon(&anyhow::anyhow!("rank {} has failed: {cause}", group.rank())),
     }
 }
 

@@ -131,7 +131,7 @@ fn lack_of_gpu_support(wish: Wish, dev: &std::path::Path) -> Option<String> {
         Wish::Auto => has_gpu.then_some("this machine has a GPU")?,
         _ => "--device names a GPU",
     };
-    Some(format!("Using the CPU: {reason}, but this build has no GPU back end. See \"GPUs\" in the README."))
+    Some(format!("Using the CPU: {reason}, but this build has no GPU back end. See docs/gpu.md."))
 }
 
 #[cfg(test)]

@@ -48,7 +48,6 @@ impl LoadFlags {
         info!("Starting to load model {}...", self.model.name()?);
         let launch = Launch { flags: self, path: &path, reading, engine, asleep };
         match (architecture, purpose) {
-            (Architecture::Decoder, None) if Purpose::embeds_too(&path) => launch.embedding_generator(options),
             (Architecture::Decoder, None) => launch.generator(options),
             (Architecture::Decoder, Some(purpose)) => launch.pooling_decoder(purpose),
             (Architecture::Whisper, None) => launch.whisper(options),
@@ -63,30 +62,25 @@ impl LoadFlags {
 }
 
 impl Launch<'_> {
+    /// It embeds too if its files say so, and does only that if it was saved with no output layer, as embedders often are.
     fn generator(&self, options: &mut ServiceOptions) -> Result<Hosted> {
-        let checkpoint = Checkpoint::open(self.path, &self.reading)?;
+        let (checkpoint, embeds) = (Checkpoint::open(self.path, &self.reading)?, Purpose::embeds_too(self.path));
+        if embeds && !checkpoint.has_output_layer() {
+            return self.pooling_decoder(Purpose::Embed);
+        }
         self.flags.model.check_quantization(checkpoint.quantization)?;
         let (engine, text) = self.beside_text(checkpoint.gguf_metadata.as_ref(), || self.start(&checkpoint))?;
         options.draft_tokens = self.engine.speculation.as_ref().map_or(0, |speculation| speculation.max_tokens);
         options.sampling = self.flags.model.sampling_defaults(&checkpoint.generation_config, &engine.info().limits)?;
-        Ok(Hosted { host: Host::Decoder(engine), text, quantization: checkpoint.quantization })
-    }
-
-    /// Whichever of the two its files allow: embedders are often saved with no output layer.
-    fn embedding_generator(&self, options: &mut ServiceOptions) -> Result<Hosted> {
-        let checkpoint = Checkpoint::open(self.path, &self.reading)?;
-        if !checkpoint.has_output_layer() {
-            return self.pooling_decoder(Purpose::Embed);
-        }
-        let hosted = self.generator(options)?;
-        let host = match (hosted.host, checkpoint.pooler(Purpose::Embed, &Default::default(), &|_| None)) {
-            (Host::Decoder(engine), Ok(pooler)) => Host::EmbeddingGenerator(engine, announce(pooler)),
-            (host, pooler) => {
-                pooler.err().inspect(|error| tracing::warn!("The model makes no embeddings: {error:#}"));
-                host
+        let host = match embeds.then(|| checkpoint.pooler(Purpose::Embed, &Default::default(), &|_| None)) {
+            Some(Ok(pooler)) => Host::EmbeddingGenerator(engine, announce(pooler)),
+            Some(Err(error)) => {
+                tracing::warn!("The model makes no embeddings: {error:#}");
+                Host::Decoder(engine)
             }
+            None => Host::Decoder(engine),
         };
-        Ok(Hosted { host, ..hosted })
+        Ok(Hosted { host, text, quantization: checkpoint.quantization })
     }
 
     fn pooling_decoder(&self, purpose: Purpose) -> Result<Hosted> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use tokenmill_common::byte_size;
 use tokenmill_engine::{EngineInfo, EngineOptions, Machine, MemoryShare};
 use tokenmill_server::{Service, ServiceOptions, VLLM_VERSION, python_literal};
 use tracing::info;
@@ -132,8 +133,12 @@ fn log_engine(index: usize, name: &str, quantization: Option<&str>, options: &En
         info.isa,
         info.threads,
     );
-    info!("Loading weights took {seconds:.2} seconds");
-    info!("Model loading took {:.2} GiB memory and {seconds:.6} seconds", gib(info.weight_bytes));
+    if info.load_time.is_zero() {
+        info!("Engine {index:03}: its weights take {} while it is awake.", byte_size(info.weight_bytes));
+    } else {
+        info!("Loading weights took {seconds:.2} seconds");
+        info!("Model loading took {:.2} GiB memory and {seconds:.6} seconds", gib(info.weight_bytes));
+    }
     if info.blocks == 0 {
         return;
     }

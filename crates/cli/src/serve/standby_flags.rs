@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ArgAction::Append;
+use tokenmill_common::byte_size;
 use tokenmill_engine::{DeviceMemory, available_bytes, usable_bytes};
 use tokenmill_server::{ModelsOptions, Parking};
 
@@ -53,9 +54,9 @@ impl StandbyFlags {
         let budget = self.memory_budget.unwrap_or(usable_bytes(usual));
         ensure!(
             budget <= available,
-            "--memory-budget is {} MiB, and only {} MiB of memory is available",
-            budget >> 20,
-            available >> 20
+            "--memory-budget is {}, and only {} of memory is available",
+            byte_size(budget),
+            byte_size(available)
         );
         Ok(Some(budget))
     }

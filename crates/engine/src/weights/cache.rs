@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
+use tokenmill_common::byte_size;
 use tokenmill_cpu::Image;
 
 use super::entry::{Entry, Label, Note};
-use crate::budget::gib;
 
 const EXTENSION: &str = "packed";
 /// Only the holder of the lock writes, so a partial file that it finds is a dead process's.
@@ -135,7 +135,7 @@ impl WeightCache {
 
     /// Removes as many of `entries` as it takes, and none if that would not be enough.
     fn make_room(&self, bytes: u64, entries: Vec<CachedWeights>) -> Result<()> {
-        let size = |bytes| gib(bytes as usize);
+        let size = |bytes| byte_size(bytes as usize);
         ensure!(bytes <= self.max_bytes, "they take {}, and the cache may have {}", size(bytes), size(self.max_bytes));
         let lack_of_disk = || {
             let disk = rustix::fs::statvfs(&self.folder)?;

@@ -12,13 +12,13 @@ use anyhow::{Context, Result, ensure};
 pub use cache::{CachedWeights, WeightCache};
 pub use packed::Packed;
 use tokenmill_backend::CacheLayout;
+use tokenmill_common::lock;
 use tokenmill_cpu::{Cpu, Machine, PACKING_VERSION, Precision};
 use tokenmill_model::{Checkpoint, Device, Module, Resident, Survey};
 
 use self::entry::{Label, each_piece};
 use self::packed::{PATIENCE, Place, Writer};
 use self::placed::Placed;
-use crate::handle::lock;
 
 pub struct Weights {
     checkpoint: Checkpoint,

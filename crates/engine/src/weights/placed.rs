@@ -3,9 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
+use tokenmill_common::lock;
 use tokenmill_model::{Checkpoint, Device, Resident};
-
-use crate::handle::lock;
 
 pub struct Placed {
     pub device: Arc<dyn Device>,

@@ -6,12 +6,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use tokenmill_common::{byte_size, lock};
 
 pub use self::shift::Running;
 use self::shift::{Account, Shift, Waiting};
-use crate::budget::gib;
 use crate::driver::Driver;
-use crate::handle::lock;
 use crate::pause::Stepper;
 use crate::{
     CacheFormat, Control, EngineInfo, EngineOptions, Finish, Lifecycle, Limits, Machine, PauseMode, Refusal,
@@ -66,9 +65,9 @@ impl<R: Runner> Worker<R> {
         ensure!(
             weight_bytes.saturating_add(working_bytes) <= available,
             "the model is too large: its weights take {} and its work {}, and {} of memory is available{}",
-            gib(weight_bytes),
-            gib(working_bytes),
-            gib(available),
+            byte_size(weight_bytes),
+            byte_size(working_bytes),
+            byte_size(available),
             if options.memory_share.is_some() { " within --memory-budget" } else { "" }
         );
         let (max_queued_requests, max_queued_tokens) = (options.max_queued_requests, options.max_queued_tokens);

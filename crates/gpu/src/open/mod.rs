@@ -9,12 +9,13 @@ use anyhow::{Result, ensure};
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 use cubecl::ir::{DeviceProperties, ElemType, FloatKind, StorageType};
 use cubecl::prelude::Runtime;
+use tokenmill_common::lock;
 use tokenmill_model::DeviceMemory;
 
 use crate::driver::Server;
 use crate::kernels::THREADS;
 use crate::kernels::tensor::TensorCores;
-use crate::queue::{Queue, Traits, caught, lock};
+use crate::queue::{Queue, Traits, caught};
 
 /// What every kernel's tiles fit in.
 const MIN_SHARED_BYTES: usize = 32 << 10;

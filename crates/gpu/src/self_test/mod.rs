@@ -9,6 +9,7 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, bail, ensure};
 use tokenmill_backend::{CacheFormat, CacheLayout, Encoding, Float};
+use tokenmill_common::lock;
 use tokenmill_cpu::{Cpu, Isa, Machine, Precision};
 use tokenmill_model::Survey;
 
@@ -16,7 +17,7 @@ use self::cases::{AttentionCase, Case, ExpertsCase, ProductCase, RowsCase};
 use crate::Gpu;
 use crate::kernels::widen::{Code, Format};
 use crate::matrix::Layout;
-use crate::queue::{caught, lock};
+use crate::queue::caught;
 
 /// All that selects among the kernels' variants.
 pub struct Needs {

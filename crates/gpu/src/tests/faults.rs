@@ -122,7 +122,7 @@ fn a_lost_device_stays_lost() {
 fn a_lack_of_memory_is_named_and_harms_nothing() {
     let queue = flawed("", || {});
     let error = queue.allocate(1 << 23).err().unwrap().to_string();
-    assert!(error.contains("has no memory left for 32 MiB; lower --gpu-memory-utilization"), "{error}");
+    assert!(error.contains("has no memory left for 32.0 MiB; lower --gpu-memory-utilization"), "{error}");
     let error = caught(|| Ok(queue.scratch(1 << 40))).err().unwrap().to_string();
     assert!(error.contains("lower --max-num-batched-tokens"), "{error}");
     assert_eq!(queue.read(&queue.upload(vec![1, 2])).unwrap(), [1, 2]);

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use serde::de::DeserializeOwned;
+use tokenmill_common::lock;
 
-use crate::lock;
 use crate::protocol::{Command, Id, Outcome, Question, decode, encode, receive, send};
 
 /// Starting and reading weights may take as long as this many steps may.

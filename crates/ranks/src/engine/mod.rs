@@ -14,13 +14,13 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 pub use link::Oversight;
 use tokenmill_backend::{Adapter, CacheLayout, MatrixSource, Storage};
+use tokenmill_common::lock;
 use tokenmill_model::{
     AdapterWeights, Checkpoint, Device, DeviceMemory, Layers, Module, ModuleWeights, Resident, Survey,
 };
 
 use self::link::Link;
 use self::remote::RemoteWeights;
-use crate::lock;
 use crate::protocol::{AdapterModule, CacheShape, Command, Footprint, Introduction, Origin, Question};
 
 /// The ranks end once this, and all that was loaded through it, is dropped.

@@ -12,6 +12,7 @@ use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
+use super::fields::{read_fields, salvage_id};
 use super::input::{Line, MAX_LINE_BYTES};
 use super::{BatchOptions, MediaOptions};
 use crate::api::audio::{self, Recording};
@@ -93,11 +94,7 @@ impl Answerer {
     /// The URL and the body, or the rest of a sentence that starts with the line.
     fn request(&self, line: &Line, custom_id: &mut Value) -> Result<(String, Map<String, Value>), String> {
         let bytes = line.bytes.as_ref().ok_or_else(|| format!("has more than {} MiB", MAX_LINE_BYTES >> 20))?;
-        let text = std::str::from_utf8(bytes).map_err(|error| format!("is not UTF-8 text: {error}"))?;
-        let mut fields: Map<String, Value> = serde_json::from_str(text).map_err(|error| {
-            let cause = error.to_string().replace(" at line 1 column ", " at column ");
-            format!("is not one JSON object: {cause}")
-        })?;
+        let mut fields = read_fields(bytes).inspect_err(|_| *custom_id = salvage_id(bytes))?;
         let mut take = |name| fields.remove(name).unwrap_or_default();
         *custom_id = take("custom_id");
         if !(custom_id.is_string() || custom_id.is_number()) {

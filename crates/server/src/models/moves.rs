@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use tokenmill_common::byte_size;
 use tokenmill_engine::{Control, PauseMode};
 use tokio::sync::MutexGuard;
 use tokio::task::JoinSet;
@@ -31,10 +32,6 @@ fn enter(status: &mut Status, index: usize, state: State, reason: String) {
 fn fail(status: &mut Status, index: usize, cause: String) {
     (status.seat.phase, status.failed_at) = (Phase::Failed, Some(Instant::now()));
     enter(status, index, State::Failed, cause);
-}
-
-fn mib(bytes: usize) -> String {
-    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
 }
 
 impl Models {
@@ -85,7 +82,7 @@ impl Models {
                 }
                 Move::Shelve => enter(&mut statuses[index], index, State::Standby, "it waits to be asked for".into()),
                 Move::Refuse(pinned) => {
-                    let [own, pinned, budget] = [seat.bytes, pinned, self.options.memory_budget].map(mib);
+                    let [own, pinned, budget] = [seat.bytes, pinned, self.options.memory_budget].map(byte_size);
                     let cause =
                         format!("it needs {own}, and pinned models hold {pinned} of the {budget} --memory-budget");
                     fail(&mut statuses[index], index, cause);

@@ -3,6 +3,7 @@
 mod adapters;
 mod loggers;
 mod metrics;
+mod process;
 mod requests;
 mod server;
 mod step_log;

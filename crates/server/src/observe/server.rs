@@ -69,6 +69,7 @@ fn states(statuses: &[Status], budget: Option<usize>) -> Result<Vec<MetricFamily
 pub fn metrics_page(models: &Models) -> Result<String> {
     let own = &models.metrics;
     let mut all = [own.http_requests.collect(), own.http_seconds.collect(), own.resume_seconds.collect()].concat();
+    all.extend(super::process::collect()?);
     all.extend(models.board.read(|statuses| states(statuses, models.budget()))?);
     for service in models.services() {
         all.extend(service.metrics.gather(&service.in_flight.adapters())?);

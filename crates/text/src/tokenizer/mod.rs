@@ -7,12 +7,13 @@ mod uncached;
 mod wordpiece;
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 pub use frame::Frame;
 use serde_json::{Map, Value};
 use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl};
+use tokenmill_common::lock;
 use tokenmill_model::files::read_text;
 
 use self::uncached::Uncached;
@@ -152,7 +153,7 @@ impl Tokenizer {
 
     fn from_json(json: &str) -> Result<Self> {
         static LIVE: Mutex<Vec<(blake3::Hash, Weak<Vocabulary>)>> = Mutex::new(Vec::new());
-        let (hash, live) = (blake3::hash(json.as_bytes()), || LIVE.lock().unwrap_or_else(PoisonError::into_inner));
+        let (hash, live) = (blake3::hash(json.as_bytes()), || lock(&LIVE));
         if let Some(known) = live().iter().filter(|known| known.0 == hash).find_map(|known| known.1.upgrade()) {
             return Ok(Self(known));
         }

@@ -1,0 +1,83 @@
+"""The links, files, flags and variables that the docs name exist."""
+
+import re
+from pathlib import Path
+
+from harness import run
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+SOURCES = [*ROOT.glob("crates/*/src/**/*.rs"), *ROOT.glob("python/**/*.py")]
+# Flags of cargo, docker and vllm-router, and a placeholder.
+FOREIGN_FLAGS = {"--features", "--entrypoint", "--init", "--time", "--cb-", "--flag"}
+FLAG = r"(?<![\w-])--[\w-]+"
+
+
+def prose(text):
+    return re.sub(r"(?s)```.*?```", "", text)
+
+
+def spans(text):
+    return re.findall(r"`([^`]+)`", prose(text))
+
+
+def anchors(text):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(text))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    broken, listed = [], set()
+    for page, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(text)):
+            target = (page.parent / file).resolve() if file else page.resolve()
+            if not target.exists() or (anchor and anchor not in anchors(target.read_text())):
+                broken.append(f"{page.name}: {file}#{anchor}")
+            if page.name == "README.md":
+                listed.add(target.name)
+    assert not broken
+    assert not {page.name for page in PAGES} - listed - {"README.md"}
+
+
+def test_files_and_the_functions_in_them_exist():
+    """`completions::start` is in a file of that name, and `Job::start` in one that has `Job`."""
+    text = "\n".join(PAGES.values())
+    paths = re.findall(r"(?<![\w/.-])(?:crates|scripts|benchmarks|tests|examples)/[\w./-]*\w", text)
+    assert paths
+    assert not [path for path in paths if not (ROOT / path).exists()]
+
+    tour, code = spans(PAGES[ROOT / "docs/architecture.md"]), {path: path.read_text() for path in SOURCES}
+    short_paths = [span for span in tour if re.match(r"\w+/(src|tests)\b", span)]
+    assert not [path for path in short_paths if not (ROOT / "crates" / path).exists()]
+
+    def is_defined(owner, name):
+        files = [source for path, source in code.items() if path.stem == owner or owner in source]
+        return any(re.search(rf"\b(fn|pub) {name}\b", source) for source in files)
+
+    assert not [span for span in tour if re.fullmatch(r"\w+::[a-z_]+", span) and not is_defined(*span.split("::"))]
+
+
+def test_flags_are_in_the_help_or_accepted_without_being_shown():
+    commands = re.findall(r"(?m)^  (?!help)([a-z][\w-]+)  ", run("--help").stdout)
+    helps = "".join(run(*command.split(), "--help").stdout for command in [*commands, "bench rollout"])
+    text = "\n".join(PAGES.values())
+    lines = re.findall(r"(?m)^(?:\S+/)?tokenmill (.*)", text.replace("\\\n", ""))
+    lines += [span for span in spans(text) if span.startswith(("--", "tokenmill "))]
+    others = {*re.findall(FLAG, " ".join(lines))} - {*re.findall(FLAG, helps)} - FOREIGN_FLAGS
+
+    def is_unknown(flag):
+        return all("unexpected argument" in run(command, flag, "--help").stderr for command in ["serve", "run-batch"])
+
+    assert is_unknown("--unheard-of")
+    assert not [flag for flag in others if is_unknown(flag)]
+
+
+def test_variables_are_read():
+    """vLLM's own, which we ignore, are only on the page of differences."""
+    code = "".join(
+        path.read_text() for path in [*SOURCES, *ROOT.glob("crates/*/tests/**/*.rs"), *ROOT.glob("tests/*.py")]
+    )
+    text = "".join(text for page, text in PAGES.items() if page.name != "vllm-differences.md")
+    named = set(re.findall(r"\b(?:VLLM|TOKENMILL|HF)_[A-Z_]+\b", text))
+    assert named
+    assert not {name for name in named if f'"{name}"' not in code}
