@@ -23,6 +23,8 @@ pub fn trim_process() {
     unsafe { libc::dl_iterate_phdr(Some(release_if_ours), std::ptr::null_mut()) };
 }
 
+/// # Safety
+/// `object` must be a description from `dl_iterate_phdr`.
 unsafe extern "C" fn release_if_ours(object: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
     // SAFETY: the loader passes a valid description, with that many headers. The page size is always known.
     let (base, headers, page) = unsafe {

@@ -31,6 +31,8 @@ use bytemuck::cast_slice_mut;
 pub use image::{Image, PACKING_VERSION};
 pub use machine::Machine;
 pub use matrix::{LowRank, Matrix};
+#[doc(hidden)]
+pub use memory::{Edge, guard_regions};
 pub use pool::Pool;
 pub use product::Precision;
 pub use rows::{Rows, Vector};

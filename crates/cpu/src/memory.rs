@@ -1,7 +1,7 @@
 //! Aligned buffers, and large regions on huge pages that are committed as they are touched.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable};
@@ -68,6 +68,19 @@ impl Buffer {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Edge {
+    Start,
+    End,
+}
+
+static GUARDED: OnceLock<Edge> = OnceLock::new();
+
+/// For tests: from now on, this edge of every matrix and cache touches a page that cannot be accessed.
+pub fn guard_regions(edge: Edge) -> Edge {
+    *GUARDED.get_or_init(|| edge)
+}
+
 /// Zeroed address space.
 pub struct Region {
     map: MmapRaw,
@@ -78,12 +91,29 @@ pub struct Region {
 
 impl Region {
     pub fn reserve(len: usize) -> Result<Self> {
+        if let Some(&edge) = GUARDED.get() {
+            return Self::guarded(len, edge);
+        }
         let map = MmapOptions::new().len(len.saturating_add(HUGE_PAGE)).no_reserve_swap().map_anon();
         let map = MmapRaw::from(map.with_context(|| format!("cannot reserve {len} bytes of memory"))?);
         // Without huge pages things are only slower.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
         Ok(Self { start: map.as_ptr().align_offset(HUGE_PAGE), map, len, committed: AtomicUsize::new(0) })
+    }
+
+    fn guarded(len: usize, edge: Edge) -> Result<Self> {
+        /// A multiple of any system's page.
+        const GUARD: usize = 1 << 16;
+        let inside = len.next_multiple_of(GUARD);
+        let map = MmapRaw::from(MmapOptions::new().len(inside + 2 * GUARD).map_anon()?);
+        for at in [0, GUARD + inside] {
+            // SAFETY: these pages are in the mapping, and outside the region.
+            let outcome = unsafe { libc::mprotect(map.as_mut_ptr().add(at).cast(), GUARD, libc::PROT_NONE) };
+            ensure!(outcome == 0, "cannot guard a region");
+        }
+        let start = GUARD + if edge == Edge::Start { 0 } else { inside - len };
+        Ok(Self { map, start, len, committed: AtomicUsize::new(0) })
     }
 
     #[inline(always)]
@@ -159,7 +189,8 @@ impl Arena {
             Some(region) if self.used + len <= region.len => region.clone(),
             _ => {
                 ensure!(self.kind == ArenaKind::Growing, "the weights are larger than was measured");
-                let region = Arc::new(Region::reserve(len.max(Self::REGION_BYTES))?);
+                let spare = if GUARDED.get().is_some() { 0 } else { Self::REGION_BYTES };
+                let region = Arc::new(Region::reserve(len.max(spare))?);
                 *self = Self::within(region.clone(), self.kind);
                 region
             }

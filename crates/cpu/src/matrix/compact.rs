@@ -127,6 +127,8 @@ impl Compact {
         dot.sums
     }
 
+    /// # Safety
+    /// `group` must be a packed group of `inputs`, and `sink` must be able to take all of its steps.
     #[inline(always)]
     unsafe fn visit<S: Simd>(self, group: *const u8, inputs: usize, sink: &mut impl Sink<S>) {
         // SAFETY: the caller's.
@@ -144,6 +146,8 @@ impl Compact {
         }
     }
 
+    /// # Safety
+    /// As for [`Self::visit`], and the constants must be those of this form.
     #[inline(always)]
     unsafe fn visit_as<S: Simd, const BITS: usize, const OFFSETS: bool, const FP8: bool>(
         self,
@@ -214,6 +218,9 @@ fn both<S: Simd>(lanes: S) -> S {
 }
 
 /// The codes of one of the eight steps in a `half` of a unit, as fractions of 32,768.
+///
+/// # Safety
+/// `unit` must be a vector of the first of `BITS` words, `half` below 2 and `step` below 8.
 #[inline(always)]
 unsafe fn top_aligned<S: Simd, const BITS: usize, const FP8: bool>(unit: *const u8, half: usize, step: usize) -> S {
     let plane = if BITS == 8 { 8 } else { 4 };
@@ -238,6 +245,8 @@ unsafe fn top_aligned<S: Simd, const BITS: usize, const FP8: bool>(unit: *const 
 
 /// Receives a group's int16 values, a vector at a time.
 trait Sink<S> {
+    /// # Safety
+    /// `step` must be one of the group that the sink was made for, and `vector` below 2.
     unsafe fn take(&mut self, step: usize, vector: usize, values: S);
 }
 

@@ -109,6 +109,9 @@ impl Task<'_> {
         self.job.out.get().wrapping_add((self.rows.start - self.job.rows.start + row) * stride + 2 * self.panel)
     }
 
+    /// # Safety
+    /// The input must be in `P`, fit the layer and have the task's rows, which are at most [`BLOCK_ROWS`] and of this
+    /// panel no other task's.
     #[inline(always)]
     unsafe fn tiled<S: Simd, P: Product>(&self) {
         let mut sums = MaybeUninit::<[[Line; 2]; BLOCK_ROWS]>::uninit();
@@ -154,6 +157,8 @@ impl Task<'_> {
         }
     }
 
+    /// # Safety
+    /// As for [`Self::tile`].
     #[inline(always)]
     unsafe fn paired_tile<S: Simd, const R: usize>(
         &self,
@@ -181,6 +186,8 @@ impl Task<'_> {
         ahead.next = walkers[1].next;
     }
 
+    /// # Safety
+    /// As for [`Self::tiled`]. The task must have `R` rows from `row` on, and `values` all of the group's steps.
     #[inline(always)]
     unsafe fn tile<S: Simd, P: Product, const R: usize>(
         &self,
@@ -204,6 +211,8 @@ impl Task<'_> {
         }
     }
 
+    /// # Safety
+    /// As for [`Self::tiled`], with at most [`FUSED_ROWS`] rows.
     #[inline(always)]
     unsafe fn fused<S: Simd>(&self) {
         type P = Int16;
@@ -223,6 +232,9 @@ impl Task<'_> {
     }
 
     /// Scales a tile's exact sums and adds them to the running ones. After the last group, writes the output.
+    ///
+    /// # Safety
+    /// As for [`Self::tile`], and every earlier group must have been added to these rows.
     #[inline(always)]
     unsafe fn add_group<S: Simd, P: Product, const R: usize>(
         &self,

@@ -2,7 +2,9 @@
 
 mod attention;
 mod backward;
+mod edges;
 mod encoder;
+mod guards;
 mod linear;
 mod logits;
 mod low_rank;

@@ -1,0 +1,144 @@
+//! Every kernel at sizes around a vector, a panel, a group and a tile. `guards` runs these again between guard pages.
+
+use fastrand::Rng;
+use tokenmill_backend::{
+    Activation, AdaptedRows, Adapter, Attention, Backend, CacheFormat, CacheLayout, EncoderBackend, Input, LayerNorm,
+    LowRankSource, Norm, Span, Step, Storage,
+};
+use tokenmill_cpu::backward::{AttentionGradient, LowRankGradient, Transposer};
+use tokenmill_cpu::{Cpu, Isa, Machine, Memory, Precision, Rows};
+
+use crate::linear::{ENCODINGS, Weights};
+use crate::{bits, uniform, upload};
+
+const WIDTHS: [usize; 12] = [1, 2, 15, 16, 17, 31, 32, 33, 255, 256, 257, 289];
+const HEAD_SIZES: [usize; 7] = [2, 16, 30, 32, 34, 130, 256];
+const TOKENS: [usize; 9] = [1, 2, 9, 15, 16, 17, 255, 256, 257];
+
+struct Case {
+    index: usize,
+    rng: Rng,
+    cpu: Cpu,
+    machine: Machine,
+    precision: Precision,
+}
+
+impl Case {
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.rng.usize(..choices.len())]
+    }
+
+    fn rows(&mut self, len: usize, width: usize) -> Rows {
+        upload(&mut self.cpu, &uniform(&mut self.rng, len * width, 1.0), width)
+    }
+
+    fn norm(&mut self, width: usize) -> Norm<Cpu> {
+        Norm { weight: self.cpu.load_vector(&uniform(&mut self.rng, width, 1.0)), eps: 1e-5 }
+    }
+}
+
+/// Requires finite results, with the same bits on every instruction set.
+///
+/// Scratch memory only grows, and some is a thread's. So each case has a new thread and back end, and tight buffers.
+fn sweep(cases: usize, work: fn(&mut Case) -> Vec<Rows>) {
+    for index in 0..cases {
+        let precision = if index % 3 == 2 { Precision::F32 } else { Precision::Int16 };
+        let run = move |isa| {
+            let machine = Machine::new(isa, std::num::NonZeroUsize::MIN).unwrap();
+            let cpu = Cpu::new(machine.clone(), precision);
+            let mut case = Case { index, rng: Rng::with_seed(index as u64), cpu, machine, precision };
+            let values: Vec<_> = work(&mut case).iter().flat_map(|rows| case.cpu.read(rows).concat()).collect();
+            assert!(values.iter().all(|value| value.is_finite()), "case {index} on {isa}");
+            bits(&values)
+        };
+        let results = Isa::available().into_iter().map(|isa| std::thread::spawn(move || run(isa)).join().unwrap());
+        assert!(Vec::from_iter(results).windows(2).all(|pair| pair[0] == pair[1]), "case {index}");
+    }
+}
+
+#[test]
+fn products_and_their_gradients() {
+    sweep(ENCODINGS.len() * WIDTHS.len(), |case| {
+        let (encoding, inputs) = (ENCODINGS[case.index % ENCODINGS.len()], WIDTHS[case.index / ENCODINGS.len()]);
+        let outputs = case.pick(if inputs < 100 { &[1, 16, 31, 32, 33, 257] } else { &[1, 31, 32, 33] });
+        let len = case.pick(if inputs.max(outputs) < 100 { &[1, 2, 3, 13, 25, 192, 193] } else { &[1, 2, 3, 6, 13] });
+        let mut layer = Weights::random(&mut case.rng, (outputs, inputs), encoding).load(&mut case.cpu);
+        layer.bias = Some(case.norm(outputs).weight);
+        let rank = case.pick(&[1, 15, 16, 17]);
+        let [a, b] = [inputs, outputs].map(|side| uniform(&mut case.rng, rank * side, 1.0));
+        let update = case.cpu.load_low_rank(LowRankSource { rank, a: &a, b: &b, scale: 0.5 }).unwrap();
+        let adapter = Adapter::new::<Cpu>(vec![Some(update)]);
+
+        let (rows, norm) = (case.rows(len, inputs), case.norm(inputs));
+        let gated = Input::Gated { gate: &rows, up: &rows, activation: Activation::Silu };
+        let input = [Input::Plain(&rows), Input::Normed(&rows, &norm), gated].into_iter().nth(case.rng.usize(..3));
+        let (mut out, mut embedded, mut d_input) = (Rows::default(), Rows::default(), case.rows(len, inputs));
+        let adapted = AdaptedRows::new((0..len).map(|_| Some(&adapter)));
+        case.cpu.linear(input.unwrap(), &mut [layer.store_in(&mut out)], &adapted);
+        case.cpu.embed(&layer.matrix, &[0, outputs as u32 - 1], 1.0, &mut embedded);
+        Transposer::new(&case.machine, case.precision).multiply_add(&out, &layer.matrix, &mut d_input).unwrap();
+        LowRankGradient::new(&a, &b, rank, 0.5).backward(&rows, &out, &mut d_input, &case.machine);
+        vec![out, embedded, d_input]
+    });
+}
+
+#[test]
+fn kernels_on_rows() {
+    sweep(WIDTHS.len(), |case| {
+        let width = WIDTHS[case.index];
+        let (mut rows, mut sums, mut gated) = (case.rows(3, width), case.rows(3, width), Rows::default());
+        let (norm, bias) = (case.norm(width), case.norm(width).weight);
+        case.cpu.add_normed(&rows, &norm, &mut sums);
+        case.cpu.activate([&rows, &sums], Activation::GeluTanh, &mut gated);
+        case.cpu.layer_norm(&mut rows, &LayerNorm { weight: norm.weight, bias, eps: 1e-5 });
+        case.cpu.gelu(&mut rows);
+        vec![rows, sums, gated]
+    });
+}
+
+#[test]
+fn attention_and_its_gradient() {
+    sweep(HEAD_SIZES.len() * TOKENS.len(), |case| {
+        let (head_size, len) = (HEAD_SIZES[case.index % HEAD_SIZES.len()], TOKENS[case.index / HEAD_SIZES.len()]);
+        let (query_heads, kv_heads) = if len > 100 { (1, 1) } else { case.pick(&[(1, 1), (3, 1), (4, 2), (13, 1)]) };
+        let (block_size, format) = (case.pick(&[16, 48]), case.pick(&[CacheFormat::Native, CacheFormat::Fp8]));
+        let windows = vec![case.pick(&[None, Some(1), Some(17)])];
+        let layout = CacheLayout { block_size, layers_per_block: 1, windows, query_heads, kv_heads, head_size, format };
+        let blocks = (len + 1).div_ceil(block_size);
+        let mut cache = case.cpu.new_cache(&layout, blocks).unwrap();
+        let (query_norm, fp8_scales) = (Some(case.norm(head_size)), vec![[0.1; 2]; kv_heads]);
+        let layer = Attention { group: 0, slot: 0, scale: 0.2, query_norm, key_norm: None, fp8_scales };
+        // The first block, which is full if any is, lies at the cache's end.
+        let table: Vec<_> = (0..blocks as u32).rev().collect();
+
+        let mut results = Vec::new();
+        for (position, len) in [(0, len), (len, 1)] {
+            let (mut step, mut out) = (Step::default(), Rows::default());
+            step.push(&vec![0; len], position, std::slice::from_ref(&table));
+            let mut inputs = [query_heads, kv_heads, kv_heads].map(|heads| case.rows(len, heads * head_size));
+            let (rotations, plan) = (case.rows(len, head_size), case.cpu.plan(&cache, &step));
+            case.cpu.attention(&layer, &plan, inputs.each_ref(), &rotations, &mut cache, &mut out);
+
+            let mut gradient = AttentionGradient::new(&layout, &case.machine);
+            gradient.begin([len]);
+            gradient.put(&layer, 0, &inputs, &rotations, &out);
+            gradient.run(&layer, &mut case.machine.turns.take());
+            gradient.take(&layer, 0, &mut inputs, &rotations);
+            results.extend(inputs.into_iter().chain([out]));
+        }
+        results
+    });
+}
+
+#[test]
+fn unmasked_attention() {
+    sweep(HEAD_SIZES.len() * TOKENS.len(), |case| {
+        let (size, keys) = (HEAD_SIZES[case.index % HEAD_SIZES.len()], TOKENS[case.index / HEAD_SIZES.len()]);
+        let (heads, len) = if keys * size > 2000 { (1, 7) } else { (case.pick(&[1, 3]), case.pick(&[1, 13, 97])) };
+        let [queries, keys] = [len, keys].map(|len| case.rows(len, heads * size));
+        let (mut memory, mut out) = (Memory::default(), Rows::default());
+        case.cpu.memorize([&keys, &keys], std::slice::from_ref(&(0..keys.len())), heads, &mut memory);
+        case.cpu.attend(&queries, &[Span { rows: 0..len, memory: &memory, sequence: 0 }], 0.2, &mut out);
+        vec![out]
+    });
+}
