@@ -105,6 +105,14 @@ fn spelled_byte(c: char) -> Option<u8> {
     }
 }
 
+/// One more than the highest id. With gaps in the ids that is more than the count, and takes a copy of all tokens to find.
+fn id_count(model: &impl tokenizers::Model) -> usize {
+    match (0..model.get_vocab_size() as u32).all(|id| model.id_to_token(id).is_some()) {
+        true => model.get_vocab_size(),
+        false => model.get_vocab().into_values().map(|id| id as usize + 1).max().unwrap_or(0),
+    }
+}
+
 impl Vocabulary {
     fn parse(json: &str) -> Result<Self> {
         // The general reader copies the whole vocabulary three times before it knows that this is BPE.
@@ -116,7 +124,7 @@ impl Vocabulary {
         spelling.read(&serde_json::to_value(inner.get_decoder())?)?;
 
         let added = inner.get_added_tokens_decoder();
-        let len = added.keys().map(|&id| id as usize + 1).fold(inner.get_vocab_size(false), usize::max);
+        let len = added.keys().map(|&id| id as usize + 1).fold(id_count(inner.get_model()), usize::max);
         ensure!(len <= 1 << 24, "it has the token id {len}, which is too large");
         let (mut bytes, mut ends, mut special, mut longest_token) = (Vec::new(), Vec::new(), Vec::new(), 1);
         for id in 0..len as u32 {

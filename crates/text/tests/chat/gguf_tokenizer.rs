@@ -51,3 +51,13 @@ fn an_unknown_kind_of_tokenizer_is_refused() {
         assert!(error.contains(&format!("`{value}` is not supported")) && error.contains("--tokenizer"), "{error}");
     }
 }
+
+#[test]
+fn a_gap_in_the_ids_does_not_cost_the_last_token_its_text() {
+    let mut metadata = recordings().remove("qwen2").unwrap().metadata;
+    metadata.insert("tokenizer.ggml.tokens".into(), ["a", "a", "b"].into());
+    metadata.insert("tokenizer.ggml.token_type".into(), [1; 3].into());
+    metadata.insert("tokenizer.ggml.merges".into(), Value::Array(Vec::new()));
+    let tokenizer = Tokenizer::from_gguf(&metadata).unwrap();
+    assert_eq!(tokenizer.decode(&tokenizer.encode("ab", false).unwrap()), "ab");
+}
