@@ -101,9 +101,10 @@ def test_a_body_past_a_limit_is_not_parsed(capped, name):
         assert_refused(capped.http.post(route, content=body, headers=JSON), status, limit)
 
 
-def test_bodies_at_the_limit_do_not_add_up(capped):
-    body = b'{"max_tokens":1,"truncate_prompt_tokens":1,"prompt":%b}' % listed(b"0", 2**23)
-    responses = at_once([lambda: capped.http.post(COMPLETIONS, content=body, headers=JSON)] * 6)
+def test_large_bodies_do_not_add_up(capped):
+    # Each takes 300 MB once it is parsed.
+    body = b'{"max_tokens":1,"truncate_prompt_tokens":1,"prompt":%b}' % listed(b"0", 2**22)
+    responses = at_once([lambda: capped.http.post(COMPLETIONS, content=body, headers=JSON)] * 10)
     assert 200 in (statuses := {response.status_code for response in responses})
     assert statuses <= {200, 503}
 
@@ -195,9 +196,9 @@ def test_what_lies_within_the_limits_is_answered(capped):
 
 
 def test_a_trial_that_was_killed_is_replaced(capped):
-    assert capped.ids(CHAT, chat_template=toy.TEMPLATE) == capped.ids(CHAT)
+    assert at_once([lambda: capped.ids(CHAT, chat_template=toy.TEMPLATE)] * 12) == [capped.ids(CHAT)] * 12
     children = psutil.Process(capped.process.pid).children()
-    assert 1 <= len(children) <= 2
+    assert 1 <= len(children) <= 4
     for child in children:
         child.kill()
     assert capped.ids(CHAT, chat_template=toy.TEMPLATE) == capped.ids(CHAT)

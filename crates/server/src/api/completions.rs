@@ -133,7 +133,9 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     let echoed: usize = echoes.iter().flatten().map(String::len).sum();
     let listed = if frame.token_ids { job.prompts.iter().map(|ids| size_of_val(&ids[..])).sum() } else { 0 };
     REPEATED_BYTES.check("n", (echoed + listed).saturating_mul(copies))?;
-    let generation = job.start_for_client(service, order, copies)?;
+    // It has an echoed prompt's scores both among the logprobs and by themselves.
+    let forms = if echoes.is_some() && logprobs && !order.envelope.stream { 2 } else { 1 };
+    let generation = job.start_for_client(service, order, copies.saturating_mul(forms))?;
     let dialect =
         Completions { frame, logprobs, echoes, streams_prompt_logprobs, offsets: vec![0; generation.choices.len()] };
     Ok(Reply::new(generation, dialect))

@@ -9,6 +9,7 @@ use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
 use crate::lock;
@@ -18,11 +19,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::ContentFormat;
 
-/// Children that wait for more work. Any other ends with its task.
-const MAX_IDLE: usize = 2;
+/// Each can take as much memory as a trial may, so further trials wait.
+const MAX_CHILDREN: usize = 4;
 
 static COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
-static IDLE: Mutex<Vec<Worker>> = Mutex::new(Vec::new());
+/// Each is locked for a trial, and keeps its child for the next.
+static SEATS: [Mutex<Option<Worker>>; MAX_CHILDREN] = [const { Mutex::new(None) }; MAX_CHILDREN];
+static WAITERS: AtomicUsize = AtomicUsize::new(0);
 
 /// A line of JSON. The child answers with an empty line once it has read that, and then with a [`Verdict`].
 #[derive(Serialize, Deserialize)]
@@ -63,8 +66,10 @@ pub(crate) fn is_on() -> bool {
 pub(crate) fn run(task: &Task) -> Option<Verdict> {
     let words = COMMAND.get()?;
     let line = serde_json::to_string(task).expect("a task has string keys") + "\n";
+    let free = SEATS.iter().find_map(|seat| seat.try_lock().ok());
+    let mut seat = free.unwrap_or_else(|| lock(&SEATS[WAITERS.fetch_add(1, Relaxed) % MAX_CHILDREN]));
     // One that waited may have ended since.
-    let waiting = lock(&IDLE).pop();
+    let waiting = seat.take();
     let worker =
         waiting.and_then(|worker| worker.give(&line).ok()).map_or_else(|| Worker::start(words)?.give(&line), Ok);
     let mut worker = worker
@@ -72,10 +77,7 @@ pub(crate) fn run(task: &Task) -> Option<Verdict> {
         .ok()?;
     let verdict = worker.read_line().ok().and_then(|line| serde_json::from_str(&line).ok());
     let verdict = verdict.unwrap_or_else(|| Verdict::Exceeded("it ran out of stack or memory".into()));
-    let mut idle = lock(&IDLE);
-    if idle.len() < MAX_IDLE && !matches!(verdict, Verdict::Exceeded(_)) {
-        idle.push(worker);
-    }
+    *seat = Some(worker).filter(|_| !matches!(verdict, Verdict::Exceeded(_)));
     Some(verdict)
 }
 
