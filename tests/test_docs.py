@@ -40,21 +40,18 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 
 
 def test_files_and_the_functions_in_them_exist():
-    """`completions::start` is in a file of that name, and `Job::start` in one that has `Job`."""
     text = "\n".join(PAGES.values())
     paths = re.findall(r"(?<![\w/.-])(?:crates|scripts|benchmarks|tests|examples)/[\w./-]*\w", text)
     assert paths
     assert not [path for path in paths if not (ROOT / path).exists()]
 
-    tour, code = spans(PAGES[ROOT / "docs/architecture.md"]), {path: path.read_text() for path in SOURCES}
-    short_paths = [span for span in tour if re.match(r"\w+/(src|tests)\b", span)]
+    tour = PAGES[ROOT / "docs/architecture.md"]
+    short_paths = [span for span in spans(tour) if re.match(r"\w+/(src|tests)\b", span)]
     assert not [path for path in short_paths if not (ROOT / "crates" / path).exists()]
 
-    def is_defined(owner, name):
-        files = [source for path, source in code.items() if path.stem == owner or owner in source]
-        return any(re.search(rf"\b(fn|pub) {name}\b", source) for source in files)
-
-    assert not [span for span in tour if re.fullmatch(r"\w+::[a-z_]+", span) and not is_defined(*span.split("::"))]
+    placed = re.findall(r"`\w+::([a-z_]+)` in\s`([^`]+)`", tour)
+    assert len(placed) == len(re.findall(r"`\w+::[a-z_]+`", tour)) > 0, "a function is named without its file"
+    assert not [name for name, file in placed if not re.search(rf"\bfn {name}\b", (ROOT / "crates" / file).read_text())]
 
 
 def test_flags_are_in_the_help_or_accepted_without_being_shown():

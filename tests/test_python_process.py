@@ -3,14 +3,16 @@
 import re
 import signal
 import socket
+import sys
 import textwrap
 
 import httpx
+import psutil
 import pytest
 
-from harness import PATIENCE, run
-from package import TOY, finish, start_python
-from toy import ENDLESS
+from harness import CHAT, PATIENCE, Server, run
+from package import SITE, TOY, finish, start_python
+from toy import ENDLESS, TEMPLATE
 
 
 @pytest.fixture
@@ -132,3 +134,22 @@ def test_the_command_serves_until_ctrl_c(toy_folder):
     finally:
         status, _, errors = finish(process)
     assert (status, errors) == (0, "")
+
+
+def test_a_child_finds_the_package_as_its_parent_did_and_nothing_in_the_current_folder(
+    toy_folder, tmp_path, monkeypatch
+):
+    (tmp_path / "signal.py").write_text("raise SystemExit('imported from the current folder')")
+    monkeypatch.chdir(tmp_path)
+    program = f"""
+        import signal, sys
+        sys.path[:0] = [{str(SITE)!r}, ""]
+        from tokenmill.__main__ import main
+        main()
+    """
+    flags = ["--load-format=dummy", "--port=0", "--trust-request-chat-template"]
+    with Server("serve", toy_folder, *flags, command=[sys.executable, "-I", "-c", textwrap.dedent(program)]) as server:
+        assert server.ready().ids(CHAT, chat_template=TEMPLATE) == server.ids(CHAT)
+        (child,) = psutil.Process(server.process.pid).children()
+        assert child.cmdline()[-1] == "trial"
+        assert "no limit" not in server.log

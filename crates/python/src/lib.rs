@@ -38,13 +38,8 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(guard::panic_on_purpose, module)?)
 }
 
-/// The program may have found this package by extending `sys.path`, as Ray's workers do.
 fn own_command(py: Python) -> PyResult<Vec<OsString>> {
-    let sys = py.import("sys")?;
-    let folders = sys.getattr("path")?.try_iter()?.filter_map(|folder| folder.ok()?.extract::<OsString>().ok());
-    let mut path = OsString::from("PYTHONPATH=");
-    path.push(folders.collect::<Vec<_>>().join(":".as_ref()));
-    Ok(vec!["env".into(), path, sys.getattr("executable")?.extract()?, "-m".into(), "tokenmill".into()])
+    py.import("tokenmill._own_command")?.call_method0("words")?.extract()
 }
 
 #[pyfunction]

@@ -1,0 +1,12 @@
+"""How the extension starts ranks and trials: with this interpreter and this package, however the program found it."""
+
+import os
+import sys
+
+
+def words() -> list[str]:
+    """A child imports nothing from the current folder, unless the package itself lies there."""
+    home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    folders = [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
+    path = [folder for folder in [*folders, home] if folder == home or folder != os.getcwd()]
+    return [sys.executable, "-c", f"import sys; sys.path[:] = {path!a}; from tokenmill.__main__ import main; main()"]
