@@ -4,7 +4,9 @@ use axum::body::Bytes;
 use axum::http::Request;
 use axum::http::header::CONTENT_TYPE;
 use futures_util::FutureExt;
+use tokenmill_text::Census;
 
+use crate::batch::fields::{read_fields, salvage_id};
 pub use crate::batch::results_for;
 pub use crate::tinker::fuzzing::{training_batch, training_batch_seeds};
 
@@ -17,4 +19,16 @@ pub fn form(input: &[u8]) -> bool {
     let Ok((fields, file)) = read.expect("the whole body is at hand") else { return false };
     assert!(fields.is_object() && (0..body.len()).any(|at| body[at..].starts_with(&file)));
     true
+}
+
+/// The input is a body, or a line of a batch. An id that is salvaged from a whole object is that object's.
+pub fn json(input: &[u8]) -> bool {
+    let counted = Census::default().add_body(input).is_ok();
+    salvage_id(input);
+    let Ok(fields) = read_fields(input) else { return false };
+    let (id, line) = (fields.get("custom_id"), serde_json::to_vec(&fields).expect("values can be written"));
+    if let Some(id) = id.filter(|id| id.is_string()) {
+        assert_eq!(&salvage_id(&line), id);
+    }
+    counted
 }

@@ -4,9 +4,11 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::json;
-use tokenmill_engine::{Cpu, Engine, EngineOptions, Isa, Machine, Precision, Request, SamplingParams, WeightCache};
+use tokenmill_engine::{
+    Cpu, Engine, EngineOptions, Finish, Isa, Machine, Precision, Request, SamplingParams, WeightCache,
+};
 use tokenmill_model::{Architecture, Checkpoint, CheckpointOptions, EncoderCheckpoint, Purpose, WhisperCheckpoint};
 
 use crate::folder::{Fixtures, repository};
@@ -40,7 +42,12 @@ pub fn start(fixture: &str) -> Engine {
 fn generate(folder: &Path) -> Result<()> {
     let engine = Engine::start(&Checkpoint::open(folder, &Default::default())?, &options())?;
     let params = SamplingParams { max_tokens: 2, seed: Some(1), ..Default::default() };
-    engine.generate(vec![Request::new(vec![0; 3], params)])?;
+    let outputs = engine.generate(vec![Request::new(vec![0; 3], params)])?;
+    // The engine catches a panic, also one in a library. NaN is the only fair reason for a step to fail.
+    if let Finish::Error(cause) = &outputs[0].samples[0].finish {
+        assert!(!cause.starts_with("internal error"), "{cause}");
+        bail!("{cause}");
+    }
     Ok(())
 }
 

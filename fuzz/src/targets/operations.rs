@@ -103,6 +103,13 @@ pub fn form_seeds() -> Vec<Vec<u8>> {
     owned([format!("multipart/form-data; boundary=b\n{}--b--\r\n", fields.concat())])
 }
 
+pub fn json_seeds() -> Vec<Vec<u8>> {
+    owned([
+        r#"{"custom_id": "a\"\u00e9\\", "body": {"prompt": [[1, -2.5e3], []], "stop": [null, true, "]}"]}}"#,
+        r#"{"messages": [{"role": "user", "content": "é"}], "custom_id": 7}"#,
+    ])
+}
+
 pub fn batch_seeds() -> Vec<Vec<u8>> {
     let requests = "\u{FEFF}{\"custom_id\": \"a\"}\r\n\n {\"custom_id\": \"é\"}\r{}";
     let results = tokenmill_server::fuzzing::results_for(requests.as_bytes());

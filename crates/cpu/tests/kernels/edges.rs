@@ -43,8 +43,10 @@ impl Case {
 fn sweep(cases: usize, work: fn(&mut Case) -> Vec<Rows>) {
     for index in 0..cases {
         let precision = if index % 3 == 2 { Precision::F32 } else { Precision::Int16 };
+        // Work is cut by the number of threads.
+        let threads = std::num::NonZeroUsize::new(1 + index % 2 * 2).unwrap();
         let run = move |isa| {
-            let machine = Machine::new(isa, std::num::NonZeroUsize::MIN).unwrap();
+            let machine = Machine::new(isa, threads).unwrap();
             let cpu = Cpu::new(machine.clone(), precision);
             let mut case = Case { index, rng: Rng::with_seed(index as u64), cpu, machine, precision };
             let values: Vec<_> = work(&mut case).iter().flat_map(|rows| case.cpu.read(rows).concat()).collect();

@@ -1,6 +1,6 @@
 //! Runs a file in OpenAI's batch format: a request on each line, and a result for each, in the same order.
 
-mod fields;
+pub(crate) mod fields;
 mod input;
 mod media;
 mod output;

@@ -34,6 +34,7 @@ pub fn training_batch_seeds() -> Vec<Vec<u8>> {
 pub fn training_batch(input: &[u8]) -> bool {
     let raw = match serde_json::from_slice(input) {
         Ok(json) => crate::lenient::read::<RawBatch>("body", &json).ok(),
+        Err(_) if proto::decoded_bytes(input).is_err() => None,
         Err(_) => ForwardBackwardRequest::decode(input).ok().and_then(|request| RawBatch::from_protobuf(request).ok()),
     };
     let Some(Ok(batch)) = raw.map(RawBatch::check) else { return false };
