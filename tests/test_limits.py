@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 import toy
-from harness import BINARY, CHAT, COMPLETIONS, Server, at_once
+import whispers
+from harness import BINARY, CHAT, COMPLETIONS, Server, at_once, until
 
 # It counts what is mapped, so the allocator's first GiB and every stack too. Past it the server aborts.
 CAPPED = ("prlimit", f"--data={2 << 30}", "--core=0")
@@ -35,7 +36,7 @@ def capped_server(tmp_path_factory, toy_folder):
     flags += ["--max-model-len", "64k", "--max-logprobs", -1, "--enable-scale-out", "--tool-call-parser", "qwen3_coder"]
     flags += ["--chat-template", TEMPLATE, "--trust-request-chat-template"]
     flags += ["--enable-tinker", "--state-dir", tmp_path_factory.mktemp("state")]
-    env = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    env = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_SERVER_DEV_MODE": "1"}
     with Server("serve", toy_folder, *flags, env=env, command=(*CAPPED, BINARY)) as server:
         server.usual = server.ready().ids()
         yield server
@@ -56,9 +57,9 @@ def said(text):
     return {"messages": [{"role": "user", "content": text}]}
 
 
-def strict_tool(names, definitions):
+def strict_tool(names, definitions, strict=True):
     parameters = {"properties": {name: {"type": "integer"} for name in names}, "$defs": definitions}
-    return {"type": "function", "function": {"name": "f", "strict": True, "parameters": parameters}}
+    return {"type": "function", "function": {"name": "f", "strict": strict, "parameters": parameters}}
 
 
 def chain(length, link):
@@ -104,9 +105,13 @@ def test_a_body_past_a_limit_is_not_parsed(capped, name):
 def test_large_bodies_do_not_add_up(capped):
     # Each takes 300 MB once it is parsed.
     body = b'{"max_tokens":1,"truncate_prompt_tokens":1,"prompt":%b}' % listed(b"0", 2**22)
-    responses = at_once([lambda: capped.http.post(COMPLETIONS, content=body, headers=JSON)] * 10)
-    assert 200 in (statuses := {response.status_code for response in responses})
-    assert statuses <= {200, 503}
+    responses = at_once([lambda: capped.http.post(COMPLETIONS, content=body, headers=JSON, timeout=600)] * 8)
+    assert [response.status_code for response in responses] == [200] * 8
+
+
+def test_as_many_ids_as_a_body_may_have_fit(capped):
+    body = b'{"max_tokens":1,"truncate_prompt_tokens":1,"prompt":%b}' % listed(b"0", 2**23)
+    assert capped.http.post(COMPLETIONS, content=body, headers=JSON).status_code == 200
 
 
 TINY_VALUES = "[" + "0," * 600_000 + "0]"
@@ -126,13 +131,17 @@ REQUESTS = {
     "n x scores": (
         COMPLETIONS,
         SAMPLED | {"prompt": [1] * 1000, "n": 16384, "echo": True, "logprobs": 20},
-        "8388608 tokens and logprobs",
+        "16777216 tokens and logprobs",
     ),
-    "streamed scores": (CHAT, said("a" * 60_000) | {"prompt_logprobs": -1, "stream": True}, "8388608 tokens"),
+    "streamed scores": (
+        CHAT,
+        said("a" * 60_000) | {"prompt_logprobs": -1, "stream": True},
+        "16777216 tokens.*--max-reply-tokens",
+    ),
     "n x length x logprobs": (
         COMPLETIONS,
         {"temperature": 1, "n": 256, "max_tokens": 60_000, "ignore_eos": True, "logprobs": -1},
-        "8388608 tokens and logprobs that are not streamed",
+        "16777216 tokens and logprobs that are not streamed",
     ),
     "n x echo": (
         CHAT,
@@ -153,6 +162,11 @@ REQUESTS = {
     "grammar bytes": (COMPLETIONS, {"guided_regex": "a" * 2**20}, "1048576"),
     "grammar x n": (COMPLETIONS, SAMPLED | {"guided_choice": WORDS, "n": 16384}, "32 MiB"),
     "parameters x definitions": (CHAT, {"tools": [strict_tool(WORDS, {"a": {"title": "a" * 10**7}})]}, "1048576 bytes"),
+    "loose tools x n": (
+        CHAT,
+        SAMPLED | {"tools": [strict_tool(WORDS, {}, strict=False)], "tool_choice": "required", "n": 16384},
+        "32 MiB",
+    ),
     "triggers": (
         COMPLETIONS,
         {"structural_tag": {"triggers": ["<"] * 1025, "structures": [{"begin": "<", "schema": {}, "end": ">"}]}},
@@ -166,7 +180,7 @@ REQUESTS = {
     "grammar memory": (COMPLETIONS, {"guided_regex": r"\w" * 200_000}, "512 MiB of memory"),
     "grammar time": (
         COMPLETIONS,
-        {"guided_json": {"type": "object", "patternProperties": {f"^a{at}$": {} for at in range(9000)}}},
+        {"guided_json": {"type": "object", "patternProperties": {f"^a{at}$": {} for at in range(20_000)}}},
         "5 seconds",
     ),
     "the model's loop": (CHAT, said("loop"), "4000000 to 50000000"),
@@ -198,7 +212,7 @@ def test_what_lies_within_the_limits_is_answered(capped):
 def test_a_trial_that_was_killed_is_replaced(capped):
     assert at_once([lambda: capped.ids(CHAT, chat_template=toy.TEMPLATE)] * 12) == [capped.ids(CHAT)] * 12
     children = psutil.Process(capped.process.pid).children()
-    assert 1 <= len(children) <= 4
+    assert children
     for child in children:
         child.kill()
     assert capped.ids(CHAT, chat_template=toy.TEMPLATE) == capped.ids(CHAT)
@@ -220,13 +234,18 @@ def test_futures_that_are_kept_are_bounded(capped):
         fields = {"prompt": {"chunks": [{"tokens": [1]}]}, "sampling_params": params, "num_samples": 16384}
         return capped.post("/api/v1/asample", **sampler, **fields)
 
-    failure = capped.answer("/api/v1/retrieve_future", request_id=ask(513).json()["request_id"])
-    assert "at most 8388608 tokens" in failure["error"]
-    for _ in range(100):
-        if (response := ask(100)).status_code != 200:
-            break
-        capped.wait_for(running=0, waiting=0)
-    assert_refused(response, 429, "512 MiB")
+    failure = capped.answer("/api/v1/retrieve_future", request_id=ask(1025).json()["request_id"])
+    assert "at most 16777216 tokens" in failure["error"]
+    # All are taken before any has ended. Together they would hold 2.4 GB.
+    capped.answer("/pause?mode=keep")
+    futures = [ask(100).json()["request_id"] for _ in range(30)]
+    capped.answer("/resume")
+    until(lambda: capped.http.get("/load").json()["server_load"] == 0)
+    assert_refused(ask(1), 429, "512 MiB")
+    capped.answer("/api/v1/create_model", session_id=session, model_seq_id=0, lora_config={"rank": 1})
+    for future in futures:
+        capped.answer("/api/v1/cancel_future", request_id=future)
+    assert ask(1).status_code == 200
     capped.answer(f"/api/v1/sessions/{session}/finish")
 
 
@@ -234,6 +253,21 @@ def test_a_batch_of_empty_examples_is_not_decoded(capped):
     headers = {"Content-Type": "application/x-protobuf"}
     response = capped.http.post("/api/v1/forward_backward", content=b"\x1a\x00" * 2**25, headers=headers)
     assert_refused(response, 400, "2097152 fields")
+
+
+def test_a_flag_sets_the_limit_of_a_reply_and_streams_have_none(serve):
+    server, fields = serve("--max-reply-tokens", 30), {"logprobs": 2, "ignore_eos": True}
+    assert [server.post(COMPLETIONS, max_tokens=count, **fields).status_code for count in (10, 11)] == [200, 400]
+    assert server.stream(max_tokens=11, **fields)
+
+
+def test_a_small_file_of_much_sound_is_not_decoded(tmp_path):
+    words = ["serve", *whispers.small(tmp_path), "--port", 0]
+    # Whisper maps another GiB for its weights.
+    with Server(*words, command=("prlimit", f"--data={3 << 30}", "--core=0", BINARY)) as server:
+        # At 16 kHz it would take 830 MB.
+        response = server.ready().http.post("/v1/audio/transcriptions", files={"file": whispers.silence(13_000)})
+        assert_refused(response, 400, "600 seconds")
 
 
 def test_sessions_are_bounded_but_for_the_shared_one(serve, tmp_path):

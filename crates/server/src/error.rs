@@ -6,6 +6,7 @@ use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
 use tokenmill_engine::Refusal;
+use tokenmill_text::trial::Busy;
 
 pub type ApiResult<T> = Result<T, ApiError>;
 
@@ -91,7 +92,10 @@ pub fn require(valid: bool, param: &str, message: impl Into<String>) -> ApiResul
 
 /// For `map_err`: blames a field for an error and all of its causes.
 pub fn blame(param: &str) -> impl Fn(anyhow::Error) -> ApiError {
-    move |error| ApiError::invalid(param, format!("{error:#}"))
+    move |error| match error.downcast_ref::<Busy>() {
+        Some(busy) => ApiError::unavailable(busy.to_string()),
+        None => ApiError::invalid(param, format!("{error:#}")),
+    }
 }
 
 impl From<Refusal> for ApiError {

@@ -4,8 +4,10 @@
 
 use tokenmill_engine::Limits;
 
+use crate::HttpLimits;
 use crate::error::{ApiError, ApiResult};
 
+#[derive(Clone, Copy)]
 pub struct Limit {
     pub most: usize,
     /// The refusal, around the number.
@@ -26,6 +28,15 @@ impl Limit {
     }
 }
 
+/// What is held in memory all at once: a reply that is no stream, or the scores of a request's prompts.
+///
+/// Without `http` the caller is in this process, and has no limit.
+pub fn reply_entries(http: Option<&HttpLimits>, model: &Limits) -> Limit {
+    let usual = model.max_logprobs.min(model.vocab_size).saturating_mul(4096).max(1 << 24);
+    let most = http.map_or(usize::MAX, |http| http.max_reply_tokens.unwrap_or(usual));
+    Limit::new("A reply", most, "tokens and logprobs that are not streamed (see --max-reply-tokens)")
+}
+
 pub const PROMPTS: Limit = Limit::new("A request", 1024, "prompts");
 pub const CHOICES: Limit = Limit::new("A request", Limits::WIDEST.max_samples, "choices over all of its prompts");
 /// Each choice has a copy of its prompt.
@@ -44,6 +55,4 @@ pub const BAD_WORDS: Limit = Limit::new("bad_words", 1024, "entries");
 pub const BAD_WORD_BYTES: Limit = Limit::new("Each of bad_words", 1024, "bytes");
 pub const ID_BYTES: Limit = Limit::new("A request_id or a cache_salt", 1024, "bytes");
 
-/// What is held in memory all at once: a reply that is no stream, or the scores of a request's prompts.
-pub const REPLY_ENTRIES: Limit = Limit::new("A reply", 1 << 23, "tokens and logprobs that are not streamed");
 pub const REPEATED_BYTES: Limit = Limit::new("A reply", 1 << 28, "bytes that repeat or spell out the request");

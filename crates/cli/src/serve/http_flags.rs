@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ArgAction::Set;
-use tokenmill_server::{Address, ClientCertificates, Cors, HttpOptions, Tls};
+use tokenmill_server::{Address, ClientCertificates, Cors, HttpLimits, HttpOptions, Tls};
 
 use crate::{environment, values};
 
@@ -57,6 +57,9 @@ pub struct HttpFlags {
     /// Put X-Request-Id on responses
     #[arg(long)]
     enable_request_id_headers: bool,
+    /// Tokens and logprobs in a reply that is not streamed [default: 16777216, or more with --max-logprobs]
+    #[arg(long, value_name = "N")]
+    max_reply_tokens: Option<usize>,
     /// Further connections get 503
     #[arg(long, default_value = "16384", value_name = "N")]
     max_connections: std::num::NonZeroUsize,
@@ -77,6 +80,14 @@ pub struct HttpFlags {
 impl HttpFlags {
     pub fn address(&self) -> Address {
         self.uds.clone().map_or_else(|| Address::Tcp { host: self.host.clone(), port: self.port }, Address::Unix)
+    }
+
+    pub fn limits(&self) -> HttpLimits {
+        let mut limits = HttpLimits::default();
+        limits.max_connections = self.max_connections.get();
+        limits.max_unread_bytes = self.max_unread_bytes;
+        limits.max_reply_tokens = self.max_reply_tokens;
+        limits
     }
 
     fn tls(&self) -> Result<Option<Tls>> {
@@ -111,8 +122,6 @@ impl HttpFlags {
             access_log: !self.disable_uvicorn_access_log,
             unlogged_paths: self.disable_access_log_for_endpoints.clone(),
             idle_timeout: idle_timeout.map_or(IDLE_TIMEOUT, |timeout| timeout.max(Duration::from_secs(1))),
-            max_unread_bytes: self.max_unread_bytes,
-            max_connections: self.max_connections.get(),
             shutdown_timeout: self.shutdown_timeout,
         })
     }

@@ -10,11 +10,11 @@ use axum::http::{HeaderMap, HeaderName, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokenmill_model::files::decode_text;
 
 use super::target::Target;
 use crate::error::{ApiError, ApiResult};
 use crate::intake::Holding;
+use crate::limits::{Limit, reply_entries};
 use crate::models::{Admitted, Lease, Models, Need};
 use crate::service::{Envelope, Order, refuse_unsupported};
 use crate::{Service, Task, json, lenient};
@@ -28,6 +28,7 @@ pub struct Call {
     pub models: Arc<Models>,
     pub service: Arc<Service>,
     pub body: Value,
+    pub reply_limit: Limit,
     headers: HeaderMap,
     arrival: Instant,
     lease: Option<Arc<Lease>>,
@@ -64,7 +65,7 @@ impl Call {
         work: fn(Call) -> ApiResult<T>,
     ) -> ApiResult<T> {
         let (arrival, (head, body)) = (Instant::now(), request.into_parts());
-        let (bytes, mut holding) = receive(&models, body).await?;
+        let (bytes, holding) = receive(&models, body).await?;
         // A web page can post other types to a local server without the browser asking that server first.
         let kind = head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()?.split(';').next());
         if !kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("application/json")) {
@@ -74,19 +75,20 @@ impl Call {
         if joins_a_queue {
             models.check_room()?;
         }
+        let counted = json::Counted::body(bytes).await?;
         let (waits_on, size) = (models.clone(), holding.bytes());
         let begun = waits_on.intake.prepare(size, move || {
-            let text = decode_text(bytes).map_err(|error| ApiError::malformed("body", format!("not text: {error}")))?;
-            let body = json::parse_body(text.as_bytes(), &mut holding)?;
+            let (body, room) = counted.parse()?;
             let Target(index) = Target::of(&models, &head, body["model"].as_str())?;
             let is_able = task.is_none_or(|task| models.is_known_to_do(index, task));
             let admitted = is_able.then(|| models.try_admit(index, need)).flatten();
             let run = move |(service, lease): Admitted| {
-                let _holding = holding;
+                let _held = (holding, room);
                 if joins_a_queue {
                     service.check_room()?;
                 }
-                work(Call { models, service, body, headers: head.headers, arrival, lease })
+                let reply_limit = reply_entries(head.extensions.get(), service.limits());
+                work(Call { models, service, body, reply_limit, headers: head.headers, arrival, lease })
             };
             match admitted {
                 Some(admitted) => run(admitted?).map(Break),
@@ -114,6 +116,7 @@ impl Call {
     pub fn order(&self, prefix: &str) -> ApiResult<Order> {
         Ok(Order {
             lease: self.lease.clone(),
+            reply_limit: self.reply_limit,
             ..read_order(&self.service, &self.headers, &self.body, prefix, self.arrival)?
         })
     }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::call::Call;
 use super::target::Addressed;
 use crate::error::{ApiResult, blame, require};
-use crate::limits::{REPEATED_BYTES, REPLY_ENTRIES};
+use crate::limits::REPEATED_BYTES;
 use crate::service::Templating;
 
 /// Takes a `prompt`, or `messages` and the template's other fields.
@@ -54,7 +54,7 @@ pub fn tokenize(call: Call) -> ApiResult<Tokenized> {
     let add_special_tokens = request.add_special_tokens.unwrap_or(request.prompt.is_some());
     let text = request.prompt.map_or_else(|| call.read::<Templating>()?.render(service), Ok)?;
     let tokens = tokenizer.encode(&text, add_special_tokens).map_err(blame("prompt"))?;
-    REPLY_ENTRIES.check("return_token_strs", if request.return_token_strs { tokens.len() } else { 0 })?;
+    call.reply_limit.check("return_token_strs", if request.return_token_strs { tokens.len() } else { 0 })?;
     let spellings = || tokens.iter().map(|&id| tokenizer.spelling_of(id).unwrap_or_default()).collect();
     let token_strs = request.return_token_strs.then(spellings);
     Ok(Tokenized { count: tokens.len(), max_model_len: service.limits().max_model_len, tokens, token_strs })

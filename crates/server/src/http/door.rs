@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
-use tokio::task::AbortHandle;
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
 
 /// Connections past the limit. When there are this many, the oldest is closed once it has had the time below.
@@ -26,7 +26,7 @@ pub enum Entry {
 pub struct Door {
     most: usize,
     places: Arc<Semaphore>,
-    extra: VecDeque<(Instant, AbortHandle)>,
+    extra: VecDeque<(Instant, JoinHandle<()>)>,
 }
 
 impl Door {
@@ -46,14 +46,18 @@ impl Door {
         self.extra.retain(|(_, task)| !task.is_finished());
         if self.extra.len() >= MAX_EXTRA && self.places.available_permits() == 0 {
             sleep_until(self.extra[0].0 + EXTRA_PATIENCE).await;
-            self.extra.pop_front().into_iter().for_each(|(_, task)| task.abort());
+            let (_, oldest) = &mut self.extra[0];
+            oldest.abort();
+            // Its socket is open until then. How it ended does not matter.
+            let _ = oldest.await;
+            self.extra.pop_front();
         }
     }
 
     pub fn spawn<F: Future<Output = ()> + Send + 'static>(&mut self, converse: impl FnOnce(Entry) -> F) {
         let Ok(place) = self.places.clone().try_acquire_owned() else {
             let task = tokio::spawn(converse(Entry::Extra(self.most)));
-            return self.extra.push_back((Instant::now(), task.abort_handle()));
+            return self.extra.push_back((Instant::now(), task));
         };
         let conversation = converse(Entry::Admitted);
         tokio::spawn(async move {

@@ -14,10 +14,10 @@ use serde_json::json;
 use tower::ServiceExt;
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
-use super::HttpOptions;
 use super::door::Entry;
 use super::leftovers::Leftovers;
 use super::unread::Unread;
+use super::{HttpLimits, HttpOptions};
 use crate::api::{OPEN_PATHS, REQUEST_ID, RouteName, Routes};
 use crate::error::ApiError;
 use crate::{Models, PLAIN_LINE, random_hex};
@@ -59,12 +59,13 @@ impl Cors {
 pub struct Gateway {
     pub options: HttpOptions,
     pub unread: Arc<Unread>,
+    limits: HttpLimits,
     models: Arc<Models>,
     router: Router,
 }
 
 impl Gateway {
-    pub fn new(routes: Routes, models: Arc<Models>, mut options: HttpOptions) -> Result<Self> {
+    pub fn new(routes: Routes, models: Arc<Models>, mut options: HttpOptions, limits: HttpLimits) -> Result<Self> {
         let root = options.root_path.trim_matches('/');
         options.root_path = if root.is_empty() { String::new() } else { format!("/{root}") };
         let mut router = routes.into_router(models.clone(), &options.root_path);
@@ -75,7 +76,7 @@ impl Gateway {
         if !options.cors.origins.is_empty() {
             router = router.layer(options.cors.layer()?);
         }
-        Ok(Self { unread: Unread::new(options.max_unread_bytes).into(), options, models, router })
+        Ok(Self { unread: Unread::new(limits.max_unread_bytes).into(), options, limits, models, router })
     }
 
     pub async fn handle(&self, mut request: Request<Incoming>, peer: &str, entry: Entry) -> Response {
@@ -92,6 +93,7 @@ impl Gateway {
             request.headers().get(REQUEST_ID).cloned().unwrap_or_else(fresh)
         });
 
+        request.extensions_mut().insert(self.limits);
         let (head, body) = request.into_parts();
         let leftovers = Leftovers::of(body, self.options.idle_timeout);
         let Ok(mut response) = match entry {

@@ -45,13 +45,27 @@ pub struct HttpOptions {
     pub access_log: bool,
     /// Paths that the access log leaves out.
     pub unlogged_paths: Vec<String>,
-    pub max_connections: usize,
     /// How long a connection may wait for a request, take to send its headers, or pause in a body.
     pub idle_timeout: Duration,
-    /// The output that clients which have stopped reading may hold in all.
-    pub max_unread_bytes: usize,
     /// How long running requests get to finish after a signal.
     pub shutdown_timeout: Duration,
+}
+
+/// How much a server takes on.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct HttpLimits {
+    pub max_connections: usize,
+    /// The output that clients which have stopped reading may hold in all.
+    pub max_unread_bytes: usize,
+    /// The tokens and logprobs of a reply that is no stream. By default it follows the model's most logprobs.
+    pub max_reply_tokens: Option<usize>,
+}
+
+impl Default for HttpLimits {
+    fn default() -> Self {
+        Self { max_connections: 16_384, max_unread_bytes: 512 << 20, max_reply_tokens: None }
+    }
 }
 
 /// As [`serve_models`], for one model that never parks by itself.
@@ -65,14 +79,25 @@ pub async fn serve_models(
     listener: Listener,
     models: Arc<Models>,
     options: HttpOptions,
+    signals: Signals,
+) -> Result<()> {
+    serve_within(listener, models, options, HttpLimits::default(), signals).await
+}
+
+/// As [`serve_models`], with other limits.
+pub async fn serve_within(
+    listener: Listener,
+    models: Arc<Models>,
+    options: HttpOptions,
+    limits: HttpLimits,
     mut signals: Signals,
 ) -> Result<()> {
     let routes = api::Routes::new(&Vec::from_iter(models.all().map(|(options, _)| options)));
     let scheme = if options.tls.is_some() { "https" } else { "http" };
     tracing::info!("Starting vLLM server on {}", listener.url(scheme));
     routes.log();
-    let mut door = Door::new(options.max_connections);
-    let gateway = Arc::new(Gateway::new(routes, models.clone(), options.clone())?);
+    let mut door = Door::new(limits.max_connections);
+    let gateway = Arc::new(Gateway::new(routes, models.clone(), options.clone(), limits)?);
     let supervisor = tokio::spawn(models.clone().supervise());
     tracing::info!(target: PLAIN_LINE, "Started server process [{}]", std::process::id());
     tracing::info!(target: PLAIN_LINE, "Waiting for application startup.");

@@ -280,8 +280,8 @@ fn constraint(
             Some((_, answer)) if !required => Grammar::Either(Box::new([calls(true), answer.clone()])),
             _ => calls(required),
         };
-        service.constrain(job, &("tools", grammar), thinking)
+        service.try_to_constrain(job, &("tools", grammar), thinking)
     };
     // Only a strict tool's author asked for a schema to be enforced, so only such a schema may fail the request.
-    compile(false).or_else(|_| compile(true)).map(Some)
+    compile(false)?.or_else(|_| compile(true)?).map(Some)
 }

@@ -12,7 +12,7 @@ use super::events::{Backlog, Event, Inbox, Piece};
 use super::in_flight::{Entry, Flight};
 use super::{Job, NamedAdapter, Order, Service};
 use crate::error::{ApiError, ApiResult};
-use crate::limits::REPLY_ENTRIES;
+use crate::limits::Limit;
 use crate::observe::{self, Timing};
 
 /// Dropping it aborts whatever still runs.
@@ -28,8 +28,9 @@ pub struct Generation {
     max_tokens: usize,
     hide_reasoning: bool,
     unfinished: usize,
-    /// The tokens and logprobs that a whole reply has so far, if those are limited.
-    entries: Option<usize>,
+    pub reply_limit: Limit,
+    /// The tokens and logprobs that a whole reply has so far.
+    entries: usize,
     engine: Inbox,
     _entry: Entry,
 }
@@ -97,7 +98,7 @@ impl Output {
 impl Generation {
     pub(super) fn new(service: Arc<Service>, order: Order, job: Job, submission: Submission, engine: Inbox) -> Self {
         let entry = service.in_flight.enter(Flight::new(&order, submission));
-        let Order { id, arrival, adapter, envelope, .. } = order;
+        let Order { id, arrival, adapter, envelope, reply_limit, .. } = order;
         let count = job.prompts.len() * job.params.n;
         let prompt = |ids| Prompt { ids, report: PromptReport::default(), started: None };
         Self {
@@ -112,15 +113,16 @@ impl Generation {
             max_tokens: job.params.max_tokens,
             hide_reasoning: job.hide_reasoning,
             unfinished: count,
-            entries: None,
+            reply_limit,
+            entries: 0,
             engine,
             _entry: entry,
         }
     }
 
-    /// Bounds what [`Self::collect`] gathers, beside the `entries` that the reply has anyway.
-    pub(super) fn limited(mut self, entries: usize) -> Self {
-        self.entries = Some(entries);
+    /// Counts `entries` that the reply has beside what [`Self::collect`] gathers.
+    pub(super) fn counting(mut self, entries: usize) -> Self {
+        self.entries = entries;
         self
     }
 
@@ -164,10 +166,8 @@ impl Generation {
         let empty = |choice| Output { choice, is_first: true, ..Output::default() };
         let mut outputs: Vec<_> = (0..self.choices.len()).map(empty).collect();
         while let Some(output) = self.next().await? {
-            if let Some(entries) = &mut self.entries {
-                *entries += output.tokens.iter().map(entries_of).sum::<usize>();
-                REPLY_ENTRIES.check("max_tokens", *entries)?;
-            }
+            self.entries += output.tokens.iter().map(entries_of).sum::<usize>();
+            self.reply_limit.check("max_tokens", self.entries)?;
             outputs[output.choice].absorb(output);
             // All of it comes at once, and the thread has other connections to serve.
             tokio::task::coop::consume_budget().await;

@@ -13,7 +13,7 @@ use tokenmill_text::parse::{OutputParser, Thinking};
 use super::sink::TextSink;
 use super::{Generation, NamedAdapter, Sampling, Service, Structure, Task};
 use crate::error::{ApiError, ApiResult, require};
-use crate::limits::{CHOICE_TOKENS, CHOICES, ID_BYTES, LISTED_IDS, REPLY_ENTRIES};
+use crate::limits::{CHOICE_TOKENS, CHOICES, ID_BYTES, LISTED_IDS, Limit, reply_entries};
 use crate::models::Lease;
 
 /// The fields that say where a request goes and how its answer comes back.
@@ -40,6 +40,7 @@ pub struct Order {
     pub adapter: Option<Arc<NamedAdapter>>,
     pub envelope: Envelope,
     pub lease: Option<Arc<Lease>>,
+    pub reply_limit: Limit,
 }
 
 pub struct Job {
@@ -98,6 +99,7 @@ impl Order {
             adapter,
             envelope,
             lease: None,
+            reply_limit: reply_entries(None, service.limits()),
         })
     }
 
@@ -161,8 +163,8 @@ impl Job {
         self.check(service)?;
         let per_token = self.params.prompt_logprobs.map_or(0, |alternatives| alternatives.saturating_add(1));
         let scores = self.prompt_tokens().saturating_mul(per_token).saturating_mul(copies);
-        REPLY_ENTRIES.check("prompt_logprobs", scores)?;
-        Ok(self.start(service, order)?.limited(scores))
+        order.reply_limit.check("prompt_logprobs", scores)?;
+        Ok(self.start(service, order)?.counting(scores))
     }
 
     pub fn start(self, service: &Arc<Service>, order: Order) -> ApiResult<Generation> {

@@ -4,11 +4,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenmill_engine::Constraint;
-use tokenmill_text::grammar::{self, Grammar, Tag, Whitespace};
+use tokenmill_text::grammar::{self, Grammar, Tag, TooCostly, Whitespace};
 use tokenmill_text::parse::Thinking;
+use tokenmill_text::trial::Busy;
 
 use super::{Job, Service};
-use crate::error::{ApiError, ApiResult, require};
+use crate::error::{ApiError, ApiResult, blame, require};
 use crate::{json, lenient};
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -182,10 +183,22 @@ fn tagged(param: &str, spec: Value) -> ApiResult<Grammar> {
 
 impl Service {
     pub(super) fn constrain(&self, job: &Job, demand: &Demand, thinking: Thinking) -> ApiResult<Box<dyn Constraint>> {
+        self.try_to_constrain(job, demand, thinking)?
+    }
+
+    /// The inner error is for a grammar that is not supported, and the outer for any other cause.
+    pub(super) fn try_to_constrain(
+        &self,
+        job: &Job,
+        (param, grammar): &Demand,
+        thinking: Thinking,
+    ) -> ApiResult<ApiResult<Box<dyn Constraint>>> {
         job.check(self)?;
-        let (param, grammar) = demand;
         let compiler = self.text(param)?.compiler(self.generator()?.info());
-        let compiled = compiler.and_then(|compiler| compiler.compile_for(grammar, thinking, job.choices()));
-        compiled.map_err(|error| ApiError::invalid(param, format!("`{param}` cannot be used: {error:#}")))
+        let refuse = |error: anyhow::Error| blame(param)(error.context(format!("`{param}` cannot be used")));
+        match compiler.and_then(|compiler| compiler.compile_for(grammar, thinking, job.choices())) {
+            Err(error) if error.is::<TooCostly>() || error.is::<Busy>() => Err(refuse(error)),
+            compiled => Ok(compiled.map_err(refuse)),
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 use super::outcome::Outcome;
-use super::room::{Place, Room};
+use super::room::{Demand, Place, Room};
 use crate::error::ApiResult;
 use crate::lock;
 
@@ -18,6 +18,7 @@ const MAX_DELIVERED_BYTES: usize = 16 << 20;
 /// It gives its place back once both its sides are gone.
 struct Slot {
     outcome: Option<Arc<Outcome>>,
+    since: Instant,
     _place: Place,
 }
 
@@ -26,7 +27,15 @@ pub struct Promise(watch::Sender<Slot>, Room);
 
 impl Promise {
     pub fn resolve(self, outcome: Outcome) {
-        self.0.send_replace(Slot { _place: self.1.take(outcome.bytes()), outcome: Some(outcome.into()) });
+        let outcome = match (&outcome, self.1.check(Demand::Result)) {
+            (Outcome::Sampled(_), Err(full)) => full.into(),
+            _ => outcome,
+        };
+        self.0.send_replace(Slot {
+            since: Instant::now(),
+            _place: self.1.take(outcome.bytes()),
+            outcome: Some(outcome.into()),
+        });
     }
 
     /// Ends once nobody can ask for the result any more.
@@ -59,19 +68,26 @@ impl Futures {
     }
 
     /// `None` if the future exists already.
-    pub fn open(&self, id: &str) -> ApiResult<Option<Promise>> {
+    pub fn open(&self, id: &str, demand: Demand) -> ApiResult<Option<Promise>> {
         let mut table = lock(&self.0);
         if table.by_id.contains_key(id) {
             return Ok(None);
         }
-        self.1.check()?;
-        let (sender, receiver) = watch::channel(Slot { outcome: None, _place: self.1.take(id.len()) });
+        self.1.check(demand)?;
+        let (sender, receiver) =
+            watch::channel(Slot { outcome: None, since: Instant::now(), _place: self.1.take(id.len()) });
         table.by_id.insert(id.to_owned(), (receiver, false));
         Ok(Some(Promise(sender, self.1.clone())))
     }
 
     pub fn cancel(&self, id: &str) {
         lock(&self.0).by_id.remove(id);
+    }
+
+    /// Drops the results that have waited this long for their client.
+    pub fn forget_unfetched(&self, age: Duration) {
+        let is_stale = |slot: &Slot| slot.outcome.is_some() && slot.since.elapsed() > age;
+        lock(&self.0).by_id.retain(|_, (slot, delivered)| *delivered || !is_stale(&slot.borrow()));
     }
 
     pub fn cancel_all(&self) {

@@ -7,10 +7,18 @@ use axum::http::StatusCode;
 
 use crate::error::{ApiError, ApiResult};
 
-/// Over all sessions. Work that was taken before may end above it.
-const MAX_BYTES: usize = 512 << 20;
 /// About what a future or a sampler takes by itself.
 const ENTRY_BYTES: usize = 512;
+
+/// What is asked for, with the MiB that all sessions may hold for it to be granted.
+#[derive(Clone, Copy)]
+pub enum Demand {
+    Sample = 512,
+    /// The result of a sample that was taken before.
+    Result = 1024,
+    /// Training and saving, which nobody's samples may hold up.
+    Training = 2048,
+}
 
 #[derive(Clone, Default)]
 pub struct Room(Arc<AtomicUsize>);
@@ -23,13 +31,13 @@ pub struct Place {
 
 impl Room {
     /// On 429 the SDK waits, and sends the same request again.
-    pub fn check(&self) -> ApiResult<()> {
-        if self.0.load(Relaxed) < MAX_BYTES {
+    pub fn check(&self, demand: Demand) -> ApiResult<()> {
+        if self.0.load(Relaxed) < (demand as usize) << 20 {
             return Ok(());
         }
         let message = format!(
             "Sessions may hold at most {} MiB of results and samplers. Fetch or cancel futures, or end a session.",
-            MAX_BYTES >> 20
+            demand as usize
         );
         Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "Too Many Requests", message))
     }

@@ -53,9 +53,10 @@ fn lookup<T: Send + 'static>(
                         Query(query): Query<Fields>,
                         request: Request| async move {
         let (head, body) = request.into_parts();
-        let (body, mut holding) = receive(&models, body).await?;
+        let (body, _holding) = receive(&models, body).await?;
+        let body = json::Counted::body(if body.is_empty() { b"{}".into() } else { body }).await?;
         let work = move || {
-            let body = if body.is_empty() { json!({}) } else { json::parse_body(&body, &mut holding)? };
+            let (body, _room) = body.parse()?;
             let Value::Object(mut fields) = body else { return Err(ApiError::malformed("body", "expected an object")) };
             fields.extend(query.into_iter().chain(parts).map(|(key, value)| (key, value.into())));
             answer(&service, lenient::read("request", &fields.into())?, &head.headers)
@@ -78,10 +79,12 @@ async fn forward_backward(
     if !has_protobuf(request.headers(), header::CONTENT_TYPE) {
         return Call::handle(models, request, Need::Open, passes::evaluate_json::<true>).await.map(Json);
     }
-    let (body, mut holding) = receive(&models, request.into_body()).await?;
+    let (body, holding) = receive(&models, request.into_body()).await?;
+    let (decoded_bytes, body) = off_thread(move || (proto::decoded_bytes(&body), body)).await?;
+    let room = json::wait_for_room(decoded_bytes.map_err(|limit| ApiError::malformed("body", limit))?).await;
     let size = holding.bytes();
     let work = move || {
-        holding.grow(proto::decoded_bytes(&body).map_err(|limit| ApiError::malformed("body", limit))?)?;
+        let _held = (holding, room);
         passes::evaluate_protobuf(&service, &body)
     };
     models.intake.prepare(size, work).await?.map(Json)

@@ -91,6 +91,7 @@ fn work_in_order<T>(mut state: T, inbox: &Receiver<Operation<T>>, gap_patience: 
 #[cfg(test)]
 mod tests {
     use super::super::futures::{Futures, Poll};
+    use super::super::room::Demand;
     use super::*;
 
     /// Each result is the numbers that had run by then, or the failure.
@@ -108,7 +109,7 @@ mod tests {
                 seen.push(number);
                 Ok(Outcome::Plain(seen.clone().into()))
             });
-            let promise = self.0.open(&number.to_string()).unwrap().unwrap();
+            let promise = self.0.open(&number.to_string(), Demand::Training).unwrap().unwrap();
             self.1.send(Operation { number: Some(number), work, promise }).unwrap();
         }
 
@@ -140,8 +141,10 @@ mod tests {
     async fn a_panic_ends_its_own_run_and_leaves_nobody_waiting() {
         let (rig, other) = (Rig::new(GAP_PATIENCE), Rig::new(GAP_PATIENCE));
         rig.submit(2);
-        let (work, promise) =
-            (Box::new(|_: &mut Vec<u64>| panic!("a planted fault")), rig.0.open("1").unwrap().unwrap());
+        let (work, promise) = (
+            Box::new(|_: &mut Vec<u64>| panic!("a planted fault")),
+            rig.0.open("1", Demand::Training).unwrap().unwrap(),
+        );
         rig.1.send(Operation { number: Some(1), work, promise }).unwrap();
         assert_eq!([rig.result(1).await, rig.result(2).await], ["The work ended without a result; see the log."; 2]);
         other.submit(1);

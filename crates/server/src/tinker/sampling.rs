@@ -11,10 +11,10 @@ use tokenmill_engine::SamplingParams;
 
 use super::batch::ModelInput;
 use super::outcome::{Outcome, Sampled};
+use super::room::Demand;
 use super::snapshots::Sampler;
 use crate::api::Call;
 use crate::error::{ApiError, ApiResult, blame, require};
-use crate::limits::REPLY_ENTRIES;
 use crate::service::{
     AdapterSource, Envelope, Generation, Job, NamedAdapter, Order, Output, Sampling, Strings, entries_of,
 };
@@ -91,7 +91,7 @@ pub fn create_sampler(call: Call) -> ApiResult<Value> {
     let session = call.service.tinker().sessions.owner_of(&session_id)?;
     let id = session.sampler_id(number);
     if session.sampler(&id).is_err() {
-        session.check_room()?;
+        session.room.check(Demand::Sample)?;
         session.add_sampler(&id, call.read::<Source>()?.open(&call.service)?);
     }
     Ok(json!({"type": "create_sampling_session", "sampling_session_id": id}))
@@ -111,7 +111,7 @@ pub fn sample(call: Call) -> ApiResult<Value> {
         seq_id.filter(|_| owner != session.id).map_or_else(random_hex, |number| number.to_string())
     );
 
-    if let Some(promise) = session.futures.open(&id)? {
+    if let Some(promise) = session.futures.open(&id, Demand::Sample)? {
         match start(&call, &sampler, &id, count) {
             // On 429 the SDK waits, and sends the same number again.
             Err(error) if error.code == StatusCode::SERVICE_UNAVAILABLE => {
@@ -177,7 +177,7 @@ fn start(call: &Call, sampler: &Sampler, id: &str, count: usize) -> ApiResult<Ro
     let name = sampler.checkpoint.as_deref().or(call.body["sampling_session_id"].as_str()).unwrap_or_default();
     let source = AdapterSource { name: name.to_owned(), path: name.into(), base_model_name: None };
     let adapter = adapter.map(|adapter| Arc::new(NamedAdapter { source, adapter }));
-    let order = Order { adapter, ..Order::new(service, "", envelope, Instant::now())? };
+    let order = Order { adapter, reply_limit: call.reply_limit, ..Order::new(service, "", envelope, Instant::now())? };
     Ok(Rollout {
         generation: job.start_for_client(service, order, 1)?,
         count,
@@ -202,7 +202,7 @@ impl Rollout {
         let mut sequences: Vec<_> =
             self.generation.collect().await?.into_iter().map(sequence).collect::<Result<_, _>>()?;
         let copied: usize = sequences[0].0.iter().map(entries_of).sum();
-        REPLY_ENTRIES.check("num_samples", copied * (self.count + 1 - sequences.len()))?;
+        self.generation.reply_limit.check("num_samples", copied * (self.count + 1 - sequences.len()))?;
         sequences.resize(self.count, sequences[0].clone());
         let report = std::mem::take(&mut self.generation.prompts[0].report);
         let prompt = report.scores.map_or_else(Vec::new, |scores| {

@@ -19,7 +19,7 @@ pub struct Session {
     pub futures: Futures,
     pub runs: Mutex<BTreeMap<String, Arc<Run>>>,
     pub samplers: Mutex<BTreeMap<String, (Sampler, Place)>>,
-    room: Room,
+    pub room: Room,
     last_seen: Mutex<Instant>,
 }
 
@@ -40,10 +40,6 @@ impl Session {
     pub fn sampler(&self, id: &str) -> ApiResult<Sampler> {
         let found = lock(&self.samplers).get(id).map(|entry| entry.0.clone());
         found.ok_or_else(|| ApiError::not_found(format!("There is no sampler `{id}`.")))
-    }
-
-    pub fn check_room(&self) -> ApiResult<()> {
-        self.room.check()
     }
 
     pub fn add_sampler(&self, id: &str, sampler: Sampler) {
@@ -106,6 +102,10 @@ impl Sessions {
     pub fn expire(&self, timeout: Duration) {
         for session in self.all() {
             session.futures.forget_delivered();
+            // Other clients keep this one alive.
+            if session.id == SHARED {
+                session.futures.forget_unfetched(timeout);
+            }
             if lock(&session.last_seen).elapsed() > timeout {
                 tracing::info!("The Tinker session {} has expired.", session.id);
                 self.end(&session.id);

@@ -14,6 +14,7 @@ use tokenmill_train::{LoraConfig, Trainer};
 
 use super::checkpoints::Address;
 use super::outcome::Outcome;
+use super::room::Demand;
 use super::run::Run;
 use crate::api::Call;
 use crate::error::{ApiError, ApiResult, blame, require};
@@ -98,7 +99,7 @@ pub fn enqueue(
     let session = service.tinker().sessions.owner_of(&turn.model_id)?;
     let run = session.run(&turn.model_id)?;
     let id = format!("{}:{}", turn.model_id, turn.seq_id.map_or_else(random_hex, |number| number.to_string()));
-    if let Some(promise) = session.futures.open(&id)? {
+    if let Some(promise) = session.futures.open(&id, Demand::Training)? {
         let service = service.clone();
         run.submit(turn.seq_id, Box::new(move |trainer| work(&service, trainer)), promise);
     }
@@ -125,8 +126,10 @@ fn start_run(
             "session_id",
             format!("A session may have {MAX_RUNS_IN_A_SESSION} models."),
         )?;
-        let promise =
-            session.futures.open(&id)?.ok_or_else(|| ApiError::invalid("model_seq_id", "That model was unloaded."))?;
+        let promise = session
+            .futures
+            .open(&id, Demand::Training)?
+            .ok_or_else(|| ApiError::invalid("model_seq_id", "That model was unloaded."))?;
         result["model_id"] = id.as_str().into();
         let run = Run::start(config, move || create(&service), (promise, Outcome::Plain(result)));
         runs.insert(
@@ -175,7 +178,7 @@ pub fn unload_model(call: Call) -> ApiResult<Value> {
     let Turn { model_id, .. } = call.read()?;
     let (session, id) = (call.service.tinker().sessions.owner_of(&model_id)?, format!("{model_id}:unload"));
     lock(&session.runs).remove(&model_id);
-    if let Some(promise) = session.futures.open(&id)? {
+    if let Some(promise) = session.futures.open(&id, Demand::Training)? {
         promise.resolve(Outcome::Plain(json!({"type": "unload_model", "model_id": model_id})));
     }
     Ok(json!({"request_id": id, "model_id": model_id}))

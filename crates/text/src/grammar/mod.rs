@@ -6,7 +6,7 @@ mod lark;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use crate::lock;
@@ -19,7 +19,7 @@ use serde_json::Value;
 use tokenmill_engine::Constraint;
 
 use crate::parse::{Thinking, Tool, ToolFormat};
-use crate::trial::{self, Task, Verdict};
+use crate::trial::{self, Gate, Task, Verdict};
 
 /// llguidance keeps text from matching a token that starts with this byte.
 const SPECIAL: u8 = 0xFF;
@@ -27,9 +27,24 @@ const MAX_GRAMMAR_BYTES: usize = 1 << 20;
 /// Each choice has a copy of the compiled grammar, which takes some 15 times its text.
 const MAX_COPIED_BYTES: usize = 32 << 20;
 /// llguidance bounds what grows exponentially, but not all that grows with the square of a grammar's size. So a larger
-/// one has a trial first, unless it is among those that have passed.
+/// one has a trial first, unless it has had one.
 const UNTRIED_BYTES: usize = 4 << 10;
 const MAX_REMEMBERED: usize = 4096;
+/// A server compiles only a few that are larger than this at once.
+const LARGE_BYTES: usize = 64 << 10;
+static LARGE: Gate = Gate::new();
+
+/// A grammar that is valid, and would cost too much.
+#[derive(Debug)]
+pub struct TooCostly(String);
+
+impl std::fmt::Display for TooCostly {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for TooCostly {}
 /// llguidance recurses once for each link in a chain of rules or keys, and a stack overflow ends the process. So the
 /// compiler's stack grows with the grammar's text. Only the part that gets used takes memory.
 const STACK_BYTES: usize = 8 << 20;
@@ -90,7 +105,8 @@ pub struct Calls {
 pub struct GrammarCompiler {
     factory: ParserFactory,
     vocab_size: usize,
-    passed: Mutex<HashSet<blake3::Hash>>,
+    /// What each trial found: the limit that a grammar went past, if any.
+    tried: Mutex<HashMap<blake3::Hash, Option<String>>>,
 }
 
 impl GrammarCompiler {
@@ -110,7 +126,7 @@ impl GrammarCompiler {
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(eos_token_ids)));
         let mut factory = ParserFactory::new_simple(&environment)?;
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { factory, vocab_size, passed: Mutex::default() })
+        Ok(Self { factory, vocab_size, tried: Mutex::default() })
     }
 
     /// The grammar holds from where the reasoning ends.
@@ -123,35 +139,37 @@ impl GrammarCompiler {
         let sources = lark::sources(grammar, thinking)?;
         let bytes = size(&sources);
         ensure!(bytes <= MAX_GRAMMAR_BYTES, "its grammar has {bytes} bytes, and may have at most {MAX_GRAMMAR_BYTES}");
-        ensure!(
-            bytes.saturating_mul(choices) <= MAX_COPIED_BYTES,
-            "its grammar of {bytes} bytes, once for each of {choices} choices, may come to at most {} MiB",
-            MAX_COPIED_BYTES >> 20
-        );
+        if bytes.saturating_mul(choices) > MAX_COPIED_BYTES {
+            let copies = format!("its grammar of {bytes} bytes, once for each of {choices} choices");
+            bail!(TooCostly(format!("{copies}, may come to at most {} MiB", MAX_COPIED_BYTES >> 20)));
+        }
         if bytes > UNTRIED_BYTES && trial::is_on() {
             self.require_trial(&sources)?;
         }
+        let _pass = (bytes > LARGE_BYTES && trial::is_on()).then(|| LARGE.enter()).transpose()?;
         self.compile_on_own_stack(sources)
     }
 
     fn require_trial(&self, sources: &[(String, String)]) -> Result<()> {
         let hash = blake3::hash(&serde_json::to_vec(sources)?);
-        if lock(&self.passed).contains(&hash) {
-            return Ok(());
-        }
-        match trial::run(&Task::Grammar { sources: sources.to_vec(), vocab_size: self.vocab_size }) {
-            Some(Verdict::Exceeded(limit)) => bail!("compiling its grammar was given up: {limit}"),
-            // The real compiler names a fault, and has the last word since it knows the vocabulary.
-            Some(_) => {
-                let mut passed = lock(&self.passed);
-                if passed.len() == MAX_REMEMBERED {
-                    passed.clear();
-                }
-                passed.insert(hash);
+        let mut excess = lock(&self.tried).get(&hash).cloned();
+        if excess.is_none()
+            && let Some(verdict) =
+                trial::run(&Task::Grammar { sources: sources.to_vec(), vocab_size: self.vocab_size })?
+        {
+            // The real compiler names any other fault, and has the last word since it knows the vocabulary.
+            let limit = if let Verdict::Exceeded(limit) = verdict { Some(limit) } else { None };
+            let mut tried = lock(&self.tried);
+            if tried.len() == MAX_REMEMBERED {
+                tried.clear();
             }
-            None => {}
+            tried.insert(hash, limit.clone());
+            excess = Some(limit);
         }
-        Ok(())
+        match excess.flatten() {
+            Some(limit) => bail!(TooCostly(format!("compiling its grammar was given up: {limit}"))),
+            None => Ok(()),
+        }
     }
 
     fn compile_on_own_stack(&self, sources: Vec<(String, String)>) -> Result<Box<dyn Constraint>> {

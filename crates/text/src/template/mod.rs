@@ -127,7 +127,7 @@ impl ChatTemplate {
         let conversation = || serde_json::to_string(&chat).expect("a conversation has string keys");
         let task =
             trial::is_on().then(|| Task::Template { source: source.into(), format, conversation: conversation() });
-        match task.and_then(|task| trial::run(&task)) {
+        match task.map_or(Ok(None), |task| trial::run(&task)).map_err(|busy| TemplateFault::Template(busy.into()))? {
             Some(Verdict::Passed(text)) => Ok(text),
             Some(Verdict::Invalid(cause)) => Err(TemplateFault::Template(anyhow!(cause))),
             Some(Verdict::Failed(cause)) => Err(TemplateFault::Conversation(anyhow!(cause))),

@@ -4,28 +4,27 @@
 //! be stopped, and its stack overflow ends the server. A process can be, and ends alone.
 
 mod child;
+mod gate;
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
 use crate::lock;
 use anyhow::{Result, anyhow};
 pub use child::serve;
+pub use gate::Busy;
+pub(crate) use gate::Gate;
 use serde::{Deserialize, Serialize};
 
 use crate::ContentFormat;
 
-/// Each can take as much memory as a trial may, so further trials wait.
-const MAX_CHILDREN: usize = 4;
-
 static COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
-/// Each is locked for a trial, and keeps its child for the next.
-static SEATS: [Mutex<Option<Worker>>; MAX_CHILDREN] = [const { Mutex::new(None) }; MAX_CHILDREN];
-static WAITERS: AtomicUsize = AtomicUsize::new(0);
+static GATE: Gate = Gate::new();
+/// Children that wait for more work.
+static IDLE: Mutex<Vec<Worker>> = Mutex::new(Vec::new());
 
 /// A line of JSON. The child answers with an empty line once it has read that, and then with a [`Verdict`].
 #[derive(Serialize, Deserialize)]
@@ -63,13 +62,15 @@ pub(crate) fn is_on() -> bool {
 }
 
 /// `None` if no child can do it, which leaves the work to the caller.
-pub(crate) fn run(task: &Task) -> Option<Verdict> {
+pub(crate) fn run(task: &Task) -> Result<Option<Verdict>, Busy> {
+    GATE.enter().map(|_pass| ask_a_child(task))
+}
+
+fn ask_a_child(task: &Task) -> Option<Verdict> {
     let words = COMMAND.get()?;
     let line = serde_json::to_string(task).expect("a task has string keys") + "\n";
-    let free = SEATS.iter().find_map(|seat| seat.try_lock().ok());
-    let mut seat = free.unwrap_or_else(|| lock(&SEATS[WAITERS.fetch_add(1, Relaxed) % MAX_CHILDREN]));
     // One that waited may have ended since.
-    let waiting = seat.take();
+    let waiting = lock(&IDLE).pop();
     let worker =
         waiting.and_then(|worker| worker.give(&line).ok()).map_or_else(|| Worker::start(words)?.give(&line), Ok);
     let mut worker = worker
@@ -77,7 +78,9 @@ pub(crate) fn run(task: &Task) -> Option<Verdict> {
         .ok()?;
     let verdict = worker.read_line().ok().and_then(|line| serde_json::from_str(&line).ok());
     let verdict = verdict.unwrap_or_else(|| Verdict::Exceeded("it ran out of stack or memory".into()));
-    *seat = Some(worker).filter(|_| !matches!(verdict, Verdict::Exceeded(_)));
+    if !matches!(verdict, Verdict::Exceeded(_)) {
+        lock(&IDLE).push(worker);
+    }
     Some(verdict)
 }
 

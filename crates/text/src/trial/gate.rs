@@ -1,0 +1,68 @@
+//! Lets a few threads at a time do work that takes much memory.
+
+use std::sync::{Condvar, Mutex, PoisonError};
+
+use tokenmill_common::lock;
+
+const MAX_INSIDE: usize = 4;
+/// A thread that waits is lost to other requests.
+const MAX_WAITING: usize = 16;
+
+/// The work was not tried, and may succeed later.
+#[derive(Debug)]
+pub struct Busy;
+
+impl std::fmt::Display for Busy {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "At most {MAX_WAITING} large grammars or templates may wait. Try again shortly.")
+    }
+}
+
+impl std::error::Error for Busy {}
+
+pub struct Gate {
+    /// Those inside, and those that wait.
+    counts: Mutex<(usize, usize)>,
+    left: Condvar,
+}
+
+pub struct Pass<'a>(&'a Gate);
+
+impl Gate {
+    pub const fn new() -> Self {
+        Self { counts: Mutex::new((0, 0)), left: Condvar::new() }
+    }
+
+    pub fn enter(&self) -> Result<Pass<'_>, Busy> {
+        let mut counts = lock(&self.counts);
+        if counts.1 == MAX_WAITING {
+            return Err(Busy);
+        }
+        counts.1 += 1;
+        counts = self.left.wait_while(counts, |counts| counts.0 == MAX_INSIDE).unwrap_or_else(PoisonError::into_inner);
+        *counts = (counts.0 + 1, counts.1 - 1);
+        Ok(Pass(self))
+    }
+}
+
+impl Drop for Pass<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.counts).0 -= 1;
+        self.0.left.notify_one();
+    }
+}
+
+#[test]
+fn a_few_enter_some_wait_and_the_rest_are_refused() {
+    let gate = Gate::new();
+    std::thread::scope(|scope| {
+        let inside = Vec::from_iter((0..MAX_INSIDE).map(|_| gate.enter().unwrap()));
+        let waiting = Vec::from_iter((0..MAX_WAITING).map(|_| scope.spawn(|| gate.enter().is_ok())));
+        while lock(&gate.counts).1 < MAX_WAITING {
+            std::thread::yield_now();
+        }
+        assert!(gate.enter().is_err());
+        drop(inside);
+        assert!(waiting.into_iter().all(|thread| thread.join().unwrap()));
+    });
+}
