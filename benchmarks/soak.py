@@ -19,7 +19,7 @@ from random import Random
 from harness import Server
 from soaking.cases import BASE
 from soaking.control import Fault, Operator
-from soaking.judge import OUTCOMES, Inspector, compare
+from soaking.judge import FEWEST_ROUNDS, OUTCOMES, Inspector, compare
 from soaking.subjects import CONTEXT, SUBJECTS, Subject
 from soaking.traffic import HANG_UPS, QUEUE, STALLED, Round
 
@@ -29,7 +29,7 @@ COUNTERS = {
     "accepted draft token": "spec_decode_num_accepted_tokens_total",
 }
 EVENTS = [
-    *["requests", "equal to its twin", "aborted, a prefix of its twin", *OUTCOMES.values()],
+    *["sent", "requests", "equal to its twin", "aborted, a prefix of its twin", *OUTCOMES.values()],
     *["broken JSON", "503 from a full queue", "plain", "streamed", "completion", "chat", "several samples", "greedy"],
     *["logprobs", "prompt logprobs", "adapter", "cache salt", "grammar", "cache hit", "eviction", *COUNTERS],
     *STALLED.values(),
@@ -52,11 +52,15 @@ async def soak(server: Server, quiet: Server, subject: Subject, options: argpars
         seconds += time.monotonic() - began
         await inspector.inspect()
         await compare(visits, quiet, subject, tally)
+        inspector.check_share()
         metrics = await operator.metrics()
         for event, name in COUNTERS.items():
             tally[event] = int(metrics[name])
         print(f"{seconds:.0f} s: {tally['requests']} requests, {inspector.memory[-1] / 2**20:.1f} MiB", file=sys.stderr)
-        if tally["requests"] >= options.requests and seconds >= 60 * options.minutes:
+        is_long_enough = not options.minutes or (
+            seconds >= 60 * options.minutes and len(inspector.memory) >= FEWEST_ROUNDS
+        )
+        if is_long_enough and tally["requests"] >= options.requests:
             missing = [event for event in events if not tally[event]]
             if not missing or (spare_rounds := spare_rounds - 1) < 0:
                 break
@@ -72,7 +76,9 @@ async def soak(server: Server, quiet: Server, subject: Subject, options: argpars
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=SUBJECTS)
-    parser.add_argument("--requests", type=int, default=0, help="at least this many")
+    parser.add_argument(
+        "--requests", type=int, default=0, help="at least this many are answered, with anything but 503"
+    )
     parser.add_argument("--minutes", type=float, default=0, help="at least this long under load")
     parser.add_argument("--threads", default="1", help="for the server under load")
     parser.add_argument("--seed", type=int, default=0)

@@ -30,20 +30,22 @@ def test_those_who_leave_the_most_unread_are_cut_off(serve):
     server = serve("--max-unread-bytes", "1500k")
     modest = stall(server, stream=True, max_tokens=300)
     greedy = [stall(server, stream=stream, n=32, max_tokens=200) for stream in (True, False)]
+    slow, read = stall(server, n=64, max_tokens=200).getresponse(), []
+    # It holds the most of all, but it reads.
+    until(lambda: read.append(slow.read(512)) or server.log.count("see --max-unread-bytes") >= 2)
+    assert len(json.loads(b"".join(read) + slow.read())["choices"]) == 64
     usual = server.text(max_tokens=300, **SCORED)
-    until(lambda: server.log.count("see --max-unread-bytes") == 2)
     for connection in greedy:
         with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
             connection.getresponse().read()
     assert text_of(*choices_of(chunks_of(modest.getresponse().read()))) == usual
     until(lambda: server.http.get("/load").json() == {"server_load": 0})
-    # A reply of any size is for a client that reads it.
-    assert len(server.answer(n=32, max_tokens=200, **SCORED)["choices"]) == 32
 
 
 def test_bodies_take_only_so_much_memory(serve):
-    server, body = serve(), json.dumps(body_for(COMPLETIONS, {"padding": " " * (60 << 20)})).encode()
-    connections = [http.client.HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE) for _ in range(6)]
+    server = serve(env={"VLLM_MAX_AUDIO_CLIP_FILESIZE_MB": "1"})
+    body = json.dumps(body_for(COMPLETIONS, {"padding": " " * (60 << 20)})).encode()
+    connections = [http.client.HTTPConnection("127.0.0.1", server.port, timeout=PATIENCE) for _ in range(7)]
     for connection in connections:
         connection.request("POST", COMPLETIONS, body[:-1], JSON | {"Content-Length": len(body)})
     assert server.post(COMPLETIONS).status_code == 200

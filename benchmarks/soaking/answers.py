@@ -34,7 +34,12 @@ class Choice:
         return self.end is None or self.end[0] == "abort"
 
     def begins(self, whole: "Choice") -> bool:
-        return self.ids == whole.ids[: len(self.ids)] and self.scores == whole.scores[: len(self.scores)]
+        # It may end within a character, or with part of a stop string. A call that is cut off comes back as text.
+        text = self.text.rstrip("\ufffd")
+        text_agrees = bool(whole.calls) or whole.text.startswith(text) or text.startswith(whole.text)
+        return (
+            text_agrees and self.ids == whole.ids[: len(self.ids)] and self.scores == whole.scores[: len(self.scores)]
+        )
 
 
 @dataclass

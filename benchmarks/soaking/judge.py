@@ -9,10 +9,10 @@ from collections import Counter
 
 from harness import Server
 from soaking.answers import Answer
-from soaking.cases import BASE, Case
+from soaking.cases import BASE, COMPLETIONS, Case
 from soaking.control import Fault, Operator
 from soaking.subjects import Subject
-from soaking.traffic import PATIENCE, Visit
+from soaking.traffic import PATIENCE, QUEUE, Visit
 from wire import Connection, encode
 
 OUTCOMES = {400: "refusal, as its twin's", 500: "failure by NaN, as its twin's"}
@@ -79,6 +79,7 @@ class Inspector:
         self.server, self.operator = server, operator
         self.usual_sockets = self.sockets()
         self.memory: list[int] = []
+        self.counted = Counter[str]()
 
     def sockets(self) -> int:
         with os.scandir(f"/proc/{self.server.process.pid}/fd") as files:
@@ -91,13 +92,38 @@ class Inspector:
         found = {"sockets": sockets, "load": await self.operator.load(), "leases": model["active_requests"]}
         return {name: value for name, value in (found | {name: metrics[name] for name in gauges}).items() if value}
 
-    async def inspect(self) -> None:
+    async def check_queue(self) -> None:
+        """Every place in the queue must be free again."""
+        await self.operator.post("/pause?mode=wait&clear_cache=false")
+        connections = [await Connection.open(self.server.port) for _ in range(QUEUE)]
+        for place, connection in enumerate(connections):
+            connection.send(encode(COMPLETIONS, {"model": BASE, "prompt": "a", "stream": True}))
+            if await connection.status() != 200:
+                raise Fault(f"the queue has only {place} of its {QUEUE} places")
+        for connection in connections:
+            connection.close()
+        await self.operator.post("/resume")
+
+    def check_share(self) -> None:
+        """A server must not get by with refusing or aborting what it is sent."""
+        sent, good = (self.operator.tally[event] - self.counted[event] for event in ("sent", "equal to its twin"))
+        if sent >= 500:
+            self.counted = self.operator.tally.copy()
+            if good < sent / 4:
+                raise Fault(f"only {good} of the last {sent} requests got a whole answer")
+
+    async def await_rest(self) -> None:
         """With no client left, the server must come to hold nothing."""
         deadline = asyncio.get_running_loop().time() + PATIENCE / 4
         while leftovers := await self.leftovers():
             if asyncio.get_running_loop().time() > deadline:
                 raise Fault(f"with no client left, the server still has {leftovers}")
             await asyncio.sleep(0.01)
+
+    async def inspect(self) -> None:
+        await self.await_rest()
+        await self.check_queue()
+        await self.await_rest()
         lines, self.server.later_lines[:] = self.server.later_lines[:], []
         if errors := [line for line in lines if re.search(" (ERROR|WARNING) ", line) and "NaN" not in line]:
             raise Fault(f"the server logged {errors}")

@@ -72,7 +72,7 @@ def tiny(folder: Path) -> Subject:
 def smollm2(folder: Path) -> Subject:
     modules = {f"model.layers.{layer}.self_attn.{x}_proj": (576, 576) for layer in range(0, 30, 6) for x in "qo"}
     adapters = write_adapters(folder, modules, 0.5)
-    return Subject("HuggingFaceTB/SmolLM2-135M-Instruct", adapters, 80, requests_between_orders=8, blocks=32)
+    return Subject("HuggingFaceTB/SmolLM2-135M-Instruct", adapters, 36, requests_between_orders=3, blocks=32)
 
 
 SUBJECTS = {"tiny": tiny, "smollm2": smollm2}

@@ -68,7 +68,7 @@ class Round:
 
     def shifts(self) -> list[int]:
         """For each client, how many requests are left when it goes home."""
-        return [0] * 3 + [self.left // 4] * self.rng.randint(8, 20)
+        return [0] * 3 + [self.left // 4] * min(self.rng.randint(8, 20), self.left // 4)
 
     async def operate(self) -> None:
         gap = self.operator.subject.requests_between_orders
@@ -99,7 +99,7 @@ class Round:
         connection.close()
 
     def request(self, case: Case, streams: bool, name: str = "") -> bytes:
-        self.tally["requests"] += 1
+        self.tally["sent"] += 1
         manner = {"stream": True, "stream_options": {"include_usage": True}} if streams else {}
         return encode(case.route, case.body | manner | {"request_id": name})
 
@@ -121,6 +121,7 @@ class Round:
         if status == 503 and "retry-after" in connection.headers and b"queue is full" in body:
             self.tally["503 from a full queue"] += 1
         elif body:
+            self.tally["requests"] += 1
             answer = Answer.read(status, body)
             versions = [model] if first_version is None else operator.history[model][first_version:]
             may_be_cut = operator.aborts.begun > aborts or name in operator.aborted
@@ -137,7 +138,7 @@ class Round:
         connection.close()
 
     async def garble(self, connection: Connection, case: Case) -> None:
-        self.tally["requests"] += 1
+        self.tally["sent"] += 1
         status, body = await patiently(connection.ask(encode(case.route, b'{"prompt": [1, 2')), "broken JSON")
         if status not in (400, 503):
             raise Fault(f"broken JSON got {status}: {body!r}")

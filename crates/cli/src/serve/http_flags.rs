@@ -66,7 +66,7 @@ pub struct HttpFlags {
     /// How long running requests get after SIGTERM
     #[arg(long, default_value = "30", value_parser = values::seconds, value_name = "SECONDS")]
     shutdown_timeout: Duration,
-    /// Output that clients may leave unread, in all
+    /// Output that clients who lag may leave unread
     #[arg(long, default_value = "512M", value_parser = values::size, value_name = "SIZE")]
     max_unread_bytes: usize,
     /// Log no line for each HTTP request

@@ -24,6 +24,10 @@ const PRIORITY: &str = "x-vllm-priority";
 pub const MAX_BODY_BYTES: usize = 64 << 20;
 const BODY_PATIENCE: Duration = Duration::from_secs(300);
 
+/// As an extension of a request: it is an order or a poll, which must get through a flood of others.
+#[derive(Clone, Copy)]
+pub struct Urgent;
+
 pub struct Call {
     pub models: Arc<Models>,
     pub service: Arc<Service>,
@@ -75,9 +79,13 @@ impl Call {
         if joins_a_queue {
             models.check_room()?;
         }
+        let is_urgent = head.extensions.get::<Urgent>().is_some();
+        if !is_urgent {
+            models.check_line(holding.bytes())?;
+        }
         let counted = json::Counted::body(bytes).await?;
         let (waits_on, size) = (models.clone(), holding.bytes());
-        let begun = waits_on.intake.prepare(size, move || {
+        let begin = move || {
             let (body, room) = counted.parse()?;
             let Target(index) = Target::of(&models, &head, body["model"].as_str())?;
             let is_able = task.is_none_or(|task| models.is_known_to_do(index, task));
@@ -94,15 +102,17 @@ impl Call {
                 Some(admitted) => run(admitted?).map(Break),
                 None => Ok(Continue((index, run))),
             }
-        });
-        match begun.await?? {
+        };
+        let intake = &waits_on.intake;
+        let begun = if is_urgent { intake.expedite(size, begin).await } else { intake.prepare(size, begin).await };
+        match begun?? {
             Break(answer) => Ok(answer),
             Continue((index, run)) => {
                 let admitted = match task {
                     Some(task) => waits_on.admit_for(index, task).await?,
                     None => waits_on.admit(index, need).await?,
                 };
-                waits_on.intake.prepare(size, move || run(admitted)).await?
+                intake.prepare(size, move || run(admitted)).await?
             }
         }
     }

@@ -21,7 +21,7 @@ mod sleep;
 mod status;
 mod target;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod tokenize;
 
 pub use call::{Call, MAX_BODY_BYTES, REQUEST_ID, off_thread, receive};

@@ -11,7 +11,7 @@ use axum::{Extension, Json};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Serialize;
 
-use super::call::Call;
+use super::call::{Call, Urgent};
 use super::reply::Reply;
 use super::target::Target;
 use crate::Task;
@@ -109,6 +109,10 @@ impl Route {
     /// Sends every request to that model.
     pub(super) fn bound_to(self, target: Target) -> Self {
         Self { handler: self.handler.route_layer(Extension(target)), ..self }
+    }
+
+    pub(super) fn urgent(self) -> Self {
+        Self { handler: self.handler.route_layer(Extension(Urgent)), ..self }
     }
 
     pub fn gives<T: JsonSchema>(self) -> Self {

@@ -115,7 +115,8 @@ fn trainer_routes() -> [Route; 3] {
             .takes::<completions::Completion>()
             .takes::<Sampling>(),
         Route::plain("/inference/v1/abort_requests", "Ends the named requests.", generate::abort)
-            .takes::<control::Abort>(),
+            .takes::<control::Abort>()
+            .urgent(),
     ]
 }
 
@@ -189,10 +190,10 @@ impl Routes {
             routes.push(Route::get("/tokenizer_info", "The special tokens and the chat template.", tokenize::info));
         }
         if any(|options| options.adapters.routes) {
-            routes.extend(adapter_routes());
+            routes.extend(adapter_routes().map(Route::urgent));
         }
         if any(|options| options.control_routes) {
-            routes.extend(control_routes());
+            routes.extend(control_routes().map(Route::urgent));
         }
         if any(|options| options.sleep_routes) {
             routes.extend(sleep_routes());
@@ -201,7 +202,7 @@ impl Routes {
             routes.push(Route::get("/is_sleeping", "Whether the model was told to sleep.", sleep::is_sleeping));
         }
         if let Some(index) = models.iter().position(|options| options.tinker.is_some()) {
-            routes.extend(crate::tinker::routes().map(|route| route.bound_to(Target(index))));
+            routes.extend(crate::tinker::routes().map(|route| route.bound_to(Target(index)).urgent()));
         }
         Self(routes)
     }

@@ -1,6 +1,7 @@
 //! A panic anywhere on a request's way is that request's error, and the next one is served.
 
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 
 use axum::Router;
 use axum::body::Body;
@@ -49,19 +50,27 @@ fn start(call: Call) -> ApiResult<Reply> {
     let params = SamplingParams { max_tokens: 1, prompt_logprobs: Some(20), ..SamplingParams::default() };
     let prompt = vec![3; call.body["length"].as_u64().unwrap() as usize];
     let job = Job { params, ..Job::new(&call.service, vec![prompt], &call.read()?, SamplingParams::default())? };
-    Ok(Reply::new(job.start(&call.service, call.order("")?)?, dialect))
+    let mut generation = job.start(&call.service, call.order("")?)?;
+    if dialect.0 == "parser" {
+        // Looking for the choice's parser now panics.
+        generation.choices.clear();
+    }
+    Ok(Reply::new(generation, dialect))
 }
 
-fn router() -> Router {
+pub fn service() -> Arc<Service> {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../engine/tests/fixtures/llama3");
     let options = EngineOptions { threads: NonZeroUsize::new(1), num_blocks: Some(64), ..EngineOptions::default() };
     let engine = Engine::start(&Checkpoint::open(folder.as_ref(), &Default::default()).unwrap(), &options).unwrap();
-    let service = Service::new(engine, None, ServiceOptions::named("model")).unwrap();
+    Service::new(engine, None, ServiceOptions::named("model")).unwrap()
+}
+
+fn router() -> Router {
     let routes = vec![
         Route::generation("/generate", "", start, ApiError::into_response),
         Route::post("/handler", "", || async { Planted("handler".into()).reach("handler") }),
     ];
-    Routes(routes).into_router(Models::single(service, Parking::default(), ModelsOptions::default()).unwrap(), "")
+    Routes(routes).into_router(Models::single(service(), Parking::default(), ModelsOptions::default()).unwrap(), "")
 }
 
 async fn post(router: &Router, path: &str, body: Value) -> (u16, String) {
@@ -94,4 +103,10 @@ async fn a_panic_in_a_stream_is_its_last_event() {
         let (_, body) = post(&router, "/generate", json!({"length": length, "stream": true})).await;
         assert_eq!(body, "data: \"chunk\"\n\ndata: [DONE]\n\n");
     }
+}
+
+#[tokio::test]
+async fn a_panic_while_parsing_the_output_is_the_streams_last_event() {
+    let (_, body) = post(&router(), "/generate", json!({"stage": "parser", "length": 3, "stream": true})).await;
+    assert!(body.contains("internal error: index out of bounds") && body.ends_with("data: [DONE]\n\n"), "{body}");
 }

@@ -11,6 +11,8 @@ use tokio::net::{TcpListener, TcpSocket, UnixListener};
 
 /// Load generators open thousands of connections at once.
 const BACKLOG: u32 = 4096;
+/// The kernel would otherwise take megabytes, and a slow reader would long look like one that has stopped.
+const MOST_UNSENT: u32 = 128 << 10;
 
 pub enum Address {
     Tcp { host: String, port: u16 },
@@ -50,8 +52,9 @@ impl Listener {
         match &self.0 {
             Socket::Tcp(listener, _) => {
                 let (stream, peer) = listener.accept().await?;
-                // It only fails for a connection that is already gone.
+                // These only fail for a connection that is already gone.
                 let _ = stream.set_nodelay(true);
+                let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(MOST_UNSENT);
                 Ok((Box::new(stream), peer.to_string()))
             }
             Socket::Unix(listener, _) => Ok((Box::new(listener.accept().await?.0), String::new())),

@@ -17,9 +17,10 @@ use super::listener::Stream;
 use crate::lock;
 use crate::service::Backlog;
 
-/// A connection lags if, at its pace over one period, what it holds would take more than [`PERIODS_TO_READ`].
+/// A connection lags in a period in which its client reads nothing, or falls further behind.
 const PERIOD: Duration = Duration::from_secs(2);
-const PERIODS_TO_READ: usize = 30;
+/// It is only closed for lagging in this many periods in a row.
+const MOST_LAGS: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(300);
 
 /// What all lagging connections hold.
@@ -42,13 +43,16 @@ pub struct Watched {
     buffered: usize,
     period: Option<Period>,
     share: Option<Share>,
+    lags: usize,
     blocked_since: Option<Instant>,
 }
 
 /// Begins when a write has to wait.
 struct Period {
     end: Pin<Box<Sleep>>,
-    taken: usize,
+    /// At its beginning.
+    held: usize,
+    has_read: bool,
 }
 
 /// A connection's part of [`Unread`], if it lagged in its last period.
@@ -83,7 +87,7 @@ impl Drop for Share {
 
 impl Watched {
     pub fn new(stream: Box<dyn Stream>, unread: Arc<Unread>, sending: Sending) -> Self {
-        Self { stream, unread, sending, buffered: 0, period: None, share: None, blocked_since: None }
+        Self { stream, unread, sending, buffered: 0, period: None, share: None, lags: 0, blocked_since: None }
     }
 
     fn held(&self) -> usize {
@@ -94,15 +98,15 @@ impl Watched {
     fn wait<T>(&mut self, context: &mut Context) -> Poll<io::Result<T>> {
         let blocked_since = *self.blocked_since.get_or_insert_with(Instant::now);
         loop {
-            let period =
-                self.period.get_or_insert_with(|| Period { end: Box::pin(sleep(self.unread.period)), taken: 0 });
+            let held = self.held();
+            let begin = || Period { end: Box::pin(sleep(self.unread.period)), held, has_read: false };
+            let period = self.period.get_or_insert_with(begin);
             ready!(period.end.as_mut().poll(context));
-            let (taken, held) = (period.taken, self.held());
-            // In its first such period, the output may only just have come.
-            let lagged_before = self.share.take().is_some();
-            self.share = (taken * PERIODS_TO_READ <= held).then(|| Share::new(&self.unread, held));
-            self.period = None;
-            let cause = if lagged_before && self.share.as_ref().is_some_and(Share::is_to_blame) {
+            let lags = !period.has_read || held > period.held;
+            (self.period, self.share) = (None, None);
+            self.share = lags.then(|| Share::new(&self.unread, held));
+            self.lags = if lags { self.lags + 1 } else { 0 };
+            let cause = if self.lags >= MOST_LAGS && self.share.as_ref().is_some_and(Share::is_to_blame) {
                 format!("its client has left {} KiB unread; see --max-unread-bytes", held >> 10)
             } else if blocked_since.elapsed() > self.unread.patience {
                 format!("its client has read nothing for {:?}", self.unread.patience)
@@ -138,7 +142,7 @@ impl AsyncWrite for Watched {
             return self.wait(context);
         };
         self.blocked_since = None;
-        self.period.iter_mut().for_each(|period| period.taken += taken);
+        self.period.iter_mut().for_each(|period| period.has_read = true);
         Poll::Ready(Ok(taken))
     }
 
@@ -153,7 +157,7 @@ impl AsyncWrite for Watched {
         (self.buffered, self.blocked_since) = (0, None);
         // A stream flushes now and then however far behind it is, so only the end of a period clears it.
         if self.period.as_mut().is_some_and(|period| period.end.as_mut().poll(context).is_ready()) {
-            (self.period, self.share) = (None, None);
+            (self.period, self.share, self.lags) = (None, None, 0);
         }
         Poll::Ready(Ok(()))
     }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 pub use board::{Lease, Need, State, Status, Transition};
 pub use moves::TAGS;
-use tokenmill_engine::Control;
+use tokenmill_engine::{Control, Refusal};
 use tokio::task::JoinSet;
 
 use self::board::{Admission, Board};
@@ -136,14 +136,9 @@ impl Models {
                 Status::new(options.names[0].clone(), Seat::new(pinned, parking.standby_after, Instant::now()));
             (Slot { options, open, opened: Mutex::default(), missing_tags: Default::default() }, status)
         };
-        let (slots, statuses) = specs.into_iter().map(place).unzip();
-        Ok(Arc::new(Self {
-            slots,
-            options,
-            board: Board::new(statuses),
-            intake: Intake::default(),
-            metrics: ServerMetrics::new()?,
-        }))
+        let (slots, statuses): (Vec<_>, _) = specs.into_iter().map(place).unzip();
+        let intake = Intake::new(slots[0].options.audio.max_file_bytes);
+        Ok(Arc::new(Self { slots, options, board: Board::new(statuses), intake, metrics: ServerMetrics::new()? }))
     }
 
     pub(crate) fn budget(&self) -> Option<usize> {
@@ -180,7 +175,17 @@ impl Models {
         })
     }
 
-    /// Refuses a request that is not yet parsed, if it can only be for a model whose queue is full.
+    /// Refuses a body of this size before it is parsed, if too many wait for that.
+    pub(crate) fn check_line(&self, bytes: usize) -> ApiResult<()> {
+        match self.services().max_by_key(|service| service.limits().max_queued_requests) {
+            Some(roomiest) if self.intake.is_crowded(bytes, roomiest.limits().max_queued_requests) => {
+                roomiest.count_rejection(Err(Refusal::QueueFull { limit: "max_num_queued_reqs" }))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses a request before it is parsed, if it can only be for a model whose queue is full.
     pub(crate) fn check_room(&self) -> ApiResult<()> {
         match &self.slots[..] {
             [sole] => sole.service().map_or(Ok(()), |service| service.check_room()),

@@ -116,3 +116,41 @@ impl Session {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokenmill_engine::Constraint;
+
+    use super::super::request::Work;
+    use super::super::{Params, Request};
+    use super::*;
+
+    struct Planted;
+
+    impl Constraint for Planted {
+        fn allowed(&mut self) -> Result<Vec<u32>, String> {
+            Ok(Vec::new())
+        }
+
+        fn accept(&mut self, _: u32) -> Result<(), String> {
+            Ok(())
+        }
+
+        fn fork(&self) -> Box<dyn Constraint> {
+            panic!("a planted fault")
+        }
+    }
+
+    #[tokio::test]
+    async fn a_panic_as_a_request_starts_fails_it_alone() {
+        let llm = Llm::new(crate::api::tests::service()).unwrap();
+        let mut requests = [(); 2].map(|()| llm.check(Request::new(vec![3], Params::default())).unwrap());
+        let Work::Ready(plan) = &mut requests[0].work else { panic!("it has no grammar") };
+        plan.job.constraint = Some(Box::new(Planted));
+        let mut session = llm.session();
+        session.start(requests.into());
+        let (failed, other) = (session.next().await.unwrap(), session.next().await.unwrap());
+        assert!(failed.error.unwrap().to_string().contains("a planted fault"));
+        assert!(other.finished && other.error.is_none() && !other.samples[0].tokens.is_empty());
+    }
+}

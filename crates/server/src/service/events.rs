@@ -65,12 +65,16 @@ impl Backlog {
     pub fn bytes(&self) -> usize {
         self.0.load(Relaxed)
     }
+
+    pub(super) fn add(&self, bytes: usize) {
+        self.0.fetch_add(bytes, Relaxed);
+    }
 }
 
 impl Outbox {
     pub fn send(&self, mut events: Vec<Event>) {
         events.shrink_to_fit();
-        self.backlog.0.fetch_add(events.iter().map(Event::bytes).sum(), Relaxed);
+        self.backlog.add(events.iter().map(Event::bytes).sum());
         // A reader that has gone has also sent the abort.
         let _ = self.sender.send(events);
     }

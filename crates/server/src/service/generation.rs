@@ -100,6 +100,8 @@ impl Generation {
         let entry = service.in_flight.enter(Flight::new(&order, submission));
         let Order { id, arrival, adapter, envelope, reply_limit, .. } = order;
         let count = job.prompts.len() * job.params.n;
+        let prompt_bytes: usize = job.prompts.iter().map(|ids| size_of_val(&ids[..])).sum();
+        engine.backlog.add(prompt_bytes + count * size_of::<Choice>());
         let prompt = |ids| Prompt { ids, report: PromptReport::default(), started: None };
         Self {
             service,

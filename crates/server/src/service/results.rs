@@ -61,7 +61,7 @@ impl Service {
         self.count_rejection(self.lifecycle().check_room())
     }
 
-    pub(super) fn count_rejection<T>(&self, submission: Result<T, Refusal>) -> ApiResult<T> {
+    pub(crate) fn count_rejection<T>(&self, submission: Result<T, Refusal>) -> ApiResult<T> {
         if let Err(Refusal::QueueFull { limit }) = submission {
             self.metrics.record_rejection(limit);
         }

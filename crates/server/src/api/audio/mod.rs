@@ -50,6 +50,7 @@ impl Desk {
         let (body, holding) =
             receive_within(&models, body, MAX_BODY_BYTES.saturating_add(limits.max_file_bytes)).await?;
         models.check_room()?;
+        models.check_line(holding.bytes())?;
         let read = move || Handle::current().block_on(form::read(&head, body.into())).map(|form| (form, head));
         let ((fields, file), head) = models.intake.prepare(holding.bytes(), read).await??;
         let Target(index) = Target::of(&models, &head, fields["model"].as_str())?;
