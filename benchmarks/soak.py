@@ -48,7 +48,7 @@ async def soak(server: Server, quiet: Server, subject: Subject, options: argpars
     seconds, spare_rounds = 0.0, SPARE_ROUNDS
     while True:
         began = time.monotonic()
-        visits = await Round(operator, Random(rng.random())).run()
+        visits = await Round(operator, Random(rng.random()), is_calm=len(inspector.memory) % 5 == 4).run()
         seconds += time.monotonic() - began
         await inspector.inspect()
         await compare(visits, quiet, subject, tally)

@@ -8,7 +8,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from soaking.answers import Answer
-from soaking.cases import Case, Dealer
+from soaking.cases import COMPLETIONS, Case, Dealer
 from soaking.control import Fault, Operator
 from wire import Connection, encode
 
@@ -47,7 +47,8 @@ async def patiently(work: Awaitable[T], what: object) -> T:
 
 
 class Round:
-    def __init__(self, operator: Operator, rng: Random) -> None:
+    def __init__(self, operator: Operator, rng: Random, is_calm: bool) -> None:
+        self.is_calm = is_calm
         self.operator, self.rng, self.tally, self.port = operator, rng, operator.tally, operator.port
         self.dealer, self.left = Dealer(rng, operator.subject), operator.subject.round_requests
         self.deck = self.dealer.deck(self.left // REPEATS)
@@ -57,6 +58,10 @@ class Round:
         operator.meanwhile = self.crowd_in
 
     async def run(self) -> list[Visit]:
+        # Nobody shares its prompt, which a round with no orders can only lose by eviction.
+        witness = self.dealer.plain(COMPLETIONS)
+        witness.body["prompt"] = self.dealer.text(20)
+        await self.visit_once(witness)
         stalled = [asyncio.create_task(self.stall(streams, self.rng.random() < 0.7)) for streams in (True, False)]
         # Drafts are only made in a small batch, and only a large one is preempted.
         clients = [self.client(Random(self.rng.random()), until) for until in self.shifts()]
@@ -64,6 +69,7 @@ class Round:
         await asyncio.gather(*self.extras)
         self.others_are_done.set()
         await asyncio.gather(*stalled)
+        await self.visit_once(witness)
         return self.visits
 
     def shifts(self) -> list[int]:
@@ -71,6 +77,8 @@ class Round:
         return [0] * 3 + [self.left // 4] * min(self.rng.randint(8, 20), self.left // 4)
 
     async def operate(self) -> None:
+        if self.is_calm:
+            return
         gap = self.operator.subject.requests_between_orders
         while (due := self.left - self.rng.randint(1, 2 * gap)) > 0:
             while self.left > due:
