@@ -40,7 +40,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = [str(toy.write(Path(folder))), "--load-format", "dummy", "--max-model-len", "256", "--threads", "1"]
         for stream in (False, True):
-            with Server(*model, "--no-enable-prefix-caching", *flags) as server:
+            with Server(*model, "--num-gpu-blocks-override", "1024", *flags) as server:
                 asyncio.run(stall(server, options.clients, stream))
 
 
