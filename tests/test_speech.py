@@ -196,10 +196,10 @@ def test_every_format_is_taken_and_more_requests_than_slots_agree(launch, small)
     calls = [
         functools.partial(upload, server, clip.read_bytes(), **fields)
         for clip in CLIPS.iterdir()
-        if clip.suffix != ".txt"
+        if clip.stem not in ("features", "bursts")
     ]
     alone = [call().json() for call in calls]
-    assert len(alone) == 13 and all(0.5 <= answer["duration"] < 0.7 for answer in alone)
+    assert len(alone) == 15 and all(0.5 <= answer["duration"] < 0.7 for answer in alone)
     assert [response.json() for response in at_once(calls)] == alone
 
 
