@@ -16,8 +16,10 @@ use crate::simd::{Simd, VECTOR_BYTES, prefetch};
 pub const UNIT: usize = 32;
 /// The fewest inputs that can share a multiplier.
 const MIN_SPAN: usize = 16;
-/// How far ahead of the codes in use to prefetch, in bytes.
-const LOOKAHEAD: usize = 4096;
+/// How far ahead of the codes in use to prefetch, in bytes. Narrow codes pass more slowly, and need less of a lead.
+const fn lookahead(bits: usize) -> usize {
+    if bits > 8 { 4096 } else { 2048 }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
@@ -159,7 +161,7 @@ impl Compact {
         let factors = group.wrapping_add(WORD_BYTES);
         let codes = factors.wrapping_add(self.factor_words(inputs) * WORD_BYTES);
         for line in 0..2 * (1 + self.factor_words(inputs)) {
-            prefetch(group.wrapping_add(LOOKAHEAD + line * VECTOR_BYTES));
+            prefetch(group.wrapping_add(lookahead(BITS) + line * VECTOR_BYTES));
         }
         let (mut multipliers, mut offsets) = ([S::zero(); 2], [S::zero(); 2]);
         // Half a unit at a time, since that is where a span can begin.
@@ -167,7 +169,7 @@ impl Compact {
             let input = part * MIN_SPAN;
             let unit = codes.wrapping_add(part / 2 * BITS * WORD_BYTES);
             for line in 0..BITS {
-                prefetch(codes.wrapping_add(LOOKAHEAD + (part * BITS + line) * VECTOR_BYTES));
+                prefetch(codes.wrapping_add(lookahead(BITS) + (part * BITS + line) * VECTOR_BYTES));
             }
             if BITS != bf16::BITS && input & (self.span - 1) == 0 {
                 let span = input >> self.span.trailing_zeros();
