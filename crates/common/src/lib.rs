@@ -1,7 +1,9 @@
 //! Helpers that several crates need, and that know nothing of models.
 
+mod capped;
 mod panics;
 mod wording;
 
-pub use panics::{catch_panic, lock};
+pub use capped::Capped;
+pub use panics::{catch_panic, guarded, lock};
 pub use wording::{byte_size, printable};

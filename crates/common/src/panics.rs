@@ -11,6 +11,11 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     })
 }
 
+/// As [`catch_panic`], with a message that tells a user whose fault it was.
+pub fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    catch_panic(work).map_err(|cause| format!("internal error: {cause}"))
+}
+
 /// Every holder of a lock leaves its value whole, so a panic elsewhere is no reason to give it up.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::sync::Semaphore;
 
-use crate::api::off_thread;
+use crate::blocking::off_thread;
 use crate::error::{ApiError, ApiResult};
 
 const LEAST_BUDGET: usize = 256 << 20;

@@ -5,7 +5,7 @@ use tokenmill_model::files::decode_text;
 use tokenmill_text::Census;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::api::off_thread;
+use crate::blocking::off_thread;
 use crate::error::{ApiError, ApiResult};
 
 /// Parsed bodies take this much in all, or else one takes it alone. Each counts in whole MiB, so most count nothing.

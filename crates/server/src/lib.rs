@@ -6,6 +6,7 @@
 
 mod api;
 mod batch;
+mod blocking;
 mod error;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;

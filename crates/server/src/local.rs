@@ -54,7 +54,7 @@ impl LocalApi {
             parse_chunk(&response.into_body().collect().await?.to_bytes())?;
             bail!("{url} gave no stream");
         }
-        Ok(Chunks { body: response.into_body(), ready: VecDeque::new() })
+        Ok(Chunks { body: response.into_body(), ready: VecDeque::new(), unfinished: Vec::new() })
     }
 }
 
@@ -66,16 +66,21 @@ pub fn is_stream(response: &Response) -> bool {
 pub struct Chunks {
     body: Body,
     ready: VecDeque<Result<Value>>,
+    /// The start of a line, as a long event comes in pieces.
+    unfinished: Vec<u8>,
 }
 
 impl Chunks {
     pub async fn next(&mut self) -> Result<Option<Value>> {
         while self.ready.is_empty() {
             let Some(frame) = self.body.frame().await else { break };
-            // No socket lies between, so a frame has whole events.
-            let events = frame?.into_data().unwrap_or_default();
-            let data = events.split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data: "));
-            self.ready.extend(data.filter(|&data| data != b"[DONE]").map(parse_chunk));
+            for piece in frame?.into_data().unwrap_or_default().split_inclusive(|&byte| byte == b'\n') {
+                self.unfinished.extend_from_slice(piece);
+                if let Some(line) = self.unfinished.strip_suffix(b"\n") {
+                    self.ready.extend(line.strip_prefix(b"data: ").filter(|&data| data != b"[DONE]").map(parse_chunk));
+                    self.unfinished.clear();
+                }
+            }
         }
         self.ready.pop_front().transpose()
     }

@@ -182,8 +182,3 @@ pub async fn receive_within(models: &Models, body: Body, max_bytes: usize) -> Ap
         Err(_) => Err(ApiError::late(format!("The body did not arrive within {BODY_PATIENCE:?}."))),
     }
 }
-
-/// A panic in `work` fails this request alone.
-pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> ApiResult<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::internal(format!("Internal error: {error}")))
-}

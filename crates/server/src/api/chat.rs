@@ -1,16 +1,17 @@
 //! `/v1/chat/completions`.
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tokenmill_text::parse::{Part, ToolFormat};
 
 use super::call::Call;
-use super::logprobs::{ChatLogprobs, PromptLogprobs};
+use super::events::Events;
+use super::logprobs::{ChatLogprobs, PromptLogprobs, scores_of};
+use super::long;
 use super::openai::{Frame, Nothing, Whole};
-use super::reply::{Dialect, Events, Reply};
+use super::reply::{Dialect, Reply};
 use crate::error::{ApiResult, require};
 use crate::limits::REPEATED_BYTES;
 use crate::service::{ChatJob, ChatRequest, Generation, Output, StopReason, Templating, ToolChoice};
@@ -206,7 +207,7 @@ impl Chat {
         DeltaChoice {
             index,
             delta,
-            logprobs: self.logprobs.then(|| self.frame.speller.chat(&output.tokens)),
+            logprobs: self.logprobs.then(|| self.frame.speller.chat(scores_of(output.tokens))),
             finish_reason: output
                 .finish
                 .map(|reason| if reason == "stop" && chose_to_call { "tool_calls" } else { reason }),
@@ -254,7 +255,7 @@ impl Dialect for Chat {
             }
         };
         let choices = outputs.into_iter().map(choice).collect();
-        Json(self.frame.whole(generation, choices, self.prompt_fields(generation))).into_response()
+        long::json(self.frame.whole(generation, choices, self.prompt_fields(generation)))
     }
 
     fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {

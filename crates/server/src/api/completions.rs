@@ -1,7 +1,6 @@
 //! `/v1/completions`.
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -9,9 +8,11 @@ use serde_json::Value;
 use tokenmill_engine::SamplingParams;
 
 use super::call::Call;
+use super::events::Events;
 use super::logprobs::{CompletionLogprobs, PromptLogprobs};
+use super::long;
 use super::openai::{Frame, Nothing, Whole};
-use super::reply::{Dialect, Events, Reply};
+use super::reply::{Dialect, Reply};
 use crate::error::{ApiError, ApiResult};
 use crate::lenient::{self, Lenient};
 use crate::limits::{PROMPTS, REPEATED_BYTES};
@@ -146,19 +147,16 @@ impl Completions {
         let (index, speller) = (output.choice, &self.frame.speller);
         let prompt = generation.prompt_of(index);
         let echo = self.echoes.as_ref().filter(|_| output.is_first).map(|texts| &texts[generation.prompt_index(index)]);
-        let logprobs = self.logprobs.then(|| {
-            let scores = [None].into_iter().chain(prompt.report.scores.iter().flatten().map(Some));
-            let echoed = prompt.ids.iter().copied().zip(scores).take_while(|_| echo.is_some());
-            let generated = output.tokens.iter().map(|token| (token.id, token.scores.as_ref()));
-            speller.completion(echoed.chain(generated), &mut self.offsets[index])
-        });
+        let (text, token_ids) = (output.content(), self.frame.token_ids.then(|| output.ids()));
+        let echoed = echo.map(|_| prompt);
+        let logprobs = self.logprobs.then(|| speller.completion(echoed, output.tokens, &mut self.offsets[index]));
         let shows_prompt_logprobs = !generation.streams || (output.is_first && self.streams_prompt_logprobs);
         CompletionChoice {
             index,
-            text: echo.cloned().unwrap_or_default() + &output.content(),
+            text: echo.cloned().unwrap_or_default() + &text,
             logprobs,
             finish_reason: output.finish,
-            token_ids: self.frame.token_ids.then(|| output.ids()),
+            token_ids,
             prompt_token_ids: (self.frame.token_ids && output.is_first).then(|| prompt.ids.clone()),
             prompt_logprobs: shows_prompt_logprobs.then(|| speller.prompt(prompt)),
             routed_experts: (!generation.streams).then_some(()),
@@ -170,7 +168,7 @@ impl Completions {
 impl Dialect for Completions {
     fn whole(&mut self, generation: &Generation, outputs: Vec<Output>) -> Response {
         let choices = outputs.into_iter().map(|output| self.choice(generation, output)).collect();
-        Json(self.frame.whole(generation, choices, Nothing {})).into_response()
+        long::json(self.frame.whole(generation, choices, Nothing {}))
     }
 
     fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {

@@ -1,8 +1,7 @@
 //! `/inference/v1/generate`: token ids in, token ids out.
 
-use axum::Json;
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -10,9 +9,11 @@ use tokenmill_engine::{Logprob, SamplingParams, Scores};
 
 use super::call::Call;
 use super::control::Abort;
+use super::events::Events;
 use super::logprobs::{self, ChatLogprobs, PromptLogprobs};
+use super::long::{self, Lazy};
 use super::openai::{Frame, Usage};
-use super::reply::{Dialect, Events, Reply};
+use super::reply::{Dialect, Reply};
 use crate::error::{ApiError, ApiResult};
 use crate::lenient;
 use crate::service::{Generation, Job, Output, Sampling, StopReason, refuse_unsupported};
@@ -66,7 +67,7 @@ struct TokenChoice {
 #[derive(Serialize)]
 #[serde(untagged)]
 enum TokenLogprobs {
-    ById { content: Vec<IdLogprob> },
+    ById { content: Lazy<IdLogprob> },
     Spelt(ChatLogprobs),
 }
 
@@ -138,14 +139,15 @@ fn by_id(scores: &Scores) -> IdLogprob {
 
 impl Tokens {
     fn choice(&self, output: Output) -> TokenChoice {
-        let scores = output.tokens.iter().filter_map(|token| token.scores.as_ref());
+        let (token_ids, text) = (output.ids(), (self.mode == OutputMode::Text).then(|| output.content()));
+        let scores = logprobs::scores_of(output.tokens);
         TokenChoice {
             index: output.choice,
-            token_ids: output.ids(),
-            text: (self.mode == OutputMode::Text).then(|| output.content()),
+            token_ids,
+            text,
             logprobs: self.logprobs.then(|| match self.mode {
-                OutputMode::Tokens => TokenLogprobs::ById { content: scores.map(by_id).collect() },
-                OutputMode::Text => TokenLogprobs::Spelt(self.frame.speller.chat(&output.tokens)),
+                OutputMode::Tokens => TokenLogprobs::ById { content: Lazy::map(scores, by_id) },
+                OutputMode::Text => TokenLogprobs::Spelt(self.frame.speller.chat(scores)),
             }),
             finish_reason: output.finish,
             stop_reason: output.stop_reason,
@@ -171,17 +173,17 @@ impl Tokens {
 
 impl Dialect for Tokens {
     fn whole(&mut self, generation: &Generation, outputs: Vec<Output>) -> Response {
-        Json(self.response(generation, outputs, Some(self.frame.usage(generation)))).into_response()
+        long::json(self.response(generation, outputs, Some(self.frame.usage(generation))))
     }
 
     fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {
         let usage = self.frame.running_usage(generation, output.choice);
-        events.data(&self.response(generation, vec![output], usage));
+        events.data(self.response(generation, vec![output], usage));
     }
 
     fn end(&mut self, generation: &Generation, events: &mut Events) {
         if let Some(usage) = self.frame.final_usage(generation) {
-            events.data(&self.response(generation, Vec::new(), Some(usage)));
+            events.data(self.response(generation, Vec::new(), Some(usage)));
         }
         events.done();
     }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Serialize;
-use tokenmill_engine::{Logprob, Scores, Token};
+use tokenmill_engine::{Logprob, PromptReport, Scores, Token};
 use tokenmill_text::Tokenizer;
 
+use super::long::Lazy;
 use crate::Service;
 use crate::service::Prompt;
 
@@ -33,18 +34,18 @@ fn entries<T>(scores: &Scores, entry: impl Fn(&Logprob) -> (String, T)) -> Entri
 }
 
 /// Parallel lists, with nulls for the first token of an echoed prompt.
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Serialize, JsonSchema)]
 pub struct CompletionLogprobs {
     /// In characters.
     text_offset: Vec<usize>,
-    token_logprobs: Vec<Option<f64>>,
-    tokens: Vec<String>,
-    top_logprobs: Vec<Option<Entries<f64>>>,
+    token_logprobs: Lazy<Option<f64>>,
+    tokens: Lazy<String>,
+    top_logprobs: Lazy<Option<Entries<f64>>>,
 }
 
 #[derive(Serialize, JsonSchema)]
 pub struct ChatLogprobs {
-    pub content: Vec<ChatLogprob>,
+    pub content: Lazy<ChatLogprob>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -58,7 +59,7 @@ pub struct ChatLogprob {
 }
 
 /// For each prompt token but the first, a map from token id.
-pub type PromptLogprobs = Vec<Option<Entries<RankedLogprob>>>;
+pub type PromptLogprobs = Lazy<Option<Entries<RankedLogprob>>>;
 
 #[derive(Serialize, JsonSchema)]
 pub struct RankedLogprob {
@@ -68,6 +69,7 @@ pub struct RankedLogprob {
 }
 
 /// How tokens are written beside their scores.
+#[derive(Clone)]
 pub struct Speller {
     tokenizer: Option<Arc<Tokenizer>>,
     as_ids: bool,
@@ -87,44 +89,86 @@ impl Speller {
     }
 
     /// `offset` is where the first token starts, and moves past the last.
-    pub fn completion<'a>(
-        &self,
-        tokens: impl Iterator<Item = (u32, Option<&'a Scores>)>,
-        offset: &mut usize,
-    ) -> CompletionLogprobs {
-        let mut lists = CompletionLogprobs::default();
-        for (id, scores) in tokens {
-            let token = self.spell(id);
-            lists.text_offset.push(*offset);
-            *offset += token.chars().count();
-            lists.tokens.push(token);
-            lists.token_logprobs.push(scores.map(|scores| value(&scores.chosen)));
-            lists.top_logprobs.push(scores.map(|scores| entries(scores, |entry| (self.spell(entry.id), value(entry)))));
+    pub fn completion(&self, echoed: Option<&Prompt>, tokens: Vec<Token>, offset: &mut usize) -> CompletionLogprobs {
+        let echoed = echoed.map(|prompt| (prompt.ids.clone(), prompt.report.clone())).unwrap_or_default();
+        let run = Arc::new(Run { speller: self.clone(), echoed, generated: tokens });
+        let advance = |at| {
+            let end = *offset + self.spell(run.token(at).0).chars().count();
+            std::mem::replace(offset, end)
+        };
+        CompletionLogprobs {
+            text_offset: (0..run.len()).map(advance).collect(),
+            token_logprobs: run.list(|_, _, scores| Some(value(&scores?.chosen))),
+            tokens: run.list(|speller, id, _| speller.spell(id)),
+            top_logprobs: run
+                .list(|speller, _, scores| Some(entries(scores?, |entry| (speller.spell(entry.id), value(entry))))),
         }
-        lists
     }
 
-    pub fn chat(&self, tokens: &[Token]) -> ChatLogprobs {
-        let one = |entry: &Logprob| ChatLogprob {
+    pub fn chat(&self, scores: Vec<Scores>) -> ChatLogprobs {
+        let speller = self.clone();
+        let position = move |scores: &Scores| ChatLogprob {
+            top_logprobs: Some(scores.top.iter().map(|entry| speller.chat_entry(entry)).collect()),
+            ..speller.chat_entry(&scores.chosen)
+        };
+        ChatLogprobs { content: Lazy::map(scores, position) }
+    }
+
+    fn chat_entry(&self, entry: &Logprob) -> ChatLogprob {
+        ChatLogprob {
             token: self.spell(entry.id),
             logprob: value(entry),
             bytes: self.tokenizer.as_ref().map_or(Vec::new(), |tokenizer| tokenizer.bytes_of(entry.id).to_vec()),
             top_logprobs: None,
-        };
-        let position = |scores: &Scores| ChatLogprob {
-            top_logprobs: Some(scores.top.iter().map(one).collect()),
-            ..one(&scores.chosen)
-        };
-        ChatLogprobs { content: tokens.iter().filter_map(|token| token.scores.as_ref()).map(position).collect() }
+        }
     }
 
     pub fn prompt(&self, prompt: &Prompt) -> Option<PromptLogprobs> {
-        let ranked = |entry: &Logprob| {
+        let (speller, report) = (self.clone(), prompt.report.clone());
+        let ranked = move |entry: &Logprob| {
             let ranked =
-                RankedLogprob { logprob: value(entry), rank: entry.rank, decoded_token: self.decoded(entry.id) };
+                RankedLogprob { logprob: value(entry), rank: entry.rank, decoded_token: speller.decoded(entry.id) };
             (entry.id.to_string(), ranked)
         };
-        let scored = prompt.report.scores.as_ref()?.iter().map(|scores| Some(entries(scores, ranked)));
-        Some([None].into_iter().chain(scored).collect())
+        let len = 1 + report.scores.as_ref()?.len();
+        Some(Lazy::new(len, move |at| Some(entries(prompt_scores(&report, at)?, &ranked))))
+    }
+}
+
+pub fn scores_of(tokens: Vec<Token>) -> Vec<Scores> {
+    tokens.into_iter().filter_map(|token| token.scores).collect()
+}
+
+/// The first token has none.
+fn prompt_scores(report: &PromptReport, at: usize) -> Option<&Scores> {
+    report.scores.as_ref()?.get(at.checked_sub(1)?)
+}
+
+/// An echoed prompt's tokens, and then the generated ones.
+struct Run {
+    speller: Speller,
+    echoed: (Vec<u32>, Arc<PromptReport>),
+    generated: Vec<Token>,
+}
+
+impl Run {
+    fn len(&self) -> usize {
+        self.echoed.0.len() + self.generated.len()
+    }
+
+    fn token(&self, at: usize) -> (u32, Option<&Scores>) {
+        let (ids, report) = &self.echoed;
+        match at.checked_sub(ids.len()) {
+            Some(at) => (self.generated[at].id, self.generated[at].scores.as_ref()),
+            None => (ids[at], prompt_scores(report, at)),
+        }
+    }
+
+    fn list<T: 'static>(self: &Arc<Self>, item: fn(&Speller, u32, Option<&Scores>) -> T) -> Lazy<T> {
+        let run = self.clone();
+        Lazy::new(self.len(), move |at| {
+            let (id, scores) = run.token(at);
+            item(&run.speller, id, scores)
+        })
     }
 }

@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::call::Call;
+use super::events::Events;
 use super::logprobs::Speller;
-use super::reply::Events;
 use crate::error::{ApiError, ApiResult};
 use crate::service::{Generation, Order};
 
@@ -79,16 +79,16 @@ pub struct Whole<Choice, Extra> {
 }
 
 #[derive(Serialize)]
-struct Chunk<'a, Choice, Extra> {
-    id: &'a str,
+struct Chunk<Choices, Extra> {
+    id: String,
     object: &'static str,
     created: i64,
-    model: &'a str,
-    choices: &'a [Choice],
+    model: String,
+    choices: Choices,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Usage>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    system_fingerprint: Option<&'a str>,
+    system_fingerprint: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     metrics: Option<Timings>,
     #[serde(flatten)]
@@ -177,21 +177,15 @@ impl Frame {
         }
     }
 
-    fn bare_chunk<'a, C, E>(
-        &self,
-        generation: &'a Generation,
-        choices: &'a [C],
-        extra: E,
-        is_last: bool,
-    ) -> Chunk<'a, C, E> {
+    fn bare_chunk<C, E>(&self, generation: &Generation, choices: C, extra: E, is_last: bool) -> Chunk<C, E> {
         Chunk {
-            id: &generation.id,
+            id: generation.id.clone(),
             object: self.objects[1],
             created: generation.created,
-            model: generation.model(),
+            model: generation.model().to_owned(),
             choices,
             usage: None,
-            system_fingerprint: generation.service.options.fingerprint.as_deref().filter(|_| is_last),
+            system_fingerprint: generation.service.options.fingerprint.as_ref().filter(|_| is_last).cloned(),
             metrics: Timings::of(generation).filter(|_| is_last),
             extra,
         }
@@ -202,18 +196,17 @@ impl Frame {
         &self,
         generation: &Generation,
         (index, finishes): (usize, bool),
-        choice: impl Serialize,
-        extra: impl Serialize,
+        choice: impl Serialize + Send + 'static,
+        extra: impl Serialize + Send + 'static,
         events: &mut Events,
     ) {
-        let choices = [choice];
-        let chunk = self.bare_chunk(generation, &choices, extra, finishes && !self.final_usage);
-        events.data(&Chunk { usage: self.running_usage(generation, index), ..chunk });
+        let chunk = self.bare_chunk(generation, [choice], extra, finishes && !self.final_usage);
+        events.data(Chunk { usage: self.running_usage(generation, index), ..chunk });
     }
 
     pub fn end(&self, generation: &Generation, events: &mut Events) {
         if let Some(usage) = self.final_usage(generation) {
-            events.data(&Chunk { usage: Some(usage), ..self.bare_chunk(generation, &[(); 0], Nothing {}, true) });
+            events.data(Chunk { usage: Some(usage), ..self.bare_chunk(generation, [(); 0], Nothing {}, true) });
         }
         events.done();
     }

@@ -8,7 +8,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn};
 use axum::response::{Html, IntoResponse, Response};
 use axum::{Json, Router};
-use tokenmill_engine::guarded;
+use tokenmill_common::guarded;
 
 use super::call::Call;
 use super::openai::Reporting;

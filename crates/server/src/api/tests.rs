@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 use tokenmill_engine::{Checkpoint, Engine, EngineOptions, SamplingParams};
 use tower::ServiceExt;
 
-use super::reply::{Dialect, Events, Reply};
+use super::events::Events;
+use super::reply::{Dialect, Reply};
 use super::{Call, Route, RouteName, Routes};
 use crate::error::{ApiError, ApiResult};
 use crate::service::{Generation, Job, Output};
@@ -34,7 +35,7 @@ impl Dialect for Planted {
     }
 
     fn chunk(&mut self, _: &Generation, _: Output, events: &mut Events) {
-        events.data(&"chunk");
+        events.data("chunk");
         self.reach("chunk");
     }
 
@@ -47,9 +48,8 @@ impl Dialect for Planted {
 fn start(call: Call) -> ApiResult<Reply> {
     let dialect = Planted(call.body["stage"].clone());
     dialect.reach("start");
-    let params = SamplingParams { max_tokens: 1, prompt_logprobs: Some(20), ..SamplingParams::default() };
-    let prompt = vec![3; call.body["length"].as_u64().unwrap() as usize];
-    let job = Job { params, ..Job::new(&call.service, vec![prompt], &call.read()?, SamplingParams::default())? };
+    let params = SamplingParams { max_tokens: 1, ..SamplingParams::default() };
+    let job = Job { params, ..Job::new(&call.service, vec![vec![3; 3]], &call.read()?, SamplingParams::default())? };
     let mut generation = job.start(&call.service, call.order("")?)?;
     if dialect.0 == "parser" {
         // Looking for the choice's parser now panics.
@@ -86,27 +86,26 @@ async fn post(router: &Router, path: &str, body: Value) -> (u16, String) {
 async fn a_panic_before_the_reply_is_a_500() {
     let router = router();
     for (path, stage) in [("/handler", ""), ("/generate", "start"), ("/generate", "whole")] {
-        let (status, body) = post(&router, path, json!({"stage": stage, "length": 3})).await;
+        let (status, body) = post(&router, path, json!({"stage": stage})).await;
         assert!(status == 500 && body.contains("a planted fault"), "{path} {stage}: {body}");
-        assert_eq!(post(&router, "/generate", json!({"length": 3})).await, (200, "whole".into()));
+        assert_eq!(post(&router, "/generate", json!({})).await, (200, "whole".into()));
     }
 }
 
 #[tokio::test]
 async fn a_panic_in_a_stream_is_its_last_event() {
     let router = router();
-    // The longer prompt's chunk is written on another thread.
-    for (length, (stage, chunks)) in [3, 300].into_iter().flat_map(|len| [(len, ("chunk", 0)), (len, ("end", 1))]) {
-        let (_, body) = post(&router, "/generate", json!({"stage": stage, "length": length, "stream": true})).await;
+    for (stage, chunks) in [("chunk", 0), ("end", 1)] {
+        let (_, body) = post(&router, "/generate", json!({"stage": stage, "stream": true})).await;
         let events = Vec::from_iter(body.split_terminator("\n\n"));
         assert!(events[chunks].contains("a planted fault") && events[chunks + 1..] == ["data: [DONE]"], "{body}");
-        let (_, body) = post(&router, "/generate", json!({"length": length, "stream": true})).await;
+        let (_, body) = post(&router, "/generate", json!({"stream": true})).await;
         assert_eq!(body, "data: \"chunk\"\n\ndata: [DONE]\n\n");
     }
 }
 
 #[tokio::test]
 async fn a_panic_while_parsing_the_output_is_the_streams_last_event() {
-    let (_, body) = post(&router(), "/generate", json!({"stage": "parser", "length": 3, "stream": true})).await;
+    let (_, body) = post(&router(), "/generate", json!({"stage": "parser", "stream": true})).await;
     assert!(body.contains("internal error: index out of bounds") && body.ends_with("data: [DONE]\n\n"), "{body}");
 }

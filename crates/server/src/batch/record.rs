@@ -16,7 +16,7 @@ use super::fields::{read_fields, salvage_id};
 use super::input::{Line, MAX_LINE_BYTES};
 use super::{BatchOptions, MediaOptions};
 use crate::api::audio::{self, Recording};
-use crate::api::off_thread;
+use crate::blocking::off_thread;
 use crate::error::{ApiError, ApiResult, ErrorResponse};
 use crate::local::{LocalApi, is_stream};
 use crate::{Service, Task};

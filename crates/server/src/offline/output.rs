@@ -89,7 +89,7 @@ impl Reader {
         output.timings = self.timings(latest);
         let prompt = self.prompt.get_or_insert_with(|| {
             let service::Prompt { ids, report, .. } = &mut self.generation.prompts[0];
-            let (text, scores) = (self.text.take(), report.scores.take());
+            let (text, scores) = (self.text.take(), Arc::make_mut(report).scores.take());
             Arc::new(Prompted { text, ids: ids.clone(), scores, cached_tokens: report.cached_tokens })
         });
         output.prompt = prompt.clone();

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use tokenmill_engine::guarded;
+use tokenmill_common::guarded;
 
 use super::output::Reader;
 use super::request::Plan;

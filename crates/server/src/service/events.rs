@@ -45,17 +45,22 @@ pub fn channel() -> (Outbox, Inbox) {
     (Outbox { sender, backlog: backlog.clone() }, Inbox { receiver, pending: VecDeque::new(), backlog })
 }
 
+fn alternatives(scores: &Scores) -> usize {
+    size_of_val(&scores.top[..])
+}
+
+pub fn bytes_of(token: &Token) -> usize {
+    size_of::<Token>() + token.scores.as_ref().map_or(0, alternatives)
+}
+
 impl Event {
     fn bytes(&self) -> usize {
-        let alternatives = |scores: &Scores| size_of_val(&scores.top[..]);
         size_of::<Self>()
             + match self {
                 Self::Prompt { report, .. } => {
                     report.scores.iter().flatten().map(|scores| size_of::<Scores>() + alternatives(scores)).sum()
                 }
-                Self::Piece(Piece { token, text, .. }) => {
-                    text.capacity() + token.iter().flat_map(|token| &token.scores).map(alternatives).sum::<usize>()
-                }
+                Self::Piece(Piece { token, text, .. }) => text.capacity() + token.as_ref().map_or(0, bytes_of),
                 Self::Preempted { .. } => 0,
             }
     }

@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use schemars::JsonSchema;
 use serde::Serialize;
-use tokenmill_engine::{Finish, PromptReport, Submission, Token, guarded};
+use tokenmill_common::guarded;
+use tokenmill_engine::{Finish, PromptReport, Submission, Token};
 use tokenmill_text::parse::{OutputParser, Part, append};
 
-use super::events::{Backlog, Event, Inbox, Piece};
+use super::events::{Backlog, Event, Inbox, Piece, bytes_of};
 use super::in_flight::{Entry, Flight};
 use super::{Job, NamedAdapter, Order, Service};
 use crate::error::{ApiError, ApiResult};
@@ -38,7 +39,7 @@ pub struct Generation {
 pub struct Prompt {
     pub ids: Vec<u32>,
     /// Known from the first output of any of its choices.
-    pub report: PromptReport,
+    pub report: Arc<PromptReport>,
     pub started: Option<Instant>,
 }
 
@@ -102,7 +103,7 @@ impl Generation {
         let count = job.prompts.len() * job.params.n;
         let prompt_bytes: usize = job.prompts.iter().map(|ids| size_of_val(&ids[..])).sum();
         engine.backlog.add(prompt_bytes + count * size_of::<Choice>());
-        let prompt = |ids| Prompt { ids, report: PromptReport::default(), started: None };
+        let prompt = |ids| Prompt { ids, report: Arc::default(), started: None };
         Self {
             service,
             id,
@@ -154,7 +155,7 @@ impl Generation {
         while self.unfinished > 0 {
             match self.engine.next().await.ok_or_else(|| ApiError::internal("The engine has stopped."))? {
                 Event::Prompt { index, report, started } => {
-                    (self.prompts[index].report, self.prompts[index].started) = (report, Some(started));
+                    (self.prompts[index].report, self.prompts[index].started) = (report.into(), Some(started));
                 }
                 Event::Preempted { choice } => self.choices[choice].preemptions += 1,
                 Event::Piece(piece) => return guarded(|| self.read_run(piece)).map_err(ApiError::failed)?.map(Some),
@@ -170,6 +171,7 @@ impl Generation {
         while let Some(output) = self.next().await? {
             self.entries += output.tokens.iter().map(entries_of).sum::<usize>();
             self.reply_limit.check("max_tokens", self.entries)?;
+            self.engine.backlog.add(output.tokens.iter().map(bytes_of).sum());
             outputs[output.choice].absorb(output);
             // All of it comes at once, and the thread has other connections to serve.
             tokio::task::coop::consume_budget().await;

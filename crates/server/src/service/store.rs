@@ -3,6 +3,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
+use serde::Serialize;
+use tokenmill_common::Capped;
+
 use crate::lock;
 
 /// The oldest responses go first.
@@ -19,6 +22,14 @@ impl Stored {
     fn bytes(&self) -> usize {
         self.response.len() + self.messages.len()
     }
+}
+
+/// `None` if it is larger than the store.
+fn text_of(value: &impl Serialize) -> Option<String> {
+    let mut bytes = Vec::new();
+    serde_json::to_writer(Capped { bytes: &mut bytes, most: MAX_BYTES }, value).ok()?;
+    bytes.shrink_to_fit();
+    String::from_utf8(bytes).ok()
 }
 
 #[derive(Default)]
@@ -38,12 +49,15 @@ impl ResponseStore {
     }
 
     /// One that is larger than the store is not kept, and pushes out no other.
-    pub fn insert(&self, id: &str, mut stored: Stored) {
-        if stored.bytes() > MAX_BYTES {
+    pub fn insert(&self, id: &str, response: &impl Serialize, messages: &impl Serialize) {
+        let stored = text_of(response).zip(text_of(messages)).map(|(response, messages)| Stored { response, messages });
+        self.keep(id, stored);
+    }
+
+    fn keep(&self, id: &str, stored: Option<Stored>) {
+        let Some(stored) = stored.filter(|stored| stored.bytes() <= MAX_BYTES) else {
             return drop(lock(&self.0).by_id.remove(id));
-        }
-        stored.response.shrink_to_fit();
-        stored.messages.shrink_to_fit();
+        };
         let (stored, mut shelf) = (Arc::new(stored), lock(&self.0));
         shelf.bytes += stored.bytes();
         shelf.by_id.insert(id.to_owned(), stored.clone());
@@ -70,7 +84,8 @@ mod tests {
     fn kept_after(inserted: &[(&str, usize)]) -> String {
         let store = ResponseStore::default();
         for (id, fifths) in inserted {
-            store.insert(id, Stored { response: "x".repeat(MAX_BYTES * fifths / 5), messages: String::new() });
+            let text = "x".repeat(MAX_BYTES * fifths / 5);
+            store.keep(id, Some(Stored { response: text, messages: String::new() }));
         }
         ["a", "b", "c"].into_iter().filter(|id| store.get(id).is_some()).collect()
     }

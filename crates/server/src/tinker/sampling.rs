@@ -204,7 +204,7 @@ impl Rollout {
         let copied: usize = sequences[0].0.iter().map(entries_of).sum();
         self.generation.reply_limit.check("num_samples", copied * (self.count + 1 - sequences.len()))?;
         sequences.resize(self.count, sequences[0].clone());
-        let report = std::mem::take(&mut self.generation.prompts[0].report);
+        let report = Arc::unwrap_or_clone(std::mem::take(&mut self.generation.prompts[0].report));
         let prompt = report.scores.map_or_else(Vec::new, |scores| {
             let hidden = scores.len().saturating_sub(self.scored_tail);
             std::iter::repeat_n(None, 1 + hidden).chain(scores.into_iter().skip(hidden).map(Some)).collect()

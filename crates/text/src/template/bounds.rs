@@ -1,9 +1,8 @@
 //! How much one rendering may do and write.
 
-use std::io;
-
 use minijinja::{Environment, ErrorKind};
 use serde_json::Value;
+use tokenmill_common::Capped;
 
 /// A unit of fuel is an instruction, or 64 bytes that are made. Some templates search the whole conversation for each
 /// of its messages, so it grows quickly with the input.
@@ -19,11 +18,13 @@ pub fn too_long() -> String {
 /// The error is the cause alone.
 pub fn render(environment: &Environment, name: &str, variables: &Value) -> Result<String, String> {
     let fuel = (LEAST_FUEL + FUEL_PER_BYTE * weight(variables)).min(MOST_FUEL);
-    let (mut environment, mut output) = (environment.clone(), Output(Vec::new()));
+    let (mut environment, mut output) = (environment.clone(), Vec::new());
     environment.set_fuel(Some(fuel));
     let template = environment.get_template(name).expect("it was added");
-    match template.render_captured_to(minijinja::value::Serde(variables), &mut output) {
-        Ok(_) => Ok(String::from_utf8(output.0).expect("a template writes text")),
+    match template
+        .render_captured_to(minijinja::value::Serde(variables), Capped { bytes: &mut output, most: MAX_OUTPUT_BYTES })
+    {
+        Ok(_) => Ok(String::from_utf8(output).expect("a template writes text")),
         Err(error) if error.kind() == ErrorKind::WriteFailure => Err(too_long()),
         Err(error) if error.kind() == ErrorKind::OutOfFuel => {
             Err(format!("it may take at most {fuel} steps for this input ({LEAST_FUEL} to {MOST_FUEL} by its size)"))
@@ -39,20 +40,5 @@ fn weight(value: &Value) -> u64 {
         Value::Array(items) => items.iter().map(weight).sum(),
         Value::Object(fields) => fields.iter().map(|(key, value)| key.len() as u64 + weight(value)).sum(),
         _ => 0,
-    }
-}
-
-struct Output(Vec<u8>);
-
-impl io::Write for Output {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_OUTPUT_BYTES {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

@@ -1,10 +1,8 @@
 //! A transcript in each of the formats, or as server-sent events.
 
-use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::Json;
-use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -14,7 +12,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::request::{AudioRequest, Format};
 use crate::Service;
-use crate::api::reply::{Events, event_stream};
+use crate::api::events::{Events, event_stream};
 use crate::error::{ApiResult, ErrorResponse};
 use crate::service::Order;
 
@@ -132,15 +130,15 @@ impl Stream {
                 }
                 () = silence, if stream.keep_alive.is_some() => events.keep_alive(),
             }
-            Some((Ok::<_, Infallible>(events.into_bytes()), goes_on.then_some((stream, transcript))))
+            Some((events, goes_on.then_some((stream, transcript))))
         });
-        event_stream(Body::from_stream(writes))
+        event_stream(writes)
     }
 
     fn chunk(&self, fields: Value, usage: Option<Value>, events: &mut Events) {
         let entries = [&self.head, &fields].into_iter().filter_map(Value::as_object).flatten();
         let entries = entries.map(|(name, value)| (name.clone(), value.clone()));
-        events.data(&Value::from_iter(entries.chain(usage.map(|usage| ("usage".into(), usage)))));
+        events.data(Value::from_iter(entries.chain(usage.map(|usage| ("usage".into(), usage)))));
     }
 
     fn delta(&self, (text, usage): (String, Value), events: &mut Events) {
@@ -162,7 +160,7 @@ impl Stream {
                     self.chunk(json!({"choices": []}), Some(token_usage(&transcript)), events);
                 }
             }
-            Err(error) => events.data(&ErrorResponse { error }),
+            Err(error) => events.data(ErrorResponse { error }),
         }
         events.done();
     }

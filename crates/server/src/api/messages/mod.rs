@@ -12,7 +12,8 @@ use tokenmill_text::parse::{Part, ToolFormat};
 
 use super::call::Call;
 use super::chat::call_id;
-use super::reply::{Dialect, Events, Reply};
+use super::events::Events;
+use super::reply::{Dialect, Reply};
 use crate::error::{ApiError, ApiResult, blame, require};
 use crate::service::{ChatJob, Generation, Output, Sampling, StopReason};
 
@@ -136,7 +137,7 @@ impl Messages {
     }
 
     fn delta(&self, delta: Value, events: &mut Events) {
-        events.typed(&json!({"type": "content_block_delta", "delta": delta, "index": self.closed}));
+        events.typed(json!({"type": "content_block_delta", "delta": delta, "index": self.closed}));
     }
 
     /// Goes on with the open block if it is of this kind. Each call has its own.
@@ -144,7 +145,7 @@ impl Messages {
         if self.open != Some(kind) || kind == "tool_use" {
             self.close(events);
             self.open = Some(kind);
-            events.typed(&json!({"type": "content_block_start", "content_block": empty, "index": self.closed}));
+            events.typed(json!({"type": "content_block_start", "content_block": empty, "index": self.closed}));
         }
     }
 
@@ -153,7 +154,7 @@ impl Messages {
         if kind == "thinking" {
             self.delta(json!({"type": "signature_delta", "signature": crate::random_hex()}), events);
         }
-        events.typed(&json!({"type": "content_block_stop", "index": self.closed}));
+        events.typed(json!({"type": "content_block_stop", "index": self.closed}));
         self.closed += 1;
     }
 }
@@ -180,7 +181,7 @@ impl Dialect for Messages {
 
     fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {
         if output.is_first {
-            events.typed(&json!({"type": "message_start", "message": empty_message(generation)}));
+            events.typed(json!({"type": "message_start", "message": empty_message(generation)}));
         }
         for part in output.parts {
             let (kind, empty, delta) = match part {
@@ -211,8 +212,8 @@ impl Dialect for Messages {
                 let (reason, sequence) = self.ending(finish, output.stop_reason);
                 let delta = json!({"stop_reason": reason, "stop_sequence": sequence});
                 let usage = usage(generation, generation.choices[0].tokens);
-                events.typed(&json!({"type": "message_delta", "delta": delta, "usage": usage}));
-                events.typed(&json!({"type": "message_stop"}));
+                events.typed(json!({"type": "message_delta", "delta": delta, "usage": usage}));
+                events.typed(json!({"type": "message_stop"}));
             }
         }
     }
@@ -220,6 +221,6 @@ impl Dialect for Messages {
     fn end(&mut self, _: &Generation, _: &mut Events) {}
 
     fn fail(&mut self, _: &Generation, error: ApiError, events: &mut Events) {
-        events.typed(&error_body(&error));
+        events.typed(error_body(&error));
     }
 }

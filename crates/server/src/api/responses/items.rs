@@ -1,18 +1,57 @@
 //! A response's output items, and the events that tell of their growth.
 
+use serde::Serialize;
 use serde_json::{Value, json};
+use tokenmill_engine::Scores;
 use tokenmill_text::parse::{Part, ToolFormat};
 
 use crate::api::chat::call_id;
+use crate::api::logprobs::{ChatLogprob, Speller};
+use crate::api::long::Lazy;
 use crate::random_hex;
 
+type Logprobs = Lazy<ChatLogprob>;
+
+#[derive(Clone, Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Content {
+    ReasoningText { text: String },
+    OutputText { text: String, annotations: [(); 0], logprobs: Option<Logprobs> },
+}
+
+#[derive(Clone, Serialize)]
+pub struct Item {
+    #[serde(flatten)]
+    fields: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<Vec<Content>>,
+}
+
+#[derive(Serialize)]
+pub struct Event<C = Cargo> {
+    #[serde(flatten)]
+    pub fields: Value,
+    #[serde(flatten)]
+    pub cargo: Option<C>,
+}
+
+/// An event's field that may hold logprobs, which take too much memory as a [`Value`].
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cargo {
+    Logprobs(Logprobs),
+    Part(Content),
+    Item(Item),
+}
+
 pub struct Items {
-    pub finished: Vec<Value>,
+    pub finished: Vec<Item>,
     /// Events that have not been sent, without their sequence numbers.
-    pub events: Vec<Value>,
+    pub events: Vec<Event>,
     /// Those of tokens whose text is yet to come.
-    pub logprobs: Vec<Value>,
+    pub scores: Vec<Scores>,
     open: Option<OpenText>,
+    speller: Speller,
     tool_format: Option<ToolFormat>,
     wants_logprobs: bool,
 }
@@ -21,43 +60,58 @@ struct OpenText {
     id: String,
     is_reasoning: bool,
     text: String,
-    logprobs: Option<Vec<Value>>,
+    scores: Vec<Scores>,
+}
+
+impl Item {
+    /// As a later request would send it back.
+    pub fn as_input(&self) -> Value {
+        let mut item = self.clone();
+        for content in item.content.iter_mut().flatten() {
+            if let Content::OutputText { logprobs, .. } = content {
+                *logprobs = None;
+            }
+        }
+        json!(item)
+    }
 }
 
 impl OpenText {
-    fn part(&self) -> Value {
+    fn part(&self, logprobs: Option<Logprobs>) -> Content {
         match self.is_reasoning {
-            true => json!({"type": "reasoning_text", "text": self.text}),
-            false => json!({"type": "output_text", "text": self.text, "annotations": [], "logprobs": self.logprobs}),
+            true => Content::ReasoningText { text: self.text.clone() },
+            false => Content::OutputText { text: self.text.clone(), annotations: [], logprobs },
         }
     }
 
-    fn item(&self, content: Vec<Value>, status: &str) -> Value {
-        match self.is_reasoning {
-            true => json!({"id": self.id, "type": "reasoning", "summary": [], "content": content, "status": status}),
-            false => json!({
-                "id": self.id, "type": "message", "role": "assistant", "content": content, "status": status, "phase": null,
-            }),
-        }
+    fn item(&self, content: Vec<Content>, status: &str) -> Item {
+        let fields = match self.is_reasoning {
+            true => json!({"id": self.id, "type": "reasoning", "summary": [], "status": status}),
+            false => json!({"id": self.id, "type": "message", "role": "assistant", "status": status, "phase": null}),
+        };
+        Item { fields, content: Some(content) }
     }
 
-    fn event(&self, kind: &str, key: &str, value: Value) -> Value {
-        json!({"type": format!("response.{kind}"), "item_id": self.id, "content_index": 0, key: value})
+    fn fields(&self, kind: &str) -> Value {
+        json!({"type": format!("response.{kind}"), "item_id": self.id, "content_index": 0})
     }
 
-    fn text_event(&self, stage: &str, key: &str, text: &str, logprobs: &[Value]) -> Value {
-        if self.is_reasoning {
-            return self.event(&format!("reasoning_text.{stage}"), key, text.into());
-        }
-        let mut event = self.event(&format!("output_text.{stage}"), key, text.into());
-        event["logprobs"] = logprobs.into();
-        event
+    fn part_event(&self, stage: &str, part: Content) -> Event {
+        Event { fields: self.fields(&format!("content_part.{stage}")), cargo: Some(Cargo::Part(part)) }
+    }
+
+    fn text_event(&self, stage: &str, key: &str, text: &str, logprobs: Logprobs) -> Event {
+        let kind = if self.is_reasoning { "reasoning_text" } else { "output_text" };
+        let mut fields = self.fields(&format!("{kind}.{stage}"));
+        fields[key] = text.into();
+        Event { fields, cargo: (!self.is_reasoning).then_some(Cargo::Logprobs(logprobs)) }
     }
 }
 
 impl Items {
-    pub fn new(tool_format: Option<ToolFormat>, wants_logprobs: bool) -> Self {
-        Self { finished: Vec::new(), events: Vec::new(), logprobs: Vec::new(), open: None, tool_format, wants_logprobs }
+    pub fn new(speller: Speller, tool_format: Option<ToolFormat>, wants_logprobs: bool) -> Self {
+        let (finished, events, scores) = Default::default();
+        Self { finished, events, scores, open: None, speller, tool_format, wants_logprobs }
     }
 
     pub fn push(&mut self, part: Part) {
@@ -76,51 +130,66 @@ impl Items {
         self.close();
     }
 
-    fn emit(&mut self, mut event: Value) {
-        event["output_index"] = self.finished.len().into();
+    fn logprobs(&self, scores: Vec<Scores>) -> Logprobs {
+        self.speller.chat(scores).content
+    }
+
+    fn emit(&mut self, mut event: Event) {
+        event.fields["output_index"] = self.finished.len().into();
         self.events.push(event);
     }
 
-    fn begin(&mut self, item: Value) {
+    fn begin(&mut self, item: Item) {
         self.close();
-        self.emit(json!({"type": "response.output_item.added", "item": item}));
+        self.emit(Event { fields: json!({"type": "response.output_item.added"}), cargo: Some(Cargo::Item(item)) });
     }
 
-    fn complete(&mut self, item: Value) {
-        self.emit(json!({"type": "response.output_item.done", "item": item}));
+    fn complete(&mut self, item: Item) {
+        let cargo = Some(Cargo::Item(item.clone()));
+        self.emit(Event { fields: json!({"type": "response.output_item.done"}), cargo });
         self.finished.push(item);
     }
 
     fn write(&mut self, is_reasoning: bool, text: &str) {
         let mut open = self.open.take_if(|open| open.is_reasoning == is_reasoning).unwrap_or_else(|| {
             let id = format!("{}_{}", if is_reasoning { "rs" } else { "msg" }, random_hex());
-            let mut open = OpenText { id, is_reasoning, text: String::new(), logprobs: Some(Vec::new()) };
+            let open = OpenText { id, is_reasoning, text: String::new(), scores: Vec::new() };
             self.begin(open.item(Vec::new(), "in_progress"));
-            self.emit(open.event("content_part.added", "part", open.part()));
-            open.logprobs.take_if(|_| !self.wants_logprobs);
+            self.emit(open.part_event("added", open.part(Some(self.logprobs(Vec::new())))));
             open
         });
-        let logprobs = std::mem::take(&mut self.logprobs);
-        self.emit(open.text_event("delta", "delta", text, &logprobs));
+        let scores = std::mem::take(&mut self.scores);
         open.text += text;
-        open.logprobs.iter_mut().for_each(|all| all.extend_from_slice(&logprobs));
+        open.scores.extend_from_slice(&scores);
+        self.emit(open.text_event("delta", "delta", text, self.logprobs(scores)));
         self.open = Some(open);
     }
 
     fn close(&mut self) {
-        let Some(open) = self.open.take() else { return };
-        self.emit(open.text_event("done", "text", &open.text, open.logprobs.as_deref().unwrap_or_default()));
-        self.emit(open.event("content_part.done", "part", open.part()));
-        self.complete(open.item(vec![open.part()], "completed"));
+        let Some(mut open) = self.open.take() else { return };
+        let logprobs = self.logprobs(std::mem::take(&mut open.scores));
+        let part = open.part(self.wants_logprobs.then(|| logprobs.clone()));
+        self.emit(open.text_event("done", "text", &open.text, logprobs));
+        self.emit(open.part_event("done", part.clone()));
+        self.complete(open.item(vec![part], "completed"));
     }
 
     fn call(&mut self, name: &str, arguments: &str) {
         let (id, call_id) = (format!("fc_{}", random_hex()), call_id(self.tool_format, "call_"));
-        let item = |arguments: &str, status: &str| json!({"id": id, "type": "function_call", "call_id": call_id, "name": name, "arguments": arguments, "status": status});
-        self.logprobs.clear();
+        let item = |arguments: &str, status: &str| Item {
+            fields: json!({
+                "id": id, "type": "function_call", "call_id": call_id, "name": name, "arguments": arguments, "status": status,
+            }),
+            content: None,
+        };
+        self.scores.clear();
         self.begin(item("", "in_progress"));
-        self.emit(json!({"type": "response.function_call_arguments.delta", "item_id": id, "delta": arguments}));
-        self.emit(json!({"type": "response.function_call_arguments.done", "item_id": id, "name": name, "arguments": arguments}));
+        for fields in [
+            json!({"type": "response.function_call_arguments.delta", "item_id": id, "delta": arguments}),
+            json!({"type": "response.function_call_arguments.done", "item_id": id, "name": name, "arguments": arguments}),
+        ] {
+            self.emit(Event { fields, cargo: None });
+        }
         self.complete(item(arguments, "completed"));
     }
 }

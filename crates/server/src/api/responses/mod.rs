@@ -5,7 +5,6 @@ mod request;
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
@@ -14,14 +13,16 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use self::items::Items;
+use self::items::{Event, Item, Items};
 use self::request::Messages;
 use super::call::Call;
-use super::logprobs::Speller;
-use super::reply::{Dialect, Events, Reply};
+use super::events::Events;
+use super::logprobs::{Speller, scores_of};
+use super::long;
+use super::reply::{Dialect, Reply};
 use crate::Models;
 use crate::error::{ApiError, ApiResult};
-use crate::service::{ChatJob, Generation, Output, Stored};
+use crate::service::{ChatJob, Generation, Output};
 
 /// Fields of the request that a response repeats as they were sent.
 const REPEATED: [&str; 13] = [
@@ -41,24 +42,31 @@ const REPEATED: [&str; 13] = [
 ];
 
 #[derive(Serialize, JsonSchema)]
-pub struct ResponseObject<'a> {
-    id: &'a str,
+pub struct ResponseObject {
+    id: String,
     object: &'static str,
     created_at: i64,
-    model: &'a str,
+    model: String,
     status: &'static str,
     incomplete_details: Option<Value>,
     /// Items of the types `reasoning`, `message` and `function_call`.
-    output: &'a [Value],
+    #[schemars(with = "Vec<Value>")]
+    output: Vec<Item>,
     usage: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<Value>,
     /// The request's settings.
     #[serde(flatten)]
-    settings: &'a Map<String, Value>,
+    settings: Map<String, Value>,
+}
+
+#[derive(Serialize)]
+struct Announcement {
+    response: ResponseObject,
 }
 
 struct Responses {
     settings: Map<String, Value>,
-    speller: Speller,
     items: Items,
     status: &'static str,
     /// The conversation so far, if the response is to be stored.
@@ -93,8 +101,7 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     let repeated = REPEATED.map(|key| (key, call.body[key].clone()));
     let dialect = Responses {
         settings: used.into_iter().chain(repeated).map(|(key, value)| (key.to_owned(), value)).collect(),
-        speller: Speller::new(service, None),
-        items: Items::new(tool_format, job.params.logprobs.is_some()),
+        items: Items::new(Speller::new(service, None), tool_format, job.params.logprobs.is_some()),
         status: "in_progress",
         history: stores.then_some(history),
         sent_events: 0,
@@ -126,22 +133,23 @@ fn usage(generation: &Generation) -> Value {
 }
 
 impl Responses {
-    fn object(&self, generation: &Generation) -> Value {
-        json!(ResponseObject {
-            id: &generation.id,
+    fn object(&self, generation: &Generation) -> ResponseObject {
+        ResponseObject {
+            id: generation.id.clone(),
             object: "response",
             created_at: generation.created,
-            model: generation.model(),
+            model: generation.model().to_owned(),
             status: self.status,
             incomplete_details: (self.status == "incomplete").then(|| json!({"reason": "max_output_tokens"})),
-            output: &self.items.finished,
+            output: self.items.finished.clone(),
             usage: (self.status != "in_progress").then(|| usage(generation)),
-            settings: &self.settings,
-        })
+            error: None,
+            settings: self.settings.clone(),
+        }
     }
 
     fn take(&mut self, generation: &Generation, output: Output) {
-        self.items.logprobs.extend(self.speller.chat(&output.tokens).content.iter().map(|entry| json!(entry)));
+        self.items.scores.extend(scores_of(output.tokens));
         output.parts.into_iter().for_each(|part| self.items.push(part));
         let Some(finish) = output.finish else { return };
         self.items.finish();
@@ -152,23 +160,27 @@ impl Responses {
         };
         if let Some(mut messages) = self.history.take() {
             for item in &self.items.finished {
-                request::append_item(&mut messages, item).expect("our own items are valid input");
+                request::append_item(&mut messages, &item.as_input()).expect("our own items are valid input");
             }
-            let (response, messages) = (self.object(generation).to_string(), Value::from(messages).to_string());
-            generation.service.store.insert(&generation.id, Stored { response, messages });
+            generation.service.store.insert(&generation.id, &self.object(generation), &messages);
         }
     }
 
-    fn send(&mut self, mut event: Value, events: &mut Events) {
-        event["sequence_number"] = self.sent_events.into();
+    fn send(&mut self, mut event: Event<impl Serialize + Send + 'static>, events: &mut Events) {
+        event.fields["sequence_number"] = self.sent_events.into();
         self.sent_events += 1;
-        events.typed(&event);
+        events.name_after(&event.fields);
+        events.data(event);
+    }
+
+    fn announce(&mut self, kind: &str, response: ResponseObject, events: &mut Events) {
+        self.send(Event { fields: json!({"type": kind}), cargo: Some(Announcement { response }) }, events);
     }
 
     fn open_stream(&mut self, generation: &Generation, events: &mut Events) {
         if self.sent_events == 0 {
             for kind in ["response.created", "response.in_progress"] {
-                self.send(json!({"type": kind, "response": self.object(generation)}), events);
+                self.announce(kind, self.object(generation), events);
             }
         }
     }
@@ -177,7 +189,7 @@ impl Responses {
 impl Dialect for Responses {
     fn whole(&mut self, generation: &Generation, mut outputs: Vec<Output>) -> Response {
         self.take(generation, outputs.remove(0));
-        Json(self.object(generation)).into_response()
+        long::json(self.object(generation))
     }
 
     fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {
@@ -187,14 +199,13 @@ impl Dialect for Responses {
     }
 
     fn end(&mut self, generation: &Generation, events: &mut Events) {
-        self.send(json!({"type": "response.completed", "response": self.object(generation)}), events);
+        self.announce("response.completed", self.object(generation), events);
     }
 
     fn fail(&mut self, generation: &Generation, error: ApiError, events: &mut Events) {
         self.open_stream(generation, events);
         self.status = "failed";
-        let mut response = self.object(generation);
-        response["error"] = json!({"code": "server_error", "message": error.message});
-        self.send(json!({"type": "response.failed", "response": response}), events);
+        let error = Some(json!({"code": "server_error", "message": error.message}));
+        self.announce("response.failed", ResponseObject { error, ..self.object(generation) }, events);
     }
 }

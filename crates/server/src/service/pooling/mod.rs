@@ -14,7 +14,7 @@ use tokenmill_model::{Passage, Pooling, Purpose, Reducer, cosine};
 use self::passages::Fitter;
 use self::sink::PoolingSink;
 use super::{Host, Order, Results, Service, Task, TruncationSide};
-use crate::api::off_thread;
+use crate::blocking::off_thread;
 use crate::error::{ApiError, ApiResult, blame, require};
 
 /// The most inputs in a request, the most tokens in its pairs, and the most numbers in its results for each token.
