@@ -24,11 +24,16 @@ pub struct Census {
 impl Census {
     /// Adds a request's body, whose token ids have a limit of their own.
     pub fn add_body(&mut self, json: &[u8]) -> Result<()> {
-        self.count(json, true)
+        self.count(json, Some(1))
+    }
+
+    /// Adds an object that has a request's body as a field.
+    pub fn add_batch_line(&mut self, json: &[u8]) -> Result<()> {
+        self.count(json, Some(2))
     }
 
     pub fn add(&mut self, json: &[u8]) -> Result<()> {
-        self.count(json, false)
+        self.count(json, None)
     }
 
     /// About how much memory the parsed values take, besides their text.
@@ -36,7 +41,7 @@ impl Census {
         (self.ids + self.values + 4 * self.containers) * size_of::<serde_json::Value>()
     }
 
-    fn count(&mut self, json: &[u8], is_body: bool) -> Result<()> {
+    fn count(&mut self, json: &[u8], body_depth: Option<usize>) -> Result<()> {
         // A bit for each open container, the innermost lowest, which is set for an object.
         let (mut objects, mut depth) = (0u128, 0usize);
         let (mut at, mut last_string, mut ends_number) = (0, &json[..0], false);
@@ -49,7 +54,7 @@ impl Census {
                     last_string = string_at(&json[at..]);
                     at += last_string.len() + 1;
                 }
-                b':' if is_body && depth == 1 => {
+                b':' if body_depth.is_some_and(|body_depth| depth <= body_depth) => {
                     (in_ids, in_tensors) = (ID_FIELDS.contains(&last_string), TENSOR_FIELDS.contains(&last_string));
                 }
                 b'[' | b'{' => {
@@ -58,7 +63,10 @@ impl Census {
                     self.containers += 1;
                 }
                 b']' | b'}' => (objects, depth) = (objects >> 1, depth.saturating_sub(1)),
-                b',' if ends_number && objects & 1 == 0 && (in_tensors || (in_ids && objects.count_ones() == 1)) => {
+                b',' if ends_number
+                    && objects & 1 == 0
+                    && (in_tensors || (in_ids && Some(objects.count_ones() as usize) == body_depth)) =>
+                {
                     self.ids += 1
                 }
                 b',' => self.values += 1,
@@ -123,6 +131,9 @@ mod tests {
         assert_eq!(ids(json!({"prompt": [[1, 2, 3], [4, 5]], "stop_token_ids": [1, 2]})), 3);
         assert_eq!(ids(json!({"input": [{"content": [1, 2]}, "1", "2"], "tools": {"prompt": [1, 2]}})), 0);
         assert_eq!(ids(json!({"forward_input": {"a": 1, "data": [0.5, 2, 3]}})), 2);
+        let mut line = Census::default();
+        line.add_batch_line(br#"{"prompt": [1, 2], "body": {"prompt": [1, 2, 3]}, "x": [[1, 2]]}"#).unwrap();
+        assert_eq!(line.ids, 2);
     }
 
     #[test]

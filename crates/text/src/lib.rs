@@ -1,7 +1,9 @@
 //! Everything between users' text and the engine's token ids.
 
 mod census;
+mod children;
 mod detokenizer;
+mod gate;
 pub mod grammar;
 pub mod parse;
 mod template;

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Calls, Grammar, JsonSchema, MAX_GRAMMAR_BYTES, Tag, Whitespace, gbnf};
-use crate::parse::tools::{CALL_END, CALL_START, MISTRAL_START};
+use crate::parse::tools::{CALL_END, CALL_START, MISTRAL_START, PYTHON_TAG};
 use crate::parse::xml::{self, FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END};
 use crate::parse::{THINK_END, THINK_START, Thinking, Tool, ToolFormat};
 
@@ -17,12 +17,12 @@ const BOUNDED_WHITESPACE: &str = r"[ \t\n\r]{1,24}";
 
 /// Named grammars that refer to each other. The first is the root.
 pub(super) fn sources(grammar: &Grammar, thinking: Thinking) -> Result<Vec<(String, String)>> {
-    let mut writer = Writer::default();
+    let mut writer = Writer { may_think: thinking == Thinking::Possible, ..Writer::default() };
     let answer = writer.expression(grammar)?;
     let start = match thinking {
         Thinking::Closed => answer,
-        Thinking::Open => format!("{} {answer}", writer.text_through(THINK_END)),
-        Thinking::Possible => format!("({} {})? {answer}", literal(THINK_START), writer.text_through(THINK_END)),
+        Thinking::Open => writer.after_reasoning(&answer),
+        Thinking::Possible => format!("{} {} | {answer}", literal(THINK_START), writer.after_reasoning(&answer)),
     };
     writer.grammars.insert(0, ("root".into(), format!("start: {start}\n{}", writer.rules.join("\n"))));
     Ok(writer.grammars)
@@ -43,6 +43,10 @@ struct Writer {
     /// Of the schemas so far, which may each repeat a tool's definitions.
     schema_bytes: usize,
     grammars: Vec<(String, String)>,
+    /// The output may start with an opening tag of reasoning.
+    may_think: bool,
+    /// What follows [`CALL_START`], if that is how calls start. The parser takes it as the end of reasoning.
+    after_call_start: Option<String>,
 }
 
 impl Writer {
@@ -52,16 +56,28 @@ impl Writer {
         name
     }
 
+    fn terminal(&mut self, body: String) -> String {
+        let name = format!("TEXT{}", self.rules.len());
+        self.rules.push(format!("{name}: {body}"));
+        name
+    }
+
     /// As one terminal: the parser would track each alternative, and gives up at 2,000.
     fn any_of(&mut self, texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-        let name = format!("CHOICE{}", self.rules.len());
-        self.rules.push(format!("{name}: {}", one_of(texts.into_iter().map(|text| literal(text.as_ref())))));
-        name
+        self.terminal(one_of(texts.into_iter().map(|text| literal(text.as_ref()))))
     }
 
     /// Any text up to and including the first `marker`.
     fn text_through(&mut self, marker: &str) -> String {
         self.rule("[lazy]", format!("{ANY_TEXT} {}", literal(marker)))
+    }
+
+    fn after_reasoning(&mut self, answer: &str) -> String {
+        let mut ends = vec![format!("{} {answer}", self.text_through(THINK_END))];
+        if let Some(calls) = self.after_call_start.clone() {
+            ends.push(format!("{} {calls}", self.text_through(CALL_START)));
+        }
+        one_of(ends)
     }
 
     fn expression(&mut self, grammar: &Grammar) -> Result<String> {
@@ -119,20 +135,37 @@ impl Writer {
     fn calls(&mut self, calls: &Calls) -> Result<String> {
         let options = calls.tools.iter().map(|tool| self.call(calls.format, tool)).collect::<Result<Vec<_>>>()?;
         let call = self.rule("", one_of(options));
-        let (marker, open, between, close) = match calls.format {
-            ToolFormat::Hermes | ToolFormat::Qwen3Coder => {
-                (CALL_START, "\n", format!("\n{CALL_END}\n{CALL_START}\n"), format!("\n{CALL_END}"))
-            }
-            ToolFormat::Llama3Json => ("", "", "; ".into(), String::new()),
-            ToolFormat::Mistral => (MISTRAL_START, "[", ", ".into(), "]".into()),
+        let list = |open: &str, between: &str, close: &str| {
+            let more = if calls.parallel { format!("({} {call})*", literal(between)) } else { String::new() };
+            format!("{} {call} {more} {}", literal(open), literal(close))
         };
-        let more = if calls.parallel { format!("({} {call})*", literal(&between)) } else { String::new() };
-        let list = format!("{} {call} {more} {}", literal(open), literal(&close));
-        Ok(match (calls.required, marker) {
-            (true, _) => format!("{} {list}", literal(marker)),
-            (false, "") => format!(r"({list} | /[^{{](?s:.*)/)"),
-            (false, _) => format!("({} {list} | {ANY_TEXT})", self.text_through(marker)),
-        })
+        let tagged =
+            |head| list(&format!("\n{head}"), &format!("\n{CALL_END}\n{CALL_START}\n{head}"), &format!("\n{CALL_END}"));
+        // Each way in which the parser sees calls start, the usual one first, and what must follow it.
+        let openings = match calls.format {
+            ToolFormat::Hermes => vec![(CALL_START, tagged(""))],
+            ToolFormat::Qwen3Coder => {
+                vec![(CALL_START, tagged(FUNCTION)), (FUNCTION, list("", &format!("\n{FUNCTION}"), ""))]
+            }
+            ToolFormat::Mistral => vec![(MISTRAL_START, list("[", ", ", "]"))],
+            ToolFormat::Llama3Json if calls.required => return Ok(list("", "; ", "")),
+            ToolFormat::Llama3Json => return Ok(self.bare_calls_or_text(&list("", "; ", ""))),
+        };
+        let (marker, rest) = &openings[0];
+        self.after_call_start = (*marker == CALL_START).then(|| rest.clone());
+        if calls.required {
+            return Ok(format!("{} {rest}", literal(marker)));
+        }
+        let options = openings.iter().map(|(marker, rest)| format!("{} {rest}", self.text_through(marker)));
+        Ok(one_of(options.chain([ANY_TEXT.into()])))
+    }
+
+    /// The parser looks for a call wherever JSON or the tag comes before any content.
+    fn bare_calls_or_text(&mut self, calls: &str) -> String {
+        let starts = ["{", PYTHON_TAG].into_iter().chain(self.may_think.then_some(THINK_START)).map(literal);
+        let text = self.terminal(format!(r"/(?s:.+)/ & ~(/\s*/ {} {ANY_TEXT})", one_of(starts)));
+        let lead = self.terminal(format!(r"/\s+/ | /\s*/ {} /\s*/", literal(PYTHON_TAG)));
+        format!("({lead}? {calls} | {text})")
     }
 
     fn call(&mut self, format: ToolFormat, tool: &Tool) -> Result<String> {
@@ -144,8 +177,9 @@ impl Writer {
         Ok(format!(r#"{} {} "}}""#, literal(&head), self.json(&tool.parameters, &Whitespace::Fixed)?))
     }
 
+    /// From its name on.
     fn xml_call(&mut self, tool: &Tool) -> Result<String> {
-        let mut call = literal(&format!("{FUNCTION}{}>\n", tool.name));
+        let mut call = literal(&format!("{}>\n", tool.name));
         let end = format!("\n{PARAMETER_END}\n");
         let required: HashSet<_> =
             tool.parameters["required"].as_array().into_iter().flatten().flat_map(Value::as_str).collect();

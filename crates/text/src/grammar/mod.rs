@@ -9,7 +9,6 @@ mod tests;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use crate::lock;
 use anyhow::{Result, anyhow, bail, ensure};
 pub use budget::ThinkingBudget;
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
@@ -18,8 +17,10 @@ use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
 use tokenmill_engine::Constraint;
 
+use crate::children::{self, Task, Verdict};
+use crate::gate::Gate;
+use crate::lock;
 use crate::parse::{Thinking, Tool, ToolFormat};
-use crate::trial::{self, Gate, Task, Verdict};
 
 /// llguidance keeps text from matching a token that starts with this byte.
 const SPECIAL: u8 = 0xFF;
@@ -45,6 +46,7 @@ impl std::fmt::Display for TooCostly {
 }
 
 impl std::error::Error for TooCostly {}
+
 /// llguidance recurses once for each link in a chain of rules or keys, and a stack overflow ends the process. So the
 /// compiler's stack grows with the grammar's text. Only the part that gets used takes memory.
 const STACK_BYTES: usize = 8 << 20;
@@ -143,10 +145,10 @@ impl GrammarCompiler {
             let copies = format!("its grammar of {bytes} bytes, once for each of {choices} choices");
             bail!(TooCostly(format!("{copies}, may come to at most {} MiB", MAX_COPIED_BYTES >> 20)));
         }
-        if bytes > UNTRIED_BYTES && trial::is_on() {
+        if bytes > UNTRIED_BYTES && children::is_on() {
             self.require_trial(&sources)?;
         }
-        let _pass = (bytes > LARGE_BYTES && trial::is_on()).then(|| LARGE.enter()).transpose()?;
+        let _pass = (bytes > LARGE_BYTES && children::is_on()).then(|| LARGE.enter()).transpose()?;
         self.compile_on_own_stack(sources)
     }
 
@@ -155,7 +157,7 @@ impl GrammarCompiler {
         let mut excess = lock(&self.tried).get(&hash).cloned();
         if excess.is_none()
             && let Some(verdict) =
-                trial::run(&Task::Grammar { sources: sources.to_vec(), vocab_size: self.vocab_size })?
+                children::run(&Task::Grammar { sources: sources.to_vec(), vocab_size: self.vocab_size })?
         {
             // The real compiler names any other fault, and has the last word since it knows the vocabulary.
             let limit = if let Verdict::Exceeded(limit) = verdict { Some(limit) } else { None };

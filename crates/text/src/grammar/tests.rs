@@ -16,7 +16,10 @@ fn allowed(constraint: &mut dyn Constraint) -> Vec<u32> {
 }
 
 fn matches_after(thinking: Thinking, grammar: &Grammar, text: &str) -> bool {
-    let mut constraint = COMPILER.compile(grammar, thinking).unwrap();
+    matches(COMPILER.compile(grammar, thinking).unwrap(), text)
+}
+
+fn matches(mut constraint: Box<dyn Constraint>, text: &str) -> bool {
     let mut tokens = text.bytes().map(u32::from).chain([END]);
     tokens.all(|id| allowed(&mut *constraint).contains(&id) && constraint.accept(id).is_ok())
 }
@@ -120,6 +123,39 @@ fn whatever_a_call_grammar_allows_parses_as_valid_calls() {
                 check(optional, &[&text, "Just words."], &[&misnamed]);
             }
             assert_eq!((most > 0, most > 1), (true, parallel), "{format:?}");
+        }
+    }
+}
+
+#[test]
+fn no_way_of_starting_a_call_gets_past_its_grammar() {
+    let tools = vec![Tool { name: "lamp".into(), parameters: lamp() }];
+    let xml = "<function=lamp>\n<parameter=on>\nON\n</parameter>\n</function>";
+    let cases = [
+        (ToolFormat::Hermes, "<tool_call>\n{\"name\": \"lamp\", \"arguments\": {\"on\": ON}}\n</tool_call>".into()),
+        (ToolFormat::Llama3Json, r#"{"name": "lamp", "parameters": {"on": ON}}"#.into()),
+        (ToolFormat::Qwen3Coder, format!("<tool_call>\n{xml}\n</tool_call>")),
+        (ToolFormat::Qwen3Coder, xml.into()),
+        (ToolFormat::Mistral, r#"[TOOL_CALLS][{"name": "lamp", "arguments": {"on": ON}}]"#.into()),
+    ];
+    let leads = ["", " ", "\n", "So ", "<|python_tag|>", " <|python_tag|> ", "<think>hm", "<think>hm</think>\n"];
+    let states = [Thinking::Closed, Thinking::Open, Thinking::Possible];
+    for ((format, call), thinking) in cases.iter().flat_map(|case| states.map(|thinking| (case, thinking))) {
+        let [optional, required] = [false, true].map(|required| {
+            let calls = Calls { format: *format, tools: tools.clone(), required, parallel: false };
+            COMPILER.compile(&Grammar::Calls(calls), thinking).unwrap()
+        });
+        for lead in leads {
+            let [good, bad] = ["true", "7"].map(|value| format!("{lead}{}", call.replace("ON", value)));
+            let parts = OutputParser::new(thinking, Some((*format, tools.clone()))).push(&good, true);
+            if parts.iter().any(|part| matches!(part, Part::Call { .. })) {
+                let made_good = format!("{bad}</think>{}", call.replace("ON", "true"));
+                assert!(matches(optional.fork(), &good), "{thinking:?} {good:?}");
+                assert!(
+                    !matches(optional.fork(), &bad) && !matches(required.fork(), &made_good),
+                    "{thinking:?} {bad:?}"
+                );
+            }
         }
     }
 }

@@ -11,7 +11,7 @@ pub const CALL_START: &str = "<tool_call>";
 pub const CALL_END: &str = "</tool_call>";
 pub const MISTRAL_START: &str = "[TOOL_CALLS]";
 const MISTRAL_ARGUMENTS: &str = "[ARGS]";
-const PYTHON_TAG: &str = "<|python_tag|>";
+pub const PYTHON_TAG: &str = "<|python_tag|>";
 
 #[derive(Clone, Debug)]
 pub struct Tool {

@@ -17,7 +17,7 @@ use serde_json::{Map, Value, json};
 use tokenmill_model::files::{read_optional_json, read_text};
 
 use crate::Census;
-use crate::trial::{self, Task, Verdict};
+use crate::children::{self, Task, Verdict};
 
 const NAME: &str = "chat_template";
 /// Marks where a message that is to be continued ends. Its space shows whether the template trims.
@@ -122,12 +122,15 @@ impl ChatTemplate {
         })
     }
 
-    /// Renders a template that a client sent, in a [`trial`] if those are on.
+    /// Renders a template that a client sent, in a [trial](crate::trial) if those are on.
     pub fn render_untrusted(source: &str, format: ContentFormat, chat: Conversation) -> Result<String, TemplateFault> {
         let conversation = || serde_json::to_string(&chat).expect("a conversation has string keys");
-        let task =
-            trial::is_on().then(|| Task::Template { source: source.into(), format, conversation: conversation() });
-        match task.map_or(Ok(None), |task| trial::run(&task)).map_err(|busy| TemplateFault::Template(busy.into()))? {
+        let task = children::is_on().then(|| Task::Template {
+            source: source.into(),
+            format: json!(format).to_string(),
+            conversation: conversation(),
+        });
+        match task.map_or(Ok(None), |task| children::run(&task)).map_err(|busy| TemplateFault::Template(busy.into()))? {
             Some(Verdict::Passed(text)) => Ok(text),
             Some(Verdict::Invalid(cause)) => Err(TemplateFault::Template(anyhow!(cause))),
             Some(Verdict::Failed(cause)) => Err(TemplateFault::Conversation(anyhow!(cause))),

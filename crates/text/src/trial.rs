@@ -1,4 +1,4 @@
-//! The child's side of a trial: one thread works, and the other watches what that takes.
+//! Tries a client's grammar or template in a child process: one thread works, and the other watches what that takes.
 
 use std::io::{Write, stdin, stdout};
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::{Task, Verdict};
+pub use crate::children::set_command;
+use crate::children::{Task, Verdict};
+pub use crate::gate::Busy;
 use crate::{ChatTemplate, grammar};
 
 /// Of the processor's time, so that a busy machine refuses no more than an idle one.
@@ -54,7 +56,11 @@ fn perform(task: Task) -> Verdict {
         }
         Task::Template { source, format, conversation } => {
             let render = |template: ChatTemplate| template.render(serde_json::from_str(&conversation)?);
-            match ChatTemplate::new(&source, format).map(render) {
+            match serde_json::from_str(&format)
+                .map_err(Into::into)
+                .and_then(|format| ChatTemplate::new(&source, format))
+                .map(render)
+            {
                 Ok(Ok(text)) => Verdict::Passed(text),
                 Ok(Err(error)) => Verdict::Failed(format!("{error:#}")),
                 Err(error) => invalid(error),

@@ -1,25 +1,23 @@
-//! Runs a client's grammar or template in a child process.
+//! The child processes in which a client's grammar or template has its trial.
 //!
 //! Both are programs, and the libraries that run them can be made to take any time, memory or stack. A thread cannot
 //! be stopped, and its stack overflow ends the server. A process can be, and ends alone.
 
-mod child;
-mod gate;
-
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::process::CommandExt;
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::{Mutex, OnceLock};
 
-use crate::lock;
 use anyhow::{Result, anyhow};
-pub use child::serve;
-pub use gate::Busy;
-pub(crate) use gate::Gate;
 use serde::{Deserialize, Serialize};
 
-use crate::ContentFormat;
+use crate::gate::{Busy, Gate};
+use crate::lock;
+
+/// How a process ends that has run out of stack or memory.
+const SIGABRT: i32 = 6;
+const SIGSEGV: i32 = 11;
 
 static COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
 static GATE: Gate = Gate::new();
@@ -33,10 +31,10 @@ pub(crate) enum Task {
         sources: Vec<(String, String)>,
         vocab_size: usize,
     },
-    /// The conversation is JSON of its own, since it may be nested as deeply as JSON is read.
+    /// The format and the conversation are JSON of their own, since that may be nested as deeply as JSON is read.
     Template {
         source: String,
-        format: ContentFormat,
+        format: String,
         conversation: String,
     },
 }
@@ -52,7 +50,7 @@ pub(crate) enum Verdict {
     Exceeded(String),
 }
 
-/// Turns trials on for this process. `words` start a program that calls [`serve`].
+/// Turns trials on for this process. `words` start a program that calls [`serve`](crate::trial::serve).
 pub fn set_command(words: Vec<OsString>) {
     COMMAND.get_or_init(|| words);
 }
@@ -63,25 +61,33 @@ pub(crate) fn is_on() -> bool {
 
 /// `None` if no child can do it, which leaves the work to the caller.
 pub(crate) fn run(task: &Task) -> Result<Option<Verdict>, Busy> {
-    GATE.enter().map(|_pass| ask_a_child(task))
+    let _pass = GATE.enter()?;
+    let line = serde_json::to_string(task).expect("a task has string keys") + "\n";
+    // A child may have been killed through no fault of its task's, but hardly two in a row.
+    for _ in 0..2 {
+        let Some(mut worker) = give_to_a_child(&line) else { return Ok(None) };
+        if let Some(verdict) = worker.read_line().ok().and_then(|line| serde_json::from_str(&line).ok()) {
+            if !matches!(verdict, Verdict::Exceeded(_)) {
+                lock(&IDLE).push(worker);
+            }
+            return Ok(Some(verdict));
+        }
+        match worker.end() {
+            Ok(status) if matches!(status.signal(), Some(SIGABRT | SIGSEGV)) => break,
+            Ok(status) => tracing::warn!("The trial of a grammar or a template ended with {status}."),
+            Err(error) => tracing::warn!("The trial of a grammar or a template was lost: {error}"),
+        }
+    }
+    Ok(Some(Verdict::Exceeded("it ran out of stack or memory".into())))
 }
 
-fn ask_a_child(task: &Task) -> Option<Verdict> {
+fn give_to_a_child(line: &str) -> Option<Worker> {
     let words = COMMAND.get()?;
-    let line = serde_json::to_string(task).expect("a task has string keys") + "\n";
     // One that waited may have ended since.
-    let waiting = lock(&IDLE).pop();
-    let worker =
-        waiting.and_then(|worker| worker.give(&line).ok()).map_or_else(|| Worker::start(words)?.give(&line), Ok);
-    let mut worker = worker
-        .inspect_err(|error| tracing::warn!("A grammar or a template runs with no limit on time or memory: {error:#}"))
-        .ok()?;
-    let verdict = worker.read_line().ok().and_then(|line| serde_json::from_str(&line).ok());
-    let verdict = verdict.unwrap_or_else(|| Verdict::Exceeded("it ran out of stack or memory".into()));
-    if !matches!(verdict, Verdict::Exceeded(_)) {
-        lock(&IDLE).push(worker);
-    }
-    Some(verdict)
+    let waiting = lock(&IDLE).pop().and_then(|worker| worker.give(line).ok());
+    let worker = waiting.map_or_else(|| Worker::start(words)?.give(line), Ok);
+    let warn = |error: &_| tracing::warn!("A grammar or a template runs with no limit on time or memory: {error:#}");
+    worker.inspect_err(warn).ok()
 }
 
 struct Worker {
@@ -109,11 +115,16 @@ impl Worker {
         let mut line = String::new();
         self.output.read_line(&mut line).map(|_| line)
     }
+
+    /// A child that is already on its way out keeps its own status.
+    fn end(&mut self) -> io::Result<ExitStatus> {
+        self.process.kill().and_then(|()| self.process.wait())
+    }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        // These fail only for a process that is gone.
-        let _ = (self.process.kill(), self.process.wait());
+        // This fails only for a process that is gone.
+        let _ = self.end();
     }
 }
