@@ -103,6 +103,17 @@ def test_a_bad_line_fails_alone_and_is_named(job):
     assert "11 of 13 requests failed" in job.log
 
 
+def test_a_line_that_would_take_all_memory_or_stack_fails_alone(job):
+    lists = request("lists", metadata=[[]] * 300_000)
+    cycle = "{% set n = namespace() %}{% set n.n = n %}{{ n ~ 1 }}"
+    many_ids = request("ids", prompt=[1] * 2**21, truncate_prompt_tokens=1)
+    job.write([lists, request("cycle", CHAT, messages=MESSAGES, chat_template=cycle), many_ids])
+    records = {record["custom_id"]: str(record["error"]) for record in job.run("--trust-request-chat-template")}
+    assert "Line 1 is too large: JSON may have at most 262144 objects" in records["lists"]
+    assert "stack" in records["cycle"]
+    assert records["ids"] == "None"
+
+
 def test_a_batch_in_which_nothing_works_fails(job):
     assert "every request failed" in job.write([request(0, model="other")]).refusal()
     assert "every request failed" in job.refusal()

@@ -26,6 +26,12 @@ def test_a_key_can_come_from_the_environment(serve):
     assert statuses == [200, 401]
 
 
+def test_a_key_that_cannot_be_used_is_not_passed_over(serve, launch, toy_folder):
+    serve(env={"VLLM_API_KEY": " "}).logged("VLLM_API_KEY is empty")
+    server = launch("serve", toy_folder, "--port", 0, env={"VLLM_API_KEY": "caf\udce9"})
+    assert server.exit_status() == 1 and "VLLM_API_KEY is not UTF-8" in server.log
+
+
 def test_only_listed_origins_are_allowed(serve):
     def allowed(server, origin):
         asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}

@@ -5,7 +5,8 @@ import json
 import re
 import subprocess
 import sys
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
@@ -178,11 +179,6 @@ REQUESTS = {
         "too large",
     ),
     "grammar memory": (COMPLETIONS, {"guided_regex": r"\w" * 200_000}, "512 MiB of memory"),
-    "grammar time": (
-        COMPLETIONS,
-        {"guided_json": {"type": "object", "patternProperties": {f"^a{at}$": {} for at in range(20_000)}}},
-        "5 seconds",
-    ),
     "the model's loop": (CHAT, said("loop"), "4000000 to 50000000"),
     "the model's doubling": (CHAT, said("double"), "4000000 to 50000000"),
     "the model's recursion": (CHAT, said("recurse"), "recursion limit"),
@@ -209,6 +205,26 @@ def test_what_lies_within_the_limits_is_answered(capped):
     assert bytes(capped.tokenize(text)) == text.encode()
 
 
+def test_replies_as_long_as_may_be_fit_beside_each_other(capped):
+    """Each has 16.6 million logprobs, and 1.2 GB of text. Their clients read only the start."""
+    fields = SAMPLED | {"prompt": [1] * 1000, "n": 790, "prompt_logprobs": 20}
+    with ExitStack() as stack:
+        for _ in range(3):
+            response = stack.enter_context(closing(capped.send(**fields))).getresponse()
+            assert (response.status, len(response.read(2**20))) == (200, 2**20)
+        assert capped.ids() == capped.usual
+
+
+def test_a_body_that_waits_for_its_model_leaves_room_for_others(serve):
+    server, body = serve("--enable-sleep-mode"), {"prompt": [0] * 2**23, "truncate_prompt_tokens": 1}
+    server.answer("/sleep")
+    with closing(server.send(**body)) as waiting:
+        until(lambda: server.http.get("/model_states").json()["models"][0]["waiting_requests"])
+        assert server.answer("/detokenize", tokens=[97] * 20_000)["prompt"] == "a" * 20_000
+        server.answer("/wake_up")
+        assert waiting.getresponse().status == 200
+
+
 def test_a_trial_that_was_killed_is_replaced(capped):
     assert at_once([lambda: capped.ids(CHAT, chat_template=toy.TEMPLATE)] * 12) == [capped.ids(CHAT)] * 12
     children = psutil.Process(capped.process.pid).children()
@@ -217,6 +233,20 @@ def test_a_trial_that_was_killed_is_replaced(capped):
         child.kill()
     assert capped.ids(CHAT, chat_template=toy.TEMPLATE) == capped.ids(CHAT)
     assert "no limit" not in capped.log
+
+
+def test_a_slow_grammar_is_given_up_and_an_outside_kill_is_not_held_against_it(capped):
+    def killed_at_work():
+        children = psutil.Process(capped.process.pid).children()
+        return [child.kill() for child in children if child.num_threads() > 1]
+
+    # A fifth as many patterns are too slow already, so no machine is too fast for this.
+    schema = {"type": "object", "patternProperties": {f"^a{at}$": {} for at in range(20_000)}}
+    with ThreadPoolExecutor() as pool:
+        response = pool.submit(capped.post, COMPLETIONS, guided_json=schema)
+        until(killed_at_work)
+        assert_refused(response.result(), 400, "5 seconds")
+    assert "SIGKILL" in capped.log
 
 
 def test_the_oldest_stored_responses_go(capped):

@@ -1,12 +1,13 @@
 """Scores of outputs and of prompts."""
 
+import json
 import math
 from functools import partial
 
 import pytest
 
 import toy
-from harness import CHAT, PROMPT, at_once
+from harness import CHAT, MESSAGES, PROMPT, at_once, choices_of
 
 
 @pytest.mark.parametrize("limit", [0, 1])
@@ -80,3 +81,26 @@ def test_each_logprobs_mode_reports_its_own_stage(serve):
 def test_bytes_are_the_tokens_own(serve):
     choice = serve().choice(CHAT, logprobs=True, logit_bias={str(0xF0): 100}, max_tokens=1)
     assert choice["logprobs"]["content"][0]["bytes"] == [0xF0]
+
+
+def test_replies_and_events_that_are_written_piece_by_piece_are_whole(serve):
+    """Each of these takes over 4 MiB, and is compared with a stream's short events or with fewer alternatives."""
+    server, count = serve("--max-logprobs", -1), 300
+    fields = {"temperature": 0, "ignore_eos": True, "top_logprobs": -1, "logit_bias": toy.favour("a")}
+    chat = {"logprobs": True, "max_tokens": count} | fields
+    whole = server.post(CHAT, **chat)
+    assert "content-length" not in whole.headers
+    streamed = [choice["logprobs"] for choice in choices_of(server.stream(CHAT, **chat))]
+    entries = [entry for logprobs in streamed if logprobs for entry in logprobs["content"]]
+    assert len(entries) == count and whole.json()["choices"][0]["logprobs"]["content"] == entries
+
+    asked = {"input": MESSAGES, "max_output_tokens": count, "include": ["message.output_text.logprobs"]} | fields
+    last_line = server.post("/v1/responses", stream=True, **asked).text.strip().rsplit("\ndata: ", 1)[1]
+    for response in [server.answer("/v1/responses", **asked), json.loads(last_line)["response"]]:
+        assert response["output"][0]["content"][0]["logprobs"] == entries
+
+    scored = {"prompt": [1] * count, "max_tokens": 1}
+    (chunk,) = choices_of(server.stream(prompt_logprobs=-1, **scored))
+    assert chunk["prompt_logprobs"] == server.choice(prompt_logprobs=-1, **scored)["prompt_logprobs"]
+    few = server.choice(prompt_logprobs=1, **scored)["prompt_logprobs"]
+    assert all(some.items() <= every.items() for some, every in zip(few[1:], chunk["prompt_logprobs"][1:], strict=True))

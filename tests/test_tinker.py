@@ -276,6 +276,23 @@ def test_an_abandoned_session_expires_with_its_work_and_a_checkpoint_at_its_time
     assert [each["checkpoint_id"] for each in listed] == ["weights/kept"]
 
 
+def test_a_checkpoint_with_damaged_notes_is_kept_and_can_be_given_new_ones(start, tmp_path):
+    server = start()
+    session = call(server, "create_session")["session_id"]
+    model = result_of(server, "create_model", session_id=session, model_seq_id=0, lora_config={"rank": 2})["model_id"]
+    result_of(server, "save_weights", model_id=model, path="a", ttl_seconds=9999)
+    (notes,) = (tmp_path / "state").rglob("tinker.json")
+    notes.write_text("{")
+
+    def expiries():
+        return [each["expires_at"] for each in server.http.get("/api/v1/checkpoints").json()["checkpoints"]]
+
+    assert expiries() == [None]
+    server.logged("WARNING .*Cannot read the expiry")
+    server.http.put(f"/api/v1/training_runs/{model}/checkpoints/weights/a/ttl", json={"ttl_seconds": 9999})
+    assert [bool(expiry) for expiry in expiries()] == [True]
+
+
 def test_a_checkpoint_of_another_model_or_a_damaged_one_is_refused(start, serve, tmp_path):
     server, state = start("--max-lora-rank", 2), tmp_path / "state"
     new = {"session_id": call(server, "create_session")["session_id"], "model_seq_id": 0}

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use clap::Command;
 use clap::error::ErrorKind;
 
-use crate::argv;
 use crate::subcommand::Subcommand;
+use crate::{argv, serve};
 
 /// In the order of the help.
 fn table() -> Vec<Subcommand> {
@@ -22,7 +22,9 @@ fn table() -> Vec<Subcommand> {
         Subcommand::plain("cache", "List or clear the packed weights on disk", crate::cache::run),
         Subcommand::loading("run-batch", "Answer a file of requests", crate::offline::batch::run),
         Subcommand::loading("chat", "Talk to a model in the terminal", crate::offline::chat::run),
-        Subcommand::plain("completions", "Print a script that completes commands in a shell", crate::completions::run),
+        Subcommand::plain("completions", "Print a script that completes commands in a shell", |flags| {
+            crate::completions::run(flags, &command())
+        }),
         Subcommand::plain("bench", "Measure an OpenAI-compatible server under load", tokenmill_bench::bench),
         Subcommand::plain("report", "Compare benchmark results in an HTML file", tokenmill_bench::report),
         Subcommand::plain("stats", "Turn a fleet's logs or metrics into CSV", crate::stats::run),
@@ -50,7 +52,7 @@ pub fn run_command(arguments: Vec<OsString>) -> ExitCode {
     let find = |name: &str| table.iter().find(|subcommand| subcommand.definition.get_name() == name);
     let named = arguments.get(1).and_then(|word| find(word.to_str()?));
     let (matches, line) = if named.is_none_or(|subcommand| subcommand.respelt) {
-        let line = argv::standardize(arguments, &command)
+        let line = argv::standardize(arguments, &command, serve::is_server_wide)
             .unwrap_or_else(|error| command.error(ErrorKind::InvalidValue, format!("{error:#}")).exit());
         (command.get_matches_from(&line.words), line)
     } else {
@@ -70,6 +72,7 @@ pub fn parse_only(words: Vec<String>) -> anyhow::Result<()> {
     let line = argv::standardize(
         ["tokenmill".into()].into_iter().chain(words.into_iter().map(Into::into)).collect(),
         &command,
+        serve::is_server_wide,
     )?;
     let matches = command.clone().try_get_matches_from(line.words)?;
     let (name, matches) = matches.subcommand().expect("a subcommand is required");

@@ -13,9 +13,9 @@ pub struct CompletionFlags {
     shell: Shell,
 }
 
-pub fn run(flags: CompletionFlags) -> Result<()> {
+pub fn run(flags: CompletionFlags, command: &Command) -> Result<()> {
     let mut script = Vec::new();
-    clap_complete::generate(flags.shell, &mut visible(&crate::commands::command()), "tokenmill", &mut script);
+    clap_complete::generate(flags.shell, &mut visible(command), "tokenmill", &mut script);
     std::io::stdout().write_all(&script).context("cannot write the script")
 }
 

@@ -53,7 +53,7 @@ impl Options {
         for (flag, value) in &unlimited.settings {
             words.extend(argv::setting(flag, value, &definition)?.into_iter().map(Into::into));
         }
-        let line = argv::standardize(words, &command)?;
+        let line = argv::standardize(words, &command, serve::is_server_wide)?;
         let without_usage = |error| anyhow!(argv::cause_of(&error));
         let matches = command.try_get_matches_from(line.words).map_err(without_usage)?;
         let (_, matches) = matches.subcommand().expect("it is the second word");

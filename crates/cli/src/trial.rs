@@ -1,7 +1,9 @@
-//! The child process in which a server tries its clients' grammars and templates.
+//! The child process in which a server or a batch tries its requests' grammars and templates.
 
 use anyhow::Result;
 use tokenmill_text::trial;
+
+use crate::own_command::own_command;
 
 pub const NAME: &str = "trial";
 
@@ -13,10 +15,11 @@ pub fn run(_: TrialFlags) -> Result<()> {
 }
 
 pub fn turn_on() {
-    if let Some(words) = crate::ranks::own_command() {
-        // The file may have been replaced by the time that a child is needed.
-        let is_this_program = std::env::current_exe().is_ok_and(|program| words == [program.into_os_string()]);
-        let itself = ["/proc/self/exe".into()];
-        trial::set_command([if is_this_program { &itself[..] } else { words }, &[NAME.into()]].concat());
-    }
+    let Some(words) = own_command() else {
+        return tracing::warn!("Grammars and templates run with no limit on time or memory: no child can be started.");
+    };
+    // The file may have been replaced by the time that a child is needed.
+    let is_this_program = std::env::current_exe().is_ok_and(|program| words == [program.into_os_string()]);
+    let itself = ["/proc/self/exe".into()];
+    trial::set_command([if is_this_program { &itself[..] } else { words }, &[NAME.into()]].concat());
 }

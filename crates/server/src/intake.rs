@@ -16,9 +16,11 @@ const LEAST_BUDGET: usize = 256 << 20;
 /// As many recordings of the largest kind as may be decoded or wait for that.
 const RECORDINGS_HELD: usize = 32;
 /// A body up to this size is never refused for memory, and waits behind no longer one.
-const SHORT_BYTES: usize = 16 << 10;
+pub const SHORT_BYTES: usize = 16 << 10;
 /// However short the queue is, a burst of this many may wait to be prepared.
 const SHORTEST_LINE: usize = 64;
+/// For each lane. A server has 64, and orders and replies need some whatever is being prepared.
+const MOST_THREADS: usize = 24;
 
 pub struct Intake {
     budget: usize,
@@ -29,6 +31,7 @@ pub struct Intake {
 
 struct Lane {
     turns: Arc<Semaphore>,
+    threads: Arc<Semaphore>,
     /// Work that takes longer goes on beside the next, so that a few slow requests hold up nobody for long.
     longest_turn: Duration,
     /// Each request that waits for a turn has a clone.
@@ -46,7 +49,12 @@ impl Intake {
     pub fn new(largest_file: usize) -> Self {
         let budget = LEAST_BUDGET.max(largest_file.saturating_mul(RECORDINGS_HELD));
         let turns = std::thread::available_parallelism().map_or(1, usize::from).clamp(2, 16);
-        let lane = |longest_turn| Lane { turns: Semaphore::new(turns).into(), longest_turn, line: Arc::default() };
+        let lane = |longest_turn| Lane {
+            turns: Semaphore::new(turns).into(),
+            threads: Semaphore::new(MOST_THREADS).into(),
+            longest_turn,
+            line: Arc::default(),
+        };
         Self {
             budget,
             held: Arc::default(),
@@ -83,13 +91,17 @@ impl Intake {
         bytes: usize,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> ApiResult<T> {
-        let &Lane { ref turns, longest_turn, ref line } = self.lane(bytes);
+        let &Lane { ref turns, ref threads, longest_turn, ref line } = self.lane(bytes);
         let place = line.clone();
+        let thread = threads.clone().acquire_owned().await.expect("it is never closed");
         let turn = turns.clone().acquire_owned().await.expect("it is never closed");
         drop(place);
         // A hang-up does not stop the work, and so must not end its turn.
         let task = tokio::spawn(async move {
-            let mut work = pin!(off_thread(work));
+            let mut work = pin!(off_thread(move || {
+                let _held = thread;
+                work()
+            }));
             let in_time = tokio::time::timeout(longest_turn, &mut work).await;
             drop(turn);
             if let Ok(outcome) = in_time { outcome } else { work.await }
@@ -153,6 +165,25 @@ mod tests {
         let _stuck = Vec::from_iter((0..intake.long.turns.available_permits()).map(start_and_hang_up));
         assert_eq!([&intake.short, &intake.long].map(|lane| lane.turns.available_permits() > 0), [true, false]);
         assert_eq!(intake.prepare(long, || 7).await.unwrap(), 7);
+    }
+
+    #[tokio::test]
+    async fn slow_work_never_takes_every_thread() {
+        let mut intake = Intake::new(0);
+        intake.long.longest_turn = Duration::ZERO;
+        let mut holds = Vec::new();
+        for _ in 0..MOST_THREADS {
+            let ((hold, released), (started, has_started)) = (channel::<()>(), tokio::sync::oneshot::channel());
+            tokio::select! {
+                _ = intake.prepare(usize::MAX, move || (started.send(()), released.recv())) => unreachable!(),
+                _ = has_started => holds.push(hold),
+            }
+        }
+        intake.long.turns.add_permits(1);
+        let mut next = pin!(intake.prepare(usize::MAX, || 7));
+        assert!((&mut next).now_or_never().is_none() && Arc::strong_count(&intake.long.line) == 2);
+        holds.pop();
+        assert_eq!(next.await.unwrap(), 7);
     }
 
     #[test]

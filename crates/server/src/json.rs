@@ -7,12 +7,11 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::blocking::off_thread;
 use crate::error::{ApiError, ApiResult};
+use crate::intake::SHORT_BYTES;
 
 /// Parsed bodies take this much in all, or else one takes it alone. Each counts in whole MiB, so most count nothing.
 const ROOM_MIB: usize = 512;
 static ROOM: Semaphore = Semaphore::const_new(ROOM_MIB);
-/// A body up to this size is counted in less time than it takes to wake a thread.
-const SHORT_BYTES: usize = 16 << 10;
 
 /// To be kept for as long as the parsed values are.
 pub type Room = Option<SemaphorePermit<'static>>;
@@ -24,8 +23,11 @@ pub async fn wait_for_room(parsed_bytes: usize) -> Room {
     }
 }
 
-/// A body that is within the limits, and for whose values there is room.
-pub struct Counted(String, Room);
+/// A body that is within the limits.
+pub struct Counted {
+    text: String,
+    parsed_bytes: usize,
+}
 
 impl Counted {
     pub async fn body(bytes: Vec<u8>) -> ApiResult<Self> {
@@ -34,15 +36,19 @@ impl Counted {
             let text = decode_text(bytes).map_err(|error| ApiError::malformed("body", format!("not text: {error}")))?;
             let mut census = Census::default();
             census.add_body(text.as_bytes()).map_err(|limit| ApiError::malformed("body", limit))?;
-            ApiResult::Ok((text, census.parsed_bytes()))
+            Ok(Self { text, parsed_bytes: census.parsed_bytes() })
         };
-        let (text, parsed_bytes) = if is_short { count()? } else { off_thread(count).await?? };
-        Ok(Self(text, wait_for_room(parsed_bytes).await))
+        if is_short { count() } else { off_thread(count).await? }
     }
 
-    pub fn parse(self) -> ApiResult<(Value, Room)> {
-        let refuse = |error| ApiError::malformed("body", format!("not valid JSON: {error}"));
-        Ok((serde_json::from_str(&self.0).map_err(refuse)?, self.1))
+    pub async fn wait_for_room(&self) -> Room {
+        wait_for_room(self.parsed_bytes).await
+    }
+
+    /// The caller must have room.
+    pub fn parse(&self) -> ApiResult<Value> {
+        serde_json::from_str(&self.text)
+            .map_err(|error| ApiError::malformed("body", format!("not valid JSON: {error}")))
     }
 }
 

@@ -1,8 +1,8 @@
 //! The HTTP server.
 //!
-//! `http` accepts connections and guards them, `api` translates each dialect, `service` turns what all dialects have
-//! in common into engine requests and back, and `observe` keeps the metrics and the log. `models` has a service
-//! for each model and decides which are awake. `tinker` is the training API, which has sessions of its own.
+//! From the top down: `http` accepts connections and guards them, and `api` translates each dialect. `models` has a
+//! service for each model and decides which are awake. `service` turns what all dialects have in common into engine
+//! requests and back. `tinker` keeps training sessions, and `observe` the metrics and the log.
 
 mod api;
 mod batch;

@@ -4,7 +4,6 @@
 
 use tokenmill_engine::Limits;
 
-use crate::HttpLimits;
 use crate::error::{ApiError, ApiResult};
 
 #[derive(Clone, Copy)]
@@ -28,16 +27,29 @@ impl Limit {
     }
 }
 
-/// What is held in memory all at once: a reply that is no stream, or the scores of a request's prompts.
-///
-/// Without `http` the caller is in this process, and has no limit.
-pub fn reply_entries(http: Option<&HttpLimits>, model: &Limits) -> Limit {
-    let usual = model.max_logprobs.min(model.vocab_size).saturating_mul(4096).max(1 << 24);
-    let most = http.map_or(usize::MAX, |http| http.max_reply_tokens.unwrap_or(usual));
-    Limit::new("A reply", most, "tokens and logprobs that are not streamed (see --max-reply-tokens)")
+/// For what is held in memory all at once: a reply that is no stream, or the scores of a request's prompts.
+#[derive(Clone, Copy, Default)]
+pub enum ReplyBound {
+    /// The caller is in this process.
+    #[default]
+    None,
+    Usual,
+    Given(usize),
+}
+
+impl ReplyBound {
+    pub fn limit(self, model: &Limits) -> Limit {
+        let most = match self {
+            Self::None => usize::MAX,
+            Self::Usual => model.max_logprobs.min(model.vocab_size).saturating_mul(4096).max(1 << 24),
+            Self::Given(most) => most,
+        };
+        Limit::new("A reply", most, "tokens and logprobs that are not streamed (see --max-reply-tokens)")
+    }
 }
 
 pub const PROMPTS: Limit = Limit::new("A request", 1024, "prompts");
+pub const INPUTS: Limit = Limit::new("A request", 16_384, "inputs");
 pub const CHOICES: Limit = Limit::new("A request", Limits::WIDEST.max_samples, "choices over all of its prompts");
 /// Each choice has a copy of its prompt.
 pub const CHOICE_TOKENS: Limit = Limit::new("A request", 1 << 26, "prompt tokens, counted once for each choice");

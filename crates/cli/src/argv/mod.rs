@@ -36,7 +36,12 @@ pub struct CommandLine {
     pub warnings: Vec<String>,
 }
 
-pub fn standardize(arguments: Vec<OsString>, command: &Command) -> Result<CommandLine> {
+/// `is_server_wide` tells the flags that belong to no one model, wherever they stand.
+pub fn standardize(
+    arguments: Vec<OsString>,
+    command: &Command,
+    is_server_wide: fn(&str) -> bool,
+) -> Result<CommandLine> {
     let text = |word: OsString| word.into_string().map_err(|word| anyhow!("the argument {word:?} is not UTF-8"));
     let mut words = arguments.into_iter().map(text).collect::<Result<Vec<_>>>()?;
     // vLLM's container takes flags with no subcommand.
@@ -48,7 +53,7 @@ pub fn standardize(arguments: Vec<OsString>, command: &Command) -> Result<Comman
     };
     let own: Vec<_> = words.drain(2..).map(respell).collect();
     let (own, models) = match find_flag(subcommand, WITH_MODEL) {
-        Some(_) => models::split(own, crate::serve::is_server_wide)?,
+        Some(_) => models::split(own, is_server_wide)?,
         None => (own, Vec::new()),
     };
     let warnings = models.iter().map(|model| &model.words).chain([&own]).flat_map(|words| repeats(words)).collect();
@@ -153,7 +158,8 @@ mod tests {
     fn parse(line: &str) -> Result<Value> {
         let command = crate::commands::command();
         let words = ["tokenmill"].into_iter().chain(line.split(' ')).map(Into::into).collect();
-        let matches = command.clone().try_get_matches_from(standardize(words, &command)?.words)?;
+        let matches =
+            command.clone().try_get_matches_from(standardize(words, &command, crate::serve::is_server_wide)?.words)?;
         Ok(given_flags(command.find_subcommand("serve").unwrap(), matches.subcommand_matches("serve").unwrap()).into())
     }
 

@@ -90,6 +90,7 @@ pub fn run(flags: BatchFlags, given: &Object, warnings: &[String]) -> Result<()>
         info!("Going on after the {} results in {output}.", before.done);
     }
 
+    crate::trial::turn_on();
     let service = load.load()?;
     let mut display = Display::new(before)?;
     let after = runtime.block_on(batch.run(&service, |progress| display.show(progress)));

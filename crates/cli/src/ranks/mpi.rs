@@ -15,8 +15,10 @@ use tokenmill_common::{catch_panic, lock};
 use tokenmill_engine::Device;
 use tokenmill_ranks::{Group, Mpi, Oversight, Ranks};
 
-use super::{HardwareFlags, OWN_COMMAND, RankFlags};
-use crate::serve::{DeviceFlags, EngineFlags};
+use super::{HardwareFlags, RankFlags};
+use crate::device_flags::DeviceFlags;
+use crate::engine_flags::EngineFlags;
+use crate::own_command::own_command;
 use crate::{environment, values};
 
 #[path = "hardware.rs"]
@@ -44,7 +46,7 @@ pub fn start(flags: &EngineFlags, device: &DeviceFlags) -> Result<Arc<dyn Device
     let step_timeout = step_timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(STEP_TIMEOUT);
     let oversight = Oversight { step_timeout, on_loss };
     let Some((_, size)) = Mpi::launched_as() else {
-        let own = OWN_COMMAND.get().cloned().unwrap_or_else(|| vec!["tokenmill".into()]);
+        let own = own_command().map_or_else(|| vec!["tokenmill".into()], Vec::from);
         let words =
             ["rank".to_owned()].into_iter().chain(flags.hardware_words()).chain(device.words()).map(OsString::from);
         let command: Vec<_> = own.into_iter().chain(words).collect();

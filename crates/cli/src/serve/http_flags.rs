@@ -107,6 +107,9 @@ impl HttpFlags {
         ensure!(self.api_key.iter().all(|key| !key.trim().is_empty()), "--api-key is empty");
         let from_environment =
             environment::read("VLLM_API_KEY", |key| Ok(key.to_owned()))?.filter(|_| self.api_key.is_empty());
+        if std::env::var_os("VLLM_API_KEY").is_some() && from_environment.is_none() && self.api_key.is_empty() {
+            tracing::warn!("VLLM_API_KEY is empty, so this server asks for no key.");
+        }
         let idle_timeout = environment::read("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", values::seconds)?;
         Ok(HttpOptions {
             tls: self.tls()?,

@@ -12,14 +12,14 @@ use tracing::info;
 use super::adapter_flags::AdapterFlags;
 use super::api_flags::{ApiFlags, LogFlags};
 use super::chat_flags::ChatFlags;
-use super::device_flags::DeviceFlags;
-use super::engine_flags::EngineFlags;
 use super::host::Hosted;
 use super::model_flags::ModelFlags;
 use super::pooling_flags::PoolingFlags;
 use super::speculation_flags::SpeculationFlags;
 use super::tinker_flags::TinkerFlags;
 use crate::cache::CacheFlags;
+use crate::device_flags::DeviceFlags;
+use crate::engine_flags::EngineFlags;
 
 #[derive(clap::Args)]
 pub struct LoadFlags {

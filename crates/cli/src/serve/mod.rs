@@ -3,8 +3,6 @@
 mod adapter_flags;
 mod api_flags;
 mod chat_flags;
-mod device_flags;
-mod engine_flags;
 mod host;
 mod http_flags;
 mod inert;
@@ -21,8 +19,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-pub use device_flags::DeviceFlags;
-pub use engine_flags::EngineFlags;
 pub use inert::{account_for as account_for_inert_flags, flags as inert_flags};
 pub use line::{ServeLine, is_server_wide};
 pub use load::LoadFlags;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::extract::Request;
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderName, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
@@ -14,9 +15,9 @@ use serde_json::Value;
 use super::target::Target;
 use crate::error::{ApiError, ApiResult};
 use crate::intake::Holding;
-use crate::limits::{Limit, reply_entries};
-use crate::models::{Admitted, Lease, Models, Need};
-use crate::service::{Envelope, Order, refuse_unsupported};
+use crate::limits::{Limit, ReplyBound};
+use crate::models::{Admitted, Models, Need};
+use crate::service::{Envelope, Lease, Order, refuse_unsupported};
 use crate::{Service, Task, json, lenient};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -35,7 +36,36 @@ pub struct Call {
     pub reply_limit: Limit,
     headers: HeaderMap,
     arrival: Instant,
-    lease: Option<Arc<Lease>>,
+    lease: Option<Lease>,
+}
+
+/// A request whose body is here, and whose model is not yet at hand.
+struct Arrived {
+    models: Arc<Models>,
+    head: Parts,
+    counted: json::Counted,
+    holding: Holding,
+    arrival: Instant,
+    joins_a_queue: bool,
+}
+
+impl Arrived {
+    fn run<T>(
+        self,
+        body: Value,
+        _room: json::Room,
+        admitted: Admitted,
+        work: fn(Call) -> ApiResult<T>,
+    ) -> ApiResult<T> {
+        let (Self { models, head, counted, holding: _held, arrival, joins_a_queue }, (service, lease)) =
+            (self, admitted);
+        drop(counted);
+        if joins_a_queue {
+            service.check_room()?;
+        }
+        let reply_limit = head.extensions.get::<ReplyBound>().copied().unwrap_or_default().limit(service.limits());
+        work(Call { models, service, body, reply_limit, headers: head.headers, arrival, lease })
+    }
 }
 
 impl Call {
@@ -84,37 +114,31 @@ impl Call {
             models.check_line(holding.bytes())?;
         }
         let counted = json::Counted::body(bytes).await?;
-        let (waits_on, size) = (models.clone(), holding.bytes());
+        let (size, room) = (holding.bytes(), counted.wait_for_room().await);
+        let arrived = Arrived { models: models.clone(), head, counted, holding, arrival, joins_a_queue };
         let begin = move || {
-            let (body, room) = counted.parse()?;
-            let Target(index) = Target::of(&models, &head, body["model"].as_str())?;
+            let (models, body) = (&arrived.models, arrived.counted.parse()?);
+            let Target(index) = Target::of(models, &arrived.head, body["model"].as_str())?;
             let is_able = task.is_none_or(|task| models.is_known_to_do(index, task));
-            let admitted = is_able.then(|| models.try_admit(index, need)).flatten();
-            let run = move |(service, lease): Admitted| {
-                let _held = (holding, room);
-                if joins_a_queue {
-                    service.check_room()?;
-                }
-                let reply_limit = reply_entries(head.extensions.get(), service.limits());
-                work(Call { models, service, body, reply_limit, headers: head.headers, arrival, lease })
-            };
-            match admitted {
-                Some(admitted) => run(admitted?).map(Break),
-                None => Ok(Continue((index, run))),
+            match is_able.then(|| models.try_admit(index, need)).flatten() {
+                Some(admitted) => arrived.run(body, room, admitted?, work).map(Break),
+                // Its values go, and are parsed again: the wait can be long, and others need their room.
+                None => Ok(Continue((index, arrived))),
             }
         };
-        let intake = &waits_on.intake;
+        let intake = &models.intake;
         let begun = if is_urgent { intake.expedite(size, begin).await } else { intake.prepare(size, begin).await };
-        match begun?? {
-            Break(answer) => Ok(answer),
-            Continue((index, run)) => {
-                let admitted = match task {
-                    Some(task) => waits_on.admit_for(index, task).await?,
-                    None => waits_on.admit(index, need).await?,
-                };
-                intake.prepare(size, move || run(admitted)).await?
-            }
-        }
+        let (index, arrived) = match begun?? {
+            Break(answer) => return Ok(answer),
+            Continue(waiting) => waiting,
+        };
+        let admitted = match task {
+            Some(task) => models.admit_for(index, task).await?,
+            None => models.admit(index, need).await?,
+        };
+        let room = arrived.counted.wait_for_room().await;
+        let resume = move || arrived.counted.parse().and_then(|body| arrived.run(body, room, admitted, work));
+        intake.prepare(size, resume).await?
     }
 
     /// The fields of the body that `T` knows.

@@ -24,6 +24,7 @@ mod status;
 mod target;
 #[cfg(test)]
 pub mod tests;
+mod tinker;
 mod tokenize;
 
 pub use call::{Call, MAX_BODY_BYTES, REQUEST_ID, receive};

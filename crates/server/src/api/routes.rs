@@ -202,7 +202,7 @@ impl Routes {
             routes.push(Route::get("/is_sleeping", "Whether the model was told to sleep.", sleep::is_sleeping));
         }
         if let Some(index) = models.iter().position(|options| options.tinker.is_some()) {
-            routes.extend(crate::tinker::routes().map(|route| route.bound_to(Target(index)).urgent()));
+            routes.extend(super::tinker::routes().map(|route| route.bound_to(Target(index)).urgent()));
         }
         Self(routes)
     }

@@ -13,7 +13,6 @@ use serde_json::{Value, json};
 
 use crate::error::{ApiError, ApiResult};
 use crate::models::{self, Models, Status};
-use crate::observe::metrics_page;
 use crate::{Service, ServiceOptions, VERSION, VLLM_VERSION};
 
 #[derive(Serialize, JsonSchema)]
@@ -109,6 +108,6 @@ pub async fn version() -> Json<Value> {
 }
 
 pub async fn metrics(State(models): State<Arc<Models>>) -> ApiResult<impl IntoResponse> {
-    let page = metrics_page(&models).map_err(|error| ApiError::internal(error.to_string()))?;
+    let page = models.metrics_page().map_err(|error| ApiError::internal(error.to_string()))?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page))
 }

@@ -3,11 +3,14 @@
 use std::fmt;
 
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
+use tokenmill_text::Census;
 
 /// An error is the rest of a sentence that starts with the line.
 pub fn read_fields(line: &[u8]) -> Result<Map<String, Value>, String> {
     let text = std::str::from_utf8(line).map_err(|error| format!("is not UTF-8 text: {error}"))?;
+    Census::default().add_batch_line(line).map_err(|limit| format!("is too large: {limit}"))?;
     serde_json::from_str(text).map_err(|error| {
         let cause = error.to_string().replace(" at line 1 column ", " at column ");
         format!("is not one JSON object: {cause}")
@@ -33,7 +36,9 @@ impl<'de> Visitor<'de> for IdFinder<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         while let Some(key) = map.next_key::<String>()? {
             if key == "custom_id" {
-                let id: Value = map.next_value()?;
+                let text = map.next_value::<&RawValue>()?.get();
+                // A list or an object is no id, and may be what is too large to parse.
+                let id = if text.starts_with(['[', '{']) { Value::Null } else { text.parse().unwrap_or_default() };
                 // A number may have been cut, unless something follows it.
                 if id.is_string() || map.next_key::<IgnoredAny>().is_ok() {
                     *self.0 = id;

@@ -20,6 +20,7 @@ use super::unread::Unread;
 use super::{HttpLimits, HttpOptions};
 use crate::api::{OPEN_PATHS, REQUEST_ID, RouteName, Routes};
 use crate::error::ApiError;
+use crate::limits::ReplyBound;
 use crate::{Models, PLAIN_LINE, random_hex};
 
 /// Each list may be `["*"]`.
@@ -93,7 +94,7 @@ impl Gateway {
             request.headers().get(REQUEST_ID).cloned().unwrap_or_else(fresh)
         });
 
-        request.extensions_mut().insert(self.limits);
+        request.extensions_mut().insert(self.limits.max_reply_tokens.map_or(ReplyBound::Usual, ReplyBound::Given));
         let (head, body) = request.into_parts();
         let leftovers = Leftovers::of(body, self.options.idle_timeout);
         let Ok(mut response) = match entry {

@@ -134,7 +134,7 @@ pub async fn serve_within(
     }
     supervisor.abort();
     for service in models.services() {
-        service.tinker.iter().for_each(crate::tinker::Tinker::close);
+        service.tinker.iter().for_each(|tinker| tinker.close());
         service.flush_step_log();
     }
     tracing::info!(target: PLAIN_LINE, "Application shutdown complete.");

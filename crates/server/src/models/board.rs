@@ -11,6 +11,7 @@ use tokio::sync::{oneshot, watch};
 use super::plan::{Phase, Seat};
 use crate::error::{ApiError, ApiResult};
 use crate::lock;
+use crate::service::Lease;
 
 const HISTORY_LEN: usize = 100;
 /// For this long after a failure, requests get its cause at once. The next one tries again.
@@ -49,13 +50,13 @@ pub enum Need {
     InMemory,
 }
 
-/// Keeps a model from being parked, other than by an order to sleep.
-pub struct Lease {
+/// What a [`Lease`] holds. It keeps a model from being parked, other than by an order to sleep.
+struct Claim {
     board: Arc<Board>,
     index: usize,
 }
 
-pub type Admission = ApiResult<Option<Arc<Lease>>>;
+pub type Admission = ApiResult<Option<Lease>>;
 
 struct Waiter {
     need: Need,
@@ -182,7 +183,7 @@ impl Board {
     }
 
     fn admission(self: &Arc<Self>, index: usize, decision: ApiResult<bool>) -> Admission {
-        Ok(decision?.then(|| Arc::new(Lease { board: self.clone(), index })))
+        Ok(decision?.then(|| Arc::new(Claim { board: self.clone(), index }) as Lease))
     }
 
     /// `None` if the request would have to wait.
@@ -225,7 +226,7 @@ impl Board {
     }
 }
 
-impl Drop for Lease {
+impl Drop for Claim {
     fn drop(&mut self) {
         let seat = &mut lock(&self.board.statuses)[self.index].seat;
         (seat.active, seat.last_used) = (seat.active - 1, Instant::now());

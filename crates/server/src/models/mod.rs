@@ -1,6 +1,7 @@
 //! The server's models: which one a request is for, and which are in memory.
 
 mod board;
+mod metrics;
 mod moves;
 mod plan;
 
@@ -9,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-pub use board::{Lease, Need, State, Status, Transition};
+pub use board::{Need, State, Status, Transition};
 pub use moves::TAGS;
 use tokenmill_engine::{Control, Refusal};
 use tokio::task::JoinSet;
@@ -19,11 +20,12 @@ use self::plan::{Phase, Seat};
 use crate::error::{ApiError, ApiResult};
 use crate::intake::Intake;
 use crate::observe::ServerMetrics;
+use crate::service::Lease;
 use crate::{Service, ServiceOptions, Task, lock};
 
 type Opener = Box<dyn Fn() -> Result<Arc<Service>> + Send + Sync>;
 /// A model, and the lease if the request needs it awake.
-pub type Admitted = (Arc<Service>, Option<Arc<Lease>>);
+pub type Admitted = (Arc<Service>, Option<Lease>);
 
 #[derive(Clone, Debug)]
 pub struct ModelsOptions {

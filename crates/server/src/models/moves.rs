@@ -99,7 +99,9 @@ impl Models {
             let stats_log = service.stats_log.clone();
             tasks.spawn(async move { stats_log.run(index, interval).await });
         }
-        tasks.spawn(crate::tinker::Tinker::tidy(service.clone()));
+        if let Some(tinker) = &service.tinker {
+            tasks.spawn(tinker.clone().tidy());
+        }
         *lock(&self.slots[index].opened) = Some(Opened { service, _tasks: tasks });
     }
 

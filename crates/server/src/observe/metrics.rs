@@ -9,7 +9,6 @@ use prometheus::{Counter, CounterVec, Gauge, GaugeVec, Histogram, HistogramOpts,
 use tokenmill_engine::{CacheFormat, EngineInfo, Finish, FinishedSample, StepStats};
 
 use super::adapters::AdapterMetric;
-use crate::ServiceOptions;
 
 const FIRST_TOKEN_EDGES: &[f64] = &[
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1., 2.5, 5., 7.5, 10., 20., 40., 80., 160., 640.,
@@ -30,6 +29,15 @@ const ALWAYS_ZERO: [&str; 4] = [
 ];
 
 type Recorder = Box<dyn Fn(&StepStats) + Send + Sync>;
+
+pub struct MetricsOptions<'a> {
+    pub engine: usize,
+    pub model: &'a str,
+    pub has_stats: bool,
+    pub has_adapters: bool,
+    pub draft_tokens: usize,
+    pub prefix_caching: bool,
+}
 
 pub struct Metrics {
     registry: Registry,
@@ -256,16 +264,15 @@ impl Builder<'_> {
 }
 
 impl Metrics {
-    pub fn new(options: &ServiceOptions, info: &EngineInfo) -> Result<Self> {
-        let engine = &options.engine_index.to_string();
-        let mut builder =
-            Builder { registry: Registry::new(), engine, model: &options.names[0], recorders: Vec::new() };
+    pub fn new(options: &MetricsOptions, info: &EngineInfo) -> Result<Self> {
+        let engine = &options.engine.to_string();
+        let mut builder = Builder { registry: Registry::new(), engine, model: options.model, recorders: Vec::new() };
         let rejections = Opts::new("vllm:admission_rejections_total", "Requests refused by a full queue.");
         let rejections = CounterVec::new(rejections.const_label("model_name", builder.model), &["reason"])?;
         let sleep_state = builder.options("engine_sleep_state", "1 for the current state.", None);
         let sleep_state = GaugeVec::new(sleep_state, &["sleep_state"])?;
         let waiting = builder.waiting()?;
-        if options.stats_interval.is_some() {
+        if options.has_stats {
             builder.register(sleep_state.clone())?;
             builder.state(&waiting)?;
             builder.totals()?;
@@ -280,10 +287,8 @@ impl Metrics {
             }
         }
         Ok(Self {
-            adapters: options
-                .stats_interval
-                .filter(|_| options.adapters.enabled)
-                .map(|_| AdapterMetric::new(options.engine_index, info.max_adapters)),
+            adapters: (options.has_stats && options.has_adapters)
+                .then(|| AdapterMetric::new(options.engine, info.max_adapters)),
             rejections,
             sleep_state,
             waiting,

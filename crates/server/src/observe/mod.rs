@@ -1,23 +1,25 @@
 //! Metrics and log lines, in the forms that vLLM's dashboards and scrapers read.
 
 mod adapters;
+mod literal;
 mod loggers;
 mod metrics;
+mod page;
 mod process;
-mod requests;
 mod server;
 mod step_log;
 mod steps;
 mod timing;
 
+pub use literal::{python_literal, quote};
 pub use loggers::StatsLog;
-pub use metrics::Metrics;
-pub use requests::{log_output, log_pooling, log_recording, log_request, python_literal};
-pub use server::{ServerMetrics, metrics_page, service_page};
+pub use metrics::{Metrics, MetricsOptions};
+pub use page::render_page;
+pub use server::{MODEL_LABELS, ServerMetrics};
 pub use step_log::StepLog;
 pub use steps::{
-    FinishedRequestStats, IterationStats, PrefixCacheStats, PromptTokenStats, SchedulerStats, SpecDecodingStats,
-    StepRecord,
+    FinishedRequestStats, IterationStats, PrefixCacheStats, PromptTokenStats, Recorder, SchedulerStats,
+    SpecDecodingStats, StepRecord,
 };
 pub use timing::Timing;
 

@@ -52,7 +52,7 @@ impl StepLog {
         Ok(Self { queue, shared })
     }
 
-    /// For [`crate::Service::on_step`].
+    /// For a service's `on_step`.
     pub fn subscriber(&self) -> impl FnMut(StepRecord) -> ControlFlow<()> + Send + use<> {
         let (queue, shared) = (self.queue.clone(), self.shared.clone());
         move |record| {

@@ -1,12 +1,9 @@
 //! Each step's statistics, under vLLM's names. Counts are for that step alone, and times are in seconds.
 
-use std::ops::ControlFlow;
 use std::time::Duration;
 
 use serde::Serialize;
-use tokenmill_engine::{Control, DraftStats, FinishedSample, Refusal, StepStats};
-
-use crate::Service;
+use tokenmill_engine::{DraftStats, FinishedSample, StepStats};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct StepRecord {
@@ -94,30 +91,8 @@ pub struct FinishedRequestStats {
     pub num_cached_tokens: usize,
 }
 
-impl Service {
-    /// Calls `subscriber` with the record of every step from now on, until it breaks.
-    ///
-    /// It runs on the engine's thread, so it must be quick and must neither block nor panic: send the record elsewhere.
-    /// A step's record comes before its output does, so whoever has an answer has been given all of its records.
-    pub fn on_step(
-        &self,
-        subscriber: impl FnMut(StepRecord) -> ControlFlow<()> + Send + 'static,
-    ) -> Result<(), Refusal> {
-        let mut recorder = Recorder {
-            engine: self.options.engine_index,
-            model_name: self.name().to_owned(),
-            draft_tokens: self.options.draft_tokens,
-            ..Recorder::default()
-        };
-        let mut subscriber = Some(subscriber);
-        self.lifecycle().control(Control::Observe(Box::new(move |step| {
-            subscriber.take_if(|call| recorder.record(step).is_some_and(|record| call(record).is_break()));
-        })))
-    }
-}
-
 #[derive(Default)]
-struct Recorder {
+pub struct Recorder {
     engine: usize,
     model_name: String,
     draft_tokens: usize,
@@ -127,8 +102,12 @@ struct Recorder {
 }
 
 impl Recorder {
+    pub fn new(engine: usize, model_name: String, draft_tokens: usize) -> Self {
+        Self { engine, model_name, draft_tokens, ..Self::default() }
+    }
+
     /// The engine also reports after a mere message, which makes no record.
-    fn record(&mut self, step: &StepStats) -> Option<StepRecord> {
+    pub fn record(&mut self, step: &StepStats) -> Option<StepRecord> {
         let before = std::mem::replace(&mut self.load, (step.running, step.waiting));
         let work = step.computed_prompt_tokens + step.generated_tokens + step.finished_samples.len();
         if work + step.preemptions + step.preempted_lookups.len() == 0 && !step.cache_reset && before == self.load {

@@ -13,13 +13,14 @@ use std::sync::atomic::AtomicU64;
 pub use error::Error;
 pub use output::{Output, Prompted, Sample, Timings};
 pub use pooling::{CheckedPooling, PoolingRequest};
-pub use request::{Checked, Params, Prompt, Request};
+pub use request::{Checked, Params, Request};
 use serde_json::{Map, Value};
 pub use session::Session;
 use tokenmill_engine::{Limits, PauseMode};
 use tokenmill_text::{ChatTemplate, Tokenizer};
 use tokio::runtime::{Builder, Runtime};
 
+pub use crate::service::prompt::Prompt;
 pub use crate::service::{
     Input, Pooled, PoolingParams, PoolingTask, Sampling, ScoreParams, StopReason, Strings, StructuredOutputs,
     Templating as Chat, TruncationSide,
@@ -99,7 +100,7 @@ impl Llm {
 
     /// The server's `/metrics` page.
     pub fn metrics(&self) -> Result<String, Error> {
-        crate::observe::service_page(self.service()).map_err(Error::failed)
+        self.service().metric_families().and_then(crate::observe::render_page).map_err(Error::failed)
     }
 
     /// Starts the server's periodic statistics line, which goes to `tracing`.

@@ -4,19 +4,10 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::{Chat, Error, Llm, Sampling, StructuredOutputs};
+use super::{Error, Llm, Prompt, Sampling, StructuredOutputs};
 use crate::error::{ApiError, ApiResult, require};
 use crate::service::{Calling, ChatJob, ChatRequest, Envelope, Job, Order, Structure, ToolChoice};
 use crate::{Service, Task};
-
-#[derive(Clone, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Prompt {
-    Text(String),
-    Tokens(Vec<u32>),
-    /// Tool calls and reasoning stay in the output's text.
-    Chat(Box<Chat>),
-}
 
 /// What is left out comes from the model's generation config. `max_tokens` is cut to what the context leaves.
 #[derive(Clone, Default, Deserialize)]
@@ -53,24 +44,6 @@ pub struct Request {
 impl Request {
     pub fn new(prompt: impl Into<Prompt>, params: Params) -> Self {
         Self { prompt: prompt.into(), params, adapter: None, priority: 0, cache_salt: None, stream: false, label: None }
-    }
-}
-
-impl From<&str> for Prompt {
-    fn from(text: &str) -> Self {
-        Self::Text(text.into())
-    }
-}
-
-impl From<Vec<u32>> for Prompt {
-    fn from(ids: Vec<u32>) -> Self {
-        Self::Tokens(ids)
-    }
-}
-
-impl From<Chat> for Prompt {
-    fn from(chat: Chat) -> Self {
-        Self::Chat(Box::new(chat))
     }
 }
 

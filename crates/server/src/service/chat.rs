@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tokenmill_engine::Constraint;
 use tokenmill_text::grammar::{Calls, Grammar, ThinkingBudget};
-use tokenmill_text::parse::{OutputParser, THINK_END, Thinking, Tool, ToolFormat};
+use tokenmill_text::parse::{OutputParser, ReasoningFormat, THINK_END, Thinking, Tool, ToolFormat};
 use tokenmill_text::{ChatTemplate, ContentFormat, Conversation, TemplateFault};
 
 use super::structure::Demand;
@@ -206,6 +206,9 @@ impl ChatRequest {
         if let Some(budget) = calling.thinking_token_budget.filter(|&budget| budget != -1) {
             const PARAM: &str = "thinking_token_budget";
             require(budget >= 0, PARAM, format!("{PARAM} must be non-negative or -1, got {budget}."))?;
+            let thinks = text.template.as_ref().and_then(|template| ReasoningFormat::detect(template.source()));
+            let is_followed = text.reasoning_format.is_some() || thinks.is_none() || enabled == Some(false);
+            require(is_followed, PARAM, format!("{PARAM} needs a --reasoning-parser, and this server has none."))?;
             // A model that is not thinking keeps to any budget.
             if let Some(parser) = job.parser.clone().filter(|_| thinking != Thinking::Closed) {
                 job.constraint = Some(Box::new(ThinkingBudget {

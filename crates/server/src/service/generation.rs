@@ -14,7 +14,7 @@ use super::in_flight::{Entry, Flight};
 use super::{Job, NamedAdapter, Order, Service};
 use crate::error::{ApiError, ApiResult};
 use crate::limits::Limit;
-use crate::observe::{self, Timing};
+use crate::observe::Timing;
 
 /// Dropping it aborts whatever still runs.
 pub struct Generation {
@@ -213,7 +213,13 @@ impl Generation {
         if self.service.options.log_outputs {
             choice.logged_text += &text;
             if let Some(reason) = finish {
-                observe::log_output(&self.service.options, &self.id, self.streams, &choice.logged_text, reason);
+                super::request_log::log_output(
+                    &self.service.options,
+                    &self.id,
+                    self.streams,
+                    &choice.logged_text,
+                    reason,
+                );
             }
         }
         let mut parts = Vec::new();

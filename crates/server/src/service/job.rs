@@ -13,8 +13,7 @@ use tokenmill_text::parse::{OutputParser, Thinking};
 use super::sink::TextSink;
 use super::{Generation, NamedAdapter, Sampling, Service, Structure, Task};
 use crate::error::{ApiError, ApiResult, require};
-use crate::limits::{CHOICE_TOKENS, CHOICES, ID_BYTES, LISTED_IDS, Limit, reply_entries};
-use crate::models::Lease;
+use crate::limits::{CHOICE_TOKENS, CHOICES, ID_BYTES, LISTED_IDS, Limit, ReplyBound};
 
 /// The fields that say where a request goes and how its answer comes back.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -33,13 +32,16 @@ pub struct Envelope {
     pub cache_salt: Option<String>,
 }
 
+/// Keeps the model awake for as long as a clone of it lives.
+pub type Lease = Arc<dyn Send + Sync>;
+
 /// An envelope that was checked.
 pub struct Order {
     pub id: String,
     pub arrival: Instant,
     pub adapter: Option<Arc<NamedAdapter>>,
     pub envelope: Envelope,
-    pub lease: Option<Arc<Lease>>,
+    pub lease: Option<Lease>,
     pub reply_limit: Limit,
 }
 
@@ -99,7 +101,7 @@ impl Order {
             adapter,
             envelope,
             lease: None,
-            reply_limit: reply_entries(None, service.limits()),
+            reply_limit: ReplyBound::None.limit(service.limits()),
         })
     }
 
@@ -184,7 +186,7 @@ impl Job {
         };
         let requests = self.prompts.iter().enumerate().map(request).collect();
         let submission = service.count_rejection(service.generator()?.submit(requests))?;
-        crate::observe::log_request(&service.options, service.tokenizer(), &order, &self);
+        super::request_log::log_request(&service.options, service.tokenizer(), &order, &self);
         Ok(Generation::new(service.clone(), order, self, submission, receiver))
     }
 }

@@ -9,10 +9,13 @@ mod in_flight;
 mod job;
 mod options;
 mod pooling;
+pub mod prompt;
+pub mod request_log;
 mod results;
 mod sampling;
 mod sink;
 mod sleep;
+mod stats;
 mod store;
 mod structure;
 mod text;
@@ -26,9 +29,8 @@ pub use chat::{Calling, ChatJob, ChatRequest, Effort, Templating, ToolChoice};
 pub use events::Backlog;
 pub use generation::{Generation, Output, Prompt, StopReason, entries_of};
 pub use host::{Host, Task};
-pub use job::{Envelope, Job, Order, refuse_unsupported};
+pub use job::{Envelope, Job, Lease, Order, refuse_unsupported};
 pub use options::{AudioLimits, ChatOptions, Parser, SamplingDefaults, ServiceOptions};
-pub(crate) use pooling::require_few;
 pub use pooling::{Input, Pooled, PoolingJob, PoolingParams, PoolingTask, ScoreParams};
 pub use results::Results;
 pub use sampling::{Sampling, Strings, TruncationSide};
@@ -57,7 +59,7 @@ pub struct Service {
     pub(crate) paused: AtomicBool,
     /// Whether clients have given it weights or adapters, which loading it again would lose.
     pub(crate) is_altered: AtomicBool,
-    pub(crate) tinker: Option<Tinker>,
+    pub(crate) tinker: Option<Arc<Tinker>>,
     sleep: Sleep,
     text: Option<Text>,
     step_log: Option<StepLog>,
@@ -81,7 +83,7 @@ impl Service {
             anyhow::ensure!(options.tinker.is_none(), "--enable-tinker needs a model that generates text");
         }
         let engine = host.lifecycle();
-        let metrics = Arc::new(Metrics::new(&options, engine.info())?);
+        let metrics = Arc::new(Metrics::new(&options.for_metrics(), engine.info())?);
         let stats_log = Arc::new(StatsLog::default());
         if options.stats_interval.is_some() {
             let (metrics, stats_log) = (metrics.clone(), stats_log.clone());
@@ -93,7 +95,7 @@ impl Service {
         let service = Self {
             is_altered: options.tinker.is_some().into(),
             text: text.map(|text| Text::new(text, &options.chat)).transpose()?,
-            tinker: options.tinker.as_ref().map(Tinker::new).transpose()?,
+            tinker: options.tinker.as_ref().map(Tinker::new).transpose()?.map(Arc::new),
             step_log: options.step_log.as_deref().map(StepLog::open).transpose()?,
             host,
             options,

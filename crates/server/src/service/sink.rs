@@ -7,8 +7,8 @@ use std::time::Instant;
 use tokenmill_engine::{Finish, PromptReport, Sink, Token};
 use tokenmill_text::{Detokenizer, TextOptions, Tokenizer};
 
+use super::Lease;
 use super::events::{Event, Outbox, Piece};
-use crate::models::Lease;
 
 /// Tokens and logprobs that are delivered together if there is no stream, so that the reader can count them.
 const MOST_HELD: usize = 4096;
@@ -26,7 +26,7 @@ pub struct TextSink {
     held: usize,
     reader: Outbox,
     /// It ends with the engine's work, so a client that stops reading keeps no model awake.
-    _lease: Option<Arc<Lease>>,
+    _lease: Option<Lease>,
 }
 
 impl TextSink {
@@ -37,7 +37,7 @@ impl TextSink {
         options: &Arc<TextOptions>,
         interval: Option<usize>,
         reader: Outbox,
-        lease: Option<Arc<Lease>>,
+        lease: Option<Lease>,
     ) -> Self {
         Self {
             prompt,

@@ -191,12 +191,23 @@ impl Checkpoints {
     }
 
     pub fn notes(&self, address: &Address) -> Notes {
-        let text = fs::read(self.folder(address).join(NOTES)).unwrap_or_default();
-        serde_json::from_slice(&text).unwrap_or_default()
+        match fs::read(self.folder(address).join(NOTES)).and_then(|text| Ok(serde_json::from_slice(&text)?)) {
+            Ok(notes) => notes,
+            Err(error) => {
+                if error.kind() != std::io::ErrorKind::NotFound {
+                    tracing::warn!("Cannot read the expiry and metadata of {address}, so it is kept for ever: {error}");
+                }
+                Notes::default()
+            }
+        }
     }
 
     pub fn annotate(&self, address: &Address, notes: &Notes) -> Result<()> {
-        fs::write(self.existing(address)?.join(NOTES), serde_json::to_vec(notes)?)?;
+        let folder = self.existing(address)?;
+        // Outside the checkpoint, whose files are listed and downloaded.
+        let draft = tempfile::TempDir::with_prefix_in(".notes-", &self.root)?;
+        fs::write(draft.path().join(NOTES), serde_json::to_vec(notes)?)?;
+        fs::rename(draft.path().join(NOTES), folder.join(NOTES))?;
         self.next_look.fetch_min(notes.expires_at.unwrap_or(i64::MAX), Relaxed);
         Ok(())
     }

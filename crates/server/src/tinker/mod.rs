@@ -1,39 +1,32 @@
-//! The Tinker API: remote LoRA training and sampling, in sessions.
+//! What the Tinker API keeps, for remote LoRA training and sampling. Its routes are in `api/tinker`.
 //!
 //! A session owns its training runs, samplers and futures, whose ids all start with its own. Only checkpoints outlive it.
 
-mod batch;
-mod checkpoints;
-mod futures;
+pub mod batch;
+pub mod checkpoints;
+pub mod futures;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
-mod management;
-mod outcome;
-mod passes;
-mod proto;
-mod room;
-mod routes;
-mod run;
-mod sampling;
-mod saving;
-mod session;
-mod snapshots;
-mod training;
+pub mod outcome;
+pub mod proto;
+pub mod room;
+pub mod run;
+pub mod session;
+pub mod snapshots;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-pub use routes::routes;
 use tokio::sync::Semaphore;
 
 use self::checkpoints::Checkpoints;
 use self::session::Sessions;
 use self::snapshots::Snapshots;
-use crate::Service;
+use crate::blocking::off_thread;
 
-const MAX_QUEUED_BYTES: usize = 1 << 30;
+pub const MAX_QUEUED_BYTES: usize = 1 << 30;
 
 #[derive(Clone, Debug)]
 pub struct TinkerOptions {
@@ -43,11 +36,11 @@ pub struct TinkerOptions {
 }
 
 pub struct Tinker {
-    sessions: Sessions,
-    snapshots: Snapshots,
-    checkpoints: Checkpoints,
+    pub sessions: Sessions,
+    pub snapshots: Snapshots,
+    pub checkpoints: Checkpoints,
     /// Bytes left for training batches that wait for their turn.
-    queue_room: Arc<Semaphore>,
+    pub queue_room: Arc<Semaphore>,
     session_timeout: Duration,
 }
 
@@ -72,23 +65,17 @@ impl Tinker {
     }
 
     /// Drops what has expired, for ever.
-    pub async fn tidy(service: Arc<Service>) {
-        let Some(timeout) = service.tinker.as_ref().map(|tinker| tinker.session_timeout) else { return };
+    pub async fn tidy(self: Arc<Self>) {
         loop {
-            tokio::time::sleep((timeout / 4).clamp(Duration::from_millis(50), Duration::from_secs(30))).await;
-            let service = service.clone();
+            let pause = (self.session_timeout / 4).clamp(Duration::from_millis(50), Duration::from_secs(30));
+            tokio::time::sleep(pause).await;
+            let tinker = self.clone();
             // The panic hook has logged any failure, and the next round tries again.
-            let _ = tokio::task::spawn_blocking(move || {
-                service.tinker().sessions.expire(timeout);
-                service.tinker().checkpoints.expire();
+            let _ = off_thread(move || {
+                tinker.sessions.expire(tinker.session_timeout);
+                tinker.checkpoints.expire();
             })
             .await;
         }
-    }
-}
-
-impl Service {
-    fn tinker(&self) -> &Tinker {
-        self.tinker.as_ref().expect("the routes exist only with the Tinker API")
     }
 }

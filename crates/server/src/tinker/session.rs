@@ -113,3 +113,21 @@ impl Sessions {
         }
     }
 }
+
+#[tokio::test]
+async fn the_shared_session_forgets_results_that_nobody_fetches() {
+    use super::futures::Poll;
+    use super::outcome::Outcome;
+    use super::room::Demand;
+
+    for (id, forgets) in [(SHARED, true), ("own", false)] {
+        let sessions = Sessions::default();
+        let session = sessions.owner_of(&sessions.open(id.into()).unwrap()).unwrap();
+        let [done, _running] = ["done", "running"].map(|name| session.futures.open(name, Demand::Sample).unwrap());
+        done.unwrap().resolve(Outcome::fault(""));
+        *lock(&session.last_seen) += Duration::from_secs(3600);
+        sessions.expire(Duration::ZERO);
+        assert_eq!(matches!(session.futures.poll("done", Duration::ZERO).await, Poll::Gone), forgets);
+        assert!(matches!(session.futures.poll("running", Duration::ZERO).await, Poll::Pending));
+    }
+}

@@ -24,7 +24,7 @@ use super::target::Target;
 use crate::error::{ApiResult, require};
 use crate::lenient;
 use crate::models::Models;
-use crate::observe::{log_output, log_recording};
+use crate::service::request_log::{log_output, log_recording};
 use crate::service::{AudioLimits, Envelope, Order, Task};
 
 pub const PATHS: [&str; 2] = ["/v1/audio/transcriptions", "/v1/audio/translations"];

@@ -5,8 +5,9 @@ use serde_json::Value;
 use crate::api::Call;
 use crate::error::{ApiError, ApiResult, require};
 use crate::lenient;
-use crate::offline::Prompt;
-use crate::service::{Input, Templating, require_few};
+use crate::limits::INPUTS;
+use crate::service::prompt::Prompt;
+use crate::service::{Input, Templating};
 
 const TEMPLATE_FIELDS: [&str; 5] =
     ["tools", "add_generation_prompt", "continue_final_message", "chat_template", "chat_template_kwargs"];
@@ -33,7 +34,7 @@ pub fn read(call: &Call, field: &str, value: &Value) -> ApiResult<Vec<Input>> {
     match value.as_array().map(Vec::as_slice) {
         Some([]) => Err(ApiError::invalid(field, format!("{field} is empty."))),
         Some(items @ [first, ..]) if !is_part_of_one(first) => {
-            require_few(items.len())?;
+            INPUTS.check("input", items.len())?;
             limit_repeats(call, field, items)?;
             items.iter().enumerate().map(|(index, item)| read_one(call, format!("{field}[{index}]"), item)).collect()
         }

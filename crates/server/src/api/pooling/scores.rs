@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{Answer, Heading, List, Usage, inputs, start};
 use crate::api::Call;
 use crate::error::{ApiResult, require};
-use crate::offline::Prompt;
+use crate::service::prompt::Prompt;
 use crate::service::{Input, PoolingJob};
 
 /// The names that each side of a pair goes by.

@@ -16,9 +16,9 @@ use self::sink::PoolingSink;
 use super::{Host, Order, Results, Service, Task, TruncationSide};
 use crate::blocking::off_thread;
 use crate::error::{ApiError, ApiResult, blame, require};
+use crate::limits::INPUTS;
 
 /// The most inputs in a request, the most tokens in its pairs, and the most numbers in its results for each token.
-const MAX_INPUTS: usize = 16_384;
 const MAX_PAIRED_TOKENS: usize = 1 << 24;
 const MAX_VALUES: usize = 1 << 26;
 
@@ -110,7 +110,7 @@ impl PoolingJob {
                 return Err(ApiError::invalid("task", format!("For this model, task must be {tasks}.")));
             }
         };
-        require_few(inputs.len())?;
+        INPUTS.check("input", inputs.len())?;
         let fitter = Fitter::new(service, params)?;
         let passages = inputs.iter().map(|input| fitter.single(input, 0)).collect::<ApiResult<_>>()?;
         Self::of(service, passages, pooling, params)
@@ -127,7 +127,7 @@ impl PoolingJob {
         let (pooler, [queries, documents]) = (service.pooler()?, sides.map(<[_]>::len));
         let message = format!("Give one query, or one for each document: there are {queries} and {documents}.");
         require(queries == 1 || queries == documents, "queries", message)?;
-        require_few(documents)?;
+        INPUTS.check("input", documents)?;
         let is_worded = pooler.purpose == Purpose::Classify && score.has_template(service);
         require(
             score.instruction.is_none() || is_worded,
@@ -189,7 +189,7 @@ impl PoolingJob {
             }
             _ => unreachable!("only a model with a pooler makes such a job"),
         };
-        crate::observe::log_pooling(&service.options, service.tokenizer(), &order.id, &self.passages);
+        super::request_log::log_pooling(&service.options, service.tokenizer(), &order.id, &self.passages);
         Ok(RunningPooling { service: service.clone(), job: self, states })
     }
 
@@ -239,8 +239,4 @@ impl ScoreParams {
     fn has_template(&self, service: &Service) -> bool {
         self.chat_template.is_some() || service.options.chat.template.is_some()
     }
-}
-
-pub(crate) fn require_few(inputs: usize) -> ApiResult<()> {
-    require(inputs <= MAX_INPUTS, "input", format!("A request may have at most {MAX_INPUTS} inputs, got {inputs}."))
 }

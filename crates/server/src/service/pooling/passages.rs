@@ -8,7 +8,7 @@ use tokenmill_text::Frame;
 
 use super::{PoolingParams, ScoreParams};
 use crate::error::{ApiError, ApiResult, blame, require};
-use crate::offline::Prompt;
+use crate::service::prompt::Prompt;
 use crate::service::{Service, Templating, TruncationSide};
 
 /// An input, and where it stands in the request.

@@ -6,12 +6,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenmill_train::Trainer;
 
-use super::checkpoints::{Address, Kind, Notes};
-use super::outcome::Outcome;
-use super::snapshots::Sampler;
 use super::training::{Turn, enqueue, read_later};
 use crate::api::Call;
 use crate::error::ApiResult;
+use crate::tinker::checkpoints::{Address, Kind, Notes};
+use crate::tinker::outcome::Outcome;
+use crate::tinker::snapshots::Sampler;
 use crate::{Service, random_hex};
 
 #[derive(Deserialize, JsonSchema)]

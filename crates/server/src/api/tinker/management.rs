@@ -8,9 +8,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::checkpoints::{Address, ESCAPED, Kind, Notes};
 use crate::api::Call;
 use crate::error::{ApiError, ApiResult};
+use crate::tinker::checkpoints::{Address, ESCAPED, Kind, Notes};
 use crate::{Service, lock};
 
 const PEFT_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];

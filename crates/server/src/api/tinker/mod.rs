@@ -1,5 +1,11 @@
 //! The Tinker API's routes, and those of them that only answer.
 
+mod management;
+mod passes;
+mod sampling;
+mod saving;
+mod training;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,14 +19,14 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::checkpoints::Kind;
-use super::futures::Poll;
-use super::management::{self, Lookup};
-use super::{passes, proto, sampling, saving, training};
-use crate::api::{Addressed, Call, Route, receive};
+use self::management::Lookup;
+use super::{Addressed, Call, Route, receive};
 use crate::blocking::off_thread;
 use crate::error::{ApiError, ApiResult};
 use crate::models::{Models, Need};
+use crate::tinker::checkpoints::Kind;
+use crate::tinker::futures::Poll;
+use crate::tinker::{Tinker, proto};
 use crate::{Service, json, lenient};
 
 /// The SDK waits 45 seconds for each poll.
@@ -34,6 +40,12 @@ struct SessionId {
 #[derive(Deserialize, JsonSchema)]
 struct FutureId {
     request_id: String,
+}
+
+impl Service {
+    fn tinker(&self) -> &Tinker {
+        self.tinker.as_ref().expect("the routes exist only with the Tinker API")
+    }
 }
 
 fn post(path: &'static str, summary: &'static str, answer: fn(Call) -> ApiResult<Value>) -> Route {
@@ -54,15 +66,16 @@ fn lookup<T: Send + 'static>(
                         Query(query): Query<Fields>,
                         request: Request| async move {
         let (head, body) = request.into_parts();
-        let (body, _holding) = receive(&models, body).await?;
+        let (body, holding) = receive(&models, body).await?;
         let body = json::Counted::body(if body.is_empty() { b"{}".into() } else { body }).await?;
+        let (room, size) = (body.wait_for_room().await, holding.bytes());
         let work = move || {
-            let (body, _room) = body.parse()?;
+            let (body, _held) = (body.parse()?, (holding, room));
             let Value::Object(mut fields) = body else { return Err(ApiError::malformed("body", "expected an object")) };
             fields.extend(query.into_iter().chain(parts).map(|(key, value)| (key, value.into())));
             answer(&service, lenient::read("request", &fields.into())?, &head.headers)
         };
-        off_thread(work).await?.map(wrap)
+        models.intake.expedite(size, work).await?.map(wrap)
     };
     let filter = method.clone().try_into().expect("the method is a standard one");
     Route::new(method, path, summary, on(filter, handler))

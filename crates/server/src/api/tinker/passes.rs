@@ -9,13 +9,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenmill_train::{AdamW, Trainer};
 
-use super::batch::RawBatch;
-use super::outcome::{Evaluated, Outcome};
-use super::proto;
 use super::training::{Turn, enqueue, read_later};
 use crate::Service;
 use crate::api::Call;
 use crate::error::{ApiError, ApiResult};
+use crate::tinker::batch::RawBatch;
+use crate::tinker::outcome::{Evaluated, Outcome};
+use crate::tinker::proto;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Forward {
@@ -45,7 +45,7 @@ fn evaluate(service: &Arc<Service>, turn: Turn, batch: Result<RawBatch>, backwar
         let full = || {
             format!(
                 "at most {} MiB of batches may wait; send this one again once some have ended",
-                super::MAX_QUEUED_BYTES >> 20
+                crate::tinker::MAX_QUEUED_BYTES >> 20
             )
         };
         Ok((batch, room.ok().with_context(full)?))

@@ -12,12 +12,12 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokenmill_train::{LoraConfig, Trainer};
 
-use super::checkpoints::Address;
-use super::outcome::Outcome;
-use super::room::Demand;
-use super::run::Run;
 use crate::api::Call;
 use crate::error::{ApiError, ApiResult, blame, require};
+use crate::tinker::checkpoints::Address;
+use crate::tinker::outcome::Outcome;
+use crate::tinker::room::Demand;
+use crate::tinker::run::Run;
 use crate::{Service, lock, random_hex};
 
 /// The wire has no alpha, and clients assume this one.

@@ -9,15 +9,15 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenmill_engine::SamplingParams;
 
-use super::batch::ModelInput;
-use super::outcome::{Outcome, Sampled};
-use super::room::Demand;
-use super::snapshots::Sampler;
 use crate::api::Call;
 use crate::error::{ApiError, ApiResult, blame, require};
 use crate::service::{
     AdapterSource, Envelope, Generation, Job, NamedAdapter, Order, Output, Sampling, Strings, entries_of,
 };
+use crate::tinker::batch::ModelInput;
+use crate::tinker::outcome::{Outcome, Sampled};
+use crate::tinker::room::Demand;
+use crate::tinker::snapshots::Sampler;
 use crate::{Service, random_hex};
 
 /// The base model, or a checkpoint on it.
