@@ -129,7 +129,8 @@ def explore(server, folder, valid, wanted):
     with session:
         assert {path: send(path, {}) for path in valid} == dict.fromkeys(valid, 200)
         for operation in filter(lambda operation: wanted(operation.path), operations):
-            modes = list(schemathesis.GenerationMode) if operation.body else [schemathesis.GenerationMode.POSITIVE]
+            takes_input = operation.body or operation.query
+            modes = list(schemathesis.GenerationMode) if takes_input else [schemathesis.GenerationMode.POSITIVE]
             for mode in modes:
                 test = hypothesis.given(operation.as_strategy(generation_mode=mode))(lambda case: attempt(case))
                 hypothesis.seed(SEED)(settings(test))()
@@ -160,6 +161,8 @@ def test_a_generator_gives_no_5xx(serve, tmp_path):
         "/api/v1/optim_step": model | {"adam_params": {}},
         **{f"/api/v1/save_weights{kind}": model for kind in ("", "_for_sampler", "_external")},
     }
+    pause = server.http.get("/openapi.json").json()["paths"]["/pause"]["post"]["parameters"]
+    assert [(each["in"], each["name"]) for each in pause] == [("query", "mode"), ("query", "clear_cache")]
     explore(server, tmp_path, valid, wanted=lambda _: True)
 
 

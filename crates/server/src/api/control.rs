@@ -29,14 +29,14 @@ pub type AnyQuery = Result<Query<Map<String, Value>>, QueryRejection>;
 const NO_TRANSFER: &str = "Weights cannot be sent over NCCL or CUDA IPC to this server, which runs on the CPU. \
                            Save them as safetensors, and post the folder as `weight_dir` to /update_weights.";
 
-#[derive(Deserialize)]
-struct Pause {
+#[derive(Deserialize, JsonSchema)]
+pub struct Pause {
     #[serde(default)]
     mode: Mode,
     clear_cache: Option<bool>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     #[default]
@@ -68,13 +68,13 @@ pub struct UpdateWeights {
     weight_dir: PathBuf,
 }
 
-#[derive(Deserialize)]
-struct ServerInfo {
+#[derive(Deserialize, JsonSchema)]
+pub struct ServerInfo {
     #[serde(default)]
     config_format: ConfigFormat,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum ConfigFormat {
     #[default]

@@ -63,10 +63,10 @@ impl<T: JsonSchema> JsonSchema for Lazy<T> {
     }
 }
 
-type Pipe = BufWriter<Pieces>;
+type Writing = dyn FnOnce(&mut BufWriter<Pieces>) -> io::Result<()> + Send;
 
 /// A value that has yet to be written.
-pub struct Long(Box<dyn FnOnce(&mut Pipe) -> io::Result<()> + Send>);
+pub struct Long(Box<Writing>);
 
 /// Appends `value` to `bytes` if it takes at most `most` of them, and otherwise leaves it for later.
 pub fn write_if_short(bytes: &mut Vec<u8>, most: usize, value: impl Serialize + Send + 'static) -> Option<Long> {

@@ -47,9 +47,13 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
         operation["requestBody"] =
             json!({"required": true, "content": {route.request_type: {"schema": {"allOf": groups}}}});
     }
-    if route.path.contains('{') {
-        let parameter = |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}});
-        operation["parameters"] = route.path.split(['{', '}']).skip(1).step_by(2).map(parameter).collect();
+    let in_path = |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}});
+    let in_query = |(name, schema)| json!({"name": name, "in": "query", "schema": schema});
+    let query = route.query.map(|schema| Value::from(schema(generator))).unwrap_or_default();
+    let in_path = route.path.split(['{', '}']).skip(1).step_by(2).map(in_path);
+    let parameters = Vec::from_iter(in_path.chain(entries(&query["properties"]).map(in_query)));
+    if !parameters.is_empty() {
+        operation["parameters"] = parameters.into();
     }
     operation
 }

@@ -29,6 +29,8 @@ pub struct Route {
     /// The body has the fields of all of these.
     pub request: Vec<SchemaOf>,
     pub request_type: &'static str,
+    /// Its fields are the parameters in the URL's query.
+    pub query: Option<SchemaOf>,
     pub response: Option<SchemaOf>,
     pub streams: bool,
     pub(super) handler: MethodRouter<Shared>,
@@ -42,6 +44,7 @@ impl Route {
             summary,
             request: Vec::new(),
             request_type: "application/json",
+            query: None,
             response: None,
             streams: false,
             handler,
@@ -104,6 +107,10 @@ impl Route {
     pub fn takes<T: JsonSchema>(mut self) -> Self {
         self.request.push(SchemaGenerator::subschema_for::<T>);
         self
+    }
+
+    pub fn asks<T: JsonSchema>(self) -> Self {
+        Self { query: Some(T::json_schema), ..self }
     }
 
     /// Sends every request to that model.

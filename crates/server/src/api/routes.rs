@@ -140,7 +140,8 @@ fn control_routes() -> [Route; 12] {
             "/pause",
             "Holds new requests. `mode` is `abort`, `wait` or `keep` for running ones.",
             control::pause,
-        ),
+        )
+        .asks::<control::Pause>(),
         Route::post("/resume", "Ends a pause.", control::resume),
         Route::get("/is_paused", "Whether requests are held.", control::is_paused),
         Route::get("/get_world_size", "The number of processes that hold the model.", control::world_size),
@@ -152,15 +153,19 @@ fn control_routes() -> [Route; 12] {
             .takes::<control::UpdateWeights>(),
         Route::post("/init_weight_transfer_engine", "Refused: it needs NCCL.", control::refuse_transfer),
         Route::post("/init_broadcaster", "Refused: it needs NCCL.", control::refuse_transfer),
-        Route::get("/server_info", "The settings. `config_format` is `text` or `json`.", control::server_info),
-        Route::get("/get_server_info", "As /server_info, for vllm-router.", control::server_info),
+        Route::get("/server_info", "The settings. `config_format` is `text` or `json`.", control::server_info)
+            .asks::<control::ServerInfo>(),
+        Route::get("/get_server_info", "As /server_info, for vllm-router.", control::server_info)
+            .asks::<control::ServerInfo>(),
     ]
 }
 
 fn sleep_routes() -> [Route; 2] {
     [
-        Route::post("/sleep", "Frees the model's memory. `level` is 0, 1 or 2; `mode` is as for /pause.", sleep::sleep),
-        Route::post("/wake_up", "Ends a sleep. `tags` may be `weights` and `kv_cache`.", sleep::wake_up),
+        Route::post("/sleep", "Frees the model's memory. `level` is 0, 1 or 2; `mode` is as for /pause.", sleep::sleep)
+            .asks::<sleep::Sleep>(),
+        Route::post("/wake_up", "Ends a sleep. `tags` may be `weights` and `kv_cache`.", sleep::wake_up)
+            .asks::<sleep::WakeUp>(),
     ]
 }
 

@@ -17,11 +17,16 @@ use crate::models::{self, Models, Status, TAGS, Transition};
 /// vLLM's tag for ending a sleep at level 0, which any tag does here.
 const SCHEDULING: &str = "scheduling";
 
-#[derive(Deserialize)]
-struct Sleep {
+#[derive(Deserialize, JsonSchema)]
+pub struct Sleep {
     level: Option<i64>,
     #[serde(default)]
     mode: Mode,
+}
+
+#[derive(JsonSchema)]
+pub struct WakeUp {
+    tags: Vec<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -50,9 +55,16 @@ struct ModelState {
     history: Vec<Transition>,
 }
 
+impl WakeUp {
+    /// By hand, since the key is repeated.
+    fn read(query: Vec<(String, String)>) -> Self {
+        Self { tags: query.into_iter().filter(|(key, _)| key == "tags").map(|(_, tag)| tag).collect() }
+    }
+}
+
 /// An order is carried out even if its client hangs up.
 async fn to_its_end<T: Send + 'static>(order: impl Future<Output = ApiResult<T>> + Send + 'static) -> ApiResult<T> {
-    tokio::spawn(order).await.map_err(|error| ApiError::internal(format!("Internal error: {error}")))?
+    tokio::spawn(order).await.map_err(|error| ApiError::failed(error.to_string()))?
 }
 
 pub async fn sleep(State(models): State<Arc<Models>>, Target(index): Target, query: AnyQuery) -> Answer {
@@ -69,7 +81,7 @@ pub async fn wake_up(
     query: Result<Query<Vec<(String, String)>>, QueryRejection>,
 ) -> Answer {
     let Query(query) = query.map_err(|error| ApiError::malformed("query", error))?;
-    let tags: Vec<_> = query.into_iter().filter(|(key, _)| key == "tags").map(|(_, tag)| tag).collect();
+    let WakeUp { tags } = WakeUp::read(query);
     for tag in &tags {
         let known = TAGS.contains(&&**tag) || tag == SCHEDULING;
         require(known, "tags", format!("The tag `{tag}` is not one of {}.", TAGS.join(", ")))?;

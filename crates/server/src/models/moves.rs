@@ -96,8 +96,8 @@ impl Models {
     fn install(&self, index: usize, service: Arc<Service>) {
         let mut tasks = JoinSet::new();
         if let Some(interval) = service.options.stats_interval {
-            let stats_log = service.stats_log.clone();
-            tasks.spawn(async move { stats_log.run(index, interval).await });
+            let (stats_log, metrics) = (service.stats_log.clone(), service.metrics.clone());
+            tasks.spawn(async move { stats_log.run(index, interval, || metrics.deferred()).await });
         }
         if let Some(tinker) = &service.tinker {
             tasks.spawn(tinker.clone().tidy());

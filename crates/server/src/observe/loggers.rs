@@ -40,11 +40,13 @@ impl StatsLog {
     }
 
     /// Logs for ever. After one idle line, further ones are for debugging only.
-    pub async fn run(&self, engine: usize, interval: Duration) {
+    ///
+    /// `deferred` counts the requests that wait to join the engine's queue.
+    pub async fn run(&self, engine: usize, interval: Duration, deferred: impl Fn() -> usize) {
         let (mut since, mut was_busy) = (Instant::now(), false);
         loop {
             tokio::time::sleep(interval).await;
-            let (line, busy) = self.take_line(std::mem::replace(&mut since, Instant::now()).elapsed());
+            let (line, busy) = self.take_line(std::mem::replace(&mut since, Instant::now()).elapsed(), deferred());
             if busy || was_busy {
                 tracing::info!("Engine {engine:03}: {line}");
             } else {
@@ -55,7 +57,7 @@ impl StatsLog {
     }
 
     /// The line, and whether there was any work.
-    fn take_line(&self, elapsed: Duration) -> (String, bool) {
+    fn take_line(&self, elapsed: Duration, deferred: usize) -> (String, bool) {
         let mut window = lock(&self.0);
         let (prompt, generated) =
             (std::mem::take(&mut window.prompt_tokens), std::mem::take(&mut window.generated_tokens));
@@ -66,11 +68,11 @@ impl StatsLog {
             prompt as f64 / elapsed.as_secs_f64(),
             generated as f64 / elapsed.as_secs_f64(),
             window.running,
-            window.waiting,
+            window.waiting + deferred,
             window.cache_usage * 100.0,
             hit as f64 * 100.0 / queried.max(1) as f64,
         );
-        (line, prompt + generated + window.running + window.waiting > 0)
+        (line, prompt + generated + window.running + window.waiting + deferred > 0)
     }
 }
 
@@ -91,10 +93,10 @@ mod tests {
             ..Default::default()
         });
         let expected = "Avg prompt throughput: 1002.8 tokens/s, Avg generation throughput: 38.8 tokens/s, \
-                        Running: 1 reqs, Waiting: 0 reqs, GPU KV cache usage: 3.4%, Prefix cache hit rate: 25.0%";
-        assert_eq!(log.take_line(Duration::from_secs(10)), (expected.to_owned(), true));
+                        Running: 1 reqs, Waiting: 2 reqs, GPU KV cache usage: 3.4%, Prefix cache hit rate: 25.0%";
+        assert_eq!(log.take_line(Duration::from_secs(10), 2), (expected.to_owned(), true));
         log.record(&StepStats::default());
-        let (line, busy) = log.take_line(Duration::from_secs(10));
+        let (line, busy) = log.take_line(Duration::from_secs(10), 0);
         assert!(!busy && line.contains("prompt throughput: 0.0 ") && line.ends_with("25.0%"), "{line}");
     }
 }

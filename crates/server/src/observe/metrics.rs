@@ -308,6 +308,10 @@ impl Metrics {
         Deferred(self.waiting.deferred.clone())
     }
 
+    pub fn deferred(&self) -> usize {
+        self.waiting.deferred.get() as usize
+    }
+
     pub fn record_sleep(&self, level: Option<u8>) {
         for (state, holds) in [("awake", None), ("weights_offloaded", Some(1)), ("discard_all", Some(2))] {
             self.sleep_state.with_label_values(&[state]).set(f64::from(level == holds));

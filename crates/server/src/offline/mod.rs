@@ -107,7 +107,7 @@ impl Llm {
     pub fn log_statistics(&self) {
         if let Some(interval) = self.service().options.stats_interval {
             let (log, index) = (self.service().stats_log.clone(), self.service().options.engine_index);
-            self.runtime().spawn(async move { log.run(index, interval).await });
+            self.runtime().spawn(async move { log.run(index, interval, || 0).await });
         }
     }
 

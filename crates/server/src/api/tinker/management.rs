@@ -16,16 +16,21 @@ use crate::{Service, lock};
 const PEFT_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
 
 /// What the path and the query of a request hold.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Lookup {
+    #[schemars(skip)]
     id: String,
+    #[schemars(skip)]
     kind: String,
+    #[schemars(skip)]
     name: String,
+    #[schemars(skip)]
     file: String,
     offset: usize,
     limit: Option<usize>,
     /// From the body.
+    #[schemars(skip)]
     ttl_seconds: Option<u32>,
 }
 

@@ -227,10 +227,12 @@ fn management_routes() -> [Route; 13] {
         get("/api/v1/sessions/{id}", "Tinker: a session's runs and samplers.", management::session),
         json(Method::POST, "/api/v1/sessions/{id}/finish", "Tinker: ends a session.", management::finish_session),
         get("/api/v1/samplers/{id}", "Tinker: a sampler.", management::sampler),
-        get("/api/v1/training_runs", "Tinker: the runs that are open or have checkpoints.", management::runs),
+        get("/api/v1/training_runs", "Tinker: the runs that are open or have checkpoints.", management::runs)
+            .asks::<Lookup>(),
         get("/api/v1/training_runs/{id}", "Tinker: a run.", management::run),
-        get("/api/v1/training_runs/{id}/checkpoints", "Tinker: a run's checkpoints.", management::checkpoints),
-        get("/api/v1/checkpoints", "Tinker: all checkpoints.", management::checkpoints),
+        get("/api/v1/training_runs/{id}/checkpoints", "Tinker: a run's checkpoints.", management::checkpoints)
+            .asks::<Lookup>(),
+        get("/api/v1/checkpoints", "Tinker: all checkpoints.", management::checkpoints).asks::<Lookup>(),
         json(Method::DELETE, checkpoint!(""), "Tinker: deletes a checkpoint.", management::delete),
         json(Method::PUT, checkpoint!("/ttl"), "Tinker: sets when a checkpoint expires.", management::set_ttl),
         get(
