@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psutil
@@ -206,10 +206,11 @@ def test_what_lies_within_the_limits_is_answered(capped):
 
 
 def test_replies_as_long_as_may_be_fit_beside_each_other(capped):
-    """Each has 16.6 million logprobs, and 1.2 GB of text. Their clients read only the start."""
-    fields = SAMPLED | {"prompt": [1] * 1000, "n": 790, "prompt_logprobs": 20}
+    """Each has over 16 million logprobs, and their clients read only the start."""
+    repeated = SAMPLED | {"prompt": [1] * 1000, "n": 790, "prompt_logprobs": 20}
+    generated = {"temperature": 1, "n": 2048, "max_tokens": 25, "ignore_eos": True, "logprobs": -1}
     with ExitStack() as stack:
-        for _ in range(3):
+        for fields in (repeated, repeated, generated):
             response = stack.enter_context(closing(capped.send(**fields))).getresponse()
             assert (response.status, len(response.read(2**20))) == (200, 2**20)
         assert capped.ids() == capped.usual
@@ -237,8 +238,9 @@ def test_a_trial_that_was_killed_is_replaced(capped):
 
 def test_a_slow_grammar_is_given_up_and_an_outside_kill_is_not_held_against_it(capped):
     def killed_at_work():
-        children = psutil.Process(capped.process.pid).children()
-        return [child.kill() for child in children if child.num_threads() > 1]
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process(capped.process.pid).children()
+            return [child.kill() for child in children if child.num_threads() > 1]
 
     # A fifth as many patterns are too slow already, so no machine is too fast for this.
     schema = {"type": "object", "patternProperties": {f"^a{at}$": {} for at in range(20_000)}}

@@ -14,7 +14,7 @@ JSON = {"Content-Type": "application/json"}
 SCORED = {"logprobs": 20, "ignore_eos": True, "temperature": 1, "seed": 1, "return_tokens_as_token_ids": True}
 
 
-def stall(server, **fields):
+def stall(server, route=COMPLETIONS, **fields):
     """Sends a request over a connection whose buffers are small at both ends."""
     connection = http.client.HTTPConnection("127.0.0.1", server.port)
     connection.sock = socket.socket()
@@ -22,7 +22,7 @@ def stall(server, **fields):
     connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
     connection.sock.connect(("127.0.0.1", server.port))
-    connection.request("POST", COMPLETIONS, json.dumps(body_for(COMPLETIONS, SCORED | fields)), JSON)
+    connection.request("POST", route, json.dumps(body_for(route, SCORED | fields)), JSON)
     return connection
 
 
@@ -30,9 +30,10 @@ def test_those_who_leave_the_most_unread_are_cut_off(serve):
     server = serve("--max-unread-bytes", "1500k")
     modest = stall(server, stream=True, max_tokens=300)
     greedy = [stall(server, stream=stream, n=32, max_tokens=200) for stream in (True, False)]
+    greedy.append(stall(server, "/v1/responses", input="a", max_output_tokens=1, user="a" * 5_000_000))
     slow, read = stall(server, n=64, max_tokens=200).getresponse(), []
     # It holds the most of all, but it reads.
-    until(lambda: read.append(slow.read(512)) or server.log.count("see --max-unread-bytes") >= 2)
+    until(lambda: read.append(slow.read(512)) or server.log.count("see --max-unread-bytes") >= 3)
     assert len(json.loads(b"".join(read) + slow.read())["choices"]) == 64
     usual = server.text(max_tokens=300, **SCORED)
     for connection in greedy:

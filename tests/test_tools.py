@@ -124,10 +124,11 @@ def test_thinking_can_be_limited_or_turned_off(serve):
     assert server.refusal(CHAT, thinking_token_budget=-2)["param"] == "thinking_token_budget"
 
 
-def test_a_budget_that_nothing_would_keep_is_refused(serve):
-    server = serve("--chat-template", toy.template("</think>"), "--reasoning-parser", "none")
-    assert "--reasoning-parser" in server.refusal(CHAT, thinking_token_budget=2)["message"]
-    assert serve().text(CHAT, thinking_token_budget=2, logit_bias=toy.favour("m"), max_tokens=4) == "mmmm"
+def test_a_budget_holds_with_the_parser_off(serve):
+    server = serve("--chat-template", toy.template("</think>", opening="<think>"), "--reasoning-parser", "none")
+    fields = {"thinking_token_budget": 2, "logit_bias": toy.favour("m"), "max_tokens": 4}
+    assert server.ids(CHAT, **fields) == [toy.token(text) for text in ("m", "m", "</think>", "m")]
+    assert serve().text(CHAT, **fields) == "mmmm"
 
 
 def test_a_budget_that_ends_inside_a_character_lets_it_finish(serve):

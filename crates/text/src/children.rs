@@ -61,11 +61,19 @@ pub(crate) fn is_on() -> bool {
 
 /// `None` if no child can do it, which leaves the work to the caller.
 pub(crate) fn run(task: &Task) -> Result<Option<Verdict>, Busy> {
+    let Some(words) = COMMAND.get() else { return Ok(None) };
     let _pass = GATE.enter()?;
     let line = serde_json::to_string(task).expect("a task has string keys") + "\n";
     // A child may have been killed through no fault of its task's, but hardly two in a row.
-    for _ in 0..2 {
-        let Some(mut worker) = give_to_a_child(&line) else { return Ok(None) };
+    for is_first in [true, false] {
+        let mut worker = match give_to_a_child(words, &line) {
+            Ok(worker) => worker,
+            Err(error) if is_first => {
+                tracing::warn!("A grammar or a template runs with no limit on time or memory: {error:#}");
+                return Ok(None);
+            }
+            Err(_) => break,
+        };
         if let Some(verdict) = worker.read_line().ok().and_then(|line| serde_json::from_str(&line).ok()) {
             if !matches!(verdict, Verdict::Exceeded(_)) {
                 lock(&IDLE).push(worker);
@@ -81,13 +89,10 @@ pub(crate) fn run(task: &Task) -> Result<Option<Verdict>, Busy> {
     Ok(Some(Verdict::Exceeded("it ran out of stack or memory".into())))
 }
 
-fn give_to_a_child(line: &str) -> Option<Worker> {
-    let words = COMMAND.get()?;
+fn give_to_a_child(words: &[OsString], line: &str) -> Result<Worker> {
     // One that waited may have ended since.
-    let waiting = lock(&IDLE).pop().and_then(|worker| worker.give(line).ok());
-    let worker = waiting.map_or_else(|| Worker::start(words)?.give(line), Ok);
-    let warn = |error: &_| tracing::warn!("A grammar or a template runs with no limit on time or memory: {error:#}");
-    worker.inspect_err(warn).ok()
+    let waiting = lock(&IDLE).pop();
+    waiting.and_then(|worker| worker.give(line).ok()).map_or_else(|| Worker::start(words)?.give(line), Ok)
 }
 
 struct Worker {

@@ -77,6 +77,15 @@ pub struct HttpFlags {
     disable_access_log_for_endpoints: Vec<String>,
 }
 
+fn key_from_environment() -> Result<Option<String>> {
+    const NAME: &str = "VLLM_API_KEY";
+    let key = environment::read(NAME, |key| Ok(key.to_owned()))?;
+    if key.is_none() && std::env::var_os(NAME).is_some() {
+        tracing::warn!("{NAME} is empty, so this server asks for no key.");
+    }
+    Ok(key)
+}
+
 impl HttpFlags {
     pub fn address(&self) -> Address {
         self.uds.clone().map_or_else(|| Address::Tcp { host: self.host.clone(), port: self.port }, Address::Unix)
@@ -105,11 +114,7 @@ impl HttpFlags {
     pub fn options(&self) -> Result<HttpOptions> {
         // An unset shell variable must not leave a server open that was meant to be guarded.
         ensure!(self.api_key.iter().all(|key| !key.trim().is_empty()), "--api-key is empty");
-        let from_environment =
-            environment::read("VLLM_API_KEY", |key| Ok(key.to_owned()))?.filter(|_| self.api_key.is_empty());
-        if std::env::var_os("VLLM_API_KEY").is_some() && from_environment.is_none() && self.api_key.is_empty() {
-            tracing::warn!("VLLM_API_KEY is empty, so this server asks for no key.");
-        }
+        let from_environment = if self.api_key.is_empty() { key_from_environment()? } else { None };
         let idle_timeout = environment::read("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", values::seconds)?;
         Ok(HttpOptions {
             tls: self.tls()?,

@@ -158,9 +158,11 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     let ChatJob { job, prompt_text, tool_format } = request.job(service)?;
     frame.counts_reasoning = service.text("messages")?.reasoning_format.is_some();
     let (parses, logprobs) = (job.parser.is_some(), own.logprobs && !job.hide_reasoning);
-    REPEATED_BYTES.check("echo", echo.len().saturating_mul(if order.envelope.stream { 1 } else { job.params.n }))?;
+    let repeated = echo.len().saturating_mul(if order.envelope.stream { 1 } else { job.params.n });
+    REPEATED_BYTES.check("echo", repeated)?;
     let generation = job.start_for_client(service, order, 1)?;
     let (calls, prompt_text) = (vec![0; generation.choices.len()], own.return_prompt_text.then_some(prompt_text));
+    generation.hold(repeated + prompt_text.as_ref().map_or(0, String::len));
     Ok(Reply::new(
         generation,
         Chat { frame, role, echo, logprobs, prompt_text, tool_format, tool_choice, parses, calls },

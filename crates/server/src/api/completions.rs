@@ -133,10 +133,14 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     let copies = if order.envelope.stream { 1 } else { job.params.n };
     let echoed: usize = echoes.iter().flatten().map(String::len).sum();
     let listed = if frame.token_ids { job.prompts.iter().map(|ids| size_of_val(&ids[..])).sum() } else { 0 };
-    REPEATED_BYTES.check("n", (echoed + listed).saturating_mul(copies))?;
+    let repeated = (echoed + listed).saturating_mul(copies);
+    REPEATED_BYTES.check("n", repeated)?;
     // It has an echoed prompt's scores both among the logprobs and by themselves.
     let forms = if echoes.is_some() && logprobs && !order.envelope.stream { 2 } else { 1 };
     let generation = job.start_for_client(service, order, copies.saturating_mul(forms))?;
+    // Each echoed token has an id and an offset beside its scores.
+    let scored: usize = generation.prompts.iter().filter(|_| echoes.is_some() && logprobs).map(|p| p.ids.len()).sum();
+    generation.hold(repeated + scored * copies * size_of::<(u32, usize)>());
     let dialect =
         Completions { frame, logprobs, echoes, streams_prompt_logprobs, offsets: vec![0; generation.choices.len()] };
     Ok(Reply::new(generation, dialect))

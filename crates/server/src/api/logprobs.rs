@@ -1,5 +1,6 @@
 //! Scores in the shapes of each route.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -80,12 +81,12 @@ impl Speller {
         Self { tokenizer: service.tokenizer().cloned(), as_ids: as_ids.unwrap_or(service.options.tokens_as_ids) }
     }
 
-    fn decoded(&self, id: u32) -> Option<String> {
-        Some(String::from_utf8_lossy(self.tokenizer.as_ref()?.bytes_of(id)).into_owned())
+    fn decoded(&self, id: u32) -> Option<Cow<'_, str>> {
+        Some(String::from_utf8_lossy(self.tokenizer.as_ref()?.bytes_of(id)))
     }
 
-    fn spell(&self, id: u32) -> String {
-        self.decoded(id).filter(|_| !self.as_ids).unwrap_or_else(|| format!("token_id:{id}"))
+    fn spell(&self, id: u32) -> Cow<'_, str> {
+        self.decoded(id).filter(|_| !self.as_ids).unwrap_or_else(|| format!("token_id:{id}").into())
     }
 
     /// `offset` is where the first token starts, and moves past the last.
@@ -99,9 +100,10 @@ impl Speller {
         CompletionLogprobs {
             text_offset: (0..run.len()).map(advance).collect(),
             token_logprobs: run.list(|_, _, scores| Some(value(&scores?.chosen))),
-            tokens: run.list(|speller, id, _| speller.spell(id)),
-            top_logprobs: run
-                .list(|speller, _, scores| Some(entries(scores?, |entry| (speller.spell(entry.id), value(entry))))),
+            tokens: run.list(|speller, id, _| speller.spell(id).into()),
+            top_logprobs: run.list(|speller, _, scores| {
+                Some(entries(scores?, |entry| (speller.spell(entry.id).into(), value(entry))))
+            }),
         }
     }
 
@@ -116,7 +118,7 @@ impl Speller {
 
     fn chat_entry(&self, entry: &Logprob) -> ChatLogprob {
         ChatLogprob {
-            token: self.spell(entry.id),
+            token: self.spell(entry.id).into(),
             logprob: value(entry),
             bytes: self.tokenizer.as_ref().map_or(Vec::new(), |tokenizer| tokenizer.bytes_of(entry.id).to_vec()),
             top_logprobs: None,
@@ -126,8 +128,11 @@ impl Speller {
     pub fn prompt(&self, prompt: &Prompt) -> Option<PromptLogprobs> {
         let (speller, report) = (self.clone(), prompt.report.clone());
         let ranked = move |entry: &Logprob| {
-            let ranked =
-                RankedLogprob { logprob: value(entry), rank: entry.rank, decoded_token: speller.decoded(entry.id) };
+            let ranked = RankedLogprob {
+                logprob: value(entry),
+                rank: entry.rank,
+                decoded_token: speller.decoded(entry.id).map(String::from),
+            };
             (entry.id.to_string(), ranked)
         };
         let len = 1 + report.scores.as_ref()?.len();

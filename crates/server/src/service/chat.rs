@@ -189,10 +189,11 @@ impl ChatRequest {
         let add_special_tokens = templating.add_special_tokens;
         let prompt_text = templating.render(service)?;
         let prompt = sampling.encode(service, &prompt_text, add_special_tokens)?;
-        let thinking = match text.reasoning_format {
+        let thinking_in = |format: Option<ReasoningFormat>| match format {
             Some(format) => within.unwrap_or_else(|| format.after(&prompt_text, enabled)),
             None => Thinking::Closed,
         };
+        let thinking = thinking_in(text.reasoning_format);
 
         let mut job = Job::new(service, vec![prompt], &sampling, service.options.sampling.params())?;
         job.params.logprobs = logprobs;
@@ -206,11 +207,13 @@ impl ChatRequest {
         if let Some(budget) = calling.thinking_token_budget.filter(|&budget| budget != -1) {
             const PARAM: &str = "thinking_token_budget";
             require(budget >= 0, PARAM, format!("{PARAM} must be non-negative or -1, got {budget}."))?;
-            let thinks = text.template.as_ref().and_then(|template| ReasoningFormat::detect(template.source()));
-            let is_followed = text.reasoning_format.is_some() || thinks.is_none() || enabled == Some(false);
-            require(is_followed, PARAM, format!("{PARAM} needs a --reasoning-parser, and this server has none."))?;
+            // With its parser off, the model thinks all the same.
+            let format = text.reasoning_format.or_else(|| ReasoningFormat::detect(text.template.as_ref()?.source()));
+            let thinking = thinking_in(format);
             // A model that is not thinking keeps to any budget.
-            if let Some(parser) = job.parser.clone().filter(|_| thinking != Thinking::Closed) {
+            if thinking != Thinking::Closed {
+                let own = job.parser.clone().filter(|_| text.reasoning_format.is_some());
+                let parser = own.unwrap_or_else(|| OutputParser::new(thinking, None));
                 job.constraint = Some(Box::new(ThinkingBudget {
                     tokenizer: text.tokenizer.clone(),
                     vocab_size: service.limits().vocab_size,

@@ -145,6 +145,15 @@ impl Generation {
         self.engine.backlog.clone()
     }
 
+    /// Counts memory that the reply keeps until it has been read.
+    pub fn hold(&self, bytes: usize) {
+        self.engine.backlog.add(bytes);
+    }
+
+    pub fn hold_tokens(&self, tokens: &[Token]) {
+        self.hold(tokens.iter().map(bytes_of).sum());
+    }
+
     /// Whether [`Self::next`] would return at once.
     pub fn is_ready(&self) -> bool {
         self.unfinished == 0 || !self.engine.is_empty()
@@ -171,7 +180,7 @@ impl Generation {
         while let Some(output) = self.next().await? {
             self.entries += output.tokens.iter().map(entries_of).sum::<usize>();
             self.reply_limit.check("max_tokens", self.entries)?;
-            self.engine.backlog.add(output.tokens.iter().map(bytes_of).sum());
+            self.hold_tokens(&output.tokens);
             outputs[output.choice].absorb(output);
             // All of it comes at once, and the thread has other connections to serve.
             tokio::task::coop::consume_budget().await;

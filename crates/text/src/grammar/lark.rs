@@ -156,8 +156,14 @@ impl Writer {
         if calls.required {
             return Ok(format!("{} {rest}", literal(marker)));
         }
-        let options = openings.iter().map(|(marker, rest)| format!("{} {rest}", self.text_through(marker)));
-        Ok(one_of(options.chain([ANY_TEXT.into()])))
+        // The lexer is greedy, and would take reasoning for text if it could.
+        let unless =
+            if self.may_think { format!(r" & ~(/\s*/ {} {ANY_TEXT})", literal(THINK_START)) } else { String::new() };
+        let text = format!("{}?", self.terminal(format!("/(?s:.+)/{unless}")));
+        let options = openings.iter().map(|(marker, rest)| {
+            format!("{} {rest}", self.rule("[lazy]", format!("({ANY_TEXT} {}){unless}", literal(marker))))
+        });
+        Ok(one_of(options.chain([text])))
     }
 
     /// The parser looks for a call wherever JSON or the tag comes before any content.

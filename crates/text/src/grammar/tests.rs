@@ -159,3 +159,15 @@ fn no_way_of_starting_a_call_gets_past_its_grammar() {
         }
     }
 }
+
+#[test]
+fn reasoning_may_speak_of_calls() {
+    let tools = vec![Tool { name: "lamp".into(), parameters: lamp() }];
+    for format in [ToolFormat::Hermes, ToolFormat::Llama3Json, ToolFormat::Qwen3Coder, ToolFormat::Mistral] {
+        let grammar = Grammar::Calls(Calls { format, tools: tools.clone(), required: false, parallel: false });
+        for thinking in [Thinking::Open, Thinking::Possible] {
+            let text = "<think>{ <function= [TOOL_CALLS] <|python_tag|></think>No.";
+            assert!(matches_after(thinking, &grammar, text), "{format:?} {thinking:?}");
+        }
+    }
+}

@@ -106,7 +106,9 @@ pub fn start(call: Call) -> ApiResult<Reply> {
         history: stores.then_some(history),
         sent_events: 0,
     };
-    Ok(Reply::new(job.start_for_client(service, order, 1)?, dialect))
+    let generation = job.start_for_client(service, order, 1)?;
+    generation.hold(serde_json::to_vec(&dialect.settings).map_or(0, |settings| settings.len()));
+    Ok(Reply::new(generation, dialect))
 }
 
 pub async fn retrieve(State(models): State<Arc<Models>>, Path(id): Path<String>) -> ApiResult<Response> {
@@ -194,6 +196,8 @@ impl Dialect for Responses {
 
     fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {
         self.open_stream(generation, events);
+        // The last events repeat them.
+        generation.hold_tokens(&output.tokens);
         self.take(generation, output);
         std::mem::take(&mut self.items.events).into_iter().for_each(|event| self.send(event, events));
     }
