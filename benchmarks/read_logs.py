@@ -21,7 +21,7 @@ ACCESS = 'INFO:     172.17.0.1:40368 - "POST /v1/chat/completions HTTP/1.1" 200 
 
 
 def rounds(engines: int, other_lines: int) -> Iterator[str]:
-    """What a fleet under Ray logs in each 5 seconds."""
+    """What a fleet under Ray logs in each 10 seconds."""
     figures = [
         f"Avg prompt throughput: {random.uniform(0, 9000):.1f} tokens/s, "
         f"Avg generation throughput: {random.uniform(0, 900):.1f} tokens/s, "
@@ -34,7 +34,7 @@ def rounds(engines: int, other_lines: int) -> Iterator[str]:
     ]
     now = datetime(2025, 12, 31)
     while True:
-        now += timedelta(seconds=5)
+        now += timedelta(seconds=10)
         start = f"INFO {now:%m-%d %H:%M:%S} [loggers.py:248] Engine 000: "
         yield "".join(f"{p}{start}{random.choice(figures)}\n" + (p + ACCESS) * other_lines for p in prefixes)
 
