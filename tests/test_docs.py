@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 SOURCES = [*ROOT.glob("crates/*/src/**/*.rs"), *ROOT.glob("python/**/*.py")]
 # Flags of cargo, docker and vllm-router, and a placeholder.
-FOREIGN_FLAGS = {"--features", "--entrypoint", "--init", "--time", "--cb-", "--flag"}
+FOREIGN_FLAGS = {"--features", "--entrypoint", "--init", "--cb-", "--flag"}
 FLAG = r"(?<![\w-])--[\w-]+"
 
 
@@ -67,6 +67,13 @@ def test_flags_are_in_the_help_or_accepted_without_being_shown():
 
     assert is_unknown("--unheard-of")
     assert not [flag for flag in others if is_unknown(flag)]
+
+
+def test_a_wheel_with_features_keeps_the_extension():
+    """Features given to maturin replace those of pyproject.toml."""
+    lists = re.findall(r"(?:build-args|MATURIN_PEP517_ARGS)=.--features ([\w,]+)", "\n".join(PAGES.values()))
+    assert lists
+    assert not [features for features in lists if "extension" not in features.split(",")]
 
 
 def test_variables_are_read():
