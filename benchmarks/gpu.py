@@ -6,6 +6,7 @@ Further flags go to the server. scripts/check-gpu builds it and runs both.
 import itertools
 import json
 import os
+import re
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,12 +20,18 @@ PROMPT_TOKENS = int(os.environ.get("PROMPT_TOKENS", 10_000))
 OUTPUT_TOKENS = 256
 
 
+def device_of(server: Server) -> str:
+    if not (found := re.search(r"Using \w+:.*", server.log)):
+        raise SystemExit("the server runs on the CPU: this needs a build with `--features gpu`, and a --device")
+    return found[0]
+
+
 def greedy(flags: list[str]) -> None:
     """Greedy tokens and logprobs against Transformers' in float32."""
     recording = json.loads((RECORDINGS / "references/smollm2-135m.json").read_text())
     errors: list[float] = []
     with Server(recording["model"], *flags) as server:
-        print(server.logged(r"Using \w+:.*"), server.logged(r"The kernels were .*"))
+        print(device_of(server), server.logged(r"The kernels were .*"))
         for case in recording["cases"]:
             prompt, expected = case["prompt"], case["greedy"]
             drawn = server.complete(prompt, len(expected), return_token_ids=True)["token_ids"]
@@ -46,7 +53,7 @@ def speed(flags: list[str]) -> None:
     """Made-up weights in the shape of Qwen2.5-32B in FP8, with an FP8 cache, as in vLLM's published run on an H100."""
     dummy = ["--load-format", "dummy", "--skip-tokenizer-init", "--kv-cache-dtype", "fp8"]
     with Server(str(RECORDINGS / "shapes/qwen2.5-32b-fp8"), *dummy, *flags) as server:
-        print(server.logged(r"Using \w+:.*"), server.logged(r"Model loading took .*"))
+        print(device_of(server), server.logged(r"Model loading took .*"))
 
         def milliseconds_a_token(prompts: list[list[int]]) -> float:
             with ThreadPoolExecutor(len(prompts)) as pool:
