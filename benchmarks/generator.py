@@ -1,6 +1,7 @@
 """Checks `tokenmill bench` itself: its figures against a server with known delays, and its cost with 1,000 streams.
 
-The generator is held to one core and the mock server to another. It fails if any figure is off by more than 5%.
+The generator is held to one core and the mock server to another. It fails if any figure is off by more than 5%,
+so run it on a quiet machine.
 """
 
 import json
