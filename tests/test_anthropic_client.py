@@ -56,6 +56,14 @@ def test_thinking_and_tools(serve, choice):
         assert api.create(messages=history, **offer, **ask).stop_reason == "end_turn"
 
 
+def test_tools_that_are_hidden_are_not_counted(serve):
+    server = serve("--chat-template", toy.template("<tool_call>"), "--exclude-tools-when-tool-choice-none")
+    api, ask = server.anthropic().messages, {"model": "toy", "messages": MESSAGES}
+    unused = {"tools": [{"name": "set_lamp", "input_schema": SWITCH}], "tool_choice": {"type": "none"}}
+    used = api.create(max_tokens=1, **ask, **unused).usage.input_tokens
+    assert api.count_tokens(**ask, **unused).input_tokens == api.count_tokens(**ask).input_tokens == used
+
+
 def test_errors_have_this_apis_shape(smol):
     with pytest.raises(anthropic.BadRequestError) as raised:
         smol.anthropic().messages.create(model=SMOL, messages=MESSAGES, max_tokens=0)

@@ -156,8 +156,9 @@ def test_every_form_of_a_prompt(make_llm):
     assert (salted.num_cached_tokens, captioned.num_cached_tokens, captioned.prompt) == (0, 32, "c")
     assert llm.reset_prefix_cache() is True and llm.generate(text)[0].num_cached_tokens == 0
     assert llm.generate([]) == llm.chat([]) == []
-    cut = llm.generate(text, tokenization_kwargs={"truncation": True, "max_length": 3})[0]
-    assert cut.prompt_token_ids == ids[:3]
+    for truncation, kept in [(True, ids[:3]), (None, ids[:3]), (False, ids), ("do_not_truncate", ids)]:
+        (output,) = llm.generate(text, tokenization_kwargs={"truncation": truncation, "max_length": 3})
+        assert output.prompt_token_ids == kept
 
 
 def test_the_models_defaults_apply_only_without_parameters(make_llm, tmp_path):

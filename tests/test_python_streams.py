@@ -145,6 +145,21 @@ def test_shutting_down_ends_open_streams(engine):
             run(work)
 
 
+def test_health_is_the_engines(toy_folder, monkeypatch):
+    monkeypatch.setenv("VLLM_ENGINE_ITERATION_TIMEOUT_S", "0.000001")
+    engine = AsyncLLM.from_engine_args(AsyncEngineArgs(model=toy_folder, **TOY))
+
+    async def watch():
+        async for _ in engine.generate("a", SamplingParams(**ENDLESS), "r"):
+            if engine.errored:
+                await engine.check_health()
+
+    with pytest.raises(RuntimeError, match="on one step"):
+        run(watch())
+    engine.shutdown()
+    assert engine.errored
+
+
 def test_a_loop_does_not_keep_an_idle_engine_alive(toy_folder):
     async def use():
         engine = AsyncLLMEngine(AsyncEngineArgs(toy_folder, **TOY))

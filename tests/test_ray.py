@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 import package
@@ -97,3 +98,15 @@ def test_a_replica_that_cannot_start_says_why(toy_folder):
         ServerProcess(toy_folder, {"max_modle_len": 5})
     with pytest.raises(ValueError, match="takes no `port`"):
         ServerProcess(toy_folder, {"port": 8000})
+
+
+def test_a_replica_that_logs_nothing_is_seen_to_start(toy_folder):
+    from tokenmill._server_process import ServerProcess
+
+    quiet = {"load_format": "dummy", "uvicorn_log_level": "warning", "log_level": "warning"}
+    server = ServerProcess(str(toy_folder), quiet)
+    try:
+        with httpx.Client(transport=httpx.HTTPTransport(uds=server.socket), trust_env=False) as client:
+            assert client.get("http://localhost/health").status_code == 200
+    finally:
+        server.stop()

@@ -97,6 +97,8 @@ def test_what_we_lack_is_refused_by_name_unless_it_asks_for_nothing(smol):
         assert error["param"] == name
         assert f"`{name}` is not supported" in error["message"]
     assert smol.text(use_beam_search=False, best_of=1, suffix="", vllm_xargs={}, functions=[]) == smol.text()
+    assert smol.text(use_beam_search="false") == smol.text()
+    assert smol.refusal(suffix="0")["param"] == "suffix"
 
 
 def test_odd_but_valid_input_is_answered(smol):

@@ -158,6 +158,8 @@ def test_a_malformed_batch_is_refused_and_changes_nothing(start, connect):
         for datum, loss, cause in cases:
             with pytest.raises(tinker.RequestFailedError, match=cause):
                 troubled.forward_backward([lesson(), datum], loss).result()
+        with pytest.raises(tinker.RequestFailedError, match=r"`clip_high_threshold` in loss_fn_config must be a"):
+            troubled.forward_backward([lesson()], "ppo", {"clip_high_threshold": "1.3"}).result()
         assert (learn(troubled), logprobs(troubled)) == (learn(clean), logprobs(clean))
         with pytest.raises(tinker.BadRequestError, match="has the base model `toy`"):
             service.create_lora_training_client("another", seed=1).result()
@@ -291,6 +293,13 @@ def test_a_checkpoint_with_damaged_notes_is_kept_and_can_be_given_new_ones(start
     server.logged("WARNING .*Cannot read the expiry")
     server.http.put(f"/api/v1/training_runs/{model}/checkpoints/weights/a/ttl", json={"ttl_seconds": 9999})
     assert [bool(expiry) for expiry in expiries()] == [True]
+
+
+def test_only_what_a_server_left_is_cleared_away(start, tmp_path):
+    for name in ("server-old", "mine"):
+        (tmp_path / "state/spilled" / name).mkdir(parents=True)
+    start()
+    assert [(tmp_path / "state/spilled" / name).exists() for name in ("server-old", "mine")] == [False, True]
 
 
 def test_a_checkpoint_of_another_model_or_a_damaged_one_is_refused(start, serve, tmp_path):

@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import signal
+import socket
 import string
 import subprocess
 import sys
@@ -16,7 +17,6 @@ from typing import Any
 
 from tokenmill.__main__ import main
 
-_READY = "Application startup complete"
 _STATISTICS = "Avg prompt throughput: "
 
 
@@ -27,8 +27,9 @@ class ServerProcess:
             raise ValueError(f"A replica takes no `{min(taken)}`: Ray Serve does the listening.")
         self._folder = Path(tempfile.mkdtemp(prefix="tokenmill-"))
         self.socket = str(self._folder / "socket")
+        given = {name: value for name, value in flags.items() if value is not None}
         # Ray logs each request itself. A file keeps keys out of the list of processes.
-        settings = {"disable_uvicorn_access_log": True} | flags | {"model": model, "uds": self.socket}
+        settings = {"disable_uvicorn_access_log": True} | given | {"model": model, "uds": self.socket}
         config = self._folder / "flags.yaml"
         config.write_text(json.dumps(settings, default=os.fspath, ensure_ascii=False), encoding="utf-8")
         self._process = subprocess.Popen(
@@ -38,13 +39,14 @@ class ServerProcess:
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
-            # Ray extends a worker's path, and the start is seen in the log.
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "VLLM_LOGGING_LEVEL": _log_level()},
+            # Ray extends a worker's path.
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
         self._last_lines: deque[str] = deque(maxlen=10)
-        self._settled = threading.Event()
-        threading.Thread(target=self._relay_log, daemon=True).start()
-        self._settled.wait()
+        relay = threading.Thread(target=self._relay_log, daemon=True)
+        relay.start()
+        while relay.is_alive() and not self._answers():
+            relay.join(0.01)
         config.unlink(missing_ok=True)
         self.require_alive()
 
@@ -56,6 +58,16 @@ class ServerProcess:
         self._process.terminate()
         self._process.wait()
 
+    def _answers(self) -> bool:
+        """The socket is there before the model is, and a request waits for that."""
+        with socket.socket(socket.AF_UNIX) as probe:
+            try:
+                probe.connect(self.socket)
+                probe.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+                return bool(probe.recv(1))
+            except OSError:
+                return False
+
     def _relay_log(self) -> None:
         # Ray folds lines of different workers that differ only in their digits, which would hide all engines but one.
         name = "".join(secrets.choice(string.ascii_lowercase) for _ in range(8))
@@ -63,15 +75,8 @@ class ServerProcess:
             self._last_lines.append(line)
             is_plain_statistics = _STATISTICS in line and line.endswith("%\n")
             print(f"{line[:-1]}, Replica: {name}\n" if is_plain_statistics else line, end="", flush=True)
-            if _READY in line:
-                self._settled.set()
         self._process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
-        self._settled.set()
-
-
-def _log_level() -> str:
-    return "debug" if os.environ.get("VLLM_LOGGING_LEVEL", "").lower() == "debug" else "info"
 
 
 def _end_with_parent() -> None:

@@ -218,6 +218,10 @@ impl Engine {
         self.quickly(py, |llm| Ok(llm.is_sleeping()))
     }
 
+    fn check_health(&self, py: Python) -> PyResult<()> {
+        self.quickly(py, |llm| llm.check_health())
+    }
+
     fn metrics(&self, py: Python) -> PyResult<String> {
         self.quickly(py, |llm| llm.metrics())
     }

@@ -41,7 +41,7 @@ impl Lenient<'_> {
         })
     }
 
-    fn boolean(self) -> Option<bool> {
+    pub fn boolean(self) -> Option<bool> {
         match (self.0.as_str().map(str::to_ascii_lowercase).as_deref(), self.integer()) {
             (Some("true"), _) | (_, Some(1)) => Some(true),
             (Some("false"), _) | (_, Some(0)) => Some(false),

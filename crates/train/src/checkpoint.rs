@@ -15,7 +15,7 @@ use crate::{LoraConfig, folder};
 
 const FORMAT_VERSION: u64 = 1;
 const MANIFEST_FILE: &str = "training.json";
-const PEFT_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
+pub const PEFT_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
 const OPTIMIZER_FILE: &str = "optimizer.safetensors";
 const OPTIMIZER_TENSORS: [&str; 3] = ["gradients", "first_moments", "second_moments"];
 const STEPS_KEY: &str = "steps";

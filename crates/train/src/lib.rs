@@ -27,7 +27,7 @@ mod pass;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-pub use checkpoint::{read_config, read_weights, save_weights};
+pub use checkpoint::{PEFT_FILES, read_config, read_weights, save_weights};
 pub use lora::LoraConfig;
 pub use loss::{Evaluation, Example, Loss};
 pub use optimizer::AdamW;

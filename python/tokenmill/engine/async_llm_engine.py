@@ -98,9 +98,14 @@ class AsyncLLMEngine:
     async def check_health(self) -> None:
         if self._failure:
             raise self._failure
+        self._core.native.check_health()
 
     @property
     def errored(self) -> bool:
+        try:
+            self._core.native.check_health()
+        except RuntimeError:
+            return True
         return self._failure is not None
 
     def get_metrics(self) -> list[Metric]:

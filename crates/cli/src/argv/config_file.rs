@@ -10,14 +10,14 @@ use serde_json::Value;
 use serde_saphyr::with_deserializer_from_str_with_options;
 use tokenmill_model::files::read_text;
 
-use super::dotted::last_value;
+use super::dotted::{is_overruled, last_value};
 use super::models::{ModelWords, WITH_MODEL};
 use super::spelling::Spelling;
-use super::{find_flag, is_switch, respell, split_flag};
+use super::{CommandLine, find_flag, is_switch, respell, split_flag};
 use crate::values::Object;
 
-/// The words and the models of the file, if `given` names one. The words go before `given`, which therefore wins.
-pub fn read(given: &[String], command: &Command) -> Result<(Vec<String>, Vec<ModelWords>)> {
+/// What the file says, if `given` names one. Its words go before `given`, which therefore wins.
+pub fn read(given: &[String], command: &Command) -> Result<CommandLine> {
     let Some(path) = last_value(given, "config") else { return Ok(Default::default()) };
     let text = read_text(path.as_ref())?;
     // Otherwise a model named `no` would be false, and an error would quote lines that may hold a key.
@@ -31,12 +31,25 @@ pub fn read(given: &[String], command: &Command) -> Result<(Vec<String>, Vec<Mod
         let document = with_deserializer_from_str_with_options(&text, options(), |yaml| spelling.deserialize(yaml))?;
         let mut settings: Object = serde_json::from_value(document)?;
         let listed = find_flag(command, WITH_MODEL).and_then(|_| settings.shift_remove("models"));
-        anyhow::Ok((words_of(&settings, command)?, models_of(listed.unwrap_or_default(), command)?))
+        let (words, models) = (words_of(&settings, command)?, models_of(listed.unwrap_or_default(), command)?);
+        let warnings = settings.iter().filter_map(idle_key).map(|warning| format!("In {path}, {warning}.")).collect();
+        anyhow::Ok(CommandLine { words, models, warnings })
     };
-    let (mut words, models) = read().with_context(|| format!("cannot use {path}"))?;
+    let mut file = read().with_context(|| format!("cannot use {path}"))?;
+    file.words.retain(|word| !is_overruled(word, given));
     // Otherwise a list at the end of the file would take the model's name as one more item.
-    words.push(format!("--config={path}"));
-    Ok((words, models))
+    file.words.push(format!("--config={path}"));
+    Ok(file)
+}
+
+/// A key that looks as if it did something, and does not.
+fn idle_key((key, value): (&String, &Value)) -> Option<&'static str> {
+    let is_blank = value.is_null() || value.as_array().is_some_and(Vec::is_empty);
+    match &*flag_of(key) {
+        "--api-key" if is_blank => Some("`api-key` is empty, and so guards nothing"),
+        "--config" if !is_blank => Some("`config` is not read: one file cannot name another"),
+        _ => None,
+    }
 }
 
 fn flag_of(key: &str) -> String {

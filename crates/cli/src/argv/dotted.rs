@@ -32,6 +32,17 @@ pub fn merge(words: Vec<String>) -> Result<Vec<String>> {
     Ok(kept)
 }
 
+/// Whether `word` sets a key that the whole object in `later` has too.
+pub fn is_overruled(word: &str, later: &[String]) -> bool {
+    let overruling = || {
+        let (name, tail) = split_flag(word)?;
+        let (path, _) = tail.strip_prefix('.')?.split_once('=')?;
+        let whole = Value::Object(values::object(last_value(later, name)?).ok()?);
+        path.trim_end_matches('+').split('.').try_fold(&whole, Value::get).map(drop)
+    };
+    overruling().is_some()
+}
+
 /// What the last undotted `--name` was given.
 pub fn last_value<'a>(words: &'a [String], name: &str) -> Option<&'a str> {
     words.iter().enumerate().rev().find_map(|(at, word)| match split_flag(word).filter(|flag| flag.0 == name)?.1 {

@@ -56,8 +56,8 @@ pub fn standardize(
         Some(_) => models::split(own, is_server_wide)?,
         None => (own, Vec::new()),
     };
-    let warnings = models.iter().map(|model| &model.words).chain([&own]).flat_map(|words| repeats(words)).collect();
-    let (mut shared, mut all_models) = config_file::read(&own, subcommand)?;
+    let CommandLine { words: mut shared, models: mut all_models, mut warnings } = config_file::read(&own, subcommand)?;
+    warnings.extend(models.iter().map(|model| &model.words).chain([&own]).flat_map(|words| repeats(words)));
     all_models.extend(models);
     shared.extend(own);
     shared.extend(all_models.iter().map(|model| format!("--{WITH_MODEL}={}", model.name)));
@@ -205,6 +205,18 @@ mod tests {
     }
 
     #[test]
+    fn a_files_dotted_key_yields_to_the_command_line_and_its_idle_keys_are_named() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "hf-overrides.a.b: 1\nhf-overrides.c: 1\napi_key:\nconfig: base.yaml").unwrap();
+        let config = format!("--config={}", file.path().display());
+        let found = parse(&format!(r#"serve m {config} --hf-overrides {{"a":{{"b":2}}}}"#)).unwrap();
+        assert_eq!(found["hf_overrides"], json!({"a": {"b": 2}, "c": 1}));
+        let read = config_file::read(&[config], crate::commands::command().find_subcommand("serve").unwrap());
+        let [key, nested] = &read.unwrap().warnings[..] else { panic!("there are two") };
+        assert!(key.contains("`api-key` is empty") && nested.contains("`config` is not read"));
+    }
+
+    #[test]
     fn a_name_in_a_file_stays_as_it_is_written() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let text = "served-model-name: [1.10, 0x1F]\napi_key: 007\nport: 0x10\nhf-overrides: {model: 1.10}\n\
@@ -212,7 +224,8 @@ mod tests {
         std::fs::write(&file, text).unwrap();
         let given = [format!("--config={}", file.path().display())];
         let command = crate::commands::command();
-        let (shared, models) = config_file::read(&given, command.find_subcommand("serve").unwrap()).unwrap();
+        let CommandLine { words: shared, models, .. } =
+            config_file::read(&given, command.find_subcommand("serve").unwrap()).unwrap();
         let expected = r#"--served-model-name 1.10 0x1F --api-key=007 --port=16 --hf-overrides={"model":1.1}"#;
         assert_eq!(shared.join(" "), format!("{expected} {}", given[0]));
         let models = Vec::from_iter(models.iter().map(|model| format!("{} {}", model.name, model.words.join(" "))));

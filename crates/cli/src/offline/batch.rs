@@ -65,8 +65,12 @@ pub fn run(flags: BatchFlags, given: &Object, warnings: &[String]) -> Result<()>
         ensure!(!is_url, "a batch takes files and not URLs; pipe it through curl, with - as the file's name");
     }
     // The output can be taken up from any byte, so there is nothing to finish first.
+    let advise: fn() = match flags.overwrite {
+        true => || warn!("Stopped. Leave out --overwrite to go on from here, if the output is a file."),
+        false => || warn!("Stopped. The same command goes on from here, if the output is a file."),
+    };
     for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
-        exit_on(&runtime, kind, || warn!("Stopped. The same command goes on from here, if the output is a file."))?;
+        exit_on(&runtime, kind, advise)?;
     }
 
     let (load, began) = (&flags.offline.load, Instant::now());

@@ -59,12 +59,12 @@ const IDLE_VALUES: [&str; 27] = [
     "tokenizer-mode",
 ];
 
-/// Each with the values that ask for nothing, of which the first is its default, and what to say of any other.
-const REFUSED: [(&str, &[&str], &str); 4] = [
-    ("kv-transfer-config", &[], "the KV cache stays in this process"),
-    ("logits-processors", &[], "Python plug-ins cannot run here"),
-    ("tool-parser-plugin", &[], "Python plug-ins cannot run here"),
-    ("middleware", &[], "Python plug-ins cannot run here"),
+/// Each with the reason.
+const REFUSED: [(&str, &str); 4] = [
+    ("kv-transfer-config", "the KV cache stays in this process"),
+    ("logits-processors", "Python plug-ins cannot run here"),
+    ("tool-parser-plugin", "Python plug-ins cannot run here"),
+    ("middleware", "Python plug-ins cannot run here"),
 ];
 
 pub fn flags() -> impl Iterator<Item = Arg> {
@@ -73,14 +73,14 @@ pub fn flags() -> impl Iterator<Item = Arg> {
     let valued = move |name| if is_list(name) { flag(name).num_args(1..) } else { flag(name) };
     let switches = ALWAYS_ON.into_iter().chain(IDLE_SWITCHES).map(move |name| flag(name).action(ArgAction::SetTrue));
     let idle = IDLE_VALUES.map(|name| valued(name).short((name == "optimization-level").then_some('O')));
-    switches.chain(idle).chain(REFUSED.map(|(name, harmless, _)| valued(name).default_value(harmless.first().copied())))
+    switches.chain(idle).chain(REFUSED.map(|(name, _)| valued(name)))
 }
 
 /// Says in one line which of the `given` flags do nothing.
 pub fn account_for(given: &Object) -> Result<()> {
     let value = |name: &str| given.get(&name.replace('-', "_"));
-    for (name, harmless, advice) in REFUSED {
-        if let Some(value) = value(name).filter(|value| !harmless.iter().any(|word| value == word)) {
+    for (name, advice) in REFUSED {
+        if let Some(value) = value(name) {
             bail!("--{name} {value} is not supported: {advice}");
         }
     }

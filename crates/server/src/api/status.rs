@@ -70,15 +70,7 @@ fn cards(options: &ServiceOptions, service: Option<&Service>) -> Vec<ModelCard> 
 
 /// For a sole model the body is empty, as vLLM's is. One failed model of several is no reason to restart the rest.
 pub async fn health(State(models): State<Arc<Models>>) -> ApiResult<Response> {
-    if let Some(service) =
-        models.services().find(|service| !service.lifecycle().is_healthy(service.options.step_patience))
-    {
-        let (name, patience) = (service.name(), service.options.step_patience);
-        let message = format!(
-            "The engine of {name} has stopped, has lost its device, or has spent over {patience:?} on one step."
-        );
-        return Err(ApiError::unavailable(message));
-    }
+    models.services().try_for_each(|service| service.check_health())?;
     let states: BTreeMap<_, _> = models
         .board
         .read(|statuses| statuses.iter().map(|status| (status.name.clone(), status.latest().state)).collect());

@@ -98,6 +98,11 @@ impl Llm {
         self.service().is_sleeping()
     }
 
+    /// Fails when the server's `/health` would.
+    pub fn check_health(&self) -> Result<(), Error> {
+        self.service().check_health().map_err(Error::failed)
+    }
+
     /// The server's `/metrics` page.
     pub fn metrics(&self) -> Result<String, Error> {
         self.service().metric_families().and_then(crate::observe::render_page).map_err(Error::failed)

@@ -174,14 +174,23 @@ impl Templating {
 }
 
 impl ChatRequest {
+    /// The prompt that [`Self::job`] would have.
+    pub fn render(self, service: &Service) -> ApiResult<String> {
+        self.hiding_unused_tools(service).templating.render(service)
+    }
+
+    fn hiding_unused_tools(mut self, service: &Service) -> Self {
+        if service.options.chat.hide_tools_when_unused && self.calling.tool_choice == Some(ToolChoice::None) {
+            self.templating.tools.clear();
+        }
+        self
+    }
+
     pub fn job(self, service: &Service) -> ApiResult<ChatJob> {
         service.require(Task::Generate)?;
-        let Self { mut templating, calling, sampling, structure, logprobs } = self;
+        let offer = self.calling.offer(&self.templating.tools, service.text("messages")?.tool_format)?;
+        let Self { templating, calling, sampling, structure, logprobs } = self.hiding_unused_tools(service);
         let text = service.text("messages")?;
-        let offer = calling.offer(&templating.tools, text.tool_format)?;
-        if offer.is_none() && service.options.chat.hide_tools_when_unused {
-            templating.tools.clear();
-        }
 
         let enabled = templating.variables(service).get("enable_thinking").and_then(Value::as_bool);
         let continued = templating.messages.last().filter(|_| templating.continue_final_message);

@@ -13,6 +13,7 @@ use tokenmill_text::parse::{OutputParser, Thinking};
 use super::sink::TextSink;
 use super::{Generation, NamedAdapter, Sampling, Service, Structure, Task};
 use crate::error::{ApiError, ApiResult, require};
+use crate::lenient::Lenient;
 use crate::limits::{CHOICE_TOKENS, CHOICES, ID_BYTES, LISTED_IDS, Limit, ReplyBound};
 
 /// The fields that say where a request goes and how its answer comes back.
@@ -78,8 +79,12 @@ pub fn refuse_unsupported(body: &Value) -> ApiResult<()> {
         "audio",
         "web_search_options",
     ];
-    let is_set =
-        |field: &&str| ![json!(null), json!(false), json!(0), json!(""), json!([]), json!({})].contains(&body[field]);
+    let is_set = |field: &&str| {
+        let is_empty = [json!(null), json!(""), json!([]), json!({})].contains(&body[field]);
+        // A form has only strings, but a suffix of "0" is text.
+        let is_off = Lenient(&body[field]).boolean() == Some(false) && !(*field == "suffix" && body[field].is_string());
+        !is_empty && !is_off
+    };
     let picks_best = body["best_of"].as_f64().is_some_and(|count| count != body["n"].as_f64().unwrap_or(1.0));
     match FIELDS.into_iter().find(is_set).or(picks_best.then_some("best_of")) {
         Some(field) => Err(ApiError::unsupported(field)),

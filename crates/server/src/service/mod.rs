@@ -123,6 +123,17 @@ impl Service {
         self.step_log.iter().for_each(StepLog::flush);
     }
 
+    /// Fails with the cause, for a probe.
+    pub(crate) fn check_health(&self) -> ApiResult<()> {
+        let (name, patience) = (self.name(), self.options.step_patience);
+        let cause = || {
+            format!(
+                "The engine of {name} has stopped, has lost its device, or has spent over {patience:?} on one step."
+            )
+        };
+        if self.lifecycle().is_healthy(patience) { Ok(()) } else { Err(ApiError::unavailable(cause())) }
+    }
+
     /// Makes later requests find nothing that was cached before.
     pub(crate) fn forget_prefixes(&self) -> ApiResult<()> {
         self.stats_log.forget_hits();

@@ -158,7 +158,12 @@ impl RawBatch {
     pub fn from_protobuf(request: proto::ForwardBackwardRequest) -> Result<Self> {
         let datum = |(index, datum)| Datum::from_protobuf(datum).with_context(|| format!("in example {index}"));
         let data = request.data.into_iter().enumerate().map(datum).collect::<Result<_>>()?;
-        Ok(Self { data, loss_fn: request.loss_fn, loss_fn_config: request.loss_fn_config })
+        let mut loss_fn_config = request.loss_fn_config;
+        for (key, setting) in request.loss_fn_config_v2 {
+            let number = setting.number.with_context(|| format!("`{key}` in loss_fn_config must be a number"))?;
+            loss_fn_config.insert(key, number);
+        }
+        Ok(Self { data, loss_fn: request.loss_fn, loss_fn_config })
     }
 
     /// About how much memory it takes.

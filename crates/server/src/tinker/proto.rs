@@ -107,6 +107,16 @@ pub struct ForwardBackwardRequest {
     pub loss_fn_config: HashMap<String, f64>,
     #[prost(bool, tag = 6)]
     pub forward_only: bool,
+    /// It repeats the numbers of `loss_fn_config`, and alone has any texts.
+    #[prost(map = "string, message", tag = 7)]
+    pub loss_fn_config_v2: HashMap<String, Setting>,
+}
+
+#[derive(Message, PartialEq)]
+pub struct Setting {
+    /// Absent for a text.
+    #[prost(double, optional, tag = 1)]
+    pub number: Option<f64>,
 }
 
 #[derive(Message)]

@@ -43,16 +43,18 @@ pub struct Snapshots {
 impl Snapshots {
     /// Also clears what servers that have ended left in `parent`.
     pub fn new(parent: &Path) -> Result<Self> {
+        const PREFIX: &str = "server-";
         fs::create_dir_all(parent)?;
         let turn = File::open(parent)?;
         turn.lock()?;
         for entry in fs::read_dir(parent)? {
-            let path = entry?.path();
-            if path.is_dir() && File::open(&path)?.try_lock().is_ok() {
+            let (path, is_ours) =
+                entry.map(|entry| (entry.path(), entry.file_name().to_string_lossy().starts_with(PREFIX)))?;
+            if is_ours && path.is_dir() && File::open(&path)?.try_lock().is_ok() {
                 fs::remove_dir_all(path)?;
             }
         }
-        let folder = TempDir::with_prefix_in("server-", parent)?;
+        let folder = TempDir::with_prefix_in(PREFIX, parent)?;
         let claim = File::open(folder.path())?;
         claim.lock()?;
         Ok(Self { resident: Mutex::default(), folder, _claim: claim })

@@ -78,7 +78,7 @@ pub fn start(call: Call) -> ApiResult<Reply> {
 
 pub fn count_tokens(call: Call) -> ApiResult<TokenCount> {
     call.order("")?;
-    let prompt = call.read::<MessagesRequest>()?.into_chat(Sampling::default())?.templating.render(&call.service)?;
+    let prompt = call.read::<MessagesRequest>()?.into_chat(Sampling::default())?.render(&call.service)?;
     let input_tokens =
         call.service.text("messages")?.tokenizer.encode(&prompt, false).map_err(blame("messages"))?.len();
     Ok(TokenCount { input_tokens, context_management: ContextManagement { original_input_tokens: input_tokens } })

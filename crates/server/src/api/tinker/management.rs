@@ -7,13 +7,12 @@ use percent_encoding::utf8_percent_encode;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
+use tokenmill_train::PEFT_FILES;
 
 use crate::api::Call;
 use crate::error::{ApiError, ApiResult};
 use crate::tinker::checkpoints::{Address, ESCAPED, Kind, Notes};
 use crate::{Service, lock};
-
-const PEFT_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
 
 /// What the path and the query of a request hold.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -116,7 +115,9 @@ pub fn checkpoints(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResul
 }
 
 pub fn delete(service: &Service, lookup: Lookup, _: &HeaderMap) -> ApiResult<Value> {
-    service.tinker().checkpoints.delete(&lookup.checkpoint(service)?).map_err(failed)?;
+    let store = &service.tinker().checkpoints;
+    let _turn = store.turn();
+    store.delete(&lookup.checkpoint(service)?).map_err(failed)?;
     Ok(json!({}))
 }
 
