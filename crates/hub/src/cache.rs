@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::selection::{INDEX, MODULES, WORDS, Wanted};
+use crate::selection::{INDEX, MODULES, WHOLE, WORDS, Wanted};
 
 pub struct RepoCache {
     folder: PathBuf,
@@ -78,7 +78,8 @@ impl RepoCache {
                 needed.push(MODULES.into());
             }
         }
-        if let Some(index) = read_json(&snapshot.join(INDEX)).filter(|_| wanted.weights && !choice.is_gguf) {
+        let reads_shards = wanted.weights && !choice.is_gguf && !needed.iter().any(|name| name == WHOLE);
+        if let Some(index) = read_json(&snapshot.join(INDEX)).filter(|_| reads_shards) {
             needed
                 .extend(index["weight_map"].as_object()?.values().filter_map(|shard| Some(shard.as_str()?.to_owned())));
         }

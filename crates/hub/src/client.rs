@@ -1,5 +1,6 @@
 //! The few requests that we make of the Hub.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,39 +12,20 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use crate::Hub;
-use crate::cache::{is_hex, is_relative_name};
+use crate::cache::is_hex;
+use crate::listing::{RemoteFile, next_query};
 
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const PATH: &AsciiSet = &SEGMENT.remove(b'/');
 pub const MAX_REDIRECTS: usize = 10;
+pub const USUAL_PATIENCE: Duration = Duration::from_secs(60);
+/// The Hub lists a thousand files on each.
+const MAX_PAGES: usize = 1000;
 
 pub struct Client<'a> {
     hub: &'a Hub,
     repo: &'a str,
     agent: Agent,
-}
-
-#[derive(Deserialize)]
-pub struct RemoteFile {
-    pub path: String,
-    #[serde(rename = "type")]
-    kind: String,
-    #[serde(default)]
-    pub size: u64,
-    oid: String,
-    lfs: Option<Lfs>,
-}
-
-#[derive(Deserialize)]
-struct Lfs {
-    oid: String,
-}
-
-impl RemoteFile {
-    /// The SHA-256 of a large file, or the Git object id of a small one.
-    pub fn digest(&self) -> &str {
-        self.lfs.as_ref().map_or(&self.oid, |lfs| &lfs.oid)
-    }
 }
 
 /// A refusal by the Hub, which trying again will not mend.
@@ -74,9 +56,15 @@ pub fn agent(max_redirects: u32, patience: Duration) -> Agent {
 
 impl<'a> Client<'a> {
     pub fn new(hub: &'a Hub, repo: &'a str) -> Self {
-        let patience =
-            std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(60);
-        Self { hub, repo, agent: agent(0, Duration::from_secs(patience)) }
+        let setting = std::env::var_os("HF_HUB_DOWNLOAD_TIMEOUT").unwrap_or_default();
+        let patience = patience(&setting.to_string_lossy()).unwrap_or_else(|| {
+            let seconds = USUAL_PATIENCE.as_secs();
+            tracing::warn!(
+                "HF_HUB_DOWNLOAD_TIMEOUT is {setting:?}, which is no number of seconds, so {seconds} is used."
+            );
+            USUAL_PATIENCE
+        });
+        Self { hub, repo, agent: agent(0, patience) }
     }
 
     fn endpoint(&self) -> &str {
@@ -96,21 +84,17 @@ impl<'a> Client<'a> {
     }
 
     pub fn files(&self, commit: &str) -> Result<Vec<RemoteFile>> {
-        let mut next = Some(format!("{}/api/models/{}/tree/{commit}?recursive=true", self.endpoint(), self.repo));
-        let mut files = Vec::new();
+        let tree = format!("{}/api/models/{}/tree/{commit}", self.endpoint(), self.repo);
+        let (mut next, mut seen, mut files) = (Some(format!("{tree}?recursive=true")), HashSet::new(), Vec::new());
         while let Some(url) = next {
+            ensure!(seen.len() < MAX_PAGES && seen.insert(url.clone()), "the listing at {tree} never ends");
             let response = self.get(&url, 0)?;
-            let link = response
-                .headers()
-                .get("link")
-                .and_then(|link| link.to_str().ok())
-                .filter(|link| link.contains("rel=\"next\""));
+            let query = response.headers().get_all("link").iter().find_map(|link| next_query(link.to_str().ok()?));
             // Keep to our endpoint, whatever host a mirror's link names.
-            let query = link.and_then(|link| link.split_once('>')?.0.split_once('?'));
-            next = query.map(|(_, query)| format!("{}?{query}", url.split('?').next().unwrap_or_default()));
+            next = query.map(|query| format!("{tree}?{query}"));
             files.extend(json::<Vec<RemoteFile>>(response, &url)?);
         }
-        files.retain(|file| file.kind == "file" && is_relative_name(&file.path));
+        files.retain(RemoteFile::is_usable);
         Ok(files)
     }
 
@@ -174,6 +158,17 @@ impl<'a> Client<'a> {
     }
 }
 
+fn patience(setting: &str) -> Option<Duration> {
+    /// As good as for ever, and no clock overflows with it.
+    const LONGEST: f64 = 1e9;
+    match setting.trim() {
+        "" => Some(USUAL_PATIENCE),
+        seconds => {
+            seconds.parse().ok().filter(|&seconds| seconds > 0.0).map(|s| Duration::from_secs_f64(LONGEST.min(s)))
+        }
+    }
+}
+
 fn redirected(from: &Uri, location: &str) -> Result<Uri> {
     let (scheme, host) = (from.scheme_str().unwrap_or_default(), from.authority().map_or("", |host| host.as_str()));
     let url = match location {
@@ -188,4 +183,11 @@ fn redirected(from: &Uri, location: &str) -> Result<Uri> {
 fn json<T: serde::de::DeserializeOwned>(mut response: Response<Body>, url: &str) -> Result<T> {
     serde_json::from_slice(&response.body_mut().read_to_vec()?)
         .with_context(|| format!("the answer from {url} is not the Hub's"))
+}
+
+#[test]
+fn a_timeout_is_any_positive_number_of_seconds() {
+    let seconds = ["", " 5 ", "0.5", "1e30"].map(|setting| patience(setting).unwrap().as_secs_f64());
+    assert_eq!(seconds, [60.0, 5.0, 0.5, 1e9]);
+    assert_eq!(["5m", "0", "-1", "nan"].map(patience), [None; 4]);
 }

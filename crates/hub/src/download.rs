@@ -11,7 +11,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use tokenmill_common::byte_size;
 
 use crate::cache::{RepoCache, is_hex};
-use crate::client::{Client, Refused, RemoteFile};
+use crate::client::{Client, Refused};
+use crate::listing::RemoteFile;
 
 /// Failures in a row that brought no new bytes.
 const ATTEMPTS: u32 = 4;

@@ -4,6 +4,7 @@ mod cache;
 mod client;
 mod download;
 mod fetch;
+mod listing;
 mod selection;
 
 use std::path::{Path, PathBuf};
@@ -54,16 +55,7 @@ impl Hub {
         if Path::new(model).exists() {
             return Ok(model.into());
         }
-        let (repo, variant) = model.split_once(':').map_or((model, None), |(repo, variant)| (repo, Some(variant)));
-        let is_name = |part: &str| {
-            !part.is_empty()
-                && !part.starts_with('.')
-                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        };
-        ensure!(
-            repo.split('/').count() <= 2 && repo.split('/').all(is_name) && !repo.ends_with(".gguf"),
-            "`{model}` does not exist here, and is not a Hub name such as owner/name"
-        );
+        let (repo, variant) = split_name(model)?;
         let revision = revision.unwrap_or("main");
         ensure!(cache::is_relative_name(revision), "`{revision}` is not a branch, tag or commit");
 
@@ -91,4 +83,19 @@ impl Hub {
         cache.set_ref(revision, &commit)?;
         Ok(chosen.path_in(cache.snapshot(&commit)))
     }
+}
+
+/// The repository, and what follows a colon.
+fn split_name(model: &str) -> Result<(&str, Option<&str>)> {
+    let (repo, variant) = model.split_once(':').map_or((model, None), |(repo, variant)| (repo, Some(variant)));
+    let is_name = |part: &str| {
+        !part.is_empty()
+            && !part.starts_with('.')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    ensure!(
+        repo.split('/').count() <= 2 && repo.split('/').all(is_name) && !repo.ends_with(".gguf"),
+        "`{model}` does not exist here, and is not a Hub name such as owner/name"
+    );
+    Ok((repo, variant))
 }

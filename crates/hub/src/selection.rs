@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+pub const WHOLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 pub const MODULES: &str = "modules.json";
 pub const WORDS: &str = "vocab.txt";
@@ -59,11 +60,13 @@ impl Wanted<'_> {
             found
         };
         let top_level = |name: &str| name.ends_with(".safetensors") && !name.contains('/');
-        // Some repositories have the same weights again under another name.
-        let mut weights = matching(&|name| top_level(name) && name.starts_with("model"));
-        if weights.is_empty() {
-            weights = matching(&top_level);
-        }
+        // Some repositories have the same weights again, in shards or under another name. The loader reads one set.
+        let sets = [
+            matching(&|name| name == WHOLE),
+            matching(&|name| top_level(name) && name.starts_with("model")),
+            matching(&top_level),
+        ];
+        let weights = sets.into_iter().find(|set| !set.is_empty()).unwrap_or_default();
         let ggufs = matching(&|name| name.ends_with(".gguf") && !name.contains("mmproj"));
         if self.variant.is_some() || (weights.is_empty() && !ggufs.is_empty()) {
             return self.choose_gguf(ggufs);

@@ -102,6 +102,29 @@ fn a_cached_model_needs_no_network() {
 }
 
 #[test]
+fn shards_are_not_needed_beside_the_whole_weights() {
+    let mut both = model();
+    both.extend(files(&["model.safetensors"]));
+    let mut stale_index = both.clone();
+    stale_index.retain(|name, _| !SHARDS.contains(&name.as_str()));
+    for files in [both, stale_index] {
+        let world = World::with(&files);
+        let path = world.resolve().unwrap();
+        assert!(path.join("model.safetensors").exists() && !path.join(LAST).exists());
+        assert_eq!(world.offline().resolve(REPO, None, true).unwrap(), path);
+        fs::remove_dir_all(world.repo().join("listings")).unwrap();
+        assert_eq!(world.offline().resolve(REPO, None, true).unwrap(), path);
+    }
+}
+
+#[test]
+fn a_listing_that_goes_round_is_given_up_on() {
+    let world = World::with(&model());
+    world.mock.state().circular = true;
+    assert_says(world.resolve(), &[REPO, "never ends"]);
+}
+
+#[test]
 fn an_embedder_gets_its_modules_even_if_transformers_cached_it_without_them() {
     let modules = ["modules.json", "1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"];
     let mut model = files(&[&["model.safetensors", "vocab.txt", "onnx/config.json"][..], &modules].concat());

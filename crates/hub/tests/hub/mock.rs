@@ -39,6 +39,8 @@ pub struct State {
     /// From a revision, as it is spelled in a URL, to its commit.
     pub refs: BTreeMap<String, String>,
     pub gated: bool,
+    /// The last page of a listing leads to the first.
+    pub circular: bool,
     /// By file, in the order in which they strike.
     pub faults: BTreeMap<String, VecDeque<Fault>>,
     /// Where requests for large files are sent on to.
@@ -164,9 +166,11 @@ impl State {
             json!({"type": "file", "path": name, "size": bytes.len(), "oid": git_id(bytes), "lfs": lfs})
         };
         let files = &self.commits[commit];
-        let next = format!("link: </elsewhere?recursive=true&cursor={}>; rel=\"next\"\r\n", first + PAGE);
+        let link = |cursor, relation| format!("</elsewhere?recursive=true&cursor={cursor}>; rel=\"{relation}\"");
+        let next = if first + PAGE < files.len() { Some(first + PAGE) } else { self.circular.then_some(0) };
+        let links: Vec<_> = [link(0, "first")].into_iter().chain(next.map(|next| link(next, "next"))).collect();
         let page: Value = files.iter().skip(first).take(PAGE).map(entry).collect();
-        Reply::new(200, if first + PAGE < files.len() { &next } else { "" }, page.to_string())
+        Reply::new(200, format!("link: {}\r\n", links.join(", ")), page.to_string())
     }
 
     fn contents(&mut self, commit: &str, name: &str, offset: usize) -> Reply {
