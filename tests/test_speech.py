@@ -190,6 +190,13 @@ def test_a_text_that_fits_in_no_way_is_not_called_whole(launch, small, tmp_path)
     assert last["choices"][0]["finish_reason"] == "length"
 
 
+def test_a_model_that_was_tuned_for_a_language_may_give_its_name(launch, small, tmp_path):
+    (tmp_path / "config.json").write_text((small[0] / "config.json").read_text())
+    (tmp_path / "generation_config.json").write_text(json.dumps({"language": "Hindi"}))
+    server = launch("serve", tmp_path, *small[1:], "--port", 0).ready()
+    assert upload(server, silence(1), response_format="verbose_json").json()["language"] == "hi"
+
+
 def test_every_format_is_taken_and_more_requests_than_slots_agree(launch, small):
     server = launch("serve", *small, "--port", 0).ready()
     fields = {"response_format": "verbose_json", "temperature": 1, "seed": 1, "max_completion_tokens": 8}

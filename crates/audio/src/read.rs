@@ -6,6 +6,7 @@ use symphonia::core::errors::Error;
 use symphonia::core::formats::probe::Hint;
 use symphonia::core::formats::{FormatReader, Track, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream, ReadOnlySource};
+use tokenmill_common::catch_panic;
 
 use crate::codec::Codec;
 use crate::container::{Container, drop_tags, has_hole, has_partial_frame};
@@ -27,7 +28,7 @@ pub fn read(mut file: Vec<u8>, max_seconds: f64) -> Result<Vec<f32>, AudioError>
     }
     let container = Container::of(&file);
     let hidden_channels = container.prepare(&mut file)?;
-    let decoded = std::panic::catch_unwind(|| {
+    let decoded = catch_panic(|| {
         let mut reading = Reading { file: &file, container, hidden_channels, max_seconds, samples: Vec::new() };
         match reading.run() {
             // Any bytes may happen to look like the start of a frame.
@@ -36,7 +37,7 @@ pub fn read(mut file: Vec<u8>, max_seconds: f64) -> Result<Vec<f32>, AudioError>
             outcome => outcome.map(|()| reading.samples),
         }
     });
-    decoded.unwrap_or_else(|_| Err(AudioError::Damaged("its decoder failed".into())))
+    decoded.unwrap_or_else(|cause| Err(AudioError::Damaged(format!("its decoder failed: {cause}"))))
 }
 
 struct Reading<'a> {

@@ -2,6 +2,7 @@
 
 mod align;
 mod job;
+mod languages;
 mod rules;
 mod runner;
 mod segments;

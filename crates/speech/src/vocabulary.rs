@@ -5,6 +5,7 @@ use tokenmill_engine::{MaxModelLen, Refusal};
 use tokenmill_model::{WhisperCheckpoint, WhisperConfig};
 use tokenmill_text::Tokenizer;
 
+use crate::languages::code_of;
 use crate::rules::Rules;
 
 /// Half of a window's tokens may be the context, and four more are the instruction.
@@ -46,10 +47,8 @@ impl Vocabulary {
             (MIN_LEN..=most).contains(&max_len),
             "--max-model-len must be from {MIN_LEN} to this model's {most} positions, not {max_len}"
         );
-        let code = |spelling: &str| spelling.trim_matches(['<', '|', '>']).to_owned();
         let languages: Vec<_> =
-            (start + 1..translate).map(|id| code(&tokenizer.spelling_of(id).unwrap_or_default())).collect();
-        let tuned_for = checkpoint.generation_config.get("language").and_then(|language| language.as_str()).map(code);
+            (start + 1..translate).map(|id| code_of(&tokenizer.spelling_of(id).unwrap_or_default())).collect();
         Ok(Self {
             rules: Rules {
                 end,
@@ -64,7 +63,7 @@ impl Vocabulary {
             transcribe: id("transcribe")?,
             translate,
             default_language: if config.multilingual {
-                tuned_for.filter(|code| languages.contains(code))
+                tuned_language(checkpoint, &languages)
             } else {
                 Some("en".into())
             },
@@ -126,4 +125,13 @@ impl Vocabulary {
     pub fn text(&self, tokens: &[u32]) -> String {
         self.tokenizer.decode(&tokens.iter().copied().filter(|&id| id < self.rules.end).collect::<Vec<_>>())
     }
+}
+
+fn tuned_language(checkpoint: &WhisperCheckpoint, known: &[String]) -> Option<String> {
+    let named = checkpoint.generation_config.get("language").filter(|language| !language.is_null())?;
+    let code = named.as_str().map(code_of).filter(|code| known.contains(code));
+    if code.is_none() {
+        tracing::warn!("The model does not know generation_config.json's language {named}, so it detects languages.");
+    }
+    code
 }
