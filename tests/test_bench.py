@@ -248,6 +248,32 @@ def test_a_mistake_is_named_before_any_request(bench, mock, flags, status, cause
     assert not server.seen()
 
 
+def test_a_step_without_hope_ends_early_for_any_number_of_users(bench, mock):
+    (step,) = bench(mock(script=["refuse"]).url, "-b", "throughput", "-m", 4, "-d", "1h", "-w", 0).end(1).steps
+    assert step["failed_requests"] >= 3 * 4 and step["unfinished_requests"] == 0
+
+
+def test_all_users_go_on_if_a_last_request_succeeds(bench, mock):
+    # The seventh request is the last that two users send without hope. Each then sends one that hangs.
+    server = mock(script=["refuse"] * 6 + ["ok", "hang"], first_token=[0.5])
+    bench(server.url, "-b", "throughput", "-m", 2, "-d", "1h", "-w", 0)
+    until(lambda: len(server.seen()) == 9)
+
+
+@pytest.mark.parametrize(
+    ("flag", "options", "idle"),
+    [
+        ("--decode-options", "min_tokens=5", ["min_tokens"]),
+        ("--decode-options", "min_tokens=2,max_tokens=3,variance=1", ["variance"]),
+        ("--decode-options", "min_tokens=2,num_tokens=3,variance=1", []),
+        ("--prompt-options", "min_tokens=20,variance=1", ["variance"]),
+    ],
+)
+def test_an_option_that_does_nothing_gets_a_warning(bench, mock, flag, options, idle):
+    said = bench(mock().url, "-b", "rate", "-r", 10, "-d", 0.1, "-w", 0, flag, options).end().said
+    assert re.findall(rf"warning: (\w+) in {flag} does nothing", said) == idle
+
+
 def test_a_run_of_empty_streams_fails_and_spares_earlier_results(bench, mock, tmp_path):
     output = tmp_path / "results.json"
     output.write_text("earlier results")

@@ -112,3 +112,14 @@ def test_an_older_tinker_server_is_waited_for_and_held_to_what_was_asked(bench, 
         (0, "1 samples came back, of 2"),
         (0, "0 prompt logprobs came back, of 8"),
     ]
+
+
+def test_a_sample_that_the_server_gave_up_is_a_failure(bench, mock):
+    usage = {"completion_tokens": 1}
+    reasons = ["length", "stop", "abort", "error"]
+    replies = [(200, {"choices": [{"finish_reason": reason}], "usage": usage}) for reason in reasons]
+    server = mock(canned={"/v1/completions": replies})
+    flags = ["--n-prompts", 1, "--n-samples", 1, "--prompt-logprobs", 0, "--prompt-reuse", "same", "--prompt-len", 8]
+    done = bench(server.url, *flags, "--repeats", 3, command="rollout").end(1)
+    given_up = [f"the server ended the reply with the reason `{reason}`" for reason in reasons[2:]]
+    assert [line["error"] for line in of_kind("request", done)] == [None, *given_up]

@@ -2,6 +2,7 @@
 
 mod client;
 mod load;
+mod openai;
 mod output;
 mod prompts;
 mod report;
@@ -15,6 +16,7 @@ mod values;
 use std::process::ExitCode;
 
 use anyhow::Result;
+#[doc(hidden)]
 pub use tokenmill_common::printable;
 
 #[cfg(feature = "fuzzing")]

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use clap::ValueEnum;
-use tokenmill_bench::printable;
+use tokenmill_common::printable;
 use tokenmill_server::PLAIN_LINE;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};

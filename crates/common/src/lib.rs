@@ -2,8 +2,10 @@
 
 mod capped;
 mod panics;
+mod prometheus;
 mod wording;
 
 pub use capped::Capped;
 pub use panics::{catch_panic, guarded, lock};
+pub use prometheus::MetricSample;
 pub use wording::{byte_size, printable};

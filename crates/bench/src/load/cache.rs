@@ -1,5 +1,7 @@
 //! The prefix cache's counters in `/metrics`, for a server whose replies do not say what was cached.
 
+use tokenmill_common::MetricSample;
+
 use crate::client::Client;
 use crate::results::ratio;
 
@@ -16,12 +18,13 @@ impl CacheCounters {
 
     /// Sums the model's engines, or all of them if none has its name, as with an alias or an adapter.
     fn read(page: &str, model: &str) -> Option<Self> {
-        let label = format!("model_name={model:?}");
-        let label = if page.contains(&label) { &label } else { "" };
+        let mut samples: Vec<_> = page.lines().filter_map(MetricSample::parse).collect();
+        let is_own = |sample: &MetricSample| sample.label("model_name") == model;
+        if samples.iter().any(is_own) {
+            samples.retain(is_own);
+        }
         let sum = |name: String| {
-            let samples = page.lines().filter(|line| line.contains(label)).filter_map(|line| line.strip_prefix(&name));
-            let values = samples.filter(|rest| rest.starts_with(['{', ' '])).filter_map(|rest| rest.rsplit('}').next());
-            values.filter_map(|value| value.split_whitespace().next()?.parse::<f64>().ok()).reduce(|a, b| a + b)
+            samples.iter().filter(|sample| sample.name == name).map(|sample| sample.value).reduce(|a, b| a + b)
         };
         ["vllm:prefix_cache", "vllm:gpu_prefix_cache"].iter().find_map(|family| {
             Some(Self { hits: sum(format!("{family}_hits_total"))?, queries: sum(format!("{family}_queries_total"))? })

@@ -10,6 +10,7 @@ mod stream;
 mod system;
 mod tables;
 mod tally;
+mod traffic;
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
@@ -23,10 +24,10 @@ use self::cache::CacheCounters;
 use self::flags::Kind;
 pub use self::flags::TrafficFlags;
 use self::progress::Progress;
-use self::step::{Step, Traffic};
+use self::step::Step;
 use self::stream::Sender;
-pub use self::stream::Usage;
 use self::tally::Tally;
+use self::traffic::Traffic;
 use crate::output::{self, tell};
 use crate::prompts::{PromptOptions, Prompts};
 use crate::results::{Run, Status};
@@ -40,6 +41,7 @@ const LAST_LOOK: Duration = Duration::from_secs(1);
 pub async fn run(flags: TrafficFlags) -> Result<ExitCode> {
     flags.check()?;
     let options = flags.prompt_options()?;
+    options.notes().iter().for_each(|note| tell(&format!("warning: {note}")));
     let target = flags.target.open(flags.max_vus()).await?;
     let (config, random) = (config(&flags, &target, &options), fastrand::Rng::with_seed(!options.seed));
     let prompts = Prompts::start(target.tokenizer.clone(), options, flags.max_vus())?;

@@ -11,6 +11,7 @@ use tokenmill_text::Tokenizer;
 
 use super::events::Events;
 use crate::client::{Client, LARGEST_REPLY, has_type, root_cause, within};
+use crate::openai::{Usage, require_success};
 use crate::prompts::Script;
 
 const EVENT_STREAM: &str = "text/event-stream";
@@ -62,24 +63,6 @@ impl Reply {
         let span = self.last_token_ms - self.first_token_ms;
         let is_timed = self.tokens == 2 || self.gaps_ms.iter().any(|gap| *gap > 0.0);
         (self.tokens > 1 && span > 0.0 && is_timed).then(|| span / (self.tokens - 1) as f64)
-    }
-}
-
-#[derive(Default, Deserialize)]
-pub struct Usage {
-    pub prompt_tokens: Option<usize>,
-    pub completion_tokens: Option<usize>,
-    prompt_tokens_details: Option<PromptDetails>,
-}
-
-#[derive(Deserialize)]
-struct PromptDetails {
-    cached_tokens: Option<usize>,
-}
-
-impl Usage {
-    pub fn cached_tokens(&self) -> Option<usize> {
-        self.prompt_tokens_details.as_ref()?.cached_tokens
     }
 }
 
@@ -139,9 +122,7 @@ impl Progress {
             self.aside
                 .extend(delta.tool_calls.iter().flatten().filter_map(|call| call["function"]["arguments"].as_str()));
             let has_text = self.answer.len() + self.aside.len() > before;
-            if let Some(reason @ ("abort" | "error")) = finish_reason.as_deref() {
-                bail!("the server ended the reply with the reason `{reason}`");
-            }
+            require_success(finish_reason.as_deref())?;
             // The token that ends a reply has no text, but is counted, so its time is too.
             if has_text || finish_reason.is_some() {
                 match std::mem::replace(&mut self.started, true) {

@@ -36,6 +36,26 @@ pub struct PromptOptions {
     pub seed: u64,
 }
 
+impl PromptOptions {
+    /// On options that do nothing without another.
+    pub fn notes(&self) -> Vec<&'static str> {
+        let is_set = |value: Option<usize>| value.is_some_and(|value| value > 0);
+        let (prompt, decode) = (self.prompt, self.decode);
+        let notes = [
+            (is_set(prompt.variance) && prompt.num_tokens.is_none(), "variance in --prompt-options does nothing."),
+            (
+                is_set(decode.variance) && decode.num_tokens.is_none(),
+                "variance in --decode-options does nothing without num_tokens.",
+            ),
+            (
+                is_set(decode.min_tokens) && decode.num_tokens.or(decode.max_tokens).is_none(),
+                "min_tokens in --decode-options does nothing without num_tokens or max_tokens.",
+            ),
+        ];
+        notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect()
+    }
+}
+
 #[derive(Clone)]
 pub struct Turn {
     pub prompt: Counted,

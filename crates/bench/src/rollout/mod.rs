@@ -1,5 +1,6 @@
 //! The rollout sweep: one batch after another, each with prompts that the server has never seen.
 
+mod ask;
 mod flags;
 mod journal;
 mod results;
@@ -15,11 +16,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
+use self::ask::{Ask, Sampled};
 pub use self::flags::RolloutFlags;
 use self::flags::{Case, Reuse, Route};
 use self::journal::Journal;
 pub use self::results::{CaseResult, Sweep};
-use self::sampler::{Ask, Sampled, Sampler};
+use self::sampler::Sampler;
 use self::tinker::Session;
 use crate::client::within;
 use crate::output::{self, tell};

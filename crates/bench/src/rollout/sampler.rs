@@ -1,33 +1,14 @@
 //! One request for samples, by either route.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
+use super::ask::{Ask, Sampled};
 use super::tinker::TinkerSampler;
 use crate::client::Client;
-use crate::load::Usage;
-
-#[derive(Clone)]
-pub struct Ask {
-    pub prompt: Arc<[u32]>,
-    pub samples: usize,
-    pub max_tokens: usize,
-    pub ignore_eos: bool,
-    /// How many alternatives to the prompt's own tokens, if it is to be scored.
-    pub prompt_logprobs: Option<usize>,
-}
-
-pub struct Sampled {
-    pub request_id: Option<String>,
-    pub sequences: usize,
-    pub output_tokens: usize,
-    pub cached_tokens: Option<usize>,
-    pub scored_positions: usize,
-}
+use crate::openai::{Usage, require_success};
 
 pub enum Sampler {
     OpenAi { client: Client, model: String },
@@ -73,10 +54,7 @@ async fn complete(client: &Client, model: &str, ask: &Ask) -> Result<Sampled> {
         body["ignore_eos"] = true.into();
     }
     let Completion { id, choices, usage } = client.post("/v1/completions", &body).await?;
-    ensure!(
-        choices.iter().all(|choice| choice.finish_reason.as_deref() != Some("abort")),
-        "the server aborted a sample"
-    );
+    choices.iter().try_for_each(|choice| require_success(choice.finish_reason.as_deref()))?;
     Ok(Sampled {
         request_id: id,
         sequences: choices.len(),

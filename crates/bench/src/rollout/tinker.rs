@@ -9,7 +9,7 @@ use prost::Message;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::sampler::{Ask, Sampled};
+use super::ask::{Ask, Sampled};
 use crate::client::{Client, JSON, bytes_of, has_type, json_of, within};
 
 /// Between polls, for a server that does not hold them open.

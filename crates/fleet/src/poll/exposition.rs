@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use tokenmill_common::MetricSample;
 
 /// One engine's series, each summed over its other labels.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -54,15 +55,16 @@ impl Page {
         let mut page = Self::default();
         let mut sums = BTreeMap::<[String; 2], BTreeMap<&str, f64>>::new();
         for line in text.lines() {
-            let (name, rest) = line.split_at(line.find(['{', ' ']).unwrap_or(0));
-            let read = || sample(rest).with_context(|| format!("its line for {name} is garbled"));
+            let name = MetricSample::name_of(line);
+            let read = || MetricSample::parse(line).with_context(|| format!("its line for {name} is garbled"));
             match name.strip_prefix("vllm:") {
                 Some(name) if NAMES.iter().any(|names| names.contains(&name)) => {
-                    let (engine, value) = read()?;
-                    *sums.entry(engine).or_default().entry(name).or_default() += value;
+                    let sample = read()?;
+                    let engine = ["engine", "model_name"].map(|label| sample.label(label).to_owned());
+                    *sums.entry(engine).or_default().entry(name).or_default() += sample.value;
                 }
-                None if name == "process_start_time_seconds" => page.started = Some(read()?.1),
-                None if name == "http_requests_total" => page.http_requests += read()?.1,
+                None if name == "process_start_time_seconds" => page.started = Some(read()?.value),
+                None if name == "http_requests_total" => page.http_requests += read()?.value,
                 _ => {}
             }
         }
@@ -93,27 +95,4 @@ impl Page {
         }
         Ok(page)
     }
-}
-
-/// Reads `{name="value",...} 1.0`.
-fn sample(text: &str) -> Option<([String; 2], f64)> {
-    let (mut engine, mut rest) = (<[String; 2]>::default(), text);
-    if let Some(labels) = text.strip_prefix('{') {
-        rest = labels;
-        while !rest.starts_with('}') {
-            let (name, quoted) = rest.split_once("=\"")?;
-            let mut escaped = false;
-            let end = quoted.bytes().position(|byte| {
-                let closes = byte == b'"' && !escaped;
-                escaped = byte == b'\\' && !escaped;
-                closes
-            })?;
-            if let Some(at) = ["engine", "model_name"].iter().position(|known| *known == name) {
-                engine[at] = quoted[..end].to_owned();
-            }
-            rest = quoted[end + 1..].trim_start_matches([',', ' ']);
-        }
-        rest = &rest[1..];
-    }
-    Some((engine, rest.split_whitespace().next()?.parse().ok().filter(|value: &f64| value.is_finite())?))
 }
