@@ -95,6 +95,13 @@ def test_a_generator_stays_one_and_embeds_if_its_modules_pool(launch, tmp_path, 
     assert [server.post(COMPLETIONS).status_code, server.post(EMBEDDINGS, input="a").status_code] == statuses
 
 
+def test_a_damaged_list_of_modules_is_named(launch, tmp_path):
+    folder = toy.write(tmp_path / "model")
+    tensors.weights(folder, 1)
+    (folder / "modules.json").write_text('[{"type": "sentence_transformers.models.Pool')
+    assert "modules.json is not a list of modules" in launch("serve", folder, "--port", 0).ready().log
+
+
 def test_a_batch_file_cannot_hold_bytes(tmp_path):
     bodies = [{"input": "a", "encoding_format": kind} for kind in ("bytes", "bytes_only")]
     lines = (json.dumps({"custom_id": n, "url": EMBEDDINGS, "body": body}) for n, body in enumerate(bodies))

@@ -1,7 +1,6 @@
 //! Mixture of experts: rows are grouped by expert, and all experts share each parallel region.
 
-use tokenmill_backend::{AdaptedRows, Experts, Input, Linear, Mlp, Norm};
-pub use tokenmill_backend::{Choice, route};
+use tokenmill_backend::{AdaptedRows, Choice, Experts, Input, Linear, Mlp, Norm, route};
 
 use crate::matrix::{Job, Source, adapt, multiply};
 use crate::memory::Line;

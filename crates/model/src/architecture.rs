@@ -2,12 +2,10 @@
 
 use std::path::Path;
 
-use anyhow::Result;
 use serde_json::{Map, Value};
 
-use crate::config::apply_overrides;
+use crate::config::read_config;
 use crate::encoder::Family;
-use crate::files::read_optional_json;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Architecture {
@@ -26,16 +24,4 @@ impl Architecture {
             _ => Self::Decoder,
         }
     }
-}
-
-/// A folder's `config.json`, with overrides. A GGUF file has only the overrides.
-pub(crate) fn read_config(path: &Path, overrides: &Map<String, Value>) -> Result<Map<String, Value>> {
-    let mut config = read_optional_json(&path.join("config.json"))?;
-    apply_overrides(&mut config, overrides);
-    Ok(config)
-}
-
-/// The Transformers class that saved the checkpoint.
-pub(crate) fn class_name(config: &Map<String, Value>) -> Option<&str> {
-    config.get("architectures")?.get(0)?.as_str()
 }

@@ -6,11 +6,12 @@ use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
-use tokenmill_backend::{Backend, Encoding, Float, Storage};
+use tokenmill_backend::{Backend, Encoding, Storage};
 
-use crate::config::{Fields, ModelConfig, apply_overrides};
+use crate::config::{Fields, ModelConfig, apply_overrides, declared_float};
 use crate::files::{read_json, read_optional_json};
-use crate::layers::{Layers, Loader, Measure, Module};
+use crate::layers::{Layers, Module};
+use crate::loading::{Loader, Measure, PlainLoader, warn_of_unused};
 use crate::weights::{Dummy, Gguf, Safetensors, Scheme, Weights};
 
 #[derive(Clone, Debug, Default)]
@@ -148,17 +149,10 @@ impl Checkpoint {
     /// As [`Self::measure`], with more to tell.
     pub fn survey<B: Backend>(&self, backend: &B) -> Result<Survey> {
         let mut measure = Measure::new(backend);
-        let (Layers { modules, .. }, vectors) = Loader::new(&mut measure, self).load()?;
-        if let [first, others @ ..] = &self.weights.unused()[..] {
-            self.unused_warning.call_once(|| {
-                tracing::warn!(
-                    "The model does not use the checkpoint's tensor `{first}`, nor {} others.",
-                    others.len()
-                );
-            });
-        }
-        let Measure { matrix_bytes, vector_bytes, encodings, .. } = measure;
-        Ok(Survey { bytes: matrix_bytes.saturating_add(vector_bytes), matrix_bytes, modules, vectors, encodings })
+        let (Layers { modules, .. }, vectors) = self.load_with_digest(&mut measure)?;
+        self.unused_warning.call_once(|| warn_of_unused(self.weights.unused()));
+        let (bytes, Measure { matrix_bytes, encodings, .. }) = (measure.bytes(), measure);
+        Ok(Survey { bytes, matrix_bytes, modules, vectors, encodings })
     }
 
     /// Bytes that differ whenever the weights that would be loaded do. It reads only a little of each file.
@@ -200,15 +194,7 @@ impl Checkpoint {
 
     /// Also returns what [`Survey::vectors`] is for the values that were read now.
     pub fn load_with_digest<B: Storage>(&self, backend: &mut B) -> Result<(Layers<B>, u64)> {
-        Loader::new(backend, self).load()
-    }
-}
-
-pub(crate) fn declared_float(config: &Map<String, Value>) -> Float {
-    match ["dtype", "torch_dtype"].iter().find_map(|&key| config.get(key)?.as_str()) {
-        Some("float16") => Float::F16,
-        Some("float32") => Float::F32,
-        _ => Float::Bf16,
+        Loader::new(PlainLoader::new(backend, &*self.weights, self.options.int8), &self.config).load()
     }
 }
 

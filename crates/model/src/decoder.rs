@@ -118,9 +118,7 @@ impl<B: Backend> Pipeline for Decoder<B> {
     fn begin(&mut self, step: &Step) {
         let Self { backend, weights, all, query_key_value: [q, k, v], .. } = self;
         for (rotations, rows) in &mut self.ropes {
-            let mut table = Vec::with_capacity(step.tokens().len() * rotations.width());
-            step.positions().for_each(|position| rotations.append(position, &mut table));
-            backend.write(&table, rotations.width(), rows);
+            rotations.write(backend, step, rows);
         }
         let plan = backend.plan(&self.cache, step);
         all.adapted = step.adapted_rows();

@@ -3,7 +3,7 @@
 use std::fs::{File, Metadata};
 use std::io::Read;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
@@ -87,6 +87,11 @@ fn modified(about: &Metadata) -> (i64, i64) {
 
 fn changed(about: &Metadata) -> (i64, i64) {
     (about.ctime(), about.ctime_nsec())
+}
+
+/// Whether a path that a model's file names stays in the model's folder.
+pub(crate) fn stays_inside(path: &Path) -> bool {
+    path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
 /// Reads UTF-8, or UTF-16 that has a byte-order mark. The mark is dropped.

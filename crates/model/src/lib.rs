@@ -9,7 +9,7 @@ mod device;
 mod encoder;
 pub mod files;
 mod layers;
-mod plain;
+mod loading;
 mod pooling;
 mod weights;
 mod whisper;

@@ -256,3 +256,11 @@ fn settings_in_a_file_of_their_own_work() {
         assert!(Fixture::named(fixture).errors(&copy.start(&Default::default()).unwrap()).within(0.01, 0.1));
     }
 }
+
+#[test]
+fn an_output_layer_of_the_wrong_shape_is_not_taken_for_a_missing_one() {
+    let open = |copy: &Copy, overrides| Checkpoint::open(copy.0.path(), &overriding(overrides)).unwrap();
+    let whole = Copy::of("mistral-window");
+    assert!(open(&whole, json!({"vocab_size": 7})).has_output_layer());
+    assert!(!open(&whole.replace(WEIGHTS, "lm_head", "lm_tail"), json!({})).has_output_layer());
+}

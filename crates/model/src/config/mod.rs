@@ -2,12 +2,14 @@
 
 mod family;
 mod fields;
+mod file;
 mod overrides;
 mod rope;
 
 use anyhow::{Context, Result, bail, ensure};
 pub(crate) use family::Family;
 pub(crate) use fields::Fields;
+pub(crate) use file::{class_name, declared_float, read_config};
 pub(crate) use overrides::apply_overrides;
 pub(crate) use rope::Rope;
 pub use rope::Rotations;

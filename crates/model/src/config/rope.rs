@@ -4,6 +4,7 @@ use std::f64::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Map;
+use tokenmill_backend::{Backend, Step};
 
 use super::{Family, Fields};
 
@@ -164,6 +165,13 @@ impl Rope {
 impl Rotations {
     pub fn width(&self) -> usize {
         2 * self.frequencies.len()
+    }
+
+    /// Gives `rows` a row for each token of the step.
+    pub fn write<B: Backend>(&self, backend: &mut B, step: &Step, rows: &mut B::Rows) {
+        let mut table = Vec::with_capacity(step.tokens().len() * self.width());
+        step.positions().for_each(|position| self.append(position, &mut table));
+        backend.write(&table, self.width(), rows);
     }
 
     /// Appends a position's cosines and then its sines.

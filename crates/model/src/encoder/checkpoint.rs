@@ -8,10 +8,8 @@ use serde_json::{Map, Value};
 use tokenmill_backend::{Backend, EncoderBackend, Float, Storage};
 
 use super::{Encoder, EncoderConfig, Family, Layer, Layers};
-use crate::architecture::read_config;
-use crate::config::Fields;
-use crate::layers::Measure;
-use crate::plain::PlainLoader;
+use crate::config::{Fields, read_config};
+use crate::loading::{Measure, PlainLoader, warn_of_unused};
 use crate::pooling::{Dense, Origin, Squash};
 use crate::weights::{Dummy, Safetensors, Scheme, Weights};
 use crate::{CheckpointOptions, Pooler, PoolerConfig, Pooling, Purpose};
@@ -51,10 +49,8 @@ impl EncoderCheckpoint {
         let mut measure = Measure::new(backend);
         self.layers(&mut measure)?;
         // Heads for other tasks are left unread as a rule.
-        if let Some(name) = self.weights.unused().iter().find(|name| name.contains(".layer.")) {
-            tracing::warn!("The model does not use the checkpoint's tensor `{name}`.");
-        }
-        Ok(measure.matrix_bytes.saturating_add(measure.vector_bytes))
+        warn_of_unused(self.weights.unused().into_iter().filter(|name| name.contains(".layer.")));
+        Ok(measure.bytes())
     }
 
     /// Reads and packs the weights. Fails if the files are no longer those that were opened.

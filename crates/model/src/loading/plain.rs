@@ -1,4 +1,4 @@
-//! Loading layers by name, for models that take no adapters.
+//! Loading layers by name. It is all that a model needs if it takes no adapters.
 
 use anyhow::{Context, Result};
 use tokenmill_backend::{LayerNorm, Linear, Storage};
@@ -7,7 +7,7 @@ use crate::weights::{Int8, Source, Weights, require_sound};
 
 pub struct PlainLoader<'a, B> {
     pub storage: &'a mut B,
-    weights: &'a dyn Weights,
+    pub weights: &'a dyn Weights,
     int8: bool,
 }
 
@@ -33,8 +33,11 @@ impl<'a, B: Storage> PlainLoader<'a, B> {
     }
 
     pub fn pack(&mut self, name: &str, source: &Source) -> Result<B::Matrix> {
-        let source = if self.int8 { Int8::of(source.clone()) } else { source.clone() };
-        self.storage.load_matrix(&*source).with_context(|| format!("cannot load `{name}`"))
+        self.pack_unrounded(name, &if self.int8 { Int8::of(source.clone()) } else { source.clone() })
+    }
+
+    pub fn pack_unrounded(&mut self, name: &str, source: &Source) -> Result<B::Matrix> {
+        self.storage.load_matrix(&**source).with_context(|| format!("cannot load `{name}`"))
     }
 
     /// All values of the tensor `name`.

@@ -7,8 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::dense::read_rows;
 use super::{Dense, Origin, Pooler, PoolerConfig, Pooling, Purpose, Squash};
-use crate::architecture::{class_name, read_config};
-use crate::config::Fields;
+use crate::config::{Fields, class_name, read_config};
 use crate::{Checkpoint, CheckpointOptions};
 
 const CLASS_ENDINGS: [&str; 3] = ["ForSequenceClassification", "ForTokenClassification", "Model"];
@@ -30,10 +29,12 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    /// Whether it has the weights to generate text with.
+    /// Whether it has the weights to generate text with. Unsound ones count, and loading them says what is wrong.
     pub fn has_output_layer(&self) -> bool {
         let shape = (self.config.vocab_size, self.config.hidden_size);
-        self.config.tied_embeddings || self.weights.matrix("lm_head", shape).is_ok()
+        let is_stored =
+            ["weight", "qweight", "weight_packed"].iter().any(|part| self.weights.has(&format!("lm_head.{part}")));
+        self.config.tied_embeddings || is_stored || self.weights.matrix("lm_head", shape).is_ok()
     }
 
     /// `id_of` finds a token by its spelling.

@@ -16,8 +16,7 @@ use serde_json::{Map, Value};
 
 use self::modules::Modules;
 use crate::Architecture;
-use crate::architecture::{class_name, read_config};
-use crate::config::Fields;
+use crate::config::{Fields, class_name, read_config};
 use crate::files::read_optional_json;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,9 +39,9 @@ impl Purpose {
         })
     }
 
-    /// Whether a text generator's folder also says how it makes embeddings.
+    /// Whether a text generator's folder also says how it makes embeddings, or has a damaged file for that.
     pub fn embeds_too(path: &Path) -> bool {
-        modules::lists_pooling(path)
+        modules::may_list_pooling(path)
     }
 }
 

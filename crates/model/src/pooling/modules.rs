@@ -1,13 +1,13 @@
 //! The files in which sentence-transformers says what follows a model.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::{Dense, Pooling, Squash};
 use crate::config::Fields;
-use crate::files::{read_json, read_text};
+use crate::files::{read_json, read_text, stays_inside};
 use crate::weights::{Safetensors, Scheme};
 
 const LIST: &str = "modules.json";
@@ -37,9 +37,11 @@ struct Entry {
     path: PathBuf,
 }
 
-/// sentence-transformers also saves text generators, as rerankers, and those have no such module.
-pub fn lists_pooling(folder: &Path) -> bool {
-    entries(&folder.join(LIST)).is_ok_and(|all| all.iter().any(|entry| short_name(&entry.class) == "Pooling"))
+/// sentence-transformers also saves text generators, as rerankers, and those have no such module. A damaged list may
+/// have one, and [`Modules::read`] then says what is wrong with it.
+pub fn may_list_pooling(folder: &Path) -> bool {
+    let list = folder.join(LIST);
+    list.exists() && entries(&list).ok().is_none_or(|all| all.iter().any(|entry| short_name(&entry.class) == "Pooling"))
 }
 
 fn entries(list: &Path) -> Result<Vec<Entry>> {
@@ -66,8 +68,7 @@ impl Modules {
     }
 
     fn add(&mut self, class: &str, folder: &Path, path: &Path, width: usize) -> Result<()> {
-        let inside = path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        ensure!(inside, "{} is outside the model's folder", path.display());
+        ensure!(stays_inside(path), "{} is outside the model's folder", path.display());
         let folder = folder.join(path);
         match short_name(class) {
             "Transformer" | "Dropout" => {}

@@ -7,7 +7,7 @@ use anyhow::Result;
 use tokenmill_backend::{Encoding, Float, LayerNorm, Linear, MatrixSource, RowBlock, Storage};
 
 use super::{StackConfig, WhisperConfig};
-use crate::plain::PlainLoader;
+use crate::loading::PlainLoader;
 use crate::weights::Source;
 
 /// Frames that a convolution sees.

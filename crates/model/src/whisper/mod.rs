@@ -13,12 +13,9 @@ use tokenmill_backend::{Backend, CacheFormat, CacheLayout};
 
 use self::layers::WhisperLayers;
 use crate::CheckpointOptions;
-use crate::architecture::read_config;
-use crate::checkpoint::declared_float;
-use crate::config::Fields;
+use crate::config::{Fields, declared_float, read_config};
 use crate::files::read_optional_json;
-use crate::layers::Measure;
-use crate::plain::PlainLoader;
+use crate::loading::{Measure, PlainLoader, warn_of_unused};
 use crate::weights::{Dummy, Safetensors, Scheme, Weights};
 
 #[derive(Clone, Debug)]
@@ -146,7 +143,9 @@ impl WhisperCheckpoint {
     pub fn measure(&self, backend: &impl Backend) -> Result<usize> {
         let mut measure = Measure::new(backend);
         WhisperLayers::load(&mut PlainLoader::new(&mut measure, &*self.weights, self.int8), &self.config)?;
-        Ok(measure.matrix_bytes.saturating_add(measure.vector_bytes))
+        // Some checkpoints keep a copy of a tied output layer.
+        warn_of_unused(self.weights.unused().into_iter().filter(|name| name != "proj_out.weight"));
+        Ok(measure.bytes())
     }
 
     fn load<B: Backend>(&self, backend: &mut B) -> Result<WhisperLayers<B>> {

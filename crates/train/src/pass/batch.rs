@@ -89,9 +89,8 @@ fn even_cuts(len: usize) -> impl Iterator<Item = Range<usize>> {
 
 fn rotations(model: &SharedModel, cpu: &mut Cpu, step: &Step) -> Vec<Rows> {
     let tables = model.config.rotations(model.max_model_len).map(|rotations| {
-        let (mut table, mut rows) = (Vec::new(), Rows::default());
-        step.positions().for_each(|position| rotations.append(position, &mut table));
-        cpu.write(&table, rotations.width(), &mut rows);
+        let mut rows = Rows::default();
+        rotations.write(cpu, step, &mut rows);
         rows
     });
     tables.collect()

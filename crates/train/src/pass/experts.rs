@@ -1,8 +1,7 @@
 //! The backward pass of a mixture of experts. Gradients flow through the router's weights, but not through its choice.
 
 use anyhow::Result;
-use tokenmill_backend::{Backend, Experts, Input, Norm};
-use tokenmill_cpu::backward::{Choice, route};
+use tokenmill_backend::{Backend, Choice, Experts, Input, Norm, route};
 use tokenmill_cpu::{Cpu, Rows};
 
 use super::kernels::{Kernels, MlpRows};

@@ -4,7 +4,7 @@ mod quantized;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ::safetensors::Dtype;
@@ -14,7 +14,7 @@ use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock};
 
 use super::{Index, RowRange, Scheme, Source, Weights, files_with_extension, split_expert};
 use crate::config::Fields;
-use crate::files::{DataFile, read_json};
+use crate::files::{DataFile, read_json, stays_inside};
 
 pub type Tensor = super::Tensor<Dtype>;
 
@@ -165,8 +165,12 @@ fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
     let shards: BTreeSet<_> =
         shards.with_context(|| format!("cannot use {}", index.display()))?.into_values().collect();
     let locate = |shard: PathBuf| {
-        let inside = shard.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        ensure!(inside, "{} names {}, which is outside the model's folder", index.display(), shard.display());
+        ensure!(
+            stays_inside(&shard),
+            "{} names {}, which is outside the model's folder",
+            index.display(),
+            shard.display()
+        );
         ensure!(folder.join(&shard).exists(), "the shard {} is missing from {}", shard.display(), folder.display());
         Ok(folder.join(shard))
     };

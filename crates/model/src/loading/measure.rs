@@ -1,0 +1,47 @@
+//! Checking a checkpoint before it is loaded.
+
+use anyhow::Result;
+use tokenmill_backend::{Backend, Encoding, MatrixSource, Storage};
+
+/// A storage that only adds up sizes, so that names, shapes and memory are checked before anything is packed.
+pub struct Measure<'a, B> {
+    backend: &'a B,
+    pub matrix_bytes: usize,
+    vector_bytes: usize,
+    pub encodings: Vec<(usize, Encoding)>,
+}
+
+impl<'a, B> Measure<'a, B> {
+    pub fn new(backend: &'a B) -> Self {
+        Self { backend, matrix_bytes: 0, vector_bytes: 0, encodings: Vec::new() }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.matrix_bytes.saturating_add(self.vector_bytes)
+    }
+}
+
+impl<B: Backend> Storage for Measure<'_, B> {
+    type Matrix = ();
+    type Vector = ();
+
+    fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<()> {
+        let bytes = self.backend.matrix_bytes(source.shape(), source.encoding());
+        let kind = (source.shape().1, source.encoding());
+        self.encodings.extend((!self.encodings.contains(&kind)).then_some(kind));
+        self.matrix_bytes = self.matrix_bytes.saturating_add(bytes);
+        Ok(())
+    }
+
+    fn load_vector(&mut self, values: &[f32]) {
+        self.vector_bytes = self.vector_bytes.saturating_add(size_of_val(values));
+    }
+}
+
+/// A tensor that is left over may be arithmetic that the model lacks.
+pub fn warn_of_unused(names: impl IntoIterator<Item = String>) {
+    let mut names = names.into_iter();
+    if let Some(first) = names.next() {
+        tracing::warn!("The model does not use the checkpoint's tensor `{first}`, nor {} others.", names.count());
+    }
+}
