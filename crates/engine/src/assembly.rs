@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use tokenmill_model::Model;
-use tokenmill_scheduler::Config;
+use tokenmill_model::{Checkpoint, Model};
+use tokenmill_scheduler::{Config, SequenceId};
 
-use crate::core::AheadRow;
-use crate::footprint::in_draft;
 use crate::pace::Pace;
 use crate::speculation::{DraftModel, Speculator};
 use crate::weights::Packed;
@@ -35,6 +33,19 @@ pub struct Parts {
     pub weights: Vec<Arc<Packed>>,
     /// The rows of a step that the model has begun before it was scheduled.
     pub ahead: Vec<AheadRow>,
+}
+
+/// A row of the step that was started early.
+#[derive(PartialEq)]
+pub struct AheadRow {
+    pub id: SequenceId,
+    pub position: usize,
+    /// Where its keys and values went, in each group.
+    pub blocks: Vec<u32>,
+}
+
+pub fn in_draft(checkpoint: &Checkpoint) -> String {
+    format!("cannot load the draft model {}", checkpoint.path.display())
 }
 
 impl Assembly {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -20,6 +20,7 @@ pub struct Driver<S> {
     next_request: AtomicU64,
     queue: Arc<Mutex<Queue>>,
     step_began: Arc<Mutex<Option<Instant>>>,
+    is_loaded: Mutex<bool>,
 }
 
 /// Requests that were taken and have not started.
@@ -56,11 +57,13 @@ pub struct Submission {
 }
 
 impl<S: Stepper> Driver<S> {
+    /// `stepper` is asleep.
     pub fn spawn(stepper: S) -> std::io::Result<Self> {
         let ((commands, inbox), step_began) = (channel(), Arc::new(Mutex::new(None)));
         let clock = step_began.clone();
         let thread = std::thread::Builder::new().name("engine".into()).spawn(move || run(stepper, &inbox, &clock))?;
-        Ok(Self { commands, thread: Some(thread), next_request: AtomicU64::new(0), queue: Arc::default(), step_began })
+        let (next_request, queue, is_loaded) = Default::default();
+        Ok(Self { commands, thread: Some(thread), next_request, queue, step_began, is_loaded })
     }
 
     pub fn is_healthy(&self, patience: Duration) -> bool {
@@ -103,8 +106,38 @@ impl<S: Stepper> Driver<S> {
         done.recv().map_err(|_| Refusal::Stopped)
     }
 
+    /// Whether the thread has its parts. Held through a sleep, a wake or an update, so that they go one at a time.
+    pub fn is_loaded(&self) -> MutexGuard<'_, bool> {
+        lock(&self.is_loaded)
+    }
+
+    pub fn halt(&self, mode: PauseMode) -> Result<(), Refusal> {
+        let _change = self.is_loaded();
+        self.quieten(mode)
+    }
+
+    /// `release` frees what is left once the parts are dropped. Another sleep does not call it again.
+    pub fn sleep(&self, mode: PauseMode, release: impl FnOnce() -> Result<(), Refusal>) -> Result<(), Refusal> {
+        let mut is_loaded = self.is_loaded();
+        self.quieten(mode)?;
+        if std::mem::take(&mut *is_loaded) {
+            self.call(S::unload)?;
+            release()?;
+        }
+        Ok(())
+    }
+
+    /// `build` is called only after a sleep. If it fails, nothing has changed.
+    pub fn wake(&self, build: impl FnOnce() -> anyhow::Result<S::Parts>) -> anyhow::Result<()> {
+        let mut is_loaded = self.is_loaded();
+        let parts = (!*is_loaded).then(build).transpose()?;
+        self.send(|stepper| stepper.wake(parts))?;
+        *is_loaded = true;
+        Ok(())
+    }
+
     /// Halts, and waits until nothing runs.
-    pub fn quieten(&self, mode: PauseMode) -> Result<(), Refusal> {
+    fn quieten(&self, mode: PauseMode) -> Result<(), Refusal> {
         let (announce, quiet) = channel();
         self.send(move |stepper| stepper.halt(mode, Box::new(move || announce.send(()).unwrap_or_default())))?;
         quiet.recv().map_err(|_| Refusal::Stopped)

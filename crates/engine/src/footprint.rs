@@ -30,10 +30,6 @@ pub struct Footprint<'a> {
     pub config: Config,
 }
 
-pub fn in_draft(checkpoint: &Checkpoint) -> String {
-    format!("cannot load the draft model {}", checkpoint.path.display())
-}
-
 impl<'a> Footprint<'a> {
     pub fn measure(checkpoint: &'a Checkpoint, machine: &Machine, options: &EngineOptions) -> Result<Self> {
         let (model, backend) = (&checkpoint.config, Cpu::new(machine.clone(), options.precision));

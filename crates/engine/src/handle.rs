@@ -1,6 +1,6 @@
 //! The side of the engine that other threads hold.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::assembly::Assembly;
@@ -15,14 +15,12 @@ pub struct Engine {
     pub(crate) driver: Driver<Core>,
     pub(crate) info: EngineInfo,
     pub(crate) assembly: Arc<Assembly>,
-    /// Whether the thread has its parts. Held through a sleep, a wake or an update, so that they go one at a time.
-    pub(crate) is_loaded: Mutex<bool>,
 }
 
 impl Engine {
     pub(crate) fn spawn(core: Core, info: EngineInfo) -> std::io::Result<Self> {
         let assembly = core.assembly.clone();
-        Ok(Self { driver: Driver::spawn(core)?, info, assembly, is_loaded: Mutex::new(false) })
+        Ok(Self { driver: Driver::spawn(core)?, info, assembly })
     }
 
     pub fn info(&self) -> &EngineInfo {

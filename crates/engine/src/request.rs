@@ -59,7 +59,7 @@ impl Limits {
         vocab_size: usize::MAX,
         max_model_len: usize::MAX,
         max_logprobs: usize::MAX,
-        max_samples: crate::setup::MAX_SAMPLES,
+        max_samples: 16_384,
         max_queued_requests: usize::MAX,
         max_queued_tokens: usize::MAX,
     };

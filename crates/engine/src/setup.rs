@@ -9,13 +9,11 @@ use tokenmill_backend::{CacheFormat, CacheLayout};
 use tokenmill_cpu::{Isa, Machine, Pool, Precision};
 use tokenmill_model::{Checkpoint, Device, Model};
 
-use crate::assembly::{Assembly, Parts};
+use crate::assembly::{Assembly, Parts, in_draft};
 use crate::budget::Sizes;
 use crate::core::Core;
-use crate::footprint::{Footprint, in_draft};
+use crate::footprint::Footprint;
 use crate::{Engine, Limits, LogprobsMode, Speculation, WeightCache};
-
-pub(crate) const MAX_SAMPLES: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MaxModelLen {
@@ -188,7 +186,7 @@ impl Engine {
                 vocab_size: model.vocab_size,
                 max_model_len,
                 max_logprobs: options.max_logprobs.min(model.vocab_size),
-                max_samples: MAX_SAMPLES,
+                max_samples: Limits::WIDEST.max_samples,
                 max_queued_requests: options.max_queued_requests,
                 max_queued_tokens: options.max_queued_tokens,
             },

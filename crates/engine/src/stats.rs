@@ -1,5 +1,5 @@
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// What one step did, and the state that it left.
 #[derive(Clone, Debug, Default)]
@@ -65,4 +65,41 @@ pub struct FinishedSample {
     pub queue_time: Duration,
     pub prefill_time: Duration,
     pub decode_time: Duration,
+}
+
+/// When a sample's first and its latest output came.
+#[derive(Default)]
+pub(crate) struct OutputTimes(Option<(Instant, Instant)>);
+
+impl OutputTimes {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub fn record(&mut self, arrival: Instant, now: Instant, stats: &mut StepStats) {
+        match &mut self.0 {
+            Some((_, latest)) => stats.token_gaps.push(now - std::mem::replace(latest, now)),
+            None => {
+                stats.first_token_latencies.push(now - arrival);
+                self.0 = Some((now, now));
+            }
+        }
+    }
+
+    /// The three times of a [`FinishedSample`].
+    pub fn phases(&self, arrival: Instant, started: Option<Instant>, end: Instant) -> [Duration; 3] {
+        let (started, first_output) = (started.unwrap_or(end), self.0.map_or(end, |times| times.0));
+        [started - arrival, first_output - started, end - first_output]
+    }
+}
+
+#[test]
+fn a_samples_phases_and_gaps_add_up_to_its_time() {
+    let (arrival, mut times, mut stats) = (Instant::now(), OutputTimes::default(), StepStats::default());
+    let (seconds, at) = (Duration::from_secs, |seconds| arrival + Duration::from_secs(seconds));
+    assert_eq!(times.phases(arrival, None, at(9)), [9, 0, 0].map(seconds));
+    assert_eq!(times.phases(arrival, Some(at(1)), at(9)), [1, 8, 0].map(seconds));
+    [3, 4, 8].into_iter().for_each(|now| times.record(arrival, at(now), &mut stats));
+    assert_eq!((stats.first_token_latencies, stats.token_gaps), (vec![seconds(3)], vec![seconds(1), seconds(4)]));
+    assert_eq!(times.phases(arrival, Some(at(1)), at(9)), [1, 2, 6].map(seconds));
 }

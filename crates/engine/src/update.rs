@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::channel;
 
 use anyhow::{Result, ensure};
-use tokenmill_common::{byte_size, lock};
+use tokenmill_common::byte_size;
 
 use crate::weights::Weights;
 use crate::{Checkpoint, Engine};
@@ -17,7 +17,7 @@ impl Engine {
     /// them again. Adapters stay valid, and an engine that sleeps goes on sleeping. If this fails, nothing has changed.
     pub fn update_weights(&self, folder: &Path) -> Result<()> {
         // One change at a time, so that the memory that is found free stays free.
-        let (is_loaded, model) = (lock(&self.is_loaded), self.model());
+        let (is_loaded, model) = (self.driver.is_loaded(), self.model());
         let checkpoint = Checkpoint::open_weights(folder, &model.config, &model.weights().checkpoint().options)?;
         let successor = model.with_weights(model.weights().successor(&checkpoint, &model.layout)?);
         let weights = successor.weights();

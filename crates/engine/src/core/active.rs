@@ -8,6 +8,7 @@ use tokenmill_scheduler::{BlockKey, Scheduler, SequenceId};
 use crate::driver::Ticket;
 use crate::guard::{guarded, regardless};
 use crate::sampling::{Noise, Position};
+use crate::stats::OutputTimes;
 use crate::{
     Adapter, Constraint, Finish, FinishedSample, Isa, LogprobsMode, PromptReport, SamplingParams, Scores, Sink,
     StepStats, Token,
@@ -39,8 +40,7 @@ pub struct Sample {
     pub preemptions: usize,
     pub finished: bool,
     generated: usize,
-    /// When its first and its latest token came.
-    token_times: Option<(Instant, Instant)>,
+    token_times: OutputTimes,
 }
 
 impl Active {
@@ -105,14 +105,10 @@ impl Active {
 
     /// Hands over a token, and ends the sample if that token is its last.
     pub fn emit(&mut self, index: usize, token: Token, eos_token_ids: &[u32], stats: &mut StepStats) {
-        let (now, params, sample) = (Instant::now(), &self.params, &mut self.samples[index]);
+        let (params, sample) = (&self.params, &mut self.samples[index]);
         sample.generated += 1;
         stats.generated_tokens += 1;
-        match sample.token_times {
-            Some((_, latest)) => stats.token_gaps.push(now - latest),
-            None => stats.first_token_latencies.push(now - self.arrival),
-        }
-        sample.token_times = Some((sample.token_times.map_or(now, |times| times.0), now));
+        sample.token_times.record(self.arrival, Instant::now(), stats);
 
         // A constraint only allows an end once its text is whole, and nothing after that.
         let ends = if params.ignore_eos && sample.constraint.is_none() { &[] } else { eos_token_ids };
@@ -141,9 +137,9 @@ impl Active {
     }
 
     fn close(&mut self, index: usize, finish: &Finish, stats: &mut StepStats) {
-        let (now, sample) = (Instant::now(), &mut self.samples[index]);
-        let started = self.started.unwrap_or(now);
-        let first_token = sample.token_times.map_or(now, |times| times.0);
+        let sample = &mut self.samples[index];
+        let [queue_time, prefill_time, decode_time] =
+            sample.token_times.phases(self.arrival, self.started, Instant::now());
         sample.finished = true;
         stats.finished_samples.push(FinishedSample {
             reason: finish.reason(),
@@ -152,9 +148,9 @@ impl Active {
             generated_tokens: sample.generated,
             max_tokens: self.params.max_tokens,
             preemptions: sample.preemptions,
-            queue_time: started - self.arrival,
-            prefill_time: first_token - started,
-            decode_time: now - first_token,
+            queue_time,
+            prefill_time,
+            decode_time,
         });
         self.unfinished -= 1;
         if self.unfinished == 0 {

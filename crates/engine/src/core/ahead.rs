@@ -6,16 +6,8 @@ use tokenmill_scheduler::SequenceId;
 
 use super::Core;
 use super::compute::Grant;
+use crate::assembly::AheadRow;
 use crate::pause::Stepper;
-
-/// A row of the step that was started early.
-#[derive(PartialEq)]
-pub struct AheadRow {
-    id: SequenceId,
-    position: usize,
-    /// Where its keys and values went, in each group.
-    blocks: Vec<u32>,
-}
 
 impl Core {
     fn ahead_row(&self, id: SequenceId, position: usize) -> AheadRow {

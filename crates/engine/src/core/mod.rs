@@ -18,7 +18,6 @@ use tokenmill_cpu::{Machine, Turn};
 use tokenmill_scheduler::{BlockKey, Config, Schedule, Scheduler};
 
 use self::active::{Active, Sample};
-pub use self::ahead::AheadRow;
 use self::score_cache::ScoreCache;
 use self::stepper::Submitted;
 use crate::assembly::{Assembly, Parts};

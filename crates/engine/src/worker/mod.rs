@@ -2,16 +2,15 @@
 
 mod shift;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tokenmill_common::{byte_size, lock};
+use tokenmill_common::byte_size;
 
 pub use self::shift::Running;
 use self::shift::{Account, Shift, Waiting};
 use crate::driver::Driver;
-use crate::pause::Stepper;
 use crate::{
     CacheFormat, Control, EngineInfo, EngineOptions, Finish, Lifecycle, Limits, Machine, PauseMode, Refusal,
     Submission, available_bytes,
@@ -48,8 +47,6 @@ pub struct Worker<R: Runner> {
     build: Box<dyn Fn() -> Result<R> + Send + Sync>,
     machine: Machine,
     trim_heap: Option<fn()>,
-    /// Held through a sleep or a wake, so that they go one at a time.
-    is_loaded: Mutex<bool>,
 }
 
 impl<R: Runner> Worker<R> {
@@ -91,7 +88,7 @@ impl<R: Runner> Worker<R> {
         let shift = Shift::new(machine.turns.clone(), options.max_num_seqs);
         let driver = Driver::spawn(shift).context("cannot start the engine's thread")?;
         let (build, trim_heap) = (Box::new(build), options.trim_heap);
-        Ok(Self { driver, info, build, machine, trim_heap, is_loaded: Mutex::new(false) })
+        Ok(Self { driver, info, build, machine, trim_heap })
     }
 
     /// Wakes it for the first time, and notes how long that took.
@@ -138,32 +135,22 @@ impl<R: Runner> Lifecycle for Worker<R> {
     }
 
     fn is_asleep(&self) -> bool {
-        !*lock(&self.is_loaded)
+        !*self.driver.is_loaded()
     }
 
     fn halt(&self, mode: PauseMode) -> Result<(), Refusal> {
-        let _change = lock(&self.is_loaded);
-        self.driver.quieten(mode)
+        self.driver.halt(mode)
     }
 
     fn sleep(&self, mode: PauseMode) -> Result<(), Refusal> {
-        let mut is_loaded = lock(&self.is_loaded);
-        self.driver.quieten(mode)?;
-        *is_loaded = false;
-        self.driver.call(Shift::unload)?;
-        self.driver.trim_heap(self.trim_heap, &self.machine)
+        self.driver.sleep(mode, || self.driver.trim_heap(self.trim_heap, &self.machine))
     }
 
     fn wake(&self) -> Result<()> {
-        let mut is_loaded = lock(&self.is_loaded);
-        let build = || {
+        self.driver.wake(|| {
             let _turn = self.machine.turns.take();
             (self.build)()
-        };
-        let runner = (!*is_loaded).then(build).transpose()?;
-        self.driver.send(|shift| shift.wake(runner))?;
-        *is_loaded = true;
-        Ok(())
+        })
     }
 
     fn control(&self, control: Control) -> Result<(), Refusal> {

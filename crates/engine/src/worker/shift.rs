@@ -10,6 +10,7 @@ use super::Runner;
 use crate::driver::Ticket;
 use crate::guard::{guarded, regardless};
 use crate::pause::{ALL, Observer, Pause, Stepper};
+use crate::stats::OutputTimes;
 use crate::{Finish, FinishedSample, StepStats};
 
 type Reply<T> = Box<dyn FnOnce(Result<T, Finish>) + Send>;
@@ -37,8 +38,7 @@ pub struct Account<T> {
     generated_tokens: usize,
     arrival: Instant,
     started: Option<Instant>,
-    /// When its first and its latest output came.
-    output_times: Option<(Instant, Instant)>,
+    output_times: OutputTimes,
     /// It was in a step that panicked.
     runs_alone: bool,
     ticket: Option<Ticket>,
@@ -62,7 +62,7 @@ pub struct Shift<R: Runner> {
 
 impl<T> Account<T> {
     pub fn new(prompt_tokens: usize, priority: i64, arrival: Instant, ticket: Ticket, reply: Reply<T>) -> Self {
-        let (place, ticket, started, output_times) = ((priority, 0), Some(ticket), None, None);
+        let (place, ticket, started, output_times) = ((priority, 0), Some(ticket), None, OutputTimes::default());
         Self {
             place,
             prompt_tokens,
@@ -80,23 +80,22 @@ impl<T> Account<T> {
     fn advance(&mut self, tokens: usize, now: Instant, stats: &mut StepStats) {
         self.generated_tokens += tokens;
         stats.generated_tokens += tokens;
-        match self.output_times {
-            Some((_, latest)) => stats.token_gaps.extend((tokens > 0).then(|| now - latest)),
-            None => {
-                stats.first_token_latencies.push(now - self.arrival);
-                stats.prompts.push((self.prompt_tokens, 0));
-                stats.computed_prompt_tokens += self.prompt_tokens;
-            }
+        let is_first = self.output_times.is_empty();
+        if is_first {
+            stats.prompts.push((self.prompt_tokens, 0));
+            stats.computed_prompt_tokens += self.prompt_tokens;
         }
-        self.output_times = Some((self.output_times.map_or(now, |times| times.0), now));
+        if is_first || tokens > 0 {
+            self.output_times.record(self.arrival, now, stats);
+        }
     }
 
     fn close(&self, finish: &Finish, stats: &mut StepStats) {
         if let Finish::Error(cause) = finish {
             tracing::error!("A request failed: {cause}");
         }
-        let now = Instant::now();
-        let (started, first_output) = (self.started.unwrap_or(now), self.output_times.map_or(now, |times| times.0));
+        let [queue_time, prefill_time, decode_time] =
+            self.output_times.phases(self.arrival, self.started, Instant::now());
         stats.finished_samples.push(FinishedSample {
             reason: finish.reason(),
             prompt_tokens: self.prompt_tokens,
@@ -104,9 +103,9 @@ impl<T> Account<T> {
             generated_tokens: self.generated_tokens,
             max_tokens: self.generated_tokens,
             preemptions: 0,
-            queue_time: started - self.arrival,
-            prefill_time: first_output - started,
-            decode_time: now - first_output,
+            queue_time,
+            prefill_time,
+            decode_time,
         });
         stats.finished_requests.push((1, self.generated_tokens));
     }

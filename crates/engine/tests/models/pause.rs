@@ -94,6 +94,27 @@ fn frozen_and_held_requests_can_be_aborted() {
 }
 
 #[test]
+fn aborting_the_running_request_spares_the_held_one() {
+    let paused = Paused::new(PauseMode::Keep, |_| {});
+    paused.when_quiet();
+    paused.engine.abort_running().unwrap();
+    paused.expect(&paused.running, BEFORE_PAUSE, Finish::Abort);
+    paused.engine.resume().unwrap();
+    paused.expect(&paused.held, MAX_TOKENS, Finish::Length);
+}
+
+#[test]
+fn frozen_and_held_requests_can_be_failed_and_later_ones_run() {
+    let paused = Paused::new(PauseMode::Keep, |_| {});
+    paused.when_quiet();
+    paused.engine.fail_all("no weights".into()).unwrap();
+    paused.expect(&paused.running, BEFORE_PAUSE, Finish::Error("no weights".into()));
+    paused.expect(&paused.held, 0, Finish::Error("no weights".into()));
+    paused.engine.resume().unwrap();
+    paused.expect(&submit(&paused.engine, &PROMPT, sampling(1, MAX_TOKENS)).unwrap(), MAX_TOKENS, Finish::Length);
+}
+
+#[test]
 fn resuming_first_drops_the_announcement() {
     let paused = Paused::new(PauseMode::Wait, |engine| engine.resume().unwrap());
     assert_eq!(paused.quiet.recv(), Err(RecvError));
