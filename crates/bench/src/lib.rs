@@ -1,6 +1,8 @@
 //! `tokenmill bench` and `tokenmill report`. They know a server only by its HTTP API, so they measure vLLM as well.
 
 mod client;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod load;
 mod openai;
 mod output;

@@ -4,6 +4,8 @@ mod cache;
 mod client;
 mod download;
 mod fetch;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod listing;
 mod selection;
 

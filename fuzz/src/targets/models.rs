@@ -23,7 +23,7 @@ static POOLING: LazyLock<Fixtures> = LazyLock::new(|| {
     Fixtures::read(&repository().join("tests/pooling"), |name| !["tokenizer.json", "vocab.txt"].contains(&name))
 });
 
-fn options() -> EngineOptions {
+pub fn options() -> EngineOptions {
     EngineOptions { threads: NonZeroUsize::new(1), num_blocks: Some(64), ..Default::default() }
 }
 

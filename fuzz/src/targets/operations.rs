@@ -1,4 +1,4 @@
-//! What operators and clients bring: logs, metrics, streams, forms, batch files and flags.
+//! What operators and clients bring: logs, metrics, streams, forms, batch files, paths and flags.
 
 use std::io::{Cursor, Read};
 use std::time::Duration;
@@ -8,13 +8,7 @@ use tokenmill_fleet::logs::Logs;
 use tokenmill_fleet::{COLUMNS, Stop, Table, Window};
 use tokenmill_server::{Batch, BatchOptions};
 
-use super::{Trickle, owned, pieces};
-
-/// Cuts an input that has two parts.
-fn halves(input: &[u8]) -> (&[u8], &[u8]) {
-    let at = input.windows(4).position(|bytes| bytes == b"\n==\n");
-    at.map_or((input, &[]), |at| (&input[..at], &input[at + 4..]))
-}
+use super::{Trickle, owned, parts, pieces};
 
 pub fn log_seeds() -> Vec<Vec<u8>> {
     let rates = "Avg prompt throughput: 1.5 tokens/s, Avg generation throughput: 2.5 tokens/s, Running: 3 reqs";
@@ -56,7 +50,7 @@ pub fn logs(input: &[u8]) -> bool {
 pub fn metrics_seeds() -> Vec<Vec<u8>> {
     let page = |count: u32| {
         let names = "generation_tokens_total prompt_tokens_total prompt_tokens_cached_total num_requests_running \
-                     prefix_cache_queries_total gpu_prefix_cache_hits_total kv_cache_usage_perc";
+                     prefix_cache_queries_total prefix_cache_hits_total gpu_prefix_cache_hits_total kv_cache_usage_perc";
         let line = |name| format!("vllm:{name}{{model_name=\"a \\\"b\\\\\",engine=\"0\",}} {count}.0\n");
         format!("# TYPE x\nprocess_start_time_seconds 1.7e9\nhttp_requests_total{{}} {count}\n")
             + &names.split_whitespace().map(line).collect::<String>()
@@ -66,10 +60,10 @@ pub fn metrics_seeds() -> Vec<Vec<u8>> {
 
 /// The input is two pages of one worker. No rate between them is below zero.
 pub fn metrics(input: &[u8]) -> bool {
-    let (first, second) = halves(input);
-    let rates = tokenmill_fleet::poll::rates_between(
-        [first, second].map(String::from_utf8_lossy).each_ref().map(|page| &**page),
-    );
+    let pages = parts(input).map(String::from_utf8_lossy);
+    let pages = pages.each_ref().map(|page| &**page);
+    assert!(tokenmill_bench::fuzzing::hit_rate_between(pages, "a \"b\\").is_none_or(|rate| rate >= 0.0));
+    let rates = tokenmill_fleet::poll::rates_between(pages);
     assert!(!rates.iter().flatten().any(|&rate| rate < 0.0), "{rates:?}");
     rates.is_ok()
 }
@@ -119,7 +113,7 @@ pub fn batch_seeds() -> Vec<Vec<u8>> {
 
 /// The input is a file of requests and the results of an earlier run, which opening them never changes.
 pub fn batch(input: &[u8]) -> bool {
-    let (folder, (requests, results)) = (tempfile::tempdir().unwrap(), halves(input));
+    let (folder, [requests, results]) = (tempfile::tempdir().unwrap(), parts(input));
     let [input, output] = [("in", requests), ("out", results)].map(|(name, bytes)| {
         std::fs::write(folder.path().join(name), bytes).unwrap();
         folder.path().join(name)
@@ -133,6 +127,31 @@ pub fn batch(input: &[u8]) -> bool {
         .is_ok()
 }
 
+pub fn media_seeds() -> Vec<Vec<u8>> {
+    owned(["data:audio/wav;base64,UklG\r\nRg==", "file:a%20b.wav", "FILE://FOLDER/../allowed/a b.wav", "file:./near"])
+}
+
+/// The input is a URL, in which `FOLDER` is the allowed one. Nothing is read from beside that, or far past the limit.
+pub fn media(input: &[u8]) -> bool {
+    const LIMIT: usize = 9;
+    let root = tempfile::tempdir().unwrap();
+    let folder = root.path().join("allowed");
+    std::fs::create_dir(&folder).unwrap();
+    std::fs::write(folder.join("a b.wav"), [b'a'; 2 * LIMIT]).unwrap();
+    std::fs::write(root.path().join("far"), "private").unwrap();
+    for (link, target) in [("near", "a b.wav"), ("far", "../far")] {
+        std::os::unix::fs::symlink(target, folder.join(link)).unwrap();
+    }
+    let url = String::from_utf8_lossy(input).replace("FOLDER", folder.to_str().unwrap());
+    let Some(bytes) = tokenmill_server::fuzzing::media(&folder, &url, LIMIT) else { return false };
+    assert!(url.starts_with(['d', 'D']) || bytes == [b'a'; LIMIT + 1], "{bytes:?}");
+    true
+}
+
+pub fn checkpoint_path_seeds() -> Vec<Vec<u8>> {
+    owned(["tinker://a1:train:0/weights/step-10", "tinker://../sampler_weights/é %2E."])
+}
+
 pub fn command_seeds() -> Vec<Vec<u8>> {
     owned([
         "serve m --max_model_len=32K -tp 1 --api-key x y --no-enable-prefix-caching --hf-overrides {\"a\":{\"b\":1.5k}} \
@@ -140,12 +159,15 @@ pub fn command_seeds() -> Vec<Vec<u8>> {
         "serve\n==\nmodel: m\nport: 9000.0\nenable-log-requests: yes\nhf-overrides: {a: 1.0}\n\
          served-model-name: [x, y]\nmodels:\n  - n\n  - model: o\n    max_model_len: 4k\n",
         "run-batch m -i in -o out --seed 3",
+        "bench -t m -b rate -r 0.5,2 -d 1m -w 250ms --goodput ttft:500,itl:20 --extra-body {\"n\":1} --extra-meta a=b \
+         --prompt-options min_tokens=9,max_tokens=20 --decode-options num_tokens=Some(50),variance=6",
+        "bench rollout -t m --n-prompts 1,4 --n-samples 2 --prompt-logprobs 0,1 --prompt-reuse same --route tinker",
     ])
 }
 
 /// The input is the words of a command, and its `--config` file. Nothing is run.
 pub fn command_line(input: &[u8]) -> bool {
-    let (line, config) = halves(input);
+    let [line, config] = parts(input);
     let line = String::from_utf8_lossy(line);
     // That would read some other file.
     let mut words: Vec<_> = line.split(' ').filter(|word| !word.starts_with("--config")).map(str::to_owned).collect();

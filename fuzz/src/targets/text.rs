@@ -1,13 +1,12 @@
-//! A model's output, its tokenizer and users' grammars.
+//! A model's output, and its tokenizer.
 
 use std::sync::{Arc, LazyLock};
 
 use serde_json::{Map, Value, json};
-use tokenmill_text::grammar::{Grammar, GrammarCompiler};
 use tokenmill_text::parse::{OutputParser, Part, Thinking, Tool, ToolFormat, append};
 use tokenmill_text::{Detokenizer, ModelText, TextOptions, Tokenizer};
 
-use super::{owned, pieces};
+use super::{joined, owned, parts, pieces};
 use crate::folder::repository;
 
 pub fn output_seeds() -> Vec<Vec<u8>> {
@@ -103,26 +102,28 @@ pub fn tokenizer(input: &[u8]) -> bool {
     else {
         return false;
     };
+    gives_only_its_ids(&tokenizer);
+    true
+}
+
+fn gives_only_its_ids(tokenizer: &Tokenizer) {
     let ids = tokenizer.encode("<s>aba é<tag> ab 12", true).unwrap_or_default();
     assert!(ids.iter().all(|&id| (id as usize) < tokenizer.size()), "{ids:?}");
     tokenizer.decode(&ids);
-    true
 }
 
-pub fn gbnf_seeds() -> Vec<Vec<u8>> {
-    owned([
-        "root ::= item (\", \" item){0,3}\nitem ::= [a-z\\x41-\\u00e9]+ | \"\\n\\\"\" | [^-]? # note",
-        "root ::= \"(\" inner \")\"\ninner ::= root* | . {2} |",
-    ])
+pub fn wordpiece_seeds() -> Vec<Vec<u8>> {
+    let words = "[PAD]\n[UNK]\r\n[CLS]\n[SEP]\n[MASK]\nab\n##a\ne \n\n1\n##2\n<s>";
+    let config = r#"{"tokenizer_class": "DistilBertTokenizerFast", "do_lower_case": false, "strip_accents": true}"#;
+    vec![joined([words, config, r#"{"cls_token": {"content": "<s>"}, "unk_token": "[UNK]"}"#, r#"{"<tag>": 12}"#])]
 }
 
-/// A grammar that compiles allows some token.
-pub fn gbnf(input: &[u8]) -> bool {
-    static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| (0..=254).collect());
-    static COMPILER: LazyLock<GrammarCompiler> =
-        LazyLock::new(|| GrammarCompiler::new(256, &[255], |id| BYTES.get(id as usize..=id as usize)).unwrap());
-    let grammar = Grammar::Source(String::from_utf8_lossy(input).into());
-    let Ok(mut constraint) = COMPILER.compile(&grammar, Thinking::Closed) else { return false };
-    assert!(constraint.allowed().unwrap().iter().any(|&word| word != 0));
-    true
+/// The input is a `vocab.txt` and the files beside it.
+pub fn wordpiece(input: &[u8]) -> bool {
+    let folder = tempfile::tempdir().unwrap();
+    let names = ["vocab.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"];
+    for (name, bytes) in names.into_iter().zip(parts::<4>(input)).filter(|file| !file.1.is_empty()) {
+        std::fs::write(folder.path().join(name), bytes).unwrap();
+    }
+    Tokenizer::from_folder(folder.path()).inspect(gives_only_its_ids).is_ok()
 }

@@ -17,7 +17,7 @@ impl CacheCounters {
     }
 
     /// Sums the model's engines, or all of them if none has its name, as with an alias or an adapter.
-    fn read(page: &str, model: &str) -> Option<Self> {
+    pub fn read(page: &str, model: &str) -> Option<Self> {
         let mut samples: Vec<_> = page.lines().filter_map(MetricSample::parse).collect();
         let is_own = |sample: &MetricSample| sample.label("model_name") == model;
         if samples.iter().any(is_own) {

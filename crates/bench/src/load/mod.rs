@@ -1,12 +1,12 @@
 //! A run of steps under load, saved after each.
 
-mod cache;
+pub mod cache;
 pub mod events;
 mod flags;
 mod goodput;
 mod progress;
 mod step;
-mod stream;
+pub mod stream;
 mod system;
 mod tables;
 mod tally;

@@ -138,6 +138,14 @@ impl Progress {
     }
 }
 
+/// A reply from its events, which come a millisecond apart, if it has begun and ended.
+#[cfg(feature = "fuzzing")]
+pub fn reply_of<'a>(events: impl Iterator<Item = &'a [u8]>, client: &Client) -> Option<Reply> {
+    let mut progress = Progress::default();
+    events.zip(1..).try_for_each(|(data, now_ms)| progress.take(data, now_ms.into(), client)).ok()?;
+    (progress.started && (progress.done || progress.finished)).then_some(progress.reply)
+}
+
 pub struct Sender {
     pub client: Client,
     pub tokenizer: Arc<Tokenizer>,

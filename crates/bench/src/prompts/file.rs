@@ -86,7 +86,7 @@ pub fn read(path: &Path) -> Result<Vec<UserTurns>> {
     Ok(entries)
 }
 
-fn parse(text: &str) -> serde_json::Result<Vec<UserTurns>> {
+pub fn parse(text: &str) -> serde_json::Result<Vec<UserTurns>> {
     match text.trim_start().starts_with('[') {
         true => serde_json::from_str(text),
         false => serde_json::Deserializer::from_str(text).into_iter().collect(),

@@ -1,6 +1,6 @@
 //! Where prompts come from. A thread makes them ahead of need, so that tokenizing never delays a stream.
 
-mod file;
+pub mod file;
 mod lengths;
 mod writer;
 

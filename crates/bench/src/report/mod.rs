@@ -2,10 +2,10 @@
 
 mod axis;
 mod charts;
-mod page;
+pub mod page;
 mod plot;
-mod runs;
-mod summary;
+pub mod runs;
+pub mod summary;
 
 use std::path::PathBuf;
 

@@ -48,7 +48,7 @@ pub fn read_all(paths: &[PathBuf], labels: &[String]) -> Result<Vec<NamedRun>> {
     Ok(runs)
 }
 
-fn read(path: &Path, text: &str) -> Result<Vec<NamedRun>> {
+pub fn read(path: &Path, text: &str) -> Result<Vec<NamedRun>> {
     let named = |mut settings: Map<String, Value>, name_key: &str, notes| {
         let own = settings.shift_remove(name_key).and_then(|name| Some(name.as_str()?.to_owned()));
         let name = own.filter(|name| !name.trim().is_empty());

@@ -20,7 +20,7 @@ pub struct MediaOptions {
 
 impl MediaOptions {
     /// Reads a file or a download no further than one byte past `limit`.
-    pub(super) fn read(&self, url: &str, limit: usize) -> Result<Vec<u8>> {
+    pub(crate) fn read(&self, url: &str, limit: usize) -> Result<Vec<u8>> {
         let source: Box<dyn Read> = match url.split_once(':').map(|(scheme, rest)| (scheme.to_lowercase(), rest)) {
             Some((scheme, rest)) if scheme == "data" => {
                 let (_, data) = rest.split_once(";base64,").context("a data URL must be in base64")?;

@@ -1,9 +1,12 @@
-//! The fuzz target for training batches, in protobuf and in JSON.
+//! The fuzz targets for training batches, in protobuf and in JSON, and for checkpoints' paths.
+
+use std::path::{Component, PathBuf};
 
 use prost::Message;
 use serde_json::json;
 
 use super::batch::RawBatch;
+use super::checkpoints::{Address, Checkpoints};
 use super::proto::{self, Chunk, Datum, EncodedText, ForwardBackwardRequest, SparseCsr, Tensor};
 
 pub fn training_batch_seeds() -> Vec<Vec<u8>> {
@@ -41,5 +44,15 @@ pub fn training_batch(input: &[u8]) -> bool {
     for (example, width) in batch.examples.iter().zip(&batch.widths) {
         assert_eq!(example.targets.len(), example.tokens.len() * width.unwrap_or(1));
     }
+    true
+}
+
+/// A path that is accepted is written as it was read, and lies three folders below the root.
+pub fn checkpoint_path(input: &[u8]) -> bool {
+    let path = String::from_utf8_lossy(input);
+    let Ok(address) = Address::parse(&path) else { return false };
+    assert_eq!(address.to_string(), path);
+    let folder = Checkpoints::new(PathBuf::new()).folder(&address);
+    assert!(folder.components().map(|part| matches!(part, Component::Normal(_))).eq([true; 3]), "{folder:?}");
     true
 }
