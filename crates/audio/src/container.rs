@@ -1,5 +1,6 @@
 //! What the demuxers leave to their caller: headers that recorders never finished, and files that stop short.
 
+use crate::bytes::{bytes_at, require};
 use crate::{AudioError, flac, ogg};
 
 /// A program that writes WAV to a pipe cannot go back to the header, and leaves a size of zero or of at least this.
@@ -46,17 +47,6 @@ impl Container {
         }
         Ok(1)
     }
-}
-
-pub fn require(file: &[u8], end: usize) -> Result<(), AudioError> {
-    match end <= file.len() {
-        true => Ok(()),
-        false => Err(AudioError::CutOff(format!("the file has {} bytes and needs at least {end}", file.len()))),
-    }
-}
-
-pub fn bytes_at<const N: usize>(file: &[u8], at: usize) -> Result<[u8; N], AudioError> {
-    require(file, at + N).map(|()| std::array::from_fn(|i| file[at + i]))
 }
 
 /// Drops ID3 tags. A picture in front can look like MP3 frames, and a tag behind would spoil a container's end.

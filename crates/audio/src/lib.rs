@@ -1,6 +1,7 @@
 //! Audio files to Whisper's input: one channel at 16 kHz, and its log-mel features.
 
 mod aac;
+mod bytes;
 mod codec;
 mod container;
 mod flac;

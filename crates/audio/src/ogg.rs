@@ -6,7 +6,7 @@ use symphonia::core::checksum::Crc32;
 use symphonia::core::io::Monitor;
 
 use crate::AudioError;
-use crate::container::{bytes_at, require};
+use crate::bytes::{bytes_at, require};
 
 const MARK: &[u8] = b"OggS";
 const HEADER: usize = 27;

@@ -4,7 +4,8 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::memory::{Line, SharedMut};
+use crate::memory::Line;
+use crate::pool::SharedMut;
 use crate::{Isa, Pool, Rows, Turns};
 
 /// About how many values an element-wise task should cover to be worth handing to another thread.

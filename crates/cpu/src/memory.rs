@@ -12,29 +12,6 @@ use crate::simd::LANES;
 
 pub const HUGE_PAGE: usize = 2 << 20;
 
-/// A pointer through which the tasks of a region write to disjoint places.
-pub struct SharedMut<T>(*mut T);
-
-impl<T> Clone for SharedMut<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-impl<T> Copy for SharedMut<T> {}
-// SAFETY: using the pointer is itself unsafe, and each use says why the tasks do not overlap.
-unsafe impl<T: Send> Sync for SharedMut<T> {}
-
-impl<T> SharedMut<T> {
-    pub fn new(pointer: *mut T) -> Self {
-        Self(pointer)
-    }
-
-    #[inline(always)]
-    pub fn get(self) -> *mut T {
-        self.0
-    }
-}
-
 /// A vector's worth of floats on its own cache line.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]

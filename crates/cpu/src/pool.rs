@@ -14,8 +14,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crate::memory::SharedMut;
-
 /// How long a worker looks for the next region before it sleeps. It outlasts the gap between two steps.
 const SPIN: Duration = Duration::from_micros(500);
 /// Looks between offers of the core to another thread.
@@ -128,6 +126,29 @@ impl Pool {
         if self.shared.sleepers.load(SeqCst) > 0 {
             self.workers.iter().for_each(|worker| worker.thread().unpark());
         }
+    }
+}
+
+/// A pointer through which the tasks of a region write to disjoint places.
+pub struct SharedMut<T>(*mut T);
+
+impl<T> Clone for SharedMut<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+impl<T> Copy for SharedMut<T> {}
+// SAFETY: using the pointer is itself unsafe, and each use says why the tasks do not overlap.
+unsafe impl<T: Send> Sync for SharedMut<T> {}
+
+impl<T> SharedMut<T> {
+    pub fn new(pointer: *mut T) -> Self {
+        Self(pointer)
+    }
+
+    #[inline(always)]
+    pub fn get(self) -> *mut T {
+        self.0
     }
 }
 

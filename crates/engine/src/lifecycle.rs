@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use crate::driver::Driver;
-use crate::pause::{ALL, Stepper};
-use crate::{Engine, EngineInfo, PauseMode, Refusal, StepStats};
+use crate::{Control, Engine, EngineInfo, PauseMode, Refusal};
 
 /// Each method is as [`Engine`]'s of that name.
 pub trait Lifecycle: Send + Sync {
@@ -16,29 +14,6 @@ pub trait Lifecycle: Send + Sync {
     fn sleep(&self, mode: PauseMode) -> Result<(), Refusal>;
     fn wake(&self) -> anyhow::Result<()>;
     fn control(&self, control: Control) -> Result<(), Refusal>;
-}
-
-/// An order that the model's thread carries out between two steps. Each is as [`Engine`]'s method of that name.
-pub enum Control {
-    Observe(Box<dyn FnMut(&StepStats) + Send>),
-    Pause(PauseMode, Box<dyn FnOnce() + Send>),
-    Resume,
-    AbortAll,
-    AbortRunning,
-    FailAll(String),
-}
-
-impl<S: Stepper> Driver<S> {
-    pub fn control(&self, control: Control) -> Result<(), Refusal> {
-        self.send(|stepper| match control {
-            Control::Observe(observer) => stepper.observers().push(observer),
-            Control::Pause(mode, when_quiet) => stepper.pause(mode, when_quiet),
-            Control::Resume => stepper.resume(),
-            Control::AbortAll => stepper.abort(ALL),
-            Control::AbortRunning => stepper.abort_started(ALL),
-            Control::FailAll(cause) => stepper.fail_all(cause),
-        })
-    }
 }
 
 impl Lifecycle for Engine {

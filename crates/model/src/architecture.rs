@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
+use anyhow::Result;
 use serde_json::{Map, Value};
 
-use crate::config::read_config;
+use crate::config::{class_name, read_config};
 use crate::encoder::Family;
+use crate::pooling::Purpose;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Architecture {
@@ -23,5 +25,19 @@ impl Architecture {
             Some("whisper") => Self::Whisper,
             _ => Self::Decoder,
         }
+    }
+}
+
+impl Purpose {
+    /// What the checkpoint was saved for. `None` is generating text.
+    pub fn of(path: &Path, overrides: &Map<String, Value>) -> Result<Option<Self>> {
+        let config = read_config(path, overrides)?;
+        let is_encoder = Architecture::of(path) == Architecture::Encoder;
+        Ok(match class_name(&config).unwrap_or_default() {
+            name if name.ends_with("ForSequenceClassification") => Some(Self::Classify),
+            name if name.ends_with("ForTokenClassification") => Some(Self::ClassifyTokens),
+            name if name.ends_with("Model") || is_encoder => Some(Self::Embed),
+            _ => None,
+        })
     }
 }

@@ -7,7 +7,8 @@ use tokenmill_backend::Norm;
 
 use super::{Head, Pass};
 use crate::Cpu;
-use crate::memory::{Buffer, Line, SharedMut};
+use crate::memory::{Buffer, Line};
+use crate::pool::SharedMut;
 use crate::product::{Product, with_product};
 use crate::rows::{Rows, copy_padded, normalize};
 use crate::simd::{LANES, Simd, prefetch, with_simd};

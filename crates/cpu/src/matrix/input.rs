@@ -4,8 +4,9 @@ use std::cell::RefCell;
 
 use tokenmill_backend::Input;
 
-use crate::memory::{Buffer, Line, SharedMut};
+use crate::memory::{Buffer, Line};
 use crate::pairs::{self, MAX_INPUT};
+use crate::pool::SharedMut;
 use crate::product::{GROUP, Product, with_product};
 use crate::rows::{gate, normalize, padded_lines};
 use crate::simd::{LANES, Simd, with_simd};

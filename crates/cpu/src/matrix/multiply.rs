@@ -7,7 +7,8 @@ use std::ops::Range;
 use tokenmill_backend::Linear;
 
 use super::{Form, PANEL, Quantized, WORD_BYTES, Widened};
-use crate::memory::{Line, SharedMut};
+use crate::memory::Line;
+use crate::pool::SharedMut;
 use crate::product::{Int16, Prefetch, Product, Tile, accumulate, even_parts, tile_width, with_product, with_rows};
 use crate::rows::padded_lines;
 use crate::simd::{Simd, VECTOR_BYTES, prefetch, with_simd};

@@ -12,11 +12,9 @@ use anyhow::{Context, Result, bail, ensure};
 pub(crate) use dense::{Dense, Squash};
 pub use reducer::{Pooling, Reducer};
 use serde::Deserialize;
-use serde_json::{Map, Value};
 
 use self::modules::Modules;
-use crate::Architecture;
-use crate::config::{Fields, class_name, read_config};
+use crate::config::Fields;
 use crate::files::read_optional_json;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,18 +25,6 @@ pub enum Purpose {
 }
 
 impl Purpose {
-    /// What the checkpoint was saved for. `None` is generating text.
-    pub fn of(path: &Path, overrides: &Map<String, Value>) -> Result<Option<Self>> {
-        let config = read_config(path, overrides)?;
-        let is_encoder = Architecture::of(path) == Architecture::Encoder;
-        Ok(match class_name(&config).unwrap_or_default() {
-            name if name.ends_with("ForSequenceClassification") => Some(Self::Classify),
-            name if name.ends_with("ForTokenClassification") => Some(Self::ClassifyTokens),
-            name if name.ends_with("Model") || is_encoder => Some(Self::Embed),
-            _ => None,
-        })
-    }
-
     /// Whether a text generator's folder also says how it makes embeddings, or has a damaged file for that.
     pub fn embeds_too(path: &Path) -> bool {
         modules::may_list_pooling(path)
