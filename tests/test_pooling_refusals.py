@@ -32,7 +32,7 @@ from pooled import CLASSIFIER, CONTEXT, DECODER, DOCUMENTS, EMBEDDER, EMBEDDINGS
         (EMBEDDER, "/pooling", {"input": "a", "task": "classify"}, "`embed` or `token_embed`"),
         (CLASSIFIER, "/classify", {"input": "a", "dimensions": 1}, "this model classifies"),
         (RERANKER, "/rerank", {"query": QUERY, "documents": DOCUMENTS}, "query with documents[4] contains"),
-        (RERANKER, "/rerank", {"query": "a", "documents": [{"text": "a", "image": "b"}]}, "has `image`"),
+        (RERANKER, "/rerank", {"query": "a", "documents": [{"image": "b"}]}, "expected a text"),
         (RERANKER, "/rerank", {"query": "", "documents": FEW}, "query is empty"),
         (RERANKER, "/rerank", {"query": QUERY, "documents": []}, "documents is empty"),
         (RERANKER, "/rerank", {"query": QUERY, "documents": FEW, "top_n": -1}, "top_n"),

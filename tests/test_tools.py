@@ -128,7 +128,7 @@ def test_a_budget_holds_with_the_parser_off(serve):
     server = serve("--chat-template", toy.template("</think>", opening="<think>"), "--reasoning-parser", "none")
     fields = {"thinking_token_budget": 2, "logit_bias": toy.favour("m"), "max_tokens": 4}
     assert server.ids(CHAT, **fields) == [toy.token(text) for text in ("m", "m", "</think>", "m")]
-    assert serve().text(CHAT, **fields) == "mmmm"
+    assert server.text(CHAT, guided_regex=".*", **fields) == serve().text(CHAT, **fields) == "mmmm"
 
 
 def test_a_budget_that_ends_inside_a_character_lets_it_finish(serve):

@@ -89,7 +89,9 @@ def tokenization_fields(tokenization_kwargs: object) -> dict[str, Any]:
     length = check.optional(check.integer, f"{name}['max_length']", given.pop("max_length", None), 1)
     # These are Transformers' keys. It keeps a text's start, and takes a length alone as a wish to truncate.
     truncation = given.pop("truncation", None)
-    if (truncation or (truncation is None and length)) and truncation != "do_not_truncate":
+    if truncation is None:
+        truncation = length and given.get("truncate_prompt_tokens") is None
+    if truncation and truncation != "do_not_truncate":
         fields |= {"truncate_prompt_tokens": length or -1, "truncation_side": "right"}
     if (keep := given.pop("truncate_prompt_tokens", None)) is not None:
         fields["truncate_prompt_tokens"] = check.integer(f"{name}['truncate_prompt_tokens']", keep, -1)

@@ -216,8 +216,9 @@ impl ChatRequest {
         if let Some(budget) = calling.thinking_token_budget.filter(|&budget| budget != -1) {
             const PARAM: &str = "thinking_token_budget";
             require(budget >= 0, PARAM, format!("{PARAM} must be non-negative or -1, got {budget}."))?;
-            // With its parser off, the model thinks all the same.
-            let format = text.reasoning_format.or_else(|| ReasoningFormat::detect(text.template.as_ref()?.source()));
+            // With its parser off the model thinks all the same, unless a grammar has it answer at once.
+            let template = text.template.as_ref().filter(|_| job.constraint.is_none());
+            let format = text.reasoning_format.or_else(|| ReasoningFormat::detect(template?.source()));
             let thinking = thinking_in(format);
             // A model that is not thinking keeps to any budget.
             if thinking != Thinking::Closed {

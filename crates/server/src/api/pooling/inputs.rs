@@ -64,9 +64,6 @@ fn is_conversation(content: &Value) -> bool {
 
 fn read_one(call: &Call, name: String, value: &Value) -> ApiResult<Input> {
     let location = || format!("body.{name}");
-    if let Some(media) = ["image", "image_url", "audio", "video"].iter().find(|&key| !value[key].is_null()) {
-        return Err(ApiError::invalid(&name, format!("{name} has `{media}`, and this server takes text only.")));
-    }
     let prompt = match content(value) {
         Value::String(text) => Prompt::Text(text.clone()),
         messages if is_conversation(messages) => {
