@@ -53,6 +53,7 @@ async def soak(server: Server, quiet: Server, subject: Subject, options: argpars
         await inspector.inspect()
         await compare(visits, quiet, subject, tally)
         inspector.check_share()
+        await inspector.weigh()
         metrics = await operator.metrics()
         for event, name in COUNTERS.items():
             tally[event] = int(metrics[name])

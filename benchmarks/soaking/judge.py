@@ -6,6 +6,8 @@ import os
 import re
 import statistics
 from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 
 from harness import Server
 from soaking.answers import Answer
@@ -77,8 +79,9 @@ def evictions(visits: list[Visit]) -> int:
 class Inspector:
     def __init__(self, server: Server, operator: Operator) -> None:
         self.server, self.operator = server, operator
-        self.usual_sockets = self.sockets()
+        self.usual_sockets, self.usual_threads = self.sockets(), self.http_threads()
         self.memory: list[int] = []
+        self.most_memory = 0
         self.counted = Counter[str]()
 
     def sockets(self) -> int:
@@ -127,6 +130,22 @@ class Inspector:
         lines, self.server.later_lines[:] = self.server.later_lines[:], []
         if errors := [line for line in lines if re.search(" (ERROR|WARNING) ", line) and "NaN" not in line]:
             raise Fault(f"the server logged {errors}")
+        self.most_memory = max(self.most_memory, self.server.memory_bytes("RssAnon"))
+
+    def http_threads(self) -> int:
+        names = []
+        for task in Path(f"/proc/{self.server.process.pid}/task").iterdir():
+            with suppress(OSError):
+                names.append((task / "comm").read_text())
+        return names.count("http\n")
+
+    async def weigh(self) -> None:
+        """The threads that prepare requests end a second after their last, and the allocator's spare memory with them."""
+        deadline = asyncio.get_running_loop().time() + PATIENCE / 4
+        while self.http_threads() > self.usual_threads:
+            if asyncio.get_running_loop().time() > deadline:
+                raise Fault(f"with no client left, the server still has {self.http_threads()} threads for them")
+            await asyncio.sleep(0.02)
         self.memory.append(self.server.memory_bytes("RssAnon"))
 
     def judge_memory(self) -> str:
@@ -137,4 +156,4 @@ class Inspector:
         figures = ", ".join(f"{third / 2**20:.1f}" for third in thirds) + " MiB at rest, by thirds of the run"
         if thirds[2] - thirds[1] > MOST_GROWTH:
             raise Fault(f"memory grows: {figures}")
-        return figures
+        return f"{figures}; at most {self.most_memory / 2**20:.1f} MiB right after a round"

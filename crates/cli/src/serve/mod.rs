@@ -17,6 +17,7 @@ mod tinker_flags;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use inert::{account_for as account_for_inert_flags, flags as inert_flags};
@@ -60,6 +61,9 @@ pub fn run(line: ServeLine) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
         .max_blocking_threads(64)
+        // Each thread keeps megabytes of free memory, so those of a burst end soon and hand it back.
+        .thread_keep_alive(Duration::from_secs(1))
+        .on_thread_stop(crate::memory::trim_heap)
         .thread_name("http")
         .enable_all()
         .build()
