@@ -140,7 +140,7 @@ class Inspector:
         return names.count("http\n")
 
     async def weigh(self) -> None:
-        """The threads that prepare requests end a second after their last, and the allocator's spare memory with them."""
+        """Threads that prepare requests end after an idle second, and hand back the allocator's spare memory."""
         deadline = asyncio.get_running_loop().time() + PATIENCE / 4
         while self.http_threads() > self.usual_threads:
             if asyncio.get_running_loop().time() > deadline:
