@@ -2,18 +2,21 @@
 
 import asyncio
 import json
+import math
 import os
 import re
 import statistics
 from collections import Counter
 from contextlib import suppress
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 from harness import Server
 from soaking.answers import Answer
 from soaking.cases import BASE, COMPLETIONS, Case
 from soaking.control import Fault, Operator
-from soaking.subjects import Subject
+from soaking.subjects import CONTEXT, Subject
 from soaking.traffic import PATIENCE, QUEUE, Visit
 from wire import Connection, encode
 
@@ -83,6 +86,7 @@ class Inspector:
         self.memory: list[int] = []
         self.most_memory = 0
         self.counted = Counter[str]()
+        self.salts = count()
 
     def sockets(self) -> int:
         with os.scandir(f"/proc/{self.server.process.pid}/fd") as files:
@@ -123,14 +127,22 @@ class Inspector:
                 raise Fault(f"with no client left, the server still has {leftovers}")
             await asyncio.sleep(0.01)
 
+    async def refill(self) -> None:
+        """A late sleep leaves the cache, the buffers and the grammar compiler unbuilt, which would hide a leak."""
+        ask = partial(self.operator.post, COMPLETIONS, model=BASE, max_tokens=1)
+        for _ in range(math.ceil(self.operator.subject.blocks * BLOCK_SIZE / (CONTEXT - 1))):
+            await ask(prompt=[97] * (CONTEXT - 1), prompt_logprobs=0, cache_salt=str(next(self.salts)))
+        await ask(prompt="a", structured_outputs={"regex": "a+"})
+
     async def inspect(self) -> None:
         await self.await_rest()
         await self.check_queue()
+        self.most_memory = max(self.most_memory, self.server.memory_bytes("RssAnon"))
+        await self.refill()
         await self.await_rest()
         lines, self.server.later_lines[:] = self.server.later_lines[:], []
         if errors := [line for line in lines if re.search(" (ERROR|WARNING) ", line) and "NaN" not in line]:
             raise Fault(f"the server logged {errors}")
-        self.most_memory = max(self.most_memory, self.server.memory_bytes("RssAnon"))
 
     def http_threads(self) -> int:
         names = []
