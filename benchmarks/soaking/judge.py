@@ -137,9 +137,9 @@ class Inspector:
     async def inspect(self) -> None:
         await self.await_rest()
         await self.check_queue()
+        await self.await_rest()
         self.most_memory = max(self.most_memory, self.server.memory_bytes("RssAnon"))
         await self.refill()
-        await self.await_rest()
         lines, self.server.later_lines[:] = self.server.later_lines[:], []
         if errors := [line for line in lines if re.search(" (ERROR|WARNING) ", line) and "NaN" not in line]:
             raise Fault(f"the server logged {errors}")

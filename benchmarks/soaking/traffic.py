@@ -126,6 +126,8 @@ class Round:
 
         status, body = await patiently(exchange(), case)
         operator.in_flight.remove(name)
+        if not body and not connection.writer.is_closing():
+            raise Fault(f"a reply with status {status} is empty: {case}")
         if status == 503 and "retry-after" in connection.headers and b"queue is full" in body:
             self.tally["503 from a full queue"] += 1
         elif body:
@@ -188,6 +190,7 @@ class Round:
             await self.others_are_done.wait()
             if not returns:
                 self.tally["hang-up after stalling"] += 1
+                connection.close()
                 return b""
             body = await connection.body()
             self.tally[STALLED[streams]] += len(body) > 200_000
