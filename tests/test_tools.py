@@ -131,6 +131,16 @@ def test_a_budget_holds_with_the_parser_off(serve):
     assert server.text(CHAT, guided_regex=".*", **fields) == serve().text(CHAT, **fields) == "mmmm"
 
 
+def test_a_budget_holds_with_the_parser_off_where_a_call_is_optional(launch):
+    template = toy.template("<tool_call></think>", opening="<think>")
+    server = launch("serve", SMOL, "--port", 0, "--chat-template", template, "--reasoning-parser", "none").ready()
+    (letter,) = server.tokenize("m")
+    fields = {"thinking_token_budget": 2, "logit_bias": {str(letter): 100}, "max_tokens": 8}
+    strict = LAMP | {"function": LAMP["function"] | {"strict": True}}
+    for offer in [{"tools": [LAMP]}, {"tools": [LAMP], "parallel_tool_calls": False}, {"tools": [strict]}]:
+        assert server.text(CHAT, **offer, **fields).startswith("mm</think>m")
+
+
 def test_a_budget_that_ends_inside_a_character_lets_it_finish(serve):
     bias = {str(byte): 100 for byte in "é".encode()}
     fields = {"guided_choice": ["yes"], "thinking_token_budget": 3, "logit_bias": bias}

@@ -206,7 +206,9 @@ impl ChatRequest {
 
         let mut job = Job::new(service, vec![prompt], &sampling, service.options.sampling.params())?;
         job.params.logprobs = logprobs;
-        job.constraint = constraint(service, &job, offer.as_ref(), structure.demand(service)?, thinking)?;
+        let answer = structure.demand(service)?;
+        let may_write_freely = answer.is_none() && !offer.as_ref().is_some_and(|offer| offer.required);
+        job.constraint = constraint(service, &job, offer.as_ref(), answer, thinking)?;
         job.hide_reasoning = calling.include_reasoning == Some(false) && text.reasoning_format.is_some();
         if offer.is_some() || thinking != Thinking::Closed {
             job.parser =
@@ -217,7 +219,7 @@ impl ChatRequest {
             const PARAM: &str = "thinking_token_budget";
             require(budget >= 0, PARAM, format!("{PARAM} must be non-negative or -1, got {budget}."))?;
             // With its parser off the model thinks all the same, unless a grammar has it answer at once.
-            let template = text.template.as_ref().filter(|_| job.constraint.is_none());
+            let template = text.template.as_ref().filter(|_| may_write_freely);
             let format = text.reasoning_format.or_else(|| ReasoningFormat::detect(template?.source()));
             let thinking = thinking_in(format);
             // A model that is not thinking keeps to any budget.
