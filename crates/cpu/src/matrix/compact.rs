@@ -168,9 +168,7 @@ impl Compact {
         for part in 0..inputs / MIN_SPAN {
             let input = part * MIN_SPAN;
             let unit = codes.wrapping_add(part / 2 * BITS * WORD_BYTES);
-            for line in 0..BITS {
-                prefetch(codes.wrapping_add(lookahead(BITS) + (part * BITS + line) * VECTOR_BYTES));
-            }
+            let ahead = codes.wrapping_add(lookahead(BITS) + part * BITS * VECTOR_BYTES);
             if BITS != bf16::BITS && input & (self.span - 1) == 0 {
                 let span = input >> self.span.trailing_zeros();
                 for v in 0..2 {
@@ -183,6 +181,10 @@ impl Compact {
             }
             macro_rules! steps {
                 ($($step:literal)*) => {$(
+                    // A few with each step: in one burst they cost Zen 4's AVX-512 a quarter of its bandwidth.
+                    for line in (BITS * $step).div_ceil(STEPS)..(BITS * ($step + 1)).div_ceil(STEPS) {
+                        prefetch(ahead.wrapping_add(line * VECTOR_BYTES));
+                    }
                     for v in 0..2 {
                         // SAFETY: the group has this unit, and the sink room for this step.
                         unsafe {
