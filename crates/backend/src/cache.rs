@@ -29,6 +29,28 @@ pub struct CacheGroup {
     pub heads: HeadShape,
 }
 
+/// What a sequence's recurrent layers remember: one run of `f32`, cut evenly over blocks of the cache.
+///
+/// States and keys share one pool of blocks, so neither strands memory that the other needs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StateLayout {
+    /// Zero for a model without recurrent layers.
+    pub blocks: usize,
+    /// The values in each block: a multiple of [`Self::UNIT`].
+    pub block_values: usize,
+}
+
+impl StateLayout {
+    /// Each layer's part starts at a multiple of this many values.
+    pub const UNIT: usize = 16;
+
+    /// For `values` in all, in blocks of at most about `block_bytes`.
+    pub fn new(values: usize, block_bytes: usize) -> Self {
+        let blocks = (values * size_of::<f32>()).div_ceil(block_bytes);
+        Self { blocks, block_values: values.div_ceil(blocks.max(1)).next_multiple_of(Self::UNIT) }
+    }
+}
+
 /// The shape of a paged cache.
 ///
 /// A sequence has a block table for each group. Blocks are sized for the largest group, so any block serves any group.
@@ -38,6 +60,7 @@ pub struct CacheLayout {
     pub block_size: usize,
     pub format: CacheFormat,
     pub groups: Vec<CacheGroup>,
+    pub state: StateLayout,
 }
 
 impl CacheLayout {

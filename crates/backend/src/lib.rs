@@ -17,7 +17,7 @@ use std::ops::Range;
 
 pub use adapter::{AdaptedRows, Adapter, LowRankSource};
 use anyhow::Result;
-pub use cache::{CacheFormat, CacheGroup, CacheLayout, HeadShape};
+pub use cache::{CacheFormat, CacheGroup, CacheLayout, HeadShape, StateLayout};
 pub use collective::{Collective, DividedExperts};
 pub use encoder::{EncoderInput, LayerNorm, MAX_ENCODER_HEAD_SIZE, Span};
 pub use layers::{Activation, Attention, Experts, Input, Linear, Mlp, Norm, Output};
@@ -26,7 +26,7 @@ pub use sampler::{
     LogitEdit, PENDING_TOKEN, RandomParams, SampledToken, Sampler, SamplerBatch, SamplerError, SamplerInput,
     SamplingMode, TokenMask, TokenScores,
 };
-pub use step::{Chunk, Step};
+pub use step::{Chunk, ChunkStates, Step};
 pub use weights::{Encoding, Float, MatrixSource, RowBlock, decode_fp8};
 
 /// Where weights are loaded to.

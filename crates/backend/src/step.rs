@@ -18,8 +18,20 @@ pub struct Chunk {
     /// The position of its first token in the sequence.
     pub position: usize,
     pub adapter: Option<Adapter>,
+    pub states: ChunkStates,
     tables_start: usize,
     table_len: usize,
+}
+
+/// The recurrent states that a chunk reads and writes, each as its blocks.
+///
+/// A step never writes a state that it reads, so it can be dropped or run again.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ChunkStates {
+    /// The state before the chunk's first token. It is empty at the start of a sequence, where the state is zero.
+    pub initial: Vec<u32>,
+    /// Where to store the state that follows the sequence's first so many tokens. These counts ascend within the chunk.
+    pub outputs: Vec<(usize, Vec<u32>)>,
 }
 
 impl Step {
@@ -40,11 +52,41 @@ impl Step {
             rows,
             position,
             adapter: adapter.cloned(),
+            states: ChunkStates::default(),
             tables_start: self.blocks.len(),
             table_len,
         });
         self.tokens.extend_from_slice(tokens);
         self.blocks.extend(tables.iter().flatten());
+    }
+
+    /// Gives the last chunk its recurrent states.
+    pub fn set_states(&mut self, states: ChunkStates) {
+        let chunk = self.chunks.last_mut().expect("a chunk was pushed");
+        let ends = states.outputs.iter().map(|output| output.0);
+        assert!(ends.clone().is_sorted_by(|a, b| a < b), "a chunk's states ascend");
+        assert!(
+            ends.into_iter().all(|end| chunk.positions().contains(&end.wrapping_sub(1))),
+            "a state follows a token"
+        );
+        chunk.states = states;
+    }
+
+    /// A step with a chunk for each of `rows`, for layers that only read the cache.
+    pub fn select(&self, rows: &[usize]) -> Self {
+        let mut step = Self { blocks: self.blocks.clone(), ..Self::default() };
+        for (index, &row) in rows.iter().enumerate() {
+            let chunk = &self.chunks[self.chunks.partition_point(|chunk| chunk.rows.end <= row)];
+            step.tokens.push(self.tokens[row]);
+            step.chunks.push(Chunk {
+                rows: index..index + 1,
+                position: chunk.position + row - chunk.rows.start,
+                adapter: chunk.adapter.clone(),
+                states: ChunkStates::default(),
+                ..*chunk
+            });
+        }
+        step
     }
 
     pub fn tokens(&self) -> &[u32] {

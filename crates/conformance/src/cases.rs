@@ -255,7 +255,12 @@ impl Case for AttentionCase {
     fn run<B: Backend>(&self, backend: &mut B, batch: usize) -> Result<Vec<Vec<f32>>> {
         let Self { head_size, format, heads: [query_heads, kv_heads], window, block_size, rows } = *self;
         let heads = HeadShape { query_heads, kv_heads, head_size };
-        let layout = CacheLayout { block_size, format, groups: vec![CacheGroup { layers: 2, window, heads }] };
+        let layout = CacheLayout {
+            block_size,
+            format,
+            groups: vec![CacheGroup { layers: 2, window, heads }],
+            state: Default::default(),
+        };
         let table = vec![Vec::from_iter((0..rows.div_ceil(block_size) as u32).rev())];
         let mut cache = backend.new_cache(&layout, table[0].len())?;
         let mut maker = Maker::new(backend, Encoding::Dense(Float::F32));

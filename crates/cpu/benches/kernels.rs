@@ -100,7 +100,7 @@ impl Bench {
         let layers_per_block = WORKING_SET / (DEPTH * kv_heads * head_size * 4);
         let heads = HeadShape { query_heads, kv_heads, head_size };
         let groups = vec![CacheGroup { layers: layers_per_block, window: None, heads }];
-        let layout = CacheLayout { block_size: 16, format, groups };
+        let layout = CacheLayout { block_size: 16, format, groups, state: Default::default() };
         let table: Vec<u32> = (0..DEPTH as u32 / 16).collect();
         let (mut cache, bytes) = (cpu.new_cache(&layout, table.len())?, table.len() * cpu.block_bytes(&layout));
         let mut pass = |tokens: Range<usize>, layers: usize, label: Option<String>| {

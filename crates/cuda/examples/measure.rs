@@ -114,7 +114,12 @@ fn attention(device: &CudaDevice, sizes: &Sizes, format: CacheFormat, users: usi
     const BLOCK: usize = 16;
     let &Sizes { heads, context, .. } = sizes;
     let layers = sizes.rotated_bytes.div_ceil(2 * users * context * heads.kv_heads * heads.head_size);
-    let layout = CacheLayout { block_size: BLOCK, format, groups: vec![CacheGroup { layers, window: None, heads }] };
+    let layout = CacheLayout {
+        block_size: BLOCK,
+        format,
+        groups: vec![CacheGroup { layers, window: None, heads }],
+        state: Default::default(),
+    };
     let blocks = context.div_ceil(BLOCK) as u32;
     let mut backend = device.backend();
     let mut cache = backend.new_cache(&layout, users * blocks as usize)?;

@@ -91,7 +91,7 @@ impl ModelSpec {
     }
 
     pub fn cache_layout(&self, block_size: usize, format: CacheFormat) -> CacheLayout {
-        CacheLayout { block_size, format, groups: self.cache_groups().0 }
+        CacheLayout { block_size, format, groups: self.cache_groups().0, state: Default::default() }
     }
 
     /// The cache's groups, and each attention block's slot.

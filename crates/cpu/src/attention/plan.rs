@@ -157,7 +157,7 @@ mod tests {
         for (kv_heads, users, tokens) in [8, 4].into_iter().flat_map(|kv| [(kv, 1, 1), (kv, 16, 1), (kv, 1, 512)]) {
             let heads = HeadShape { query_heads: 32, kv_heads, head_size: 128 };
             let groups = vec![CacheGroup { layers: 1, window: None, heads }];
-            let layout = CacheLayout { block_size: 16, format: CacheFormat::Native, groups };
+            let layout = CacheLayout { block_size: 16, format: CacheFormat::Native, groups, state: Default::default() };
             let blocks = 256 / users;
             let mut step = Step::default();
             for user in 0..users {

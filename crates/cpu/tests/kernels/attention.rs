@@ -22,7 +22,12 @@ impl Sequence {
         let mut rng = fastrand::Rng::with_seed(seed);
         let [query_heads, kv_heads] = heads;
         let heads = HeadShape { query_heads, kv_heads, head_size };
-        let layout = CacheLayout { block_size: 16, format, groups: vec![CacheGroup { layers: 2, window, heads }] };
+        let layout = CacheLayout {
+            block_size: 16,
+            format,
+            groups: vec![CacheGroup { layers: 2, window, heads }],
+            state: Default::default(),
+        };
         let tensors = [query_heads, kv_heads, kv_heads].map(|heads| uniform(&mut rng, LEN * heads * head_size, 2.5));
         Self { layout, group: 0, slot: 1, tensors }
     }

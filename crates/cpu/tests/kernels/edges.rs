@@ -107,7 +107,12 @@ fn attention_and_its_gradient() {
         let (block_size, format) = (case.pick(&[16, 48]), case.pick(&[CacheFormat::Native, CacheFormat::Fp8]));
         let window = case.pick(&[None, Some(1), Some(17)]);
         let heads = HeadShape { query_heads, kv_heads, head_size };
-        let layout = CacheLayout { block_size, format, groups: vec![CacheGroup { layers: 1, window, heads }] };
+        let layout = CacheLayout {
+            block_size,
+            format,
+            groups: vec![CacheGroup { layers: 1, window, heads }],
+            state: Default::default(),
+        };
         let blocks = (len + 1).div_ceil(block_size);
         let mut cache = case.cpu.new_cache(&layout, blocks).unwrap();
         let (query_norm, fp8_scales) = (Some(case.norm(head_size)), vec![[0.1; 2]; kv_heads]);

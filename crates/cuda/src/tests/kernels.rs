@@ -33,7 +33,12 @@ fn the_self_test_passes() {
     for device in devices() {
         device.test_products().unwrap();
         device
-            .test_the_rest(&CacheLayout { block_size: 16, format: CacheFormat::Fp8, groups: groups.clone() })
+            .test_the_rest(&CacheLayout {
+                block_size: 16,
+                format: CacheFormat::Fp8,
+                groups: groups.clone(),
+                state: Default::default(),
+            })
             .unwrap();
     }
 }

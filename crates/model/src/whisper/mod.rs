@@ -100,6 +100,7 @@ impl WhisperConfig {
         let heads = self.decoder.heads;
         let heads = HeadShape { query_heads: heads, kv_heads: heads, head_size: self.hidden_size / heads };
         CacheLayout {
+            state: Default::default(),
             block_size: self.text_positions.next_multiple_of(CacheLayout::BLOCK_UNIT),
             format: CacheFormat::Native,
             groups: vec![CacheGroup { layers: self.decoder.layers, window: None, heads }],
