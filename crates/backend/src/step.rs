@@ -1,5 +1,7 @@
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{AdaptedRows, Adapter};
 
 /// One forward pass as a flat value: consecutive tokens from each of several sequences.
@@ -26,7 +28,7 @@ pub struct Chunk {
 /// The recurrent states that a chunk reads and writes, each as its blocks.
 ///
 /// A step never writes a state that it reads, so it can be dropped or run again.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ChunkStates {
     /// The state before the chunk's first token. It is empty at the start of a sequence, where the state is zero.
     pub initial: Vec<u32>,

@@ -159,12 +159,19 @@ impl EngineOptions {
         if fits < wanted {
             let needed = config.blocks_for(wanted);
             let has = config.blocks;
+            let states = match config.working_state_blocks() {
+                0 => String::new(),
+                blocks => format!(", of which {} for recurrent states", byte_size(blocks * block_bytes)),
+            };
             let shortfall = format!(
-                "a context of {wanted} tokens needs {needed} KV cache blocks ({}), and the cache has {has} ({}), enough for {fits} tokens",
+                "a context of {wanted} tokens needs {needed} KV cache blocks ({}{states}), and the cache has {has} ({}), enough for {fits} tokens",
                 byte_size(needed * block_bytes),
                 byte_size(has * block_bytes)
             );
-            let advice = "lower --max-model-len, use --kv-cache-dtype fp8, or give the cache more memory";
+            let advice = match fits == 0 && !states.is_empty() {
+                true => "give the cache more memory",
+                false => "lower --max-model-len, use --kv-cache-dtype fp8, or give the cache more memory",
+            };
             ensure!(self.max_model_len == MaxModelLen::Auto && fits >= 2, "{shortfall}; {advice}");
             tracing::warn!("Reducing max_model_len to {fits}: {shortfall}.");
         }

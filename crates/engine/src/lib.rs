@@ -12,6 +12,7 @@
 //! ```
 
 mod budget;
+mod chunk;
 mod collect;
 mod control;
 mod core;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokenmill_model::{Checkpoint, Model, ResidentWeights};
-use tokenmill_scheduler::SequenceId;
+use tokenmill_scheduler::{SequenceId, States};
 
 use crate::speculation::{Budget, DraftConfig, DraftModel, Speculator};
 use crate::{SharedModel, Speculation};
@@ -36,6 +36,7 @@ pub struct OverlapRow {
     pub position: usize,
     /// Where its keys and values went, in each group.
     pub blocks: Vec<u32>,
+    pub states: States,
 }
 
 pub fn draft_error_context(checkpoint: &Checkpoint) -> String {
@@ -75,10 +76,12 @@ impl ModelLoader {
             draft = Some(DraftModel::new(decoder(model, config.blocks).with_context(context)?, planned));
         }
         let spec = &self.target.spec;
-        let budget = Budget::new(
-            8.0 * self.target.weights().served.bytes() as f64 / spec.weights(),
-            spec.unshared_weights() / spec.token_multiplies(),
-        );
+        let bytes_per_weight = self.target.weights().served.bytes() as f64 / spec.weights();
+        // Each drafted row writes a state of its own, which takes as long as reading that many bytes of weights.
+        let state = self.target.layout.state;
+        let state_weights = (state.blocks * state.block_values * size_of::<f32>()) as f64 / bytes_per_weight;
+        let unshared = (spec.unshared_weights() + state_weights) / spec.token_multiplies();
+        let budget = Budget::new(8.0 * bytes_per_weight, unshared);
         let speculator = self.speculation.as_ref().map(|speculation| Speculator::new(speculation, budget, draft));
         Ok(ModelRunner { model, blocks, speculator, weights, overlap_rows: Vec::new() })
     }

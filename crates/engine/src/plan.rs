@@ -14,6 +14,14 @@ use crate::{EngineOptions, SharedModel};
 /// Attention takes longer for each multiply-add than a linear layer does.
 const ATTENTION_SLOWDOWN: f64 = 1.4;
 
+/// The fewest tokens between the snapshots of a long sequence's recurrent state.
+const MIN_SNAPSHOT_TOKENS: usize = 256;
+
+/// In blocks. The snapshots of a long prompt then take at most half as much memory as its keys and values.
+fn snapshot_interval(layout: &CacheLayout) -> usize {
+    (2 * layout.state.blocks).div_ceil(layout.groups.len()).max(MIN_SNAPSHOT_TOKENS.div_ceil(layout.block_size))
+}
+
 pub struct ModelPlan<'a> {
     checkpoint: &'a Checkpoint,
     devices: Devices,
@@ -51,6 +59,8 @@ impl<'a> ModelPlan<'a> {
                 block_size: layout.block_size,
                 blocks: 0,
                 windows: layout.groups.iter().map(|group| group.window).collect(),
+                state_blocks: layout.state.blocks,
+                snapshot_interval: snapshot_interval(&layout),
                 max_sequences: options.max_num_seqs,
                 max_step_tokens: options.max_num_batched_tokens.min(useful_tokens),
                 key_work: ATTENTION_SLOWDOWN * key_multiplies as f64 / model.token_multiplies(),
@@ -59,9 +69,17 @@ impl<'a> ModelPlan<'a> {
         })
     }
 
-    /// The memory that this model's cache needs for each of `target`'s blocks, to hold as many tokens.
+    /// The memory that this model's cache needs for each of `target`'s blocks, to hold as many tokens and states.
     pub fn bytes_per_block_of(&self, target: &ModelPlan) -> usize {
-        (self.block_bytes * self.layout.groups.len()).div_ceil(target.layout.groups.len())
+        let for_tokens = (self.block_bytes * self.layout.groups.len()).div_ceil(target.layout.groups.len());
+        let for_states = (self.block_bytes * self.config.state_blocks).checked_div(target.config.state_blocks);
+        for_tokens.max(for_states.unwrap_or(0))
+    }
+
+    /// The blocks that a draft model has besides those, for the states of one sequence and its draft.
+    pub fn draft_state_blocks(&self, options: &EngineOptions) -> usize {
+        let drafted = options.speculation.as_ref().map_or(0, |speculation| speculation.max_tokens);
+        self.config.working_state_blocks() + drafted * self.config.state_blocks
     }
 
     pub fn model(&self, stated_context: usize) -> SharedModel {
@@ -74,8 +92,15 @@ impl<'a> ModelPlan<'a> {
         }
     }
 
-    pub fn into_draft(mut self, target: &ModelPlan, stated_context: usize, max_model_len: usize) -> DraftConfig {
+    pub fn into_draft(
+        mut self,
+        target: &ModelPlan,
+        options: &EngineOptions,
+        stated_context: usize,
+        max_model_len: usize,
+    ) -> DraftConfig {
         let blocks = target.config.blocks * self.bytes_per_block_of(target) / self.block_bytes;
+        let blocks = blocks + self.draft_state_blocks(options);
         self.config.blocks = blocks.min(self.max_blocks).clamp(1, NO_BLOCK as usize - 1);
         let own = self.checkpoint.spec.max_positions;
         let model = self.model(stated_context.min(own));

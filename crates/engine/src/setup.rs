@@ -50,7 +50,8 @@ impl Engine {
         let weight_bytes = target.weight_bytes + draft.as_ref().map_or(0, |draft| draft.weight_bytes);
         let block_bytes = target.block_bytes + draft.as_ref().map_or(0, |draft| draft.bytes_per_block_of(&target));
         let wanted = options.wanted_context(model.max_positions)?;
-        let sizes = Sizes { weight_bytes, block_bytes, max_blocks: target.max_blocks };
+        let draft_states = draft.as_ref().map_or(0, |draft| draft.draft_state_blocks(options) * draft.block_bytes);
+        let sizes = Sizes { weight_bytes: weight_bytes + draft_states, block_bytes, max_blocks: target.max_blocks };
         target.config.blocks =
             options.cache_blocks(options.memory_budget(&*devices.serving)?, sizes, target.config.blocks_for(wanted))?;
         let max_model_len = options.fit_context(wanted, &target.config, block_bytes)?;
@@ -63,7 +64,7 @@ impl Engine {
                 false => target.config.blocks_for(max_model_len),
             },
             speculation: options.speculation.as_ref().map(Speculation::weights_only),
-            draft: draft.map(|draft| draft.into_draft(&target, wanted, max_model_len)),
+            draft: draft.map(|draft| draft.into_draft(&target, options, wanted, max_model_len)),
             trim_heap: options.trim_heap,
         };
         let ModelPlan { layout, config, .. } = target;
@@ -86,7 +87,7 @@ impl Engine {
             weight_bytes,
             load_time: Duration::ZERO,
             cache_format: layout.format,
-            cache_bytes: config.blocks * block_bytes,
+            cache_bytes: config.blocks * block_bytes + draft_states,
             block_size: config.block_size,
             blocks: config.blocks,
             max_concurrency: config.blocks as f64 / config.blocks_for(max_model_len) as f64,

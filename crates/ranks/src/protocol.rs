@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokenmill_backend::{CacheFormat, CacheLayout, SamplerBatch};
+use tokenmill_backend::{CacheFormat, CacheLayout, ChunkStates, SamplerBatch};
 use tokenmill_model::ModelSpec;
 
 /// Names a set of weights, a decoder or an adapter, until [`Command::Drop`].
@@ -109,6 +109,7 @@ pub struct Chunk {
     pub tokens: Vec<u32>,
     pub position: usize,
     pub tables: Vec<Vec<u32>>,
+    pub states: ChunkStates,
     pub adapter: Option<Id>,
 }
 

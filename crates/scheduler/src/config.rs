@@ -6,6 +6,10 @@ pub struct Config {
     pub blocks: usize,
     /// For each cache group, how many positions a token sees, its own included. `None` is all of them.
     pub windows: Vec<Option<usize>>,
+    /// The blocks of one recurrent state. Zero if the model has none.
+    pub state_blocks: usize,
+    /// A recurrent model's prefix cache gets a snapshot of the state after every so many blocks of a sequence.
+    pub snapshot_interval: usize,
     pub max_sequences: usize,
     pub max_step_tokens: usize,
     /// The work of attending to one key in one group. One unit of work is a token's pass through the weights.
@@ -18,10 +22,20 @@ impl Config {
         self.unshared_blocks(len, 0)
     }
 
+    /// The part of [`Self::blocks_for`] that holds the state that a step reads, and the one that it writes.
+    pub fn working_state_blocks(&self) -> usize {
+        2 * self.state_blocks
+    }
+
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.state_blocks > 0
+    }
+
     /// As [`Self::blocks_for`], without the first `shared` blocks of each group.
     pub(crate) fn unshared_blocks(&self, len: usize, shared: usize) -> usize {
         let unshared = len.div_ceil(self.block_size) - shared;
-        self.windows.iter().map(|&window| self.peak_blocks(window, 0..len).min(unshared)).sum()
+        let keys: usize = self.windows.iter().map(|&window| self.peak_blocks(window, 0..len).min(unshared)).sum();
+        keys + self.working_state_blocks()
     }
 
     /// The longest sequence that fits, up to `limit`.

@@ -10,12 +10,14 @@ mod key;
 mod lookahead;
 mod pool;
 mod queue;
+mod recurrence;
 mod sequence;
 
 use std::ops::Range;
 
 pub use config::Config;
 pub use key::BlockKey;
+pub use recurrence::States;
 pub use sequence::Sequence;
 
 use crate::adapters::LoraSlots;
@@ -27,6 +29,8 @@ use crate::queue::Queue;
 pub const NO_BLOCK: u32 = u32::MAX;
 /// How many waiting sequences one step may pass over.
 const MAX_PASSED_OVER: usize = 64;
+/// About how many snapshots a sequence leaves besides those at the interval.
+const SNAPSHOTS_PER_SEQUENCE: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SequenceId {
@@ -59,11 +63,14 @@ pub struct Scheduler {
     /// Sequences that may hold lookahead blocks, which the next schedule takes back.
     with_lookahead: Vec<SequenceId>,
     max_adapters: usize,
+    /// The cap on the prefix cache, in blocks of one group.
+    max_idle: usize,
 }
 
 impl Scheduler {
     pub fn new(config: Config) -> Self {
         assert!(!config.windows.is_empty() && config.max_sequences > 0 && config.max_step_tokens > 0);
+        assert!(config.snapshot_interval > 0);
         Self {
             pool: BlockPool::new(config.blocks),
             batches: Batches::new(config.max_sequences.min(config.max_step_tokens)),
@@ -72,6 +79,7 @@ impl Scheduler {
             waiting: Queue::default(),
             with_lookahead: Vec::new(),
             max_adapters: usize::MAX,
+            max_idle: usize::MAX,
         }
     }
 
@@ -94,6 +102,11 @@ impl Scheduler {
 
     pub fn sequence(&self, id: SequenceId) -> &Sequence {
         self.running.get(id).or_else(|| self.waiting.get(id)).expect("the sequence exists")
+    }
+
+    /// The recurrent states for a chunk of this step: scheduled positions, lookahead ones, or both.
+    pub fn states(&self, id: SequenceId, positions: Range<usize>) -> States {
+        self.sequence(id).recurrence.states(positions, &self.pool)
     }
 
     pub fn is_running(&self, id: SequenceId) -> bool {
@@ -122,6 +135,8 @@ impl Scheduler {
 
     /// Records a step's result: the keys and values of `computed` positions are final and finite, and `new_tokens`
     /// follow. A sequence with nothing left to compute is not scheduled until [`Self::append`] lengthens it.
+    ///
+    /// For a recurrent model, `computed` is the end of the scheduled chunk, or of a lookahead position.
     pub fn advance(&mut self, id: SequenceId, computed: usize, new_tokens: &[u32]) {
         let sequence = self.running.get_mut(id).expect("only a running sequence is scheduled");
         sequence.advance(computed, new_tokens, &mut self.pool, &self.config);
@@ -138,7 +153,15 @@ impl Scheduler {
 
     /// Caps the prefix cache at about `tokens` that no sequence holds. Past that it evicts, and commits no more memory.
     pub fn cap_idle_cache(&mut self, tokens: usize) {
-        self.pool.max_idle = tokens.div_ceil(self.config.block_size).max(1).saturating_mul(self.config.windows.len());
+        self.max_idle = tokens.div_ceil(self.config.block_size).max(1);
+    }
+
+    /// The running sequences' own snapshots come on top of the cap, or they would push out a prefix that all share.
+    fn max_idle_blocks(&self) -> usize {
+        let Config { windows, state_blocks, snapshot_interval, .. } = &self.config;
+        let recent = SNAPSHOTS_PER_SEQUENCE * (self.running.len() + 1);
+        let snapshots = (self.max_idle / snapshot_interval).saturating_add(recent);
+        self.max_idle.saturating_mul(windows.len()).saturating_add(snapshots.saturating_mul(*state_blocks))
     }
 
     pub fn reset_prefix_cache(&mut self) {
@@ -148,9 +171,7 @@ impl Scheduler {
     /// Resizes the cache, right after [`Self::restart`]. Every sequence must still fit.
     pub fn set_blocks(&mut self, blocks: usize) {
         assert_eq!(self.running.len(), 0, "no sequence holds a block");
-        let max_idle = self.pool.max_idle;
         self.pool = BlockPool::new(blocks);
-        self.pool.max_idle = max_idle;
         self.config.blocks = blocks;
     }
 
@@ -168,16 +189,24 @@ impl Scheduler {
         self.release_lookahead();
         self.update_running_ranks();
         self.admit(budget, &mut schedule);
+        self.pool.max_idle = self.max_idle_blocks();
         for (id, positions) in self.divide_budget(budget) {
             // Preempt from the back of the queue, where nothing has been scheduled yet.
             while let Some(sequence) = self.running.get_mut(id) {
-                if sequence.grow(positions.end, &mut self.pool, &self.config) {
+                if sequence.begin_chunk(positions.end, &mut self.pool, &self.config) {
                     schedule.scheduled.push((id, positions));
                     break;
                 }
                 let victim = self.running.ranks().next_back().expect("a sequence is running").id;
                 self.preempt(victim);
                 schedule.preempted.push(victim);
+            }
+        }
+        // Snapshots come last, so that they take only what no sequence needs.
+        if self.config.is_recurrent() {
+            for (id, positions) in &schedule.scheduled {
+                let sequence = self.running.get_mut(*id).expect("a scheduled sequence runs");
+                sequence.add_snapshots(positions.clone(), &mut self.pool, &self.config);
             }
         }
         schedule
@@ -219,7 +248,8 @@ impl Scheduler {
             if !lora_slots.claim(sequence) {
                 continue;
             }
-            let Some(cached) = self.blocks_to_reuse(sequence) else { continue };
+            let Some(cached) = self.blocks_to_reuse(rank.id) else { continue };
+            let sequence = self.sequence(rank.id);
             let work = self.config.work(cached * self.config.block_size..sequence.tokens().len());
             if backlog >= budget && work > short_prompt_budget {
                 continue;
@@ -247,12 +277,14 @@ impl Scheduler {
         }
     }
 
-    /// How many cached blocks a sequence can start from. `None` if it should wait for a running one's next block.
-    fn blocks_to_reuse(&self, sequence: &Sequence) -> Option<usize> {
-        let Self { config, pool, .. } = self;
+    /// How many cached blocks a sequence can start from. `None` if it should wait for a running one to compute more.
+    fn blocks_to_reuse(&mut self, id: SequenceId) -> Option<usize> {
+        let Self { config, pool, running, waiting, .. } = self;
+        let sequence = waiting.get(id).expect("the candidate waits");
         let cached = sequence.cached_blocks(usize::MAX, pool, config);
-        let is_computing = |other: &Sequence| other.will_compute(cached, &sequence.keys()[cached], config);
-        if cached < sequence.reusable_blocks(config) && self.running.sequences().any(is_computing) {
+        if cached < sequence.reusable_blocks(config)
+            && running.sequences_mut().any(|other| sequence.wait_for(other, cached, config))
+        {
             return None;
         }
         let limit = sequence.reuse_limit / config.block_size;

@@ -33,6 +33,10 @@ impl Queue {
         self.sequences.values().map(|(_, sequence)| sequence)
     }
 
+    pub fn sequences_mut(&mut self) -> impl Iterator<Item = &mut Sequence> {
+        self.sequences.values_mut().map(|(_, sequence)| sequence)
+    }
+
     pub fn insert(&mut self, rank: Rank, sequence: Sequence) {
         self.order.insert(rank);
         self.sequences.insert(rank.id, (rank, sequence));

@@ -3,11 +3,14 @@
 use std::ops::Range;
 
 use crate::pool::BlockPool;
+use crate::recurrence::Recurrence;
 use crate::{BlockKey, Config, NO_BLOCK};
 
 /// Always `computed <= tokens.len()`, and the tables cover at least `computed` positions.
 pub struct Sequence {
     tokens: Vec<u32>,
+    /// How many tokens it came with.
+    prompt_len: usize,
     computed: usize,
     /// Without a scope the sequence neither finds blocks nor publishes them.
     scope: Option<BlockKey>,
@@ -15,6 +18,7 @@ pub struct Sequence {
     keys: Vec<BlockKey>,
     /// One for each cache group.
     tables: Vec<Vec<u32>>,
+    pub(crate) recurrence: Recurrence,
     /// Positions from here on are computed even if the cache has them.
     pub(crate) reuse_limit: usize,
     pub(crate) adapter: Option<u64>,
@@ -22,9 +26,17 @@ pub struct Sequence {
 
 impl Sequence {
     pub(crate) fn new(tokens: Vec<u32>, scope: Option<BlockKey>, config: &Config) -> Self {
-        let tables = vec![Vec::new(); config.windows.len()];
-        let mut sequence =
-            Self { tokens, computed: 0, scope, keys: Vec::new(), tables, reuse_limit: usize::MAX, adapter: None };
+        let mut sequence = Self {
+            prompt_len: tokens.len(),
+            tokens,
+            computed: 0,
+            scope,
+            keys: Vec::new(),
+            tables: vec![Vec::new(); config.windows.len()],
+            recurrence: Recurrence::default(),
+            reuse_limit: usize::MAX,
+            adapter: None,
+        };
         sequence.extend_keys(config);
         sequence
     }
@@ -78,8 +90,26 @@ impl Sequence {
         self.keys.len().min((self.tokens.len() - 1) / config.block_size)
     }
 
-    /// The longest cache hit of at most `limit` blocks. A sliding-window group needs only the blocks in its window.
+    /// Whether it needs the results of positions that it could otherwise take from the cache.
+    pub(crate) fn is_scored(&self) -> bool {
+        self.reuse_limit < self.tokens.len() - 1
+    }
+
+    /// The longest cache hit of at most `limit` blocks. For a recurrent model it ends at a snapshot.
     pub(crate) fn cached_blocks(&self, limit: usize, pool: &BlockPool, config: &Config) -> usize {
+        self.cached_keys(limit, |key| !config.is_recurrent() || pool.has_snapshot(key), pool, config)
+    }
+
+    /// The longest prefix of at most `limit` blocks whose keys and values are cached, and whose last block `may_end` it.
+    ///
+    /// A sliding-window group needs only the blocks in its window.
+    fn cached_keys(
+        &self,
+        limit: usize,
+        may_end: impl Fn(&BlockKey) -> bool,
+        pool: &BlockPool,
+        config: &Config,
+    ) -> usize {
         let mut runs = vec![0; config.windows.len()];
         let mut longest = 0;
         for (index, &key) in self.keys[..limit.min(self.reusable_blocks(config))].iter().enumerate() {
@@ -91,7 +121,7 @@ impl Sequence {
                 }
                 usable &= *run >= index + 1 - config.first_visible_block(window, (index + 1) * config.block_size);
             }
-            if usable {
+            if usable && may_end(&key) {
                 longest = index + 1;
             }
         }
@@ -109,11 +139,32 @@ impl Sequence {
                 table.push(block);
             }
         }
+        if config.is_recurrent() {
+            // Where the cached keys end, it parts from an earlier sequence. Others are likely to part there too.
+            let junction = self.cached_keys(self.reuse_limit / config.block_size, |_| true, pool, config);
+            self.recurrence.resume(&self.keys[..blocks], pool);
+            self.recurrence.mark(junction);
+            self.recurrence.mark_prompt(self.prompt_len, self.is_scored(), config);
+        }
     }
 
-    /// Whether this sequence has yet to compute the block that has `key` at `index`.
-    pub(crate) fn will_compute(&self, index: usize, key: &BlockKey, config: &Config) -> bool {
-        self.computed < (index + 1) * config.block_size && self.keys.get(index) == Some(key)
+    /// Whether `other` is about to lengthen this sequence's hit of `cached` blocks.
+    ///
+    /// If so, a recurrent `other` is asked for a snapshot where the two part.
+    pub(crate) fn wait_for(&self, other: &mut Self, cached: usize, config: &Config) -> bool {
+        if other.keys.get(cached) != Some(&self.keys[cached]) {
+            return false;
+        }
+        if !config.is_recurrent() {
+            return other.computed < (cached + 1) * config.block_size;
+        }
+        // A scored sequence needs the logits of the last common token.
+        let junction = (self.common_blocks(other) - usize::from(self.is_scored())).min(self.reusable_blocks(config));
+        let waits = cached < junction && other.computed < junction * config.block_size;
+        if waits {
+            other.recurrence.mark(junction);
+        }
+        waits
     }
 
     /// How many more blocks it takes to compute all of its tokens.
@@ -122,19 +173,36 @@ impl Sequence {
             let held = table.len() - config.first_visible_block(window, self.computed);
             config.peak_blocks(window, self.uncomputed()).saturating_sub(held)
         };
-        self.tables.iter().zip(&config.windows).map(needed).sum()
+        let keys: usize = self.tables.iter().zip(&config.windows).map(needed).sum();
+        keys + self.recurrence.blocks_needed(config)
     }
 
-    /// Makes the tables cover `len` positions, if the pool allows.
-    pub(crate) fn grow(&mut self, len: usize, pool: &mut BlockPool, config: &Config) -> bool {
-        let more = len.div_ceil(config.block_size).saturating_sub(self.tables[0].len());
-        let fits = more * self.tables.len() <= pool.free();
-        if fits {
-            for table in &mut self.tables {
-                table.extend((0..more).map(|_| pool.allocate()));
-            }
+    /// How many more blocks the tables need to cover `len` positions.
+    pub(crate) fn growth(&self, len: usize, config: &Config) -> usize {
+        len.div_ceil(config.block_size).saturating_sub(self.tables[0].len()) * self.tables.len()
+    }
+
+    /// Makes the tables cover `len` positions.
+    pub(crate) fn grow(&mut self, len: usize, pool: &mut BlockPool, config: &Config) {
+        for table in &mut self.tables {
+            table.extend((table.len()..len.div_ceil(config.block_size)).map(|_| pool.allocate()));
         }
-        fits
+    }
+
+    /// Takes all that a chunk up to `end` must have, if the pool allows.
+    pub(crate) fn begin_chunk(&mut self, end: usize, pool: &mut BlockPool, config: &Config) -> bool {
+        if self.growth(end, config) + self.recurrence.chunk_blocks(config) > pool.free() {
+            return false;
+        }
+        self.grow(end, pool, config);
+        if config.is_recurrent() {
+            self.recurrence.begin_chunk(end, pool, config);
+        }
+        true
+    }
+
+    pub(crate) fn add_snapshots(&mut self, chunk: Range<usize>, pool: &mut BlockPool, config: &Config) {
+        self.recurrence.add_snapshots(chunk, &self.keys, pool, config);
     }
 
     /// Appends final tokens, publishes the blocks that are now full, and releases those behind the windows.
@@ -142,6 +210,9 @@ impl Sequence {
         self.append(new_tokens, config);
         assert!((self.computed..=self.tokens.len()).contains(&computed), "a sequence only moves through its tokens");
         let before = std::mem::replace(&mut self.computed, computed);
+        if config.is_recurrent() && computed > before {
+            self.recurrence.advance(computed, &self.keys, pool, config);
+        }
         let full = before / config.block_size..computed / config.block_size;
         for (group, (table, &window)) in self.tables.iter_mut().zip(&config.windows).enumerate() {
             for (block, &key) in table[full.clone()].iter_mut().zip(self.keys.iter().skip(full.start)) {
@@ -156,6 +227,7 @@ impl Sequence {
     }
 
     pub(crate) fn release(&mut self, pool: &mut BlockPool) {
+        self.recurrence.release(&self.keys, pool);
         self.shrink(0, pool);
         self.computed = 0;
     }

@@ -1,8 +1,9 @@
 //! Drives the scheduler with a model whose "keys and values" are digests of the tokens so far, and which checks every
-//! cache slot that a real model would read.
+//! cache slot that a real model would read. So is each block of its recurrent state, if it has one.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 
 use fastrand::Rng;
 use tokenmill_scheduler::{BlockKey, Config, NO_BLOCK, Schedule, Scheduler, SequenceId};
@@ -20,6 +21,10 @@ struct World {
     /// The source of drafts, if there are any.
     guesses: Option<Rng>,
     accepted_tokens: usize,
+    /// Whether the next step is computed and then dropped.
+    drops_step: bool,
+    /// The tokens of the last sequence that ended.
+    ended: Vec<u32>,
 }
 
 fn digest(value: impl Hash) -> u64 {
@@ -29,7 +34,20 @@ fn digest(value: impl Hash) -> u64 {
 }
 
 fn plain_config() -> Config {
-    Config { block_size: 4, blocks: 1000, windows: vec![None], max_sequences: 16, max_step_tokens: 512, key_work: 0.0 }
+    Config {
+        block_size: 4,
+        blocks: 1000,
+        windows: vec![None],
+        state_blocks: 0,
+        snapshot_interval: 1,
+        max_sequences: 16,
+        max_step_tokens: 512,
+        key_work: 0.0,
+    }
+}
+
+fn recurrent_config() -> Config {
+    Config { block_size: 16, state_blocks: 5, snapshot_interval: 20, ..plain_config() }
 }
 
 impl World {
@@ -43,6 +61,8 @@ impl World {
             computed_tokens: 0,
             guesses: None,
             accepted_tokens: 0,
+            drops_step: false,
+            ended: Vec::new(),
         }
     }
 
@@ -55,6 +75,7 @@ impl World {
     }
 
     fn remove(&mut self, id: SequenceId) {
+        self.ended = self.scheduler.sequence(id).tokens().to_vec();
         self.scheduler.remove(id);
         self.live.remove(&id);
     }
@@ -90,10 +111,40 @@ impl World {
             }
         }
         for ((id, positions), draft) in schedule.scheduled.iter().zip(&drafts) {
+            let tokens = [self.scheduler.sequence(*id).tokens(), draft].concat();
+            self.scan(*id, &tokens, positions.start..positions.end + draft.len(), &owners);
+        }
+        if std::mem::take(&mut self.drops_step) {
+            return schedule;
+        }
+        for ((id, positions), draft) in schedule.scheduled.iter().zip(&drafts) {
             self.computed_tokens += positions.len();
             self.record(*id, positions.end, draft);
         }
         schedule
+    }
+
+    /// Writes a chunk's states over their blocks, and checks the one that it reads.
+    fn scan(&mut self, id: SequenceId, tokens: &[u32], positions: Range<usize>, owners: &HashMap<u32, usize>) {
+        let Config { block_size, state_blocks, .. } = *self.scheduler.config();
+        let salt = self.live[&id].0;
+        let content = |count: usize, part: usize| digest(("state", salt, part, &tokens[..count]));
+        let states = self.scheduler.states(id, positions.clone());
+        assert_eq!(states.outputs.last().map(|output| output.0), (state_blocks > 0).then_some(positions.end));
+        assert!(states.outputs.is_sorted_by(|a, b| a.0 < b.0));
+        for (count, blocks) in &states.outputs {
+            assert_eq!(blocks.len(), state_blocks);
+            for (part, &block) in blocks.iter().enumerate() {
+                assert_eq!(owners[&block], 1, "a shared block is written");
+                self.cache.extend((0..block_size).map(|slot| ((block, slot), content(*count, part))));
+            }
+        }
+        assert_eq!(states.initial.len(), if positions.start == 0 { 0 } else { state_blocks });
+        for (part, &block) in states.initial.iter().enumerate() {
+            for slot in 0..block_size {
+                assert_eq!(self.cache[&(block, slot)], content(positions.start, part), "a wrong state is read");
+            }
+        }
     }
 
     /// How many sequences hold each block.
@@ -101,6 +152,12 @@ impl World {
         let mut owners = HashMap::<u32, usize>::new();
         let tables = self.live.keys().flat_map(|&id| self.scheduler.sequence(id).tables().iter().flatten());
         tables.filter(|&&block| block != NO_BLOCK).for_each(|&block| *owners.entry(block).or_default() += 1);
+        for &id in self.live.keys() {
+            let states = self.scheduler.states(id, 0..usize::MAX);
+            for block in states.outputs.into_iter().flat_map(|output| output.1).chain(states.initial) {
+                *owners.entry(block).or_default() += 1;
+            }
+        }
         assert_eq!(owners.len(), self.scheduler.used_blocks(), "a block has leaked");
         assert!(owners.keys().all(|&block| (block as usize) < self.scheduler.config().blocks));
         owners
@@ -132,6 +189,14 @@ impl World {
         }
     }
 
+    /// Runs a sequence alone. Returns how many tokens came from the cache, and all but its last token.
+    fn run(&mut self, prompt: Vec<u32>, generated: usize) -> (usize, Vec<u32>) {
+        self.add(prompt.clone(), prompt.len() + generated, Some(0), 0);
+        let cached = self.step(99.0).admitted[0].1;
+        self.drain(99.0);
+        (cached, self.ended[..self.ended.len() - 1].to_vec())
+    }
+
     fn drain(&mut self, budget: f64) {
         for _ in 0..100_000 {
             if self.live.is_empty() {
@@ -143,7 +208,7 @@ impl World {
     }
 }
 
-fn random_config(rng: &mut Rng) -> Config {
+fn random_config(rng: &mut Rng, is_recurrent: bool) -> Config {
     let windows = (0..rng.usize(1..4)).map(|_| rng.bool().then(|| rng.usize(1..20))).collect();
     let mut config = Config {
         block_size: rng.usize(1..9),
@@ -152,7 +217,12 @@ fn random_config(rng: &mut Rng) -> Config {
         max_sequences: rng.usize(1..9),
         max_step_tokens: rng.usize(1..40),
         key_work: rng.f64() / 20.0,
+        ..plain_config()
     };
+    if is_recurrent {
+        config.state_blocks = rng.usize(1..12);
+        config.snapshot_interval = rng.usize(1..9);
+    }
     config.blocks = config.blocks_for(60) + [0, 3, 20, 300][rng.usize(..4)];
     assert_eq!(config.longest_sequence(60), 60);
     config
@@ -167,10 +237,19 @@ fn add_random(world: &mut World, rng: &mut Rng, priority: i64) -> SequenceId {
 
 #[test]
 fn random_traffic_reads_the_right_keys_and_leaks_nothing() {
+    random_traffic(false);
+}
+
+#[test]
+fn random_traffic_reads_the_right_states_and_leaks_nothing() {
+    random_traffic(true);
+}
+
+fn random_traffic(is_recurrent: bool) {
     let (mut preemptions, mut reused, mut accepted) = (0, 0, 0);
-    for seed in 0..400 {
+    for seed in 0..if is_recurrent { 200 } else { 400 } {
         let mut rng = Rng::with_seed(seed);
-        let mut world = World::new(random_config(&mut rng));
+        let mut world = World::new(random_config(&mut rng, is_recurrent));
         world.guesses = (seed % 2 == 1).then(|| rng.fork());
         if seed % 5 == 0 {
             world.scheduler.cap_idle_cache(rng.usize(..30));
@@ -185,6 +264,7 @@ fn random_traffic_reads_the_right_keys_and_leaks_nothing() {
                 }
                 6..8 => rng.choice(world.live.keys().copied()).into_iter().for_each(|id| world.remove(id)),
                 8 => world.scheduler.reset_prefix_cache(),
+                9..12 => world.drops_step = is_recurrent,
                 _ => {}
             }
             let schedule = world.step(rng.f64() * 50.0);
@@ -200,9 +280,9 @@ fn random_traffic_reads_the_right_keys_and_leaks_nothing() {
 
 #[test]
 fn nothing_starves_while_newcomers_keep_the_queue_full() {
-    for seed in 0..100 {
+    for seed in 0..200 {
         let mut rng = Rng::with_seed(seed);
-        let mut world = World::new(random_config(&mut rng));
+        let mut world = World::new(random_config(&mut rng, seed >= 100));
         let mut early: HashSet<_> = (0..6).map(|_| add_random(&mut world, &mut rng, 0)).collect();
         early.insert(world.add((0..59).collect(), 60, Some(0), 0));
         for _ in 0..1000 {
@@ -395,4 +475,105 @@ fn batches_take_turns_with_each_other_and_with_a_stream_of_others() {
         world.step(99.0).admitted.iter().for_each(|(id, _)| *started.entry(id.batch.min(2000)).or_default() += 1);
     }
     assert_eq!(Vec::from_iter(started.into_values()), [10, 10, 10, 10, 10, 10, 20]);
+}
+
+#[test]
+fn a_recurrent_chat_recomputes_only_what_is_new() {
+    let mut rng = Rng::with_seed(1);
+    for case in 0..40 {
+        let mut world = World::new(recurrent_config());
+        world.guesses = (case % 2 == 1).then(|| rng.fork());
+        let prompt: Vec<_> = (0..rng.u32(20..120)).collect();
+        let len = prompt.len();
+        let (_, chat) = world.run(prompt.clone(), rng.usize(1..60));
+
+        // The whole answer is sent back.
+        let (cached, _) = world.run([&chat[..], &[7; 30]].concat(), 1);
+        assert!(cached + 16 > chat.len(), "{cached} of {}", chat.len());
+        // A stop string is cut from it.
+        let (cached, _) = world.run([&chat[..chat.len() - rng.usize(..=8)], &[8; 30]].concat(), 1);
+        assert!(cached + 16 + 8 > chat.len(), "{cached} of {}", chat.len());
+        // The template drops the reasoning, with the prompt's last tokens.
+        let kept = len - rng.usize(..=8);
+        let (cached, _) = world.run([&prompt[..kept], &[9; 30]].concat(), 1);
+        assert!(cached + 16 + 8 > len, "{cached} of {len}");
+        assert_eq!(world.run(prompt, 1).0, (len - 1) / 16 * 16);
+    }
+}
+
+#[test]
+fn a_shared_prefix_hits_at_the_interval_and_then_at_its_end() {
+    let mut world = World::new(recurrent_config());
+    let cached = [1, 2, 3, 4].map(|own| world.run((0..500).chain([own; 60]).collect(), 5).0);
+    assert_eq!(cached, [0, 320, 496, 496]);
+}
+
+#[test]
+fn sequences_that_arrive_together_get_a_snapshot_where_they_part() {
+    let mut world = World::new(recurrent_config());
+    for own in 0..8 {
+        world.add((0..100).chain([own; 60]).collect(), 161, Some(0), 0);
+    }
+    world.drain(40.0);
+    assert_eq!(world.computed_tokens, 96 + 8 * 64);
+}
+
+#[test]
+fn a_scored_prompt_hits_just_before_its_last_cached_score() {
+    let mut world = World::new(recurrent_config());
+    for (limit, cached) in [(0, 0), (111, 96)] {
+        let id = world.add((0..125).collect(), 126, Some(0), 0);
+        world.scheduler.limit_reuse(id, limit);
+        assert_eq!(world.step(999.0).admitted, [(id, cached)]);
+    }
+}
+
+#[test]
+fn a_long_answer_leaves_few_snapshots_and_a_capped_cache_keeps_the_shared_one() {
+    let touched = |world: &World| world.cache.keys().map(|slot| slot.0).collect::<HashSet<_>>().len();
+    let mut world = World::new(recurrent_config());
+    world.run(vec![1; 28], 200);
+    // Keys, the two working states, and the snapshots of the prompt and of the last two blocks.
+    assert!(touched(&world) <= 15 + 5 * 5, "{} blocks", touched(&world));
+
+    let mut world = World::new(recurrent_config());
+    world.scheduler.cap_idle_cache(160);
+    for own in 0..50 {
+        let (cached, _) = world.run((0..100).chain([own; 40]).collect(), 20);
+        assert_eq!(cached, if own < 2 { 0 } else { 96 });
+    }
+    assert!(touched(&world) <= 10 + 10 + 10 * 5, "{} blocks", touched(&world));
+}
+
+#[test]
+fn snapshots_and_drafts_take_only_the_states_that_are_free() {
+    let config = recurrent_config();
+    assert_eq!(config.blocks_for(100), 7 + 2 * 5);
+    assert_eq!(Config { blocks: 10, ..config.clone() }.longest_sequence(100), 0);
+    for (spare, drafted) in [(0, 0), (4, 0), (5, 1), (14, 2)] {
+        let mut world = World::new(Config { blocks: 17 + spare, ..config.clone() });
+        let id = world.add((0..100).collect(), 110, Some(0), 0);
+        while world.scheduler.sequence(id).tokens().len() == 100 {
+            assert_eq!(world.step(20.0).preempted, []);
+        }
+        assert_eq!(world.scheduler.schedule(20.0).scheduled, [(id, 100..101)]);
+        assert_eq!(world.scheduler.reserve_lookahead(id, 5), drafted);
+        world.drain(20.0);
+        assert_eq!(world.computed_tokens, 109);
+    }
+}
+
+#[test]
+fn a_step_that_starts_early_has_the_states_that_it_is_later_given() {
+    let mut scheduler = Scheduler::new(recurrent_config());
+    let id = SequenceId { priority: 0, batch: 0, request: 0, sample: 0 };
+    scheduler.add(id, vec![1; 5], Some(BlockKey::scope(&[])));
+    scheduler.schedule(99.0);
+    for len in 5..60 {
+        assert_eq!(scheduler.reserve_lookahead(id, 1), 1);
+        let early = scheduler.states(id, len..len + 1);
+        scheduler.advance(id, len, &[1]);
+        assert_eq!(scheduler.schedule(99.0).scheduled, [(id, len..len + 1)]);
+        assert_eq!(scheduler.states(id, len..len + 1), early);
+    }
 }

@@ -9,6 +9,7 @@ use tokenmill_scheduler::SequenceId;
 use super::EngineCore;
 use super::runner::model;
 use super::sampler::SamplerOutput;
+use crate::chunk::push_chunk;
 use crate::guard::{guard_model, model_error};
 use crate::{Finish, guarded, sampling};
 
@@ -71,7 +72,7 @@ impl EngineCore {
             seq.row = step.tokens().len();
             let tokens = [&sequence.tokens()[seq.positions.clone()], &seq.draft].concat();
             let adapter = self.requests[&seq.id.request].adapter.as_ref();
-            step.push_adapted(&tokens, seq.positions.start, sequence.tables(), adapter);
+            push_chunk(&mut step, &self.scheduler, seq.id, &tokens, seq.positions.start, adapter);
         }
         let model = model(&mut self.runner);
         model.submit(&step)?;

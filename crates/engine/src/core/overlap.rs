@@ -6,6 +6,7 @@ use tokenmill_scheduler::SequenceId;
 
 use super::EngineCore;
 use super::compute::ScheduledSequence;
+use crate::chunk::push_chunk;
 use crate::loader::OverlapRow;
 use crate::pause::StepLoop;
 
@@ -13,7 +14,7 @@ impl EngineCore {
     fn overlap_row(&self, id: SequenceId, position: usize) -> OverlapRow {
         let block = position / self.scheduler.config().block_size;
         let blocks = self.scheduler.sequence(id).tables().iter().map(|table| table[block]).collect();
-        OverlapRow { id, position, blocks }
+        OverlapRow { id, position, blocks, states: self.scheduler.states(id, position..position + 1) }
     }
 
     /// Predicts the next step, in which each of `scheduled` decodes the token that the device is about to sample.
@@ -35,8 +36,7 @@ impl EngineCore {
                 if self.scheduler.reserve_lookahead(seq.id, 1) == 0 {
                     return None;
                 }
-                let tables = self.scheduler.sequence(seq.id).tables();
-                step.push_adapted(&[token], position, tables, request.adapter.as_ref());
+                push_chunk(&mut step, &self.scheduler, seq.id, &[token], position, request.adapter.as_ref());
                 rows.push(self.overlap_row(seq.id, position));
             }
         }

@@ -15,6 +15,7 @@ use tokenmill_scheduler::{Config, Scheduler, SequenceId};
 
 use super::policy::ROW_COST;
 use super::{Candidate, Drafter};
+use crate::chunk::push_chunk;
 use crate::sampling::{Mask, RowOutput, SampleRequest, SamplingContext, fetch_for_sampling, masks};
 use crate::step_budget::StepBudget;
 use crate::{Constraint, SharedModel, guarded};
@@ -101,7 +102,7 @@ impl DraftModel {
         let mut caught_up = Vec::new();
         for (id, Range { start, end }) in scheduled.iter().cloned() {
             let sequence = self.scheduler.sequence(id);
-            step.push(&sequence.tokens()[start..end], start, sequence.tables());
+            push_chunk(&mut step, &self.scheduler, id, &sequence.tokens()[start..end], start, None);
             if end == sequence.tokens().len() {
                 caught_up.push((id, step.tokens().len() - 1));
             }
@@ -130,9 +131,10 @@ impl DraftModel {
 
         let mut step = Step::default();
         for (row, draft) in drafts.iter_mut().enumerate() {
-            let sequence = self.scheduler.sequence(draft.candidate.id);
+            let id = draft.candidate.id;
             let last = draft.tokens.len() - 1;
-            step.push(&draft.tokens[last..], sequence.tokens().len() + last, sequence.tables());
+            let position = self.scheduler.sequence(id).tokens().len() + last;
+            push_chunk(&mut step, &self.scheduler, id, &draft.tokens[last..], position, None);
             draft.row = row;
         }
         self.forward(&step)

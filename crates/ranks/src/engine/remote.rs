@@ -53,6 +53,7 @@ impl RemoteDecoder {
             tokens: step.tokens()[chunk.rows.clone()].iter().map(known).collect(),
             position: chunk.position,
             tables: (0..self.cache_groups).map(|group| step.table(chunk, group).to_vec()).collect(),
+            states: chunk.states.clone(),
             adapter: chunk
                 .adapter
                 .as_ref()

@@ -1,7 +1,11 @@
 //! Reference-counted blocks, and the index that finds them again by content.
 
+mod states;
+
 use std::collections::{BTreeMap, HashMap};
 
+use self::states::State;
+pub use self::states::StateId;
 use crate::BlockKey;
 
 /// A block's key, and the cache group whose layers it holds.
@@ -15,6 +19,13 @@ struct Block {
     released: u64,
 }
 
+/// What the index holds and no sequence does.
+#[derive(Clone, Copy)]
+enum Cached {
+    Block(u32),
+    Snapshot(StateId),
+}
+
 pub struct BlockPool {
     capacity: usize,
     /// With this many evictable blocks, the pool evicts one rather than grow.
@@ -23,9 +34,14 @@ pub struct BlockPool {
     blocks: Vec<Block>,
     /// Free blocks that are not in the index.
     empty: Vec<u32>,
-    /// Free blocks that are still in the index, least recently used first.
-    evictable: BTreeMap<u64, u32>,
+    /// Least recently used first.
+    evictable: BTreeMap<u64, Cached>,
+    /// How many blocks are evictable, those of snapshots included.
+    idle: usize,
     index: HashMap<Entry, u32>,
+    states: Vec<State>,
+    vacant_states: Vec<StateId>,
+    snapshots: HashMap<BlockKey, StateId>,
     clock: u64,
 }
 
@@ -38,34 +54,55 @@ impl BlockPool {
             blocks: Vec::new(),
             empty: Vec::new(),
             evictable: BTreeMap::new(),
+            idle: 0,
             index: HashMap::new(),
+            states: Vec::new(),
+            vacant_states: Vec::new(),
+            snapshots: HashMap::new(),
             clock: 0,
         }
     }
 
     pub fn free(&self) -> usize {
-        self.capacity - self.blocks.len() + self.empty.len() + self.evictable.len()
+        self.capacity - self.blocks.len() + self.empty.len() + self.idle
     }
 
     pub fn find(&self, entry: Entry) -> Option<u32> {
         self.index.get(&entry).copied()
     }
 
-    /// Takes one of the [`Self::free`] blocks, and evicts only when nothing else is left or too many are idle.
+    /// Takes one of the [`Self::free`] blocks.
     pub fn allocate(&mut self) -> u32 {
-        let id = if let Some(id) = self.empty.pop() {
-            id
-        } else if self.blocks.len() < self.capacity && self.evictable.len() < self.max_idle {
-            self.blocks.push(Block::default());
-            self.blocks.len() as u32 - 1
-        } else {
-            let (_, id) = self.evictable.pop_first().expect("a block is free");
-            let entry = self.blocks[id as usize].entry.take().expect("an evictable block has an entry");
-            self.index.remove(&entry);
-            id
-        };
+        let id = self.take_empty(1).next().expect("one block was taken");
         self.blocks[id as usize].ref_count = 1;
         id
+    }
+
+    /// Evicts only when nothing else is left or too many blocks are idle.
+    fn take_empty(&mut self, count: usize) -> impl Iterator<Item = u32> {
+        while self.empty.len() < count {
+            if self.blocks.len() < self.capacity && self.idle < self.max_idle {
+                self.empty.push(self.blocks.len() as u32);
+                self.blocks.push(Block::default());
+            } else {
+                self.evict_oldest();
+            }
+        }
+        self.empty.drain(self.empty.len() - count..)
+    }
+
+    fn evict_oldest(&mut self) {
+        let oldest = self.evictable.first_entry().expect("a block is free");
+        match *oldest.get() {
+            Cached::Snapshot(id) => self.evict_snapshot(id),
+            Cached::Block(id) => {
+                oldest.remove();
+                self.idle -= 1;
+                let entry = self.blocks[id as usize].entry.take().expect("an evictable block has an entry");
+                self.index.remove(&entry);
+                self.empty.push(id);
+            }
+        }
     }
 
     /// Takes a reference to a block that [`Self::find`] gave.
@@ -73,6 +110,7 @@ impl BlockPool {
         let block = &mut self.blocks[id as usize];
         if block.ref_count == 0 {
             self.evictable.remove(&block.released);
+            self.idle -= 1;
         }
         block.ref_count += 1;
     }
@@ -88,7 +126,8 @@ impl BlockPool {
             Some(_) => {
                 self.clock += 1;
                 block.released = self.clock;
-                self.evictable.insert(self.clock, id);
+                self.evictable.insert(self.clock, Cached::Block(id));
+                self.idle += 1;
             }
         }
     }
@@ -111,10 +150,13 @@ impl BlockPool {
             // Allocate from block 0 again, so that a new cache commits no more memory than it uses.
             *self = Self { max_idle: self.max_idle, ..Self::new(self.capacity) };
         }
+        self.evict_snapshots();
+        while self.idle > 0 {
+            self.evict_oldest();
+        }
         self.index.clear();
         for block in &mut self.blocks {
             block.entry = None;
         }
-        self.empty.extend(std::mem::take(&mut self.evictable).into_values());
     }
 }
