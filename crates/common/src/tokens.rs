@@ -17,7 +17,7 @@ pub struct Passage {
     pub types: Vec<u32>,
 }
 
-const TURN_ENDS: [&str; 8] = [
+const TURN_ENDS: [&str; 15] = [
     "<end_of_turn>",
     "<|eot_id|>",
     "<|eom_id|>",
@@ -26,6 +26,13 @@ const TURN_ENDS: [&str; 8] = [
     "<|end|>",
     "<|endoftext|>",
     "<｜end▁of▁sentence｜>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
+    "[EOS]",
+    "[EOT]",
+    "[e~[",
 ];
 
 /// Whether a token is a control token that ends a turn, whatever type its file gives it. Many files give a wrong one.

@@ -6,6 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 use tokenmill_common::is_gguf_turn_end;
 
+use super::pre_tokenizers::{ByteLevelScheme, byte_level};
+
 const NORMAL: u64 = 1;
 const UNKNOWN: u64 = 2;
 const CONTROL: u64 = 3;
@@ -33,21 +35,26 @@ pub fn tokenizer_json(metadata: &Map<String, Value>) -> Result<Value> {
         json!({"version": "1.0", "added_tokens": added.collect::<Vec<_>>(), "model": {"type": "BPE", "vocab": vocab}});
 
     let (model, pre) = (get("model").as_str().unwrap_or("none"), get("pre").as_str().unwrap_or_default());
-    let llama3 = matches!(pre, "llama3" | "llama-v3" | "llama-bpe");
+    let mut usually_starts = true;
     match model {
         "gpt2" => {
             ensure!(!pre.is_empty(), "`tokenizer.ggml.pre` is missing, so it is not known how text is cut into words");
+            let scheme = ByteLevelScheme::named(pre)?;
+            usually_starts = scheme.usually_starts;
             json["model"]["merges"] = list("merges")?.clone().into();
-            json["model"]["ignore_merges"] = (llama3 || pre == "tekken").into();
-            json["normalizer"] = if pre == "qwen2" { json!({"type": "NFC"}) } else { Value::Null };
-            json["pre_tokenizer"] =
-                json!({"type": "Sequence", "pretokenizers": splitters(if llama3 { "llama3" } else { pre })?});
+            json["model"]["ignore_merges"] = scheme.keeps_known_words.into();
+            json["normalizer"] = if scheme.composes { json!({"type": "NFC"}) } else { Value::Null };
+            json["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": scheme.splitters});
             json["decoder"] = byte_level(true);
         }
-        "llama" => {
-            let prefix_space = get("add_space_prefix").as_bool().unwrap_or(true);
-            let scores: Vec<_> = list("scores")?.iter().map(|score| score.as_f64().unwrap_or(f64::MIN)).collect();
-            json["model"]["merges"] = json!(merges_by_score(&tokens, &scores, |id| kind(id) == NORMAL));
+        "llama" | "gemma4" => {
+            let prefix_space = get("add_space_prefix").as_bool().unwrap_or(model == "llama");
+            json["model"]["merges"] = if model == "llama" {
+                let scores: Vec<_> = list("scores")?.iter().map(|score| score.as_f64().unwrap_or(f64::MIN)).collect();
+                json!(merges_by_score(&tokens, &scores, |id| kind(id) == NORMAL))
+            } else {
+                list("merges")?.clone().into()
+            };
             json["model"]["byte_fallback"] = true.into();
             json["model"]["unk_token"] = json!((0..tokens.len()).find(|&id| kind(id) == UNKNOWN).map(|id| tokens[id]));
             let mut normalizers = Vec::from_iter(prefix_space.then(|| json!({"type": "Prepend", "prepend": "▁"})));
@@ -59,13 +66,15 @@ pub fn tokenizer_json(metadata: &Map<String, Value>) -> Result<Value> {
                 {"type": "Strip", "content": " ", "start": u8::from(prefix_space), "stop": 0},
             ]});
         }
-        other => bail!("the tokenizer model `{other}` is not supported; gpt2 and llama are"),
+        other => bail!("the tokenizer model `{other}` is not supported; gpt2, llama and gemma4 are"),
     }
 
     let (mut around, mut special) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], Map::new());
-    for (name, usual, at) in [("eos", false, 1), ("bos", model == "llama" || llama3 || pre == "tekken", 0)] {
+    for (name, usual, at) in [("eos", false, 1), ("bos", usually_starts, 0)] {
         let id = get(&format!("{name}_token_id")).as_u64().filter(|&id| id < tokens.len() as u64);
-        if let Some(id) = id.filter(|_| get(&format!("add_{name}_token")).as_bool().unwrap_or(usual)) {
+        // Gemma 4 writes nonsense without its start token, and its first files said not to add one.
+        let is_needed = model == "gemma4" && name == "bos";
+        if let Some(id) = id.filter(|_| is_needed || get(&format!("add_{name}_token")).as_bool().unwrap_or(usual)) {
             around.insert(at, json!({"SpecialToken": {"id": name, "type_id": 0}}));
             special.insert(name.into(), json!({"id": name, "ids": [id], "tokens": [tokens[id as usize]]}));
         }
@@ -81,37 +90,6 @@ fn has_phi3_tokenizer(metadata: &Map<String, Value>) -> bool {
     let name = text("general.name");
     text("tokenizer.ggml.model") == "llama"
         && (text("general.architecture") == "phi3" || name.contains("phi-3") || name.contains("phi3"))
-}
-
-fn byte_level(use_regex: bool) -> Value {
-    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex})
-}
-
-/// What cuts text into words, by the name that the file gives it.
-fn splitters(name: &str) -> Result<Vec<Value>> {
-    let contraction = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-    let lead = r"[^\r\n\p{L}\p{N}]?";
-    let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
-    let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
-    let plain_words = format!(r"{contraction}|{lead}\p{{L}}+");
-    let cased_words = |tail: &str| format!("{lead}{upper}*{lower}+{tail}|{lead}{upper}+{lower}*{tail}");
-    let (words, digits, after_marks) = match name {
-        "gpt-2" => return Ok(vec![byte_level(true)]),
-        "smollm" | "refact" | "starcoder" => {
-            return Ok(vec![json!({"type": "Digits", "individual_digits": true}), byte_level(true)]);
-        }
-        "llama3" => (plain_words, "{1,3}", ""),
-        "qwen2" | "deepseek-r1-qwen" => (plain_words, "", ""),
-        "tekken" => (cased_words(""), "", "/"),
-        "gpt-4o" => (cased_words(&format!("{contraction}?")), "{1,3}", "/"),
-        other => bail!("the pre-tokenizer `{other}` is not supported"),
-    };
-    let pattern =
-        format!(r"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+");
-    Ok(vec![
-        json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}),
-        byte_level(false),
-    ])
 }
 
 /// SentencePiece joins whichever neighbours make the best-scoring piece. As merges, that is every way to make each

@@ -4,6 +4,7 @@ mod added;
 mod frame;
 mod gguf;
 mod pieces;
+mod pre_tokenizers;
 mod uncached;
 mod wordpiece;
 

@@ -22,7 +22,7 @@ fn ids_are_those_of_the_original_and_decode_to_the_text() {
         let tokenizer = Tokenizer::from_gguf(&metadata).unwrap();
         for (text, ids) in cases {
             assert_eq!(tokenizer.encode(&text, true).unwrap(), ids, "{name}: {text:?}");
-            let expected = if name == "qwen2" { text.replace("e\u{301}", "é") } else { text.clone() };
+            let expected = if name.starts_with("qwen") { text.replace("e\u{301}", "é") } else { text.clone() };
             assert_eq!(tokenizer.decode(&tokenizer.encode(&text, false).unwrap()), expected, "{name}");
         }
     }

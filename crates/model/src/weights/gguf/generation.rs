@@ -30,8 +30,14 @@ pub fn end_tokens(metadata: Fields) -> Result<Vec<u32>> {
     }
     let list = |key: &str| metadata.0.get(key).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
     let kinds = list("tokenizer.ggml.token_type");
-    for (id, token) in (0..).zip(list("tokenizer.ggml.tokens")) {
+    let tokens = list("tokenizer.ggml.tokens");
+    // In gpt-oss's Harmony, `<|end|>` ends a message, and the turn goes on to the next.
+    let is_harmony = ["<|return|>", "<|call|>"].iter().all(|end| tokens.iter().any(|token| token == end));
+    for (id, token) in (0..).zip(tokens) {
         let token = token.as_str().unwrap_or_default();
+        if is_harmony && token == "<|end|>" {
+            continue;
+        }
         let is_control = kinds.get(id as usize).is_some_and(|kind| *kind == CONTROL_TOKEN);
         ids.extend((is_gguf_turn_end(token) || (is_control && CONTROL_ENDS.contains(&token))).then_some(id));
     }
@@ -65,4 +71,10 @@ fn end_tokens_and_sampling_defaults_are_found() {
     let metadata = metadata.as_object().unwrap();
     assert_eq!(end_tokens(Fields(metadata)).unwrap(), [1, 2, 3]);
     assert_eq!(Value::from(Gguf::generation_config(metadata)), serde_json::json!({"top_k": 20, "top_p": 0.95}));
+}
+
+#[test]
+fn the_end_of_a_harmony_message_does_not_end_the_turn() {
+    let metadata = serde_json::json!({"tokenizer.ggml.tokens": ["<|return|>", "<|end|>", "<|call|>"]});
+    assert_eq!(end_tokens(Fields(metadata.as_object().unwrap())).unwrap(), [0, 2]);
 }
