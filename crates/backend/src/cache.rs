@@ -42,7 +42,7 @@ pub struct StateLayout {
 
 impl StateLayout {
     /// Each layer's part starts at a multiple of this many values.
-    pub const UNIT: usize = 16;
+    pub const UNIT: usize = 32;
 
     /// For `values` in all, in blocks of at most about `block_bytes`.
     pub fn new(values: usize, block_bytes: usize) -> Self {

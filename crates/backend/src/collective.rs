@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Activation, AdaptedRows, Backend, Linear, Norm};
+use crate::{Activation, AdaptedRows, Backend, Linear, Norm, Routing};
 
 /// Every rank makes the same calls in the same order. Values are only moved, so they keep their bits.
 pub trait Collective<B: Backend> {
@@ -29,6 +29,5 @@ pub struct DividedExperts<'a, B: Backend> {
     /// The gate, the up and the down projection of each of this rank's.
     pub own: Vec<[&'a Linear<B>; 3]>,
     pub activation: Activation,
-    pub per_token: usize,
-    pub renormalize: bool,
+    pub routing: &'a Routing,
 }

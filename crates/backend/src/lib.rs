@@ -1,13 +1,14 @@
 //! The interface between models and devices: a few coarse operations on buffers that the back end owns.
 //!
 //! Every operation must be batch invariant: the bits of a row's result depend on that row, on its adapter and on its
-//! sequence's cached keys and values, and on nothing else.
+//! sequence's cached keys, values and state, and on nothing else.
 
 mod adapter;
 mod cache;
 mod collective;
 mod encoder;
 mod layers;
+mod recurrent;
 mod routing;
 mod sampler;
 mod step;
@@ -20,8 +21,9 @@ use anyhow::Result;
 pub use cache::{CacheFormat, CacheGroup, CacheLayout, HeadShape, StateLayout};
 pub use collective::{Collective, DividedExperts};
 pub use encoder::{EncoderInput, LayerNorm, MAX_ENCODER_HEAD_SIZE, Span};
-pub use layers::{Activation, Attention, Experts, Input, Linear, Mlp, Norm, Output};
-pub use routing::{Choice, Router, route};
+pub use layers::{Activation, Attention, Columns, Experts, Input, Linear, Map, Mlp, Norm, Output};
+pub use recurrent::{Convolution, Scan, ScanInput, ScanRule, ScanShape, convolution_state};
+pub use routing::{Choice, Router, Routing};
 pub use sampler::{
     LogitEdit, PENDING_TOKEN, RandomParams, SampledToken, Sampler, SamplerBatch, SamplerError, SamplerInput,
     SamplingMode, TokenMask, TokenScores,
@@ -41,16 +43,16 @@ pub trait Storage: Sized {
     fn load_vector(&mut self, values: &[f32]) -> Self::Vector;
 }
 
-const NO_ENCODERS: &str = "this back end has no encoder operations";
+const MISSING: &str = "the device accepted a model that needs an operation which its back end lacks";
 
 /// A device's arithmetic.
 ///
-/// The operations from [`Self::project`] to [`Self::attend`] are for encoders. A back end may leave them out, if its
-/// device refuses such models at start-up.
+/// The operations from [`Self::add`] to [`Self::scan`] are for some families only, and those from [`Self::project`] to
+/// [`Self::attend`] for encoders. A back end may leave them out, if its device refuses such models at start-up.
 pub trait Backend: Storage + Send + 'static {
     /// Activations, one row a token. An operation gives its output the shape that it needs.
     type Rows: Default + Send;
-    /// The paged keys and values of all layers.
+    /// The paged keys, values and recurrent states of all layers.
     type Cache: Send;
     /// What attention works out once per step and reuses in every layer.
     type Plan;
@@ -110,20 +112,67 @@ pub trait Backend: Storage + Send + 'static {
         out: &mut Self::Rows,
     );
 
+    /// `sum += rows`.
+    fn add(&mut self, _rows: &Self::Rows, _sum: &mut Self::Rows) {
+        panic!("{MISSING}")
+    }
+    fn map(&mut self, _rows: &mut Self::Rows, _map: Map) {
+        panic!("{MISSING}")
+    }
+    /// Normalises each `group` columns on their own. The norm has a weight for every column of a row.
+    fn normalize(&mut self, _rows: &Self::Rows, _norm: &Norm<Self>, _group: usize, _out: &mut Self::Rows) {
+        panic!("{MISSING}")
+    }
+    /// Each of the `heads` of `out` is that head's columns from each of `parts` in turn.
+    fn concatenate(&mut self, _parts: &[Columns<Self>], _heads: usize, _out: &mut Self::Rows) {
+        panic!("{MISSING}")
+    }
+    /// Applies a layer of its own to each head. These layers have one shape, and take no adapters.
+    fn linear_by_head(&mut self, _input: Columns<Self>, _layers: &[&Linear<Self>], _out: &mut Self::Rows) {
+        panic!("{MISSING}")
+    }
+    /// As [`Self::experts`] with `out`, where the router and the experts read different inputs.
+    fn routed_experts(
+        &mut self,
+        _experts: &Experts<Self>,
+        _router_and_expert_inputs: [Input<Self>; 2],
+        _out: &mut Self::Rows,
+        _adapted: &AdaptedRows,
+    ) {
+        panic!("{MISSING}")
+    }
+    /// Starts from each chunk's initial state, and stores the states that the step asks for, as does [`Self::scan`].
+    fn convolve(
+        &mut self,
+        _layer: &Convolution<Self>,
+        _plan: &Self::Plan,
+        _rows: &Self::Rows,
+        _cache: &mut Self::Cache,
+        _out: &mut Self::Rows,
+    ) {
+        panic!("{MISSING}")
+    }
+    fn scan(
+        &mut self,
+        _layer: &Scan<Self>,
+        _plan: &Self::Plan,
+        _input: ScanInput<Self>,
+        _cache: &mut Self::Cache,
+        _out: &mut Self::Rows,
+    ) {
+        panic!("{MISSING}")
+    }
+
     /// Applies several linear layers to one input.
     fn project(&mut self, _input: EncoderInput<Self>, _outputs: &mut [Output<Self>]) {
-        panic!("{NO_ENCODERS}")
+        panic!("{MISSING}")
     }
     fn layer_norm(&mut self, _rows: &mut Self::Rows, _norm: &LayerNorm<Self>) {
-        panic!("{NO_ENCODERS}")
+        panic!("{MISSING}")
     }
     /// The exact GELU.
     fn gelu(&mut self, _rows: &mut Self::Rows) {
-        panic!("{NO_ENCODERS}")
-    }
-    /// `sum += rows`.
-    fn add(&mut self, _rows: &Self::Rows, _sum: &mut Self::Rows) {
-        panic!("{NO_ENCODERS}")
+        panic!("{MISSING}")
     }
     /// Replaces what `memory` holds. Each of `sequences` is some rows of the keys and values, and is not empty.
     fn memorize(
@@ -133,11 +182,11 @@ pub trait Backend: Storage + Send + 'static {
         _heads: usize,
         _memory: &mut Self::Memory,
     ) {
-        panic!("{NO_ENCODERS}")
+        panic!("{MISSING}")
     }
     /// Attention with no mask. `spans` cover the queries in order, and `scale` multiplies each score.
     fn attend(&mut self, _queries: &Self::Rows, _spans: &[Span<Self>], _scale: f32, _out: &mut Self::Rows) {
-        panic!("{NO_ENCODERS}")
+        panic!("{MISSING}")
     }
 
     /// Starts the operations that a back end has only recorded so far, without waiting for them.
@@ -150,7 +199,7 @@ pub trait Backend: Storage + Send + 'static {
         None
     }
 
-    /// Set unless [`Self::experts`] has the bits of [`route`], and adds each term with one rounding.
+    /// Set unless [`Self::experts`] has the bits of [`Routing::route`], and adds each term with one rounding.
     fn router(&mut self) -> Option<&mut dyn Router<Self::Rows>> {
         None
     }

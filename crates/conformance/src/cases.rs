@@ -8,7 +8,7 @@ use fastrand::Rng;
 use half::{bf16, f16};
 use tokenmill_backend::{
     Activation, AdaptedRows, Adapter, Attention, Backend, CacheFormat, CacheGroup, CacheLayout, Encoding, Experts,
-    Float, HeadShape, Input, Linear, LowRankSource, MatrixSource, Mlp, Norm, RowBlock, Step,
+    Float, HeadShape, Input, Linear, LowRankSource, MatrixSource, Mlp, Norm, Routing, RowBlock, Step,
 };
 use tokenmill_cpu::Precision;
 
@@ -126,7 +126,7 @@ impl<'a, B: Backend> Maker<'a, B> {
 
     fn mlp(&mut self, width: usize, inner: usize, activation: Activation) -> Result<Mlp<B>> {
         let (gate, up) = (self.linear((inner, width))?, self.linear((inner, width))?);
-        Ok(Mlp { gate, up, down: self.linear((width, inner))?, activation })
+        Ok(Mlp { gate: Some(gate), up, down: self.linear((width, inner))?, activation })
     }
 
     fn norm(&mut self, width: usize) -> Norm<B> {
@@ -189,7 +189,7 @@ impl Case for RowsCase {
             backend.gather(&all, &Vec::from_iter(rows.map(|row| self.rows - 1 - row)), &mut sums);
             backend.linear(
                 Input::Plain(&sums),
-                &mut [mlp.gate.store_in(&mut gate), mlp.up.store_in(&mut up)],
+                &mut [mlp.gated()[0].store_in(&mut gate), mlp.up.store_in(&mut up)],
                 &adapted,
             );
             let gated = |activation| Input::Gated { gate: &gate, up: &up, activation };
@@ -223,7 +223,7 @@ impl Case for ExpertsCase {
         let mut maker = Maker::new(backend, self.encoding);
         let experts = (0..self.experts).map(|_| maker.mlp(WIDTH, 20, Activation::Silu)).collect::<Result<_>>()?;
         let (router, norm) = (maker.linear((self.experts, WIDTH))?, maker.norm(WIDTH));
-        let layer = Experts { router, experts, per_token: self.per_token, renormalize: self.renormalize };
+        let layer = Experts { router, experts, routing: Routing::softmax(self.per_token, self.renormalize) };
         // The norm makes these large again, so the experts' part of each sum shows.
         let (input, adapted) = (values(&mut maker.rng, self.rows * WIDTH, 0.2), maker.finish());
         let mut results = Vec::new();
@@ -265,12 +265,10 @@ impl Case for AttentionCase {
         let mut cache = backend.new_cache(&layout, table[0].len())?;
         let mut maker = Maker::new(backend, Encoding::Dense(Float::F32));
         let layer = Attention {
-            group: 0,
-            slot: 1,
-            scale: (head_size as f32).sqrt().recip(),
             query_norm: Some(maker.norm(head_size)),
             key_norm: Some(maker.norm(head_size)),
             fp8_scales: (0..kv_heads).map(|head| [0.5, 0.004 * (head + 1) as f32]).collect(),
+            ..Attention::plain(0, 1, (head_size as f32).sqrt().recip())
         };
         let (widths, rotated) =
             ([query_heads, kv_heads, kv_heads].map(|heads| heads * head_size), head_size.div_ceil(4) * 2);

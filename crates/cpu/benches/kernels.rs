@@ -112,7 +112,7 @@ impl Bench {
             let mut run = || {
                 for slot in 0..layers {
                     let fp8_scales = vec![[0.01; 2]; kv_heads];
-                    let layer = Attention { group: 0, slot, scale: 0.1, query_norm: None, key_norm: None, fp8_scales };
+                    let layer = Attention { fp8_scales, ..Attention::plain(0, slot, 0.1) };
                     cpu.attention(&layer, &plan, [&q, &k, &v], &rotations, &mut cache, &mut out);
                 }
             };

@@ -1,19 +1,23 @@
 //! Mixture of experts: rows are grouped by expert, and all experts share each parallel region.
 
-use tokenmill_backend::{AdaptedRows, Choice, Experts, Input, Linear, Mlp, Norm, route};
+use tokenmill_backend::{AdaptedRows, Choice, Experts, Input, Linear, Mlp};
 
 use crate::matrix::Job;
 use crate::memory::Line;
 use crate::rows::{Rows, add_scaled, padded_lines};
 use crate::simd::with_simd;
-use crate::{Backend, Cpu};
+use crate::{Backend, Cpu, Machine};
 
+/// The results of a step's experts, before they are weighed and summed.
 #[derive(Default)]
 pub struct Scratch {
     logits: Rows,
     gate: Rows,
     up: Rows,
     down: Rows,
+    by_token: Vec<Choice>,
+    /// Each choice's row among those of all experts.
+    places: Vec<usize>,
 }
 
 /// One job for each expert in use. `choices` are sorted by expert, and `out` gets a row for each.
@@ -34,40 +38,45 @@ fn jobs<'a>(
     jobs.collect()
 }
 
-pub fn run(
-    cpu: &mut Cpu,
-    scratch: &mut Scratch,
-    layer: &Experts<Cpu>,
-    norm: &Norm<Cpu>,
-    residual: &mut Rows,
-    mut out: Option<&mut Rows>,
-    adapted: &AdaptedRows,
-) {
-    let Scratch { logits, gate, up, down } = scratch;
-    cpu.linear(Input::Normed(residual, norm), &mut [layer.router.store_in(logits)], adapted);
-    let by_token: Vec<_> = (0..residual.len()).flat_map(|token| route(token, logits.values(token), layer)).collect();
-    let mut order = Vec::from_iter(0..by_token.len());
-    order.sort_by_key(|&choice| by_token[choice].expert);
-    let by_expert = Vec::from_iter(order.iter().map(|&choice| by_token[choice]));
-    // Each choice's row among those of all experts.
-    let mut places = vec![0; order.len()];
-    order.iter().enumerate().for_each(|(place, &choice)| places[choice] = place);
-    let adapted = adapted.gather(&Vec::from_iter(by_expert.iter().map(|choice| choice.token)));
-
-    let Cpu { machine, precision, operands, .. } = cpu;
-    let mut first = jobs(layer, &by_expert, |mlp| &mlp.gate, gate);
-    first.extend(jobs(layer, &by_expert, |mlp| &mlp.up, up));
-    operands.apply((Input::Normed(residual, norm), Some(&places)), &first, &adapted, (*precision, machine));
-    let gated = Input::Gated { gate, up, activation: layer.experts[0].activation };
-    let second = jobs(layer, &by_expert, |mlp| &mlp.down, down);
-    operands.apply((gated, None), &second, &adapted, (*precision, machine));
-
-    if let Some(out) = &mut out {
-        out.clear(residual.len(), residual.width());
-    }
-    machine.update_rows(out.unwrap_or(residual), layer.per_token, &|token, sum: &mut [Line]| {
-        for choice in token * layer.per_token..(token + 1) * layer.per_token {
-            with_simd!(machine.isa, S => add_scaled::<S>(down.row(places[choice]), by_token[choice].weight, sum));
+impl Scratch {
+    /// Routes each token, and runs its experts.
+    pub fn run(&mut self, cpu: &mut Cpu, layer: &Experts<Cpu>, inputs: [Input<Cpu>; 2], adapted: &AdaptedRows) {
+        let Self { logits, gate, up, down, by_token, places } = self;
+        let [router_input, input] = inputs;
+        cpu.linear(router_input, &mut [layer.router.store_in(logits)], adapted);
+        by_token.clear();
+        by_token.extend((0..logits.len()).flat_map(|token| layer.routing.route(token, logits.values(token))));
+        let mut order = Vec::from_iter(0..by_token.len());
+        order.sort_by_key(|&choice| by_token[choice].expert);
+        let by_expert = Vec::from_iter(order.iter().map(|&choice| by_token[choice]));
+        places.resize(order.len(), 0);
+        for (place, &choice) in order.iter().enumerate() {
+            places[choice] = place;
         }
-    });
+        let adapted = adapted.gather(&Vec::from_iter(by_expert.iter().map(|choice| choice.token)));
+
+        let Cpu { machine, precision, operands, .. } = cpu;
+        let has_gate = layer.experts[0].gate.is_some();
+        let mut first = if has_gate { jobs(layer, &by_expert, |mlp| mlp.gated()[0], gate) } else { Vec::new() };
+        first.extend(jobs(layer, &by_expert, |mlp| &mlp.up, up));
+        operands.apply((input, Some(places)), &first, &adapted, (*precision, machine));
+        let gated =
+            Input::Gated { gate: if has_gate { gate } else { up }, up, activation: layer.experts[0].activation };
+        let second = jobs(layer, &by_expert, |mlp| &mlp.down, down);
+        operands.apply((gated, None), &second, &adapted, (*precision, machine));
+    }
+
+    /// Adds each token's weighted results to its row of `sums`, which with `replaces` start as zeros.
+    pub fn sum(&self, sums: &mut Rows, replaces: bool, machine: &Machine) {
+        let Self { logits, down, by_token, places, .. } = self;
+        if replaces {
+            sums.clear(logits.len(), down.width());
+        }
+        let per_token = by_token.len() / logits.len().max(1);
+        machine.update_rows(sums, per_token, &|token, sum: &mut [Line]| {
+            for choice in token * per_token..(token + 1) * per_token {
+                with_simd!(machine.isa, S => add_scaled::<S>(down.row(places[choice]), by_token[choice].weight, sum));
+            }
+        });
+    }
 }

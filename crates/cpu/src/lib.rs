@@ -13,6 +13,7 @@ mod device;
 mod encoder;
 mod experts;
 mod fp8;
+mod heads;
 mod limits;
 pub mod logits;
 mod machine;
@@ -22,6 +23,7 @@ mod numa;
 mod pairs;
 mod pool;
 mod product;
+mod recurrent;
 mod rows;
 mod simd;
 mod turns;
@@ -41,8 +43,8 @@ pub use product::Precision;
 pub use rows::{Rows, Vector};
 pub use simd::Isa;
 use tokenmill_backend::{
-    Activation, AdaptedRows, Attention, Backend, CacheLayout, EncoderInput, Encoding, Experts, Input, LayerNorm,
-    LowRankSource, MatrixSource, Norm, Output, Span, Step, Storage,
+    Activation, AdaptedRows, Attention, Backend, CacheLayout, Columns, Convolution, EncoderInput, Encoding, Experts,
+    Input, LayerNorm, Linear, LowRankSource, Map, MatrixSource, Norm, Output, Scan, ScanInput, Span, Step, Storage,
 };
 pub use turns::{Turn, Turns};
 pub use weights::{CachedWeights, CpuWeights, PACKING_VERSION, WeightBuffer, WeightCache};
@@ -58,7 +60,8 @@ pub struct Cpu {
     /// Held while it packs a buffer.
     turn: Option<Turn>,
     operands: Operands,
-    normed: Rows,
+    /// No operation expects it to survive.
+    temporary: Rows,
     attention: attention::Scratch,
     experts: experts::Scratch,
 }
@@ -71,7 +74,7 @@ impl Cpu {
             arena: Arena::default(),
             turn: None,
             operands: Operands::default(),
-            normed: Rows::default(),
+            temporary: Rows::default(),
             attention: attention::Scratch::default(),
             experts: experts::Scratch::default(),
         }
@@ -214,16 +217,15 @@ impl Backend for Cpu {
     }
 
     fn activate(&mut self, [gate, up]: [&Rows; 2], activation: Activation, out: &mut Rows) -> bool {
-        assert_eq!(up.width(), gate.width());
-        out.reshape(gate.len(), gate.width());
+        out.reshape(up.len(), up.width());
         self.machine.update_rows(out, 2, &|row, lines| {
-            with_simd!(self.machine.isa, S => rows::gate::<S>(gate.row(row), up.row(row), activation, lines));
+            with_simd!(self.machine.isa, S => rows::gate::<S>([gate, up], row, activation, lines));
         });
         true
     }
 
     fn add_normed(&mut self, rows: &Rows, norm: &Norm<Self>, residual: &mut Rows) {
-        let (machine, normed) = (&self.machine, &mut self.normed);
+        let (machine, normed) = (&self.machine, &mut self.temporary);
         normed.reshape(rows.len(), rows.width());
         machine.update_rows(normed, 1, &|row, lines| {
             lines.copy_from_slice(rows.row(row));
@@ -243,8 +245,52 @@ impl Backend for Cpu {
         adapted: &AdaptedRows,
     ) {
         let mut scratch = std::mem::take(&mut self.experts);
-        experts::run(self, &mut scratch, layer, norm, residual, out, adapted);
+        scratch.run(self, layer, [Input::Normed(residual, norm); 2], adapted);
+        let replaces = out.is_some();
+        scratch.sum(out.unwrap_or(residual), replaces, &self.machine);
         self.experts = scratch;
+    }
+
+    fn routed_experts(
+        &mut self,
+        layer: &Experts<Self>,
+        inputs: [Input<Self>; 2],
+        out: &mut Rows,
+        adapted: &AdaptedRows,
+    ) {
+        let mut scratch = std::mem::take(&mut self.experts);
+        scratch.run(self, layer, inputs, adapted);
+        scratch.sum(out, true, &self.machine);
+        self.experts = scratch;
+    }
+
+    fn map(&mut self, rows: &mut Rows, map: Map) {
+        let isa = self.machine.isa;
+        self.machine.update_rows(rows, 1, &|_, row| with_simd!(isa, S => rows::map::<S>(row, map)));
+    }
+
+    fn normalize(&mut self, rows: &Rows, norm: &Norm<Self>, group: usize, out: &mut Rows) {
+        out.reshape(rows.len(), rows.width());
+        self.machine.update_rows(out, 2, &|row, out| {
+            let norm = (&norm.weight, norm.eps);
+            with_simd!(self.machine.isa, S => rows::normalize_groups::<S>(rows.values(row), norm, group, out));
+        });
+    }
+
+    fn concatenate(&mut self, parts: &[Columns<Self>], heads: usize, out: &mut Rows) {
+        heads::concatenate(parts, heads, out, &self.machine);
+    }
+
+    fn linear_by_head(&mut self, input: Columns<Self>, layers: &[&Linear<Self>], out: &mut Rows) {
+        heads::linear(self, input, layers, out);
+    }
+
+    fn convolve(&mut self, layer: &Convolution<Self>, plan: &Plan, rows: &Rows, cache: &mut Cache, out: &mut Rows) {
+        recurrent::convolve(layer, &cache.states(plan), rows, out, &self.machine);
+    }
+
+    fn scan(&mut self, layer: &Scan<Self>, plan: &Plan, input: ScanInput<Self>, cache: &mut Cache, out: &mut Rows) {
+        recurrent::scan(layer, &cache.states(plan), &input, &mut self.temporary, out, &self.machine);
     }
 
     fn attention(

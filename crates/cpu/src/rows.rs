@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use tokenmill_backend::Activation;
+use tokenmill_backend::{Activation, Map};
 
 use crate::memory::{Buffer, Line};
 use crate::simd::{LANES, Simd};
@@ -103,6 +103,11 @@ impl Vector {
         copy_padded(values, &mut lines);
         Self { lines, len: values.len() }
     }
+
+    #[inline(always)]
+    pub(crate) fn values(&self) -> &[f32] {
+        &cast_slice(&self.lines)[..self.len]
+    }
 }
 
 #[inline(always)]
@@ -115,13 +120,17 @@ pub fn sum_of_squares<S: Simd>(row: &[Line]) -> f32 {
     sum.sum()
 }
 
+#[inline(always)]
+pub fn inverse_rms(squares: f32, len: usize, eps: f32) -> f32 {
+    // An overflow must show as NaN, not as a row of zeros.
+    if squares.is_finite() { 1.0 / (squares / len as f32 + eps).sqrt() } else { f32::NAN }
+}
+
 /// RMS-normalises `row` in place.
 #[inline(always)]
 pub fn normalize<S: Simd>(row: &mut [Line], weight: &Vector, eps: f32) {
     assert_eq!(row.len(), weight.lines.len());
-    let squares = sum_of_squares::<S>(row);
-    // An overflow must show as NaN, not as a row of zeros.
-    let factor = if squares.is_finite() { 1.0 / (squares / weight.len as f32 + eps).sqrt() } else { f32::NAN };
+    let factor = inverse_rms(sum_of_squares::<S>(row), weight.len, eps);
     for (line, weight) in row.iter_mut().zip(&weight.lines) {
         S::read(&line.0).mul(S::splat(factor)).mul(S::read(&weight.0)).write(&mut line.0);
     }
@@ -133,18 +142,94 @@ pub fn sigmoid_cubic(activation: Activation) -> (f32, f32) {
     match activation {
         Activation::Silu => (1.0, 0.0),
         Activation::GeluTanh => (1.595_769_2, 1.595_769_2 * 0.044_715),
+        _ => unreachable!("{activation:?} has another form"),
     }
 }
 
-/// `out = activation(gate) * up`.
+/// `x / (1 + e^(-slope * of))`.
 #[inline(always)]
-pub fn gate<S: Simd>(gate: &[Line], up: &[Line], activation: Activation, out: &mut [Line]) {
-    let (a, b) = sigmoid_cubic(activation);
-    let (a, b) = (S::splat(-a * LOG2_E), S::splat(-b * LOG2_E));
-    for ((gate, up), out) in gate.iter().zip(up).zip(out) {
-        let x = S::read(&gate.0);
-        let exponent = x.mul(x).fma(b, a).mul(x);
-        x.div(S::splat(1.0).add(exponent.exp2())).mul(S::read(&up.0)).write(&mut out.0);
+pub fn times_sigmoid<S: Simd>(x: S, of: S, slope: f32) -> S {
+    x.div(S::splat(1.0).add(of.mul(S::splat(-slope * LOG2_E)).exp2()))
+}
+
+/// `activation(gate) * up`.
+#[inline(always)]
+fn gated<S: Simd>(gate: S, up: S, activation: Activation) -> S {
+    match activation {
+        Activation::Silu | Activation::GeluTanh => {
+            let (a, b) = sigmoid_cubic(activation);
+            let exponent = gate.mul(gate).fma(S::splat(-b * LOG2_E), S::splat(-a * LOG2_E)).mul(gate);
+            gate.div(S::splat(1.0).add(exponent.exp2())).mul(up)
+        }
+        Activation::Sigmoid => times_sigmoid(up, gate, 1.0),
+        Activation::Relu => S::zero().max(gate).mul(up),
+        Activation::Identity => gate.mul(up),
+        Activation::ClampedSwiglu { alpha, limit } => {
+            let gate = S::splat(limit).min(gate);
+            let up = S::splat(-limit).max(S::splat(limit).min(up));
+            times_sigmoid(gate, gate, alpha).mul(up.add(S::splat(1.0)))
+        }
+    }
+}
+
+/// `out = activation(gate) * up`, for a row of each. A gate of one column gates them all.
+#[inline(always)]
+pub fn gate<S: Simd>([gates, ups]: [&Rows; 2], row: usize, activation: Activation, out: &mut [Line]) {
+    if gates.width() < ups.width() {
+        assert!(gates.width() == 1 && matches!(activation, Activation::Sigmoid | Activation::Identity));
+        let factor = gated(S::splat(gates.values(row)[0]), S::splat(1.0), activation);
+        for (up, out) in ups.row(row).iter().zip(out) {
+            S::read(&up.0).mul(factor).write(&mut out.0);
+        }
+        return;
+    }
+    assert_eq!(gates.width(), ups.width());
+    for ((gate, up), out) in gates.row(row).iter().zip(ups.row(row)).zip(out) {
+        gated(S::read(&gate.0), S::read(&up.0), activation).write(&mut out.0);
+    }
+}
+
+/// `cap * tanh(x / cap)`.
+#[inline(always)]
+pub fn soft_cap<S: Simd>(x: S, cap: f32) -> S {
+    times_sigmoid(S::splat(2.0 * cap), x, 2.0 / cap).sub(S::splat(cap))
+}
+
+#[inline(always)]
+pub fn map<S: Simd>(row: &mut [Line], map: Map) {
+    for line in row {
+        let x = S::read(&line.0);
+        match map {
+            Map::Scale(factor) => x.mul(S::splat(factor)).write(&mut line.0),
+            Map::SoftCap(cap) => soft_cap(x, cap).write(&mut line.0),
+        }
+    }
+}
+
+/// As [`sum_of_squares`], for values that lie anywhere.
+#[inline(always)]
+pub fn squared_length<S: Simd>(values: &[f32]) -> f32 {
+    let (lines, tail) = values.as_chunks::<LANES>();
+    let mut sum = S::zero();
+    for line in lines {
+        let x = S::read(line);
+        sum = x.fma(x, sum);
+    }
+    tail.iter().fold(sum.sum(), |sum, x| sum + x * x)
+}
+
+/// RMS-normalises each `group` values of a row on their own.
+#[inline(always)]
+pub fn normalize_groups<S: Simd>(values: &[f32], (weight, eps): (&Vector, f32), group: usize, out: &mut [Line]) {
+    assert!(values.len() == weight.len && values.len().is_multiple_of(group));
+    let (out, padding) = cast_slice_mut::<_, f32>(out).split_at_mut(values.len());
+    padding.fill(0.0);
+    let weights = weight.values().chunks(group);
+    for ((values, weights), out) in values.chunks(group).zip(weights).zip(out.chunks_mut(group)) {
+        let factor = inverse_rms(squared_length::<S>(values), group, eps);
+        for ((value, weight), out) in values.iter().zip(weights).zip(out) {
+            *out = value * factor * weight;
+        }
     }
 }
 

@@ -137,7 +137,7 @@ fn attention(device: &CudaDevice, sizes: &Sizes, format: CacheFormat, users: usi
         let all = time(&mut backend, if tokens == 1 { sizes.repeats } else { 1 }, |backend| {
             for slot in 0..layers {
                 let fp8_scales = vec![[1.0; 2]; heads.kv_heads];
-                let layer = Attention { group: 0, slot, scale: 0.1, query_norm: None, key_norm: None, fp8_scales };
+                let layer = Attention { fp8_scales, ..Attention::plain(0, slot, 0.1) };
                 backend.attention(&layer, &plan, [&queries, &keys, &values], &rotations, &mut cache, &mut out);
             }
         })?;

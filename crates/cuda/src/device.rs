@@ -8,8 +8,8 @@ use tokenmill_backend::{Adapter, Backend, CacheLayout};
 use tokenmill_common::caught;
 use tokenmill_cpu::{Machine, Precision};
 use tokenmill_model::{
-    AdapterWeights, Checkpoint, Decoder, Device, DeviceMemory, KindSpec, Layers, Model, ModelSpec, Module, MoeSpec,
-    ResidentWeights, Survey,
+    AdapterWeights, Checkpoint, Decoder, Device, DeviceMemory, Feature, KindSpec, Layers, Model, ModelSpec, Module,
+    MoeSpec, ResidentWeights, Survey,
 };
 
 use crate::attention::MAX_HEAD_SIZE;
@@ -153,6 +153,7 @@ impl Device for CudaDevice {
     }
 
     fn supports(&self, spec: &ModelSpec) -> Result<()> {
+        spec.require_features("CUDA", &[Feature::SharedExpert])?;
         for block in spec.blocks() {
             match &block.kind {
                 KindSpec::Attention(attention) => {
@@ -162,7 +163,7 @@ impl Device for CudaDevice {
                 KindSpec::Moe(MoeSpec { experts, .. }) => {
                     ensure!(*experts <= MAX_EXPERTS, "it has {experts} experts, and CUDA takes up to {MAX_EXPERTS}");
                 }
-                KindSpec::Mlp(_) => {}
+                _ => {}
             }
         }
         Ok(())

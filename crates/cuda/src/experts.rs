@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tokenmill_backend::{AdaptedRows, Choice, DividedExperts, Experts, Input, Linear, Norm, Router};
+use tokenmill_backend::{AdaptedRows, Choice, DividedExperts, Experts, Input, Linear, Norm, Router, Routing};
 use tokenmill_common::or_unwind;
 
 use crate::kernels::{Code, Tile, int, records};
@@ -87,10 +87,9 @@ pub fn undivided(layer: &Experts<Cuda>) -> DividedExperts<'_, Cuda> {
     DividedExperts {
         router: &layer.router,
         cuts: std::iter::once(0..layer.experts.len()).collect(),
-        own: layer.experts.iter().map(|mlp| [&mlp.gate, &mlp.up, &mlp.down]).collect(),
+        own: layer.experts.iter().map(|mlp| mlp.gated()).collect(),
         activation: layer.experts[0].activation,
-        per_token: layer.per_token,
-        renormalize: layer.renormalize,
+        routing: &layer.routing,
     }
 }
 
@@ -108,12 +107,13 @@ impl Cuda {
         let &mut Rows { len: tokens, width, .. } = residual;
         let normed = Input::Normed(residual, norm);
         self.apply_layers(&normed, &mut [layer.router.store_in(&mut logits)], adapted);
-        let [chosen, weights] = self.route(&logits, layer.per_token, layer.renormalize);
+        let [chosen, weights] = self.route(&logits, layer.routing.per_token, layer.routing.renormalize);
 
-        let count = tokens * layer.per_token;
+        let count = tokens * layer.routing.per_token;
         let results = down.reshape(&mut self.queue, count, width);
         if let Some([first_gate, ..]) = layer.own.first() {
-            let choices = Choices { experts: chosen, per_token: layer.per_token, per_input: layer.per_token };
+            let choices =
+                Choices { experts: chosen, per_token: layer.routing.per_token, per_input: layer.routing.per_token };
             let mut groups =
                 self.group(choices, count, layer.cuts[rank].start, logits.width, first_gate.matrix.outputs);
             let layers = Vec::from_iter(layer.own.iter().flat_map(|&[gate, up, _]| [gate, up]));
@@ -126,7 +126,8 @@ impl Cuda {
             self.multiply_experts(&gated, &layers, &groups, &mut [&mut down], adapted);
         }
 
-        let mut args = MixArgs { results, weights, width, per_token: int(layer.per_token), ..Default::default() };
+        let mut args =
+            MixArgs { results, weights, width, per_token: int(layer.routing.per_token), ..Default::default() };
         if layer.cuts.len() > 1 {
             // Sizes must not depend on the routing, so each rank sends a row for every choice.
             args.results = self.all_gather(results, 4 * count * width, layer.cuts.len());
@@ -255,7 +256,8 @@ impl Cuda {
 }
 
 impl Router<Rows> for Cuda {
-    fn choose(&mut self, logits: &Rows, per_token: usize, renormalize: bool) -> Vec<Choice> {
+    fn choose(&mut self, logits: &Rows, routing: &Routing) -> Vec<Choice> {
+        let Routing { per_token, renormalize, .. } = *routing;
         let [chosen, weights] = self.route(logits, per_token, renormalize);
         let count = logits.len * per_token;
         let chosen = self.download::<u32>(chosen, count);

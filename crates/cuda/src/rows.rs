@@ -244,6 +244,7 @@ impl Cuda {
                 args.activation = match activation {
                     Activation::Silu => 1,
                     Activation::GeluTanh => 2,
+                    _ => unreachable!("the device refuses {activation:?}"),
                 };
             }
         }

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use tokenmill_backend::{Adapter, Backend, CacheLayout};
 use tokenmill_cpu::{Machine, Precision};
 use tokenmill_model::{
-    AdapterWeights, Checkpoint, Decoder, Device, DeviceMemory, KindSpec, Layers, Model, ModelSpec, Module, MoeSpec,
-    ResidentWeights, Survey,
+    AdapterWeights, Checkpoint, Decoder, Device, DeviceMemory, Feature, KindSpec, Layers, Model, ModelSpec, Module,
+    MoeSpec, ResidentWeights, Survey,
 };
 
 use crate::Gpu;
@@ -101,6 +101,7 @@ impl Device for GpuDevice {
     }
 
     fn supports(&self, spec: &ModelSpec) -> Result<()> {
+        spec.require_features("Vulkan", &[Feature::SharedExpert])?;
         for block in spec.blocks() {
             match &block.kind {
                 KindSpec::Attention(attention) => {
@@ -110,7 +111,7 @@ impl Device for GpuDevice {
                 KindSpec::Moe(MoeSpec { experts, .. }) => {
                     ensure!(*experts <= MAX_EXPERTS, "it has {experts} experts, and Vulkan takes up to {MAX_EXPERTS}");
                 }
-                KindSpec::Mlp(_) => {}
+                _ => {}
             }
         }
         let layout = spec.cache_layout(0, Default::default());
@@ -148,7 +149,7 @@ impl Device for GpuDevice {
     fn load_adapter(&self, weights: &AdapterWeights, modules: &BTreeMap<String, Module>) -> Result<Adapter> {
         let updates = weights.modules.iter().filter_map(|(name, update)| Some((modules.get(name)?, update.rank)));
         let words = updates.flat_map(|(module, rank)| {
-            module.parts.iter().map(move |(_, outputs)| low_rank_words(rank, (outputs.len(), module.inputs)))
+            module.parts.iter().map(move |(_, outputs)| low_rank_words(rank, (outputs.count(), module.inputs)))
         });
         weights.pack_for(modules, &self.backend_for(4 * words.sum::<usize>()))
     }

@@ -19,13 +19,14 @@ impl Gpu {
         mut out: Option<&mut Rows>,
         adapted: &AdaptedRows,
     ) {
-        let (queue, tokens, experts, per_token) = (self.queue.clone(), sums.len, layer.experts.len(), layer.per_token);
+        let (queue, tokens, experts, per_token) =
+            (self.queue.clone(), sums.len, layer.experts.len(), layer.routing.per_token);
         assert!(per_token <= experts && experts <= MAX_EXPERTS, "a GPU takes up to {MAX_EXPERTS} experts");
         let (input, choices, mut logits) = (Input::Normed(sums, norm), tokens * per_token, Rows::default());
         self.apply_layers(Input::Normed(sums, norm), &mut [layer.router.store_in(&mut logits)], adapted);
         assert_eq!(logits.width, experts, "the router has an output for each expert");
 
-        let (chosen, weights) = self.choose_experts(&logits, per_token, layer.renormalize);
+        let (chosen, weights) = self.choose_experts(&logits, per_token, layer.routing.renormalize);
         let tiling = self.tiling(choices / experts);
         // Each expert in use may end with a tile that is not full.
         let tiles = choices.min(experts + choices / tiling.rows);
@@ -33,7 +34,7 @@ impl Gpu {
         queue.launch(Route, [1, 1, 1], &[&chosen, &routes], &[choices, experts, tiling.rows, tiles]);
         let routing = Some(&Routing { per_token, chosen, routes, tiling, tiles });
 
-        let layers = layer.experts.iter().flat_map(|mlp| [&mlp.gate, &mlp.up]).collect();
+        let layers = layer.experts.iter().flat_map(|mlp| [mlp.gated()[0], &mlp.up]).collect();
         let wide = self.results(&input, &Stack { layers, per_expert: 2, routing, share: per_token }, adapted, choices);
         let gated = Input::Gated { gate: &wide[0], up: &wide[1], activation: layer.experts[0].activation };
         let layers = layer.experts.iter().map(|mlp| &mlp.down).collect();
@@ -63,7 +64,8 @@ impl Gpu {
 }
 
 impl Router<Rows> for Gpu {
-    fn choose(&mut self, logits: &Rows, per_token: usize, renormalize: bool) -> Vec<Choice> {
+    fn choose(&mut self, logits: &Rows, routing: &tokenmill_backend::Routing) -> Vec<Choice> {
+        let tokenmill_backend::Routing { per_token, renormalize, .. } = *routing;
         let downloads = <[_; 2]>::from(self.choose_experts(logits, per_token, renormalize));
         let downloads = downloads.map(|buffer| self.queue.start_read(&buffer));
         let [chosen, weights] = downloads.map(|download| or_unwind(self.queue.finish_read(download)));

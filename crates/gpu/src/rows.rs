@@ -156,6 +156,7 @@ impl Gpu {
                 let step = match activation {
                     Activation::Silu => Step::Silu,
                     Activation::GeluTanh => Step::GeluTanh,
+                    _ => unreachable!("the device refuses {activation:?}"),
                 };
                 (step, gate, up.buffer().clone(), [up.start, up.stride])
             }

@@ -109,7 +109,7 @@ impl Checkpoint {
             wants_fp8_cache: false,
             options,
             may_tie: spec.tied_embeddings,
-            weights: Arc::new(Safetensors::open(folder, Scheme::default(), spec.tensor_renames)?),
+            weights: Arc::new(Safetensors::open(folder, Scheme::default(), &spec.tensor_names)?),
         };
         checkpoint.untie_own_head()
     }
@@ -149,7 +149,7 @@ impl Checkpoint {
             options: options.clone(),
             weights: match options.dummy_weights {
                 true => Arc::new(Dummy { scheme, float: declared_float(&json) }),
-                false => Arc::new(Safetensors::open(folder, scheme, spec.tensor_renames)?),
+                false => Arc::new(Safetensors::open(folder, scheme, &spec.tensor_names)?),
             },
             spec,
         })
@@ -188,8 +188,10 @@ impl Checkpoint {
             // A model that only pools has no use for its output layer. Asking for it marks its tensors as known.
             self.table(true)?;
         }
-        require_all_used(&*self.weights, |name| OTHER_HEADS.contains(&name) || self.is_in_dropped_layer(name))
-            .with_context(|| format!("cannot use {}", self.path.display()))?;
+        let is_harmless = |name: &str| {
+            OTHER_HEADS.contains(&name) || self.spec.tensor_names.ignores(name) || self.is_in_dropped_layer(name)
+        };
+        require_all_used(&*self.weights, is_harmless).with_context(|| format!("cannot use {}", self.path.display()))?;
         let bytes = measure.bytes();
         let Measure { matrix_bytes, encodings, .. } = measure;
         Ok(Survey { bytes, matrix_bytes, matrices, modules, vectors, encodings })

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use tokenmill_backend::{Backend, CacheLayout, Input, SampledToken, SamplerBatch, SamplerError, Step};
+use anyhow::{Context as _, Result};
+use tokenmill_backend::{Backend, CacheLayout, Input, Map, SampledToken, SamplerBatch, SamplerError, Step};
 
-use crate::blocks::{Activations, AttentionContext, Scratch};
+use crate::blocks::{Activations, Context, Scratch};
 use crate::{Block, Layers, Model, ModelSpec, NO_SAMPLER, Rotations};
 
 pub struct Decoder<B: Backend> {
@@ -13,8 +13,11 @@ pub struct Decoder<B: Backend> {
     weights: Arc<Layers<B>>,
     hidden_size: usize,
     embedding_scale: f32,
-    /// The last block that mixes tokens. All that follows its mixing runs only for the rows that need logits.
+    logit_cap: Option<f32>,
+    /// The last block that writes the cache. All that follows its mixing runs only for the rows that need logits.
     last_mixer: usize,
+    /// The last step, if blocks after [`Self::last_mixer`] attend.
+    step: Option<Step>,
     ropes: Vec<Rotations>,
     /// The step's cosines and sines for each of `ropes`.
     rotations: Vec<B::Rows>,
@@ -44,7 +47,9 @@ impl<B: Backend> Decoder<B> {
     ) -> Result<Self> {
         let ropes: Vec<_> = spec.rotations(stated_context).collect();
         Ok(Self {
-            last_mixer: weights.blocks.iter().rposition(Block::mixes_tokens).context("the model has no attention")?,
+            last_mixer: weights.blocks.iter().rposition(Block::writes_cache).context("the model has no attention")?,
+            step: weights.blocks.iter().any(Block::only_reads_cache).then(Step::default),
+            logit_cap: spec.logit_cap,
             weights,
             hidden_size: spec.hidden_size,
             embedding_scale: spec.embedding_scale,
@@ -63,11 +68,19 @@ impl<B: Backend> Decoder<B> {
 
     /// Takes some rows of the last step through what [`Model::submit`] left undone.
     fn finish_rows(&mut self, rows: &[usize]) {
-        let Self { backend, weights, all, chosen, scratch, .. } = self;
+        let Self { backend, weights, all, chosen, scratch, cache, rotations, .. } = self;
         backend.gather(&all.residual, rows, &mut chosen.residual);
         backend.gather(&all.mixed, rows, &mut chosen.mixed);
+        if weights.layer_embedding.is_some() {
+            backend.gather(&all.layer_inputs, rows, &mut chosen.layer_inputs);
+        }
         chosen.adapted = all.adapted.gather(rows);
+        let step = self.step.as_ref().map(|step| step.select(rows));
+        let mut context = step.as_ref().map(|step| begin(backend, step, cache, &self.ropes, rotations));
         for block in &weights.blocks[self.last_mixer..] {
+            if let Some(context) = context.as_mut().filter(|_| block.only_reads_cache()) {
+                block.mix(backend, context, chosen, scratch);
+            }
             block.finish(backend, chosen, scratch);
         }
     }
@@ -77,7 +90,24 @@ impl<B: Backend> Decoder<B> {
         let Self { backend, weights, chosen, logits, .. } = self;
         let normed = Input::Normed(&chosen.residual, &weights.head_norm);
         backend.linear(normed, &mut [weights.head.store_in(logits)], &chosen.adapted);
+        if let Some(cap) = self.logit_cap {
+            backend.map(logits, Map::SoftCap(cap));
+        }
     }
+}
+
+/// Works out what the blocks that mix a step's tokens share.
+fn begin<'a, B: Backend>(
+    backend: &mut B,
+    step: &'a Step,
+    cache: &'a mut B::Cache,
+    ropes: &[Rotations],
+    rotations: &'a mut [B::Rows],
+) -> Context<'a, B> {
+    for (rope, rows) in ropes.iter().zip(&mut *rotations) {
+        rope.write(backend, step, rows);
+    }
+    Context { step, plan: backend.plan(cache, step), cache, rotations }
 }
 
 impl<B: Backend> Model for Decoder<B> {
@@ -97,6 +127,9 @@ impl<B: Backend> Model for Decoder<B> {
     fn release_adapters(&mut self) {
         self.all.adapted = Default::default();
         self.chosen.adapted = Default::default();
+        if let Some(step) = &mut self.step {
+            *step = Step::default();
+        }
     }
 
     fn submit(&mut self, step: &Step) -> Result<()> {
@@ -107,13 +140,16 @@ impl<B: Backend> Model for Decoder<B> {
             self.backend.flush()?;
         }
         let Self { backend, weights, all, scratch, cache, rotations, .. } = self;
-        for (rope, rows) in self.ropes.iter().zip(&mut *rotations) {
-            rope.write(backend, step, rows);
+        let mut context = begin(backend, step, cache, &self.ropes, rotations);
+        if let Some(last) = &mut self.step {
+            last.clone_from(step);
         }
-        let mut context = AttentionContext { plan: backend.plan(cache, step), cache, rotations };
         all.adapted = step.adapted_rows();
         let table = weights.embedding.as_ref().unwrap_or(&weights.head.matrix);
         backend.embed(table, step.tokens(), self.embedding_scale, &mut all.residual);
+        if let Some(embedding) = &weights.layer_embedding {
+            embedding.run(backend, step.tokens(), all, &mut scratch.temporaries);
+        }
 
         for block in &weights.blocks[..self.last_mixer] {
             block.mix(backend, &mut context, all, scratch);

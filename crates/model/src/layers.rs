@@ -6,7 +6,8 @@ use anyhow::Result;
 use tokenmill_backend::{Linear, Norm, Storage};
 
 use crate::loading::{Loader, Module, PlainLoader};
-use crate::{Block, ModelSpec, Role};
+use crate::weights::RowMap;
+use crate::{Block, LayerEmbedding, ModelSpec, Part, Role};
 
 /// The Transformers names of the embedding and of the output layer.
 pub(crate) const EMBEDDING: &str = "model.embed_tokens";
@@ -15,6 +16,7 @@ pub(crate) const HEAD: &str = "lm_head";
 pub struct Layers<B: Storage> {
     /// `None` where the output layer's matrix serves as the embedding too.
     pub embedding: Option<B::Matrix>,
+    pub layer_embedding: Option<LayerEmbedding<B>>,
     /// All layers' blocks, in order.
     pub blocks: Vec<Block<B>>,
     pub final_norm: Norm<B>,
@@ -36,6 +38,7 @@ impl<B: Storage> Layers<B> {
         let is_saved_as_head = spec.tied_embeddings && !weights.has_matrix(EMBEDDING) && weights.has_matrix(HEAD);
         let embedding = plain.matrix(if is_saved_as_head { HEAD } else { EMBEDDING }, table)?;
         let mut loader = Loader::new(plain, spec.hidden_size, spec.ropes(), spec.cache_groups().1);
+        let layer_embedding = spec.layer_embedding.map(|spec| spec.load(&mut loader)).transpose()?;
         let mut blocks = Vec::new();
         for (index, layer) in spec.layers.iter().enumerate() {
             for block in layer {
@@ -48,8 +51,22 @@ impl<B: Storage> Layers<B> {
             true => (embedding, None),
             false => (loader.plain.matrix(HEAD, table)?, Some(embedding)),
         };
-        let head = Linear { id: loader.register(HEAD, table, Role::Head), matrix, bias: None };
+        let head =
+            Linear { id: loader.register(HEAD, table.1, RowMap::range(0..table.0), Role::Head), matrix, bias: None };
         let (modules, roles, digest) = loader.finish();
-        Ok((Self { embedding, blocks, final_norm, head_norm, head, modules, roles }, digest))
+        Ok((Self { embedding, layer_embedding, blocks, final_norm, head_norm, head, modules, roles }, digest))
+    }
+
+    /// All that the decoder hands to its back end, but for the [`Self::tables`].
+    pub fn parts(&self) -> impl Iterator<Item = Part<'_, B>> {
+        let per_layer =
+            self.layer_embedding.iter().flat_map(|own| [Part::Linear(&own.projection), Part::Norm(&own.norm)]);
+        let last = [Part::Norm(&self.final_norm), Part::Norm(&self.head_norm), Part::Linear(&self.head)];
+        per_layer.chain(self.blocks.iter().flat_map(Block::parts)).chain(last)
+    }
+
+    /// The matrices that are only looked up in.
+    pub fn tables(&self) -> impl Iterator<Item = &B::Matrix> {
+        self.embedding.iter().chain(self.layer_embedding.iter().map(|own| &own.table))
     }
 }

@@ -9,6 +9,7 @@ mod decoder;
 mod device;
 mod encoder;
 mod families;
+mod features;
 pub mod files;
 mod layers;
 mod loading;
@@ -21,12 +22,18 @@ mod whisper;
 pub use adapter::{AdapterWeights, BaseModel, ModuleWeights};
 use anyhow::{Result, bail};
 pub use architecture::Architecture;
-pub use blocks::{AttentionBlock, AttentionSpec, Block, BlockSpec, Kind, KindSpec, MlpSpec, MoeSpec};
+pub use blocks::{
+    AttentionBlock, AttentionSpec, Block, BlockSpec, DeltaNetBlock, DeltaNetSpec, GateLayout, Kind, KindSpec,
+    LayerEmbedding, LayerEmbeddingSpec, LayerInputBlock, LayerInputSpec, MambaBlock, MambaSpec, MlaBlock, MlaSpec,
+    MlpSpec, MoeBlock, MoeSpec, ParallelMoeBlock, ParallelMoeSpec, Part, QueryKeyNorms, Recurrence, RecurrenceSpec,
+    SharedExpertSpec, ShortConvBlock, ShortConvSpec, SigmoidSpec, Values,
+};
 pub use checkpoint::{Checkpoint, CheckpointOptions, Survey};
 pub use config::Rotations;
 pub use decoder::Decoder;
 pub use device::{Device, DeviceMemory, DeviceWeights, ResidentWeights};
 pub use encoder::{Encoder, EncoderCheckpoint, EncoderConfig};
+pub use features::Feature;
 pub use layers::Layers;
 pub use loading::{Module, NormSpec};
 pub use pooling::{Pooler, PoolerConfig, Pooling, Purpose, Reducer, cosine};
@@ -34,6 +41,7 @@ pub use role::Role;
 pub use spec::ModelSpec;
 use tokenmill_backend::{SampledToken, SamplerBatch, SamplerError, Step};
 pub use tokenmill_common::Passage;
+pub use weights::RowMap;
 pub use whisper::{AlignmentHead, Feed, Heard, Whisper, WhisperCheckpoint, WhisperConfig};
 
 /// What the engine needs of a model: the forward pass over a paged KV cache, and the results of its last step.

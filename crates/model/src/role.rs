@@ -8,7 +8,21 @@ pub enum Role {
     Key(HeadShape),
     Value(HeadShape),
     AttentionOutput,
+    /// A layer for one query head alone.
+    OfHead {
+        index: usize,
+        heads: HeadShape,
+    },
+    /// Any other projection of a block that mixes tokens.
+    Mixer,
+    /// The same, with too few outputs to divide among ranks.
+    SmallMixer,
     Mlp,
+    /// It makes or reads the inputs that each layer gets from the embedding.
+    LayerInput,
     Router,
-    Expert { index: usize, count: usize },
+    Expert {
+        index: usize,
+        count: usize,
+    },
 }

@@ -1,10 +1,11 @@
 //! A decoder as plain data. A family makes it from a config, and everything else reads it.
 
-use tokenmill_backend::{CacheFormat, CacheGroup, CacheLayout};
+use tokenmill_backend::{CacheFormat, CacheGroup, CacheLayout, HeadShape, StateLayout};
 
-use crate::blocks::{AttentionSpec, BlockSpec, KindSpec};
+use crate::blocks::{AttentionSpec, BlockSpec, CacheSpec, KindSpec, LayerEmbeddingSpec};
 use crate::config::{Rope, Rotations};
 use crate::loading::{CacheSlot, NormSpec};
+use crate::weights::TensorNames;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelSpec {
@@ -21,8 +22,10 @@ pub struct ModelSpec {
     pub layers: Vec<Vec<BlockSpec>>,
     pub(crate) final_norm: NormSpec,
     pub(crate) logit_scale: f32,
-    /// Ends of tensor names in published checkpoints, each with the end that the blocks ask for.
-    pub(crate) tensor_renames: &'static [(&'static str, &'static str)],
+    /// A soft cap on the logits.
+    pub logit_cap: Option<f32>,
+    pub layer_embedding: Option<LayerEmbeddingSpec>,
+    pub(crate) tensor_names: TensorNames,
 }
 
 impl ModelSpec {
@@ -33,12 +36,12 @@ impl ModelSpec {
     pub fn attention_blocks(&self) -> impl Iterator<Item = &AttentionSpec> {
         self.blocks().filter_map(|block| match &block.kind {
             KindSpec::Attention(attention) => Some(attention),
-            KindSpec::Mlp(_) | KindSpec::Moe(_) => None,
+            _ => None,
         })
     }
 
     pub fn has_experts(&self) -> bool {
-        self.blocks().any(|block| matches!(block.kind, KindSpec::Moe(_)))
+        self.blocks().any(|block| block.experts().is_some())
     }
 
     /// Multiply-adds in one token's pass through the layers' weights.
@@ -60,8 +63,8 @@ impl ModelSpec {
     /// A token's multiply-adds in experts, each block's times a function of the share of its experts that are used.
     fn of_experts(&self, factor: impl Fn(f64) -> f64) -> f64 {
         let scaled = self.blocks().filter_map(|block| {
-            let KindSpec::Moe(moe) = &block.kind else { return None };
-            Some(block.token_multiplies(self.hidden_size) * factor(moe.per_token as f64 / moe.experts as f64))
+            let moe = block.experts()?;
+            Some(moe.routed_multiplies(self.hidden_size) * factor(moe.per_token as f64 / moe.experts as f64))
         });
         scaled.sum()
     }
@@ -74,9 +77,9 @@ impl ModelSpec {
     /// The distinct rotary embeddings, in order of first use.
     pub(crate) fn ropes(&self) -> Vec<&Rope> {
         let mut ropes = Vec::new();
-        for attention in self.attention_blocks() {
-            if !ropes.contains(&&attention.rope) {
-                ropes.push(&attention.rope);
+        for cache in self.blocks().filter_map(BlockSpec::cache) {
+            if !ropes.contains(&cache.rope) {
+                ropes.push(cache.rope);
             }
         }
         ropes
@@ -91,28 +94,49 @@ impl ModelSpec {
     }
 
     pub fn cache_layout(&self, block_size: usize, format: CacheFormat) -> CacheLayout {
-        CacheLayout { block_size, format, groups: self.cache_groups().0, state: Default::default() }
+        let mut layout = CacheLayout { block_size, format, groups: self.cache_groups().0, state: Default::default() };
+        // What back ends usually take for a block's keys and values. States are cut to fit that.
+        let element_bytes = if format == CacheFormat::Fp8 { 1 } else { 2 };
+        let block_bytes =
+            2 * element_bytes * block_size * layout.largest(|group| group.layers * key_width(group.heads));
+        let values = self.blocks().map(|block| block.state_values(self.hidden_size)).sum();
+        layout.state = StateLayout::new(values, block_bytes.max(1));
+        layout
     }
 
-    /// The cache's groups, and each attention block's slot.
+    /// The cache's groups, and the slot of each block that attends.
     ///
-    /// No group has more layers than the rarest kind of attention, so that little of a block goes unused.
+    /// No group is larger than all layers of the smallest kind together, so that little of a block goes unused.
     pub(crate) fn cache_groups(&self) -> (Vec<CacheGroup>, Vec<CacheSlot>) {
-        let kinds: Vec<_> = self.attention_blocks().map(|block| (block.window, block.heads)).collect();
-        let mut order: Vec<_> = (0..kinds.len()).collect();
-        order.sort_by_key(|&block| kinds[block]);
-        let by_kind = order.chunk_by(|&a, &b| kinds[a] == kinds[b]);
-        let group_size = by_kind.clone().map(<[_]>::len).min().unwrap_or(1);
+        let layers = self.layers.iter().enumerate();
+        let caches: Vec<(usize, CacheSpec)> = layers
+            .flat_map(|(layer, blocks)| blocks.iter().filter_map(move |block| Some((layer, block.cache()?))))
+            .collect();
+        let kind = |&block: &usize| (caches[block].1.window, caches[block].1.heads);
+        let mut writers = Vec::from_iter((0..caches.len()).filter(|&block| caches[block].1.shares_layer.is_none()));
+        writers.sort_by_key(kind);
+        let by_kind = writers.chunk_by(|a, b| kind(a) == kind(b));
+        let width_of = |members: &[usize]| key_width(kind(&members[0]).1);
+        let group_width = by_kind.clone().map(|members| members.len() * width_of(members)).min().unwrap_or(1);
 
         let mut groups = Vec::new();
-        let mut slots = vec![CacheSlot::default(); kinds.len()];
-        for members in by_kind.flat_map(|kind| kind.chunks(group_size)) {
+        let mut slots = vec![CacheSlot::default(); caches.len()];
+        for members in by_kind.flat_map(|members| members.chunks((group_width / width_of(members)).max(1))) {
             for (slot, &block) in members.iter().enumerate() {
-                slots[block] = CacheSlot { group: groups.len(), slot };
+                slots[block] = CacheSlot { group: groups.len(), slot, reader: 0 };
             }
-            let (window, heads) = kinds[members[0]];
+            let (window, heads) = kind(&members[0]);
             groups.push(CacheGroup { layers: members.len(), window, heads });
+        }
+        for (block, (_, cache)) in caches.iter().enumerate() {
+            if let Some(writer) = caches.iter().position(|(layer, _)| Some(*layer) == cache.shares_layer) {
+                slots[block] = CacheSlot { reader: block - writer, ..slots[writer] };
+            }
         }
         (groups, slots)
     }
+}
+
+fn key_width(heads: HeadShape) -> usize {
+    heads.kv_heads * heads.head_size
 }

@@ -8,14 +8,13 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use tokenmill_backend::{Adapter, Backend, CacheFormat, CacheLayout, Step};
+use tokenmill_backend::{Adapter, Backend, CacheFormat, CacheLayout, ChunkStates, Step};
 use tokenmill_cpu::{Cpu, Isa, Machine, Precision};
 use tokenmill_model::{
     AdapterWeights, Checkpoint, CheckpointOptions, Decoder, Device, DeviceMemory, Model, ModuleWeights,
 };
 use tokenmill_ranks::{Audience, FailurePolicy, Group, Hardware, Ranks, serve};
 
-const BLOCKS: usize = 64;
 const CONTEXT: usize = 64;
 
 struct Member {
@@ -97,7 +96,7 @@ fn random_adapter(checkpoint: &Checkpoint) -> AdapterWeights {
     let (mut rng, rank) = (fastrand::Rng::with_seed(2), 3);
     let mut values = |len| Vec::from_iter((0..len * rank).map(|_| rng.f32() - 0.5));
     let modules = checkpoint.survey(&Core(Precision::Int16).backend(0).unwrap()).unwrap().modules.into_iter();
-    let adapted = modules.map(|(name, module)| {
+    let adapted = modules.filter(|(_, module)| !module.is_absorbed).map(|(name, module)| {
         (name, ModuleWeights { rank, a: values(module.inputs), b: values(module.outputs), scale: 0.1 })
     });
     AdapterWeights { modules: adapted.collect() }
@@ -111,7 +110,12 @@ fn bits_of(row: &[f32]) -> Vec<u32> {
 fn run(model: &mut dyn Model, checkpoint: &Checkpoint, layout: &CacheLayout, adapter: &Adapter) -> Vec<Vec<u32>> {
     let (mut rng, mut positions, mut bits) = (fastrand::Rng::with_seed(1), [0; 2], Vec::new());
     let (groups, vocabulary) = (layout.groups.len() as u32, checkpoint.spec.vocab_size as u32);
-    for lens in [[19, 3], [1, 14], [1, 1]] {
+    let state_blocks = layout.state.blocks as u32;
+    let state = |sequence, turn: u32| {
+        let first = 4 * groups + (2 * sequence + turn % 2) * state_blocks;
+        Vec::from_iter(first..first + state_blocks)
+    };
+    for (turn, lens) in (0..).zip([[19, 3], [1, 14], [1, 1]]) {
         let mut step = Step::default();
         for (sequence, (position, len)) in (0..).zip(positions.iter_mut().zip(lens)) {
             let tables =
@@ -119,6 +123,10 @@ fn run(model: &mut dyn Model, checkpoint: &Checkpoint, layout: &CacheLayout, ada
             let tokens = Vec::from_iter((0..len).map(|_| rng.u32(..vocabulary)));
             step.push_adapted(&tokens, *position, &tables, Some(adapter).filter(|_| sequence == 1));
             *position += len;
+            step.set_states(ChunkStates {
+                initial: state(sequence, turn),
+                outputs: vec![(*position, state(sequence, turn + 1))],
+            });
         }
         model.submit(&step).unwrap();
         assert!(model.wait().unwrap().into_iter().all(|is_finite| is_finite));
@@ -136,13 +144,14 @@ fn assert_same_bits(checkpoint: &Checkpoint, precision: Precision, format: Cache
     let (layout, mut cpu) = (config.cache_layout(16, format), Core(precision).backend(0).unwrap());
     let layers = Arc::new(checkpoint.load(&mut cpu).unwrap());
     let adapter = weights.pack(&layers, &cpu).unwrap();
-    let mut plain = Decoder::new(cpu, layers.clone(), config, &layout, BLOCKS, CONTEXT).unwrap();
+    let blocks = 4 * (layout.groups.len() + layout.state.blocks);
+    let mut plain = Decoder::new(cpu, layers.clone(), config, &layout, blocks, CONTEXT).unwrap();
     let expected = run(&mut plain, checkpoint, &layout, &adapter);
     for size in 2..=layout.groups[0].heads.query_heads.min(4) {
         let ranks = ranks(size, precision);
         ranks.survey(checkpoint, &layout).unwrap();
         let adapter = ranks.load_adapter(&weights, &layers.modules).unwrap();
-        let mut split = ranks.load(checkpoint).unwrap().decoder(config, &layout, BLOCKS, CONTEXT).unwrap();
+        let mut split = ranks.load(checkpoint).unwrap().decoder(config, &layout, blocks, CONTEXT).unwrap();
         assert!(run(&mut *split, checkpoint, &layout, &adapter) == expected, "{checkpoint:?} differs on {size} ranks");
     }
 }

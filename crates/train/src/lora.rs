@@ -52,7 +52,8 @@ impl LoraConfig {
             Role::Head => self.head,
             Role::Query(_) | Role::Key(_) | Role::Value(_) | Role::AttentionOutput => self.attention,
             Role::Mlp | Role::Expert { .. } => self.mlp,
-            Role::Router => false,
+            Role::Mixer | Role::SmallMixer => self.attention,
+            Role::Router | Role::OfHead { .. } | Role::LayerInput => false,
         }
     }
 
@@ -95,7 +96,7 @@ impl Sizes {
         let mut sizes = Self::default();
         let padded_rank = config.rank.next_multiple_of(16);
         let element = if precision == Precision::Int16 { size_of::<i16>() } else { size_of::<f32>() };
-        for (_, Module { inputs, outputs, parts }) in config.targets(layers) {
+        for (_, Module { inputs, outputs, parts, .. }) in config.targets(layers) {
             // Each of a module's stacked layers has its own copy of A.
             let inputs_of_parts = parts.len() * (inputs + 32);
             let outputs_of_parts = outputs + 16 * parts.len();
@@ -168,7 +169,10 @@ impl Lora {
     fn parts(&self) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
         self.targets.iter().flat_map(move |target| {
             let row = move |output: usize| target.b.start + output * self.config.rank;
-            target.module.parts.iter().map(move |(id, rows)| (*id, target.a.clone(), row(rows.start)..row(rows.end)))
+            target.module.parts.iter().map(move |(id, rows)| {
+                let rows = rows.as_range().expect("training refuses interleaved layers");
+                (*id, target.a.clone(), row(rows.start)..row(rows.end))
+            })
         })
     }
 

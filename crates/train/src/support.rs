@@ -1,7 +1,7 @@
 //! The models that have a backward pass: those whose every layer is attention and then an MLP or experts.
 
 use anyhow::{Result, bail, ensure};
-use tokenmill_backend::{Experts, Mlp};
+use tokenmill_backend::{Experts, Mlp, Norm};
 use tokenmill_cpu::Cpu;
 use tokenmill_model::{AttentionBlock, Block, Kind, KindSpec, Layers, ModelSpec};
 
@@ -22,6 +22,7 @@ pub enum FeedForward<'a> {
 
 /// Fails, naming what is missing, unless `config` can be trained on this model.
 pub fn supports(spec: &ModelSpec, config: &LoraConfig) -> Result<()> {
+    spec.require_features("training", &[])?;
     for (index, layer) in spec.layers.iter().enumerate() {
         match Vec::from_iter(layer.iter().map(|block| &block.kind))[..] {
             [KindSpec::Attention(_), KindSpec::Mlp(_)] => {}
@@ -40,13 +41,17 @@ pub fn supports(spec: &ModelSpec, config: &LoraConfig) -> Result<()> {
     Ok(())
 }
 
+pub fn norm_of(block: &Block<Cpu>) -> &Norm<Cpu> {
+    block.input_norm.as_ref().expect("training refuses blocks without a norm")
+}
+
 /// The layers of a model that [`supports`] has accepted.
 pub fn layers(weights: &Layers<Cpu>) -> Vec<Layer<'_>> {
     let mut layers = Vec::new();
     for [attention_block, mlp_block] in weights.blocks.as_chunks().0 {
         let (mixer, feed_forward) = match (&attention_block.kind, &mlp_block.kind) {
             (Kind::Attention(mixer), Kind::Mlp(mlp)) => (mixer, FeedForward::Dense(mlp)),
-            (Kind::Attention(mixer), Kind::Moe(experts)) => (mixer, FeedForward::Experts(experts)),
+            (Kind::Attention(mixer), Kind::Moe(experts)) => (mixer, FeedForward::Experts(&experts.experts)),
             _ => unreachable!("training refuses other layers"),
         };
         layers.push(Layer { attention_block, mixer, mlp_block, feed_forward });

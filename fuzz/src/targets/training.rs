@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 use tokenmill_engine::{AdapterWeights, Checkpoint, Engine};
-use tokenmill_model::Module;
+use tokenmill_model::{Module, RowMap};
 use tokenmill_train::{LoraConfig, Trainer};
 
 use super::models::{cpu, open, start};
@@ -35,7 +35,10 @@ pub fn adapter(input: &[u8]) -> bool {
     let mut modules = BTreeMap::new();
     for (id, (name, module)) in weights.modules.iter().enumerate() {
         let (inputs, outputs) = (module.a.len() / module.rank, module.b.len() / module.rank);
-        modules.insert(name.clone(), Module { inputs, outputs, parts: vec![(id, 0..outputs)] });
+        modules.insert(
+            name.clone(),
+            Module { inputs, outputs, parts: vec![(id, RowMap::range(0..outputs))], is_absorbed: false },
+        );
     }
     if weights.pack_for(&modules, &cpu()).is_err() {
         return false;

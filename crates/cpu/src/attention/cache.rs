@@ -13,6 +13,7 @@ use tokenmill_backend::{Attention, CacheFormat, CacheGroup, CacheLayout, HeadSha
 use super::{Head, Plan};
 use crate::memory::{Line, Region};
 use crate::product::{Product, finest_step};
+use crate::recurrent::States;
 use crate::rows::PADDING;
 use crate::simd::{LANES, Simd, VECTOR_BYTES};
 use crate::{Cpu, Pool, Precision, fp8};
@@ -179,14 +180,16 @@ pub struct Cache {
 
 impl Cache {
     pub(crate) fn block_bytes(layout: &CacheLayout, precision: Precision) -> usize {
-        layout.largest(|&CacheGroup { layers, heads, .. }| {
+        let pages = layout.largest(|&CacheGroup { layers, heads, .. }| {
             let page = PageShape::new(heads.head_size, layout.format, precision);
             layers * heads.kv_heads * (layout.block_size / PAGE) * page.bytes()
-        })
+        });
+        pages.max(layout.state.block_values * size_of::<f32>())
     }
 
     pub(crate) fn new(layout: &CacheLayout, blocks: usize, precision: Precision) -> Result<Self> {
         assert!(layout.block_size > 0 && layout.block_size.is_multiple_of(PAGE));
+        assert!(layout.state.block_values.is_multiple_of(LANES));
         let mut pages = Vec::new();
         for CacheGroup { heads, .. } in &layout.groups {
             assert!(heads.head_size <= HeadShape::MAX_SIZE && heads.query_heads.is_multiple_of(heads.kv_heads));
@@ -203,15 +206,30 @@ impl Cache {
     /// Backs the blocks that `plan` writes. The scheduler takes new blocks in order, so those before them are in use.
     pub(crate) fn commit(&self, plan: &Plan, pool: &Pool) {
         let last = plan.groups.iter().flat_map(|group| &group.writes).map(|write| write.0).max();
+        let last = last.max(plan.states.last_written);
         self.memory.commit(last.map_or(0, |offset| (offset + 1).next_multiple_of(self.block_bytes)), pool);
     }
 
     /// Where the page with `position` lies for a group's first layer and head.
     pub(super) fn page_offset(&self, group: usize, table: &[u32], position: usize) -> usize {
         let block_size = self.layout.block_size;
-        let block = table[position / block_size] as usize;
-        assert!(block < self.blocks, "block {block} is outside the cache");
-        block * self.block_bytes + position % block_size / PAGE * self.pages[group].bytes()
+        self.block_offset(table[position / block_size]) + position % block_size / PAGE * self.pages[group].bytes()
+    }
+
+    pub(super) fn block_offset(&self, block: u32) -> usize {
+        assert!((block as usize) < self.blocks, "block {block} is outside the cache");
+        block as usize * self.block_bytes
+    }
+
+    /// Where the block starts that `offset` lies in.
+    pub(super) fn block_start(&self, offset: usize) -> usize {
+        offset - offset % self.block_bytes
+    }
+
+    pub(crate) fn states<'a>(&'a mut self, plan: &'a Plan) -> States<'a> {
+        assert!(plan.cache == self.id, "the plan is for another cache");
+        // SAFETY: the plan is this cache's, which stays borrowed.
+        unsafe { States::new(&plan.states, self.memory.base(), self.layout.state) }
     }
 
     /// What [`Self::page_offset`] counts from, for a layer's head.

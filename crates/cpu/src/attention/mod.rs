@@ -9,6 +9,7 @@ mod tile;
 mod unmasked;
 
 use std::cell::RefCell;
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
@@ -170,6 +171,7 @@ impl<'a> Pass<'a> {
             let to = &mut queries[row * P::ROW_BYTES / size_of::<Line>()..];
             scratch.scales.push(buffers.queries.copy::<P>(token.row, head, to, group_stride));
         }
+        let cap = self.layer.score_cap.map(|cap| cap * LOG2_E);
         let swept = task.tokens[0].slot.is_none();
         let states = scratch.states.reserve(if swept { rows * lines * size_of::<Line>() } else { 0 });
         states.chunks_exact_mut(lines).for_each(tile::clear);
@@ -215,8 +217,15 @@ impl<'a> Pass<'a> {
                 }
                 let values = queries[part.start * P::ROW_BYTES / size_of::<Line>()..].as_ptr().cast();
                 let scales = &scratch.scales[part.clone()];
-                let queries =
-                    Queries { values, group_stride, scales, visible, partials: &partials, earlier_rows: part.start };
+                let queries = Queries {
+                    values,
+                    group_stride,
+                    scales,
+                    cap,
+                    visible,
+                    partials: &partials,
+                    earlier_rows: part.start,
+                };
                 // SAFETY: the plan checked the pages, and gave each slot to one token of one task.
                 unsafe { tile.attend(kernels, &queries, pages, &mut scratch.work) };
                 for (r, row) in part.enumerate().filter(|&(r, _)| swept && !visible[r].is_empty()) {
@@ -260,6 +269,9 @@ impl<'a> Pass<'a> {
         let at = row * padded_lines(heads.query_heads * heads.head_size) * LANES + head * heads.head_size;
         // SAFETY: the output has every row of the plan, and each head of a row is finished once.
         let out = unsafe { std::slice::from_raw_parts_mut(buffers.out.get().add(at), heads.head_size) };
+        if let Some(sink) = self.layer.sinks.get(head) {
+            tile::add_sink(state, sink * LOG2_E);
+        }
         tile::finish::<S>(state, self.fp8_scales(head / self.rows_per_token()).map_or(1.0, |scales| scales[1]), out);
     }
 }

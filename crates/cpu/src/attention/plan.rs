@@ -13,6 +13,7 @@ use super::cache::{Cache, PAGE};
 use super::tile::{TILE, partial_lines};
 use crate::memory::Line;
 use crate::product::{MAX_TILE_ROWS, split};
+use crate::recurrent::StatePlan;
 
 /// Query rows that take turns at a tile while it is in the cache.
 const TASK_ROWS: usize = 96;
@@ -24,6 +25,7 @@ const MAX_PARTIAL_BYTES: usize = 32 << 20;
 /// The tasks of one step, for each cache group.
 pub struct Plan {
     pub(super) groups: Vec<GroupPlan>,
+    pub(super) states: StatePlan,
     pub(super) rows: usize,
     /// The cache that the offsets were checked against.
     pub(super) cache: u64,
@@ -76,7 +78,10 @@ fn tiles_of(keys: &Range<usize>) -> Range<usize> {
 impl Plan {
     pub(crate) fn new(cache: &Cache, step: &Step, threads: usize) -> Self {
         let groups = (0..cache.layout.groups.len()).map(|group| GroupPlan::new(cache, step, group, threads));
-        Self { groups: groups.collect(), rows: step.tokens().len(), cache: cache.id }
+        let groups = Vec::from_iter(groups);
+        let kv_blocks = groups.iter().flat_map(|group| &group.writes).map(|write| cache.block_start(write.0));
+        let states = StatePlan::new(step, cache.layout.state, kv_blocks, |block| cache.block_offset(block));
+        Self { groups, states, rows: step.tokens().len(), cache: cache.id }
     }
 }
 

@@ -38,11 +38,12 @@ impl Prepared {
 }
 
 impl Pass<'_> {
-    /// Zeroes the pages that this step begins, if another group could have left pages of another shape there.
+    /// Zeroes the pages that this step begins, if a state or a page of another shape could have been there.
     ///
     /// The values of a page's unwritten tokens are multiplied by zero, so they must be finite.
     pub(super) fn clear_new_pages(&self) {
-        if self.cache.pages.iter().all(|page| page.dimensions == self.page.dimensions) {
+        let is_uniform = self.cache.pages.iter().all(|page| page.dimensions == self.page.dimensions);
+        if self.layer.reader > 0 || (is_uniform && self.cache.layout.state.blocks == 0) {
             return;
         }
         for (offset, _) in self.plan.writes.iter().filter(|(_, token)| *token == 0) {
@@ -56,7 +57,8 @@ impl Pass<'_> {
     pub(super) fn prepare(&self, [queries, keys, values]: [&Rows; 3], rotations: &Rows, out: &mut Prepared) {
         let Self { page: shape, layer, .. } = *self;
         let HeadShape { query_heads, kv_heads, head_size } = self.heads;
-        for (rows, heads) in [(queries, query_heads), (keys, kv_heads), (values, kv_heads)] {
+        let used = if layer.reader == 0 { 3 } else { 1 };
+        for (rows, heads) in &[(queries, query_heads), (keys, kv_heads), (values, kv_heads)][..used] {
             assert_eq!((rows.len(), rows.width()), (self.rows, heads * head_size));
         }
         let (heads, head_bytes) = (query_heads, shape.dimensions * self.precision.bytes());
@@ -75,7 +77,7 @@ impl Pass<'_> {
                 let (kv_head, row) = (index / self.rows, index % self.rows);
                 // A head's part of each row lies too far from the next for the processor to foresee.
                 let ahead = (row + PREFETCH_ROWS).min(self.rows - 1);
-                for (rows, width) in [(queries, per_token * size), (keys, size), (values, size)] {
+                for &(rows, width) in &[(queries, per_token * size), (keys, size), (values, size)][..used] {
                     let part = &rows.values(ahead)[kv_head * width..][..width];
                     part.iter().step_by(LANES).for_each(|value| prefetch(std::ptr::from_ref(value).cast()));
                 }
@@ -89,6 +91,9 @@ impl Pass<'_> {
                         let step = P::quantize::<S>(first, 32_767.0, quantized.get().add(index * head_bytes));
                         scales.get().add(index).write(step * factor);
                     }
+                }
+                if layer.reader > 0 {
+                    continue;
                 }
                 rotate::<S>(&keys.values(row)[kv_head * size..][..size], &layer.key_norm, rotation, first);
                 copy_padded(&values.values(row)[kv_head * size..][..size], second);

@@ -11,7 +11,7 @@ use bytemuck::cast_slice_mut;
 use super::cache::{PAGE, PageShape};
 use crate::memory::{Buffer, Line};
 use crate::product::{GROUP, MIN_STEP, Prefetch, Product, accumulate, even_parts, tile_width, with_product, with_rows};
-use crate::rows::PADDING;
+use crate::rows::{PADDING, soft_cap};
 use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch, with_simd};
 use crate::{Isa, Precision};
 
@@ -70,6 +70,8 @@ pub struct Queries<'a> {
     pub group_stride: usize,
     /// What turns each row's dot products into base-2 scores.
     pub scales: &'a [f32],
+    /// A soft cap on those scores.
+    pub cap: Option<f32>,
     /// The tile's keys that each row sees.
     pub visible: &'a [Range<usize>],
     /// Where each row's partial result goes.
@@ -207,6 +209,12 @@ impl Tile {
         // One pass over all rows at a time, so that the rows' chains of reductions overlap.
         let mut exponents = [0.0; MAX_BLOCK_ROWS];
         for (r, visible) in queries.visible.iter().enumerate() {
+            if let Some(cap) = queries.cap {
+                let scale = S::splat(queries.scales[r]);
+                for line in &mut work.scores[r][pages.clone()] {
+                    soft_cap(S::read(&line.0).mul(scale), cap).div(scale).write(&mut line.0);
+                }
+            }
             let span = pages.start * PAGE..pages.end * PAGE;
             if *visible != span {
                 let scores: &mut [f32] = cast_slice_mut(&mut work.scores[r]);
@@ -335,4 +343,11 @@ pub fn finish<S: Simd>(state: &mut [Line], scale: f32, out: &mut [f32]) {
     let [sums @ .., total, _] = state else { unreachable!("a partial result has at least two lines") };
     let factor = scale / S::read(&total.0).sum();
     out.iter_mut().zip(cast_slice_mut::<_, f32>(sums)).for_each(|(out, sum)| *out = *sum * factor);
+}
+
+/// Adds a key that has no value, and this base-2 score.
+#[inline(always)]
+pub fn add_sink(state: &mut [Line], score: f32) {
+    let [.., total, merged] = state else { unreachable!("a partial result has at least two lines") };
+    total.0[0] += (score - merged.0[EXPONENT]).exp2();
 }

@@ -180,6 +180,7 @@ impl Pass<'_> {
                 let first = later.as_mut_ptr();
                 let partials: [_; MAX_BLOCK_ROWS] = std::array::from_fn(|r| first.wrapping_add(r * lines));
                 let queries = Queries {
+                    cap: None,
                     values: quantized.wrapping_add(part.start * P::ROW_BYTES),
                     group_stride: 0,
                     scales: &scales[part.clone()],

@@ -11,6 +11,6 @@ pub use attention::AttentionGradient;
 pub use low_rank::LowRankGradient;
 pub use rows::{add_norm_gradient, evaluate, gate_gradient, scaled_softmax};
 #[doc(hidden)]
-pub use tokenmill_backend::{Choice, route};
+pub use tokenmill_backend::Choice;
 
 pub use crate::matrix::Transposer;

@@ -23,7 +23,7 @@ pub fn evaluate<'a>(input: Input<'a, Cpu>, scratch: &'a mut Rows, machine: &Mach
         Input::Gated { gate: gates, up, activation } => {
             scratch.reshape(up.len(), up.width());
             machine.update_rows(scratch, 1, &|row, out| {
-                with_simd!(machine.isa, S => gate::<S>(gates.row(row), up.row(row), activation, out));
+                with_simd!(machine.isa, S => gate::<S>([gates, up], row, activation, out));
             });
         }
     }

@@ -197,11 +197,8 @@ impl Quantized {
 
 impl RowSource for Input<'_, Cpu> {
     fn shape(&self) -> (usize, usize) {
-        let (Input::Plain(first) | Input::Normed(first, _) | Input::Gated { gate: first, .. }) = *self;
-        if let Input::Gated { up, .. } = self {
-            assert_eq!(up.width(), first.width());
-        }
-        (first.len(), first.width())
+        let (Input::Plain(rows) | Input::Normed(rows, _) | Input::Gated { up: rows, .. }) = *self;
+        (rows.len(), rows.width())
     }
 
     #[inline(always)]
@@ -212,7 +209,7 @@ impl RowSource for Input<'_, Cpu> {
                 scratch.copy_from_slice(rows.row(row));
                 normalize::<S>(scratch, &norm.weight, norm.eps);
             }
-            Input::Gated { gate: gates, up, activation } => gate::<S>(gates.row(row), up.row(row), activation, scratch),
+            Input::Gated { gate: gates, up, activation } => gate::<S>([gates, up], row, activation, scratch),
         }
         scratch
     }

@@ -78,14 +78,7 @@ impl Sequence {
         });
         let no_rotation = upload(cpu, &[1.0, 0.0].repeat(step.tokens().len()), 2);
         let fp8_scales = vec![FP8_SCALES; self.heads().kv_heads];
-        let layer = Attention {
-            group: self.group,
-            slot: self.slot,
-            scale: self.scale(),
-            query_norm: None,
-            key_norm: None,
-            fp8_scales,
-        };
+        let layer = Attention { fp8_scales, ..Attention::plain(self.group, self.slot, self.scale()) };
         let (plan, mut out) = (cpu.plan(cache, &step), Rows::default());
         cpu.attention(&layer, &plan, [&q, &k, &v], &no_rotation, cache, &mut out);
         cpu.read(&out).concat()

@@ -116,7 +116,7 @@ fn attention_and_its_gradient() {
         let blocks = (len + 1).div_ceil(block_size);
         let mut cache = case.cpu.new_cache(&layout, blocks).unwrap();
         let (query_norm, fp8_scales) = (Some(case.norm(head_size)), vec![[0.1; 2]; kv_heads]);
-        let layer = Attention { group: 0, slot: 0, scale: 0.2, query_norm, key_norm: None, fp8_scales };
+        let layer = Attention { query_norm, fp8_scales, ..Attention::plain(0, 0, 0.2) };
         // The first block, which is full if any is, lies at the cache's end.
         let table: Vec<_> = (0..blocks as u32).rev().collect();
 

@@ -105,7 +105,7 @@ fn attention() {
     let groups = vec![CacheGroup { layers: 1, window: None, heads }];
     let layout = CacheLayout { block_size: 16, format: CacheFormat::Native, groups, state: Default::default() };
     let table = [Vec::from_iter(0..LEN.div_ceil(16) as u32)];
-    let layer = Attention { group: 0, slot: 0, scale, query_norm: None, key_norm: None, fp8_scales: Vec::new() };
+    let layer = Attention::plain(0, 0, scale);
     for (device, limit) in devices().into_iter().zip([1e-5, 2e-3]) {
         let mut backend = device.backend();
         let mut cache = backend.new_cache(&layout, table[0].len()).unwrap();

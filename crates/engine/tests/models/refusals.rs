@@ -137,7 +137,7 @@ fn a_config_key_that_would_change_the_result() {
         (json!({"hidden_act": "relu2"}), "`relu2`"),
         (json!({"layer_types": ["full_attention", "linear_attention"]}), "`linear_attention`"),
         (json!({"rope_scaling": {"rope_type": "dynamic"}}), "dynamic NTK"),
-        (json!({"rope_scaling": {"rope_type": "proportional"}}), "`proportional`"),
+        (json!({"rope_scaling": {"rope_type": "axial"}}), "`axial`"),
         (json!({"rope_scaling": {"mrope_section": [4, 6, 6]}}), "`mrope_section`"),
         (json!({"partial_rotary_factor": 0.5}), "no `partial_rotary_factor`"),
         (json!({"head_dim": 640}), "head size is 640"),

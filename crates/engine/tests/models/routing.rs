@@ -1,9 +1,9 @@
 //! Which experts a model chooses. The engine does not report that, so this runs the blocks one by one.
 
-use tokenmill_backend::{Backend, CacheFormat, Input, Step, route};
+use tokenmill_backend::{Backend, CacheFormat, Input, Step};
 use tokenmill_cpu::{Cpu, Rows};
 use tokenmill_engine::SharedModel;
-use tokenmill_model::Kind;
+use tokenmill_model::{Kind, MoeBlock};
 
 /// By layer and then by token, in the order of the experts' ids.
 pub fn chosen_experts(model: &SharedModel, tokens: &[u32]) -> Vec<Vec<Vec<usize>>> {
@@ -23,20 +23,23 @@ pub fn chosen_experts(model: &SharedModel, tokens: &[u32]) -> Vec<Vec<Vec<usize>
 
     let mut layers = Vec::new();
     for block in &weights.blocks {
-        let input = Input::Normed(residual, &block.input_norm);
+        let norm = block.input_norm.as_ref().unwrap();
+        let input = Input::Normed(residual, norm);
         match (&block.kind, &block.output_norm) {
             (Kind::Attention(block), None) => {
-                let [to_q, to_k, to_v] = &block.query_key_value;
+                let [to_q, to_k, to_v] = [0, 1, 2].map(|part| &block.projections[part]);
                 cpu.linear(input, &mut [to_q.store_in(q), to_k.store_in(k), to_v.store_in(v)], adapted);
                 ropes[block.rope].write(&mut cpu, &step, rotations);
                 cpu.attention(&block.attention, &plan, [q, k, v], rotations, &mut cache, out);
                 cpu.linear(Input::Plain(out), &mut [block.output.add_to(residual)], adapted);
             }
-            (Kind::Moe(experts), None) => {
+            (Kind::Moe(MoeBlock { experts, shared: None, .. }), None) => {
                 cpu.linear(input, &mut [experts.router.store_in(out)], adapted);
-                let experts_of = |token| route(token, out.values(token), experts).map(|choice| choice.expert).collect();
+                let experts_of = |token| {
+                    experts.routing.route(token, out.values(token)).iter().map(|choice| choice.expert).collect()
+                };
                 layers.push((0..tokens.len()).map(experts_of).collect());
-                cpu.experts(experts, &block.input_norm, residual, None, adapted);
+                cpu.experts(experts, norm, residual, None, adapted);
             }
             _ => panic!("only attention and experts, without output norms, are run here"),
         }

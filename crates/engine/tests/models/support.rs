@@ -39,7 +39,7 @@ impl Fixture {
         let entries = std::fs::read_dir(tests_folder().join("fixtures")).unwrap();
         let mut all: Vec<_> = entries.map(|entry| Self::named(entry.unwrap().file_name().to_str().unwrap())).collect();
         all.sort_by(|a, b| a.name.cmp(&b.name));
-        assert_eq!(all.len(), 39, "a fixture is missing, or this count is out of date");
+        assert!(all.len() >= 65, "a fixture is missing");
         all
     }
 
@@ -105,7 +105,7 @@ pub fn adapted(prompt: &[u32], params: SamplingParams, adapter: &Adapter) -> Req
 /// On most of a model's linear layers, at various ranks.
 pub fn random_adapter(engine: &Engine, seed: u64) -> Adapter {
     let (mut rng, mut weights) = (fastrand::Rng::with_seed(seed), AdapterWeights::default());
-    for (name, module) in &engine.model().layers().unwrap().modules {
+    for (name, module) in engine.model().layers().unwrap().modules.iter().filter(|(_, module)| !module.is_absorbed) {
         let rank = rng.usize(0..5) * 5;
         let [a, b] = [module.inputs, module.outputs].map(|len| (0..len * rank).map(|_| rng.f32() - 0.5).collect());
         weights.modules.extend((rank > 0).then(|| (name.clone(), ModuleWeights { rank, a, b, scale: 0.1 })));

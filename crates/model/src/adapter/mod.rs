@@ -5,6 +5,7 @@ mod experts;
 mod peft;
 mod tables;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -62,6 +63,10 @@ impl AdapterWeights {
             let module = modules.get(name).with_context(|| {
                 format!("the adapter is for another model: this one has no linear layer named `{name}`")
             })?;
+            ensure!(
+                !module.is_absorbed,
+                "`{name}` cannot be adapted, since attention absorbs it; train without it, or merge the adapter"
+            );
             ensure!(*rank > 0, "the rank of `{name}` is 0");
             let found = (b.len() / rank, a.len() / rank);
             let shape = (module.outputs, module.inputs);
@@ -70,11 +75,14 @@ impl AdapterWeights {
                 "the adapter is for another model: its `{name}` has the shape {found:?}, and this model's has {shape:?}"
             );
             for (id, outputs) in &module.parts {
-                let share = share(*id, outputs.len());
+                let share = share(*id, outputs.count());
                 if share.is_empty() {
                     continue;
                 }
-                let b = &b[(outputs.start + share.start) * rank..(outputs.start + share.end) * rank];
+                let b = &match outputs.as_range() {
+                    Some(rows) => Cow::from(&b[(rows.start + share.start) * rank..(rows.start + share.end) * rank]),
+                    None => share.flat_map(|row| &b[outputs.get(row) * rank..][..*rank]).copied().collect(),
+                };
                 let update = backend.load_low_rank(LowRankSource { rank: *rank, a, b, scale: *scale });
                 updates[*id] = Some(update.with_context(|| format!("cannot load the adapter's `{name}`"))?);
             }

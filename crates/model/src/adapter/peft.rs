@@ -13,7 +13,7 @@ use super::tables::{require_copy, table_named};
 use super::{AdapterWeights, ModuleWeights};
 use crate::Checkpoint;
 use crate::config::Fields;
-use crate::weights::{SafeTensor, is_for_images, read_tensors, renamed, text_model_name};
+use crate::weights::{SafeTensor, TensorNames, is_for_images, read_tensors};
 
 const CONFIG_FILE: &str = "adapter_config.json";
 const WEIGHTS_FILE: &str = "adapter_model.safetensors";
@@ -92,16 +92,17 @@ impl AdapterWeights {
 
     fn from_tensors(tensors: Vec<SafeTensor>, config: &Config, base: Option<&Checkpoint>) -> Result<Self> {
         let pairs = pair_up(tensors, base)?;
+        let names = &base.map(|base| base.spec.tensor_names.clone()).unwrap_or_default();
         let mut weights = Self::default();
         for (module, pair) in &pairs {
             let [Some(a), Some(b)] = pair else { bail!("`{module}` has only one of lora_A and lora_B") };
             // PEFT wraps the experts' module once for each stacked parameter, so the first is a `base_layer` to the second.
             let wrapped = module.strip_suffix(".base_layer").filter(|inner| inner.ends_with(".experts"));
             if let Some(experts) = wrapped {
-                weights.add_stacked(experts, "gate_up_proj", [a, b], config)?;
+                weights.add_stacked(experts, "gate_up_proj", [a, b], config, names)?;
             } else if module.ends_with(".experts") {
                 let down = config.adapts_stacked_down || pairs.contains_key(&format!("{module}.base_layer"));
-                weights.add_stacked(module, if down { "down_proj" } else { "gate_up_proj" }, [a, b], config)?;
+                weights.add_stacked(module, if down { "down_proj" } else { "gate_up_proj" }, [a, b], config, names)?;
             } else {
                 let (rank, scale) = config.rank_and_scale(module);
                 ensure!(
@@ -109,16 +110,22 @@ impl AdapterWeights {
                     "`{module}` has the rank {}, and the config says {rank}",
                     a.shape[0]
                 );
-                let renamed = base.and_then(|base| renamed(&format!("{module}.weight"), base.spec.tensor_renames));
-                let module = renamed.as_deref().and_then(|name| name.strip_suffix(".weight")).unwrap_or(module);
-                weights.add(module, ModuleWeights { rank, a: a.floats()?, b: b.floats()?, scale })?;
+                weights.add(module, ModuleWeights { rank, a: a.floats()?, b: b.floats()?, scale }, names)?;
             }
         }
         Ok(weights)
     }
 
     /// Splits the tensors of all experts. The expert is the outer index of A's rows, and the inner one of B's columns.
-    fn add_stacked(&mut self, parent: &str, stack: &str, [a, b]: [&SafeTensor; 2], config: &Config) -> Result<()> {
+    fn add_stacked(
+        &mut self,
+        parent: &str,
+        stack: &str,
+        [a, b]: [&SafeTensor; 2],
+        config: &Config,
+        names: &TensorNames,
+    ) -> Result<()> {
+        ensure!(!names.transposes_experts, "an adapter for this model's stacked experts is not supported");
         let (rank, scale) = config.rank_and_scale(&format!("{parent}.{stack}"));
         let parts: &[_] = if stack == "down_proj" { &["down_proj"] } else { &["gate_proj", "up_proj"] };
         let fits = inner_size(a, b)?.is_multiple_of(rank) && b.shape[0].is_multiple_of(parts.len());
@@ -129,15 +136,19 @@ impl AdapterWeights {
         for (expert, a) in all_a.chunks(all_a.len() / experts).enumerate() {
             for (part, rows) in parts.iter().zip(all_b.chunks(all_b.len() / parts.len())) {
                 let b = rows[expert..].iter().step_by(experts).copied().collect();
-                self.add(&format!("{parent}.{expert}.{part}"), ModuleWeights { rank, a: a.to_vec(), b, scale })?;
+                self.add(&format!("{parent}.{expert}.{part}"), ModuleWeights { rank, a: a.to_vec(), b, scale }, names)?;
             }
         }
         Ok(())
     }
 
-    fn add(&mut self, module: &str, weights: ModuleWeights) -> Result<()> {
-        // The first is Tinker's name for the output head.
-        let name = if module == "model.unembed_tokens" { "lm_head".to_owned() } else { text_model_name(module) };
+    fn add(&mut self, module: &str, weights: ModuleWeights, names: &TensorNames) -> Result<()> {
+        let tensor = names.canonical(&format!("{module}.weight"));
+        let name = match tensor.trim_end_matches(".weight") {
+            // Tinker's name for the output head.
+            "model.unembed_tokens" => "lm_head".to_owned(),
+            name => name.to_owned(),
+        };
         ensure!(self.modules.insert(name, weights).is_none(), "`{module}` is adapted twice");
         Ok(())
     }

@@ -35,6 +35,16 @@ impl<'a> Fields<'a> {
         self.optional_size(key)?.with_context(|| format!("`{key}` is missing"))
     }
 
+    /// A size that may also be zero, as it is where absent.
+    pub fn count(self, key: &str) -> Result<usize> {
+        if self.is_set(key) { self.size(key) } else { Ok(0) }
+    }
+
+    /// The first of `keys` that is present, where a setting has had several names.
+    pub fn first_of<'k>(self, keys: &[&'k str]) -> &'k str {
+        keys.iter().find(|key| self.0.get(**key).is_some_and(|value| !value.is_null())).unwrap_or(&keys[0])
+    }
+
     pub fn positive(self, key: &str) -> Result<Option<f64>> {
         let number = self.get::<f64>(key)?;
         ensure!(number.is_none_or(|number| number > 0.0), "`{key}` must be above zero");

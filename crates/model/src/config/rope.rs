@@ -8,7 +8,7 @@ use tokenmill_backend::{Backend, Step};
 
 use super::Fields;
 
-const KNOWN_KEYS: [&str; 17] = [
+const KNOWN_KEYS: [&str; 18] = [
     "rope_type",
     "type",
     "rope_theta",
@@ -26,6 +26,7 @@ const KNOWN_KEYS: [&str; 17] = [
     "low_freq_factor",
     "high_freq_factor",
     "finetuned",
+    "max_position_embeddings",
 ];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -81,6 +82,17 @@ impl Rope {
         Ok(merged)
     }
 
+    /// The settings of all layers, with a family's `usual` scaling where the config says nothing of that.
+    pub fn settings_or(config: Fields, usual: Value) -> Result<Map<String, Value>> {
+        let mut settings = Self::settings(config, "rope_theta", false, true)?;
+        if let (Value::Object(usual), false) =
+            (usual, config.is_set("rope_parameters") || config.is_set("rope_scaling"))
+        {
+            settings.extend(usual);
+        }
+        Ok(settings)
+    }
+
     pub fn parse(settings: Fields, config: Fields, head_size: usize, may_be_partial: bool) -> Result<Self> {
         Self::from_settings(settings, config, head_size, may_be_partial).context("in the RoPE settings")
     }
@@ -90,7 +102,10 @@ impl Rope {
             bail!("`{key}` is not supported");
         }
         let theta = rope.positive("rope_theta")?.unwrap_or(10_000.0);
-        let dimensions = (head_size as f64 * rope.positive("partial_rotary_factor")?.unwrap_or(1.0)) as usize;
+        let kind = rope.get::<String>("rope_type")?.unwrap_or_else(|| "default".into());
+        let share = (head_size as f64 * rope.positive("partial_rotary_factor")?.unwrap_or(1.0)) as usize;
+        // Proportional RoPE pairs dimensions over the whole head, and leaves its slowest pairs still.
+        let dimensions = if kind == "proportional" { head_size } else { share };
         // Transformers ignores it there or fails, and vLLM obeys it, so neither reading is safe.
         ensure!(dimensions == head_size || may_be_partial, "this family has no `partial_rotary_factor`");
         ensure!(
@@ -110,9 +125,12 @@ impl Rope {
 
         let mut this =
             Self { theta: theta as f32, divisors: vec![1.0; pairs], long: None, amplitude: 1.0, context: None };
-        let kind = rope.get::<String>("rope_type")?.unwrap_or_else(|| "default".into());
         match kind.as_str() {
             "default" => {}
+            "proportional" => {
+                let factor = rope.positive("factor")?.unwrap_or(1.0) as f32;
+                this.divisors = (0..pairs).map(|pair| if pair < share / 2 { factor } else { f32::INFINITY }).collect();
+            }
             "linear" => {
                 let factor = required("factor")?;
                 this.divisors.fill(factor as f32);
@@ -150,7 +168,7 @@ impl Rope {
                 let high = high.min(dimensions as f64 - 1.0);
                 let width = if high == low { 0.001 } else { high - low };
                 this.divisors = (0..pairs).map(|pair| blend((pair as f64 - low) / width, factor)).collect();
-                let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+                let gain = |weight: f64| yarn_gain(weight, factor);
                 let usual = match (rope.get::<f64>("mscale")?, rope.get::<f64>("mscale_all_dim")?) {
                     (Some(own), Some(all)) if own != 0.0 && all != 0.0 => gain(own) / gain(all),
                     _ => gain(1.0),
@@ -162,9 +180,18 @@ impl Rope {
                 "dynamic NTK scaling makes a token's result depend on the length of its request; \
                  choose linear or yarn scaling with --hf-overrides"
             ),
-            other => bail!("the type `{other}` is not supported; default, linear, llama3, yarn and longrope are"),
+            other => bail!(
+                "the type `{other}` is not supported; default, linear, llama3, yarn, longrope and proportional are"
+            ),
         }
         Ok(this)
+    }
+
+    /// What latent attention multiplies its scores by, under these settings.
+    pub fn score_gain(settings: Fields) -> Result<f64> {
+        let is_scaled = settings.get::<String>("rope_type")?.is_some_and(|kind| kind != "default");
+        let weight = settings.get::<f64>("mscale_all_dim")?.filter(|_| is_scaled).unwrap_or(0.0);
+        Ok(yarn_gain(weight, settings.positive("factor")?.unwrap_or(1.0)).powi(2))
     }
 
     /// Slows each pair further, as a GGUF file's frequency factors do.
@@ -184,6 +211,10 @@ impl Rope {
         let frequency = |(pair, divisor)| 1.0 / self.theta.powf(pair as f32 / divisors.len() as f32) / divisor;
         Rotations { frequencies: divisors.iter().enumerate().map(frequency).collect(), amplitude: self.amplitude }
     }
+}
+
+fn yarn_gain(weight: f64, factor: f64) -> f64 {
+    1.0 + 0.1 * weight * factor.max(1.0).ln()
 }
 
 impl Rotations {

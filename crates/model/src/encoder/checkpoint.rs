@@ -42,7 +42,7 @@ impl EncoderCheckpoint {
         let quantization = scheme.name();
         let weights: Arc<dyn Weights> = match options.dummy_weights {
             true => Arc::new(Dummy { scheme, float: Float::F32 }),
-            false => Arc::new(Safetensors::open(folder, scheme, &[])?),
+            false => Arc::new(Safetensors::open(folder, scheme, &Default::default())?),
         };
         let prefix = config.family.prefix();
         let prefix = if weights.has(&format!("{prefix}embeddings.word_embeddings.weight")) { prefix } else { "" };

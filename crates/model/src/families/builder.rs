@@ -1,9 +1,11 @@
 //! The config keys and the blocks that most families share with Llama. A family changes what differs.
 
 use anyhow::{Result, bail, ensure};
-use tokenmill_backend::{Activation, HeadShape};
+use tokenmill_backend::{Activation, HeadShape, ScanShape};
 
-use crate::blocks::{AttentionSpec, BlockSpec, KindSpec, MlpSpec};
+use crate::blocks::{
+    AttentionSpec, BlockSpec, GateLayout, KindSpec, MambaSpec, MlpSpec, QueryKeyNorms, RecurrenceSpec, Values,
+};
 use crate::config::{Fields, MAX_LAYERS, MAX_SIZE, Rope};
 use crate::{ModelSpec, NormSpec};
 
@@ -16,6 +18,8 @@ pub struct Builder<'a> {
     pub norm_eps: f32,
     /// What is added to each norm's stored weights.
     pub norm_offset: f32,
+    /// What `layer_types` may call a recurrent layer.
+    pub recurrent_types: &'static [&'static str],
     rotates_partly: bool,
 }
 
@@ -25,6 +29,8 @@ pub struct Layer {
     pub index: usize,
     /// Whether `layer_types` calls it `sliding_attention`, if the config has that key.
     pub is_listed_sliding: Option<bool>,
+    /// The same for one of [`Builder::recurrent_types`].
+    pub is_listed_recurrent: Option<bool>,
 }
 
 impl<'a> Builder<'a> {
@@ -32,17 +38,15 @@ impl<'a> Builder<'a> {
         let hidden_size = config.size("hidden_size")?;
         let query_heads = config.size("num_attention_heads")?;
         let kv_heads = config.optional_size("num_key_value_heads")?.unwrap_or(query_heads);
-        ensure!(query_heads.is_multiple_of(kv_heads), "{query_heads} attention heads cannot share {kv_heads} KV heads");
         let head_size = config.optional_size("head_dim")?.unwrap_or(hidden_size / query_heads);
-        let largest = HeadShape::MAX_SIZE;
-        ensure!((2..=largest).contains(&head_size), "the head size is {head_size}, and must be from 2 to {largest}");
         Ok(Self {
             config,
             hidden_size,
-            heads: HeadShape { query_heads, kv_heads, head_size },
+            heads: head_shape(query_heads, kv_heads, head_size)?,
             activation: activation(config, "hidden_act")?.unwrap_or(Activation::Silu),
             norm_eps: config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
             norm_offset: 0.0,
+            recurrent_types: &[],
             rotates_partly,
         })
     }
@@ -51,9 +55,8 @@ impl<'a> Builder<'a> {
         NormSpec { name, eps: self.norm_eps, offset: self.norm_offset }
     }
 
-    /// For [`AttentionSpec::head_norms`].
-    pub fn head_norms(&self) -> Option<[NormSpec; 2]> {
-        Some([self.norm("q_norm"), self.norm("k_norm")])
+    pub fn head_norms(&self) -> QueryKeyNorms {
+        QueryKeyNorms::EachHead([self.norm("q_norm"), self.norm("k_norm")])
     }
 
     /// A rotary embedding from [`Rope::settings`].
@@ -73,7 +76,13 @@ impl<'a> Builder<'a> {
             window: if is_sliding { self.config.optional_size("sliding_window")? } else { None },
             rope,
             scale: (self.heads.head_size as f64).powf(-0.5) as f32,
-            head_norms: None,
+            score_cap: None,
+            norms: QueryKeyNorms::None,
+            values: Values::Plain,
+            is_gated: false,
+            has_sinks: false,
+            shares_layer: None,
+            query_growth: None,
             input_bias: bias,
             output_bias: bias,
             fused: None,
@@ -86,12 +95,39 @@ impl<'a> Builder<'a> {
 
     pub fn mlp_of_width(&self, key: &str) -> Result<MlpSpec> {
         let bias = self.config.flag("mlp_bias")?;
-        Ok(MlpSpec { width: self.config.size(key)?, activation: self.activation, bias, fused: None })
+        Ok(MlpSpec { width: self.config.size(key)?, activation: self.activation, bias, gate: GateLayout::Separate })
+    }
+
+    /// A Mamba2 block without biases on its projections.
+    pub fn mamba(&self, shape: ScanShape, taps: usize, convolution_bias: bool) -> Result<MambaSpec> {
+        // JSON has no infinity, so Transformers writes an object for it.
+        let limits =
+            self.config.get::<[serde_json::Value; 2]>(self.config.first_of(&["mamba_dt_limit", "time_step_limit"]))?;
+        let limit = |end: usize| limits.as_ref().and_then(|limits| limits[end].as_f64()).map(|limit| limit as f32);
+        let time_limits = [limit(0).unwrap_or(0.0), limit(1).unwrap_or(f32::INFINITY)];
+        ensure!(time_limits[0] <= time_limits[1], "`time_step_limit` must ascend");
+        Ok(MambaSpec {
+            recurrence: RecurrenceSpec::new(shape, taps)?,
+            norm: self.norm("norm"),
+            time_limits,
+            projection_bias: false,
+            convolution_bias,
+        })
     }
 
     /// A block with a norm on its input alone.
     pub fn block(&self, name: &'static str, input_norm: &'static str, kind: KindSpec) -> BlockSpec {
-        BlockSpec { name, input_norm: self.norm(input_norm), output_norm: None, kind }
+        BlockSpec { name, input_norm: Some(self.norm(input_norm)), output_norm: None, residual_scale: None, kind }
+    }
+
+    /// A block with a norm on its input and one on its result.
+    pub fn sandwich(&self, name: &'static str, [input, output]: [&'static str; 2], kind: KindSpec) -> BlockSpec {
+        BlockSpec { output_norm: Some(self.norm(output)), ..self.block(name, input, kind) }
+    }
+
+    /// A block with a norm on its result alone.
+    pub fn post_normed(&self, name: &'static str, output_norm: &'static str, kind: KindSpec) -> BlockSpec {
+        BlockSpec { name, input_norm: None, output_norm: Some(self.norm(output_norm)), residual_scale: None, kind }
     }
 
     /// Attention and then an MLP.
@@ -121,34 +157,45 @@ impl<'a> Builder<'a> {
             layers: self.layers()?.into_iter().map(blocks_of).collect::<Result<_>>()?,
             final_norm: self.norm("norm"),
             logit_scale: 1.0,
-            tensor_renames: &[],
+            logit_cap: None,
+            layer_embedding: None,
+            tensor_names: Default::default(),
         };
-        for block in spec.blocks() {
-            if let KindSpec::Moe(moe) = block.kind {
-                moe.check()?;
-            }
+        for experts in spec.blocks().filter_map(BlockSpec::experts) {
+            experts.check()?;
         }
-        let stretched = spec.attention_blocks().filter_map(|block| block.rope.context);
+        ensure!(spec.blocks().any(|block| block.cache().is_some()), "a model without any attention is not supported");
+        let stretched = spec.blocks().filter_map(|block| block.cache()?.rope.context);
         spec.max_positions = stretched.fold(spec.max_positions, usize::max).min(MAX_SIZE);
         Ok(spec)
     }
 
-    fn layers(&self) -> Result<Vec<Layer>> {
+    pub fn layers(&self) -> Result<Vec<Layer>> {
         let count = self.config.size("num_hidden_layers")?;
         ensure!(count <= MAX_LAYERS, "`num_hidden_layers` must be at most {MAX_LAYERS}");
         let types: Option<Vec<String>> = self.config.get("layer_types")?;
         let layer = |index: usize| {
-            let is_listed_sliding = match types.as_ref().map(|types| types.get(index).map(String::as_str)) {
-                None => None,
-                Some(Some("sliding_attention")) => Some(true),
-                Some(Some("full_attention")) => Some(false),
-                Some(Some(other)) => bail!("the layer type `{other}` is not supported"),
-                Some(None) => bail!("`layer_types` has fewer than {count} entries"),
+            let Some(types) = &types else {
+                return Ok(Layer { index, is_listed_sliding: None, is_listed_recurrent: None });
             };
-            Ok(Layer { index, is_listed_sliding })
+            let (is_sliding, is_recurrent) = match types.get(index).map(String::as_str) {
+                Some("sliding_attention") => (true, false),
+                Some("full_attention" | "attention") => (false, false),
+                Some(other) if self.recurrent_types.contains(&other) => (false, true),
+                Some(other) => bail!("the layer type `{other}` is not supported"),
+                None => bail!("`layer_types` has fewer than {count} entries"),
+            };
+            Ok(Layer { index, is_listed_sliding: Some(is_sliding), is_listed_recurrent: Some(is_recurrent) })
         };
         (0..count).map(layer).collect()
     }
+}
+
+pub fn head_shape(query_heads: usize, kv_heads: usize, head_size: usize) -> Result<HeadShape> {
+    ensure!(query_heads.is_multiple_of(kv_heads), "{query_heads} attention heads cannot share {kv_heads} KV heads");
+    let largest = HeadShape::MAX_SIZE;
+    ensure!((2..=largest).contains(&head_size), "the head size is {head_size}, and must be from 2 to {largest}");
+    Ok(HeadShape { query_heads, kv_heads, head_size })
 }
 
 pub fn activation(config: Fields, key: &str) -> Result<Option<Activation>> {

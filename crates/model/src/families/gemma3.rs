@@ -31,23 +31,24 @@ fn spec(mut builder: Builder) -> Result<ModelSpec> {
     builder.norm_offset = 1.0;
     let scalar = config.positive("query_pre_attn_scalar")?.unwrap_or(builder.heads.head_size as f64);
     let period = config.optional_size("sliding_window_pattern")?.unwrap_or(6);
-    let block = |name, [input, output]: [&'static str; 2], kind| BlockSpec {
-        output_norm: Some(builder.norm(output)),
-        ..builder.block(name, input, kind)
-    };
     let spec = builder.model(|layer| {
         let is_sliding = layer.is_listed_sliding.unwrap_or(!(layer.index + 1).is_multiple_of(period));
         let attention = AttentionSpec {
             scale: scalar.powf(-0.5) as f32,
-            head_norms: builder.head_norms(),
+            norms: builder.head_norms(),
             ..builder.attention_with(is_sliding, rope(&builder, is_sliding)?)?
         };
-        Ok(vec![
-            block("self_attn", ["input_layernorm", "post_attention_layernorm"], KindSpec::Attention(attention)),
-            block("mlp", ["pre_feedforward_layernorm", "post_feedforward_layernorm"], KindSpec::Mlp(builder.mlp()?)),
-        ])
+        Ok(layer_of(&builder, attention, KindSpec::Mlp(builder.mlp()?)))
     })?;
     Ok(ModelSpec { embedding_scale: (builder.hidden_size as f32).sqrt(), ..spec })
+}
+
+/// Attention and then `feed_forward`, each between two norms.
+pub(super) fn layer_of(builder: &Builder, attention: AttentionSpec, feed_forward: KindSpec) -> Vec<BlockSpec> {
+    vec![
+        builder.sandwich("self_attn", ["input_layernorm", "post_attention_layernorm"], KindSpec::Attention(attention)),
+        builder.sandwich("mlp", ["pre_feedforward_layernorm", "post_feedforward_layernorm"], feed_forward),
+    ]
 }
 
 fn rope(builder: &Builder, is_sliding: bool) -> Result<Rope> {

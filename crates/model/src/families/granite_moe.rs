@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 
 use super::{Builder, Family, GgufFamily, granite};
+use crate::weights::TensorNames;
 use crate::{KindSpec, ModelSpec, MoeSpec};
 
 pub const FAMILY: Family = Family {
@@ -12,10 +13,12 @@ pub const FAMILY: Family = Family {
     ..Family::new(&[("GraniteMoeForCausalLM", "granitemoe")], defaults, spec)
 };
 
-const TENSOR_RENAMES: &[(&str, &str)] = &[
-    (".input_linear.weight", ".experts.gate_up_proj"),
-    (".output_linear.weight", ".experts.down_proj"),
-    (".router.layer.weight", ".router.weight"),
+pub(super) const RENAMES: &[(&str, &str)] = &[
+    ("_moe.input_linear.weight", "_moe.experts.gate_up_proj"),
+    ("_moe.output_linear.weight", "_moe.experts.down_proj"),
+    (".router.layer.", ".router."),
+    (".input_linear.", ".gate_up_proj."),
+    (".output_linear.", ".down_proj."),
 ];
 
 fn defaults() -> Value {
@@ -23,16 +26,16 @@ fn defaults() -> Value {
 }
 
 fn spec(builder: Builder) -> Result<ModelSpec> {
-    let experts = MoeSpec {
-        experts: builder.config.size("num_local_experts")?,
-        per_token: builder.config.size("num_experts_per_tok")?,
-        renormalize: true,
-        router: "router",
-        expert: builder.mlp()?,
-        peft_reads_experts: false,
-    };
+    let experts = experts(&builder)?;
     let spec = granite::with_feed_forward(builder, "block_sparse_moe", KindSpec::Moe(experts))?;
-    Ok(ModelSpec { tensor_renames: TENSOR_RENAMES, ..spec })
+    Ok(ModelSpec { tensor_names: TensorNames::renaming(RENAMES), ..spec })
+}
+
+pub(super) fn experts(builder: &Builder) -> Result<MoeSpec> {
+    let config = builder.config;
+    let experts =
+        MoeSpec::new(config.size("num_local_experts")?, config.size("num_experts_per_tok")?, true, builder.mlp()?);
+    Ok(MoeSpec { router: "router", peft_reads_experts: false, ..experts })
 }
 
 fn complete_gguf(config: &mut Map<String, Value>) -> Result<()> {

@@ -1,16 +1,36 @@
 //! Model families. Each is one file that turns a Transformers config into a [`ModelSpec`].
 
 mod builder;
+mod deepseek_v3;
+mod gemma2;
 mod gemma3;
+mod gemma4;
+mod gemma4_unified;
 mod gguf;
+mod glm4_moe;
+mod glm4_moe_lite;
+mod gpt_oss;
 mod granite;
+mod granite_hybrid;
 mod granite_moe;
+mod lfm2;
+mod lfm2_moe;
 mod llama;
+mod minimax_m2;
+mod ministral3;
 mod mistral;
+mod mixtral;
+mod nemotron_h;
+mod olmo2;
+mod olmo3;
 mod phi3;
 mod qwen2;
+mod qwen2_moe;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_next;
 mod smollm3;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -23,14 +43,34 @@ use crate::config::Fields;
 pub(crate) const FAMILIES: &[Family] = &[
     llama::FAMILY,
     mistral::FAMILY,
+    mixtral::FAMILY,
+    ministral3::FAMILY,
     qwen2::FAMILY,
+    qwen2_moe::FAMILY,
     qwen3::FAMILY,
     qwen3_moe::FAMILY,
+    qwen3_next::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_5_moe::FAMILY,
+    gemma2::FAMILY,
     gemma3::FAMILY,
+    gemma4::FAMILY,
+    gemma4_unified::FAMILY,
+    gpt_oss::FAMILY,
+    deepseek_v3::FAMILY,
+    glm4_moe::FAMILY,
+    glm4_moe_lite::FAMILY,
+    minimax_m2::FAMILY,
     phi3::FAMILY,
     smollm3::FAMILY,
     granite::FAMILY,
     granite_moe::FAMILY,
+    granite_hybrid::FAMILY,
+    lfm2::FAMILY,
+    lfm2_moe::FAMILY,
+    nemotron_h::FAMILY,
+    olmo2::FAMILY,
+    olmo3::FAMILY,
 ];
 
 /// Keys that change the result in some architecture. They are refused unless the family lists them as its own.
@@ -56,6 +96,8 @@ pub(crate) struct Family {
     pub architectures: &'static [(&'static str, &'static str)],
     /// The values that Transformers gives to absent keys, as a JSON object.
     defaults: fn() -> Value,
+    /// Respells keys before the [`Builder`] reads them.
+    prepare: fn(&mut Map<String, Value>) -> Result<()>,
     spec: fn(Builder) -> Result<ModelSpec>,
     /// Keys that the [`Builder`] would read, and that Transformers ignores in this family.
     ignored_keys: &'static [&'static str],
@@ -88,6 +130,7 @@ impl Family {
         Self {
             architectures,
             defaults,
+            prepare: |_| Ok(()),
             spec,
             ignored_keys: &[],
             special_keys: &[],
@@ -106,7 +149,9 @@ impl Family {
         let architecture = config.get::<Vec<String>>("architectures")?.and_then(|names| names.into_iter().next());
         let name = architecture.or(config.get("model_type")?).context("it names no architecture")?;
         Self::named(&name).with_context(|| {
-            let classes: Vec<_> = FAMILIES.iter().flat_map(|family| family.architectures).map(|pair| pair.0).collect();
+            let mut classes =
+                Vec::from_iter(FAMILIES.iter().flat_map(|family| family.architectures).map(|pair| pair.0));
+            classes.dedup();
             format!(
                 "the architecture `{name}` is not supported; these are: {}, and the encoders BERT, RoBERTa, \
                  XLM-RoBERTa and DistilBERT",
@@ -122,18 +167,27 @@ impl GgufFamily {
     }
 }
 
+/// Another family's defaults, with some of them replaced.
+fn merged(mut defaults: Value, own: Value) -> Value {
+    if let (Value::Object(defaults), Value::Object(own)) = (&mut defaults, own) {
+        defaults.extend(own);
+    }
+    defaults
+}
+
 impl ModelSpec {
     pub(crate) fn parse(outer: Fields) -> Result<Self> {
         let family = Family::of(outer)?;
         let Value::Object(mut merged) = (family.defaults)() else { unreachable!("the defaults are an object") };
         let text_config = outer.object("text_config")?.filter(|_| family.has_text_config);
-        merged.extend(text_config.unwrap_or(outer).0.clone());
-        merged.retain(|key, _| !family.ignored_keys.contains(&key.as_str()));
+        let own = text_config.unwrap_or(outer).0.clone();
+        merged.extend(own.into_iter().filter(|(key, _)| !family.ignored_keys.contains(&key.as_str())));
         for key in ["eos_token_id", "tie_word_embeddings"] {
             if let Some(value) = outer.get::<Value>(key)? {
                 merged.insert(key.to_owned(), value);
             }
         }
+        (family.prepare)(&mut merged)?;
         let config = Fields(&merged);
         if let Some(key) = SPECIAL_KEYS.iter().find(|key| config.is_set(key) && !family.special_keys.contains(key)) {
             bail!("`{key}` is not supported; to run without it, set it to null with --hf-overrides");

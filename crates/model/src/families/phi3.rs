@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Builder, Family, GgufFamily};
 use crate::config::{Fields, Rope};
-use crate::{AttentionSpec, MlpSpec, ModelSpec};
+use crate::{AttentionSpec, GateLayout, MlpSpec, ModelSpec};
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["attention_bias", "mlp_bias"],
@@ -26,6 +26,6 @@ fn spec(builder: Builder) -> Result<ModelSpec> {
     }
     let attention = builder.attention_with(true, builder.rope(Fields(&settings))?)?;
     let attention = AttentionSpec { fused: Some("qkv_proj"), ..attention };
-    let mlp = MlpSpec { fused: Some("gate_up_proj"), ..builder.mlp()? };
+    let mlp = MlpSpec { gate: GateLayout::Stacked, ..builder.mlp()? };
     builder.model(|_| Ok(builder.dense_layer(attention.clone(), mlp)))
 }

@@ -23,7 +23,7 @@ fn defaults() -> Value {
 fn spec(builder: Builder) -> Result<ModelSpec> {
     builder.model(|layer| {
         let attention = builder.attention(is_sliding(builder.config, layer)?)?;
-        let attention = AttentionSpec { head_norms: builder.head_norms(), ..attention };
+        let attention = AttentionSpec { norms: builder.head_norms(), ..attention };
         Ok(builder.dense_layer(attention, builder.mlp()?))
     })
 }

@@ -22,7 +22,7 @@ fn defaults() -> Value {
 fn spec(builder: Builder) -> Result<ModelSpec> {
     builder.model(|layer| {
         let attention = builder.attention(builder.config.flag("use_sliding_window")?)?;
-        let attention = AttentionSpec { head_norms: builder.head_norms(), ..attention };
+        let attention = AttentionSpec { norms: builder.head_norms(), ..attention };
         Ok(match experts(&builder, layer.index).context("in the expert settings")? {
             Some(experts) => builder.layer(attention, "mlp", KindSpec::Moe(experts)),
             None => builder.dense_layer(attention, builder.mlp()?),
@@ -31,19 +31,14 @@ fn spec(builder: Builder) -> Result<ModelSpec> {
 }
 
 /// `None` for a dense layer.
-fn experts(builder: &Builder, layer: usize) -> Result<Option<MoeSpec>> {
+pub(super) fn experts(builder: &Builder, layer: usize) -> Result<Option<MoeSpec>> {
     let config = builder.config;
     let is_listed_dense = config.get::<Vec<usize>>("mlp_only_layers")?.unwrap_or_default().contains(&layer);
     let sparse_step = config.optional_size("decoder_sparse_step")?.unwrap_or(1);
     if is_listed_dense || !(layer + 1).is_multiple_of(sparse_step) {
         return Ok(None);
     }
-    Ok(Some(MoeSpec {
-        experts: config.optional_size("num_local_experts")?.map_or_else(|| config.size("num_experts"), Ok)?,
-        per_token: config.size("num_experts_per_tok")?,
-        renormalize: config.flag("norm_topk_prob")?,
-        router: "gate",
-        expert: builder.mlp_of_width("moe_intermediate_size")?,
-        peft_reads_experts: true,
-    }))
+    let experts = config.size(config.first_of(&["num_local_experts", "num_experts"]))?;
+    let expert = builder.mlp_of_width("moe_intermediate_size")?;
+    Ok(Some(MoeSpec::new(experts, config.size("num_experts_per_tok")?, config.flag("norm_topk_prob")?, expert)))
 }

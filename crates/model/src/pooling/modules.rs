@@ -90,7 +90,7 @@ impl Modules {
                 let squash = activation.as_deref().map_or(Ok(Squash::Tanh), Squash::of_class)?;
                 let shape = (config.size("out_features")?, inputs);
                 let bias = config.get("bias")?.unwrap_or(true);
-                let weights = Safetensors::open(&folder, Scheme::default(), &[])?;
+                let weights = Safetensors::open(&folder, Scheme::default(), &Default::default())?;
                 self.layers.push(Dense::read(&weights, "linear", shape, bias, squash)?);
                 require_all_used(&weights, |_| false)?;
             }

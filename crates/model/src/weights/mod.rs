@@ -4,8 +4,10 @@ mod compare;
 mod dummy;
 mod gguf;
 mod int8;
+mod names;
 mod safetensors;
 mod scheme;
+mod views;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -19,9 +21,11 @@ pub use compare::{has_own_head, is_rounded_copy};
 pub use dummy::Dummy;
 pub use gguf::{Gguf, end_tokens};
 pub use int8::Int8;
-pub use safetensors::{Safetensors, Tensor as SafeTensor, is_for_images, read_tensors, renamed, text_model_name};
+pub use names::{TensorNames, is_for_images, text_model_name};
+pub use safetensors::{Safetensors, Tensor as SafeTensor, read_tensors};
 pub use scheme::Scheme;
-use tokenmill_backend::{Encoding, MatrixSource, RowBlock};
+use tokenmill_backend::MatrixSource;
+pub use views::{RowMap, Transposed};
 
 use crate::Role;
 use crate::files::DataFile;
@@ -76,32 +80,6 @@ pub fn require_sound(name: &str, values: Vec<f32>, len: usize) -> Result<Vec<f32
     ensure!(values.len() == len, "the tensor `{name}` has {} values, and the config calls for {len}", values.len());
     ensure!(values.iter().all(|value| value.is_finite()), "the tensor `{name}` has NaN or infinite values");
     Ok(values)
-}
-
-/// Some rows of a matrix, as a matrix.
-pub struct RowRange {
-    whole: Source,
-    rows: Range<usize>,
-}
-
-impl RowRange {
-    pub fn of(whole: Source, rows: Range<usize>) -> Source {
-        Arc::new(Self { whole, rows })
-    }
-}
-
-impl MatrixSource for RowRange {
-    fn shape(&self) -> (usize, usize) {
-        (self.rows.len(), self.whole.shape().1)
-    }
-
-    fn encoding(&self) -> Encoding {
-        self.whole.encoding()
-    }
-
-    fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
-        self.whole.read(self.rows.start + rows.start..self.rows.start + rows.end, block)
-    }
 }
 
 /// Where a tensor's bytes lie. `T` is the file format's element type.

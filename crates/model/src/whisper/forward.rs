@@ -153,7 +153,7 @@ impl<B: Backend> Whisper<B> {
         for (slot, ((attention, mlp), cross)) in weights.decoder.layers.iter().zip(&weights.cross_attention).enumerate()
         {
             scratch.project(backend, attention, residual);
-            let causal = Attention { group: 0, slot, scale, query_norm: None, key_norm: None, fp8_scales: Vec::new() };
+            let causal = Attention::plain(0, slot, scale);
             backend.attention(
                 &causal,
                 &plan,

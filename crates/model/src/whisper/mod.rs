@@ -137,7 +137,7 @@ impl WhisperCheckpoint {
         let mut config = config.with_context(|| format!("cannot use the config in {}", folder.display()))?;
         let weights: Arc<dyn Weights> = match options.dummy_weights {
             true => Arc::new(Dummy { scheme: Scheme::default(), float: declared_float(&json) }),
-            false => Arc::new(Safetensors::open(folder, Scheme::default(), &[])?),
+            false => Arc::new(Safetensors::open(folder, Scheme::default(), &Default::default())?),
         };
         let shape = (config.vocab_size, config.hidden_size);
         config.tied_embeddings = config.tied_embeddings && !has_own_head(&*weights, HEAD, EMBEDDING, shape)?;

@@ -1,11 +1,18 @@
 //! A mixture of experts, of which each rank has some. All ranks route every token, and add up every expert's output.
 
-use tokenmill_backend::{AdaptedRows, Backend, Choice, DividedExperts, Experts, Input, Mlp, Norm, route};
+use tokenmill_backend::{AdaptedRows, Backend, Choice, DividedExperts, Experts, Input, Linear, Norm};
 
-use super::Shard;
 use super::cuts::part;
 use super::exchange::grown;
+use super::{Shard, whole};
 use crate::Audience;
+
+/// Whole rows, and the norm that they pass.
+type Normed<'a, B> = (&'a <B as Backend>::Rows, Option<&'a Norm<B>>);
+
+fn input_of<B: Backend>((rows, norm): Normed<B>) -> Input<B> {
+    norm.map_or(Input::Plain(rows), |norm| Input::Normed(rows, norm))
+}
 
 impl<B: Backend> Shard<B> {
     pub(super) fn mix(
@@ -13,63 +20,97 @@ impl<B: Backend> Shard<B> {
         layer: &Experts<Self>,
         norm: &Norm<Self>,
         residual: &mut B::Rows,
-        mut separate: Option<&mut B::Rows>,
+        separate: Option<&mut B::Rows>,
         adapted: &AdaptedRows,
     ) {
-        let Self { inner, share, exchange, host, scratch: [chosen, gate, up, out], .. } = self;
+        let share = self.share.clone();
         let norm = share.norm(norm);
-        let rank = exchange.group.rank();
-        let ranks = exchange.group.size();
-        let projections =
-            |mlp: &Mlp<Self>| [&mlp.gate, &mlp.up, &mlp.down].map(|whole| &share.part(&whole.matrix).linear);
-        if let Some(collective) = inner.collective() {
+        let own = |whole: &Linear<Self>| &share.part(&whole.matrix).linear;
+        if let Some(collective) = self.inner.collective() {
+            let ranks = self.exchange.group.size();
             let cuts = Vec::from_iter((0..ranks).map(|rank| part(layer.experts.len(), ranks, rank)));
+            let experts = &layer.experts[cuts[self.exchange.group.rank()].clone()];
             let divided = DividedExperts {
-                router: &share.part(&layer.router.matrix).linear,
-                own: layer.experts[cuts[rank].clone()].iter().map(projections).collect(),
+                router: own(&layer.router),
+                own: experts.iter().map(|mlp| mlp.gated().map(own)).collect(),
                 cuts,
                 activation: layer.experts[0].activation,
-                per_token: layer.per_token,
-                renormalize: layer.renormalize,
+                routing: &layer.routing,
             };
             return collective.divided_experts(&divided, norm, residual, separate, adapted);
         }
-        inner.linear(
-            Input::Normed(residual, norm),
-            &mut [share.part(&layer.router.matrix).linear.store_in(out)],
-            adapted,
-        );
+        let choices = self.run_experts(layer, [(residual, Some(norm)); 2], adapted);
+        let replaces = separate.is_some();
+        self.sum_experts(layer, choices, separate.unwrap_or(residual), replaces);
+    }
+
+    pub(super) fn mix_routed(
+        &mut self,
+        layer: &Experts<Self>,
+        inputs: [Input<Self>; 2],
+        out: &mut B::Rows,
+        adapted: &AdaptedRows,
+    ) {
+        let share = self.share.clone();
+        let mut joined = std::mem::take(&mut self.scratch[4]);
+        let [router_input, (rows, norm)] = inputs.map(|input| match input {
+            Input::Plain(rows) => (rows, None),
+            Input::Normed(rows, norm) => (rows, Some(share.norm(norm))),
+            Input::Gated { .. } => unreachable!("experts read no gated rows"),
+        });
+        let rows = whole((&mut self.inner, &mut self.exchange, &mut self.host), rows, &mut joined);
+        let choices = self.run_experts(layer, [(router_input.0.undivided(), router_input.1), (rows, norm)], adapted);
+        self.scratch[4] = joined;
+        self.sum_experts(layer, choices, out, true);
+    }
+
+    /// Routes every token, and readies the results of this rank's experts for the exchange. Returns all ranks' choices,
+    /// by expert.
+    fn run_experts(&mut self, layer: &Experts<Self>, inputs: [Normed<B>; 2], adapted: &AdaptedRows) -> Vec<Choice> {
+        let Self { inner, share, exchange, scratch: [chosen, gate, up, out, _], .. } = self;
+        let [router_input, (rows, norm)] = inputs;
+        let own = |whole: &Linear<Self>| &share.part(&whole.matrix).linear;
+        inner.linear(input_of(router_input), &mut [own(&layer.router).store_in(out)], adapted);
+        let route = |(token, logits)| layer.routing.route(token, logits);
         let mut choices = match inner.router() {
-            Some(router) => router.choose(out, layer.per_token, layer.renormalize),
-            None => inner.read(out).into_iter().enumerate().flat_map(|(token, row)| route(token, row, layer)).collect(),
+            Some(router) => router.choose(out, &layer.routing),
+            None => inner.read(out).into_iter().enumerate().flat_map(route).collect(),
         };
         choices.sort_by_key(|choice| choice.expert);
 
-        // Ranks have consecutive experts, so their outputs arrive in the order of `choices`.
-        let before = |expert| choices.partition_point(|choice| choice.expert < expert);
-        let choices_of = |rank| {
-            let experts = part(layer.experts.len(), ranks, rank);
-            &choices[before(experts.start)..before(experts.end)]
-        };
-        for run in choices_of(rank).chunk_by(|a, b| a.expert == b.expert) {
+        let experts = part(layer.experts.len(), exchange.group.size(), exchange.group.rank());
+        for run in choices.chunk_by(|a, b| a.expert == b.expert).filter(|run| experts.contains(&run[0].expert)) {
             let mlp = &layer.experts[run[0].expert];
             let tokens = Vec::from_iter(run.iter().map(|choice| choice.token));
-            let [to_gate, to_up, down] = projections(mlp);
             let adapted = adapted.gather(&tokens);
-            inner.gather(residual, &tokens, chosen);
-            inner.linear(Input::Normed(chosen, norm), &mut [to_gate.store_in(gate), to_up.store_in(up)], &adapted);
-            inner.linear(Input::Gated { gate, up, activation: mlp.activation }, &mut [down.store_in(out)], &adapted);
+            inner.gather(rows, &tokens, chosen);
+            let mut outputs = Vec::from_iter(mlp.gate.as_ref().map(|layer| own(layer).store_in(gate)));
+            outputs.push(own(&mlp.up).store_in(up));
+            inner.linear(input_of((chosen, norm)), &mut outputs, &adapted);
+            let gated =
+                Input::Gated { gate: if mlp.gate.is_some() { gate } else { up }, up, activation: mlp.activation };
+            inner.linear(gated, &mut [own(&mlp.down).store_in(out)], &adapted);
             for row in inner.read(out) {
                 exchange.mine.extend_from_slice(row);
             }
         }
+        choices
+    }
 
-        let width = layer.router.matrix.shape.1;
-        if let Some(separate) = &mut separate {
-            inner.write(&vec![0.0; choices.len() / layer.per_token * width], width, separate);
+    /// Adds all ranks' weighted results to `total`, which with `replaces` starts as zeros.
+    fn sum_experts(&mut self, layer: &Experts<Self>, choices: Vec<Choice>, total: &mut B::Rows, replaces: bool) {
+        let Self { inner, exchange, host, scratch: [out, ..], .. } = self;
+        let width = layer.experts[0].down.matrix.shape.0;
+        if replaces {
+            inner.write(&vec![0.0; choices.len() / layer.routing.per_token * width], width, total);
         }
-        let total = separate.unwrap_or(residual);
-        let outputs = exchange.concatenate((0..ranks).map(|rank| choices_of(rank).len() * width), Audience::All);
+        // Ranks have consecutive experts, so their outputs arrive in the order of `choices`.
+        let ranks = exchange.group.size();
+        let before = |expert| choices.partition_point(|choice| choice.expert < expert);
+        let counts = (0..ranks)
+            .map(|rank| part(layer.experts.len(), ranks, rank))
+            .map(|own| before(own.end) - before(own.start));
+        let outputs = exchange.concatenate(counts.map(|count| count * width), Audience::All);
         if inner.router().is_some() {
             let mut by_token = Vec::from_iter(choices.into_iter().zip(outputs.chunks_exact(width)));
             by_token.sort_by_key(|(choice, _)| choice.token);

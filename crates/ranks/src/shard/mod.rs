@@ -19,8 +19,8 @@ pub use cuts::part;
 pub use outline::Outline;
 pub use share::Share;
 use tokenmill_backend::{
-    AdaptedRows, Attention, Backend, CacheLayout, Encoding, Experts, Input, LowRankSource, MatrixSource, Norm, Output,
-    Sampler, Step, Storage,
+    Activation, AdaptedRows, Attention, Backend, CacheLayout, Columns, Convolution, Encoding, Experts, Input, Linear,
+    LowRankSource, Map, MatrixSource, Norm, Output, Sampler, Scan, ScanInput, Step, Storage,
 };
 
 use self::cuts::Cuts;
@@ -34,7 +34,7 @@ pub struct Shard<B: Backend> {
     exchange: Exchange,
     host: Vec<f32>,
     activated: Rows<B>,
-    scratch: [B::Rows; 4],
+    scratch: [B::Rows; 5],
     /// How many matrices and vectors have been numbered.
     matrices: usize,
     vectors: usize,
@@ -56,9 +56,14 @@ impl<B: Backend> Default for Rows<B> {
 
 impl<B: Backend> Rows<B> {
     fn replace(&mut self, cuts: Option<&Cuts>) -> &mut B::Rows {
-        self.cuts = cuts.cloned();
+        self.cuts = cuts.filter(|cuts| cuts.iter().any(|cut| *cut != cuts[0])).cloned();
         self.joined = OnceCell::new();
         &mut self.inner
+    }
+
+    fn undivided(&self) -> &B::Rows {
+        assert!(self.cuts.is_none(), "every rank has these rows whole");
+        &self.inner
     }
 
     fn whole_mut(&mut self) -> &mut B::Rows {
@@ -73,6 +78,17 @@ impl<B: Backend> Shard<B> {
         let (host, activated, scratch, matrices, vectors) = Default::default();
         Self { inner, share, exchange: Exchange::new(group), host, activated, scratch, matrices, vectors }
     }
+
+    /// For query heads that share one KV head: this rank's, and each rank's columns if a head has `size`.
+    fn divide_heads(&self, heads: usize, size: usize) -> (Range<usize>, Cuts) {
+        let ranks = self.exchange.group.size();
+        let cuts: Cuts = (0..ranks).map(|rank| part(heads, ranks, rank)).collect();
+        (cuts[self.exchange.group.rank()].clone(), cuts::scaled(&cuts, size))
+    }
+}
+
+fn inner_columns<'a, B: Backend>(columns: &Columns<'a, Shard<B>>) -> Columns<'a, B> {
+    Columns { rows: &columns.rows.inner, range: columns.range.clone() }
 }
 
 type Route<'a, B> = (&'a mut B, &'a mut Exchange, &'a mut Vec<f32>);
@@ -194,13 +210,14 @@ impl<B: Backend> Backend for Shard<B> {
     }
 
     fn linear(&mut self, input: Input<Self>, outputs: &mut [Output<Self>], adapted: &AdaptedRows) {
-        let Self { inner, share, exchange, host, activated, scratch: [first, second, sum, _], .. } = self;
+        let Self { inner, share, exchange, host, activated, scratch: [first, second, sum, ..], .. } = self;
         let input = match input {
             Input::Plain(rows) => Input::Plain(whole((inner, exchange, host), rows, first)),
             Input::Normed(rows, norm) => Input::Normed(whole((inner, exchange, host), rows, first), share.norm(norm)),
             Input::Gated { gate, up, activation } => {
                 // The product is half as much to gather, and most of a layer's traffic.
-                if inner.activate([&gate.inner, &up.inner], activation, activated.replace(gate.cuts.as_ref())) {
+                let out = activated.replace(gate.cuts.as_ref());
+                if gate.cuts == up.cuts && inner.activate([&gate.inner, &up.inner], activation, out) {
                     Input::Plain(whole((inner, exchange, host), activated, first))
                 } else {
                     let gate = whole((inner, exchange, host), gate, first);
@@ -233,6 +250,16 @@ impl<B: Backend> Backend for Shard<B> {
         inner.linear(input, &mut parts.collect::<Vec<_>>(), adapted);
     }
 
+    fn activate(&mut self, [gate, up]: [&Rows<B>; 2], activation: Activation, out: &mut Rows<B>) -> bool {
+        let Self { inner, exchange, host, scratch: [first, second, ..], .. } = self;
+        if gate.cuts == up.cuts {
+            return inner.activate([&gate.inner, &up.inner], activation, out.replace(up.cuts.as_ref()));
+        }
+        let gate = whole((inner, exchange, host), gate, first);
+        let up = whole((inner, exchange, host), up, second);
+        inner.activate([gate, up], activation, out.replace(None))
+    }
+
     fn add_normed(&mut self, rows: &Rows<B>, norm: &Norm<Self>, residual: &mut Rows<B>) {
         let Self { inner, share, exchange, host, scratch: [first, ..], .. } = self;
         let rows = whole((inner, exchange, host), rows, first);
@@ -259,9 +286,90 @@ impl<B: Backend> Backend for Shard<B> {
         cache: &mut B::Cache,
         out: &mut Rows<B>,
     ) {
-        let layer = self.share.attention(layer);
-        let out = out.replace(query_key_value[0].cuts.as_ref());
-        self.inner.attention(layer, plan, query_key_value.map(|rows| &rows.inner), &rotations.inner, cache, out);
+        let Self { inner, share, exchange, scratch, .. } = self;
+        let own = share.attention(layer);
+        let mut inputs = query_key_value.map(|rows| &rows.inner);
+        for (part, scratch) in scratch.iter_mut().enumerate().take(if layer.reader == 0 { 3 } else { 1 }) {
+            // A norm has made these rows whole again.
+            let range = own.cuts[part][exchange.group.rank()].clone();
+            if query_key_value[part].cuts.is_none() && range.len() < width(&own.cuts[part]) {
+                inner.concatenate(&[Columns { rows: inputs[part], range }], 1, scratch);
+                inputs[part] = scratch;
+            }
+        }
+        inner.attention(&own.attention, plan, inputs, &rotations.inner, cache, out.replace(Some(&own.cuts[0])));
+    }
+
+    fn add(&mut self, rows: &Rows<B>, sum: &mut Rows<B>) {
+        let Self { inner, exchange, host, scratch: [first, ..], .. } = self;
+        let rows = whole((inner, exchange, host), rows, first);
+        inner.add(rows, sum.whole_mut());
+    }
+
+    fn map(&mut self, rows: &mut Rows<B>, map: Map) {
+        rows.joined = OnceCell::new();
+        self.inner.map(&mut rows.inner, map);
+    }
+
+    fn normalize(&mut self, rows: &Rows<B>, norm: &Norm<Self>, group: usize, out: &mut Rows<B>) {
+        let Self { inner, share, exchange, host, scratch: [first, ..], .. } = self;
+        let rows = whole((inner, exchange, host), rows, first);
+        inner.normalize(rows, share.norm(norm), group, out.replace(None));
+    }
+
+    fn concatenate(&mut self, parts: &[Columns<Self>], heads: usize, out: &mut Rows<B>) {
+        let is_whole = parts.iter().all(|part| part.rows.cuts.is_none());
+        let parts = Vec::from_iter(parts.iter().map(inner_columns));
+        if is_whole {
+            return self.inner.concatenate(&parts, heads, out.replace(None));
+        }
+        let (own, cuts) = self.divide_heads(heads, parts.iter().map(|part| part.range.len()).sum());
+        self.inner.concatenate(&parts, own.len(), out.replace(Some(&cuts)));
+    }
+
+    fn linear_by_head(&mut self, input: Columns<Self>, layers: &[&Linear<Self>], out: &mut Rows<B>) {
+        let (own, cuts) = self.divide_heads(layers.len(), layers[0].matrix.shape.0);
+        let layers = Vec::from_iter(layers[own].iter().map(|layer| &self.share.part(&layer.matrix).linear));
+        self.inner.linear_by_head(inner_columns(&input), &layers, out.replace(Some(&cuts)));
+    }
+
+    fn routed_experts(
+        &mut self,
+        layer: &Experts<Self>,
+        inputs: [Input<Self>; 2],
+        out: &mut Rows<B>,
+        adapted: &AdaptedRows,
+    ) {
+        self.mix_routed(layer, inputs, out.replace(None), adapted);
+    }
+
+    fn convolve(
+        &mut self,
+        layer: &Convolution<Self>,
+        plan: &B::Plan,
+        rows: &Rows<B>,
+        cache: &mut B::Cache,
+        out: &mut Rows<B>,
+    ) {
+        let Self { inner, share, exchange, host, scratch: [first, ..], .. } = self;
+        let rows = whole((inner, exchange, host), rows, first);
+        inner.convolve(share.convolution(layer), plan, rows, cache, out.replace(None));
+    }
+
+    fn scan(
+        &mut self,
+        layer: &Scan<Self>,
+        plan: &B::Plan,
+        input: ScanInput<Self>,
+        cache: &mut B::Cache,
+        out: &mut Rows<B>,
+    ) {
+        let input = ScanInput {
+            query_key_value: input.query_key_value.map(Rows::undivided),
+            time_steps: input.time_steps.undivided(),
+            betas: input.betas.map(Rows::undivided),
+        };
+        self.inner.scan(self.share.scan(layer), plan, input, cache, out.replace(None));
     }
 
     fn flush(&mut self) -> Result<()> {

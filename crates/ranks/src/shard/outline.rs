@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use tokenmill_backend::{Backend, CacheLayout, Encoding, MatrixSource, RowBlock, Storage};
-use tokenmill_model::{Block, Checkpoint, Layers, Role};
+use tokenmill_model::{Checkpoint, Layers, Part, Role};
 
 use super::Shard;
 use super::cuts::{Cuts, Heads, evenly, layout_of_rank, part, scaled};
@@ -36,7 +36,7 @@ pub struct Outline<B: Backend> {
 
 pub struct Placement {
     pub number: usize,
-    /// `None` for the embedding.
+    /// `None` for an embedding.
     pub linear_id: Option<usize>,
     /// Each rank's outputs.
     pub cuts: Cuts,
@@ -60,7 +60,8 @@ impl<B: Backend> Outline<B> {
             cuts,
         };
         let mut placements = Vec::new();
-        for linear in layers.blocks.iter().flat_map(Block::linears).chain([&layers.head]) {
+        for part in layers.parts() {
+            let Part::Linear(linear) = part else { continue };
             let cuts = cuts_for(layers.roles[linear.id], linear.matrix.shape.0, ranks)?;
             placements.push(Placement {
                 linear_id: Some(linear.id),
@@ -68,7 +69,7 @@ impl<B: Backend> Outline<B> {
                 ..place(&linear.matrix, cuts)
             });
         }
-        if let Some(table) = &layers.embedding {
+        for table in layers.tables() {
             placements.push(place(table, evenly(table.shape.0, ranks)));
         }
         placements.sort_by_key(|placement| placement.number);
@@ -114,9 +115,13 @@ fn cuts_for(role: Role, outputs: usize, ranks: usize) -> Result<Cuts> {
     Ok(match role {
         Role::Query(heads) => scaled(&Heads::divide(heads, ranks)?.queries, heads.head_size),
         Role::Key(heads) | Role::Value(heads) => scaled(&Heads::divide(heads, ranks)?.keys, heads.head_size),
-        Role::Router => whole_on(&|_| true),
+        Role::OfHead { index, heads } => {
+            let queries = Heads::divide(heads, ranks)?.queries;
+            whole_on(&|rank| queries[rank].contains(&index))
+        }
+        Role::Router | Role::SmallMixer => whole_on(&|_| true),
         Role::Expert { index, count } => whole_on(&|rank| part(count, ranks, rank).contains(&index)),
-        Role::Head | Role::AttentionOutput | Role::Mlp => {
+        Role::Head | Role::AttentionOutput | Role::Mixer | Role::Mlp | Role::LayerInput => {
             ensure!(outputs >= ranks, "--tensor-parallel-size {ranks} is more than a layer's {outputs} outputs");
             evenly(outputs, ranks)
         }

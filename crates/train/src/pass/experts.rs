@@ -1,7 +1,7 @@
 //! The backward pass of a mixture of experts. Gradients flow through the router's weights, but not through its choice.
 
 use anyhow::Result;
-use tokenmill_backend::{Backend, Choice, Experts, Input, Norm, route};
+use tokenmill_backend::{Backend, Choice, Experts, Input, Norm};
 use tokenmill_cpu::{Cpu, Rows};
 
 use super::kernels::{Kernels, MlpRows};
@@ -30,7 +30,8 @@ impl Scratch {
         d_normed: &mut Rows,
     ) -> Result<()> {
         kernels.linear(Input::Normed(input, norm), &mut [layer.router.store_in(&mut self.logits)]);
-        let by_token: Vec<_> = (0..input.len()).flat_map(|row| route(row, self.logits.values(row), layer)).collect();
+        let by_token: Vec<_> =
+            (0..input.len()).flat_map(|row| layer.routing.route(row, self.logits.values(row))).collect();
         let mut by_expert: Vec<_> = by_token.iter().collect();
         by_expert.sort_by_key(|choice| choice.expert);
         self.d_logits.clear(input.len(), layer.experts.len());
@@ -57,8 +58,8 @@ impl Scratch {
             }
         }
 
-        for (choices, d_logits) in by_token.chunks(layer.per_token).zip(self.d_logits.iter_mut()) {
-            through_softmax(choices, self.logits.values(choices[0].token), layer.renormalize, d_logits);
+        for (choices, d_logits) in by_token.chunks(layer.routing.per_token).zip(self.d_logits.iter_mut()) {
+            through_softmax(choices, self.logits.values(choices[0].token), layer.routing.renormalize, d_logits);
         }
         kernels.linear_backward(Input::Normed(input, norm), &[(&layer.router, &self.d_logits)], &mut self.d_routed)?;
         for (token, sum) in d_normed.iter_mut().enumerate() {

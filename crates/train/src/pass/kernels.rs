@@ -84,7 +84,7 @@ impl<'a> Kernels<'a> {
 
     /// The part of an MLP before its down projection.
     pub fn mlp_begin(&mut self, mlp: &Mlp<Cpu>, input: Input<Cpu>, rows: &mut MlpRows) {
-        self.linear(input, &mut [mlp.gate.store_in(&mut rows.gate), mlp.up.store_in(&mut rows.up)]);
+        self.linear(input, &mut [mlp.gated()[0].store_in(&mut rows.gate), mlp.up.store_in(&mut rows.up)]);
     }
 
     pub fn mlp_backward(
@@ -98,6 +98,6 @@ impl<'a> Kernels<'a> {
         let MlpRows { gate, up, d_gated } = rows;
         self.linear_backward(Input::Gated { gate, up, activation: mlp.activation }, &[(&mlp.down, d_output)], d_gated)?;
         gate_gradient(gate, up, mlp.activation, d_gated, self.machine);
-        self.linear_backward(input, &[(&mlp.gate, gate), (&mlp.up, up)], d_input)
+        self.linear_backward(input, &[(mlp.gated()[0], gate), (&mlp.up, up)], d_input)
     }
 }

@@ -8,7 +8,7 @@ use tokenmill_cpu::{Cache, Cpu, Rows};
 use super::batch::{Batch, Piece};
 use super::kernels::{Kernels, MlpRows};
 use super::{Pass, experts};
-use crate::support::{FeedForward, Layer};
+use crate::support::{FeedForward, Layer, norm_of};
 
 /// Those of one piece, except for attention's inputs: its backward pass needs the whole sequence's.
 #[derive(Default)]
@@ -66,12 +66,12 @@ impl Pass<'_> {
             std::mem::swap(residual, &mut rows.middle);
             match layer.feed_forward {
                 FeedForward::Dense(mlp) => {
-                    kernels.mlp_begin(mlp, Input::Normed(residual, &block.input_norm), &mut rows.mlp);
+                    kernels.mlp_begin(mlp, Input::Normed(residual, norm_of(block)), &mut rows.mlp);
                     rows.mlp_end.join(kernels, rows.mlp.gated(mlp), &mlp.down, &block.output_norm, residual);
                 }
                 FeedForward::Experts(experts) => {
                     let adapted = kernels.adapted(residual);
-                    kernels.cpu.experts(experts, &block.input_norm, residual, None, &adapted);
+                    kernels.cpu.experts(experts, norm_of(block), residual, None, &adapted);
                     kernels.turn.share();
                 }
             }
@@ -106,9 +106,9 @@ impl Pass<'_> {
             let input = &inputs[index];
             let projected = &mut rows.query_key_value[index];
             attention.take(&layer.mixer.attention, piece.first_row, projected, &piece.rotations[layer.mixer.rope]);
-            let d_outputs = [0, 1, 2].map(|part| (&layer.mixer.query_key_value[part], &projected[part]));
-            kernels.linear_backward(Input::Normed(input, &block.input_norm), &d_outputs, &mut rows.d_normed)?;
-            add_norm_gradient(input, &block.input_norm, &rows.d_normed, d_residual, kernels.machine);
+            let d_outputs = [0, 1, 2].map(|part| (&layer.mixer.projections[part], &projected[part]));
+            kernels.linear_backward(Input::Normed(input, norm_of(block)), &d_outputs, &mut rows.d_normed)?;
+            add_norm_gradient(input, norm_of(block), &rows.d_normed, d_residual, kernels.machine);
         }
         Ok(())
     }
@@ -127,14 +127,12 @@ impl Activations {
         if self.query_key_value.len() == slot {
             self.query_key_value.push(Default::default());
         }
-        let [to_q, to_k, to_v] = &layer.mixer.query_key_value;
+        let [to_q, to_k, to_v] = [0, 1, 2].map(|part| &layer.mixer.projections[part]);
         let [q, k, v] = &mut self.query_key_value[slot];
         let block = layer.attention_block;
         let rotations = &piece.rotations[layer.mixer.rope];
-        kernels.linear(
-            Input::Normed(input, &block.input_norm),
-            &mut [to_q.store_in(q), to_k.store_in(k), to_v.store_in(v)],
-        );
+        kernels
+            .linear(Input::Normed(input, norm_of(block)), &mut [to_q.store_in(q), to_k.store_in(k), to_v.store_in(v)]);
         kernels.cpu.attention(&layer.mixer.attention, &piece.plan, [q, k, v], rotations, cache, &mut self.attended);
         kernels.turn.share();
         kernels.copy(input, &mut self.middle);
@@ -151,7 +149,7 @@ impl Activations {
     fn feed_forward_backward(&mut self, kernels: &mut Kernels, layer: &Layer, d_residual: &mut Rows) -> Result<()> {
         let block = layer.mlp_block;
         let middle = &self.middle;
-        let normed = || Input::Normed(middle, &block.input_norm);
+        let normed = || Input::Normed(middle, norm_of(block));
         match layer.feed_forward {
             FeedForward::Dense(mlp) => {
                 kernels.mlp_begin(mlp, normed(), &mut self.mlp);
@@ -163,10 +161,10 @@ impl Activations {
                 kernels.mlp_backward(mlp, normed(), &mut self.mlp, d_output, &mut self.d_normed)?;
             }
             FeedForward::Experts(experts) => {
-                self.experts.backward(kernels, experts, (middle, &block.input_norm), d_residual, &mut self.d_normed)?;
+                self.experts.backward(kernels, experts, (middle, norm_of(block)), d_residual, &mut self.d_normed)?;
             }
         }
-        add_norm_gradient(middle, &block.input_norm, &self.d_normed, d_residual, kernels.machine);
+        add_norm_gradient(middle, norm_of(block), &self.d_normed, d_residual, kernels.machine);
         Ok(())
     }
 }

@@ -36,10 +36,10 @@ pub fn peak_bytes(
     let keys = heads.kv_heads * head;
     let projected = queries + 2 * keys;
     let feed_forward = layers.iter().map(|layer| match layer.feed_forward {
-        FeedForward::Dense(mlp) => 6 * mlp.gate.matrix.outputs(),
+        FeedForward::Dense(mlp) => 6 * mlp.up.matrix.outputs(),
         FeedForward::Experts(layer) => {
-            let inner = layer.experts[0].gate.matrix.outputs();
-            layer.per_token * (3 * inner + 2 * hidden) + 3 * layer.experts.len() + 6 * (inner + hidden)
+            let inner = layer.experts[0].up.matrix.outputs();
+            layer.routing.per_token * (3 * inner + 2 * hidden) + 3 * layer.experts.len() + 6 * (inner + hidden)
         }
     });
     let for_piece = 14 * hidden + 4 * queries + projected + feed_forward.max().unwrap_or(0) + 2 * rank;

@@ -13,7 +13,10 @@ use anyhow::{Context, Result, bail, ensure};
 use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock};
 use tokenmill_common::files::read_json;
 
-use super::{Index, RowRange, Scheme, Source, Weights, files_with_extension, split_expert};
+use super::{
+    Index, RowMap, Scheme, Source, TensorNames, Transposed, Weights, files_with_extension, is_for_images, split_expert,
+};
+use crate::Role;
 use crate::config::Fields;
 use crate::files::{DataFile, stays_inside};
 
@@ -45,31 +48,50 @@ const HARMLESS_ENDS: [&str; 18] = [
 pub struct Safetensors {
     tensors: Index<Dtype>,
     scheme: Scheme,
+    transposes_experts: bool,
 }
 
 impl Safetensors {
-    /// `renames` are as [`crate::ModelSpec::tensor_renames`].
-    pub fn open(folder: &Path, scheme: Scheme, renames: &[(&str, &str)]) -> Result<Self> {
+    pub fn open(folder: &Path, scheme: Scheme, names: &TensorNames) -> Result<Self> {
         let mut tensors = Index::new();
         for path in shard_paths(folder)? {
             for tensor in read_tensors(&path)? {
-                let name = text_model_name(&tensor.name);
-                tensors.insert(renamed(&name, renames).unwrap_or(name), tensor)?;
+                tensors.insert(names.canonical(&tensor.name), tensor)?;
             }
         }
-        Ok(Self { tensors, scheme })
+        Ok(Self { tensors, scheme, transposes_experts: names.transposes_experts })
     }
 
     /// An expert's matrix from tensors that stack all experts, as Transformers 5 keeps them in memory.
     fn stacked_expert(&self, name: &str, (outputs, inputs): (usize, usize)) -> Result<Option<Source>> {
         let Some((experts, expert, projection)) = split_expert(name) else { return Ok(None) };
-        let (stack, parts) = if projection == "down_proj" { (projection, 1) } else { ("gate_up_proj", 2) };
+        let is_alone = self.tensors.has(&format!("{experts}.{projection}")) || projection == "down_proj";
+        let (stack, parts) = if is_alone { (projection, 1) } else { ("gate_up_proj", 2) };
         let Some(tensor) = self.tensors.find(&format!("{experts}.{stack}")) else { return Ok(None) };
         let count = tensor.shape.first().map_or(0, |&count| count).max(expert + 1);
-        tensor.require_shape(&[count, parts * outputs, inputs])?;
-        let first = (expert * parts + usize::from(projection == "up_proj")) * outputs;
-        let whole = Dense { float: tensor.float()?, shape: (count * parts * outputs, inputs), tensor };
-        Ok(Some(RowRange::of(Arc::new(whole), first..first + outputs)))
+        let (rows, columns) =
+            if self.transposes_experts { (inputs, parts * outputs) } else { (parts * outputs, inputs) };
+        tensor.require_shape(&[count, rows, columns])?;
+        let whole = Dense { float: tensor.float()?, shape: (count * rows, columns), tensor };
+        let mut own = RowMap::range(expert * rows..(expert + 1) * rows).of(Arc::new(whole));
+        if self.transposes_experts {
+            own = Transposed::of(own);
+        }
+        let first = if !is_alone && projection == "up_proj" { outputs } else { 0 };
+        Ok(Some(RowMap::range(first..first + outputs).of(own)))
+    }
+
+    /// An expert's bias from a tensor that stacks all experts'.
+    fn stacked_bias(&self, name: &str, len: usize) -> Result<Option<Vec<f32>>> {
+        let Some((experts, expert, projection)) = name.strip_suffix(".bias").and_then(split_expert) else {
+            return Ok(None);
+        };
+        let Some(tensor) = self.tensors.find(&format!("{experts}.{projection}_bias")) else { return Ok(None) };
+        let count = tensor.shape.first().map_or(0, |&count| count).max(expert + 1);
+        tensor.require_shape(&[count, len])?;
+        let mut bytes = Vec::new();
+        tensor.read_rows(expert..expert + 1, count, &mut bytes)?;
+        Ok(Some(tensor.float()?.decode(&bytes).collect()))
     }
 }
 
@@ -86,6 +108,10 @@ impl Weights for Safetensors {
 
     fn vector(&self, name: &str, _: usize) -> Result<Vec<f32>> {
         self.tensors.get(name)?.floats()
+    }
+
+    fn projection_bias(&self, name: &str, len: usize, _: Role) -> Result<Vec<f32>> {
+        self.stacked_bias(name, len)?.map_or_else(|| self.vector(name, len), Ok)
     }
 
     fn has(&self, name: &str) -> bool {
@@ -153,28 +179,6 @@ impl MatrixSource for Dense {
 
     fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
         self.tensor.read_rows(rows, self.shape.0, &mut block.bytes)
-    }
-}
-
-/// A tensor's new name, if it has one of the old ends in `renames`.
-pub fn renamed(name: &str, renames: &[(&str, &str)]) -> Option<String> {
-    renames.iter().find_map(|(old, new)| Some(name.strip_suffix(old)?.to_owned() + new))
-}
-
-/// Whether a tensor is a vision tower's or its projector's. No text passes through those.
-pub fn is_for_images(name: &str) -> bool {
-    let name = name.strip_prefix("model.").unwrap_or(name);
-    name.starts_with("vision_tower.") || name.starts_with("multi_modal_projector.")
-}
-
-/// Multimodal checkpoints nest the decoder, in one of two ways, and those with no head leave out its `model.`.
-pub fn text_model_name(name: &str) -> String {
-    if ["embed_tokens.", "layers.", "norm."].iter().any(|start| name.starts_with(start)) {
-        return format!("model.{name}");
-    }
-    match name.strip_prefix("model.language_model.") {
-        Some(rest) => format!("model.{rest}"),
-        None => name.strip_prefix("language_model.").unwrap_or(name).to_owned(),
     }
 }
 

@@ -1,0 +1,80 @@
+//! Qwen3.5 and its successors: gated DeltaNet in most layers, and gated attention in the rest.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use tokenmill_backend::{Activation, ScanShape};
+
+use super::{Builder, Family};
+use crate::config::{Fields, Rope};
+use crate::weights::TensorNames;
+use crate::{AttentionSpec, DeltaNetSpec, KindSpec, ModelSpec, NormSpec, RecurrenceSpec};
+
+pub const FAMILY: Family = Family {
+    ignored_keys: &["mlp_bias"],
+    has_text_config: true,
+    rotates_partly: true,
+    ..Family::new(
+        &[("Qwen3_5ForCausalLM", "qwen3_5_text"), ("Qwen3_5ForConditionalGeneration", "qwen3_5")],
+        defaults,
+        spec,
+    )
+};
+
+pub(super) fn defaults() -> Value {
+    json!({
+        "max_position_embeddings": 32_768, "num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25,
+        "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 32, "full_attention_interval": 4, "attn_output_gate": true,
+    })
+}
+
+fn spec(builder: Builder) -> Result<ModelSpec> {
+    model(builder, false, |builder, _| Ok(KindSpec::Mlp(builder.mlp()?)))
+}
+
+/// `is_fused` is as in [`DeltaNetSpec`].
+pub(super) fn model(
+    mut builder: Builder,
+    is_fused: bool,
+    feed_forward: impl Fn(&Builder, usize) -> Result<KindSpec>,
+) -> Result<ModelSpec> {
+    builder.norm_offset = 1.0;
+    builder.recurrent_types = &["linear_attention"];
+    let delta_net = delta_net(&builder, is_fused)?;
+    let attention = attention(&builder)?;
+    let period = builder.config.size("full_attention_interval")?;
+    let spec = builder.model(|layer| {
+        let mut blocks = builder.layer(attention.clone(), "mlp", feed_forward(&builder, layer.index)?);
+        if layer.is_listed_recurrent.unwrap_or(!(layer.index + 1).is_multiple_of(period)) {
+            blocks[0] = builder.block("linear_attn", "input_layernorm", KindSpec::DeltaNet(delta_net));
+        }
+        Ok(blocks)
+    })?;
+    Ok(ModelSpec { tensor_names: TensorNames { ignored: vec!["mtp.".into()], ..Default::default() }, ..spec })
+}
+
+fn attention(builder: &Builder) -> Result<AttentionSpec> {
+    ensure!(builder.config.flag("attn_output_gate")?, "`attn_output_gate` must be true");
+    let mut settings = Rope::settings(builder.config, "rope_theta", false, true)?;
+    // Text has one position on all three axes, so how they share the frequencies does not matter.
+    settings.retain(|key, _| !key.starts_with("mrope_"));
+    let attention = builder.attention_with(false, builder.rope(Fields(&settings))?)?;
+    Ok(AttentionSpec { norms: builder.head_norms(), is_gated: true, ..attention })
+}
+
+fn delta_net(builder: &Builder, is_fused: bool) -> Result<DeltaNetSpec> {
+    let config = builder.config;
+    let gate = super::builder::activation(config, "output_gate_type")?.unwrap_or(Activation::Silu);
+    ensure!([gate, builder.activation] == [Activation::Silu; 2], "DeltaNet's activations must be silu");
+    let shape = ScanShape {
+        key_heads: config.size("linear_num_key_heads")?,
+        value_heads: config.size("linear_num_value_heads")?,
+        key_size: config.size("linear_key_head_dim")?,
+        value_size: config.size("linear_value_head_dim")?,
+    };
+    Ok(DeltaNetSpec {
+        recurrence: RecurrenceSpec::new(shape, config.size("linear_conv_kernel_dim")?)?,
+        norm: NormSpec { offset: 0.0, ..builder.norm("norm") },
+        is_fused,
+    })
+}
