@@ -16,8 +16,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from fixtures.catalogue import FIXTURES, Fixture
+from fixtures.catalogue import FIXTURES
 from fixtures.common import Tensors, randomize, write_json
+from fixtures.recipe import Fixture
+from fixtures.routing import avoid_ties
 
 OUT = Path(__file__).parent.parent / "crates/engine/tests/fixtures"
 PROMPT_TOKENS = 300
@@ -56,6 +58,14 @@ def save_random_model(fixture: Fixture, folder: Path) -> None:
         write_json(folder / "config.json", header | {"torch_dtype": dtype} | fixture.config)
 
 
+def write_expected(path: Path, expected: dict[str, Any]) -> None:
+    path.write_text(json.dumps(expected, separators=(",", ":")) + "\n")
+
+
+def five_places(values: torch.Tensor) -> list[float]:
+    return [round(value, 5) for value in values.tolist()]
+
+
 @torch.no_grad()
 def record(name: str, fixture: Fixture, plain: Path) -> None:
     torch.manual_seed(zlib.crc32(name.encode()))
@@ -78,15 +88,23 @@ def record(name: str, fixture: Fixture, plain: Path) -> None:
         output_loading_info=True,
     )
     assert not any(report.values()), report
-    tokens = torch.randint(model.config.get_text_config().vocab_size, (1, PROMPT_TOKENS))
+    vocabulary = model.config.get_text_config().vocab_size
+    tokens = torch.randint(vocabulary, (1, PROMPT_TOKENS))
+    head = fixture.mtp_head(model) if fixture.mtp_head else None
+    if fixture.routing_margin:
+        avoid_ties(head or model, tokens, vocabulary, fixture.routing_margin)
+    if head is not None:
+        save_file(load_tensors(folder) | head.published(), folder / "model.safetensors")
+        best = head(tokens)[0].topk(2)
+        margins = best.values[:, 0] - best.values[:, 1]
+        write_expected(folder / "mtp.json", {"drafts": best.indices[:, 0].tolist(), "margins": five_places(margins)})
     scales = {k: v for k, v in load_tensors(folder).items() if k.endswith(("k_scale", "v_scale"))}
     logits = model(tokens, cache=Fp8Cache(scales) if scales else None).logits
     if fixture.transformers_reads_gguf:
         twin = type(model).from_pretrained(folder, gguf_file="model.gguf", dtype=torch.float32)
         torch.testing.assert_close(twin(tokens).logits, logits, atol=2e-3, rtol=0)
     chosen = logits[0, :-1].log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0]
-    expected = {"prompt": tokens[0].tolist(), "logprobs": [round(value, 5) for value in chosen.tolist()]}
-    (folder / "expected.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
+    write_expected(folder / "expected.json", {"prompt": tokens[0].tolist(), "logprobs": five_places(chosen)})
     print(f"{name}: {sum(path.stat().st_size for path in folder.iterdir()) // 1000} kB")
 
 
