@@ -19,10 +19,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fixtures.common import Tensors, write_json
+from fixtures.routing import NearTies
 
 TESTS = Path(__file__).parent.parent / "crates/engine/tests"
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 MLP = ["gate_proj", "up_proj", "down_proj"]
+LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
@@ -34,6 +36,8 @@ class Recipe:
     dtype: torch.dtype = torch.bfloat16
     # Transformers 4 has a module for each expert, and PEFT then saves tensors for each.
     per_expert: bool = False
+    # The adapter is redrawn while some router's choice is closer than this.
+    routing_margin: float = 0.0
 
 
 RECIPES = {
@@ -58,6 +62,14 @@ RECIPES = {
     "gemma3": Recipe("gemma3", "all-linear"),
     "gemma3-vision": Recipe("gemma3-vision", ["q_proj", "v_proj"]),
     "phi3-fused": Recipe("phi3-partial-rotary", "all-linear"),
+    "qwen3.5": Recipe("qwen3.5", "all-linear"),
+    "qwen3-next": Recipe("qwen3-next", "all-linear", routing_margin=0.003),
+    "gemma4-e": Recipe("gemma4-e", "all-linear"),
+    "gpt-oss": Recipe("gpt-oss", ATTENTION, routing_margin=0.003),
+    "deepseek-v3": Recipe("deepseek-v3", [*LATENT, *MLP], routing_margin=0.001),
+    "lfm2": Recipe("lfm2", "all-linear"),
+    # PEFT refuses the `out_proj` of a Mamba layer.
+    "nemotron-h": Recipe("nemotron-h", [*ATTENTION, "in_proj", "up_proj", "down_proj"], routing_margin=0.003),
 }
 
 
@@ -115,11 +127,16 @@ def save_random_adapter(recipe: Recipe, folder: Path) -> None:
 def record(name: str, recipe: Recipe) -> None:
     torch.manual_seed(zlib.crc32(name.encode()))
     folder = TESTS / "adapters" / name
-    shutil.rmtree(folder, ignore_errors=True)
-    save_random_adapter(recipe, folder)
-    model = peft.PeftModel.from_pretrained(load_base(recipe.base), folder)
     tokens = torch.tensor(json.loads((TESTS / "fixtures" / recipe.base / "expected.json").read_text())["prompt"])
-    chosen = model(input_ids=tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+    while True:
+        shutil.rmtree(folder, ignore_errors=True)
+        save_random_adapter(recipe, folder)
+        model = peft.PeftModel.from_pretrained(load_base(recipe.base), folder)
+        with NearTies(recipe.routing_margin) as ties:
+            logits = model(input_ids=tokens[None]).logits
+        if not ties.positions:
+            break
+    chosen = logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
     expected = {"base": recipe.base, "logprobs": [round(value, 5) for value in chosen.tolist()]}
     (folder / "expected.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
     print(f"{name}: {sum(path.stat().st_size for path in folder.iterdir()) // 1000} kB")
