@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::selection::{ADDED_TOKENS, INDEX, MODULES, WHOLE, WORDS, Wanted};
+use crate::selection::{ADDED_TOKENS, INDEX, MODULES, VOCABULARIES, WHOLE, Wanted};
 
 pub struct RepoCache {
     folder: PathBuf,
@@ -84,7 +84,9 @@ impl RepoCache {
         let choice = wanted.choose(listed.as_ref().unwrap_or(&present))?;
         let mut needed = choice.files.clone();
         if !choice.is_gguf && listed.is_none() {
-            needed.push(if needed.iter().any(|name| name == WORDS) { WORDS } else { "tokenizer.json" }.into());
+            if !needed.iter().any(|name| VOCABULARIES.contains(&name.as_str())) {
+                needed.push("tokenizer.json".into());
+            }
             needed.extend(self.usual_files(&commit).map(String::from));
         }
         let tokenizer_config = read_json(&snapshot.join("tokenizer_config.json")).unwrap_or_default();

@@ -8,7 +8,8 @@ pub const WHOLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 pub const MODULES: &str = "modules.json";
 pub const ADDED_TOKENS: &str = "added_tokens.json";
-pub const WORDS: &str = "vocab.txt";
+/// What may stand in for a `tokenizer.json`.
+pub const VOCABULARIES: [&str; 2] = ["vocab.txt", "tiktoken.model"];
 const SMALL_FILES: [&str; 14] = [
     ADDED_TOKENS,
     "config.json",
@@ -89,7 +90,7 @@ impl Wanted<'_> {
         ensure!(!self.weights || !weights.is_empty(), "it has no safetensors or GGUF weights");
         let mut files = matching(&|name| SMALL_FILES.contains(&name) || is_in_module(name));
         if !names.iter().any(|name| name == "tokenizer.json") {
-            files.extend(matching(&|name| name == WORDS));
+            files.extend(matching(&|name| VOCABULARIES.contains(&name)));
         }
         files.extend(weights.into_iter().filter(|_| self.weights));
         Ok(Choice { files, is_gguf: false })

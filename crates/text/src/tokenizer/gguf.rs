@@ -94,7 +94,11 @@ fn has_phi3_tokenizer(metadata: &Map<String, Value>) -> bool {
 
 /// SentencePiece joins whichever neighbours make the best-scoring piece. As merges, that is every way to make each
 /// piece, best piece first.
-fn merges_by_score<'a>(tokens: &[&'a str], scores: &[f64], is_piece: impl Fn(usize) -> bool) -> Vec<[&'a str; 2]> {
+pub(super) fn merges_by_score<'a>(
+    tokens: &[&'a str],
+    scores: &[f64],
+    is_piece: impl Fn(usize) -> bool,
+) -> Vec<[&'a str; 2]> {
     let ids: HashMap<_, _> = tokens.iter().copied().zip(0usize..).collect();
     let mut pieces: Vec<_> = (0..tokens.len().min(scores.len())).filter(|&id| is_piece(id)).collect();
     pieces.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));

@@ -5,6 +5,7 @@ mod frame;
 mod gguf;
 mod pieces;
 mod pre_tokenizers;
+mod tiktoken;
 mod uncached;
 mod wordpiece;
 
@@ -19,6 +20,7 @@ use tokenmill_common::files::read_text;
 use tokenmill_common::lock;
 
 use self::added::AddedTokens;
+use self::pre_tokenizers::spelled_byte;
 use self::uncached::Uncached;
 
 type BpeTokenizer =
@@ -97,17 +99,6 @@ impl Spelling {
     }
 }
 
-/// Printable Latin-1 stands for itself, and the other bytes count up from U+0100.
-fn spelled_byte(c: char) -> Option<u8> {
-    match c as u32 {
-        code @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => Some(code as u8),
-        code @ 0x100..=0x120 => Some((code - 0x100) as u8),
-        code @ 0x121..=0x142 => Some((code - 0x121 + 0x7F) as u8),
-        0x143 => Some(0xAD),
-        _ => None,
-    }
-}
-
 /// One more than the highest id. With gaps in the ids that is more than the count, and takes a copy of all tokens to find.
 fn id_count(model: &impl tokenizers::Model) -> usize {
     match (0..model.get_vocab_size() as u32).all(|id| model.id_to_token(id).is_some()) {
@@ -144,12 +135,14 @@ impl Vocabulary {
 
 impl Tokenizer {
     pub fn from_folder(folder: &Path) -> Result<Self> {
-        let (path, words) = (folder.join("tokenizer.json"), folder.join(wordpiece::VOCABULARY));
+        type Convert = fn(&Path) -> Result<Value>;
+        let path = folder.join("tokenizer.json");
         let added = AddedTokens::read(folder)?;
-        if !path.exists() && words.exists() {
-            let tokenizer =
-                wordpiece::tokenizer_json(folder).and_then(|json| Self::from_json(&json.to_string(), &added));
-            return tokenizer.with_context(|| format!("cannot use {}", words.display()));
+        let others: [(_, Convert); 2] =
+            [(wordpiece::VOCABULARY, wordpiece::tokenizer_json), (tiktoken::VOCABULARY, tiktoken::tokenizer_json)];
+        if let Some((name, convert)) = others.iter().find(|other| !path.exists() && folder.join(other.0).exists()) {
+            let tokenizer = convert(folder).and_then(|json| Self::from_json(&json.to_string(), &added));
+            return tokenizer.with_context(|| format!("cannot use {}", folder.join(name).display()));
         }
         ensure!(
             path.exists(),

@@ -81,3 +81,14 @@ fn deepseek() -> Vec<String> {
     let ideographs_and_kana = "[\u{4e00}-\u{9fa5}\u{3040}-\u{30ff}]+";
     vec![THREE_DIGITS.into(), ideographs_and_kana.into(), format!("{after_ascii_mark}|{word}|{marks}|{SPACES}")]
 }
+
+/// Printable Latin-1 stands for itself, and the other bytes count up from U+0100.
+pub fn spelled_byte(c: char) -> Option<u8> {
+    match c as u32 {
+        code @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => Some(code as u8),
+        code @ 0x100..=0x120 => Some((code - 0x100) as u8),
+        code @ 0x121..=0x142 => Some((code - 0x121 + 0x7F) as u8),
+        0x143 => Some(0xAD),
+        _ => None,
+    }
+}

@@ -3,3 +3,4 @@
 mod gguf_tokenizer;
 mod messages;
 mod recorded;
+mod tiktoken;
