@@ -161,6 +161,13 @@ def test_the_models_generation_config_gives_defaults(serve, tmp_path):
     assert own.choice(logit_bias={"300": 100})["stop_reason"] == 300
 
 
+def test_tokens_that_the_model_suppresses_are_never_drawn(serve, tmp_path):
+    model = toy.write(tmp_path, {"suppress_tokens": [300]})
+    fields = {"max_tokens": 1, "logit_bias": {"300": 100, "301": 50}, "bad_words": ["x"]}
+    assert serve(model=model).ids(**fields) == [301]
+    assert serve("--generation-config", "vllm", model=model).ids(**fields) == [300]
+
+
 def test_the_operators_output_limit_is_a_cap(serve, tmp_path):
     limit = {"max_new_tokens": 5}
     for flags in [

@@ -134,13 +134,16 @@ pub struct SamplingDefaults {
     pub frequency_penalty: Option<f32>,
     pub repetition_penalty: Option<f32>,
     pub max_new_tokens: Option<usize>,
+    /// Ids that no request may draw.
+    #[serde(default, skip_serializing)]
+    pub suppress_tokens: Vec<u32>,
     /// No request gets more output tokens than this.
     #[serde(skip)]
     pub output_cap: Option<usize>,
 }
 
 impl SamplingDefaults {
-    pub const KEYS: [&str; 8] = [
+    pub const KEYS: [&str; 9] = [
         "temperature",
         "top_p",
         "top_k",
@@ -149,6 +152,7 @@ impl SamplingDefaults {
         "frequency_penalty",
         "repetition_penalty",
         "max_new_tokens",
+        "suppress_tokens",
     ];
 
     /// Reads a generation config, and refuses values that would fail every request.
@@ -170,6 +174,7 @@ impl SamplingDefaults {
             frequency_penalty: self.frequency_penalty.unwrap_or(plain.frequency_penalty),
             repetition_penalty: self.repetition_penalty.unwrap_or(plain.repetition_penalty),
             max_tokens: self.max_new_tokens.unwrap_or(usize::MAX),
+            bad_sequences: self.suppress_tokens.iter().map(|&id| vec![id]).collect(),
             ..plain
         }
     }

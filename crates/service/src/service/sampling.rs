@@ -112,10 +112,10 @@ impl Sampling {
         Ok((asked as usize).min(service.options.sampling.output_cap.unwrap_or(usize::MAX)))
     }
 
-    /// Each word as it starts a text, and as it follows a space.
+    /// Each word as it starts a text, and as it follows a space, after the tokens that the model suppresses.
     fn bad_sequences(&self, service: &Service) -> ApiResult<Vec<Vec<u32>>> {
         BAD_WORDS.check("bad_words", self.bad_words.len())?;
-        let mut sequences = Vec::new();
+        let mut sequences = service.options.sampling.params().bad_sequences;
         for word in &self.bad_words {
             require(!word.trim().is_empty(), "bad_words", "bad_words cannot contain an empty string.")?;
             BAD_WORD_BYTES.check("bad_words", word.len())?;
