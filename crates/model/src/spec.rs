@@ -64,7 +64,7 @@ impl ModelSpec {
     fn of_experts(&self, factor: impl Fn(f64) -> f64) -> f64 {
         let scaled = self.blocks().filter_map(|block| {
             let moe = block.experts()?;
-            Some(moe.routed_multiplies(self.hidden_size) * factor(moe.per_token as f64 / moe.experts as f64))
+            Some(moe.routed_multiplies(self.hidden_size) * factor(moe.used_share()))
         });
         scaled.sum()
     }

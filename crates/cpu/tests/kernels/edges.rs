@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use tokenmill_backend::{
-    Activation, AdaptedRows, Adapter, Attention, Backend, CacheFormat, CacheGroup, CacheLayout, HeadShape, Input,
-    LayerNorm, LowRankSource, Norm, Span, Step, Storage,
+    Activation, AdaptedRows, Adapter, Attention, Backend, CacheFormat, CacheGroup, CacheLayout, Columns, HeadShape,
+    Input, LayerNorm, LowRankSource, Map, Norm, Span, Step, Storage,
 };
 use tokenmill_cpu::backward::{AttentionGradient, LowRankGradient, Transposer};
 use tokenmill_cpu::{Cpu, Isa, Machine, Memory, Precision, Rows};
@@ -96,6 +96,36 @@ fn kernels_on_rows() {
         case.cpu.layer_norm(&mut rows, &LayerNorm { weight: norm.weight, bias, eps: 1e-5 });
         case.cpu.gelu(&mut rows);
         vec![rows, sums, gated]
+    });
+}
+
+#[test]
+fn gates_maps_and_kernels_on_heads() {
+    const ACTIVATIONS: [Activation; 4] = [
+        Activation::Sigmoid,
+        Activation::Relu,
+        Activation::Identity,
+        Activation::ClampedSwiglu { alpha: 1.7, limit: 0.5 },
+    ];
+    sweep(WIDTHS.len(), |case| {
+        let size = WIDTHS[case.index];
+        let heads = case.pick(&[1, 3]);
+        let [rows, other] = [(); 2].map(|()| case.rows(5, heads * size));
+        let weight = case.rows(5, 1);
+        let norm = case.norm(heads * size);
+        let layers = Vec::from_iter(
+            (0..heads).map(|_| Weights::random(&mut case.rng, (17, size), ENCODINGS[0]).load(&mut case.cpu)),
+        );
+        let mut results = <[Rows; 5]>::default();
+        let [gated, weighted, normed, joined, projected] = &mut results;
+        case.cpu.activate([&rows, &other], ACTIVATIONS[case.index % 4], gated);
+        case.cpu.activate([&weight, &rows], Activation::Sigmoid, weighted);
+        case.cpu.normalize(&rows, &norm, size, normed);
+        case.cpu.map(normed, Map::SoftCap(0.7));
+        let parts = [Columns { rows: &rows, range: size / 2..size }, Columns { rows: &other, range: 0..1 }];
+        case.cpu.concatenate(&parts, heads, joined);
+        case.cpu.linear_by_head(Columns { rows: &rows, range: 0..size }, &Vec::from_iter(&layers), projected);
+        results.into()
     });
 }
 

@@ -68,7 +68,7 @@ fn run_guarded(edge: &str, arguments: &[&str], overrun: &str) -> Output {
 #[test]
 fn kernels_stay_within_their_buffers() {
     for edge in ["start", "end"] {
-        let output = run_guarded(edge, &["edges::"], "");
+        let output = run_guarded(edge, &["edges::", "recurrent::"], "");
         let report = String::from_utf8_lossy(&output.stdout);
         assert!(output.status.success() && report.contains("... ok"), "{edge}: {}\n{report}", output.status);
     }

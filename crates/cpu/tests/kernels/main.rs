@@ -8,6 +8,7 @@ mod guards;
 mod linear;
 mod logits;
 mod low_rank;
+mod recurrent;
 
 use std::num::NonZeroUsize;
 

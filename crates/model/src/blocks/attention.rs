@@ -112,12 +112,12 @@ impl AttentionSpec {
                 row_norms = Some([loader.norm(name, query, query_width)?, loader.norm(name, key, kv_width)?]);
             }
         }
+        let mut projections = self.load_projections(loader, name)?;
+        let gate = self.is_gated.then(|| projections.remove(1));
         let value_norm = match self.values {
             Values::Normed { eps, .. } if has_keys => Some(loader.norm_of(&vec![1.0; kv_width], eps)),
             _ => None,
         };
-        let mut projections = self.load_projections(loader, name)?;
-        let gate = self.is_gated.then(|| projections.remove(1));
         let slot = (attention.group, attention.slot);
         if has_keys {
             let scales = fp8_scales(loader, name, heads.kv_heads)?;

@@ -149,7 +149,7 @@ impl BlockSpec {
 
 impl<B: Storage> Block<B> {
     /// Whether later tokens need something of each row.
-    pub(crate) fn writes_cache(&self) -> bool {
+    pub fn writes_cache(&self) -> bool {
         match &self.kind {
             Kind::Attention(block) => block.attention.reader == 0,
             Kind::Mla(_) | Kind::DeltaNet(_) | Kind::Mamba(_) | Kind::ShortConv(_) => true,

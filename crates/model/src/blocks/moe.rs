@@ -83,6 +83,11 @@ impl MoeSpec {
         Ok(())
     }
 
+    /// The share of the experts that a token is routed to.
+    pub fn used_share(&self) -> f64 {
+        self.per_token as f64 / self.experts as f64
+    }
+
     /// Those in the experts that a token is routed to.
     pub(crate) fn routed_multiplies(&self, hidden_size: usize) -> f64 {
         self.per_token as f64 * self.expert.token_multiplies(self.latent_size.unwrap_or(hidden_size))
