@@ -17,7 +17,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fixtures.catalogue import FIXTURES
-from fixtures.common import Tensors, randomize, write_json
+from fixtures.common import Converter, Tensors, randomize, write_json
+from fixtures.gguf_newer import GGUF_COPIES
 from fixtures.recipe import Fixture
 from fixtures.routing import avoid_ties
 
@@ -108,9 +109,22 @@ def record(name: str, fixture: Fixture, plain: Path) -> None:
     print(f"{name}: {sum(path.stat().st_size for path in folder.iterdir()) // 1000} kB")
 
 
+def copy(name: str, source: str, convert: Converter) -> None:
+    """Writes a recorded fixture in a format that loses nothing, and so has the same results."""
+    folder = OUT / name
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(OUT / source, folder, ignore=shutil.ignore_patterns("config.json", "*.safetensors"))
+    tensors = load_tensors(OUT / source)
+    config = json.loads((OUT / source / "config.json").read_text())
+    assert all(real.equal(tensors[key].float()) for key, real in convert(folder, config, tensors).items())
+
+
 def main(names: list[str]) -> None:
     transformers.logging.disable_progress_bar()
-    for name in names or FIXTURES:
+    for name in names or [*FIXTURES, *GGUF_COPIES]:
+        if name in GGUF_COPIES:
+            copy(name, *GGUF_COPIES[name])
+            continue
         with tempfile.TemporaryDirectory() as plain:
             record(name, FIXTURES[name], Path(plain))
 
