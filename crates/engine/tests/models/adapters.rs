@@ -64,6 +64,19 @@ fn score_with(engine: &Engine, fixture: &Fixture, weights: &AdapterWeights) -> V
     scores.iter().map(|one| one.chosen.logprob).collect()
 }
 
+/// A converter reorders, joins and splits these models' matrices, and an adapter knows only Transformers' order.
+#[test]
+fn an_adapter_fits_a_gguf_file_of_its_model() {
+    for name in ["qwen3.5", "qwen3-next", "gemma4-e", "nemotron-h"] {
+        let Recording { logprobs, .. } = read_json(&recorded(name).join("expected.json"));
+        let fixture = Fixture::named(&format!("gguf-{name}"));
+        let engine = fixture.start(&EngineOptions { precision: Precision::F32, ..options() });
+        let weights = AdapterWeights::read_peft_for(&recorded(name), &fixture.checkpoint()).unwrap();
+        let errors = Errors::between(&score_with(&engine, &fixture, &weights), &logprobs);
+        assert!(errors.within(0.0001, 0.001), "{name}: {errors:?}");
+    }
+}
+
 #[test]
 fn logprobs_match_peft() {
     for folder in all_recorded() {

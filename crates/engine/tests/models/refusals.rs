@@ -153,6 +153,23 @@ fn a_config_key_that_would_change_the_result() {
 }
 
 #[test]
+fn a_gguf_file_that_differs_from_its_family() {
+    // A key is followed by its type, which is 4 for a u32, and then by its value.
+    let cases = [
+        ("gguf-deepseek2", "gating_func\x04\0\0\0\x02", "gating_func\x04\0\0\0\x01", "`expert_gating_func` 1"),
+        ("gguf-deepseek2", "exp_probs_b", "exp_probs_c", "DeepSeek V2's routing"),
+        ("gguf-gemma4-e", "rope_freqs", "rope_FREQS", "no tensor `rope_freqs.weight`"),
+        ("gguf-qwen3.5", "inner_size\x04\0\0\0\x3C", "inner_size\x04\0\0\0\x3D", "61 / 6, which is not whole"),
+        ("gguf-qwen3.5", "predict_layers\x04\0\0\0\x01", "predict_layers\x04\0\0\0\x05", "no layers"),
+        ("gguf-qwen3.5", "tokenizer.ggml.model", "prism.hadamard.model", "`prism.hadamard.model` is not supported"),
+        ("gguf-glm4-moe", "1.ffn_up_shexp", "1.ffn_UP_shexp", "no tensor `blk.1.ffn_up_shexp.weight`"),
+    ];
+    for (fixture, from, to, phrase) in cases {
+        Copy::of(fixture).replace("model.gguf", from, to).is_refused(&[phrase]);
+    }
+}
+
+#[test]
 fn such_keys_are_harmless_when_they_are_off() {
     let off = json!({"shared_expert_intermediate_size": 0, "attn_logit_softcapping": null, "use_mrope": false});
     let engine = Copy::of("qwen3-moe").start(&overriding(off)).unwrap();

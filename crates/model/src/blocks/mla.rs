@@ -11,7 +11,7 @@ use super::pass::{Context, Part, Pass, Temporaries};
 use crate::Role;
 use crate::config::Rope;
 use crate::loading::{Loader, NormSpec};
-use crate::weights::{RowMap, Transposed};
+use crate::weights::RowMap;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct MlaSpec {
@@ -90,15 +90,21 @@ impl MlaSpec {
 
         let module = format!("{name}.kv_b_proj");
         let size = nope_size + value_size;
-        let whole = loader.plain.weights.projection(&module, (query_heads * size, latent_size), Role::Mixer)?;
+        let whole = (query_heads * size, latent_size);
+        let weights = loader.plain.weights;
         let mut into_latent = Vec::new();
         let mut from_latent = Vec::new();
         for index in 0..query_heads {
             let role = Role::OfHead { index, heads };
             let keys = RowMap::range(index * size..index * size + nope_size);
-            into_latent.push(loader.absorbed(&module, keys, &Transposed::of(keys.of(whole.clone())), role)?);
+            into_latent.push(loader.absorbed(
+                &module,
+                keys,
+                &weights.transposed_rows(&module, whole, role, keys)?,
+                role,
+            )?);
             let values = RowMap::range(index * size + nope_size..(index + 1) * size);
-            from_latent.push(loader.absorbed(&module, values, &values.of(whole.clone()), role)?);
+            from_latent.push(loader.absorbed(&module, values, &weights.rows(&module, whole, role, values)?, role)?);
         }
 
         let attention = Attention { fp8_scales: fp8_scales(loader, name, 1)?, ..loader.next_attention(self.scale) };

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::builder::head_shape;
-use super::{Builder, Family};
+use super::{Builder, Family, gguf};
 use crate::config::{Fields, Rope};
 use crate::weights::TensorNames;
 use crate::{BlockSpec, KindSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, SharedExpertSpec, SigmoidSpec};
@@ -12,6 +12,7 @@ use crate::{BlockSpec, KindSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, SharedExp
 pub const FAMILY: Family = Family {
     ignored_keys: &["mlp_bias", "head_dim", "num_key_value_heads"],
     has_text_config: true,
+    gguf: Some(gguf::deepseek::DEEPSEEK2),
     ..Family::new(
         &[
             ("DeepseekV3ForCausalLM", "deepseek_v3"),

@@ -5,12 +5,13 @@ use serde_json::{Value, json};
 use tokenmill_backend::Activation;
 
 use super::builder::activation;
-use super::{Builder, Family, gemma3};
+use super::{Builder, Family, gemma3, gguf};
 use crate::{AttentionSpec, KindSpec, ModelSpec};
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["hidden_act", "mlp_bias"],
     special_keys: &["attn_logit_softcapping", "final_logit_softcapping"],
+    gguf: Some(gguf::gemma::GEMMA2),
     ..Family::new(&[("Gemma2ForCausalLM", "gemma2")], defaults, spec)
 };
 

@@ -1,18 +1,18 @@
 //! Gemma 3: norms on both sides of each block, and sliding layers with a rotary embedding of their own.
 
 use anyhow::Result;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tokenmill_backend::Activation;
 
 use super::builder::activation;
-use super::{Builder, Family, GgufFamily};
+use super::{Builder, Family, gguf};
 use crate::config::{Fields, Rope};
 use crate::{AttentionSpec, BlockSpec, KindSpec, ModelSpec};
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["hidden_act", "mlp_bias", "original_max_position_embeddings"],
     has_text_config: true,
-    gguf: Some(GgufFamily { complete: complete_gguf, ..GgufFamily::new("gemma3") }),
+    gguf: Some(gguf::gemma::GEMMA3),
     ..Family::new(&[("Gemma3ForCausalLM", "gemma3_text"), ("Gemma3ForConditionalGeneration", "gemma3")], defaults, spec)
 };
 
@@ -60,15 +60,4 @@ fn rope(builder: &Builder, is_sliding: bool) -> Result<Rope> {
         rope.context = None;
     }
     Ok(rope)
-}
-
-/// GGUF files omit the scalar. It is the head size except in the 27B, which alone has 62 layers.
-fn complete_gguf(json: &mut Map<String, Value>) -> Result<()> {
-    let config = Fields(json);
-    let scalar = match config.size("num_hidden_layers")? {
-        62 => config.size("hidden_size")? / config.size("num_attention_heads")?,
-        _ => config.size("head_dim")?,
-    };
-    json.insert("query_pre_attn_scalar".into(), scalar.into());
-    Ok(())
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tokenmill_backend::{Activation, HeadShape};
 
 use super::builder::{Layer, activation, head_shape};
-use super::{Builder, Family, gemma3};
+use super::{Builder, Family, gemma3, gguf};
 use crate::config::{Fields, Rope};
 use crate::weights::TensorNames;
 use crate::{
@@ -17,6 +17,7 @@ pub const FAMILY: Family = Family {
     special_keys: &["final_logit_softcapping", "use_bidirectional_attention", "per_layer_config"],
     has_text_config: true,
     rotates_partly: true,
+    gguf: Some(gguf::gemma::GEMMA4),
     ..Family::new(&[("Gemma4ForCausalLM", "gemma4_text"), ("Gemma4ForConditionalGeneration", "gemma4")], defaults, spec)
 };
 

@@ -11,7 +11,6 @@ pub const FAMILY: Family = Family {
     ],
     defaults,
     ignored_keys: &["hidden_act", "mlp_bias", "hidden_size_per_layer_input", "enable_moe_block"],
-    gguf: None,
     ..gemma4::FAMILY
 };
 

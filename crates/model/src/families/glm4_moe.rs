@@ -3,12 +3,13 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Builder, Family, deepseek_v3};
+use super::{Builder, Family, deepseek_v3, gguf};
 use crate::{AttentionSpec, KindSpec, ModelSpec, QueryKeyNorms};
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["mlp_bias"],
     rotates_partly: true,
+    gguf: Some(gguf::deepseek::GLM4_MOE),
     ..Family::new(&[("Glm4MoeForCausalLM", "glm4_moe")], defaults, spec)
 };
 

@@ -3,11 +3,12 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Builder, Family, deepseek_v3, merged};
+use super::{Builder, Family, deepseek_v3, gguf, merged};
 use crate::ModelSpec;
 
 pub const FAMILY: Family = Family {
     ignored_keys: deepseek_v3::FAMILY.ignored_keys,
+    gguf: Some(gguf::deepseek::DEEPSEEK2),
     ..Family::new(&[("Glm4MoeLiteForCausalLM", "glm4_moe_lite")], defaults, spec)
 };
 

@@ -4,13 +4,16 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tokenmill_backend::Activation;
 
-use super::{Builder, Family};
+use super::{Builder, Family, gguf};
 use crate::config::{Fields, Rope};
 use crate::weights::TensorNames;
 use crate::{AttentionSpec, GateLayout, KindSpec, MlpSpec, ModelSpec, MoeSpec};
 
-pub const FAMILY: Family =
-    Family { ignored_keys: &["hidden_act"], ..Family::new(&[("GptOssForCausalLM", "gpt_oss")], defaults, spec) };
+pub const FAMILY: Family = Family {
+    ignored_keys: &["hidden_act"],
+    gguf: Some(gguf::llama::GPT_OSS),
+    ..Family::new(&[("GptOssForCausalLM", "gpt_oss")], defaults, spec)
+};
 
 fn defaults() -> Value {
     json!({

@@ -4,22 +4,11 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::builder::Layer;
-use super::{Builder, Family, GgufFamily};
+use super::{Builder, Family, gguf};
 use crate::{AttentionSpec, BlockSpec, KindSpec, ModelSpec};
 
 pub const FAMILY: Family =
-    Family { gguf: Some(GGUF), ..Family::new(&[("GraniteForCausalLM", "granite")], defaults, spec) };
-
-pub(super) const GGUF: GgufFamily = GgufFamily {
-    interleaves_pairs: true,
-    renamed_keys: &[
-        ("attention.scale", "attention_multiplier"),
-        ("embedding_scale", "embedding_multiplier"),
-        ("residual_scale", "residual_multiplier"),
-        ("logit_scale", "logits_scaling"),
-    ],
-    ..GgufFamily::new("granite")
-};
+    Family { gguf: Some(gguf::hybrids::GRANITE), ..Family::new(&[("GraniteForCausalLM", "granite")], defaults, spec) };
 
 fn defaults() -> Value {
     json!({"max_position_embeddings": 2048})

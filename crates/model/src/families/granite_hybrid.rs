@@ -4,13 +4,14 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tokenmill_backend::{Activation, ScanShape};
 
-use super::{Builder, Family, granite, granite_moe};
+use super::{Builder, Family, gguf, granite, granite_moe};
 use crate::config::Rope;
 use crate::weights::TensorNames;
 use crate::{BlockSpec, GateLayout, KindSpec, MambaSpec, MlpSpec, ModelSpec, MoeSpec, SharedExpertSpec};
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["mlp_bias"],
+    gguf: Some(gguf::hybrids::GRANITE_HYBRID),
     ..Family::new(&[("GraniteMoeHybridForCausalLM", "granitemoehybrid")], defaults, spec)
 };
 

@@ -1,15 +1,15 @@
 //! Granite with a mixture of experts in every layer.
 
 use anyhow::Result;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::{Builder, Family, GgufFamily, granite};
+use super::{Builder, Family, gguf, granite};
 use crate::weights::TensorNames;
 use crate::{KindSpec, ModelSpec, MoeSpec};
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["mlp_bias"],
-    gguf: Some(GgufFamily { architecture: "granitemoe", complete: complete_gguf, ..granite::GGUF }),
+    gguf: Some(gguf::hybrids::GRANITE_MOE),
     ..Family::new(&[("GraniteMoeForCausalLM", "granitemoe")], defaults, spec)
 };
 
@@ -36,10 +36,4 @@ pub(super) fn experts(builder: &Builder) -> Result<MoeSpec> {
     let experts =
         MoeSpec::new(config.size("num_local_experts")?, config.size("num_experts_per_tok")?, true, builder.mlp()?);
     Ok(MoeSpec { router: "router", peft_reads_experts: false, ..experts })
-}
-
-fn complete_gguf(config: &mut Map<String, Value>) -> Result<()> {
-    let experts = config.remove("num_experts");
-    config.extend(experts.map(|experts| ("num_local_experts".to_owned(), experts)));
-    Ok(())
 }

@@ -3,13 +3,14 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{Builder, Family};
+use super::{Builder, Family, gguf};
 use crate::config::MAX_SIZE;
 use crate::weights::TensorNames;
 use crate::{AttentionSpec, KindSpec, MlpSpec, ModelSpec, QueryKeyNorms, ShortConvSpec};
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["attention_bias", "mlp_bias", "hidden_act"],
+    gguf: Some(gguf::hybrids::LFM2),
     ..Family::new(&[("Lfm2ForCausalLM", "lfm2")], defaults, spec)
 };
 

@@ -3,11 +3,12 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Builder, Family, lfm2, merged};
+use super::{Builder, Family, gguf, lfm2, merged};
 use crate::{KindSpec, ModelSpec, MoeSpec, SigmoidSpec};
 
 pub const FAMILY: Family = Family {
     ignored_keys: lfm2::FAMILY.ignored_keys,
+    gguf: Some(gguf::hybrids::LFM2_MOE),
     ..Family::new(&[("Lfm2MoeForCausalLM", "lfm2_moe")], defaults, spec)
 };
 

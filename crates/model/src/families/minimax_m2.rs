@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use super::{Builder, Family, mixtral};
+use super::{Builder, Family, GgufFamily, mixtral};
 use crate::config::Fields;
 use crate::{AttentionSpec, ModelSpec, MoeSpec, QueryKeyNorms, SigmoidSpec};
 
@@ -11,6 +11,7 @@ pub const FAMILY: Family = Family {
     ignored_keys: &["attention_bias", "mlp_bias"],
     rotates_partly: true,
     prepare: rotate_partly,
+    gguf: Some(GgufFamily::new("minimax-m2")),
     ..Family::new(&[("MiniMaxM2ForCausalLM", "minimax_m2")], defaults, spec)
 };
 

@@ -3,13 +3,14 @@
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::{Builder, Family};
+use super::{Builder, Family, gguf};
 use crate::config::{Fields, Rope};
 use crate::{AttentionSpec, ModelSpec};
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["attention_bias", "mlp_bias"],
     has_text_config: true,
+    gguf: Some(gguf::llama::MISTRAL3),
     ..Family::new(
         &[("Ministral3ForCausalLM", "ministral3"), ("Mistral3ForConditionalGeneration", "mistral3")],
         defaults,

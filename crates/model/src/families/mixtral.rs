@@ -3,12 +3,13 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Builder, Family};
+use super::{Builder, Family, gguf};
 use crate::weights::TensorNames;
 use crate::{AttentionSpec, KindSpec, ModelSpec, MoeSpec};
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["attention_bias", "mlp_bias"],
+    gguf: Some(gguf::llama::LLAMA),
     ..Family::new(&[("MixtralForCausalLM", "mixtral")], defaults, spec)
 };
 

@@ -37,6 +37,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 use self::builder::Builder;
+pub(crate) use self::gguf::GgufFamily;
 use crate::ModelSpec;
 use crate::config::Fields;
 
@@ -110,17 +111,6 @@ pub(crate) struct Family {
     pub gguf: Option<GgufFamily>,
 }
 
-pub(crate) struct GgufFamily {
-    /// As `general.architecture` has it.
-    pub architecture: &'static str,
-    /// Whether queries and keys have each rotated pair side by side, rather than half a head apart.
-    pub interleaves_pairs: bool,
-    /// Its own keys below the architecture's name, each with its Transformers name.
-    pub renamed_keys: &'static [(&'static str, &'static str)],
-    /// Completes the Transformers config that was translated from a file's metadata.
-    pub complete: fn(&mut Map<String, Value>) -> Result<()>,
-}
-
 impl Family {
     const fn new(
         architectures: &'static [(&'static str, &'static str)],
@@ -158,12 +148,6 @@ impl Family {
                 classes.join(", ")
             )
         })
-    }
-}
-
-impl GgufFamily {
-    const fn new(architecture: &'static str) -> Self {
-        Self { architecture, interleaves_pairs: false, renamed_keys: &[], complete: |_| Ok(()) }
     }
 }
 
@@ -221,7 +205,8 @@ mod tests {
     fn the_manual_has_the_table_of_families() {
         let mut table = String::from("| Architecture | `model_type` | GGUF architecture |\n|---|---|---|\n");
         for family in FAMILIES {
-            let gguf = family.gguf.as_ref().map(|gguf| format!("`{}`", gguf.architecture)).unwrap_or_default();
+            let names = family.gguf.iter().flat_map(GgufFamily::names);
+            let gguf = Vec::from_iter(names.map(|name| format!("`{name}`"))).join(", ");
             for (class, model_type) in family.architectures {
                 writeln!(table, "| `{class}` | `{model_type}` | {gguf} |").unwrap();
             }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 use tokenmill_backend::{Activation, ScanShape};
 
-use super::{Builder, Family, deepseek_v3};
+use super::{Builder, Family, deepseek_v3, gguf};
 use crate::config::{Fields, Rope};
 use crate::weights::TensorNames;
 use crate::{GateLayout, KindSpec, MambaSpec, MlpSpec, ModelSpec, MoeSpec, SharedExpertSpec};
@@ -12,6 +12,7 @@ use crate::{GateLayout, KindSpec, MambaSpec, MlpSpec, ModelSpec, MoeSpec, Shared
 pub const FAMILY: Family = Family {
     ignored_keys: &["hidden_act"],
     prepare: list_layers,
+    gguf: Some(gguf::hybrids::NEMOTRON_H),
     ..Family::new(&[("NemotronHForCausalLM", "nemotron_h")], defaults, spec)
 };
 

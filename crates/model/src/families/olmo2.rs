@@ -4,11 +4,14 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::builder::Layer;
-use super::{Builder, Family};
+use super::{Builder, Family, gguf};
 use crate::{AttentionSpec, KindSpec, ModelSpec, QueryKeyNorms};
 
-pub const FAMILY: Family =
-    Family { ignored_keys: &["mlp_bias"], ..Family::new(&[("Olmo2ForCausalLM", "olmo2")], defaults, spec) };
+pub const FAMILY: Family = Family {
+    ignored_keys: &["mlp_bias"],
+    gguf: Some(gguf::llama::OLMO2),
+    ..Family::new(&[("Olmo2ForCausalLM", "olmo2")], defaults, spec)
+};
 
 pub(super) fn defaults() -> Value {
     json!({"max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "eos_token_id": 50_279})

@@ -3,12 +3,15 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Builder, Family, merged, olmo2};
+use super::{Builder, Family, gguf, merged, olmo2};
 use crate::ModelSpec;
 use crate::config::{Fields, Rope};
 
-pub const FAMILY: Family =
-    Family { ignored_keys: &["mlp_bias"], ..Family::new(&[("Olmo3ForCausalLM", "olmo3")], defaults, spec) };
+pub const FAMILY: Family = Family {
+    ignored_keys: &["mlp_bias"],
+    gguf: Some(gguf::llama::OLMO2),
+    ..Family::new(&[("Olmo3ForCausalLM", "olmo3")], defaults, spec)
+};
 
 fn defaults() -> Value {
     merged(olmo2::defaults(), json!({"sliding_window": 4096, "rope_theta": 500_000}))

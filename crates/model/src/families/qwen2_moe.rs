@@ -3,12 +3,13 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::{Builder, Family, qwen3_moe};
+use super::{Builder, Family, gguf, qwen3_moe};
 use crate::{AttentionSpec, KindSpec, ModelSpec, MoeSpec, SharedExpertSpec};
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["attention_bias", "mlp_bias"],
     special_keys: &["shared_expert_intermediate_size"],
+    gguf: Some(gguf::qwen::QWEN2_MOE),
     ..Family::new(&[("Qwen2MoeForCausalLM", "qwen2_moe")], defaults, spec)
 };
 

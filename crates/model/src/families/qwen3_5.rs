@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tokenmill_backend::{Activation, ScanShape};
 
-use super::{Builder, Family};
+use super::{Builder, Family, gguf};
 use crate::config::{Fields, Rope};
 use crate::weights::TensorNames;
 use crate::{AttentionSpec, DeltaNetSpec, KindSpec, ModelSpec, NormSpec, RecurrenceSpec};
@@ -13,6 +13,7 @@ pub const FAMILY: Family = Family {
     ignored_keys: &["mlp_bias"],
     has_text_config: true,
     rotates_partly: true,
+    gguf: Some(gguf::qwen::QWEN3_5),
     ..Family::new(
         &[("Qwen3_5ForCausalLM", "qwen3_5_text"), ("Qwen3_5ForConditionalGeneration", "qwen3_5")],
         defaults,

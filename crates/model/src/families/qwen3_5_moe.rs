@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Builder, Family, merged, qwen2_moe, qwen3_5};
+use super::{Builder, Family, gguf, merged, qwen2_moe, qwen3_5};
 use crate::ModelSpec;
 
 pub const FAMILY: Family = Family {
@@ -11,6 +11,7 @@ pub const FAMILY: Family = Family {
     special_keys: &["shared_expert_intermediate_size"],
     has_text_config: true,
     rotates_partly: true,
+    gguf: Some(gguf::qwen::QWEN3_5_MOE),
     ..Family::new(
         &[("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text"), ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe")],
         defaults,

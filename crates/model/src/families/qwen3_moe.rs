@@ -3,12 +3,12 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::{Builder, Family, GgufFamily};
+use super::{Builder, Family, gguf};
 use crate::{AttentionSpec, KindSpec, ModelSpec, MoeSpec};
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["mlp_bias"],
-    gguf: Some(GgufFamily::new("qwen3moe")),
+    gguf: Some(gguf::qwen::QWEN3_MOE),
     ..Family::new(&[("Qwen3MoeForCausalLM", "qwen3_moe")], defaults, spec)
 };
 

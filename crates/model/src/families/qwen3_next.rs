@@ -3,13 +3,14 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Builder, Family, merged, qwen2_moe, qwen3_5, qwen3_5_moe};
+use super::{Builder, Family, gguf, merged, qwen2_moe, qwen3_5, qwen3_5_moe};
 use crate::ModelSpec;
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["mlp_bias"],
     special_keys: &["shared_expert_intermediate_size"],
     rotates_partly: true,
+    gguf: Some(gguf::qwen::QWEN3_NEXT),
     ..Family::new(&[("Qwen3NextForCausalLM", "qwen3_next")], defaults, spec)
 };
 

@@ -121,14 +121,14 @@ impl<'a, 'b, B: Storage> Loader<'a, 'b, B> {
         bias: bool,
     ) -> Result<[Linear<B>; N]> {
         let total = parts.iter().map(|part| part.0.count()).sum();
-        let source = self.plain.weights.projection(name, (total, inputs), parts[0].1)?;
         let biases = self.bias(name, total, bias, parts[0].1)?;
         let mut layers = Vec::new();
         for (rows, role) in parts {
             let own_bias = |all: &Vec<f32>| Vec::from_iter((0..rows.count()).map(|row| all[rows.get(row)]));
             let bias = biases.as_ref().map(|all| self.plain.storage.load_vector(&own_bias(all)));
             self.plain.matrices += &format!("{rows:?} of ");
-            let matrix = self.plain.pack(name, &rows.of(source.clone()))?;
+            let source = self.plain.weights.rows(name, (total, inputs), role, rows)?;
+            let matrix = self.plain.pack(name, &source)?;
             layers.push(Linear { id: self.register(name, inputs, rows, role), matrix, bias });
         }
         Ok(layers.try_into().unwrap_or_else(|_| unreachable!("there is a layer for each part")))

@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, ensure};
 pub use compare::{has_own_head, is_rounded_copy};
 pub use dummy::Dummy;
-pub use gguf::{Gguf, end_tokens};
+pub use gguf::{Gguf, Layout as GgufLayout, end_tokens};
 pub use int8::Int8;
 pub use names::{TensorNames, is_for_images, text_model_name};
 pub use safetensors::{Safetensors, Tensor as SafeTensor, read_tensors};
@@ -42,6 +42,16 @@ pub trait Weights: Send + Sync {
     /// As [`Self::matrix`], for a linear layer of a block. Some formats store a matrix according to its role.
     fn projection(&self, name: &str, shape: (usize, usize), _role: Role) -> Result<Source> {
         self.matrix(name, shape)
+    }
+
+    /// Some rows of such a layer. A format may store them apart from its other rows, in another encoding.
+    fn rows(&self, name: &str, shape: (usize, usize), role: Role, rows: RowMap) -> Result<Source> {
+        Ok(rows.of(self.projection(name, shape, role)?))
+    }
+
+    /// The transpose of [`Self::rows`].
+    fn transposed_rows(&self, name: &str, shape: (usize, usize), role: Role, rows: RowMap) -> Result<Source> {
+        Ok(Transposed::of(self.rows(name, shape, role, rows)?))
     }
 
     /// As [`Self::vector`], for the bias of such a layer.

@@ -3,18 +3,21 @@
 mod blocks;
 mod generation;
 mod header;
+mod names;
+mod order;
+mod placement;
 
-use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use serde_json::{Map, Value};
-use tokenmill_backend::{Encoding, MatrixSource, RowBlock};
+use tokenmill_backend::{Float, ScanShape};
 
 use self::blocks::Kind;
 pub use self::generation::end_tokens;
-use super::{Index, Source, Weights, split_expert};
+use self::placement::convolved_width;
+use super::{Index, RowMap, Source, Transposed, Weights, split_expert};
 use crate::Role;
 use crate::files::DataFile;
 
@@ -22,30 +25,23 @@ type Tensor = super::Tensor<Kind>;
 
 const FIRST_PART: &str = "-00001-of-";
 
-/// Transformers' names within a layer, each with its GGUF name.
-const LAYER_NAMES: [(&str, &str); 16] = [
-    ("input_layernorm", "attn_norm"),
-    ("self_attn.q_proj", "attn_q"),
-    ("self_attn.k_proj", "attn_k"),
-    ("self_attn.v_proj", "attn_v"),
-    ("self_attn.qkv_proj", "attn_qkv"),
-    ("self_attn.o_proj", "attn_output"),
-    ("self_attn.q_norm", "attn_q_norm"),
-    ("self_attn.k_norm", "attn_k_norm"),
-    ("pre_feedforward_layernorm", "ffn_norm"),
-    ("post_feedforward_layernorm", "post_ffw_norm"),
-    ("mlp.gate_proj", "ffn_gate"),
-    ("mlp.up_proj", "ffn_up"),
-    ("mlp.gate_up_proj", "ffn_up"),
-    ("mlp.down_proj", "ffn_down"),
-    ("mlp.gate", "ffn_gate_inp"),
-    ("block_sparse_moe.router", "ffn_gate_inp"),
-];
-
 pub struct Gguf {
     tensors: Index<Kind>,
+    pub layout: Layout,
+}
+
+/// What must be known of a model to find its weights in a file.
+#[derive(Default)]
+pub struct Layout {
+    /// The model's own. Those of a head for multi-token prediction follow them.
+    pub layers: usize,
     /// As [`crate::families::GgufFamily::interleaves_pairs`].
     pub interleaves_pairs: bool,
+    pub delta_net: Option<ScanShape>,
+    /// The same, if its value heads take the key heads in turn.
+    pub tiled_heads: Option<ScanShape>,
+    /// Starts of the GGUF names of tensors that change no result.
+    pub ignored: Vec<String>,
 }
 
 impl Gguf {
@@ -63,52 +59,14 @@ impl Gguf {
         }
         let mut tensors = Index::new();
         all.into_iter().try_for_each(|tensor| tensors.insert(tensor.name.clone(), tensor))?;
-        Ok((Self { tensors, interleaves_pairs: false }, metadata))
+        Ok((Self { tensors, layout: Layout::default() }, metadata))
     }
 
     /// Whether a file is a model's only or first part.
     pub fn is_first_part(path: &Path) -> bool {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        !name.starts_with("mmproj") && (!name.contains("-of-000") || name.contains(FIRST_PART))
-    }
-
-    /// The GGUF name of a Transformers module, or that name itself if there is none.
-    fn module_name(&self, module: &str) -> String {
-        let Some((layer, part)) = module.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) else {
-            let names = [("model.embed_tokens", "token_embd"), ("model.norm", "output_norm"), ("lm_head", "output")];
-            return names.iter().find(|names| names.0 == module).map_or(module, |names| names.1).to_owned();
-        };
-        let name = match (part, split_expert(module)) {
-            (_, Some((_, _, projection))) => &format!("ffn_{}_exps", projection.trim_end_matches("_proj")),
-            ("post_attention_layernorm", _) if self.tensors.has(&format!("blk.{layer}.post_ffw_norm.weight")) => {
-                "post_attention_norm"
-            }
-            ("post_attention_layernorm", _) => "ffn_norm",
-            _ => LAYER_NAMES.iter().find(|names| names.0 == part).map_or(part, |names| names.1),
-        };
-        format!("blk.{layer}.{name}")
-    }
-
-    fn tensor_name(&self, name: &str) -> String {
-        name.rsplit_once('.').map_or(name.to_owned(), |(module, leaf)| format!("{}.{leaf}", self.module_name(module)))
-    }
-
-    /// The head size, if the rows of a matrix with this role are interleaved.
-    fn interleaved_head(&self, role: Role) -> Option<usize> {
-        match role {
-            Role::Query(heads) | Role::Key(heads) if self.interleaves_pairs => Some(heads.head_size),
-            _ => None,
-        }
-    }
-
-    fn blocks(&self, name: &str, shape: (usize, usize), interleaved_head: Option<usize>) -> Result<Source> {
-        let tensor = self.tensors.get(&format!("{}.weight", self.module_name(name)))?;
-        let expert = split_expert(name).map(|split| split.1);
-        match expert {
-            Some(expert) => tensor.require_shape(&[tensor.shape[0].max(expert + 1), shape.0, shape.1])?,
-            None => tensor.require_shape(&[shape.0, shape.1])?,
-        }
-        Ok(Arc::new(Blocks { tensor, shape, first_row: expert.unwrap_or(0) * shape.0, interleaved_head }))
+        let is_companion = ["mmproj", "mtp-"].iter().any(|start| name.starts_with(start));
+        !is_companion && (!name.contains("-of-000") || name.contains(FIRST_PART))
     }
 
     /// By its GGUF name.
@@ -123,37 +81,57 @@ impl Gguf {
     /// All values of a tensor, by its GGUF name.
     pub fn floats(&self, name: &str) -> Result<Vec<f32>> {
         let tensor = self.tensors.get(name)?;
-        let Kind::Dense(float) = tensor.element else { bail!("the tensor `{name}` must not be quantised") };
-        Ok(float.decode(&tensor.bytes()?).collect())
+        Ok(tensor.float()?.decode(&tensor.bytes()?).collect())
     }
 }
 
-/// Where a row lies when each head's rotated pairs are side by side.
-fn interleaved_row(row: usize, head_size: usize) -> usize {
-    let within = row % head_size;
-    let half = head_size / 2;
-    row - within + within % half * 2 + within / half
+impl Tensor {
+    fn float(&self) -> Result<Float> {
+        let Kind::Dense(float) = self.element else { bail!("the tensor `{}` must not be quantised", self.name) };
+        Ok(float)
+    }
 }
 
 impl Weights for Gguf {
     fn matrix(&self, name: &str, shape: (usize, usize)) -> Result<Source> {
-        self.blocks(name, shape, None)
+        self.projection(name, shape, Role::Head)
     }
 
     fn projection(&self, name: &str, shape: (usize, usize), role: Role) -> Result<Source> {
-        self.blocks(name, shape, self.interleaved_head(role))
+        self.rows(name, shape, role, RowMap::range(0..shape.0))
     }
 
-    fn vector(&self, name: &str, _: usize) -> Result<Vec<f32>> {
-        self.floats(&self.tensor_name(name))
+    fn rows(&self, name: &str, shape: (usize, usize), role: Role, rows: RowMap) -> Result<Source> {
+        self.source(name, shape, role, rows)
+    }
+
+    fn transposed_rows(&self, name: &str, shape: (usize, usize), role: Role, rows: RowMap) -> Result<Source> {
+        match self.transposed_keys(name, (shape.1, rows.count()), role)? {
+            Some(keys) => Ok(keys),
+            None => Ok(Transposed::of(self.rows(name, shape, role, rows)?)),
+        }
+    }
+
+    fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        let mut values = self.floats(&self.tensor_name(name))?;
+        if name.ends_with(".A_log") {
+            // The file has `-exp(A_log)`.
+            values.iter_mut().for_each(|value| *value = (-*value).ln());
+        }
+        let order = match (name.strip_suffix(".weight"), self.layout.delta_net) {
+            (Some(module), Some(shape)) => self.value_head_order(module, len / convolved_width(shape)),
+            _ => self.value_head_order(name, 1),
+        };
+        Ok(if values.len() == len { order.restore(&values) } else { values })
     }
 
     fn projection_bias(&self, name: &str, len: usize, role: Role) -> Result<Vec<f32>> {
+        let module = name.strip_suffix(".bias").unwrap_or(name);
+        if let Some((_, expert, _)) = split_expert(module) {
+            return self.expert_bias(module, expert, len);
+        }
         let values = self.vector(name, len)?;
-        Ok(match self.interleaved_head(role).filter(|_| values.len() == len) {
-            Some(head_size) => (0..len).map(|row| values[interleaved_row(row, head_size)]).collect(),
-            None => values,
-        })
+        Ok(if values.len() == len { self.order(module, role).restore(&values) } else { values })
     }
 
     fn has(&self, name: &str) -> bool {
@@ -169,41 +147,8 @@ impl Weights for Gguf {
     }
 
     fn unused(&self) -> Vec<String> {
-        self.tensors.unused()
-    }
-}
-
-struct Blocks {
-    tensor: Tensor,
-    shape: (usize, usize),
-    /// Experts are stacked in one tensor.
-    first_row: usize,
-    interleaved_head: Option<usize>,
-}
-
-impl MatrixSource for Blocks {
-    fn shape(&self) -> (usize, usize) {
-        self.shape
-    }
-
-    fn encoding(&self) -> Encoding {
-        self.tensor.element.encoding()
-    }
-
-    fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
-        let unit = self.interleaved_head.unwrap_or(1);
-        let stored = rows.start / unit * unit..rows.end.next_multiple_of(unit);
-        let mut bytes = Vec::new();
-        let count = self.tensor.shape.iter().rev().skip(1).product();
-        self.tensor.read_rows(self.first_row + stored.start..self.first_row + stored.end, count, &mut bytes)?;
-        block.bytes.clear();
-        block.scales.clear();
-        block.offsets.clear();
-        let row_bytes = bytes.len() / stored.len();
-        for row in rows {
-            let row = self.interleaved_head.map_or(row, |head_size| interleaved_row(row, head_size));
-            self.tensor.element.decode(&bytes[(row - stored.start) * row_bytes..][..row_bytes], block);
-        }
-        Ok(())
+        let mut names = self.tensors.unused();
+        names.retain(|name| !self.layout.ignored.iter().any(|start| name.starts_with(start)));
+        names
     }
 }
