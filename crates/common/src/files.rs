@@ -36,10 +36,44 @@ pub fn decode_text(bytes: &[u8]) -> Result<String> {
 }
 
 pub fn read_json(path: &Path) -> Result<Map<String, Value>> {
-    serde_json::from_str(&read_text(path)?).with_context(|| format!("{} is not a JSON object", path.display()))
+    let text = read_text(path)?;
+    let json = serde_json::from_str(&text).or_else(|error| serde_json::from_str(&tag_non_finite(&text)).or(Err(error)));
+    json.with_context(|| format!("{} is not a JSON object", path.display()))
+}
+
+/// Python writes a bare word for a number that is not finite, as in Nemotron-H's configs. This respells each as
+/// Transformers 5 does, so that it is an error only to what reads it as a number.
+fn tag_non_finite(text: &str) -> String {
+    let mut tagged = String::with_capacity(text.len());
+    let mut rest = text;
+    let mut is_in_string = false;
+    while let Some(first) = rest.chars().next() {
+        let word = ["Infinity", "-Infinity", "NaN"].into_iter().find(|word| !is_in_string && rest.starts_with(word));
+        let len = match word {
+            Some(word) => word.len(),
+            None if rest.starts_with(r"\\") || rest.starts_with(r#"\""#) => 2,
+            None => first.len_utf8(),
+        };
+        match word {
+            Some(word) => tagged += &format!(r#"{{"__float__": "{word}"}}"#),
+            None => tagged += &rest[..len],
+        }
+        is_in_string ^= first == '"';
+        rest = &rest[len..];
+    }
+    tagged
 }
 
 /// An empty object if the file does not exist.
 pub fn read_optional_json(path: &Path) -> Result<Map<String, Value>> {
     if path.exists() { read_json(path) } else { Ok(Map::new()) }
+}
+
+#[test]
+fn only_bare_words_are_taken_for_numbers_that_are_not_finite() {
+    let text = r#"{"limit": [0.0, Infinity, -Infinity], "é NaN": "\" NaN \\", "last": NaN}"#;
+    let tagged = |word| serde_json::json!({"__float__": word});
+    let limit = [0.0.into(), tagged("Infinity"), tagged("-Infinity")];
+    let expected = serde_json::json!({"limit": limit, "é NaN": r#"" NaN \"#, "last": tagged("NaN")});
+    assert_eq!(serde_json::from_str::<Value>(&tag_non_finite(text)).unwrap(), expected);
 }

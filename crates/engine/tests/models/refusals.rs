@@ -297,6 +297,16 @@ fn a_model_or_context_too_large_for_memory() {
 }
 
 #[test]
+fn a_config_may_have_pythons_infinity_where_no_size_is_meant() {
+    let with = |entry: &str| {
+        Copy::of("nemotron-h").edit("config.json", |bytes| drop(bytes.splice(1..1, format!("{entry},").into_bytes())))
+    };
+    let engine = with(r#""time_step_limit": [0.0, Infinity]"#).start(&Default::default()).unwrap();
+    assert!(Fixture::named("nemotron-h").errors(&engine).within(0.01, 0.1));
+    with(r#""moe_latent_size": Infinity"#).is_refused(&["`moe_latent_size` is not valid"]);
+}
+
+#[test]
 fn configs_saved_on_windows_work() {
     let encodings: [fn(&str) -> Vec<u8>; 2] = [
         |text| format!("\u{FEFF}{text}").into(),
