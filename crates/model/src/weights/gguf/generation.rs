@@ -50,7 +50,11 @@ impl Gguf {
         // A penalty that looks back over no tokens is off.
         let is_off = |key: &str| key == "penalty_repeat" && get("penalty_last_n").is_some_and(|count| *count == 0);
         let settings = SAMPLING.into_iter().filter(|(key, _)| !is_off(key));
-        settings.filter_map(|(key, name)| Some((name.to_owned(), shortest(get(key)?)))).collect()
+        let mut config: Map<_, _> =
+            settings.filter_map(|(key, name)| Some((name.to_owned(), shortest(get(key)?)))).collect();
+        let suppressed = metadata.get("tokenizer.ggml.suppress_tokens");
+        config.extend(suppressed.map(|ids| ("suppress_tokens".to_owned(), ids.clone())));
+        config
     }
 }
 
@@ -67,10 +71,12 @@ fn end_tokens_and_sampling_defaults_are_found() {
         "tokenizer.ggml.token_type": [1, 4, 3, 1],
         "general.sampling.top_p": 0.95_f32,
         "general.sampling.top_k": 20,
+        "tokenizer.ggml.suppress_tokens": [0],
     });
     let metadata = metadata.as_object().unwrap();
     assert_eq!(end_tokens(Fields(metadata)).unwrap(), [1, 2, 3]);
-    assert_eq!(Value::from(Gguf::generation_config(metadata)), serde_json::json!({"top_k": 20, "top_p": 0.95}));
+    let expected = serde_json::json!({"top_k": 20, "top_p": 0.95, "suppress_tokens": [0]});
+    assert_eq!(Value::from(Gguf::generation_config(metadata)), expected);
 }
 
 #[test]
