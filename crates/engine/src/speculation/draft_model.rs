@@ -1,4 +1,4 @@
-//! Drafts from a smaller model, which uses the request's sampling settings and noise, and so tends to agree.
+//! Drafts from a smaller model.
 //!
 //! It has a cache and a scheduler of its own, and computes a sequence only while drafts are wanted for it. So it costs
 //! nothing in a busy step or before a first token, and catches up in chunks.
@@ -13,12 +13,13 @@ use tokenmill_cpu::Machine;
 use tokenmill_model::Model;
 use tokenmill_scheduler::{Config, Scheduler, SequenceId};
 
+use super::partial::PartialDraft;
 use super::policy::ROW_COST;
 use super::{Candidate, Drafter};
+use crate::SharedModel;
 use crate::chunk::push_chunk;
-use crate::sampling::{Mask, RowOutput, SampleRequest, SamplingContext, fetch_for_sampling, masks};
+use crate::sampling::fetch_for_sampling;
 use crate::step_budget::StepBudget;
-use crate::{Constraint, SharedModel, guarded};
 
 pub struct DraftConfig {
     pub model: SharedModel,
@@ -39,35 +40,6 @@ pub struct DraftModel {
     token_cost: f64,
     /// Of the passes that have not been reported.
     cost: f64,
-}
-
-/// A draft that is being written.
-struct PartialDraft<'a> {
-    candidate: &'a Candidate<'a>,
-    constraint: Option<Box<dyn Constraint>>,
-    /// The constraint's for the next token, where the device samples.
-    mask: Option<Mask>,
-    tokens: &'a mut Vec<u32>,
-    /// The length at which it is done.
-    len: usize,
-    /// The row of the last pass that its next token is drawn from.
-    row: usize,
-}
-
-impl PartialDraft<'_> {
-    fn request(&self, row: usize) -> SampleRequest<'_> {
-        let context = SamplingContext { drafted: self.tokens, logprobs: None, ..self.candidate.context };
-        SampleRequest { row, context, mask: self.mask.as_ref() }
-    }
-
-    fn draw(&mut self, row_output: &RowOutput) {
-        let context = SamplingContext { drafted: self.tokens, logprobs: None, ..self.candidate.context };
-        match context.choose_from(row_output, &mut self.constraint) {
-            Ok(token) if self.candidate.may_draft(token.id) => self.tokens.push(token.id),
-            // End the draft. If the request is at fault, sampling from the target reports it.
-            _ => self.len = self.tokens.len(),
-        }
-    }
 }
 
 impl DraftModel {
@@ -119,15 +91,13 @@ impl DraftModel {
     /// Samples a token for each draft, and runs the forward pass for the drafts that go on.
     fn extend(&mut self, drafts: &mut Vec<PartialDraft>) -> Result<()> {
         if self.model.has_sampler() {
-            self.machine.pool.for_each(drafts, |_, draft| {
-                draft.mask = draft.constraint.as_deref_mut().and_then(|constraint| masks(constraint, &[]).pop());
-            });
+            self.machine.pool.for_each(drafts, |_, draft| draft.compute_mask());
         }
         let rows: Vec<_> = drafts.iter().map(|draft| draft.row).collect();
         let requests: Vec<_> = drafts.iter().enumerate().map(|(index, draft)| draft.request(index)).collect();
         let outputs = fetch_for_sampling(&mut *self.model, &rows, &requests, |_| Ok(()))?;
         self.machine.pool.for_each(drafts, |index, draft| draft.draw(&outputs[index]));
-        drafts.retain(|draft| draft.tokens.len() < draft.len);
+        drafts.retain(|draft| !draft.is_done());
 
         let mut step = Step::default();
         for (row, draft) in drafts.iter_mut().enumerate() {
@@ -179,10 +149,9 @@ impl Drafter for DraftModel {
         let mut partial = Vec::new();
         for (&(candidate, len), tokens) in wanted.iter().zip(&mut drafts) {
             let Some(&(id, row)) = caught_up.iter().find(|(id, _)| *id == candidate.id) else { continue };
-            let Ok(constraint) = guarded(|| candidate.constraint.map(Constraint::fork)) else { continue };
             // A draft's last token is never computed.
             let len = 1 + self.scheduler.reserve_lookahead(id, len - 1);
-            partial.push(PartialDraft { candidate, constraint, mask: None, tokens, len, row });
+            partial.extend(PartialDraft::new(candidate, tokens, len, row));
         }
         while !partial.is_empty() {
             self.extend(&mut partial)?;

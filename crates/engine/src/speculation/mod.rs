@@ -6,6 +6,7 @@
 mod draft_model;
 mod ngram;
 mod options;
+mod partial;
 mod policy;
 
 use std::collections::BTreeMap;
