@@ -38,6 +38,10 @@ impl Device for CpuDevice {
         self.backend().block_bytes(layout)
     }
 
+    fn runs_mtp_heads(&self) -> bool {
+        true
+    }
+
     fn commits_cache_lazily(&self) -> bool {
         true
     }

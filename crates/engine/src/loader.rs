@@ -82,8 +82,9 @@ impl ModelLoader {
         let state_weights = (state.blocks * state.block_values * size_of::<f32>()) as f64 / bytes_per_weight;
         let unshared = (spec.unshared_weights() + state_weights) / spec.token_multiplies();
         let budget = Budget::new(8.0 * bytes_per_weight, unshared);
-        let speculator = self.speculation.as_ref().map(|speculation| Speculator::new(speculation, budget, draft));
-        Ok(ModelRunner { model, blocks, speculator, weights, overlap_rows: Vec::new() })
+        let speculator =
+            self.speculation.as_ref().map(|speculation| Speculator::new(speculation, budget, &self.target, draft));
+        Ok(ModelRunner { model, blocks, speculator: speculator.transpose()?, weights, overlap_rows: Vec::new() })
     }
 
     pub fn models(&self) -> impl Iterator<Item = &SharedModel> {

@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use tokenmill_model::{Checkpoint, Model};
+use anyhow::{Context, Result, ensure};
+use tokenmill_model::{Checkpoint, Device, Model};
 
 use crate::budget::Sizes;
 use crate::core::EngineCore;
 use crate::loader::{ModelLoader, ModelRunner, draft_error_context};
 use crate::plan::ModelPlan;
-use crate::{Engine, EngineInfo, EngineOptions, Limits, Speculation};
+use crate::{DraftMethod, Engine, EngineInfo, EngineOptions, Limits, Speculation};
 
 impl Engine {
     /// Loads the weights and starts the engine's thread.
@@ -39,6 +39,8 @@ impl Engine {
             speculation.check(checkpoint)?;
         }
         let devices = options.devices()?;
+        let with_head = mtp_checkpoint(checkpoint, &*devices.serving, options)?;
+        let checkpoint = with_head.as_ref().unwrap_or(checkpoint);
         let machine = &devices.cpu.machine;
         let model = &checkpoint.spec;
 
@@ -100,4 +102,15 @@ impl Engine {
     pub fn save_weights(&self) -> Result<()> {
         self.loader.models().try_for_each(|model| model.weights().cpu.save())
     }
+}
+
+/// The checkpoint with its MTP head, if that is to draft.
+fn mtp_checkpoint(checkpoint: &Checkpoint, device: &dyn Device, options: &EngineOptions) -> Result<Option<Checkpoint>> {
+    let Some(Speculation { method: DraftMethod::Mtp, .. }) = options.speculation else { return Ok(None) };
+    ensure!(
+        device.runs_mtp_heads(),
+        "the speculation method `mtp` cannot run on {device}: it needs the CPU, without --tensor-parallel-size; use \
+         the ngram method or a draft model"
+    );
+    checkpoint.with_mtp_head().map(Some)
 }

@@ -92,7 +92,8 @@ impl Checkpoint {
         ensure!(folder.is_dir(), "{} is not a folder", folder.display());
         let options = CheckpointOptions { dummy_weights: false, ..options.clone() };
         if folder.join("config.json").exists() {
-            let checkpoint = Self::open_folder(folder, &options)?;
+            let mut checkpoint = Self::open_folder(folder, &options)?;
+            checkpoint.spec.uses_mtp = spec.uses_mtp;
             // Neither where a text ends nor how the output layer is stored makes it another model.
             let eos_token_ids = spec.eos_token_ids.clone();
             let tied_embeddings = spec.tied_embeddings;
@@ -234,6 +235,19 @@ impl Checkpoint {
             weights: self.weights.clone(),
             ..*self
         }
+    }
+
+    /// A copy that also loads the model's multi-token prediction head.
+    pub fn with_mtp_head(&self) -> Result<Self> {
+        ensure!(
+            self.spec.mtp.is_some(),
+            "{} has no MTP head that is supported; those of Qwen3.5, Qwen3-Next, DeepSeek V3 and GLM are. Use the ngram \
+             method or a draft model",
+            self.path.display()
+        );
+        let mut checkpoint = self.weights_only();
+        checkpoint.spec.uses_mtp = true;
+        Ok(checkpoint)
     }
 
     /// Reads and packs the weights.

@@ -6,7 +6,9 @@ use anyhow::{Context as _, Result};
 use tokenmill_backend::{Backend, CacheLayout, Input, Map, SampledToken, SamplerBatch, SamplerError, Step};
 
 use crate::blocks::{Activations, Context, Scratch};
-use crate::{Block, Layers, Model, ModelSpec, NO_SAMPLER, Rotations};
+use crate::{Block, HiddenRows, Layers, Model, ModelSpec, MtpHead, NO_SAMPLER, Rotations};
+
+const NO_MTP: &str = "the model was loaded without an MTP head";
 
 pub struct Decoder<B: Backend> {
     backend: B,
@@ -26,6 +28,15 @@ pub struct Decoder<B: Backend> {
     all: Activations<B::Rows>,
     /// The rows that need logits.
     chosen: Activations<B::Rows>,
+    /// Which of `all` those are.
+    chosen_rows: Vec<usize>,
+    /// The MTP head's last entries.
+    entries: Activations<B::Rows>,
+    /// The entries that need logits, and which those are.
+    chosen_entries: Activations<B::Rows>,
+    chosen_entry_rows: Vec<usize>,
+    /// The hidden states that the next entries read.
+    hidden: B::Rows,
     scratch: Scratch<B::Rows>,
     logits: B::Rows,
     wanted_logits: B::Rows,
@@ -58,6 +69,11 @@ impl<B: Backend> Decoder<B> {
             cache: backend.new_cache(layout, blocks)?,
             all: Default::default(),
             chosen: Default::default(),
+            chosen_rows: Vec::new(),
+            entries: Default::default(),
+            chosen_entries: Default::default(),
+            chosen_entry_rows: Vec::new(),
+            hidden: Default::default(),
             scratch: Default::default(),
             logits: Default::default(),
             wanted_logits: Default::default(),
@@ -68,6 +84,7 @@ impl<B: Backend> Decoder<B> {
 
     /// Takes some rows of the last step through what [`Model::submit`] left undone.
     fn finish_rows(&mut self, rows: &[usize]) {
+        self.chosen_rows.clear();
         let Self { backend, weights, all, chosen, scratch, cache, rotations, .. } = self;
         backend.gather(&all.residual, rows, &mut chosen.residual);
         backend.gather(&all.mixed, rows, &mut chosen.mixed);
@@ -83,6 +100,36 @@ impl<B: Backend> Decoder<B> {
             }
             block.finish(backend, chosen, scratch);
         }
+        self.chosen_rows.extend(rows);
+    }
+
+    /// As [`Self::finish_rows`], for the MTP head.
+    fn finish_entries(&mut self, rows: &[usize]) -> Result<()> {
+        let Self { backend, weights, entries, chosen_entries, scratch, .. } = self;
+        backend.gather(&entries.residual, rows, &mut chosen_entries.residual);
+        backend.gather(&entries.mixed, rows, &mut chosen_entries.mixed);
+        chosen_entries.adapted = entries.adapted.gather(rows);
+        weights.mtp.as_ref().context(NO_MTP)?.finish(backend, chosen_entries, scratch);
+        self.chosen_entry_rows = rows.to_vec();
+        Ok(())
+    }
+
+    /// Normalises rows into `self.hidden`. Those that have just given logits are not computed again.
+    fn load_hidden(&mut self, source: HiddenRows) -> Result<()> {
+        match source {
+            HiddenRows::Target(rows) if places(rows, &self.chosen_rows).is_none() => self.finish_rows(rows),
+            HiddenRows::Head(rows) if places(rows, &self.chosen_entry_rows).is_none() => self.finish_entries(rows)?,
+            _ => {}
+        }
+        let head = self.weights.mtp.as_ref().context(NO_MTP)?;
+        let (places, finished, norm) = match source {
+            HiddenRows::Target(rows) => (places(rows, &self.chosen_rows), &self.chosen, &self.weights.final_norm),
+            HiddenRows::Head(rows) => (places(rows, &self.chosen_entry_rows), &self.chosen_entries, &head.output_norm),
+        };
+        let [gathered, ..] = &mut self.scratch.temporaries;
+        self.backend.gather(&finished.residual, &places.context("the rows do not ascend")?, gathered);
+        self.backend.normalize(gathered, norm, self.hidden_size, &mut self.hidden);
+        Ok(())
     }
 
     fn compute_logits(&mut self, rows: &[usize]) {
@@ -94,6 +141,11 @@ impl<B: Backend> Decoder<B> {
             backend.map(logits, Map::SoftCap(cap));
         }
     }
+}
+
+/// Where each of `rows` is among the ascending `finished`, if all are there.
+fn places(rows: &[usize], finished: &[usize]) -> Option<Vec<usize>> {
+    rows.iter().map(|row| finished.binary_search(row).ok()).collect()
 }
 
 /// Works out what the blocks that mix a step's tokens share.
@@ -132,7 +184,12 @@ impl<B: Backend> Model for Decoder<B> {
         }
     }
 
+    fn mtp_head(&mut self) -> Option<&mut dyn MtpHead> {
+        self.weights.mtp.is_some().then_some(self)
+    }
+
     fn submit(&mut self, step: &Step) -> Result<()> {
+        self.chosen_rows.clear();
         if std::mem::replace(&mut self.is_submitting, true) {
             // The failed step's buffers must not starve the smaller ones that retry it.
             self.all = Default::default();
@@ -186,5 +243,27 @@ impl<B: Backend> Model for Decoder<B> {
         }
         self.backend.gather(&self.logits, rows, &mut self.wanted_logits);
         Ok(self.backend.read(&self.wanted_logits))
+    }
+}
+
+impl<B: Backend> MtpHead for Decoder<B> {
+    fn submit_entries(&mut self, step: &Step, hidden: HiddenRows) -> Result<()> {
+        self.load_hidden(hidden)?;
+        self.chosen_entry_rows.clear();
+        let Self { backend, weights, entries, hidden, scratch, cache, rotations, .. } = self;
+        let mut context = begin(backend, step, cache, &self.ropes, rotations);
+        entries.adapted = step.adapted_rows();
+        let table = weights.embedding.as_ref().unwrap_or(&weights.head.matrix);
+        backend.embed(table, step.tokens(), self.embedding_scale, &mut entries.residual);
+        weights.mtp.as_ref().context(NO_MTP)?.mix(backend, &mut context, hidden, entries, scratch);
+        backend.flush()
+    }
+
+    fn draft_logits(&mut self, rows: &[usize]) -> Result<Vec<&[f32]>> {
+        self.finish_entries(rows)?;
+        let Self { backend, weights, chosen_entries, logits, .. } = self;
+        let normed = Input::Normed(&chosen_entries.residual, &weights.mtp.as_ref().context(NO_MTP)?.output_norm);
+        backend.linear(normed, &mut [weights.head.store_in(logits)], &chosen_entries.adapted);
+        Ok(backend.read(logits))
     }
 }

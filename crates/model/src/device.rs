@@ -20,6 +20,10 @@ pub trait Device: std::fmt::Debug + std::fmt::Display + Send + Sync + 'static {
     fn supports(&self, _spec: &ModelSpec) -> Result<()> {
         Ok(())
     }
+    /// Whether its models have a [`Model::mtp_head`].
+    fn runs_mtp_heads(&self) -> bool {
+        false
+    }
     /// As [`Checkpoint::survey`]. Fails if the device cannot run the model with this cache.
     fn survey(&self, checkpoint: &Checkpoint, layout: &CacheLayout) -> Result<Survey>;
     fn block_bytes(&self, layout: &CacheLayout) -> usize;

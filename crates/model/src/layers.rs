@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokenmill_backend::{Linear, Norm, Storage};
 
 use crate::loading::{Loader, Module, PlainLoader};
 use crate::weights::RowMap;
-use crate::{Block, LayerEmbedding, ModelSpec, Part, Role};
+use crate::{Block, LayerEmbedding, ModelSpec, MtpLayer, Part, Role};
 
 /// The Transformers names of the embedding and of the output layer.
 pub(crate) const EMBEDDING: &str = "model.embed_tokens";
@@ -23,6 +23,7 @@ pub struct Layers<B: Storage> {
     /// The final norm as the output layer reads it: with the model's scale for logits folded in.
     pub head_norm: Norm<B>,
     pub head: Linear<B>,
+    pub mtp: Option<MtpLayer<B>>,
     /// All that an adapter may target, by Transformers name.
     pub modules: BTreeMap<String, Module>,
     /// By [`Linear::id`].
@@ -53,8 +54,11 @@ impl<B: Storage> Layers<B> {
         };
         let head =
             Linear { id: loader.register(HEAD, table.1, RowMap::range(0..table.0), Role::Head), matrix, bias: None };
-        let (modules, roles, digest) = loader.finish();
-        Ok((Self { embedding, layer_embedding, blocks, final_norm, head_norm, head, modules, roles }, digest))
+        // The MTP head comes last and lists no modules, so that adapters are the same with and without it.
+        let modules = loader.take_modules();
+        let mtp = spec.used_mtp().map(|head| head.load(&mut loader)).transpose().context("cannot load the MTP head")?;
+        let (roles, digest) = loader.finish();
+        Ok((Self { embedding, layer_embedding, blocks, final_norm, head_norm, head, mtp, modules, roles }, digest))
     }
 
     /// All that the decoder hands to its back end, but for the [`Self::tables`].

@@ -13,6 +13,7 @@ mod features;
 pub mod files;
 mod layers;
 mod loading;
+mod mtp;
 mod pooling;
 mod role;
 mod spec;
@@ -36,6 +37,7 @@ pub use encoder::{Encoder, EncoderCheckpoint, EncoderConfig};
 pub use features::Feature;
 pub use layers::Layers;
 pub use loading::{Module, NormSpec};
+pub use mtp::{HiddenRows, MtpHead, MtpLayer};
 pub use pooling::{Pooler, PoolerConfig, Pooling, Purpose, Reducer, cosine};
 pub use role::Role;
 pub use spec::ModelSpec;
@@ -60,6 +62,10 @@ pub trait Model: Send {
     }
     /// Releases the last step's adapters, once no more of its logits are needed.
     fn release_adapters(&mut self) {}
+    /// Set if it was loaded from [`Checkpoint::with_mtp_head`].
+    fn mtp_head(&mut self) -> Option<&mut dyn MtpHead> {
+        None
+    }
 
     /// Whether its back end has a [`tokenmill_backend::Sampler`], which the methods below need.
     fn has_sampler(&mut self) -> bool {

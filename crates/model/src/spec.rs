@@ -5,6 +5,7 @@ use tokenmill_backend::{CacheFormat, CacheGroup, CacheLayout, HeadShape, StateLa
 use crate::blocks::{AttentionSpec, BlockSpec, CacheSpec, KindSpec, LayerEmbeddingSpec};
 use crate::config::{Rope, Rotations};
 use crate::loading::{CacheSlot, NormSpec};
+use crate::mtp::MtpSpec;
 use crate::weights::TensorNames;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +26,10 @@ pub struct ModelSpec {
     /// A soft cap on the logits.
     pub logit_cap: Option<f32>,
     pub layer_embedding: Option<LayerEmbeddingSpec>,
+    /// The multi-token prediction head that the config promises.
+    pub(crate) mtp: Option<MtpSpec>,
+    /// Whether that head is loaded, and has its place in the cache.
+    pub(crate) uses_mtp: bool,
     pub(crate) tensor_names: TensorNames,
 }
 
@@ -47,6 +52,15 @@ impl ModelSpec {
     /// Multiply-adds in one token's pass through the layers' weights.
     pub fn token_multiplies(&self) -> f64 {
         self.blocks().map(|block| block.token_multiplies(self.hidden_size)).sum()
+    }
+
+    pub(crate) fn used_mtp(&self) -> Option<&MtpSpec> {
+        self.mtp.as_ref().filter(|_| self.uses_mtp)
+    }
+
+    /// As [`Self::token_multiplies`], for the MTP head if it is used.
+    pub fn mtp_multiplies(&self) -> f64 {
+        self.used_mtp().map_or(0.0, |head| head.token_multiplies(self.hidden_size))
     }
 
     /// About how many weights it has, all experts included.
@@ -108,7 +122,7 @@ impl ModelSpec {
     ///
     /// No group is larger than all layers of the smallest kind together, so that little of a block goes unused.
     pub(crate) fn cache_groups(&self) -> (Vec<CacheGroup>, Vec<CacheSlot>) {
-        let layers = self.layers.iter().enumerate();
+        let layers = self.layers.iter().chain(self.used_mtp().map(|head| &head.blocks)).enumerate();
         let caches: Vec<(usize, CacheSpec)> = layers
             .flat_map(|(layer, blocks)| blocks.iter().filter_map(move |block| Some((layer, block.cache()?))))
             .collect();

@@ -111,6 +111,10 @@ impl Matrix {
         self.layout.inputs
     }
 
+    pub fn bytes(&self) -> usize {
+        self.layout.bytes()
+    }
+
     #[inline(always)]
     fn panel(&self, panel: usize) -> *const u8 {
         assert!(panel < self.layout.panels());

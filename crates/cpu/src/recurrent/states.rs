@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tokenmill_backend::{StateLayout, Step};
+use tokenmill_backend::{Chunk, StateLayout, Step};
 
 use crate::memory::Line;
 use crate::pool::SharedMut;
@@ -32,7 +32,9 @@ impl StatePlan {
         kv_blocks: impl Iterator<Item = usize>,
         offset_of: impl Fn(u32) -> usize,
     ) -> Self {
-        if layout.blocks == 0 {
+        // A step that only attends, as an MTP head's does, names no states. Recurrent layers refuse its empty plan.
+        let lacks_state = |chunk: &Chunk| chunk.position > 0 && chunk.states.initial.is_empty();
+        if layout.blocks == 0 || step.chunks().iter().any(lacks_state) {
             return Self::default();
         }
         let offsets = |blocks: &[u32]| {

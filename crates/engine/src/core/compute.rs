@@ -98,6 +98,7 @@ impl EngineCore {
         }
 
         let mut sampling = Vec::new();
+        let mut prefilling = Vec::new();
         for seq in scheduled.iter_mut() {
             if !self.is_pending(seq) {
                 continue;
@@ -106,12 +107,18 @@ impl EngineCore {
             if wants_tokens && seq.positions.end == self.scheduler.sequence(seq.id).tokens().len() {
                 sampling.push(seq);
             } else {
-                self.record(seq, Vec::new());
+                prefilling.push(seq);
             }
+        }
+        self.confirm(&prefilling, &[]);
+        for seq in prefilling {
+            self.record(seq, Vec::new());
         }
         let most_rows = sampling.iter().map(|seq| seq.logit_rows().len()).max().unwrap_or(1);
         for slice in sampling.chunks_mut(SLICE_ROWS.div_ceil(most_rows)) {
-            let mut outputs = self.sample(slice)?.into_iter().peekable();
+            let outputs = self.sample(slice)?;
+            self.confirm(slice, &outputs);
+            let mut outputs = outputs.into_iter().peekable();
             for (index, seq) in slice.iter_mut().enumerate() {
                 let own_outputs = std::iter::from_fn(|| outputs.next_if(|output| output.index == index)).collect();
                 // Catch the panic here: replaying the step would advance other sequences' grammars twice.

@@ -15,7 +15,7 @@ use tokenmill_scheduler::{Config, Scheduler, SequenceId};
 
 use super::partial::PartialDraft;
 use super::policy::ROW_COST;
-use super::{Candidate, Drafter};
+use super::{Candidate, Drafter, Target};
 use crate::SharedModel;
 use crate::chunk::push_chunk;
 use crate::sampling::fetch_for_sampling;
@@ -140,7 +140,7 @@ impl Drafter for DraftModel {
         self.max_len.saturating_sub(candidate.context.history.len())
     }
 
-    fn draft(&mut self, wanted: &[(&Candidate, usize)]) -> Result<Vec<Vec<u32>>> {
+    fn draft(&mut self, wanted: &[(&Candidate, usize)], _: &mut Target) -> Result<Vec<Vec<u32>>> {
         for (candidate, _) in wanted {
             self.track(candidate);
         }

@@ -4,6 +4,7 @@
 //! decides how many positions have logits in one step.
 
 mod draft_model;
+mod mtp;
 mod ngram;
 mod options;
 mod partial;
@@ -15,12 +16,14 @@ use anyhow::Result;
 pub use draft_model::{DraftConfig, DraftModel};
 pub use options::{DraftMethod, Speculation};
 pub use policy::Budget;
-use tokenmill_scheduler::{BlockKey, SequenceId};
+use tokenmill_model::Model;
+use tokenmill_scheduler::{BlockKey, Scheduler, SequenceId};
 
+use self::mtp::Mtp;
 use self::ngram::Ngrams;
 use self::policy::{Acceptance, DraftProposal};
 use crate::sampling::{RowOutput, SamplingContext};
-use crate::{Constraint, Finish, Token};
+use crate::{Constraint, Finish, SharedModel, Token};
 
 /// A sequence that is about to draw its next token.
 pub struct Candidate<'a> {
@@ -28,6 +31,22 @@ pub struct Candidate<'a> {
     pub scope: Option<BlockKey>,
     pub context: SamplingContext<'a>,
     pub constraint: Option<&'a dyn Constraint>,
+}
+
+/// The model that checks the drafts, and the scheduler that has its block tables.
+pub struct Target<'a> {
+    pub model: &'a mut dyn Model,
+    pub scheduler: &'a Scheduler,
+}
+
+/// The rows of a sequence in the last step that it is going to keep.
+pub struct Confirmed {
+    pub id: SequenceId,
+    /// Of the first, as is `row`.
+    pub position: usize,
+    pub row: usize,
+    /// The token that follows each.
+    pub next_tokens: Vec<u32>,
 }
 
 impl Candidate<'_> {
@@ -44,7 +63,15 @@ trait Drafter: Send {
     /// The most tokens that it could draft for a sequence now.
     fn max_draft_len(&mut self, candidate: &Candidate) -> usize;
     /// Drafts up to the given length for each candidate. That length is from 1 to [`Self::max_draft_len`].
-    fn draft(&mut self, wanted: &[(&Candidate, usize)]) -> Result<Vec<Vec<u32>>>;
+    fn draft(&mut self, wanted: &[(&Candidate, usize)], target: &mut Target) -> Result<Vec<Vec<u32>>>;
+    /// Whether it needs [`Self::follow`].
+    fn follows_steps(&self) -> bool {
+        false
+    }
+    /// Reads the target's last step, before the scheduler records it.
+    fn follow(&mut self, _: &[Confirmed], _: &mut Target) -> Result<()> {
+        Ok(())
+    }
     fn forget(&mut self, id: SequenceId);
     /// The time to read what it has not seen of a sequence, in steps of one row.
     fn catch_up_cost(&self, _: &Candidate) -> f64 {
@@ -68,18 +95,24 @@ pub struct Speculator {
 
 impl Speculator {
     /// `draft_model` is the loaded form of the checkpoint that `options` name, if they name one.
-    pub fn new(options: &Speculation, budget: Budget, draft_model: Option<DraftModel>) -> Self {
+    pub fn new(
+        options: &Speculation,
+        budget: Budget,
+        target: &SharedModel,
+        draft_model: Option<DraftModel>,
+    ) -> Result<Self> {
         let drafter: Box<dyn Drafter> = match options.method {
             DraftMethod::Ngram { min_match, max_match } => Box::new(Ngrams::new(min_match..=max_match)),
             DraftMethod::Model(_) => Box::new(draft_model.expect("the draft model is loaded")),
+            DraftMethod::Mtp => Box::new(Mtp::new(target)?),
         };
-        Self {
+        Ok(Self {
             drafter,
             max_tokens: options.max_tokens,
             adaptive: options.adaptive,
             budget,
             acceptance: BTreeMap::new(),
-        }
+        })
     }
 
     /// Begins a step of `rows`, and returns how many rows drafts may add to it.
@@ -88,12 +121,16 @@ impl Speculator {
         (if self.adaptive { most } else { max_rows }).saturating_sub(rows)
     }
 
-    /// A draft for each candidate, perhaps empty, with at most `spare_rows` tokens in all.
-    pub fn draft(&mut self, candidates: &[Candidate], spare_rows: usize) -> Result<Vec<Vec<u32>>> {
+    /// How many tokens to draft for each candidate, with at most `spare_rows` in all.
+    pub fn lengths(&mut self, candidates: &[Candidate], spare_rows: usize) -> Vec<usize> {
         let proposals: Vec<_> = candidates.iter().map(|candidate| self.propose(candidate)).collect();
-        let lengths = policy::divide_rows(&proposals, spare_rows);
+        policy::divide_rows(&proposals, spare_rows)
+    }
+
+    /// A draft of up to its length for each candidate. The target has lookahead for those lengths.
+    pub fn draft(&mut self, candidates: &[Candidate], lengths: &[usize], target: &mut Target) -> Result<Vec<Vec<u32>>> {
         let wanted: Vec<_> = candidates.iter().zip(lengths.iter().copied()).filter(|&(_, len)| len > 0).collect();
-        let drafts = if wanted.is_empty() { Vec::new() } else { self.drafter.draft(&wanted)? };
+        let drafts = if wanted.is_empty() { Vec::new() } else { self.drafter.draft(&wanted, target)? };
         self.budget.spend(self.drafter.take_cost());
         let mut drafts = drafts.into_iter();
         let draft_of =
@@ -118,6 +155,14 @@ impl Speculator {
             true => policy::best_length(rate, token_cost, most).max(trial),
         };
         DraftProposal { rate, len }
+    }
+
+    pub fn follows_steps(&self) -> bool {
+        self.drafter.follows_steps()
+    }
+
+    pub fn follow(&mut self, chunks: &[Confirmed], target: &mut Target) -> Result<()> {
+        self.drafter.follow(chunks, target)
     }
 
     pub fn record_acceptance(&mut self, id: SequenceId, drafted: usize, accepted: usize) {

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use anyhow::Result;
 use tokenmill_scheduler::SequenceId;
 
-use super::{Candidate, Drafter};
+use super::{Candidate, Drafter, Target};
 
 pub struct Ngrams {
     lengths: RangeInclusive<usize>,
@@ -62,7 +62,7 @@ impl Drafter for Ngrams {
         index.source.map_or(0, |_| usize::MAX)
     }
 
-    fn draft(&mut self, wanted: &[(&Candidate, usize)]) -> Result<Vec<Vec<u32>>> {
+    fn draft(&mut self, wanted: &[(&Candidate, usize)], _: &mut Target) -> Result<Vec<Vec<u32>>> {
         let copy = |&(candidate, len): &(&Candidate, usize)| {
             let tokens = self.indexes[&candidate.id].continuation(candidate.context.history);
             tokens.take(len).take_while(|&token| candidate.may_draft(token)).collect()

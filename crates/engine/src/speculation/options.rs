@@ -24,6 +24,8 @@ pub enum DraftMethod {
     Ngram { min_match: usize, max_match: usize },
     /// Asks a smaller model with the same vocabulary.
     Model(Arc<Checkpoint>),
+    /// Asks the multi-token prediction head in the model's own checkpoint.
+    Mtp,
 }
 
 impl Speculation {
@@ -33,7 +35,7 @@ impl Speculation {
 
     pub(crate) fn draft_checkpoint(&self) -> Option<&Checkpoint> {
         match &self.method {
-            DraftMethod::Ngram { .. } => None,
+            DraftMethod::Ngram { .. } | DraftMethod::Mtp => None,
             DraftMethod::Model(checkpoint) => Some(checkpoint),
         }
     }
@@ -70,6 +72,7 @@ impl Speculation {
                 target.path.display(),
                 target.spec.vocab_size
             ),
+            DraftMethod::Mtp => {}
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Speculative decoding.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use tokenmill_engine::{DraftMethod, Speculation};
 
@@ -10,7 +10,7 @@ use crate::values::{self, Object};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Engine")]
 pub struct SpeculativeConfig {
-    /// {"method": "ngram"} or {"model": DRAFT}, with num_speculative_tokens
+    /// {"method": "ngram"}, {"method": "mtp"} or {"model": DRAFT}, with num_speculative_tokens
     #[arg(long, value_parser = values::object, value_name = "JSON")]
     pub speculative_config: Option<Object>,
     #[arg(long, hide = true)]
@@ -54,15 +54,23 @@ impl SpeculativeConfig {
                 let max_match = config.prompt_lookup_max.unwrap_or(config.prompt_lookup_min.unwrap_or(0).max(4));
                 (DraftMethod::Ngram { min_match: config.prompt_lookup_min.unwrap_or(max_match.min(2)), max_match }, 7)
             }
+            // vLLM also has a name for each family's head, such as `qwen3_next_mtp`.
+            (Some(method), model) if method == "mtp" || method.ends_with("_mtp") => {
+                ensure!(
+                    model.is_none_or(|model| source.name().is_ok_and(|name| name == model)),
+                    "the speculation method `{method}` drafts with the served model's own head; leave out `model`"
+                );
+                (DraftMethod::Mtp, 3)
+            }
             (Some("draft_model") | None, Some(model)) => {
                 let opened = source.open_named(model, config.revision.as_deref(), Object::new());
                 (DraftMethod::Model(opened.context("cannot use the draft model")?.1.into()), 4)
             }
             (Some("draft_model") | None, None) => {
-                bail!("--speculative-config needs the `method` ngram, or a draft `model`")
+                bail!("--speculative-config needs the `method` ngram or mtp, or a draft `model`")
             }
             (Some(other), _) => {
-                bail!("the speculation method `{other}` is not supported; `ngram` and `draft_model` are")
+                bail!("the speculation method `{other}` is not supported; `ngram`, `mtp` and `draft_model` are")
             }
         };
         Ok(Some(Speculation::new(method, config.num_speculative_tokens.unwrap_or(usual_tokens))))

@@ -159,6 +159,8 @@ impl<'a> Builder<'a> {
             logit_scale: 1.0,
             logit_cap: None,
             layer_embedding: None,
+            mtp: None,
+            uses_mtp: false,
             tensor_names: Default::default(),
         };
         for experts in spec.blocks().filter_map(BlockSpec::experts) {

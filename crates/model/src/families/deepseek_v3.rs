@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::builder::head_shape;
 use super::{Builder, Family, gguf};
 use crate::config::{Fields, Rope};
+use crate::mtp::MtpSpec;
 use crate::weights::TensorNames;
 use crate::{BlockSpec, KindSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, SharedExpertSpec, SigmoidSpec};
 
@@ -56,7 +57,26 @@ pub(super) fn model(builder: &Builder, attention: KindSpec, is_dense: impl Fn(us
     // The head for multi-token prediction is stored as further layers.
     let heads = config.count(config.first_of(&["num_mtp_layers", "num_nextn_predict_layers"]))?.min(spec.layers.len());
     let ignored = (0..heads).map(|head| format!("model.layers.{}.", spec.layers.len() + head)).collect();
-    Ok(ModelSpec { tensor_names: TensorNames { ignored, ..Default::default() }, ..spec })
+    let mut mtp = None;
+    if heads > 0 {
+        let last = spec.layers.last().expect("a model has layers");
+        mtp = Some(mtp_head(builder, spec.layers.len(), last.clone()));
+    }
+    Ok(ModelSpec { mtp, tensor_names: TensorNames { ignored, ..Default::default() }, ..spec })
+}
+
+/// The copies of the embedding and the output layer that it is stored with go unused.
+fn mtp_head(builder: &Builder, layer: usize, blocks: Vec<BlockSpec>) -> MtpSpec {
+    MtpSpec {
+        name: format!("model.layers.{layer}"),
+        layer: format!("model.layers.{layer}"),
+        embedding_norm: builder.norm("enorm"),
+        hidden_norm: builder.norm("hnorm"),
+        join: "eh_proj",
+        blocks,
+        output_norm: builder.norm("shared_head.norm"),
+        hides_first_embedding: true,
+    }
 }
 
 pub(super) fn latent_attention(builder: &Builder) -> Result<KindSpec> {

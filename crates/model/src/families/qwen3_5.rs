@@ -6,8 +6,9 @@ use tokenmill_backend::{Activation, ScanShape};
 
 use super::{Builder, Family, gguf};
 use crate::config::{Fields, Rope};
+use crate::mtp::MtpSpec;
 use crate::weights::TensorNames;
-use crate::{AttentionSpec, DeltaNetSpec, KindSpec, ModelSpec, NormSpec, RecurrenceSpec};
+use crate::{AttentionSpec, BlockSpec, DeltaNetSpec, KindSpec, ModelSpec, NormSpec, RecurrenceSpec};
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["mlp_bias"],
@@ -25,7 +26,7 @@ pub(super) fn defaults() -> Value {
     json!({
         "max_position_embeddings": 32_768, "num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25,
         "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
-        "linear_num_key_heads": 16, "linear_num_value_heads": 32, "full_attention_interval": 4, "attn_output_gate": true,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 32, "full_attention_interval": 4, "mtp_num_hidden_layers": 1, "attn_output_gate": true,
     })
 }
 
@@ -51,7 +52,25 @@ pub(super) fn model(
         }
         Ok(blocks)
     })?;
-    Ok(ModelSpec { tensor_names: TensorNames { ignored: vec!["mtp.".into()], ..Default::default() }, ..spec })
+    let has_head = builder.config.count("mtp_num_hidden_layers")? > 0;
+    let mut mtp = None;
+    if has_head && !builder.config.flag("mtp_use_dedicated_embeddings")? {
+        mtp = Some(mtp_head(&builder, builder.layer(attention, "mlp", feed_forward(&builder, 0)?)));
+    }
+    Ok(ModelSpec { mtp, tensor_names: TensorNames { ignored: vec!["mtp.".into()], ..Default::default() }, ..spec })
+}
+
+fn mtp_head(builder: &Builder, blocks: Vec<BlockSpec>) -> MtpSpec {
+    MtpSpec {
+        name: "mtp".into(),
+        layer: "mtp.layers.0".into(),
+        embedding_norm: builder.norm("pre_fc_norm_embedding"),
+        hidden_norm: builder.norm("pre_fc_norm_hidden"),
+        join: "fc",
+        blocks,
+        output_norm: builder.norm("norm"),
+        hides_first_embedding: false,
+    }
 }
 
 fn attention(builder: &Builder) -> Result<AttentionSpec> {

@@ -76,9 +76,14 @@ impl<'a, 'b, B: Storage> Loader<'a, 'b, B> {
         }
     }
 
-    /// The modules, the roles by [`Linear::id`], and a digest of all values but the matrices'.
-    pub fn finish(self) -> (BTreeMap<String, Module>, Vec<Role>, u64) {
-        (self.modules, self.roles, self.vector_digest.finish())
+    /// The modules that have been loaded so far.
+    pub fn take_modules(&mut self) -> BTreeMap<String, Module> {
+        std::mem::take(&mut self.modules)
+    }
+
+    /// The roles by [`Linear::id`], and a digest of all values but the matrices'.
+    pub fn finish(self) -> (Vec<Role>, u64) {
+        (self.roles, self.vector_digest.finish())
     }
 
     pub fn hidden_size(&self) -> usize {
