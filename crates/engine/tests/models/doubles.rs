@@ -4,9 +4,11 @@ use std::ops::ControlFlow;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use anyhow::{Result, ensure};
-use tokenmill_backend::Step;
-use tokenmill_engine::{Engine, EngineOptions, Finish, PromptReport, Refusal, Request, SamplingParams, Sink, Token};
-use tokenmill_model::Model;
+use tokenmill_backend::{PENDING_TOKEN, SampledToken, SamplerBatch, SamplerError, Step};
+use tokenmill_engine::{
+    Checkpoint, Engine, EngineOptions, Finish, PromptReport, Refusal, Request, SamplingParams, Sink, Token,
+};
+use tokenmill_model::{Model, MtpHead};
 
 use crate::support::Fixture;
 
@@ -101,6 +103,100 @@ impl Model for Gated {
 pub fn start_gated(fixture: &Fixture, options: &EngineOptions) -> (Engine, Receiver<Sender<()>>) {
     let (waiting, gate) = channel();
     (Engine::start_wrapped(&fixture.checkpoint(), options, |model| Box::new(Gated { model, waiting })).unwrap(), gate)
+}
+
+/// Each chunk that the model was given: its position and its tokens.
+pub type Chunks = Receiver<(usize, Vec<u32>)>;
+
+struct Spied {
+    model: Box<dyn Model>,
+    chunks: Sender<(usize, Vec<u32>)>,
+}
+
+impl Model for Spied {
+    fn submit(&mut self, step: &Step) -> Result<()> {
+        for chunk in step.chunks() {
+            drop(self.chunks.send((chunk.position, step.tokens()[chunk.rows.clone()].to_vec())));
+        }
+        self.model.submit(step)
+    }
+
+    fn wait(&mut self) -> Result<Vec<bool>> {
+        self.model.wait()
+    }
+
+    fn logits(&mut self, rows: &[usize]) -> Result<Vec<&[f32]>> {
+        self.model.logits(rows)
+    }
+
+    fn mtp_head(&mut self) -> Option<&mut dyn MtpHead> {
+        self.model.mtp_head()
+    }
+}
+
+pub fn start_spied(checkpoint: &Checkpoint, options: &EngineOptions) -> (Engine, Chunks) {
+    let (chunks, seen) = channel();
+    (Engine::start_wrapped(checkpoint, options, |model| Box::new(Spied { model, chunks })).unwrap(), seen)
+}
+
+/// Samples greedily as a GPU would, so that the engine submits steps early.
+struct Overlapping {
+    model: Box<dyn Model>,
+    groups: usize,
+    sampled: Vec<u32>,
+    waiting: Sender<Sender<()>>,
+}
+
+impl Model for Overlapping {
+    fn submit(&mut self, step: &Step) -> Result<()> {
+        if step.tokens()[0] < PENDING_TOKEN {
+            return self.model.submit(step);
+        }
+        let (hold, released) = channel();
+        drop(self.waiting.send(hold));
+        released.recv().unwrap_err();
+        let mut known = Step::default();
+        for (chunk, token) in step.chunks().iter().zip(step.tokens()) {
+            let tables = Vec::from_iter((0..self.groups).map(|group| step.table(chunk, group).to_vec()));
+            known.push(&[self.sampled[(token - PENDING_TOKEN) as usize]], chunk.position, &tables);
+            known.set_states(chunk.states.clone());
+        }
+        self.model.submit(&known)
+    }
+
+    fn wait(&mut self) -> Result<Vec<bool>> {
+        self.model.wait()
+    }
+
+    fn logits(&mut self, rows: &[usize]) -> Result<Vec<&[f32]>> {
+        self.model.logits(rows)
+    }
+
+    fn has_sampler(&mut self) -> bool {
+        true
+    }
+
+    fn start_sampling(&mut self, rows: &[usize], _: &SamplerBatch) -> Result<()> {
+        let best = |logits: &[f32]| (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap() as u32;
+        self.sampled = self.model.logits(rows)?.into_iter().map(best).collect();
+        Ok(())
+    }
+
+    fn finish_sampling(&mut self) -> Result<Vec<Result<SampledToken, SamplerError>>> {
+        Ok(self.sampled.iter().map(|&token| Ok(SampledToken { token, scores: None })).collect())
+    }
+
+    fn sampled_logits(&mut self, _: &[usize]) -> Result<Vec<&[f32]>> {
+        Ok(Vec::new())
+    }
+}
+
+/// Each step that starts early waits until the value that it sends is dropped.
+pub fn start_overlapping(fixture: &Fixture, options: &EngineOptions) -> (Engine, Receiver<Sender<()>>) {
+    let (waiting, gate) = channel();
+    let groups = fixture.blocks(1, 0);
+    let wrap = |model| Box::new(Overlapping { model, groups, sampled: Vec::new(), waiting }) as _;
+    (Engine::start_wrapped(&fixture.checkpoint(), options, wrap).unwrap(), gate)
 }
 
 #[derive(Debug, Default, PartialEq)]

@@ -7,9 +7,11 @@ mod doubles;
 mod dummy;
 mod faults;
 mod isolation;
+mod mtp;
 mod pause;
 #[cfg(feature = "hub-tests")]
 mod real_model;
+mod recurrent;
 mod refusals;
 #[cfg(feature = "hub-tests")]
 mod routing;

@@ -160,11 +160,10 @@ fn under_preemption() {
                 Request::new(prompt[9..14].to_vec(), SamplingParams { prompt_logprobs: Some(1), ..sampling(3, 40) }),
             ]
         };
-        let groups = case.fixture.checkpoint().spec.cache_layout(16, CacheFormat::Native).groups.len();
         let max_model_len = MaxModelLen::Exactly(48);
         let expected = case.start(|options| options.max_model_len = max_model_len).generate(requests()).unwrap();
         for prefix_caching in [true, false] {
-            let num_blocks = Some(4 * groups);
+            let num_blocks = Some(case.fixture.blocks_in(case.options.cache_format.unwrap(), 4, 4));
             let engine = case.fixture.start(&EngineOptions {
                 num_blocks,
                 max_model_len,

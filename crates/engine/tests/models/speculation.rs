@@ -2,15 +2,15 @@
 
 use serde_json::json;
 use tokenmill_engine::{
-    CacheFormat, Checkpoint, CheckpointOptions, Constraint, DraftMethod, Engine, EngineOptions, Finish, MaxModelLen,
-    Request, SamplingParams, Speculation, StepStats,
+    Checkpoint, CheckpointOptions, Constraint, DraftMethod, Engine, EngineOptions, Finish, MaxModelLen, Request,
+    SamplingParams, Speculation, StepStats,
 };
 
 use crate::doubles::{Fault, start_faulty, submit_stopping};
 use crate::support::{Fixture, NGRAM, always, draft_model, generate, options, overriding, sampling, verdicts, watch};
 
-/// No window, a window in every layer, and both kinds of layer.
-const FAMILIES: [&str; 3] = ["llama3", "mistral-window", "gemma3"];
+/// No window, a window in every layer, both kinds of layer, and recurrent layers.
+const FAMILIES: [&str; 4] = ["llama3", "mistral-window", "gemma3", "qwen3.5"];
 /// The fixtures' end of sequence.
 const EOS: u32 = 1;
 
@@ -98,13 +98,12 @@ fn every_kind_of_draw_keeps_its_bits_through_right_and_wrong_drafts() {
 #[test]
 fn under_preemption_and_in_short_steps() {
     for fixture in FAMILIES.map(Fixture::named) {
-        let groups = fixture.checkpoint().spec.cache_layout(16, CacheFormat::Native).groups.len();
         for (method, prefix_caching) in
             methods().into_iter().flat_map(|method| [(method.clone(), true), (method, false)])
         {
             let engine = fixture.start(&EngineOptions {
                 speculation: always(method, 20),
-                num_blocks: Some(6 * groups),
+                num_blocks: Some(fixture.blocks(6, 4)),
                 max_model_len: MaxModelLen::Exactly(80),
                 max_num_batched_tokens: 23,
                 prefix_caching,

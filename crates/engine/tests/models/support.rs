@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tempfile::TempDir;
 use tokenmill_engine::{
-    Adapter, AdapterWeights, Checkpoint, CheckpointOptions, Control, DraftMethod, Engine, EngineOptions, Lifecycle,
-    ModuleWeights, Request, RequestOutput, SamplingParams, Speculation, StepStats,
+    Adapter, AdapterWeights, CacheFormat, Checkpoint, CheckpointOptions, Control, DraftMethod, Engine, EngineOptions,
+    Lifecycle, ModuleWeights, Request, RequestOutput, SamplingParams, Speculation, StepStats,
 };
 
 /// A checkpoint from `scripts/record_fixtures.py`, with what Transformers made of it.
@@ -53,6 +53,16 @@ impl Fixture {
 
     pub fn start(&self, options: &EngineOptions) -> Engine {
         Engine::start(&self.checkpoint(), options).unwrap_or_else(|error| panic!("{}: {error:#}", self.name))
+    }
+
+    /// A cache with so many blocks of 16 tokens in each group, and so many recurrent states.
+    pub fn blocks(&self, in_each_group: usize, states: usize) -> usize {
+        self.blocks_in(CacheFormat::Native, in_each_group, states)
+    }
+
+    pub fn blocks_in(&self, format: CacheFormat, in_each_group: usize, states: usize) -> usize {
+        let layout = self.checkpoint().spec.cache_layout(16, format);
+        in_each_group * layout.groups.len() + states * layout.state.blocks
     }
 
     /// How far an engine's logprobs are from the recorded ones.

@@ -1,0 +1,154 @@
+//! Drafts from a model's own MTP head.
+
+use std::ops::Range;
+
+use serde::Deserialize;
+use serde_json::json;
+use tokenmill_engine::{
+    CacheFormat, Checkpoint, Constraint, DraftMethod, Engine, EngineOptions, Lifecycle, PauseMode, Precision, Request,
+    SamplingParams,
+};
+
+use crate::doubles::{Chunks, start_spied};
+use crate::support::{
+    Fixture, adapted, always, generate, options, overriding, random_adapter, read_json, retrained, sampling, verdicts,
+    watch,
+};
+
+const FIXTURES: [&str; 6] = ["qwen3.5", "qwen3.5-moe", "qwen3-next", "deepseek-v3", "glm4-moe", "glm4-moe-lite"];
+
+/// From PyTorch: what the head drafts after each token of the prompt but the first, and by how much that token leads.
+#[derive(Deserialize)]
+struct Expected {
+    drafts: Vec<u32>,
+    margins: Vec<f32>,
+}
+
+/// Dictates the output. Its forks, which drafts use, allow everything.
+struct Dictation(Option<std::vec::IntoIter<u32>>);
+
+impl Constraint for Dictation {
+    fn allowed(&mut self) -> Result<Vec<u32>, String> {
+        let Some(tokens) = &self.0 else { return Ok(vec![u32::MAX; 4]) };
+        let token = tokens.as_slice()[0] as usize;
+        let mut words = vec![0; 4];
+        words[token / 32] = 1 << (token % 32);
+        Ok(words)
+    }
+
+    fn accept(&mut self, _: u32) -> Result<(), String> {
+        self.0.as_mut().map(Iterator::next);
+        Ok(())
+    }
+
+    fn fork(&self) -> Box<dyn Constraint> {
+        Box::new(Self(None))
+    }
+}
+
+fn drafting(max_tokens: usize) -> EngineOptions {
+    EngineOptions { speculation: always(DraftMethod::Mtp, max_tokens), ..options() }
+}
+
+/// A request that samples the fixture's prompt at `positions`.
+fn dictated(fixture: &Fixture, positions: Range<usize>) -> Request {
+    let params = SamplingParams { temperature: 0.0, ..sampling(1, positions.len()) };
+    let request = Request::new(fixture.prompt[..positions.start].to_vec(), params);
+    let tokens = fixture.prompt[positions].to_vec();
+    Request { constraint: Some(Box::new(Dictation(Some(tokens.into_iter())))), ..request }
+}
+
+/// Compares each step's first drafted token with PyTorch's, and returns how many there were.
+#[track_caller]
+fn check_drafts(fixture: &Fixture, chunks: &Chunks, max_tokens: usize) -> usize {
+    let Expected { drafts, margins } = read_json(&fixture.folder().join("mtp.json"));
+    let mut compared = 0;
+    for (position, tokens) in chunks.try_iter() {
+        let is_draft = tokens != fixture.prompt[position..position + tokens.len()];
+        if is_draft && margins[position - 1] > 0.01 {
+            assert!(tokens.len() <= 1 + max_tokens);
+            assert_eq!(tokens[1], drafts[position - 1], "after position {position} on {}", fixture.name);
+            compared += 1;
+        }
+    }
+    compared
+}
+
+#[test]
+fn drafts_are_pytorchs_however_the_sequence_is_scheduled() {
+    for fixture in FIXTURES.map(Fixture::named) {
+        let mut checkpoint = fixture.checkpoint();
+        checkpoint.spec.eos_token_ids.clear();
+        let state = checkpoint.with_mtp_head().unwrap().spec.cache_layout(16, CacheFormat::Native).state;
+        let tight = 10 + 6 * state.blocks;
+        for (max_tokens, max_num_batched_tokens, num_blocks) in [(1, 512, 1024), (3, 13, 1024), (2, 512, tight)] {
+            let options = EngineOptions {
+                precision: Precision::F32,
+                prefix_caching: num_blocks != tight,
+                num_blocks: Some(num_blocks),
+                max_num_batched_tokens,
+                ..drafting(max_tokens)
+            };
+            let (engine, chunks) = start_spied(&checkpoint, &options);
+            let steps = watch(&engine);
+            // The second round starts from the cache.
+            for _ in 0..2 {
+                engine.generate([1, 32, 70].map(|len| dictated(&fixture, len..len + 60)).into()).unwrap();
+                let compared = check_drafts(&fixture, &chunks, max_tokens);
+                assert!(compared > 50, "{compared} drafts on {}", fixture.name);
+            }
+            assert_eq!(steps.try_iter().any(|step| step.preemptions > 0), num_blocks == tight, "{}", fixture.name);
+        }
+    }
+}
+
+#[test]
+fn the_head_is_loaded_only_when_asked_for_and_changes_no_answer() {
+    for fixture in FIXTURES.map(Fixture::named) {
+        let [plain, engine] = [options(), drafting(3)].map(|options| fixture.start(&options));
+        assert!(engine.info().weight_bytes > plain.info().weight_bytes);
+        assert_eq!(engine.model().layers().unwrap().modules, plain.model().layers().unwrap().modules);
+        let answer = |engine: &Engine| {
+            let params = SamplingParams { n: 2, temperature: 2.0, prompt_logprobs: Some(1), ..sampling(1, 40) };
+            let request = adapted(&fixture.prompt[..32], params, &random_adapter(engine, 1));
+            engine.generate(vec![request]).unwrap().remove(0)
+        };
+        for _ in 0..2 {
+            let steps = watch(&engine);
+            assert!(answer(&engine) == answer(&plain), "{}", fixture.name);
+            let (accepted, rejected) = verdicts(&Vec::from_iter(steps.try_iter()));
+            assert!(accepted > 0 && rejected > 0, "{}: {accepted} and {rejected}", fixture.name);
+            engine.sleep(PauseMode::Wait).unwrap();
+            engine.wake().unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_model_without_a_head_is_refused_by_name() {
+    let cases = [
+        ("llama3", json!({}), "has no MTP head"),
+        ("deepseek-v3", json!({"num_nextn_predict_layers": 0}), "has no MTP head"),
+        ("deepseek-v3", json!({"num_hidden_layers": 2}), "model.layers.2.enorm"),
+    ];
+    for (name, overrides, cause) in cases {
+        let checkpoint = Checkpoint::open(&Fixture::named(name).folder(), &overriding(overrides)).unwrap();
+        let refusal = format!("{:#}", Engine::start(&checkpoint, &drafting(1)).err().unwrap());
+        assert!(refusal.contains(cause) && refusal.contains("MTP head"), "{refusal}");
+    }
+}
+
+#[test]
+fn a_head_takes_new_weights_with_its_model() {
+    let fixture = Fixture::named("qwen3.5");
+    let update = retrained(&fixture);
+    let [expected, found] = [options(), drafting(2)].map(|options| {
+        let engine = fixture.start(&options);
+        engine.update_weights(update.path()).unwrap();
+        let steps = watch(&engine);
+        let output = generate(&engine, &[5, 6, 7], sampling(1, 20));
+        assert_eq!(steps.try_iter().any(|step| step.speculation.drafts > 0), options.speculation.is_some());
+        output
+    });
+    assert!(found == expected);
+}
