@@ -7,6 +7,7 @@
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -20,8 +21,10 @@ use crate::numa::{self, Node};
 const SPIN: Duration = Duration::from_micros(500);
 /// Looks between offers of the core to another thread.
 const LOOKS_PER_YIELD: usize = 256;
+/// A claim of even tasks takes one in this many of a run.
+const CLAIMED_SHARE: usize = 4;
 
-type Job = dyn Fn(usize) + Sync;
+type Job<'a> = dyn Fn(Range<usize>) + Sync + 'a;
 
 pub struct Pool {
     shared: Arc<Shared>,
@@ -36,9 +39,11 @@ pub struct Pool {
 struct Padded<T>(T);
 
 struct Shared {
-    job: UnsafeCell<&'static Job>,
+    job: UnsafeCell<&'static Job<'static>>,
     /// Each thread's unclaimed tasks: the first in the low half, the end in the high half.
     runs: Box<[Padded<AtomicU64>]>,
+    /// Whether a claim may take several tasks.
+    are_even: AtomicBool,
     unfinished: Padded<AtomicUsize>,
     regions: Padded<AtomicUsize>,
     sleepers: AtomicUsize,
@@ -64,6 +69,7 @@ impl Pool {
         let shared = Arc::new(Shared {
             job: UnsafeCell::new(&|_| ()),
             runs: (0..threads.get()).map(|_| Padded::default()).collect(),
+            are_even: AtomicBool::new(false),
             unfinished: Padded::default(),
             regions: Padded::default(),
             sleepers: AtomicUsize::new(0),
@@ -93,15 +99,25 @@ impl Pool {
 
     /// Calls `job` once with each of `0..tasks`, and passes on a panic once all are done. Regions do not nest.
     pub fn run(&self, tasks: usize, job: &(dyn Fn(usize) + Sync)) {
+        self.run_region(tasks, false, &|claimed| claimed.for_each(job));
+    }
+
+    /// As [`Self::run`] for short tasks of nearly one length. Threads claim several at once, since a claim stalls them.
+    pub fn run_even(&self, tasks: usize, job: &Job) {
+        self.run_region(tasks, true, job);
+    }
+
+    fn run_region(&self, tasks: usize, are_even: bool, job: &Job) {
         if tasks <= 1 || self.workers.is_empty() {
-            return (0..tasks).for_each(job);
+            return job(0..tasks);
         }
         assert!(u32::try_from(tasks).is_ok(), "too many tasks");
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
         let shared = &*self.shared;
         // SAFETY: no task is unfinished, so nobody reads `job`; and this call outlives every task, so the borrow does.
-        unsafe { *shared.job.get() = std::mem::transmute::<&(dyn Fn(usize) + Sync), &'static Job>(job) };
+        unsafe { *shared.job.get() = std::mem::transmute::<&Job, &'static Job<'static>>(job) };
         shared.unfinished.0.store(tasks, Relaxed);
+        shared.are_even.store(are_even, Relaxed);
         let border = |thread: usize| (tasks * thread).div_ceil(shared.runs.len()) as u64;
         for (thread, run) in shared.runs.iter().enumerate() {
             run.0.store(border(thread) | border(thread + 1) << 32, Release);
@@ -215,13 +231,13 @@ impl Shared {
     fn work(&self, me: usize) {
         let mut done = 0;
         for owner in (me..self.runs.len()).chain(0..me) {
-            while let Some(task) = self.claim(owner, owner == me) {
-                // SAFETY: the region cannot end, nor `job` change, until this task is counted below.
+            while let Some(tasks) = self.claim(owner, owner == me) {
+                done += tasks.len();
+                // SAFETY: the region cannot end, nor `job` change, until these tasks are counted below.
                 let job = unsafe { *self.job.get() };
-                if let Err(payload) = catch_unwind(AssertUnwindSafe(|| job(task))) {
+                if let Err(payload) = catch_unwind(AssertUnwindSafe(|| job(tasks))) {
                     *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
                 }
-                done += 1;
             }
         }
         if done > 0 {
@@ -229,14 +245,19 @@ impl Shared {
         }
     }
 
-    fn claim(&self, owner: usize, from_front: bool) -> Option<usize> {
-        let split = |run: u64| (run as u32 as usize, (run >> 32) as usize);
-        let shorten = |run| {
-            let (first, end) = split(run);
-            (first < end).then(|| if from_front { run + 1 } else { run - (1 << 32) })
+    fn claim(&self, owner: usize, from_front: bool) -> Option<Range<usize>> {
+        let mut claimed = 0..0;
+        let shorten = |run: u64| {
+            let (first, end) = (run as u32 as usize, (run >> 32) as usize);
+            // A share of what is left, so that the last claims are small and the threads end together.
+            let count = if self.are_even.load(Relaxed) { (end - first).div_ceil(CLAIMED_SHARE) } else { 1 };
+            (first < end).then(|| {
+                claimed = if from_front { first..first + count } else { end - count..end };
+                if from_front { run + count as u64 } else { run - ((count as u64) << 32) }
+            })
         };
-        let (first, end) = split(self.runs[owner].0.fetch_update(AcqRel, Acquire, shorten).ok()?);
-        Some(if from_front { first } else { end - 1 })
+        self.runs[owner].0.fetch_update(AcqRel, Acquire, shorten).ok()?;
+        Some(claimed)
     }
 }
 
@@ -256,6 +277,9 @@ mod tests {
                 let mut counts = vec![0; tasks];
                 pool.for_each(&mut counts, |index, count| *count += index + 1);
                 assert!(counts.into_iter().eq(1..=tasks));
+                let counts = Vec::from_iter((0..tasks).map(|_| AtomicUsize::new(0)));
+                pool.run_even(tasks, &|claimed| claimed.for_each(|task| _ = counts[task].fetch_add(1, Relaxed)));
+                assert!(counts.into_iter().all(|count| count.into_inner() == 1));
             }
         }
     }

@@ -4,22 +4,35 @@
 //! shares one kernel and one form of activations, and both routes give the same integers.
 //!
 //! Codes come in units of 32 inputs, which take one word per bit of the code. A word's halves hold even and odd inputs,
-//! earliest in the top bits. Five- and six-bit codes keep their top four bits in the first four words.
+//! earliest in the top bits. Five-bit codes keep their top four bits in the first four words. For six-bit codes, see
+//! [`pack_six_bits`].
+
+use std::ops::Range;
 
 use tokenmill_backend::{Encoding, Float};
 
 use super::{WORD_BYTES, bf16, narrow};
 use crate::fp8;
+use crate::memory::Line;
 use crate::product::{GROUP, Int16, Product, Tile};
 use crate::simd::tiles::{planes, row_offset};
-use crate::simd::{Simd, VECTOR_BYTES, prefetch};
+use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch};
 
 pub const UNIT: usize = 32;
 /// The fewest inputs that can share a multiplier.
-const MIN_SPAN: usize = 16;
-/// How far ahead of the codes in use to prefetch, in bytes. Narrow codes leave the core less time to wait in.
-const fn lookahead(bits: usize) -> usize {
-    if bits > 8 { 4096 } else { 8192 }
+pub const MIN_SPAN: usize = 16;
+/// The steps in that many inputs.
+const STEPS: usize = MIN_SPAN / 2;
+
+/// The sum of a row's activations up to each place in a group where a span can begin or end.
+pub type PrefixSums = [i32; GROUP / MIN_SPAN + 1];
+
+/// A packed group, and the memory to prefetch while reading it.
+#[derive(Clone, Copy)]
+pub struct Packed {
+    pub start: *const u8,
+    pub inputs: usize,
+    pub ahead: *const u8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +47,13 @@ pub enum Code {
 }
 
 impl Code {
+    /// By discriminant, which is how a constant parameter names one.
+    const ALL: [Self; 6] = [Self::Int4, Self::Int5, Self::Int6, Self::Int8, Self::Fp8, Self::Bf16];
+
+    const fn may_have_offsets(self) -> bool {
+        matches!(self, Self::Int4 | Self::Int5 | Self::Int8)
+    }
+
     pub const fn bits(self) -> usize {
         match self {
             Self::Int4 => 4,
@@ -74,6 +94,18 @@ impl Compact {
         (span >= MIN_SPAN).then_some(Self { code, span, offsets, is_narrow })
     }
 
+    /// How far ahead of the codes in use to prefetch, in bytes. Narrow codes leave the core less time to wait in.
+    #[inline(always)]
+    pub fn lookahead(self) -> usize {
+        if self.code.bits() > 8 { 4096 } else { 8192 }
+    }
+
+    /// A group that prefetches what follows it.
+    #[inline(always)]
+    fn packed(self, start: *const u8, inputs: usize) -> Packed {
+        Packed { start, inputs, ahead: start.wrapping_add(self.lookahead()) }
+    }
+
     /// Whether a factor is one byte, and not two.
     #[inline(always)]
     pub fn has_byte_factors(self) -> bool {
@@ -103,10 +135,7 @@ impl Compact {
                 pack_plane::<4>(codes, 1, words);
                 pack_plane::<1>(codes, 0, &mut words[4..]);
             }
-            _ => {
-                pack_plane::<4>(codes, 2, words);
-                pack_plane::<2>(codes, 0, &mut words[4..]);
-            }
+            _ => pack_six_bits(codes, words),
         }
     }
 
@@ -117,7 +146,7 @@ impl Compact {
     #[inline(always)]
     pub unsafe fn widen<S: Simd>(self, group: *const u8, inputs: usize, to: *mut u8) -> *const u8 {
         // SAFETY: the caller's.
-        unsafe { self.visit::<S>(group, inputs, &mut Store(to)) };
+        unsafe { self.visit::<S, _>(self.packed(group, inputs), &mut Store(to)) };
         to
     }
 
@@ -127,34 +156,26 @@ impl Compact {
     /// As for [`Self::widen`].
     #[inline(always)]
     pub unsafe fn to_bytes<S: Simd, const TILES: bool>(self, group: *const u8, inputs: usize, to: *mut u8) {
+        let group = self.packed(group, inputs);
         let sink = &mut StoreBytes::<S, TILES> { to, even: [S::zero(); 2] };
         // SAFETY: the caller's.
-        unsafe {
-            match (self.code, self.offsets) {
-                (Code::Int4, false) => self.visit_as::<S, 4, false, false>(group, inputs, sink),
-                (Code::Int4, true) => self.visit_as::<S, 4, true, false>(group, inputs, sink),
-                (Code::Int5, _) => self.visit_as::<S, 5, true, false>(group, inputs, sink),
-                (Code::Int6, _) => self.visit_as::<S, 6, false, false>(group, inputs, sink),
-                (Code::Int8, false) => self.visit_as::<S, 8, false, false>(group, inputs, sink),
-                _ => unreachable!("the values fit a byte"),
-            }
-        }
+        unsafe { self.visit::<S, _>(group, sink) }
     }
 
     /// Multiplies `R` rows by a group without storing its values.
     ///
     /// # Safety
-    /// `group` must be a packed group of `inputs`, and `left` must hold `R` rows of as many.
+    /// `group` must be of this form, and `left` must hold `R` rows of its inputs. With offsets, so must `prefix_sums`.
     #[inline(always)]
     pub unsafe fn multiply<S: Simd, const R: usize>(
         self,
-        group: *const u8,
-        inputs: usize,
+        group: Packed,
         left: *const u8,
+        prefix_sums: *const PrefixSums,
     ) -> Tile<S, R> {
-        let mut dot = Dot { left, sums: [[[S::zero(); 2]; R]; MAX_CHAINS] };
+        let mut dot = Dot { left, prefix_sums, sums: [[[S::zero(); 2]; R]; MAX_CHAINS] };
         // SAFETY: the caller's.
-        unsafe { self.visit::<S>(group, inputs, &mut dot) };
+        unsafe { self.visit::<S, _>(group, &mut dot) };
         let mut sums = dot.sums[0];
         for chain in 1..Dot::<S, R>::CHAINS {
             for r in 0..R {
@@ -167,80 +188,122 @@ impl Compact {
     }
 
     /// # Safety
-    /// `group` must be a packed group of `inputs`, and `sink` must be able to take all of its steps.
+    /// `group` must be of this form, and `sink` must be able to take all of its steps.
     #[inline(always)]
-    unsafe fn visit<S: Simd>(self, group: *const u8, inputs: usize, sink: &mut impl Sink<S>) {
-        // SAFETY: the caller's.
-        unsafe {
-            match (self.code, self.offsets) {
-                (Code::Int4, false) => self.visit_as::<S, 4, false, false>(group, inputs, sink),
-                (Code::Int4, true) => self.visit_as::<S, 4, true, false>(group, inputs, sink),
-                (Code::Int5, _) => self.visit_as::<S, 5, true, false>(group, inputs, sink),
-                (Code::Int6, _) => self.visit_as::<S, 6, false, false>(group, inputs, sink),
-                (Code::Int8, false) => self.visit_as::<S, 8, false, false>(group, inputs, sink),
-                (Code::Int8, true) => self.visit_as::<S, 8, true, false>(group, inputs, sink),
-                (Code::Fp8, _) => self.visit_as::<S, 8, false, true>(group, inputs, sink),
-                (Code::Bf16, _) => self.visit_as::<S, { bf16::BITS }, false, false>(group, inputs, sink),
-            }
+    unsafe fn visit<S: Simd, K: Sink<S>>(self, group: Packed, sink: &mut K) {
+        macro_rules! visit {
+            ($code:ident, $offsets:literal) => {
+                // SAFETY: the caller's.
+                unsafe { self.visit_as::<S, K, { Code::$code as u8 }, $offsets>(group, sink) }
+            };
+        }
+        // The constant guards keep a sink from being compiled for forms that it never meets.
+        match (self.code, self.offsets && K::ADDS_OFFSETS) {
+            (Code::Int4, true) if const { K::ADDS_OFFSETS } => visit!(Int4, true),
+            (Code::Int4, _) => visit!(Int4, false),
+            (Code::Int5, _) if const { K::ADDS_OFFSETS } => visit!(Int5, true),
+            (Code::Int5, _) if const { !K::ADDS_OFFSETS } => visit!(Int5, false),
+            (Code::Int6, _) => visit!(Int6, false),
+            (Code::Int8, true) if const { K::ADDS_OFFSETS && !K::IS_NARROW } => visit!(Int8, true),
+            (Code::Int8, _) => visit!(Int8, false),
+            (Code::Fp8, _) if const { !K::IS_NARROW } => visit!(Fp8, false),
+            (Code::Bf16, _) if const { !K::IS_NARROW } => visit!(Bf16, false),
+            _ => unreachable!("the values fit a byte"),
         }
     }
 
     /// # Safety
-    /// As for [`Self::visit`], and the constants must be those of this form.
+    /// As for [`Self::visit`]. `CODE` must be this form's, and `ADDS` tell whether the sink needs offsets added.
     #[inline(always)]
-    unsafe fn visit_as<S: Simd, const BITS: usize, const OFFSETS: bool, const FP8: bool>(
-        self,
-        group: *const u8,
-        inputs: usize,
-        sink: &mut impl Sink<S>,
-    ) {
-        const STEPS: usize = MIN_SPAN / 2;
-        let factors = group.wrapping_add(WORD_BYTES);
-        let codes = factors.wrapping_add(self.factor_words(inputs) * WORD_BYTES);
-        for line in 0..2 * (1 + self.factor_words(inputs)) {
-            prefetch(group.wrapping_add(lookahead(BITS) + line * VECTOR_BYTES));
+    unsafe fn visit_as<S: Simd, K: Sink<S>, const CODE: u8, const ADDS: bool>(self, group: Packed, sink: &mut K) {
+        let (code, bits) = const { (Code::ALL[CODE as usize], Code::ALL[CODE as usize].bits()) };
+        let head_bytes = (1 + self.factor_words(group.inputs)) * WORD_BYTES;
+        for line in (0..head_bytes).step_by(VECTOR_BYTES) {
+            prefetch(group.ahead.wrapping_add(line));
         }
+        let codes = group.start.wrapping_add(head_bytes);
+        let mut factors = Factors::new(group.start, self.has_byte_factors());
+        let has_offsets = ADDS || (!K::ADDS_OFFSETS && code.may_have_offsets() && self.offsets);
+        let (parts, parts_in_span) = (group.inputs / MIN_SPAN, self.span / MIN_SPAN);
         let (mut multipliers, mut offsets) = ([S::zero(); 2], [S::zero(); 2]);
         // Half a unit at a time, since that is where a span can begin.
-        for part in 0..inputs / MIN_SPAN {
-            let input = part * MIN_SPAN;
-            let unit = codes.wrapping_add(part / 2 * BITS * WORD_BYTES);
-            let ahead = codes.wrapping_add(lookahead(BITS) + part * BITS * VECTOR_BYTES);
-            if BITS != bf16::BITS && input & (self.span - 1) == 0 {
-                let index = (input >> self.span.trailing_zeros()) << usize::from(OFFSETS);
-                let (half, is_byte) = if self.has_byte_factors() { (index / 2, true) } else { (index, false) };
-                for v in 0..2 {
-                    // SAFETY: the group has this span's factors.
-                    let word = unsafe { S::load(factors.add(half / 2 * WORD_BYTES + v * VECTOR_BYTES)) };
-                    let own = both(if half.is_multiple_of(2) { word.shl32(16) } else { word });
-                    (multipliers[v], offsets[v]) = match is_byte {
-                        true if index.is_multiple_of(2) => (own.shl16(8).sar16(8), own.sar16(8)),
-                        true => (own.sar16(8), own),
-                        false => (own, both(word)),
-                    };
+        for part in 0..parts {
+            let ahead = group.ahead.wrapping_add(head_bytes + part * bits * VECTOR_BYTES);
+            if const { CODE != Code::Bf16 as u8 } && part & (parts_in_span - 1) == 0 {
+                // SAFETY: the group has this span's factors, and the sink room for its parts.
+                unsafe {
+                    multipliers = factors.next();
+                    if has_offsets {
+                        offsets = factors.next();
+                        sink.take_offsets(part..parts.min(part + parts_in_span), offsets);
+                    }
                 }
             }
             macro_rules! steps {
                 ($($step:literal)*) => {$(
                     // A few with each step: in one burst they cost Zen 4's AVX-512 a quarter of its bandwidth.
-                    for line in (BITS * $step).div_ceil(STEPS)..(BITS * ($step + 1)).div_ceil(STEPS) {
+                    for line in (bits * $step).div_ceil(STEPS)..(bits * ($step + 1)).div_ceil(STEPS) {
                         prefetch(ahead.wrapping_add(line * VECTOR_BYTES));
                     }
                     for v in 0..2 {
-                        // SAFETY: the group has this unit, and the sink room for this step.
+                        // SAFETY: the group has this part, and the sink room for this step.
                         unsafe {
-                            let scaled = if BITS == bf16::BITS {
-                                bf16::widen(codes.add(part * BITS / 2 * WORD_BYTES + v * VECTOR_BYTES), $step)
+                            let codes = codes.add(v * VECTOR_BYTES);
+                            let scaled = if const { CODE == Code::Bf16 as u8 } {
+                                bf16::widen(codes.add(part * bits / 2 * WORD_BYTES), $step)
                             } else {
-                                top_aligned::<S, BITS, FP8>(unit.add(v * VECTOR_BYTES), part % 2, $step)
-                                    .scale16(multipliers[v])
+                                top_aligned::<S, CODE, $step>(codes, part).scale16(multipliers[v])
                             };
-                            sink.take(part * STEPS + $step, v, if OFFSETS { scaled.add16(offsets[v]) } else { scaled });
+                            sink.take::<$step>(part, v, if ADDS { scaled.add16(offsets[v]) } else { scaled });
                         }
                     }
                 )*};
             }
             steps!(0 1 2 3 4 5 6 7);
+        }
+    }
+}
+
+/// Reads a group's factors in turn.
+struct Factors {
+    words: *const u8,
+    /// Where the next one lies among an output's own bytes.
+    at: usize,
+    is_byte: bool,
+}
+
+impl Factors {
+    #[inline(always)]
+    fn new(group: *const u8, is_byte: bool) -> Self {
+        Self { words: group.wrapping_add(WORD_BYTES), at: 0, is_byte }
+    }
+
+    /// The next factor of each output, in both halves of its lane.
+    ///
+    /// # Safety
+    /// The group must have another.
+    #[inline(always)]
+    unsafe fn next<S: Simd>(&mut self) -> [S; 2] {
+        /// For each byte of a word: the shuffle that takes it and the byte below it to both halves.
+        static PICKS: [Line; 4] = {
+            let mut picks = [Line([0.0; LANES]); 4];
+            let mut index = 0;
+            while index < 4 * LANES {
+                let (byte, lane) = (index / LANES, index % LANES);
+                let half = (byte << 8 | byte.saturating_sub(1)) + lane % 4 * 0x0404;
+                picks[byte].0[lane] = f32::from_bits(half as u32 * 0x1_0001);
+                index += 1;
+            }
+            picks
+        };
+        let top_byte = self.at + usize::from(!self.is_byte);
+        self.at = top_byte + 1;
+        let word = self.words.wrapping_add(top_byte / 4 * WORD_BYTES);
+        let shift = 8 * u32::from(self.is_byte);
+        let pick = S::read(&PICKS[top_byte % 4].0);
+        // SAFETY: the caller's.
+        unsafe {
+            [S::load(word).shuffle8(pick).sar16(shift), S::load(word.add(VECTOR_BYTES)).shuffle8(pick).sar16(shift)]
         }
     }
 }
@@ -256,52 +319,82 @@ fn pack_plane<const BITS: usize>(codes: &[u8; UNIT], low: usize, words: &mut [u3
     }
 }
 
-/// The high half of each 32-bit lane, in both halves.
+/// Three words hold eight steps. Each half of a word has one code in its top six bits and one in its low six.
+/// The four bits between are the top bits of the seventh step, those of the eighth, and the low bits of both.
 #[inline(always)]
-fn both<S: Simd>(lanes: S) -> S {
-    lanes.and(S::splat32(0xFFFF_0000)).or(lanes.shr32(16))
+fn pack_six_bits(codes: &[u8; UNIT], words: &mut [u32]) {
+    for (words, codes) in words.as_chunks_mut::<3>().0.iter_mut().zip(codes.as_chunks::<MIN_SPAN>().0) {
+        let step = |step: usize| (u32::from(codes[2 * step]) | u32::from(codes[2 * step + 1]) << 16) & 0x003F_003F;
+        let low_bits = (step(6) & 0x0003_0003) << 2 | step(7) & 0x0003_0003;
+        for (word, middle) in [step(6) >> 2, step(7) >> 2, low_bits].into_iter().enumerate() {
+            words[word] = step(2 * word) << 10 | (middle & 0x000F_000F) << 6 | step(2 * word + 1);
+        }
+    }
 }
 
-/// The codes of one of the eight steps in a `half` of a unit, as fractions of 32,768.
+/// The codes of one of the eight steps in a `part` of a group, as fractions of 32,768.
 ///
 /// # Safety
-/// `unit` must be a vector of the first of `BITS` words, `half` below 2 and `step` below 8.
+/// `codes` must be a vector of the first word of a group's codes, which must have this part.
 #[inline(always)]
-unsafe fn top_aligned<S: Simd, const BITS: usize, const FP8: bool>(unit: *const u8, half: usize, step: usize) -> S {
-    let plane = if BITS == 8 { 8 } else { 4 };
-    let (word, place) = (half * plane / 2 + step * plane / 16, step * plane % 16);
-    // SAFETY: a unit has `BITS` words.
-    let shifted = unsafe { S::load(unit.add(word * WORD_BYTES)) }.shl16(place as u32);
-    if FP8 {
+unsafe fn top_aligned<S: Simd, const CODE: u8, const STEP: usize>(codes: *const u8, part: usize) -> S {
+    let bits = const { Code::ALL[CODE as usize].bits() };
+    macro_rules! word {
+        ($index:expr) => {
+            // SAFETY: the caller's.
+            unsafe { S::load(codes.add($index * WORD_BYTES)) }
+        };
+    }
+    if const { CODE == Code::Int6 as u8 } {
+        return if const { STEP >= 6 } {
+            let top = word!(3 * part + STEP % 2).shl16(6).and(S::splat16(0xF000));
+            top.or(word!(3 * part + 2).shl16(2 + 2 * (STEP % 2) as u32).and(S::splat16(0x0C00)))
+        } else if const { STEP.is_multiple_of(2) } {
+            word!(3 * part + STEP / 2).and(S::splat16(0xFC00))
+        } else {
+            word!(3 * part + STEP / 2).shl16(10)
+        };
+    }
+    let plane = if bits == 8 { 8 } else { 4 };
+    let first = if bits == 5 { part / 2 * 5 + part % 2 * 2 } else { part * plane / 2 };
+    let place = STEP * plane % 16;
+    let shifted = word!(first + STEP * plane / 16).shl16(place as u32);
+    if const { CODE == Code::Fp8 as u8 } {
         return fp8::widen(shifted);
     }
     let top = if place + plane == 16 { shifted } else { shifted.and(S::splat16(!(0xFFFF >> plane))) };
-    let (extra, mask) = match BITS {
-        // SAFETY: as above.
-        5 => (unsafe { S::load(unit.add(4 * WORD_BYTES)) }.shl16(8 * half as u32), 0x0800),
-        // SAFETY: as above.
-        6 => (unsafe { S::load(unit.add((4 + half) * WORD_BYTES)) }, 0x0C00),
-        _ => return top,
-    };
-    let place = (step * (BITS - 4)) as u32;
-    let moved = if place < 4 { extra.sar16(4 - place) } else { extra.shl16(place - 4) };
-    top.or(moved.and(S::splat16(mask)))
+    if const { CODE != Code::Int5 as u8 } {
+        return top;
+    }
+    let fifths = word!(part / 2 * 5 + 4).shl16(8 * (part % 2) as u32);
+    let moved = if const { STEP < 4 } { fifths.sar16(4 - STEP as u32 % 4) } else { fifths.shl16(STEP as u32 % 4) };
+    top.or(moved.and(S::splat16(0x0800)))
 }
 
 /// Receives a group's int16 values, a vector at a time.
 trait Sink<S> {
+    /// Whether its values include their offsets. Otherwise it applies those itself, in [`Self::take_offsets`].
+    const ADDS_OFFSETS: bool = true;
+    /// Whether it only meets narrow forms.
+    const IS_NARROW: bool = false;
+
     /// # Safety
-    /// `step` must be one of the group that the sink was made for, and `vector` below 2.
-    unsafe fn take(&mut self, step: usize, vector: usize, values: S);
+    /// `part` must be one of the group that the sink was made for, `STEP` below 8, and `vector` below 2.
+    unsafe fn take<const STEP: usize>(&mut self, part: usize, vector: usize, values: S);
+
+    /// # Safety
+    /// `parts` must be of that group.
+    #[inline(always)]
+    unsafe fn take_offsets(&mut self, _parts: Range<usize>, _offsets: [S; 2]) {}
 }
 
 struct Store(*mut u8);
 
 impl<S: Simd> Sink<S> for Store {
     #[inline(always)]
-    unsafe fn take(&mut self, step: usize, vector: usize, values: S) {
+    unsafe fn take<const STEP: usize>(&mut self, part: usize, vector: usize, values: S) {
         // SAFETY: `widen`'s caller gave room for the group.
-        unsafe { values.store(self.0.add(step * WORD_BYTES + vector * VECTOR_BYTES)) }
+        unsafe { values.store(self.0.add((part * STEPS + STEP) * WORD_BYTES + vector * VECTOR_BYTES)) }
     }
 }
 
@@ -312,16 +405,19 @@ struct StoreBytes<S, const TILES: bool> {
 }
 
 impl<S: Simd, const TILES: bool> Sink<S> for StoreBytes<S, TILES> {
+    const IS_NARROW: bool = true;
+
     #[inline(always)]
-    unsafe fn take(&mut self, step: usize, vector: usize, values: S) {
-        if step.is_multiple_of(2) {
+    unsafe fn take<const STEP: usize>(&mut self, part: usize, vector: usize, values: S) {
+        if const { STEP.is_multiple_of(2) } {
             self.even[vector] = values;
             return;
         }
         let [_, bytes] = planes(self.even[vector], values);
+        let quad = (part * STEPS + STEP) / 2;
         let (bias, at) = match TILES {
-            true => (0, row_offset(step / 2, vector)),
-            false => (S::BYTE_BIAS, step / 2 * WORD_BYTES + vector * VECTOR_BYTES),
+            true => (0, row_offset(quad, vector)),
+            false => (S::BYTE_BIAS, quad * WORD_BYTES + vector * VECTOR_BYTES),
         };
         // SAFETY: `to_bytes`'s caller gave room for the group.
         unsafe { bytes.xor(S::splat16(u16::from_ne_bytes([bias; 2]))).store(self.to.add(at)) }
@@ -332,6 +428,7 @@ const MAX_CHAINS: usize = 4;
 
 struct Dot<S, const R: usize> {
     left: *const u8,
+    prefix_sums: *const PrefixSums,
     sums: [Tile<S, R>; MAX_CHAINS],
 }
 
@@ -342,13 +439,30 @@ impl<S: Simd, const R: usize> Dot<S, R> {
 }
 
 impl<S: Simd, const R: usize> Sink<S> for Dot<S, R> {
+    const ADDS_OFFSETS: bool = false;
+
     #[inline(always)]
-    unsafe fn take(&mut self, step: usize, vector: usize, values: S) {
+    unsafe fn take<const STEP: usize>(&mut self, part: usize, vector: usize, values: S) {
         for r in 0..R {
+            let lane = self.left.wrapping_add(r * Int16::ROW_BYTES + (part * STEPS + STEP) * 4);
             // SAFETY: `multiply`'s caller gave `R` rows.
-            let a = S::splat32(unsafe { self.left.add(r * Int16::ROW_BYTES + step * 4).cast::<u32>().read() });
-            let sum = &mut self.sums[step % Self::CHAINS][r][vector];
+            let a = S::splat32(unsafe { lane.cast::<u32>().read() });
+            let sum = &mut self.sums[STEP % Self::CHAINS][r][vector];
             *sum = sum.dot16(a, values);
+        }
+    }
+
+    /// An offset multiplies the sum of its span's activations, which is exact and saves an addition at each step.
+    #[inline(always)]
+    unsafe fn take_offsets(&mut self, parts: Range<usize>, offsets: [S; 2]) {
+        for r in 0..R {
+            let prefix_sums = self.prefix_sums.wrapping_add(r).cast::<i32>();
+            // SAFETY: `multiply`'s caller gave sums for `R` rows.
+            let total = unsafe { prefix_sums.add(parts.end).read() - prefix_sums.add(parts.start).read() };
+            for v in 0..2 {
+                let sum = &mut self.sums[Self::CHAINS - 1][r][v];
+                *sum = sum.add32(offsets[v].sar32(16).mul32(S::splat32(total as u32)));
+            }
         }
     }
 }

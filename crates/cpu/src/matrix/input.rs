@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use bytemuck::cast_slice;
 use tokenmill_backend::Input;
 
+use super::compact::{MIN_SPAN, PrefixSums};
 use super::narrow::{self, ByteRow};
 use crate::memory::{Buffer, Line};
 use crate::pairs::{self, MAX_INPUT};
@@ -80,6 +81,14 @@ pub struct Format {
     pub precision: Precision,
     pub is_narrow: bool,
     pub method: Method,
+    /// Whether each slot gets its [`PrefixSums`].
+    pub has_sums: bool,
+}
+
+impl Format {
+    fn sum_bytes(self) -> usize {
+        if self.has_sums { size_of::<PrefixSums>() } else { 0 }
+    }
 }
 
 /// Slots of up to [`GROUP`] elements, each with a scale, ordered by group and then by row.
@@ -88,6 +97,7 @@ pub struct Quantized {
     pub(super) values: Buffer,
     pub(super) scales: Vec<f32>,
     pub(super) extras: Buffer,
+    pub(super) sums: Buffer,
     pub(super) len: usize,
     pub(super) width: usize,
     pub(super) format: Format,
@@ -98,6 +108,7 @@ pub(super) struct Slots {
     values: SharedMut<u8>,
     scales: SharedMut<f32>,
     extras: SharedMut<u8>,
+    sums: SharedMut<u8>,
     format: Format,
 }
 
@@ -120,6 +131,13 @@ impl Slots {
             };
             self.scales.get().add(slot).write(step * unit);
             let (quads, extras) = (std::slice::from_raw_parts(to.cast(), lines.len() * LANES / 4), self.extras.get());
+            if P::INTEGER && self.format.has_sums {
+                let sums = &mut *self.sums.get().cast::<PrefixSums>().add(slot);
+                sums[0] = 0;
+                for (part, values) in cast_slice::<u64, [i16; MIN_SPAN]>(quads).iter().enumerate() {
+                    sums[part + 1] = sums[part] + values.iter().map(|&value| i32::from(value)).sum::<i32>();
+                }
+            }
             match self.format.method {
                 _ if !P::INTEGER => {}
                 Method::Plain => {}
@@ -139,6 +157,7 @@ impl Slots {
             (self.values.get(), GROUP * precision.bytes()),
             (self.scales.get().cast(), size_of::<f32>()),
             (self.extras.get(), method.extra_bytes()),
+            (self.sums.get(), self.format.sum_bytes()),
         ];
         for (array, bytes) in arrays {
             // SAFETY: the caller's.
@@ -159,6 +178,7 @@ impl Quantized {
             scales: SharedMut::new(self.scales.as_mut_ptr()),
             // A tile reads 16 rows, however few are left.
             extras: bytes(&mut self.extras, (slots + TILE_ROWS) * format.method.extra_bytes()),
+            sums: bytes(&mut self.sums, slots * format.sum_bytes()),
             format,
         }
     }

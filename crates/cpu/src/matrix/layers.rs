@@ -26,7 +26,8 @@ impl Operands {
             );
             let Some(rows) = own.iter().map(|job| job.rows.len()).max() else { continue };
             let method = Method::best(machine.isa, rows, precision, is_narrow);
-            input.fill(&source, places, Format { precision, is_narrow, method }, machine);
+            let has_sums = own.iter().any(|job| job.needs_sums());
+            input.fill(&source, places, Format { precision, is_narrow, method, has_sums }, machine);
             multiply(input, &own, machine);
             adapt(input, &own, adapted, machine);
         }

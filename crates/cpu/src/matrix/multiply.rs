@@ -6,7 +6,8 @@ use std::ops::Range;
 
 use tokenmill_backend::Linear;
 
-use super::input::Method;
+use super::compact::{Packed, PrefixSums};
+use super::input::{Format, Method};
 use super::narrow::{self, ByteRow};
 use super::tasks::{BLOCK_ROWS, Tasks};
 use super::{Form, Quantized, WORD_BYTES, Widened};
@@ -18,7 +19,7 @@ use crate::product::{
 use crate::rows::padded_lines;
 use crate::simd::tiles::{Block, SplitRow, TILE_INPUTS, TILE_ROWS, Tiles, split_steps};
 use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch, with_simd, with_tiles};
-use crate::{Cpu, Machine, pairs};
+use crate::{Cpu, Isa, Machine, pairs};
 
 const MAX_FUSED_ROWS: usize = 4;
 /// How far ahead to prefetch when one pass over the weights is all there is, in bytes.
@@ -48,6 +49,12 @@ impl<'a> Job<'a> {
         assert!(layer.bias.as_ref().is_none_or(|bias| bias.len == outputs));
         Self { layer, rows, out: SharedMut::new(out.as_mut_ptr()), add, borrow: PhantomData }
     }
+
+    /// Whether it may apply offsets to the sums of the activations.
+    pub(super) fn needs_sums(&self) -> bool {
+        let has_offsets = matches!(self.layer.matrix.layout.form, Form::Compact(compact) if compact.offsets);
+        has_offsets && self.rows.len() <= MAX_FUSED_ROWS
+    }
 }
 
 /// Runs all jobs in one parallel region.
@@ -57,27 +64,36 @@ pub fn multiply(input: &Quantized, jobs: &[&Job], machine: &Machine) {
         assert!(layout.inputs == input.width && job.rows.end <= input.len, "the input does not fit the layer");
         assert!(matches!(layout.form, Form::Compact(_)) || layout.form == Form::Plain(input.format.precision));
         assert!(layout.is_narrow() || !input.format.is_narrow, "narrow activations meet narrow weights");
+        assert!(input.format.has_sums || !job.needs_sums());
     }
     let shapes = Vec::from_iter(jobs.iter().map(|job| (job.rows.clone(), job.layer.matrix.layout.panels())));
     let most_fused = with_simd!(machine.isa, S => fused_rows::<S>());
     let tasks = Tasks::new(&shapes, machine.pool.nodes());
-    machine.pool.run(tasks.len, &|task| {
-        let (job, rows, panel) = tasks.get(task);
-        let job = jobs[job];
-        let task = Task { input, job, rows: rows.clone(), panel };
-        let isa = machine.isa;
-        let is_fused = matches!(job.layer.matrix.layout.form, Form::Compact(_)) && rows.len() <= most_fused;
-        // SAFETY: the shapes were checked above, and no other task has these rows of this panel.
-        unsafe {
-            match task.method() {
-                Method::Tiles if input.format.is_narrow => with_tiles!(isa, S, T => task.on_tiles::<S, T, true>()),
-                Method::Tiles => with_tiles!(isa, S, T => task.on_tiles::<S, T, false>()),
-                Method::Bytes => with_simd!(isa, S => task.on_bytes::<S>()),
-                _ if is_fused => with_simd!(isa, S => task.fused::<S>()),
-                _ => with_product!(input.format.precision, P => with_simd!(isa, S => task.tiled::<S, P>())),
+    let run_tasks = |claimed: Range<usize>| {
+        for part in tasks.parts(claimed) {
+            let (job, rows, panel) = tasks.get(part.start);
+            let mut task = Task { input, job: jobs[job], rows: rows.clone(), panel };
+            let panels = panel..panel + part.len();
+            if matches!(task.job.layer.matrix.layout.form, Form::Compact(_)) && rows.len() <= most_fused {
+                // The thread is likely to go on with the next task, which may be another expert's.
+                let (job, _, panel) = tasks.get(part.end % tasks.len);
+                let next_panel = jobs[job].layer.matrix.panel(panel);
+                // SAFETY: the shapes were checked above, and no other task has these rows of these panels.
+                with_simd!(machine.isa, S => unsafe { task.fused::<S>(panels, next_panel) });
+                continue;
+            }
+            for panel in panels {
+                task.panel = panel;
+                // SAFETY: as above.
+                unsafe { task.run(machine.isa) };
             }
         }
-    });
+    };
+    if jobs.iter().all(|job| job.rows.len() <= MAX_FUSED_ROWS) {
+        machine.pool.run_even(tasks.len, &run_tasks);
+    } else {
+        machine.pool.run(tasks.len, &|task| run_tasks(task..task + 1));
+    }
 }
 
 struct Task<'a> {
@@ -98,6 +114,21 @@ struct Group {
 }
 
 impl Task<'_> {
+    /// # Safety
+    /// As for [`Self::tiled`].
+    unsafe fn run(&self, isa: Isa) {
+        let Format { is_narrow, precision, .. } = self.input.format;
+        // SAFETY: the caller's.
+        unsafe {
+            match self.method() {
+                Method::Tiles if is_narrow => with_tiles!(isa, S, T => self.on_tiles::<S, T, true>()),
+                Method::Tiles => with_tiles!(isa, S, T => self.on_tiles::<S, T, false>()),
+                Method::Bytes => with_simd!(isa, S => self.on_bytes::<S>()),
+                _ => with_product!(precision, P => with_simd!(isa, S => self.tiled::<S, P>())),
+            }
+        }
+    }
+
     #[inline(always)]
     fn method(&self) -> Method {
         let method = self.input.format.method;
@@ -116,7 +147,7 @@ impl Task<'_> {
     }
 
     #[inline(always)]
-    fn groups(&self, sums: *mut [Line; 2]) -> impl Iterator<Item = Group> {
+    fn groups(&self, sums: *mut [Line; 2]) -> impl Iterator<Item = Group> + use<> {
         let matrix = &self.job.layer.matrix;
         let (layout, panel) = (matrix.layout, matrix.panel(self.panel));
         let stride = layout.group_bytes(GROUP);
@@ -341,21 +372,36 @@ impl Task<'_> {
         }
     }
 
+    /// Takes a run of panels at once, since memory idles during whatever is done between two.
+    ///
     /// # Safety
-    /// As for [`Self::tiled`], with at most [`fused_rows`].
+    /// As for [`Self::tiled`] with each of `panels`, and with at most [`fused_rows`].
     #[inline(always)]
-    unsafe fn fused<S: Simd>(&self) {
-        type P = Int16;
-        let Form::Compact(compact) = self.job.layer.matrix.layout.form else { unreachable!("the weights are compact") };
+    unsafe fn fused<S: Simd>(&mut self, panels: Range<usize>, next_panel: *const u8) {
+        let matrix = &self.job.layer.matrix;
+        let layout = matrix.layout;
+        let Form::Compact(compact) = layout.form else { unreachable!("the weights are compact") };
+        let (stride, lookahead) = (layout.group_bytes(GROUP), compact.lookahead());
+        // In whole groups where it can be, so that no group's prefetches straddle the end.
+        let lookahead = if stride > lookahead { lookahead } else { (lookahead + stride / 2) / stride * stride };
+        let end = matrix.panel(panels.start).addr() + panels.len() * layout.panel_bytes();
         let mut sums = MaybeUninit::<[[Line; 2]; MAX_FUSED_ROWS]>::uninit();
-        for group in self.groups(sums.as_mut_ptr().cast()) {
-            let left = self.left::<P>(group, 0);
-            with_rows!(S, self.rows.len(), R => if const { R <= fused_rows::<S>() } {
-                // SAFETY: the input has this task's rows of this group.
-                unsafe { self.add_group::<S, P, R>(&compact.multiply(group.packed, group.inputs, left), group, 0, 0, 2) }
-            } else {
-                unreachable!("too many rows to fuse")
-            });
+        for panel in panels {
+            self.panel = panel;
+            for group in self.groups(sums.as_mut_ptr().cast()) {
+                let ahead = group.packed.wrapping_add(lookahead);
+                let ahead = ahead.addr().checked_sub(end).map_or(ahead, |beyond| next_panel.wrapping_add(beyond));
+                let packed = Packed { start: group.packed, inputs: group.inputs, ahead };
+                let left = self.left::<Int16>(group, 0);
+                let slot = group.index * self.input.len + self.rows.start;
+                let prefix_sums = self.input.sums.as_ptr().cast::<PrefixSums>().wrapping_add(slot);
+                with_rows!(S, self.rows.len(), R => if const { R <= fused_rows::<S>() } {
+                    // SAFETY: the input has this task's rows of this group, and their sums if the weights have offsets.
+                    unsafe { self.add_group::<S, Int16, R>(&compact.multiply(packed, left, prefix_sums), group, 0, 0, 2) }
+                } else {
+                    unreachable!("too many rows to fuse")
+                });
+            }
         }
     }
 

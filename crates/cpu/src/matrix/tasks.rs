@@ -41,8 +41,22 @@ impl Tasks {
 
     /// A task's job, rows and panel.
     pub fn get(&self, task: usize) -> (usize, &Range<usize>, usize) {
-        let run = &self.runs[self.runs.partition_point(|run| run.first_task <= task) - 1];
+        let run = &self.runs[self.run_of(task)];
         (run.job, &run.rows, run.first_panel + task - run.first_task)
+    }
+
+    /// Cuts `tasks` into parts that each have one job and rows, and neighbouring panels.
+    pub fn parts(&self, mut tasks: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        std::iter::from_fn(move || {
+            let first = tasks.next()?;
+            let run_end = self.runs.get(self.run_of(first) + 1).map_or(self.len, |next| next.first_task);
+            tasks.start = run_end.min(tasks.end);
+            Some(first..tasks.start)
+        })
+    }
+
+    fn run_of(&self, task: usize) -> usize {
+        self.runs.partition_point(|run| run.first_task <= task) - 1
     }
 }
 
@@ -67,6 +81,13 @@ mod tests {
             let all =
                 jobs.iter().enumerate().flat_map(|(job, (rows, panels))| (0..*panels).map(move |at| (job, rows, at)));
             assert!(found.into_iter().eq(all.flat_map(cells)));
+
+            let claimed = rng.usize(..tasks.len)..tasks.len;
+            assert!(tasks.parts(claimed.clone()).flatten().eq(claimed.clone()));
+            for part in tasks.parts(claimed) {
+                let (job, rows, first_panel) = tasks.get(part.start);
+                assert!(part.zip(first_panel..).all(|(task, panel)| tasks.get(task) == (job, rows, panel)));
+            }
         }
     }
 

@@ -144,7 +144,7 @@ impl Quantized {
     fn fill_rescaled(&mut self, rows: &Rows, columns: Range<usize>, precision: Precision, machine: &Machine) {
         let (len, width) = (rows.len(), columns.len());
         let method = Method::best(machine.isa, len, precision, false);
-        let slots = self.reshape(len, width, Format { precision, is_narrow: false, method });
+        let slots = self.reshape(len, width, Format { precision, method, ..Format::default() });
         let lines = columns.start / LANES..columns.end.next_multiple_of(PANEL) / LANES;
         machine.for_rows(len, width, &|range| {
             let mut rescaled = [Line::default(); GROUP_LINES];

@@ -227,8 +227,10 @@ impl<const VNNI: bool> Simd for Pair<VNNI> {
         fn xor(a, b) { _mm256_xor_si256(a, b) }
         fn f32_from32(a) { _mm256_cvtepi32_ps(a) }
         fn add32(a, b) { _mm256_add_epi32(a, b) }
+        fn mul32(a, b) { _mm256_mullo_epi32(a, b) }
         fn shl32(a; count) { _mm256_sll_epi32(a, _mm_cvtsi32_si128(count as i32)) }
         fn shr32(a; count) { _mm256_srl_epi32(a, _mm_cvtsi32_si128(count as i32)) }
+        fn sar32(a; count) { _mm256_sra_epi32(a, _mm_cvtsi32_si128(count as i32)) }
         fn dot16(sum, a, b) { if VNNI { fused_dot(sum, a, b) } else { split_dot(sum, a, b) } }
         fn dot8(sum, a, b) { if VNNI { _mm256_dpbusd_avx_epi32(sum, b, a) } else { unreachable!("it takes VNNI") } }
         fn add16(a, b) { _mm256_add_epi16(a, b) }
@@ -236,6 +238,7 @@ impl<const VNNI: bool> Simd for Pair<VNNI> {
         fn sar16(a; count) { _mm256_sra_epi16(a, _mm_cvtsi32_si128(count as i32)) }
         fn shl16_each(a, counts) { _mm256_mullo_epi16(a, doublings(counts)) }
         fn scale16(a, b) { _mm256_mulhrs_epi16(a, b) }
+        fn shuffle8(a, indices) { _mm256_shuffle_epi8(a, indices) }
         fn halvings16(a) { halvings(a) }
     }
 }

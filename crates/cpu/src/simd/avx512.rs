@@ -95,8 +95,10 @@ impl Simd for Avx512 {
         fn xor(a, b) { _mm512_xor_si512(a, b) }
         fn f32_from32(a) { _mm512_cvtepi32_ps(a) }
         fn add32(a, b) { _mm512_add_epi32(a, b) }
+        fn mul32(a, b) { _mm512_mullo_epi32(a, b) }
         fn shl32(a; count) { _mm512_sll_epi32(a, _mm_cvtsi32_si128(count as i32)) }
         fn shr32(a; count) { _mm512_srl_epi32(a, _mm_cvtsi32_si128(count as i32)) }
+        fn sar32(a; count) { _mm512_sra_epi32(a, _mm_cvtsi32_si128(count as i32)) }
         fn dot16(sum, a, b) { dot(sum, a, b) }
         fn dot8(sum, a, b) { _mm512_dpbusd_epi32(sum, b, a) }
         fn add16(a, b) { _mm512_add_epi16(a, b) }
@@ -104,6 +106,7 @@ impl Simd for Avx512 {
         fn sar16(a; count) { _mm512_sra_epi16(a, _mm_cvtsi32_si128(count as i32)) }
         fn shl16_each(a, counts) { _mm512_sllv_epi16(a, counts) }
         fn scale16(a, b) { _mm512_mulhrs_epi16(a, b) }
+        fn shuffle8(a, indices) { _mm512_shuffle_epi8(a, indices) }
         fn halvings16(a) { _mm512_srlv_epi16(_mm512_set1_epi16(0x4000), a) }
     }
 }

@@ -81,8 +81,12 @@ pub trait Simd: Copy {
 
     fn f32_from32(self) -> Self;
     fn add32(self, other: Self) -> Self;
+    /// Keeps the low half of each product.
+    fn mul32(self, other: Self) -> Self;
     fn shl32(self, count: u32) -> Self;
     fn shr32(self, count: u32) -> Self;
+    /// Keeps the sign.
+    fn sar32(self, count: u32) -> Self;
     /// Adds both `i16` products of each 32-bit lane of `a` and `b` to that lane of `self`, wrapping.
     fn dot16(self, a: Self, b: Self) -> Self;
     /// The same for the four bytes of each lane. Those of `a` are signed.
@@ -97,6 +101,8 @@ pub trait Simd: Copy {
     fn scale16(self, other: Self) -> Self;
     /// `0x4000 >> lane`, for lanes from 0 to 15.
     fn halvings16(self) -> Self;
+    /// Each byte of `indices`, from 0 to 15, picks a byte from its own 128 bits of `self`.
+    fn shuffle8(self, indices: Self) -> Self;
 
     /// [`Self::dot16`] of `b` and the lane `AT` bytes after `lanes`.
     ///
@@ -132,6 +138,13 @@ pub trait Simd: Copy {
     #[inline(always)]
     fn splat16(bits: u16) -> Self {
         Self::splat32(u32::from(bits) * 0x1_0001)
+    }
+
+    /// The same 16 bytes in each 128 bits.
+    #[inline(always)]
+    fn splat128(bytes: [u8; 16]) -> Self {
+        // SAFETY: the array is 64 bytes.
+        unsafe { Self::load([bytes; 4].as_ptr().cast()) }
     }
 
     #[inline(always)]

@@ -146,14 +146,17 @@ impl<const DOT: bool> Simd for Quad<DOT> {
         fn xor(a, b) { veorq_u32(a, b) }
         fn f32_from32(a) { vcvtq_f32_s32(a) }
         fn add32(a, b) { vaddq_u32(a, b) }
+        fn mul32(a, b) { vmulq_u32(a, b) }
         fn shl32(a; count) { vshlq_u32(a, vdupq_n_s32(count as i32)) }
         fn shr32(a; count) { vshlq_u32(a, vdupq_n_s32(-(count as i32))) }
+        fn sar32(a; count) { vshlq_s32(a, vdupq_n_s32(-(count as i32))) }
         fn dot8(sum, a, b) { if DOT { signed_dot(sum, a, b) } else { unreachable!("it takes the dot product") } }
         fn add16(a, b) { vaddq_s16(a, b) }
         fn shl16(a; count) { vshlq_s16(a, vdupq_n_s16(count as i16)) }
         fn sar16(a; count) { vshlq_s16(a, vdupq_n_s16(-(count as i16))) }
         fn shl16_each(a, counts) { vshlq_s16(a, counts) }
         fn scale16(a, b) { vqrdmulhq_s16(a, b) }
+        fn shuffle8(a, indices) { vqtbl1q_u8(a, indices) }
         fn halvings16(a) { vshlq_s16(vdupq_n_s16(0x4000), vnegq_s16(a)) }
     }
 }

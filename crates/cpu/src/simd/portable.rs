@@ -145,12 +145,20 @@ impl Simd for Portable {
         self.words(other, u32::wrapping_add)
     }
 
+    fn mul32(self, other: Self) -> Self {
+        self.words(other, u32::wrapping_mul)
+    }
+
     fn shl32(self, count: u32) -> Self {
         Self(self.0.map(|lane| lane << count))
     }
 
     fn shr32(self, count: u32) -> Self {
         Self(self.0.map(|lane| lane >> count))
+    }
+
+    fn sar32(self, count: u32) -> Self {
+        Self(self.0.map(|lane| (lane as i32 >> count) as u32))
     }
 
     fn dot16(self, a: Self, b: Self) -> Self {
@@ -181,6 +189,11 @@ impl Simd for Portable {
 
     fn shl16_each(self, counts: Self) -> Self {
         self.shorts(counts, |a, count| a << count)
+    }
+
+    fn shuffle8(self, indices: Self) -> Self {
+        let [bytes, indices]: [[u8; 64]; 2] = cast([self.0, indices.0]);
+        Self(cast::<[u8; 64], _>(from_fn(|at| bytes[at / 16 * 16 + usize::from(indices[at] & 15)])))
     }
 
     fn halvings16(self) -> Self {
