@@ -29,7 +29,7 @@ pub use sampler::{
     SamplingMode, TokenMask, TokenScores,
 };
 pub use step::{Chunk, ChunkStates, Step};
-pub use weights::{Encoding, Float, MatrixSource, RowBlock, decode_fp8};
+pub use weights::{Encoding, Float, MatrixSource, RowBlock, decode_e8m0, decode_fp8};
 
 /// Where weights are loaded to.
 pub trait Storage: Sized {

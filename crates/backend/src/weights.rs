@@ -41,6 +41,24 @@ pub enum Encoding {
     Fp8 {
         group: usize,
     },
+    /// `levels[code] * scale`, each code below 16 and each level from -127 to 127.
+    Table {
+        levels: &'static [i8; 16],
+        group: usize,
+    },
+}
+
+impl Encoding {
+    /// FP4 E2M1, doubled. Bit 3 is the sign.
+    pub const FP4_LEVELS: &[i8; 16] = &[0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
+    /// The encoding that [`MatrixSource::read_levels`] gives.
+    pub fn without_table(self) -> Self {
+        match self {
+            Self::Table { group, .. } => Self::Int { bits: 8, group, offsets: false },
+            other => other,
+        }
+    }
 }
 
 /// Some rows of a matrix, one after another.
@@ -61,6 +79,15 @@ pub trait MatrixSource: Sync {
     fn encoding(&self) -> Encoding;
     /// Replaces the contents of `block`.
     fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()>;
+
+    /// As [`Self::read`], with a table's levels in place of its codes. It is for back ends that look up no tables.
+    fn read_levels(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
+        self.read(rows, block)?;
+        if let Encoding::Table { levels, .. } = self.encoding() {
+            block.bytes.iter_mut().for_each(|code| *code = levels[usize::from(*code & 15)] as u8);
+        }
+        Ok(())
+    }
 }
 
 /// The value of an FP8 E4M3 code.
@@ -73,4 +100,13 @@ pub const fn decode_fp8(code: u8) -> f32 {
         _ => (((8 + mantissa) as u32) << exponent) as f32 / 1024.0,
     };
     if code & 0x80 == 0 { magnitude } else { -magnitude }
+}
+
+/// The value of an E8M0 code, which is a scale of the MX formats.
+pub const fn decode_e8m0(code: u8) -> f32 {
+    match code {
+        0 => f32::MIN_POSITIVE / 2.0,
+        255 => f32::NAN,
+        _ => f32::from_bits((code as u32) << 23),
+    }
 }

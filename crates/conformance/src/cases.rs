@@ -91,6 +91,10 @@ impl MatrixSource for MadeUp {
                     block.bytes.extend((0..inputs).map(|_| (rng.i8(..) >> (8 - bits)) as u8));
                     (group, f32::from(1u16 << (bits - 1)), offsets)
                 }
+                Encoding::Table { levels, group } => {
+                    block.bytes.extend((0..inputs).map(|_| rng.u8(..16)));
+                    (group, levels.iter().fold(1.0, |largest, &level| f32::from(level).abs().max(largest)), false)
+                }
             };
             block.scales.extend((0..inputs.div_ceil(group)).map(|_| (0.5 + rng.f32()) * size / largest));
             block.offsets.extend(values(&mut rng, inputs.div_ceil(group) * usize::from(offsets), size / 4.0));

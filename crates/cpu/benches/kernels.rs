@@ -16,13 +16,15 @@ use tokenmill_cpu::{Cpu, Isa, Machine, Pool, Precision, Rows};
 const WORKING_SET: usize = 400 << 20;
 const SHAPE: (usize, usize) = (4096, 2048);
 const ROWS: [usize; 9] = [1, 2, 3, 4, 6, 8, 16, 32, 384];
-const FORMATS: [(&str, Encoding); 6] = [
+const FORMATS: [(&str, Encoding); 8] = [
     ("bf16", Encoding::Dense(Float::Bf16)),
     ("f16", Encoding::Dense(Float::F16)),
     ("fp8", Encoding::Fp8 { group: SHAPE.1 }),
     ("int8", Encoding::Int { bits: 8, group: 256, offsets: false }),
     ("int4", Encoding::Int { bits: 4, group: 128, offsets: false }),
     ("q4_k", Encoding::Int { bits: 4, group: 32, offsets: true }),
+    ("q6_k", Encoding::Int { bits: 6, group: 16, offsets: false }),
+    ("mxfp4", Encoding::Table { levels: Encoding::FP4_LEVELS, group: 32 }),
 ];
 
 struct Noise(Encoding);
@@ -41,7 +43,10 @@ impl MatrixSource for Noise {
         fastrand::fill(&mut block.bytes);
         // Finite in every format.
         block.bytes.iter_mut().for_each(|byte| *byte = *byte & 0x87 | 0x38);
-        block.scales.resize(rows.len() * SHAPE.1 / 32, 0.01);
+        if let Encoding::Table { .. } = self.0 {
+            block.bytes.iter_mut().for_each(|code| *code &= 15);
+        }
+        block.scales.resize(rows.len() * SHAPE.1 / 16, 0.01);
         block.offsets.clone_from(&block.scales);
         Ok(())
     }

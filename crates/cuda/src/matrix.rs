@@ -66,7 +66,7 @@ impl Layout {
     pub fn new(inputs: usize, encoding: Encoding, products: Products) -> Self {
         let dense = Self { code: Code::F16, inputs, span: CHUNK, has_chunk_scales: false };
         let span_of = |group: usize| if group >= inputs { CHUNK } else { CHUNK.min(1 << group.trailing_zeros()) };
-        match encoding {
+        match encoding.without_table() {
             _ if products == Products::Fma => Self { code: Code::F32, ..dense },
             Encoding::Fp8 { group } if span_of(group) == CHUNK => {
                 Self { code: Code::Fp8, has_chunk_scales: group < inputs, ..dense }
@@ -208,7 +208,7 @@ impl Layout {
     fn pack_panel(&self, source: &dyn MatrixSource, index: usize, panel: &mut [u8], scales: &mut [f32]) -> Result<()> {
         let outputs = index * PANEL..source.shape().0.min((index + 1) * PANEL);
         let mut block = RowBlock::default();
-        source.read(outputs.clone(), &mut block)?;
+        source.read_levels(outputs.clone(), &mut block)?;
         for row in 0..outputs.len() {
             self.pack_row(&SourceRow::of(&block, row, outputs.len(), source.encoding()), row, panel, scales)?;
         }
@@ -228,7 +228,7 @@ fn row_scale(largest: f32) -> Result<f32> {
     Ok(f32::from_bits(((largest.to_bits() >> 23).max(64) - 14) << 23))
 }
 
-/// One row as the checkpoint has it.
+/// One row as [`MatrixSource::read_levels`] gives it.
 pub struct SourceRow<'a> {
     encoding: Encoding,
     bytes: &'a [u8],
@@ -244,7 +244,7 @@ impl<'a> SourceRow<'a> {
         }
         let (group, has_offsets) = match encoding {
             Encoding::Dense(_) => (usize::MAX, false),
-            Encoding::Fp8 { group } => (group, false),
+            Encoding::Fp8 { group } | Encoding::Table { group, .. } => (group, false),
             Encoding::Int { group, offsets, .. } => (group, offsets),
         };
         let offsets = if has_offsets { share(&block.offsets, index, rows) } else { &[] };
@@ -265,7 +265,7 @@ impl<'a> SourceRow<'a> {
         let level: fn(u8) -> f32 = match self.encoding {
             Encoding::Dense(float) => return float.decode(self.bytes).collect(),
             Encoding::Fp8 { .. } => decode_fp8,
-            Encoding::Int { .. } => |code| f32::from(code as i8),
+            Encoding::Int { .. } | Encoding::Table { .. } => |code| f32::from(code as i8),
         };
         let mut values = Vec::with_capacity(self.bytes.len());
         for (group, codes) in self.bytes.chunks(self.group).enumerate() {

@@ -39,6 +39,7 @@ impl Layout {
             Encoding::Fp8 { group } => (Code::Fp8, group, 1),
             Encoding::Int { bits: ..=4, group, offsets } => (Code::Int4, group, 1 + usize::from(offsets)),
             Encoding::Int { group, offsets, .. } => (Code::Int8, group, 1 + usize::from(offsets)),
+            Encoding::Table { group, .. } => (Code::Int8, group, 1),
         };
         let span_shift = if group >= inputs { 31 } else { group.trailing_zeros() as usize };
         if 1 << span_shift < MIN_SPAN {
@@ -69,7 +70,7 @@ impl Layout {
 
     fn pack_panel(&self, source: &dyn MatrixSource, outputs: Range<usize>, panel: &mut [u32]) -> Result<()> {
         let (mut block, mut codes) = (RowBlock::default(), Vec::new());
-        source.read(outputs.clone(), &mut block)?;
+        source.read_levels(outputs.clone(), &mut block)?;
         let (code, (code_words, rest)) = (self.format.code, panel.split_at_mut(self.code_words()));
         for lane in 0..outputs.len() {
             let row = Row::of(&block, lane, outputs.len(), source.encoding());
@@ -97,7 +98,7 @@ impl Layout {
     }
 }
 
-/// One row as the checkpoint has it.
+/// One row as [`MatrixSource::read_levels`] gives it.
 struct Row<'a> {
     encoding: Encoding,
     bytes: &'a [u8],
@@ -113,7 +114,7 @@ impl<'a> Row<'a> {
         }
         let (group, has_offsets) = match encoding {
             Encoding::Dense(_) => (usize::MAX, false),
-            Encoding::Fp8 { group } => (group, false),
+            Encoding::Fp8 { group } | Encoding::Table { group, .. } => (group, false),
             Encoding::Int { group, offsets, .. } => (group, offsets),
         };
         let offsets = if has_offsets { share(&block.offsets, index, rows) } else { &[] };

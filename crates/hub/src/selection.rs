@@ -10,7 +10,7 @@ pub const MODULES: &str = "modules.json";
 pub const ADDED_TOKENS: &str = "added_tokens.json";
 /// What may stand in for a `tokenizer.json`.
 pub const VOCABULARIES: [&str; 2] = ["vocab.txt", "tiktoken.model"];
-const SMALL_FILES: [&str; 14] = [
+const SMALL_FILES: [&str; 15] = [
     ADDED_TOKENS,
     "config.json",
     "generation_config.json",
@@ -22,6 +22,7 @@ const SMALL_FILES: [&str; 14] = [
     "additional_chat_templates/tool_use.jinja",
     "quantize_config.json",
     "quant_config.json",
+    "hf_quant_config.json",
     "sentence_bert_config.json",
     MODULES,
     INDEX,

@@ -1,7 +1,7 @@
 //! Weights of 4 to 12 bits, which widen to the int16 form in registers or into a scratch group.
 //!
-//! A code moves to the top of an `i16`, is scaled by its span's multiplier and gains its span's offset. So every format
-//! shares one kernel and one form of activations, and both routes give the same integers.
+//! A code, or its level in a table, moves to the top of an `i16`, is scaled by its span's multiplier and gains its span's
+//! offset. So every format shares one kernel and one form of activations, and both routes give the same integers.
 //!
 //! Codes come in units of 32 inputs, which take one word per bit of the code. A word's halves hold even and odd inputs,
 //! earliest in the top bits. Five-bit codes keep their top four bits in the first four words. For six-bit codes, see
@@ -42,13 +42,15 @@ pub enum Code {
     Int6,
     Int8,
     Fp8,
+    /// Four bits that pick one of [`Compact::levels`].
+    Table,
     /// It has no multipliers, and a layout of its own.
     Bf16,
 }
 
 impl Code {
     /// By discriminant, which is how a constant parameter names one.
-    const ALL: [Self; 6] = [Self::Int4, Self::Int5, Self::Int6, Self::Int8, Self::Fp8, Self::Bf16];
+    const ALL: [Self; 7] = [Self::Int4, Self::Int5, Self::Int6, Self::Int8, Self::Fp8, Self::Table, Self::Bf16];
 
     const fn may_have_offsets(self) -> bool {
         matches!(self, Self::Int4 | Self::Int5 | Self::Int8)
@@ -56,7 +58,7 @@ impl Code {
 
     pub const fn bits(self) -> usize {
         match self {
-            Self::Int4 => 4,
+            Self::Int4 | Self::Table => 4,
             Self::Int5 => 5,
             Self::Int6 => 6,
             Self::Int8 | Self::Fp8 => 8,
@@ -73,6 +75,8 @@ pub struct Compact {
     pub offsets: bool,
     /// Whether its values fit a byte, and meet [`narrow`] activations.
     pub is_narrow: bool,
+    /// A table's levels, each shifted left by its [`headroom`].
+    levels: [u8; 16],
 }
 
 impl Compact {
@@ -82,6 +86,7 @@ impl Compact {
             Encoding::Dense(Float::Bf16) => (Code::Bf16, inputs, false),
             Encoding::Dense(_) => return None,
             Encoding::Fp8 { group } => (Code::Fp8, group, false),
+            Encoding::Table { group, .. } => (Code::Table, group, false),
             Encoding::Int { bits: ..=4, group, offsets } => (Code::Int4, group, offsets),
             Encoding::Int { bits: 5, group, offsets: true } => (Code::Int5, group, true),
             Encoding::Int { bits: ..=6, group, offsets: false } => (Code::Int6, group, false),
@@ -91,7 +96,11 @@ impl Compact {
         // A byte holds codes of up to six bits in a unit that a whole group shares. It would blur those of eight.
         let fits_a_byte = code.bits() <= 6 || (code == Code::Int8 && span == GROUP && !offsets);
         let is_narrow = fits_a_byte && inputs >= narrow::MIN_INPUTS;
-        (span >= MIN_SPAN).then_some(Self { code, span, offsets, is_narrow })
+        let levels = match encoding {
+            Encoding::Table { levels, .. } => levels.map(|level| (level << headroom(levels)) as u8),
+            _ => [0; 16],
+        };
+        (span >= MIN_SPAN).then_some(Self { code, span, offsets, is_narrow, levels })
     }
 
     /// How far ahead of the codes in use to prefetch, in bytes. Narrow codes leave the core less time to wait in.
@@ -206,6 +215,7 @@ impl Compact {
             (Code::Int6, _) => visit!(Int6, false),
             (Code::Int8, true) if const { K::ADDS_OFFSETS && !K::IS_NARROW } => visit!(Int8, true),
             (Code::Int8, _) => visit!(Int8, false),
+            (Code::Table, _) => visit!(Table, false),
             (Code::Fp8, _) if const { !K::IS_NARROW } => visit!(Fp8, false),
             (Code::Bf16, _) if const { !K::IS_NARROW } => visit!(Bf16, false),
             _ => unreachable!("the values fit a byte"),
@@ -222,6 +232,7 @@ impl Compact {
             prefetch(group.ahead.wrapping_add(line));
         }
         let codes = group.start.wrapping_add(head_bytes);
+        let levels = S::splat128(self.levels);
         let mut factors = Factors::new(group.start, self.has_byte_factors());
         let has_offsets = ADDS || (!K::ADDS_OFFSETS && code.may_have_offsets() && self.offsets);
         let (parts, parts_in_span) = (group.inputs / MIN_SPAN, self.span / MIN_SPAN);
@@ -252,7 +263,7 @@ impl Compact {
                             let scaled = if const { CODE == Code::Bf16 as u8 } {
                                 bf16::widen(codes.add(part * bits / 2 * WORD_BYTES), $step)
                             } else {
-                                top_aligned::<S, CODE, $step>(codes, part).scale16(multipliers[v])
+                                top_aligned::<S, CODE, $step>(codes, part, levels).scale16(multipliers[v])
                             };
                             sink.take::<$step>(part, v, if ADDS { scaled.add16(offsets[v]) } else { scaled });
                         }
@@ -262,6 +273,13 @@ impl Compact {
             steps!(0 1 2 3 4 5 6 7);
         }
     }
+}
+
+/// How far a table's levels can be shifted left and still fit a byte.
+pub fn headroom(levels: &[i8; 16]) -> u32 {
+    let largest = levels.iter().fold(1, |largest, level| level.unsigned_abs().max(largest));
+    assert!(largest <= 127, "a table's levels can be negated");
+    largest.leading_zeros() - 1
 }
 
 /// Reads a group's factors in turn.
@@ -337,7 +355,7 @@ fn pack_six_bits(codes: &[u8; UNIT], words: &mut [u32]) {
 /// # Safety
 /// `codes` must be a vector of the first word of a group's codes, which must have this part.
 #[inline(always)]
-unsafe fn top_aligned<S: Simd, const CODE: u8, const STEP: usize>(codes: *const u8, part: usize) -> S {
+unsafe fn top_aligned<S: Simd, const CODE: u8, const STEP: usize>(codes: *const u8, part: usize, levels: S) -> S {
     let bits = const { Code::ALL[CODE as usize].bits() };
     macro_rules! word {
         ($index:expr) => {
@@ -354,6 +372,13 @@ unsafe fn top_aligned<S: Simd, const CODE: u8, const STEP: usize>(codes: *const 
         } else {
             word!(3 * part + STEP / 2).shl16(10)
         };
+    }
+    if const { CODE == Code::Table as u8 } {
+        // A lookup serves two steps, one in each byte.
+        let word = word!(2 * part + STEP / 4);
+        let nibbles = if const { STEP.is_multiple_of(2) } { word.shr32(4) } else { word };
+        let both = levels.shuffle8(nibbles.and(S::splat16(0x0F0F)));
+        return if const { STEP % 4 < 2 } { both.and(S::splat16(0xFF00)) } else { both.shl16(8) };
     }
     let plane = if bits == 8 { 8 } else { 4 };
     let first = if bits == 5 { part / 2 * 5 + part % 2 * 2 } else { part * plane / 2 };

@@ -7,11 +7,11 @@ use anyhow::{Result, ensure};
 use bytemuck::{cast_slice, cast_slice_mut};
 use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock, decode_fp8};
 
-use super::compact::UNIT;
+use super::compact::{UNIT, headroom};
 use super::{Code, Compact, Form, Layout, Matrix, PANEL, WORD_BYTES, bf16, narrow};
 use crate::memory::{Arena, Line};
 use crate::pairs::MAX_WEIGHT;
-use crate::product::{GROUP, Product, finest_step, with_product};
+use crate::product::{GROUP, MIN_STEP, Product, finest_step, with_product};
 use crate::simd::{LANES, Simd, with_simd};
 use crate::{Machine, Precision, fp8};
 
@@ -105,7 +105,7 @@ impl SourceRows<'_> {
         let (group, offsets) = match self.encoding {
             Encoding::Dense(_) => return (1.0, 0.0),
             Encoding::Int { group, offsets, .. } => (group, offsets),
-            Encoding::Fp8 { group } => (group, false),
+            Encoding::Fp8 { group } | Encoding::Table { group, .. } => (group, false),
         };
         let index = row * self.inputs.div_ceil(group) + input / group;
         (self.block.scales[index], if offsets { self.block.offsets[index] } else { 0.0 })
@@ -121,7 +121,7 @@ impl SourceRows<'_> {
             Encoding::Dense(float) => {
                 return decode_floats::<S>(float, &self.block.bytes[first * float.bytes()..], out);
             }
-            Encoding::Int { group, .. } | Encoding::Fp8 { group } => group,
+            Encoding::Int { group, .. } | Encoding::Fp8 { group } | Encoding::Table { group, .. } => group,
         };
         let fp8_values = &*FP8_VALUES;
         let mut at = 0;
@@ -129,10 +129,12 @@ impl SourceRows<'_> {
             let end = out.len().min(at + group - (start + at) % group);
             let (scale, offset) = self.factors(row, start + at);
             let pairs = out[at..end].iter_mut().zip(&self.block.bytes[first + at..first + end]);
-            if let Encoding::Fp8 { .. } = self.encoding {
-                pairs.for_each(|(out, &code)| *out = fp8_values[usize::from(code)] * scale);
-            } else {
-                pairs.for_each(|(out, &code)| *out = f32::from(code as i8) * scale + offset);
+            match self.encoding {
+                Encoding::Fp8 { .. } => pairs.for_each(|(out, &code)| *out = fp8_values[usize::from(code)] * scale),
+                Encoding::Table { levels, .. } => {
+                    pairs.for_each(|(out, &code)| *out = f32::from(levels[usize::from(code & 15)]) * scale);
+                }
+                _ => pairs.for_each(|(out, &code)| *out = f32::from(code as i8) * scale + offset),
             }
             at = end;
         }
@@ -155,9 +157,12 @@ impl SourceRows<'_> {
         let mut factors = [[0.0; 2]; GROUP / 16];
         for (span, codes) in codes[..present].chunks_mut(form.span).enumerate() {
             let (scale, offset) = self.factors(row, start + span * form.span);
-            let full_scale = match form.code {
-                Code::Fp8 => transcode_fp8(codes),
-                code => (1 << (code.bits() - 1)) as f32,
+            let full_scale = match self.encoding {
+                Encoding::Fp8 { .. } => transcode_fp8(codes),
+                // A span of zeros may have any scale, which must not coarsen the unit of the others.
+                Encoding::Table { levels, .. } if codes.iter().all(|code| levels[usize::from(code & 15)] == 0) => 0.0,
+                Encoding::Table { levels, .. } => (128 >> headroom(levels)) as f32,
+                _ => (1 << (form.code.bits() - 1)) as f32,
             };
             factors[span] = [scale * full_scale, offset];
             step = step.max((scale * full_scale).abs().max(offset.abs()) / max_factor);
@@ -171,6 +176,13 @@ impl SourceRows<'_> {
             // The codes are the values.
             step = self.factors(row, start).0;
         }
+        if form.is_narrow && form.code == Code::Table {
+            // The largest multiplier becomes -128, the one byte that leaves levels as they are. MXFP4's scales are powers
+            // of two, so its weights stay exact in every span whose scale is at least an eighth of the largest.
+            let multipliers = factors.iter().map(|[multiplier, _]| *multiplier);
+            let largest = multipliers.max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap_or(0.0);
+            step = (largest.abs() / 128.0).max(MIN_STEP).copysign(-largest);
+        }
 
         let (factor_words, code_words) = words.split_at_mut(form.factor_words(inputs));
         let rounded = (0..factors.len() << usize::from(form.offsets)).map(|index| {
@@ -181,7 +193,7 @@ impl SourceRows<'_> {
             cast_slice_mut(factor_words)
                 .iter_mut()
                 .zip(rounded)
-                .for_each(|(byte, factor): (&mut i8, _)| *byte = factor as i8);
+                .for_each(|(byte, factor): (&mut i8, _)| *byte = factor.min(127) as i8);
         } else {
             cast_slice_mut(factor_words)
                 .iter_mut()

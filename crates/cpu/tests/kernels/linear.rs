@@ -6,7 +6,7 @@ use tokenmill_cpu::{Cpu, Isa, Precision, Rows};
 
 use crate::{bits, cpu, relative_error, uniform, upload};
 
-pub const ENCODINGS: [Encoding; 14] = [
+pub const ENCODINGS: [Encoding; 17] = [
     Encoding::Dense(Float::Bf16),
     Encoding::Dense(Float::F16),
     Encoding::Dense(Float::F32),
@@ -21,12 +21,16 @@ pub const ENCODINGS: [Encoding; 14] = [
     Encoding::Fp8 { group: 16 },
     Encoding::Fp8 { group: 128 },
     Encoding::Fp8 { group: 1000 },
+    Encoding::Table { levels: Encoding::FP4_LEVELS, group: 16 },
+    Encoding::Table { levels: &[-127, -99, -80, -61, -45, -30, -9, 0, 2, 17, 33, 50, 71, 90, 101, 127], group: 32 },
+    Encoding::Int { bits: 4, group: 16, offsets: true },
 ];
 
 /// Of a product with the default precision. From 512 inputs on, codes that fit a byte meet narrow activations.
 pub fn error_limit(encoding: Encoding, inputs: usize) -> f64 {
     match encoding {
         Encoding::Int { bits: ..=6, group: 16.., .. } | Encoding::Int { group: 1000, .. } if inputs >= 512 => 1.5e-2,
+        Encoding::Table { .. } if inputs >= 512 => 1.5e-2,
         _ => 4e-4,
     }
 }
@@ -50,21 +54,30 @@ impl Weights {
     }
 
     pub fn random(rng: &mut fastrand::Rng, (outputs, inputs): (usize, usize), encoding: Encoding) -> Self {
-        let (group, bits, offsets) = match encoding {
+        let (group, offsets) = match encoding {
             Encoding::Dense(float) => {
                 return Self::dense((outputs, inputs), float, &uniform(rng, outputs * inputs, 1.0));
             }
-            Encoding::Int { bits, group, offsets } => (group, Some(bits), offsets),
-            Encoding::Fp8 { group } => (group, None, false),
+            Encoding::Int { group, offsets, .. } => (group, offsets),
+            Encoding::Fp8 { group } | Encoding::Table { group, .. } => (group, false),
         };
         let groups = inputs.div_ceil(group);
-        let code = |_| bits.map_or(rng.clone().u8(..0x7F) | rng.u8(..) & 0x80, |bits| (rng.i8(..) >> (8 - bits)) as u8);
+        let code = |_| match encoding {
+            Encoding::Int { bits, .. } => (rng.i8(..) >> (8 - bits)) as u8,
+            Encoding::Table { .. } => rng.u8(..16),
+            _ => rng.u8(..0x7F) | rng.u8(..) & 0x80,
+        };
+        let level = |code: u8| match encoding {
+            Encoding::Int { .. } => f32::from(code as i8),
+            Encoding::Table { levels, .. } => f32::from(levels[usize::from(code)]),
+            _ => decode_fp8(code),
+        };
         let bytes: Vec<u8> = (0..outputs * inputs).map(code).collect();
         let scales = uniform(rng, outputs * groups, 0.1);
         let offsets = uniform(rng, outputs * groups, if offsets { 0.5 } else { 0.0 });
         let real = bytes.iter().enumerate().map(|(at, &code)| {
             let index = at / inputs * groups + at % inputs / group;
-            (if bits.is_some() { f32::from(code as i8) } else { decode_fp8(code) }) * scales[index] + offsets[index]
+            level(code) * scales[index] + offsets[index]
         });
         Self { shape: (outputs, inputs), encoding, real: real.collect(), stored: RowBlock { bytes, scales, offsets } }
     }
@@ -242,6 +255,30 @@ fn bf16_weights_are_kept_exactly_but_for_the_smallest() {
             let allowed = if real.abs() >= 1.0 / 256.0 { 0.0 } else { 2f32.powi(-16) };
             assert!((kept - real).abs() <= allowed, "{isa}: {real} became {kept}");
         }
+    }
+}
+
+#[test]
+fn mxfp4_weights_are_kept_exactly_within_three_exponents_of_the_largest() {
+    let mut rng = fastrand::Rng::with_seed(8);
+    let encoding = Encoding::Table { levels: Encoding::FP4_LEVELS, group: 32 };
+    let mut weights = Weights::random(&mut rng, (32, 576), encoding);
+    let spans = weights.stored.bytes.chunks_mut(32).zip(weights.real.chunks_mut(32));
+    for (scale, (codes, real)) in weights.stored.scales.iter_mut().zip(spans) {
+        *scale = 2f32.powi(rng.i32(-9..=-6));
+        if rng.u8(..10) == 0 {
+            *scale = 1.0;
+            codes.fill(8);
+        }
+        for (real, &code) in real.iter_mut().zip(&*codes) {
+            *real = f32::from(Encoding::FP4_LEVELS[usize::from(code)]) * *scale;
+        }
+    }
+    for isa in Isa::available() {
+        let (mut cpu, mut out) = (cpu(isa, 1, Precision::Int16), Rows::default());
+        let table = cpu.load_matrix(&weights).unwrap();
+        cpu.embed(&table, &Vec::from_iter(0..32), 1.0, &mut out);
+        assert!(cpu.read(&out).concat() == weights.real, "{isa}");
     }
 }
 

@@ -10,7 +10,7 @@ use tokenmill_cpu::Precision;
 use super::{device, devices, share_card};
 use crate::Options;
 
-pub const ENCODINGS: [Encoding; 12] = [
+pub const ENCODINGS: [Encoding; 13] = [
     Encoding::Dense(Float::Bf16),
     Encoding::Dense(Float::F16),
     Encoding::Dense(Float::F32),
@@ -23,6 +23,7 @@ pub const ENCODINGS: [Encoding; 12] = [
     Encoding::Int { bits: 6, group: 16, offsets: false },
     Encoding::Int { bits: 8, group: 4096, offsets: false },
     Encoding::Int { bits: 8, group: 12, offsets: true },
+    Encoding::Table { levels: Encoding::FP4_LEVELS, group: 16 },
 ];
 
 #[test]

@@ -13,7 +13,7 @@ use crate::self_test::{self, Examiner, Visitor};
 use crate::store::Store;
 use crate::{Gpu, GpuDevice};
 
-const ENCODINGS: [Encoding; 10] = [
+const ENCODINGS: [Encoding; 11] = [
     Encoding::Dense(Float::Bf16),
     Encoding::Dense(Float::F16),
     Encoding::Dense(Float::F32),
@@ -24,6 +24,7 @@ const ENCODINGS: [Encoding; 10] = [
     Encoding::Int { bits: 5, group: 32, offsets: true },
     Encoding::Int { bits: 6, group: 16, offsets: false },
     Encoding::Int { bits: 8, group: 12, offsets: true },
+    Encoding::Table { levels: Encoding::FP4_LEVELS, group: 16 },
 ];
 
 fn products_of_any_shape(device: &GpuDevice) {

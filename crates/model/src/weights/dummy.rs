@@ -7,7 +7,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock};
 
-use super::{Scheme, Source, Weights};
+use super::scheme::{MX_GROUP, Method};
+use super::{Scheme, Source, Weights, split_expert};
 use crate::Role;
 
 /// Rows that share a seed. Runs start at fixed rows, so that no value depends on how the matrix is read.
@@ -21,13 +22,19 @@ pub struct Dummy {
 
 impl Weights for Dummy {
     fn matrix(&self, name: &str, shape: (usize, usize)) -> Result<Source> {
-        Ok(Noise::named(name, shape, Encoding::Dense(self.float)))
+        let is_mxfp4 = self.scheme.method == Some(Method::Mxfp4) && split_expert(name).is_some();
+        let mxfp4 = Encoding::Table { levels: Encoding::FP4_LEVELS, group: MX_GROUP };
+        Ok(Noise::named(name, shape, if is_mxfp4 { mxfp4 } else { Encoding::Dense(self.float) }))
     }
 
     fn projection(&self, name: &str, shape: (usize, usize), role: Role) -> Result<Source> {
         // Published checkpoints do not quantise their routers.
         let encoding = match self.scheme.formats.first().filter(|_| role != Role::Router) {
             None => Encoding::Dense(self.float),
+            Some(_) if self.scheme.method == Some(Method::Mxfp4) => return self.matrix(name, shape),
+            Some(format) if format.is_fp4() => {
+                Encoding::Table { levels: Encoding::FP4_LEVELS, group: format.block_in(shape).1 }
+            }
             Some(format) if format.float => Encoding::Fp8 { group: format.block_in(shape).1 },
             Some(format) => {
                 Encoding::Int { bits: format.bits, group: format.block_in(shape).1, offsets: !format.symmetric }
@@ -103,6 +110,10 @@ impl MatrixSource for Noise {
                     *code = *code & 0x9E | 0x60;
                 }
                 (group, 1e-4)
+            }
+            Encoding::Table { group, .. } => {
+                block.bytes.iter_mut().for_each(|code| *code &= 15);
+                (group, 1.0 / 256.0)
             }
         };
         let groups = rows.len() * self.shape.1.div_ceil(group);

@@ -9,10 +9,18 @@ use tokenmill_common::files::read_optional_json;
 
 use crate::config::Fields;
 
+/// The inputs that share a scale in MXFP4.
+pub const MX_GROUP: usize = 32;
+/// The same in NVFP4.
+pub const NV_GROUP: usize = 16;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     CompressedTensors,
     Fp8,
+    /// Only experts are quantised.
+    Mxfp4,
+    ModelOpt,
     Awq,
     /// The first format stores each zero point less one.
     Gptq {
@@ -42,10 +50,17 @@ impl Scheme {
         let nested =
             config.object("text_config")?.map(|text| text.object("quantization_config")).transpose()?.flatten();
         if let Some(settings) = config.object("quantization_config")?.or(nested) {
-            let method: String = settings.required("quant_method").context("in `quantization_config`")?;
+            // ModelOpt does not always name itself.
+            let method = if settings.is_set("quant_algo") && !settings.is_set("quant_method") {
+                "modelopt".to_owned()
+            } else {
+                settings.required("quant_method").context("in `quantization_config`")?
+            };
             return Self::of_method(&method.to_lowercase(), settings).context("in `quantization_config`");
         }
-        for (file, method) in [("quantize_config.json", "gptq"), ("quant_config.json", "awq")] {
+        let files =
+            [("quantize_config.json", "gptq"), ("quant_config.json", "awq"), ("hf_quant_config.json", "modelopt")];
+        for (file, method) in files {
             let settings = read_optional_json(&folder.join(file))?;
             if !settings.is_empty() {
                 let method = Fields(&settings).get("quant_method")?.unwrap_or_else(|| method.to_owned());
@@ -59,6 +74,8 @@ impl Scheme {
         self.method.map(|method| match method {
             Method::CompressedTensors => "compressed-tensors",
             Method::Fp8 => "fp8",
+            Method::Mxfp4 => "mxfp4",
+            Method::ModelOpt => "modelopt",
             Method::Awq => "awq",
             Method::Gptq { .. } => "gptq",
         })
@@ -71,6 +88,10 @@ impl Scheme {
             "fp8" => {
                 let block = block_size(settings, "weight_block_size")?.unwrap_or([Some(1), None]);
                 one(Method::Fp8, Format { float: true, bits: 8, symmetric: true, block })
+            }
+            "mxfp4" => one(Method::Mxfp4, Format::fp4(MX_GROUP)),
+            "modelopt" | "modelopt_fp4" | "modelopt_mixed" => {
+                Self::model_opt(settings.object("quantization")?.unwrap_or(settings))
             }
             "awq" => {
                 let version =
@@ -100,9 +121,24 @@ impl Scheme {
                 one(Method::Gptq { zero_bias }, Format { float: false, bits, symmetric, block: [Some(1), group] })
             }
             other => bail!(
-                "the method `{other}` is not supported; compressed-tensors, fp8, awq and gptq are, and GGUF files"
+                "the method `{other}` is not supported; compressed-tensors, fp8, mxfp4, modelopt, awq and gptq are, and \
+                  GGUF files"
             ),
         }
+    }
+
+    fn model_opt(settings: Fields) -> Result<Self> {
+        let fp8 = Format { float: true, bits: 8, symmetric: true, block: [Some(1), None] };
+        let formats = match settings.required::<String>("quant_algo")?.to_uppercase().as_str() {
+            "NVFP4" | "W4A16_NVFP4" => vec![Format::fp4(NV_GROUP)],
+            "FP8" | "FP8_PER_CHANNEL_PER_TOKEN" => vec![fp8],
+            "MIXED_PRECISION" => vec![Format::fp4(NV_GROUP), fp8],
+            other => bail!("ModelOpt's `{other}` is not supported; NVFP4, FP8 and a mix of them are"),
+        };
+        let cache = settings.get::<String>("kv_cache_quant_algo")?;
+        ensure!(cache.as_ref().is_none_or(|cache| cache == "FP8"), "`kv_cache_quant_algo` must be FP8");
+        let fp8_cache = cache.is_some() || has_fp8_cache(settings)?;
+        Ok(Self { method: Some(Method::ModelOpt), formats, fp8_cache })
     }
 
     fn compressed_tensors(settings: Fields) -> Result<Self> {
@@ -120,23 +156,37 @@ impl Scheme {
             };
             formats.push(Format::compressed_tensors(weights).with_context(|| format!("in `{name}`"))?);
         }
-        let cache = settings.object("kv_cache_scheme")?;
-        if let Some(cache) = cache {
-            let fp8 = cache.required::<String>("type")? == "float" && cache.required::<u8>("num_bits")? == 8;
-            ensure!(fp8, "`kv_cache_scheme` must be 8-bit float");
-        }
-        Ok(Self { method: Some(Method::CompressedTensors), formats, fp8_cache: cache.is_some() })
+        Ok(Self { method: Some(Method::CompressedTensors), formats, fp8_cache: has_fp8_cache(settings)? })
     }
 }
 
+fn has_fp8_cache(settings: Fields) -> Result<bool> {
+    let Some(cache) = settings.object("kv_cache_scheme")? else { return Ok(false) };
+    let fp8 = cache.required::<String>("type")? == "float" && cache.required::<u8>("num_bits")? == 8;
+    ensure!(fp8, "`kv_cache_scheme` must be 8-bit float");
+    Ok(true)
+}
+
 impl Format {
+    fn fp4(group: usize) -> Self {
+        Self { float: true, bits: 4, symmetric: true, block: [Some(1), Some(group)] }
+    }
+
+    pub fn is_fp4(&self) -> bool {
+        self.float && self.bits == 4
+    }
+
     fn compressed_tensors(weights: Fields) -> Result<Self> {
         let kind = weights.get("type")?.unwrap_or_else(|| "int".to_owned());
         let bits = weights.get("num_bits")?.unwrap_or(8);
         ensure!(
-            matches!((kind.as_str(), bits), ("float", 8) | ("int", 4 | 8)),
-            "{bits}-bit {kind} weights are not supported; 8-bit float and 4- or 8-bit int are"
+            matches!((kind.as_str(), bits), ("float" | "int", 4 | 8)),
+            "{bits}-bit {kind} weights are not supported; float and int of 4 or 8 bits are"
         );
+        if kind == "float" && bits == 4 {
+            let group = group_size(weights, "group_size")?.filter(|group| [NV_GROUP, MX_GROUP].contains(group));
+            return group.map(Self::fp4).context("4-bit float weights need a `group_size` of 16 or 32");
+        }
         let block = match weights.get::<String>("strategy")?.as_deref() {
             Some("tensor") => [None, None],
             Some("channel") => [Some(1), None],

@@ -132,6 +132,7 @@ impl Transposed {
             Encoding::Dense(_) => return Ok(block.bytes),
             Encoding::Int { group, offsets, .. } => (group, offsets, &|code| f32::from(code as i8)),
             Encoding::Fp8 { group } => (group, false, &decode_fp8),
+            Encoding::Table { levels, group } => (group, false, &|code| f32::from(levels[usize::from(code)])),
         };
         let mut bytes = Vec::with_capacity(rows * width * size_of::<f32>());
         for (index, codes) in block.bytes.chunks(width).flat_map(|row| row.chunks(group)).enumerate() {

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod generation;
+mod grids;
 mod header;
 mod names;
 mod order;

@@ -1,5 +1,6 @@
 //! Safetensors files, whole or in shards.
 
+mod fp4;
 mod quantized;
 
 use std::collections::BTreeSet;
@@ -24,7 +25,7 @@ pub type Tensor = super::Tensor<Dtype>;
 
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 /// Ends of the names of buffers that the config decides, and of what only quantises activations, which stay in 16 bits.
-const HARMLESS_ENDS: [&str; 18] = [
+const HARMLESS_ENDS: [&str; 19] = [
     "rotary_emb.inv_freq",
     "rotary_emb.original_inv_freq",
     "rotary_emb.cos_cached",
@@ -33,6 +34,7 @@ const HARMLESS_ENDS: [&str; 18] = [
     "embeddings.token_type_ids",
     ".weight_shape",
     ".input_scale",
+    ".input_global_scale",
     ".input_zero_point",
     ".output_scale",
     ".output_zero_point",

@@ -1,7 +1,7 @@
-//! The tensors of a quantised linear layer: compressed-tensors, native FP8, AWQ and GPTQ.
+//! The tensors of a quantised linear layer: compressed-tensors, native FP8, ModelOpt, AWQ and GPTQ.
 //!
-//! All of them are a grid of codes, a grid of scales and perhaps a grid of zero points. They differ in which way each
-//! grid lies and in how it is packed into 32-bit words.
+//! Four-bit floats are left to [`fp4`]. The others are a grid of codes, a grid of scales and perhaps a grid of zero
+//! points. They differ in which way each grid lies and in how it is packed into 32-bit words.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -10,7 +10,7 @@ use ::safetensors::Dtype;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokenmill_backend::{Encoding, MatrixSource, RowBlock};
 
-use super::Tensor;
+use super::{Tensor, fp4};
 use crate::weights::scheme::{Format, Method};
 use crate::weights::{Index, Scheme, Source};
 
@@ -114,12 +114,18 @@ struct Quantized {
 
 /// `None` if the module is not quantised.
 pub fn open(tensors: &Index<Dtype>, scheme: &Scheme, name: &str, shape: (usize, usize)) -> Result<Option<Source>> {
+    if let Some(expert) = fp4::open_stacked(tensors, name, shape)? {
+        return Ok(Some(expert));
+    }
     let find = |suffix: &str| tensors.find(&format!("{name}.{suffix}"));
     let narrow = || find("weight").filter(|weight| weight.element.bitsize() <= 8);
     let Some(codes) = find("qweight").or_else(|| find("weight_packed")).or_else(narrow) else { return Ok(None) };
     let method = scheme
         .method
         .with_context(|| format!("`{}` is quantised, but the config has no `quantization_config`", codes.name))?;
+    if codes.element == Dtype::U8 {
+        return fp4::open(tensors, scheme, name, codes, shape).map(Some);
+    }
     let by_columns = matches!(method, Method::Awq | Method::Gptq { .. });
     let scales = match find("weight_scale_inv") {
         Some(scales) => scales,
@@ -130,7 +136,7 @@ pub fn open(tensors: &Index<Dtype>, scheme: &Scheme, name: &str, shape: (usize, 
     let order = find("g_idx").or_else(|| find("weight_g_idx"));
 
     // Formats may differ in nothing but symmetry. Some symmetric layers store their zero points all the same.
-    let mut formats = scheme.formats.clone();
+    let mut formats = Vec::from_iter(scheme.formats.iter().copied().filter(|format| !format.is_fp4()));
     formats.sort_by_key(|format| format.symmetric == zeros.is_some());
     let mut first_error = None;
     for format in formats {
