@@ -14,6 +14,7 @@ from typing import Any
 ROOT = Path(__file__).parent.parent
 LINUX = ["x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"]
 NOTICE = re.compile(r"(un)?licen[cs]e|copying|copyright|notice", re.IGNORECASE)
+GRIDS_LICENCE = ROOT / "crates/model/src/weights/gguf/grids.LICENSE"
 Package = dict[str, Any]
 
 
@@ -42,6 +43,7 @@ def notices(name: str, features: str = "") -> str:
         for path in sorted(Path(package["manifest_path"]).parent.rglob("*")):
             if NOTICE.match(path.name) and path.is_file() and path.suffix != ".rs":
                 owners[path.read_text(errors="replace").strip()].append(title)
+    owners[GRIDS_LICENCE.read_text().strip()].append("The IQ grids of ggml")
     opening = (
         "Tokenmill includes Rust's standard library (MIT OR Apache-2.0) and these crates, unchanged. The source code\n"
         "of each is in Rust's package registry under its name and version, and in the repository that is given.\n\n"
