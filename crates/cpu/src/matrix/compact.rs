@@ -154,8 +154,11 @@ impl Compact {
     /// `group` must be a packed group of `inputs`, and `to` must have room for its values.
     #[inline(always)]
     pub unsafe fn widen<S: Simd>(self, group: *const u8, inputs: usize, to: *mut u8) -> *const u8 {
-        // SAFETY: the caller's.
-        unsafe { self.visit::<S, _>(self.packed(group, inputs), &mut Store(to)) };
+        S::outlined(
+            #[inline(always)]
+            // SAFETY: the caller's.
+            move || unsafe { self.visit::<S, _>(self.packed(group, inputs), &mut Store(to)) },
+        );
         to
     }
 
@@ -165,10 +168,14 @@ impl Compact {
     /// As for [`Self::widen`].
     #[inline(always)]
     pub unsafe fn to_bytes<S: Simd, const TILES: bool>(self, group: *const u8, inputs: usize, to: *mut u8) {
-        let group = self.packed(group, inputs);
-        let sink = &mut StoreBytes::<S, TILES> { to, even: [S::zero(); 2] };
-        // SAFETY: the caller's.
-        unsafe { self.visit::<S, _>(group, sink) }
+        S::outlined(
+            #[inline(always)]
+            move || {
+                let sink = &mut StoreBytes::<S, TILES> { to, even: [S::zero(); 2] };
+                // SAFETY: the caller's.
+                unsafe { self.visit::<S, _>(self.packed(group, inputs), sink) }
+            },
+        );
     }
 
     /// Multiplies `R` rows by a group without storing its values.

@@ -378,6 +378,18 @@ impl Task<'_> {
     /// As for [`Self::tiled`] with each of `panels`, and with at most [`fused_rows`].
     #[inline(always)]
     unsafe fn fused<S: Simd>(&mut self, panels: Range<usize>, next_panel: *const u8) {
+        with_rows!(S, self.rows.len(), R => if const { R <= fused_rows::<S>() } {
+            // SAFETY: the caller's.
+            S::outlined(#[inline(always)] || unsafe { self.fused_tile::<S, R>(panels, next_panel) })
+        } else {
+            unreachable!("too many rows to fuse")
+        });
+    }
+
+    /// # Safety
+    /// As for [`Self::fused`], with `R` rows.
+    #[inline(always)]
+    unsafe fn fused_tile<S: Simd, const R: usize>(&mut self, panels: Range<usize>, next_panel: *const u8) {
         let matrix = &self.job.layer.matrix;
         let layout = matrix.layout;
         let Form::Compact(compact) = layout.form else { unreachable!("the weights are compact") };
@@ -395,12 +407,8 @@ impl Task<'_> {
                 let left = self.left::<Int16>(group, 0);
                 let slot = group.index * self.input.len + self.rows.start;
                 let prefix_sums = self.input.sums.as_ptr().cast::<PrefixSums>().wrapping_add(slot);
-                with_rows!(S, self.rows.len(), R => if const { R <= fused_rows::<S>() } {
-                    // SAFETY: the input has this task's rows of this group, and their sums if the weights have offsets.
-                    unsafe { self.add_group::<S, Int16, R>(&compact.multiply(packed, left, prefix_sums), group, 0, 0, 2) }
-                } else {
-                    unreachable!("too many rows to fuse")
-                });
+                // SAFETY: the input has this task's rows of this group, and their sums if the weights have offsets.
+                unsafe { self.add_group::<S, Int16, R>(&compact.multiply(packed, left, prefix_sums), group, 0, 0, 2) }
             }
         }
     }

@@ -137,6 +137,12 @@ impl<const VNNI: bool> Simd for Pair<VNNI> {
     const PAIRS_EVERY_ROW: bool = true;
 
     #[inline(always)]
+    fn outlined<T>(kernel: impl FnOnce() -> T) -> T {
+        // SAFETY: the type is only named where the processor has these instructions.
+        unsafe { if VNNI { enable_vnni(kernel) } else { enable(kernel) } }
+    }
+
+    #[inline(always)]
     fn splat32(bits: u32) -> Self {
         // SAFETY: the type is only named where the processor has these instructions.
         Self([unsafe { _mm256_castsi256_ps(_mm256_set1_epi32(bits as i32)) }; 2])

@@ -34,6 +34,12 @@ impl Simd for Avx512 {
     const WIDE_TILE_ROWS: usize = 12;
 
     #[inline(always)]
+    fn outlined<T>(kernel: impl FnOnce() -> T) -> T {
+        // SAFETY: the type is only named where the processor has these instructions.
+        unsafe { enable(kernel) }
+    }
+
+    #[inline(always)]
     fn splat32(bits: u32) -> Self {
         // SAFETY: the type is only named where the processor has these instructions.
         Self([unsafe { _mm512_castsi512_ps(_mm512_set1_epi32(bits as i32)) }])

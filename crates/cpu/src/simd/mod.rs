@@ -42,6 +42,10 @@ pub trait Simd: Copy {
     /// What [`Self::dot8`] needs added to each signed byte of its right operand.
     const BYTE_BIAS: u8 = 128;
 
+    /// Calls an `#[inline(always)]` closure as a function of its own, with this instruction set. A large kernel is then
+    /// compiled once for all its callers, and in far less time than as part of a larger one.
+    fn outlined<T>(kernel: impl FnOnce() -> T) -> T;
+
     fn splat32(bits: u32) -> Self;
     /// # Safety
     /// 64 bytes must be readable.

@@ -68,6 +68,12 @@ impl<const DOT: bool> Simd for Quad<DOT> {
     const WIDE_TILE_ROWS: usize = 2;
 
     #[inline(always)]
+    fn outlined<T>(kernel: impl FnOnce() -> T) -> T {
+        // SAFETY: the type is only named where the processor has these instructions.
+        if DOT { unsafe { enable_dot(kernel) } } else { enable(kernel) }
+    }
+
+    #[inline(always)]
     fn splat32(bits: u32) -> Self {
         Self([cast([bits; 4]); 4])
     }

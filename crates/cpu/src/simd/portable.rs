@@ -1,4 +1,6 @@
 //! The plain twin of every vector operation.
+//!
+//! The larger operations are not inlined, since unrolled kernels of them would take minutes to compile.
 
 use std::array::from_fn;
 
@@ -25,7 +27,7 @@ fn larger(a: f32, b: f32) -> f32 {
 }
 
 impl Portable {
-    #[inline]
+    #[inline(never)]
     fn floats(self, other: Self, op: impl Fn(f32, f32) -> f32) -> Self {
         self.words(other, |a, b| op(f32::from_bits(a), f32::from_bits(b)).to_bits())
     }
@@ -35,7 +37,7 @@ impl Portable {
         Self(from_fn(|lane| op(self.0[lane], other.0[lane])))
     }
 
-    #[inline]
+    #[inline(never)]
     fn shorts(self, other: Self, op: impl Fn(i16, i16) -> i16) -> Self {
         let (a, b): ([i16; 32], [i16; 32]) = (cast(self.0), cast(other.0));
         Self(cast::<[i16; 32], _>(from_fn(|lane| op(a[lane], b[lane]))))
@@ -58,6 +60,10 @@ impl Simd for Portable {
     const TILE_ROWS: usize = 2;
     const WIDE_TILE_ROWS: usize = 1;
 
+    fn outlined<T>(kernel: impl FnOnce() -> T) -> T {
+        enable(kernel)
+    }
+
     fn splat32(bits: u32) -> Self {
         Self([bits; LANES])
     }
@@ -72,6 +78,7 @@ impl Simd for Portable {
         Self(unsafe { from.cast::<[u16; LANES]>().read_unaligned() }.map(|bits| u32::from(bits) << 16))
     }
 
+    #[inline(never)]
     unsafe fn load_f16(from: *const u8) -> Self {
         // SAFETY: the caller's.
         Self(unsafe { from.cast::<[half::f16; LANES]>().read_unaligned() }.map(|value| value.to_f32().to_bits()))
@@ -82,6 +89,7 @@ impl Simd for Portable {
         unsafe { to.cast::<[u32; LANES]>().write_unaligned(self.0) }
     }
 
+    #[inline(never)]
     unsafe fn store_rounded(self, to: *mut u8) {
         let rounded = self.0.map(|bits| f32::from_bits(bits).round_ties_even() as i16);
         // SAFETY: the caller's.
@@ -104,6 +112,7 @@ impl Simd for Portable {
         self.floats(other, |a, b| a / b)
     }
 
+    #[inline(never)]
     fn fma(self, factor: Self, addend: Self) -> Self {
         let [a, b, c]: [[f32; LANES]; 3] = cast([self.0, factor.0, addend.0]);
         Self(from_fn(|lane| a[lane].mul_add(b[lane], c[lane]).to_bits()))
@@ -161,11 +170,13 @@ impl Simd for Portable {
         Self(self.0.map(|lane| (lane as i32 >> count) as u32))
     }
 
+    #[inline(never)]
     fn dot16(self, a: Self, b: Self) -> Self {
         let product = |a: u32, b: u32| (i32::from(a as i16) * i32::from(b as i16)) as u32;
         self.add32(a.words(b, |a, b| product(a, b).wrapping_add(product(a >> 16, b >> 16))))
     }
 
+    #[inline(never)]
     fn dot8(self, a: Self, b: Self) -> Self {
         let product = |a: u32, b: u32, shift: u32| i32::from((a >> shift) as i8) * i32::from((b >> shift) as u8);
         self.add32(a.words(b, |a, b| [0, 8, 16, 24].iter().map(|&shift| product(a, b, shift)).sum::<i32>() as u32))
@@ -191,6 +202,7 @@ impl Simd for Portable {
         self.shorts(counts, |a, count| a << count)
     }
 
+    #[inline(never)]
     fn shuffle8(self, indices: Self) -> Self {
         let [bytes, indices]: [[u8; 64]; 2] = cast([self.0, indices.0]);
         Self(cast::<[u8; 64], _>(from_fn(|at| bytes[at / 16 * 16 + usize::from(indices[at] & 15)])))
