@@ -151,6 +151,11 @@ impl SourceRows<'_> {
         let present = inputs.min(self.inputs - start);
         let mut codes = [0; GROUP];
         codes[..present].copy_from_slice(&self.block.bytes[row * self.inputs + start..][..present]);
+        if form.code == Code::Table {
+            // A paired product adds padding to one of the last inputs, and code 0 may have any level.
+            let last = codes[present - 1];
+            codes[present..inputs].fill(last);
+        }
 
         // The real value of a full-scale code, and the real offset, for each span.
         let max_factor = if form.has_byte_factors() { 127.0 } else { MAX_FACTOR };

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokenmill_backend::{Encoding, MatrixSource, RowBlock, ScanShape};
 
+use super::blocks::Kind;
 use super::names::last_part;
 use super::order::{Order, restore_columns};
 use super::{Gguf, Tensor};
 use crate::Role;
-use crate::weights::{RowMap, Source, split_expert};
+use crate::weights::{RowMap, Source, require_sound, split_expert};
 
 /// Some rows of a stored matrix, or of each matrix of a stack.
 struct Placement {
@@ -44,9 +45,22 @@ impl Gguf {
             None if height == 1 && tensor.shape.len() == 1 => tensor.require_shape(&[shape.1])?,
             None => tensor.require_shape(&[height, shape.1])?,
         }
+        let factor = self.global_scale(&tensor, &module, expert)?;
         let start = expert.unwrap_or(0) * height + start;
         let columns = self.layout.tiled_heads.filter(|_| name.ends_with("linear_attn.out_proj"));
-        Ok(Arc::new(Blocks { tensor, start, rows, order: self.order(name, role), columns }))
+        Ok(Arc::new(Blocks { tensor, start, rows, factor, order: self.order(name, role), columns }))
+    }
+
+    /// What multiplies all scales of an NVFP4 matrix. The file may have one for the module, or for each expert.
+    fn global_scale(&self, tensor: &Tensor, module: &str, expert: Option<usize>) -> Result<f32> {
+        let name = format!("{module}.scale");
+        if tensor.element != Kind::Nvfp4 || !self.tensors.has(&name) {
+            return Ok(1.0);
+        }
+        // It only quantises activations, so it counts as used.
+        self.tensors.find(&format!("{module}.input_scale"));
+        let count = expert.map_or(1, |_| tensor.shape[0]);
+        Ok(require_sound(&name, self.floats(&name)?, count)?[expert.unwrap_or(0)])
     }
 
     /// One head's transposed keys of `kv_b_proj`, if the file has those ready.
@@ -64,7 +78,7 @@ impl Gguf {
         let tensor = self.tensors.get(&format!("{}.weight", self.module_name(name).replace("attn_kv_b", stack)))?;
         tensor.require_shape(&[count, shape.0, shape.1])?;
         let rows = RowMap::range(0..shape.0);
-        Ok(Arc::new(Blocks { tensor, start: index * shape.0, rows, order: Order::Same, columns: None }))
+        Ok(Arc::new(Blocks { tensor, start: index * shape.0, rows, factor: 1.0, order: Order::Same, columns: None }))
     }
 
     fn place(&self, name: &str, height: usize, rows: RowMap) -> Placement {
@@ -152,6 +166,8 @@ struct Blocks {
     /// As in [`Placement`], counting through a whole stack.
     start: usize,
     rows: RowMap,
+    /// Of every scale.
+    factor: f32,
     order: Order,
     /// As [`super::Layout::tiled_heads`], where those heads are the columns.
     columns: Option<ScanShape>,
@@ -182,6 +198,7 @@ impl MatrixSource for Blocks {
                 self.tensor.element.decode(&bytes[(row - covered.start) * row_bytes..][..row_bytes], block);
             }
         }
+        block.scales.iter_mut().for_each(|scale| *scale *= self.factor);
         self.columns.filter(|_| !stored.is_empty()).map_or(Ok(()), |shape| restore_columns(block, stored.len(), shape))
     }
 }
