@@ -62,8 +62,9 @@ impl Subject {
         let used = spec.blocks().find_map(BlockSpec::experts).map_or(1.0, |experts| experts.used_share());
         let sum = |parts: Vec<Part<Sizes>>, measure: usize| -> f64 {
             let share = |id: usize| if matches!(sizes.roles[id], Role::Expert { .. }) { used } else { 1.0 };
-            let size =
-                |part| if let Part::Linear(layer) = part { layer.matrix[measure] * share(layer.id) } else { 0.0 };
+            let size = |part: Part<Sizes>| {
+                if let Part::Linear(layer) = part { layer.matrix[measure] * share(layer.id) } else { 0.0 }
+            };
             parts.into_iter().map(size).sum()
         };
         let last_writer = sizes.blocks.iter().rposition(|block| block.writes_cache()).unwrap_or(0);
