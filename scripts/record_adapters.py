@@ -66,6 +66,8 @@ RECIPES = {
     "qwen3-next": Recipe("qwen3-next", "all-linear", routing_margin=0.003),
     "gemma4-e": Recipe("gemma4-e", "all-linear"),
     "gpt-oss": Recipe("gpt-oss", ATTENTION, routing_margin=0.003),
+    "gpt-oss-experts": Recipe("gpt-oss", [], {"target_parameters": STACKS}, routing_margin=0.003),
+    "qwen3.5-moe": Recipe("qwen3.5-moe", MLP, {"target_parameters": STACKS}, routing_margin=0.003),
     "deepseek-v3": Recipe("deepseek-v3", [*LATENT, *MLP], routing_margin=0.001),
     "lfm2": Recipe("lfm2", "all-linear"),
     # PEFT refuses the `out_proj` of a Mamba layer.

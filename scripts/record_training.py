@@ -1,9 +1,10 @@
 """Record three AdamW steps of PEFT with PyTorch, in float32, on a tiny checkpoint of each family.
 
-Usage: python scripts/record_training.py
+Usage: python scripts/record_training.py [NAME...]
 Needs: torch, transformers, peft
 """
 
+import sys
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,8 @@ import peft
 import torch
 import transformers
 from safetensors.torch import save_file
+
+from fixtures.routing import avoid_ties
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "crates/engine/tests/fixtures"
@@ -32,6 +35,8 @@ class Case:
     overrides: dict[str, Any] = field(default_factory=dict)
     # Of the first example that cross-entropy sees.
     length: int = 75
+    # Tokens are redrawn while some router's choice is closer than this.
+    routing_margin: float = 0.0
 
 
 CASES = {
@@ -44,7 +49,21 @@ CASES = {
     "phi3": Case("phi3-partial-rotary"),
     "qwen3-moe": Case("qwen3-moe"),
     "qwen3-moe-unnormalized": Case("qwen3-moe", {"norm_topk_prob": False}),
+    "qwen3.5": Case("qwen3.5", length=2100),
+    "qwen3.5-moe": Case("qwen3.5-moe", routing_margin=0.01),
+    "qwen3-next": Case("qwen3-next", routing_margin=0.01),
+    "gpt-oss": Case("gpt-oss", routing_margin=0.01),
+    "qwen2-moe": Case("qwen2-moe", routing_margin=0.01),
+    "mixtral": Case("mixtral", routing_margin=0.01),
 }
+
+
+def linear(weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.nn.Linear:
+    layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=bias is not None)
+    layer.weight.data = weight.detach().clone()
+    if bias is not None:
+        layer.bias.data = bias.detach().clone()
+    return layer
 
 
 class SeparateExperts(torch.nn.ModuleList):
@@ -52,17 +71,21 @@ class SeparateExperts(torch.nn.ModuleList):
 
     def __init__(self, stacked: Any) -> None:
         super().__init__()
-        for gate_up, down in zip(stacked.gate_up_proj, stacked.down_proj, strict=True):
-            expert = torch.nn.ModuleDict()
-            for name, weight in zip(("gate_proj", "up_proj", "down_proj"), (*gate_up.chunk(2), down), strict=True):
-                expert[name] = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False)
-                expert[name].weight.data = weight.detach().clone()
-            self.append(expert)
+        self.activate = stacked._apply_gate
+        for index, (gate_up, down) in enumerate(zip(stacked.gate_up_proj, stacked.down_proj, strict=True)):
+            if stacked.is_transposed:
+                first = {"gate_up_proj": linear(gate_up.T, stacked.gate_up_proj_bias[index])}
+                last = linear(down.T, stacked.down_proj_bias[index])
+            else:
+                first = dict(zip(("gate_proj", "up_proj"), map(linear, gate_up.chunk(2)), strict=True))
+                last = linear(down)
+            self.append(torch.nn.ModuleDict(first | {"down_proj": last}))
 
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         total = torch.zeros_like(hidden)
         for index, expert in enumerate(self):
-            output = expert.down_proj(torch.nn.functional.silu(expert.gate_proj(hidden)) * expert.up_proj(hidden))
+            *first, last = expert.values()
+            output = last(self.activate(torch.cat([layer(hidden) for layer in first], -1)))
             total = total + output * (weights * (chosen == index)).sum(-1, keepdim=True)
         return total
 
@@ -77,7 +100,8 @@ def adapted_model(case: Case) -> tuple[Any, list[torch.Tensor]]:
             layer.mlp.experts = SeparateExperts(layer.mlp.experts)
             # Under its own type, PEFT would look for the stacked experts.
             model.config.model_type = "qwen3"
-    names = sorted(name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+    linears = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+    names = sorted(name for name in linears if not name.endswith("shared_expert_gate"))
     peft.inject_adapter_in_model(peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=names), model)
     modules = [model.get_submodule(name) for name in names]
     parameters = [side["default"].weight for module in modules for side in (module.lora_A, module.lora_B)]
@@ -97,10 +121,13 @@ def loss_terms(loss: str, logprobs: torch.Tensor, factors: torch.Tensor, sampled
     }[loss]
 
 
-def backward(model: Any, loss: str, length: int, per_token: int) -> dict[str, torch.Tensor]:
+def backward(model: Any, margin: float, loss: str, length: int, per_token: int) -> dict[str, torch.Tensor]:
     """Adds a random example's gradients, and returns the example with its logprobs and loss."""
     shape = (length, per_token)
     tokens, targets = torch.randint(model.config.vocab_size, (length,)), torch.randint(model.config.vocab_size, shape)
+    if margin:
+        with torch.no_grad():
+            avoid_ties(lambda tokens: model(tokens, use_cache=False), tokens[None], model.config.vocab_size, margin)
     factors = torch.randn(shape) * (torch.rand(shape) > 0.3)
     logprobs = model(tokens[None], use_cache=False).logits[0].log_softmax(-1).gather(1, targets)
     # Ratios on both sides of both bounds, and near neither.
@@ -120,7 +147,8 @@ def record(name: str, case: Case) -> None:
         for loss in losses:
             shapes = [(case.length, 1), (1, 2), (38, 3)] if loss == "cross_entropy" else [(40, 1), (5, 2)]
             for index, shape in enumerate(shapes):
-                recorded |= {f"{loss}.{index}.{key}": value for key, value in backward(model, loss, *shape).items()}
+                example = backward(model, case.routing_margin, loss, *shape)
+                recorded |= {f"{loss}.{index}.{key}": value for key, value in example.items()}
         if step == 0:
             recorded["gradients"] = torch.cat([parameter.grad.flatten() for parameter in parameters])
         recorded[f"norm.{step}"] = torch.nn.utils.clip_grad_norm_(parameters, clip_norm or torch.inf)
@@ -130,12 +158,12 @@ def record(name: str, case: Case) -> None:
     save_file({key: value.detach().float().flatten() for key, value in recorded.items()}, OUT / f"{name}.safetensors")
 
 
-def main() -> None:
+def main(names: list[str]) -> None:
     transformers.logging.disable_progress_bar()
     OUT.mkdir(exist_ok=True)
-    for name, case in CASES.items():
-        record(name, case)
+    for name in names or CASES:
+        record(name, CASES[name])
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

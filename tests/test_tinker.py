@@ -39,6 +39,37 @@ def test_the_trainer_has_the_samplers_logprobs_bit_for_bit(launch, connect, tmp_
             assert logprobs(trainer, lesson(PROMPT + sequence.tokens)) == result.prompt_logprobs[1:] + sequence.logprobs
 
 
+HYBRID = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32, "full_attention_interval": 2}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 1}
+FAMILIES = {
+    "qwen3.5": {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"} | HYBRID | EXPERTS,
+    "gpt-oss": {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss"} | EXPERTS,
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_stacked_experts_learn_and_are_sampled_from_a_checkpoint_with_the_same_bits(serve, connect, tmp_path, family):
+    model = toy.write(tmp_path / "model", **FAMILIES[family])
+    with connect(serve("--enable-tinker", "--state-dir", tmp_path / "state", model=model)) as service:
+        trainer = service.create_lora_training_client("toy", rank=4, seed=1).result()
+        assert learn(trainer) > learn(trainer)
+        path = trainer.save_weights_for_sampler("a").result().path
+        sampler = service.create_sampling_client(model_path=path).result()
+        result = sample(sampler, 1, {"include_prompt_logprobs": True})
+        sequence = result.sequences[0]
+        assert logprobs(trainer, lesson(PROMPT + sequence.tokens)) == result.prompt_logprobs[1:] + sequence.logprobs
+        resumed = service.create_training_client_from_state(trainer.save_state("b").result().path).result()
+        assert logprobs(resumed) == logprobs(trainer)
+
+
+def test_a_model_that_cannot_be_trained_stops_the_start(tmp_path):
+    model = toy.write(tmp_path / "model", architectures=["Olmo2ForCausalLM"], model_type="olmo2")
+    flags = ["--served-model-name", "toy", "--load-format", "dummy", "--port", 0, "--state-dir", tmp_path / "state"]
+    failed = run("serve", model, *flags, "--enable-tinker")
+    assert failed.returncode == 1
+    assert "cannot train `toy`" in failed.stderr and "does not support a norm across heads" in failed.stderr
+
+
 def test_sampling_options(start, connect):
     server = start()
     with connect(server) as service:

@@ -5,6 +5,17 @@ use tokenmill_train::{AdamW, Example, LoraConfig, Loss, Trainer};
 
 use crate::{Digests, PRECISIONS, engine_options, open_fixture, random_tokens};
 
+const FIXTURES: [&str; 8] = [
+    "gemma3",
+    "gpt-oss",
+    "llama3-biases-f32",
+    "mistral-window",
+    "phi3-partial-rotary",
+    "qwen3-moe",
+    "qwen3.5-moe",
+    "w4a16",
+];
+
 #[test]
 fn gradients() {
     let text = random_tokens(41);
@@ -15,7 +26,7 @@ fn gradients() {
         ..Default::default()
     };
     let mut digests = Digests::default();
-    for name in ["gemma3", "llama3-biases-f32", "mistral-window", "phi3-partial-rotary", "qwen3-moe", "w4a16"] {
+    for name in FIXTURES {
         for precision in PRECISIONS {
             let engine = Engine::start(&open_fixture(name), &engine_options(precision)).unwrap();
             let config = LoraConfig { rank: 2, seed: Some(1), ..Default::default() };

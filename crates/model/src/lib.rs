@@ -23,6 +23,7 @@ mod whisper;
 pub use adapter::{AdapterWeights, BaseModel, ModuleWeights};
 use anyhow::{Result, bail};
 pub use architecture::Architecture;
+pub use blocks::BlockRunner;
 pub use blocks::{
     AttentionBlock, AttentionSpec, Block, BlockSpec, DeltaNetBlock, DeltaNetSpec, GateLayout, Kind, KindSpec,
     LayerEmbedding, LayerEmbeddingSpec, LayerInputBlock, LayerInputSpec, MambaBlock, MambaSpec, MlaBlock, MlaSpec,

@@ -47,6 +47,9 @@ pub struct Tinker {
 
 impl Tinker {
     pub fn new(service: Arc<Service>, options: &TinkerOptions) -> Result<Self> {
+        let engine = service.decoder().expect("only a service that generates text can turn Tinker on");
+        tokenmill_train::supports(&engine.model().spec)
+            .with_context(|| format!("cannot train `{}`; serve it without --enable-tinker", service.name()))?;
         let folder = &options.state_dir;
         let snapshots = Snapshots::new(&folder.join("spilled"))
             .with_context(|| format!("cannot write to {}; name another folder with --state-dir", folder.display()))?;

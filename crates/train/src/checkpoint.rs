@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
-use tokenmill_engine::{AdapterWeights, BaseModel};
+use tokenmill_engine::{AdapterWeights, BaseModel, Engine};
 
 use crate::optimizer::Optimizer;
 use crate::{LoraConfig, folder};
@@ -40,10 +40,10 @@ pub fn read_config(folder: impl AsRef<Path>) -> Result<LoraConfig> {
     Ok(Manifest::read(folder).with_context(|| format!("cannot read the checkpoint {}", folder.display()))?.lora)
 }
 
-/// A checkpoint's adapter, if its files are as they were written.
-pub fn read_weights(folder: impl AsRef<Path>) -> Result<AdapterWeights> {
+/// A checkpoint's adapter for the engine's model, if its files are as they were written.
+pub fn read_weights(engine: &Engine, folder: impl AsRef<Path>) -> Result<AdapterWeights> {
     let folder = folder.as_ref();
-    let weights = Reader::open(folder).and_then(|reader| reader.weights());
+    let weights = Reader::open(folder).and_then(|reader| reader.weights(engine));
     weights.with_context(|| format!("cannot load the checkpoint {}", folder.display()))
 }
 
@@ -122,9 +122,9 @@ impl<'a> Reader<'a> {
         &self.manifest.lora
     }
 
-    pub fn weights(&self) -> Result<AdapterWeights> {
+    pub fn weights(&self, engine: &Engine) -> Result<AdapterWeights> {
         PEFT_FILES.into_iter().try_for_each(|name| self.verify(name))?;
-        AdapterWeights::read_peft(self.folder)
+        engine.model().read_adapter(self.folder)
     }
 
     /// The state for an adapter of `len` weights.

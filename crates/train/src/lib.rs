@@ -33,6 +33,7 @@ pub use checkpoint::{PEFT_FILES, read_config, read_weights, save_weights};
 pub use lora::LoraConfig;
 pub use loss::{Evaluation, Example, Loss};
 pub use optimizer::AdamW;
+pub use support::supports;
 use tokenmill_engine::{Adapter, AdapterWeights, BaseModel, Engine, Limits, SharedModel};
 use tokenmill_memory::Reservation;
 
@@ -59,7 +60,7 @@ const KEPT_COPIES: usize = 5;
 impl Trainer {
     /// A new adapter, which changes nothing in the model's output. It fails unless memory would hold a backward pass.
     pub fn new(engine: &Engine, config: &LoraConfig) -> Result<Self> {
-        support::supports(&engine.model().spec, config)?;
+        supports(&engine.model().spec)?;
         let layers = engine.model().layers()?;
         let sizes = Sizes::of(config, &layers, engine.model().devices.cpu.precision)?;
         let needed = KEPT_COPIES * sizes.plain + sizes.packed + sizes.gradients;
@@ -78,8 +79,8 @@ impl Trainer {
             let saved = checkpoint::Reader::open(folder.as_ref())?;
             let layers = engine.model().layers()?;
             let config = saved.config();
-            let weights = saved.weights()?;
-            support::supports(&engine.model().spec, config)?;
+            supports(&engine.model().spec)?;
+            let weights = saved.weights(engine)?;
             let packed = Some(engine.model().load_adapter(&weights)?);
             let sizes = Sizes::of(config, &layers, engine.model().devices.cpu.precision)?;
             // The optimizer's file, of three copies, is in memory while it is read.
@@ -194,7 +195,7 @@ impl Trainer {
         attachments: &[(&str, &[u8])],
     ) -> Result<()> {
         let optimizer = with_optimizer.then_some(&self.optimizer);
-        let base = BaseModel { name: base_model_name, has_vision_tower: self.model.spec.has_vision_tower };
+        let base = BaseModel::new(base_model_name, &self.model.spec);
         checkpoint::save(folder, &self.weights(), self.config(), base, optimizer, attachments)
     }
 }

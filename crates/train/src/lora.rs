@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tokenmill_cpu::backward::LowRankGradient;
 use tokenmill_cpu::{Cpu, Precision};
 use tokenmill_engine::{AdapterWeights, ModuleWeights};
-use tokenmill_model::{Layers, Module, Role};
+use tokenmill_model::{Layers, Module, Role, RowMap};
 
 use crate::memory::resident_zeros;
 
@@ -21,7 +21,7 @@ pub struct LoraConfig {
     pub alpha: f32,
     /// For the first values of A. By default they differ from run to run.
     pub seed: Option<u64>,
-    /// The projections of queries, keys, values and attention's output.
+    /// The projections of attention and of DeltaNet.
     pub attention: bool,
     /// The gate, up and down projections, of every expert too.
     pub mlp: bool,
@@ -165,32 +165,32 @@ impl Lora {
         AdapterWeights { modules: modules.collect() }
     }
 
-    /// Each adapted linear layer's id, with where its A and its rows of B lie. Stacked layers share their A.
-    fn parts(&self) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
-        self.targets.iter().flat_map(move |target| {
-            let row = move |output: usize| target.b.start + output * self.config.rank;
-            target.module.parts.iter().map(move |(id, rows)| {
-                let rows = rows.as_range().expect("training refuses interleaved layers");
-                (*id, target.a.clone(), row(rows.start)..row(rows.end))
-            })
-        })
+    /// Each adapted linear layer's id, with its module and its rows of that one's B. Stacked layers share their A.
+    fn parts(&self) -> impl Iterator<Item = (usize, &Target, RowMap)> {
+        self.targets.iter().flat_map(|target| target.module.parts.iter().map(move |&(id, rows)| (id, target, rows)))
     }
 
     /// Zeros, for a backward pass with the present weights.
     pub fn gradients(&self) -> Gradients {
         let mut gradients: Gradients = std::iter::repeat_with(|| None).take(self.linears).collect();
-        for (id, a, b) in self.parts() {
-            let a = &self.values[a];
-            let b = &self.values[b];
-            gradients[id] = Some(LowRankGradient::new(a, b, self.config.rank, self.config.scale()));
+        let rank = self.config.rank;
+        let mut b = Vec::new();
+        for (id, target, rows) in self.parts() {
+            let a = &self.values[target.a.clone()];
+            b.clear();
+            for output in 0..rows.count() {
+                b.extend_from_slice(&self.values[target.b.start + rows.get(output) * rank..][..rank]);
+            }
+            gradients[id] = Some(LowRankGradient::new(a, &b, rank, self.config.scale()));
         }
         gradients
     }
 
     pub fn add_gradients(&self, gradients: &Gradients, sums: &mut [f32]) {
-        for (id, a, b) in self.parts() {
-            let [d_a, d_b] = sums.get_disjoint_mut([a, b]).expect("A and B lie apart");
-            gradients[id].as_ref().expect("the layer is adapted").add_to(d_a, d_b);
+        for (id, target, rows) in self.parts() {
+            let gradient = gradients[id].as_ref().expect("the layer is adapted");
+            let [d_a, d_b] = sums.get_disjoint_mut([target.a.clone(), target.b.clone()]).expect("A and B lie apart");
+            gradient.add_to(d_a, d_b, |output| rows.get(output));
         }
     }
 }

@@ -1,39 +1,47 @@
-//! The models that have a backward pass: those whose every layer is attention and then an MLP or experts.
+//! The models that have a backward pass: those whose every layer is attention or DeltaNet, and then an MLP or experts.
 
 use anyhow::{Result, bail, ensure};
-use tokenmill_backend::{Experts, Mlp, Norm};
+use tokenmill_backend::{Mlp, Norm};
 use tokenmill_cpu::Cpu;
-use tokenmill_model::{AttentionBlock, Block, Kind, KindSpec, Layers, ModelSpec};
+use tokenmill_model::{AttentionBlock, Block, DeltaNetBlock, Feature, Kind, KindSpec, Layers, ModelSpec, MoeBlock};
 
-use crate::LoraConfig;
+const FEATURES: &[Feature] = &[
+    Feature::DeltaNet,
+    Feature::GatedAttention,
+    Feature::AttentionSinks,
+    Feature::ClampedSwiglu,
+    Feature::GatedSharedExpert,
+];
 
 pub struct Layer<'a> {
-    pub attention_block: &'a Block<Cpu>,
-    pub mixer: &'a AttentionBlock<Cpu>,
+    pub mixer_block: &'a Block<Cpu>,
+    pub mixer: Mixer<'a>,
     pub mlp_block: &'a Block<Cpu>,
     pub feed_forward: FeedForward<'a>,
 }
 
 #[derive(Clone, Copy)]
-pub enum FeedForward<'a> {
-    Dense(&'a Mlp<Cpu>),
-    Experts(&'a Experts<Cpu>),
+pub enum Mixer<'a> {
+    Attention(&'a AttentionBlock<Cpu>),
+    DeltaNet(&'a DeltaNetBlock<Cpu>),
 }
 
-/// Fails, naming what is missing, unless `config` can be trained on this model.
-pub fn supports(spec: &ModelSpec, config: &LoraConfig) -> Result<()> {
-    spec.require_features("training", &[])?;
+#[derive(Clone, Copy)]
+pub enum FeedForward<'a> {
+    Dense(&'a Mlp<Cpu>),
+    Experts(&'a MoeBlock<Cpu>),
+}
+
+/// Fails, naming what is missing, unless this model can be trained.
+pub fn supports(spec: &ModelSpec) -> Result<()> {
+    spec.require_features("training", FEATURES)?;
     for (index, layer) in spec.layers.iter().enumerate() {
         match Vec::from_iter(layer.iter().map(|block| &block.kind))[..] {
-            [KindSpec::Attention(_), KindSpec::Mlp(_)] => {}
-            [KindSpec::Attention(_), KindSpec::Moe(moe)] => {
-                ensure!(layer[1].output_norm.is_none(), "training has no backward pass for a norm after experts");
-                ensure!(
-                    moe.peft_reads_experts || !config.mlp,
-                    "PEFT could not load an adapter for this model's experts; train without the MLP (`train_mlp=False`)"
-                );
+            [KindSpec::Attention(_) | KindSpec::DeltaNet(_), KindSpec::Mlp(_)] => {}
+            [KindSpec::Attention(_) | KindSpec::DeltaNet(_), KindSpec::Moe(_)] => {
+                ensure!(layer[1].output_norm.is_none(), "training does not support a norm after experts");
             }
-            _ => bail!("training needs attention and then an MLP or experts in each layer, and layer {index} differs"),
+            _ => bail!("training needs a mixer and then an MLP or experts in each layer, and layer {index} differs"),
         }
     }
     let layout = spec.cache_layout(0, Default::default());
@@ -48,13 +56,18 @@ pub fn norm_of(block: &Block<Cpu>) -> &Norm<Cpu> {
 /// The layers of a model that [`supports`] has accepted.
 pub fn layers(weights: &Layers<Cpu>) -> Vec<Layer<'_>> {
     let mut layers = Vec::new();
-    for [attention_block, mlp_block] in weights.blocks.as_chunks().0 {
-        let (mixer, feed_forward) = match (&attention_block.kind, &mlp_block.kind) {
-            (Kind::Attention(mixer), Kind::Mlp(mlp)) => (mixer, FeedForward::Dense(mlp)),
-            (Kind::Attention(mixer), Kind::Moe(experts)) => (mixer, FeedForward::Experts(&experts.experts)),
+    for [mixer_block, mlp_block] in weights.blocks.as_chunks().0 {
+        let mixer = match &mixer_block.kind {
+            Kind::Attention(block) => Mixer::Attention(block),
+            Kind::DeltaNet(block) => Mixer::DeltaNet(block),
+            _ => unreachable!("training refuses other mixers"),
+        };
+        let feed_forward = match &mlp_block.kind {
+            Kind::Mlp(mlp) => FeedForward::Dense(mlp),
+            Kind::Moe(experts) => FeedForward::Experts(experts),
             _ => unreachable!("training refuses other layers"),
         };
-        layers.push(Layer { attention_block, mixer, mlp_block, feed_forward });
+        layers.push(Layer { mixer_block, mixer, mlp_block, feed_forward });
     }
     layers
 }

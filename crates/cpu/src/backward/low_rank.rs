@@ -112,13 +112,14 @@ impl LowRankGradient {
         self.d_scaled_b.add_outer_products(d_output, &hidden, machine);
     }
 
-    /// Adds the sums to gradients that have the shapes of A and B.
-    pub fn add_to(&self, d_a: &mut [f32], d_b: &mut [f32]) {
+    /// Adds the sums to gradients that have the shape of A, and a row of B for each output, at `row_of` it.
+    pub fn add_to(&self, d_a: &mut [f32], d_b: &mut [f32], row_of: impl Fn(usize) -> usize) {
         let (rank, inputs) = (self.a.len(), self.a.width());
         for (input, row) in self.d_a_transposed.rows().enumerate() {
             row.iter().enumerate().for_each(|(r, value)| d_a[r * inputs + input] += value);
         }
-        for (to, from) in d_b.chunks_exact_mut(rank).zip(self.d_scaled_b.rows()) {
+        for (output, from) in self.d_scaled_b.rows().enumerate() {
+            let to = &mut d_b[row_of(output) * rank..][..rank];
             to.iter_mut().zip(from).for_each(|(to, from)| *to += from * self.scale);
         }
     }

@@ -5,11 +5,13 @@
 mod attention;
 mod floats;
 mod low_rank;
+mod recurrent;
 mod rows;
 
 pub use attention::AttentionGradient;
 pub use low_rank::LowRankGradient;
-pub use rows::{add_norm_gradient, evaluate, gate_gradient, scaled_softmax};
+pub use recurrent::{ConvolutionGradient, ScanGradient};
+pub use rows::{add_norm_gradient, evaluate, gate_gradient, group_norm_gradient, scaled_softmax};
 #[doc(hidden)]
 pub use tokenmill_backend::Choice;
 

@@ -2,10 +2,11 @@
 
 use std::f32::consts::LOG2_E;
 
+use bytemuck::cast_slice_mut;
 use tokenmill_backend::{Activation, Input, Norm};
 
 use crate::memory::Line;
-use crate::rows::{gate, normalize, sigmoid_cubic, sum_of_squares};
+use crate::rows::{gate, inverse_rms, normalize, sigmoid_cubic, squared_length, sum_of_squares, times_sigmoid};
 use crate::simd::{Isa, LANES, Simd, with_simd};
 use crate::{Cpu, Machine, Rows};
 
@@ -54,23 +55,112 @@ pub(super) fn add_row_norm_gradient<S: Simd>(input: &[Line], norm: &Norm<Cpu>, d
     }
 }
 
-/// Replaces `gate` and `up` with their gradients, given that of `activation(gate) * up`.
+/// Turns `gradient` from that of [`tokenmill_backend::Backend::normalize`]'s result into that of its `input`.
+pub fn group_norm_gradient(input: &Rows, norm: &Norm<Cpu>, group: usize, gradient: &mut Rows, machine: &Machine) {
+    assert_eq!((gradient.len(), gradient.width()), (input.len(), input.width()));
+    machine.update_rows(gradient, 4, &|row, lines| {
+        with_simd!(machine.isa, S => {
+            for (line, weight) in lines.iter_mut().zip(&norm.weight.lines) {
+                S::read(&line.0).mul(S::read(&weight.0)).write(&mut line.0);
+            }
+            for (values, gradient) in input.values(row).chunks(group).zip(cast_slice_mut(lines).chunks_mut(group)) {
+                through_rms::<S>(values, group, norm.eps, gradient);
+            }
+        });
+    });
+}
+
+/// Turns `gradient` from that of `values / sqrt(sum of squares / len + eps)` into that of `values`.
+#[inline(always)]
+pub(super) fn through_rms<S: Simd>(values: &[f32], len: usize, eps: f32, gradient: &mut [f32]) {
+    let factor = inverse_rms(squared_length::<S>(values), len, eps);
+    let along = dot::<S>(values, gradient) * factor / len as f32;
+    for (gradient, value) in gradient.iter_mut().zip(values) {
+        *gradient = (*gradient - value * factor * along) * factor;
+    }
+}
+
+#[inline(always)]
+pub(super) fn dot<S: Simd>(left: &[f32], right: &[f32]) -> f32 {
+    assert_eq!(left.len(), right.len());
+    let (left, left_tail) = left.as_chunks();
+    let (right, right_tail) = right.as_chunks();
+    let mut sum = S::zero();
+    for (left, right) in left.iter().zip(right) {
+        sum = S::read(left).fma(S::read(right), sum);
+    }
+    left_tail.iter().zip(right_tail).fold(sum.sum(), |sum, (left, right)| sum + left * right)
+}
+
+/// Replaces `gate` and `up` with their gradients, given that of what [`Input::Gated`] makes of them.
 pub fn gate_gradient(gate: &mut Rows, up: &mut Rows, activation: Activation, d_output: &Rows, machine: &Machine) {
     const TASK_ROWS: usize = 8;
-    let ((a, b), task_lines) = (sigmoid_cubic(activation), TASK_ROWS * gate.stride());
+    if gate.width() < up.width() {
+        return row_gate_gradient(gate, up, activation, d_output, machine);
+    }
+    let task_lines = TASK_ROWS * gate.stride();
     let both = gate.lines_mut().chunks_mut(task_lines).zip(up.lines_mut().chunks_mut(task_lines));
     let mut tasks: Vec<_> = both.zip(d_output.lines().chunks(task_lines)).collect();
     machine.pool.for_each(&mut tasks, |_, ((gate, up), d_output)| {
         with_simd!(machine.isa, S => for ((gate, up), d) in gate.iter_mut().zip(up.iter_mut()).zip(*d_output) {
-            let (x, d, one) = (S::read(&gate.0), S::read(&d.0), S::splat(1.0));
-            let exponent = x.mul(x).fma(S::splat(-b * LOG2_E), S::splat(-a * LOG2_E)).mul(x);
-            let sigmoid = one.div(one.add(exponent.exp2()));
-            let inner_slope = x.mul(x).fma(S::splat(3.0 * b), S::splat(a));
-            let slope = x.mul(sigmoid).mul(one.sub(sigmoid)).fma(inner_slope, sigmoid);
-            d.mul(S::read(&up.0)).mul(slope).write(&mut gate.0);
-            d.mul(x.mul(sigmoid)).write(&mut up.0);
+            let [d_gate, d_up] = through_gate(S::read(&gate.0), S::read(&up.0), activation, S::read(&d.0));
+            d_gate.write(&mut gate.0);
+            d_up.write(&mut up.0);
         })
     });
+}
+
+/// The same for a gate of one column.
+fn row_gate_gradient(gate: &mut Rows, up: &mut Rows, activation: Activation, d_output: &Rows, machine: &Machine) {
+    assert!(gate.width() == 1 && activation == Activation::Sigmoid);
+    let mut tasks = Vec::from_iter(gate.iter_mut().zip(up.iter_mut()));
+    machine.pool.for_each(&mut tasks, |row, (gate, up)| {
+        let weight = 1.0 / (1.0 + (-gate[0]).exp());
+        with_simd!(machine.isa, S => {
+            gate[0] = dot::<S>(up, d_output.values(row)) * weight * (1.0 - weight);
+            for (up, d) in up.iter_mut().zip(d_output.values(row)) {
+                *up = d * weight;
+            }
+        });
+    });
+}
+
+/// The gradients of `gate` and `up`, where `d` is that of their gated product.
+#[inline(always)]
+fn through_gate<S: Simd>(gate: S, up: S, activation: Activation, d: S) -> [S; 2] {
+    let one = S::splat(1.0);
+    match activation {
+        Activation::Silu | Activation::GeluTanh => {
+            let [value, slope] = swish(gate, sigmoid_cubic(activation));
+            [d.mul(up).mul(slope), d.mul(value)]
+        }
+        Activation::Sigmoid => {
+            let value = times_sigmoid(one, gate, 1.0);
+            [d.mul(up).mul(value.mul(one.sub(value))), d.mul(value)]
+        }
+        Activation::ClampedSwiglu { alpha, limit } => {
+            let [value, slope] = swish(S::splat(limit).min(gate), (alpha, 0.0));
+            let factor = S::splat(-limit).max(S::splat(limit).min(up)).add(one);
+            [d.mul(factor).mul(slope).and(at_most(gate, limit)), d.mul(value).and(at_most(up.abs(), limit))]
+        }
+        Activation::Relu | Activation::Identity => unreachable!("training refuses blocks with this activation"),
+    }
+}
+
+/// `x * sigmoid(a*x + b*x^3)`, and its slope.
+#[inline(always)]
+pub(super) fn swish<S: Simd>(x: S, (a, b): (f32, f32)) -> [S; 2] {
+    let one = S::splat(1.0);
+    let exponent = x.mul(x).fma(S::splat(-b * LOG2_E), S::splat(-a * LOG2_E)).mul(x);
+    let sigmoid = one.div(one.add(exponent.exp2()));
+    let inner_slope = x.mul(x).fma(S::splat(3.0 * b), S::splat(a));
+    [x.mul(sigmoid), x.mul(sigmoid).mul(one.sub(sigmoid)).fma(inner_slope, sigmoid)]
+}
+
+/// All bits of the lanes that do not exceed `limit`, and none of the others.
+#[inline(always)]
+fn at_most<S: Simd>(x: S, limit: f32) -> S {
+    S::splat(limit).sub(x).shr32(31).add32(S::splat32(u32::MAX))
 }
 
 /// Replaces each logit with `factor * exp(logit - normalizer)`.

@@ -6,5 +6,5 @@ mod scan;
 mod states;
 
 pub use convolution::convolve;
-pub use scan::scan;
+pub use scan::{LENGTH_EPS, scan, softplus};
 pub use states::{StatePlan, States};

@@ -16,7 +16,7 @@ use crate::simd::{LANES, Simd, prefetch, with_simd};
 use crate::{Cpu, Machine};
 
 /// Under the root that scales a key or a query to unit length.
-const LENGTH_EPS: f32 = 1e-6;
+pub const LENGTH_EPS: f32 = 1e-6;
 
 thread_local! {
     static STRIP: RefCell<Buffer> = RefCell::default();
@@ -92,7 +92,7 @@ fn prepare<S: Simd>(layer: &Scan<Cpu>, input: &ScanInput<Cpu>, row: usize, out: 
     }
 }
 
-fn softplus(x: f32) -> f32 {
+pub fn softplus(x: f32) -> f32 {
     if x > 20.0 { x } else { x.exp().ln_1p() }
 }
 

@@ -17,7 +17,7 @@ pub struct StatePlan {
 }
 
 /// A state is the byte offset of each of its blocks.
-pub(super) struct ChunkPlan {
+pub(crate) struct ChunkPlan {
     pub rows: Range<usize>,
     pub initial: Vec<usize>,
     /// Each follows the row before the one that it names.
@@ -62,7 +62,7 @@ impl StatePlan {
 
 /// One operation's exclusive use of the states.
 pub struct States<'a> {
-    pub(super) chunks: &'a [ChunkPlan],
+    pub(crate) chunks: &'a [ChunkPlan],
     base: SharedMut<u8>,
     block_lines: usize,
 }
@@ -87,7 +87,7 @@ impl<'a> States<'a> {
     }
 
     /// Reads a chunk's initial state from its line `first` on.
-    pub(super) fn load(&self, chunk: &ChunkPlan, first: usize, out: &mut [Line]) {
+    pub(crate) fn load(&self, chunk: &ChunkPlan, first: usize, out: &mut [Line]) {
         if chunk.initial.is_empty() {
             return out.fill(Line::default());
         }

@@ -65,7 +65,7 @@ fn low_rank_gradients_match_f64() {
         let mut d_x = upload(&mut cpu, &vec![0.0; x.len()], inputs);
         let mut gradient = LowRankGradient::new(&a, &b, rank, scale);
         gradient.backward(&upload(&mut cpu, &x, inputs), &upload(&mut cpu, &d_y, outputs), &mut d_x, &machine());
-        gradient.add_to(&mut d_a, &mut d_b);
+        gradient.add_to(&mut d_a, &mut d_b, |output| output);
 
         let d_y: Vec<_> = d_y.iter().map(|&value| f64::from(value * scale)).collect();
         let hidden = product(&exact(&x), &transposed(&exact(&a), inputs), inputs);

@@ -2,6 +2,7 @@
 
 mod attention;
 mod backward;
+mod backward_recurrent;
 mod edges;
 mod encoder;
 mod guards;

@@ -1,11 +1,14 @@
 //! PEFT's `adapter_config.json`: each module's rank and scale, and the variants of LoRA that are refused.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
 use serde_json::{Map, Value, json};
 
-use super::{AdapterWeights, BaseModel, ModuleWeights};
+use super::BaseModel;
 use crate::config::Fields;
+use crate::weights::split_expert;
 
 /// Settings under which an adapter is more than `scale * b * a` on linear layers.
 const REFUSED_KEYS: [&str; 10] = [
@@ -92,44 +95,60 @@ impl Config {
     }
 }
 
-/// The config from which every module gets its own rank and scale back, to the bit.
-pub fn describe(weights: &AdapterWeights, base: BaseModel) -> Result<Value> {
-    // PEFT applies no pattern to experts.
-    let (_, usual) = weights.experts().chain(&weights.modules).next().context("the adapter has no modules")?;
+/// A module that an adapter is written for, or a parameter that stacks experts.
+pub struct Target {
+    pub name: String,
+    pub rank: usize,
+    pub scale: f32,
+    pub is_stack: bool,
+}
+
+/// The config from which every target gets its own rank and scale back, to the bit.
+pub fn describe(targets: &[Target], base: BaseModel) -> Result<Value> {
+    // PEFT applies no pattern to experts that it stacks itself.
+    let experts = targets.iter().filter(|target| split_expert(&target.name).is_some());
+    let usual = experts.chain(targets).next().context("the adapter has no modules")?;
     let pattern =
         |name: &str| regex::escape(&base.module_name(name)) + if is_router(name) { r"(\.weight)?" } else { "" };
-    let exceptions = |setting: fn(&ModuleWeights) -> Value| -> Map<String, Value> {
-        let settings = weights.modules.iter().map(|(name, module)| (name, setting(module)));
-        settings.filter(|own| own.1 != setting(usual)).map(|(name, own)| (pattern(name), own)).collect()
+    let exceptions = |setting: fn(&Target) -> Value| -> Map<String, Value> {
+        let exceptions = targets.iter().filter(|target| setting(target) != setting(usual));
+        exceptions.map(|target| (pattern(&target.name), setting(target))).collect()
     };
-    let targets = weights.modules.keys().filter_map(|name| name.rsplit('.').next());
-    Ok(json!({
+    let last_names = |is_stack: bool| {
+        let targets = targets.iter().filter(move |target| target.is_stack == is_stack);
+        targets.filter_map(|target| target.name.rsplit('.').next())
+    };
+    let mut config = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name,
         "r": usual.rank,
         "lora_alpha": alpha(usual),
-        "rank_pattern": exceptions(|module| module.rank.into()),
+        "rank_pattern": exceptions(|target| target.rank.into()),
         "alpha_pattern": exceptions(alpha),
-        "target_modules": targets.collect::<std::collections::BTreeSet<_>>(),
+        "target_modules": BTreeSet::from_iter(last_names(false)),
         "exclude_modules": base.has_vision_tower.then_some(r".*\.vision_tower\..*"),
         "bias": "none",
-    }))
+    });
+    let parameters = BTreeSet::from_iter(last_names(true).map(|name| format!("experts.{name}")));
+    if !parameters.is_empty() {
+        config["target_parameters"] = json!(parameters);
+    }
+    Ok(config)
 }
 
 /// A whole number where one gives the same scale, since some readers take no other.
-fn alpha(module: &ModuleWeights) -> Value {
-    let exact = f64::from(module.scale) * module.rank as f64;
+fn alpha(target: &Target) -> Value {
+    let exact = f64::from(target.scale) * target.rank as f64;
     let whole = exact.round() as i64;
-    if (whole as f64 / module.rank as f64) as f32 == module.scale { whole.into() } else { exact.into() }
+    if (whole as f64 / target.rank as f64) as f32 == target.scale { whole.into() } else { exact.into() }
 }
 
 #[test]
 fn a_scale_of_any_size_is_written_so_that_it_reads_back() {
     for scale in [0.0, 1e-30, 0.3, 2.0, -7.0, 1e19, -1e30] {
-        let module = ModuleWeights { rank: 3, a: Vec::new(), b: Vec::new(), scale };
-        let written =
-            describe(&AdapterWeights { modules: [("lm_head".into(), module)].into() }, BaseModel::default()).unwrap();
+        let target = Target { name: "lm_head".into(), rank: 3, scale, is_stack: false };
+        let written = describe(&[target], BaseModel::default()).unwrap();
         assert_eq!(Config::parse(Fields(written.as_object().unwrap())).unwrap().rank_and_scale("lm_head"), (3, scale));
     }
 }

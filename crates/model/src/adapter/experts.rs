@@ -1,19 +1,24 @@
 //! An adapter's experts in the one form that PEFT reads rightly.
 //!
-//! PEFT stacks a layer's experts as it loads them. It needs all three projections for that, and gives them the config's
+//! PEFT stacks a layer's experts as it loads them. It needs all their projections for that, and gives them the config's
 //! `r` and `lora_alpha` whatever the patterns say.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use super::stacks::{DOWN, GATE_UP, first_parameter};
 use super::{AdapterWeights, ModuleWeights};
+use crate::GateLayout;
 use crate::weights::split_expert;
 
-const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
-
 impl AdapterWeights {
-    pub(super) fn experts(&self) -> impl Iterator<Item = (&String, &ModuleWeights)> + Clone {
+    fn experts(&self) -> impl Iterator<Item = (&String, &ModuleWeights)> + Clone {
         self.modules.iter().filter(|(name, _)| split_expert(name).is_some())
+    }
+
+    /// Where the experts' modules say that the gate is.
+    pub(super) fn expert_gate(&self) -> GateLayout {
+        if self.experts().any(|(name, _)| name.ends_with(GATE_UP)) { GateLayout::Stacked } else { GateLayout::Separate }
     }
 
     /// The same updates, with one rank and scale for all experts and zeros for the projections that they lack.
@@ -21,6 +26,7 @@ impl AdapterWeights {
         let Some((_, first)) = self.experts().next() else { return Cow::Borrowed(self) };
         let rank = self.experts().map(|(_, module)| module.rank).fold(first.rank, usize::max);
         let scale = if self.experts().all(|(_, module)| module.scale == first.scale) { first.scale } else { 1.0 };
+        let (_, first_projections) = first_parameter(self.expert_gate());
         let mut changes = BTreeMap::new();
         for (name, module) in self.experts() {
             if (module.rank, module.scale) != (rank, scale) {
@@ -29,11 +35,12 @@ impl AdapterWeights {
             let (expert, own) = name.rsplit_once('.').expect("an expert's name has dots");
             let inputs = module.a.len() / module.rank;
             let outputs = module.b.len() / module.rank;
-            for projection in PROJECTIONS {
+            let fused = |projection: &str| if projection == GATE_UP { 2 } else { 1 };
+            let [hidden, width] = if own == DOWN { [outputs, inputs] } else { [inputs, outputs / fused(own)] };
+            for &projection in first_projections.iter().chain(&[DOWN]) {
                 let name = format!("{expert}.{projection}");
                 if !self.modules.contains_key(&name) {
-                    let is_transposed = (projection == "down_proj") != (own == "down_proj");
-                    let sizes = if is_transposed { [outputs, inputs] } else { [inputs, outputs] };
+                    let sizes = if projection == DOWN { [width, hidden] } else { [hidden, width * fused(projection)] };
                     let [a, b] = sizes.map(|size| vec![0.0; rank * size]);
                     changes.insert(name, ModuleWeights { rank, a, b, scale });
                 }

@@ -3,6 +3,7 @@
 mod config;
 mod experts;
 mod peft;
+mod stacks;
 mod tables;
 
 use std::borrow::Cow;

@@ -1,24 +1,27 @@
 //! The folders that PEFT saves.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use safetensors::Dtype;
-use safetensors::tensor::TensorView;
+use safetensors::{Dtype, View};
 use tokenmill_common::files::read_json;
 
-use super::config::{Config, describe};
+use super::config::{Config, Target, describe};
+use super::stacks::{self, DOWN, LAST, Parameter, Stack, first_parameter};
 use super::tables::{require_copy, table_named};
 use super::{AdapterWeights, ModuleWeights};
-use crate::Checkpoint;
 use crate::config::Fields;
-use crate::weights::{SafeTensor, TensorNames, is_for_images, read_tensors};
+use crate::weights::{SafeTensor, TensorNames, is_for_images, read_tensors, split_expert};
+use crate::{BlockSpec, Checkpoint, GateLayout, ModelSpec};
 
 const CONFIG_FILE: &str = "adapter_config.json";
 const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 const PREFIX: &str = "base_model.model.";
 const SUFFIXES: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
+/// PEFT wraps the experts' module once for each stacked parameter, so the first is this to the second.
+const WRAPPED: &str = ".base_layer";
 
 /// The model that an adapter is written for.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,9 +29,16 @@ pub struct BaseModel<'a> {
     pub name: &'a str,
     /// As [`crate::ModelSpec::has_vision_tower`].
     pub has_vision_tower: bool,
+    /// Whether PEFT reads an adapter for its experts only if they are stacked.
+    pub stacks_experts: bool,
 }
 
-impl BaseModel<'_> {
+impl<'a> BaseModel<'a> {
+    pub fn new(name: &'a str, spec: &ModelSpec) -> Self {
+        let stacks_experts = spec.blocks().filter_map(BlockSpec::experts).any(|moe| !moe.peft_reads_experts);
+        Self { name, has_vision_tower: spec.has_vision_tower, stacks_experts }
+    }
+
     /// What Transformers calls one of the decoder's modules in this model.
     pub(super) fn module_name(self, name: &str) -> String {
         let nested = name.strip_prefix("model.").filter(|_| self.has_vision_tower);
@@ -36,13 +46,41 @@ impl BaseModel<'_> {
     }
 }
 
+/// A matrix to be saved. A stack's is made only then, so that no more than one is in memory.
+struct Tensor<'a> {
+    shape: [usize; 2],
+    values: Box<dyn Fn() -> Cow<'a, [f32]> + 'a>,
+}
+
+impl View for Tensor<'_> {
+    fn dtype(&self) -> Dtype {
+        Dtype::F32
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        match (self.values)() {
+            Cow::Borrowed(values) => Cow::Borrowed(bytemuck::cast_slice(values)),
+            Cow::Owned(values) => Cow::Owned(bytemuck::cast_slice(&values).to_vec()),
+        }
+    }
+
+    fn data_len(&self) -> usize {
+        self.shape[0] * self.shape[1] * size_of::<f32>()
+    }
+}
+
 impl AdapterWeights {
-    /// Refuses an adapter that comes with a whole embedding or output layer.
+    /// Refuses an adapter that comes with a whole embedding or output layer. It takes stacked experts to have a module
+    /// for the gate and one for the up projection.
     pub fn read_peft(folder: impl AsRef<Path>) -> Result<Self> {
         Self::read(folder.as_ref(), None)
     }
 
-    /// As [`Self::read_peft`], but accepts those two if they are copies of `base`'s.
+    /// As [`Self::read_peft`], but accepts copies of `base`'s two tables, and splits stacks into its modules.
     pub fn read_peft_for(folder: impl AsRef<Path>, base: &Checkpoint) -> Result<Self> {
         Self::read(folder.as_ref(), Some(base))
     }
@@ -62,25 +100,39 @@ impl AdapterWeights {
             .with_context(|| format!("cannot use {}", weights_path.display()))
     }
 
-    /// Writes float32 tensors, with each expert on its own, into a folder that it makes if need be.
+    /// Writes float32 tensors into a folder that it makes if need be.
     ///
     /// It reads back to the bit, unless its experts differ in rank, scale or projections. Those are padded with zeros.
     pub fn write_peft(&self, folder: impl AsRef<Path>, base: BaseModel) -> Result<()> {
-        for (name, module) in &self.modules {
-            ensure!(module.rank > 0, "the rank of `{name}` is 0");
+        for (name, ModuleWeights { rank, a, b, .. }) in &self.modules {
+            ensure!(*rank > 0, "the rank of `{name}` is 0");
+            let is_whole = a.len().is_multiple_of(*rank) && b.len().is_multiple_of(*rank);
+            ensure!(is_whole, "the matrices of `{name}` do not have its rank");
         }
         let folder = folder.as_ref();
         let weights = self.with_uniform_experts();
-        let config = serde_json::to_string_pretty(&describe(&weights, base)?)?;
-        let mut tensors = Vec::new();
-        for (name, ModuleWeights { rank, a, b, .. }) in &weights.modules {
-            let name = base.module_name(name);
-            let matrices = [(a, [*rank, a.len() / rank]), (b, [b.len() / rank, *rank])];
-            for (suffix, (values, shape)) in SUFFIXES.iter().zip(matrices) {
-                let view = TensorView::new(Dtype::F32, shape.into(), bytemuck::cast_slice(values))?;
-                tensors.push((format!("{PREFIX}{name}{suffix}"), view));
+        let stacks = if base.stacks_experts { Stack::all_of(&weights)? } else { BTreeMap::new() };
+        let mut targets = Vec::new();
+        let mut pairs = Vec::new();
+        for (name, ModuleWeights { rank, a, b, scale }) in &weights.modules {
+            if !base.stacks_experts || split_expert(name).is_none() {
+                targets.push(Target { name: name.clone(), rank: *rank, scale: *scale, is_stack: false });
+                let a = Tensor { shape: [*rank, a.len() / rank], values: Box::new(move || a.into()) };
+                let b = Tensor { shape: [b.len() / rank, *rank], values: Box::new(move || b.into()) };
+                pairs.push((name.clone(), [a, b]));
             }
         }
+        for (&(parent, parameter), stack) in &stacks {
+            let name = format!("{parent}.{parameter}");
+            targets.push(Target { name, rank: stack.rank(), scale: stack.scale(), is_stack: true });
+            let a = Tensor { shape: stack.shapes()[0], values: Box::new(|| stack.a().into()) };
+            let b = Tensor { shape: stack.shapes()[1], values: Box::new(|| stack.b().into()) };
+            pairs.push((format!("{parent}{}", if parameter == DOWN { "" } else { WRAPPED }), [a, b]));
+        }
+        let config = serde_json::to_string_pretty(&describe(&targets, base)?)?;
+        let tensors = pairs.into_iter().flat_map(|(name, pair)| {
+            SUFFIXES.map(|suffix| format!("{PREFIX}{}{suffix}", base.module_name(&name))).into_iter().zip(pair)
+        });
         let metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);
         let write = || {
             std::fs::create_dir_all(folder)?;
@@ -93,16 +145,16 @@ impl AdapterWeights {
     fn from_tensors(tensors: Vec<SafeTensor>, config: &Config, base: Option<&Checkpoint>) -> Result<Self> {
         let pairs = pair_up(tensors, base)?;
         let names = &base.map(|base| base.spec.tensor_names.clone()).unwrap_or_default();
+        let moe = base.and_then(|base| base.spec.blocks().find_map(BlockSpec::experts));
+        let first = first_parameter(moe.map_or(GateLayout::Separate, |moe| moe.expert.gate));
         let mut weights = Self::default();
         for (module, pair) in &pairs {
             let [Some(a), Some(b)] = pair else { bail!("`{module}` has only one of lora_A and lora_B") };
-            // PEFT wraps the experts' module once for each stacked parameter, so the first is a `base_layer` to the second.
-            let wrapped = module.strip_suffix(".base_layer").filter(|inner| inner.ends_with(".experts"));
-            if let Some(experts) = wrapped {
-                weights.add_stacked(experts, "gate_up_proj", [a, b], config, names)?;
+            if let Some(experts) = module.strip_suffix(WRAPPED).filter(|inner| inner.ends_with(".experts")) {
+                weights.add_stacked(experts, first, [a, b], config, names)?;
             } else if module.ends_with(".experts") {
-                let down = config.adapts_stacked_down || pairs.contains_key(&format!("{module}.base_layer"));
-                weights.add_stacked(module, if down { "down_proj" } else { "gate_up_proj" }, [a, b], config, names)?;
+                let down = config.adapts_stacked_down || pairs.contains_key(&format!("{module}{WRAPPED}"));
+                weights.add_stacked(module, if down { LAST } else { first }, [a, b], config, names)?;
             } else {
                 let (rank, scale) = config.rank_and_scale(module);
                 ensure!(
@@ -116,27 +168,21 @@ impl AdapterWeights {
         Ok(weights)
     }
 
-    /// Splits the tensors of all experts. The expert is the outer index of A's rows, and the inner one of B's columns.
     fn add_stacked(
         &mut self,
         parent: &str,
-        stack: &str,
+        (stack, parts): Parameter,
         [a, b]: [&SafeTensor; 2],
         config: &Config,
         names: &TensorNames,
     ) -> Result<()> {
-        ensure!(!names.transposes_experts, "an adapter for this model's stacked experts is not supported");
         let (rank, scale) = config.rank_and_scale(&format!("{parent}.{stack}"));
-        let parts: &[_] = if stack == "down_proj" { &["down_proj"] } else { &["gate_proj", "up_proj"] };
         let fits = inner_size(a, b)?.is_multiple_of(rank) && b.shape[0].is_multiple_of(parts.len());
         ensure!(fits, "`{parent}.{stack}` does not divide into experts of the config's rank {rank}");
-        let experts = a.shape[0] / rank;
-        let all_a = a.floats()?;
-        let all_b = b.floats()?;
-        for (expert, a) in all_a.chunks(all_a.len() / experts).enumerate() {
-            for (part, rows) in parts.iter().zip(all_b.chunks(all_b.len() / parts.len())) {
-                let b = rows[expert..].iter().step_by(experts).copied().collect();
-                self.add(&format!("{parent}.{expert}.{part}"), ModuleWeights { rank, a: a.to_vec(), b, scale }, names)?;
+        let all = ModuleWeights { rank, a: a.floats()?, b: b.floats()?, scale };
+        for (expert, modules) in stacks::split(&all, a.shape[0] / rank, parts.len()).into_iter().enumerate() {
+            for (part, module) in parts.iter().zip(modules) {
+                self.add(&format!("{parent}.{expert}.{part}"), module, names)?;
             }
         }
         Ok(())

@@ -12,6 +12,7 @@ mod moe;
 mod parallel_moe;
 mod pass;
 mod recurrent;
+mod runner;
 mod short_conv;
 
 use anyhow::Result;
@@ -28,6 +29,7 @@ pub use pass::Part;
 use pass::Pass;
 pub(crate) use pass::{Activations, Context, Temporaries};
 pub use recurrent::{Recurrence, RecurrenceSpec};
+pub use runner::BlockRunner;
 pub use short_conv::{ShortConvBlock, ShortConvSpec};
 use tokenmill_backend::{Backend, Map, Mlp, Norm, Storage};
 

@@ -23,7 +23,7 @@ pub struct MoeSpec {
     pub shared: Option<SharedExpertSpec>,
     /// The narrower width that the routed experts work in, between two projections.
     pub latent_size: Option<usize>,
-    /// Whether PEFT reads an adapter that has a module for each expert, which is what training saves.
+    /// Whether PEFT reads an adapter that has a module for each expert. If not, exports stack the experts.
     pub peft_reads_experts: bool,
 }
 

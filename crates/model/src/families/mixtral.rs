@@ -31,7 +31,8 @@ fn spec(builder: Builder) -> Result<ModelSpec> {
 pub(super) fn experts(builder: &Builder) -> Result<MoeSpec> {
     let config = builder.config;
     let count = config.size(config.first_of(&["num_experts", "num_local_experts"]))?;
-    Ok(MoeSpec::new(count, config.size("num_experts_per_tok")?, true, builder.mlp()?))
+    let experts = MoeSpec::new(count, config.size("num_experts_per_tok")?, true, builder.mlp()?);
+    Ok(MoeSpec { peft_reads_experts: false, ..experts })
 }
 
 pub(super) fn model(builder: &Builder, attention: AttentionSpec, experts: MoeSpec) -> Result<ModelSpec> {

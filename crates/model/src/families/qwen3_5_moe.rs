@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{Builder, Family, gguf, merged, qwen2_moe, qwen3_5};
-use crate::ModelSpec;
+use crate::{KindSpec, ModelSpec, MoeSpec};
 
 pub const FAMILY: Family = Family {
     ignored_keys: &["mlp_bias", "norm_topk_prob", "mlp_only_layers", "decoder_sparse_step"],
@@ -28,5 +28,8 @@ pub(super) fn defaults() -> Value {
 }
 
 fn spec(builder: Builder) -> Result<ModelSpec> {
-    qwen3_5::model(builder, false, qwen2_moe::feed_forward)
+    qwen3_5::model(builder, false, |builder, layer| match qwen2_moe::feed_forward(builder, layer)? {
+        KindSpec::Moe(experts) => Ok(KindSpec::Moe(MoeSpec { peft_reads_experts: false, ..experts })),
+        dense => Ok(dense),
+    })
 }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use tokenmill_backend::{Backend, CacheLayout, Step};
+use tokenmill_backend::{Backend, CacheLayout, ChunkStates, Step};
 use tokenmill_cpu::{Cache, Cpu, Plan, Rows};
-use tokenmill_engine::SharedModel;
+use tokenmill_engine::{Adapter, SharedModel};
 
 use crate::Example;
 
@@ -24,7 +24,7 @@ pub struct Batch {
 pub struct Piece {
     /// Where its rows begin among the batch's.
     pub first_row: usize,
-    pub tokens: Vec<u32>,
+    pub step: Step,
     /// Each row's example, and its position there.
     pub origins: Vec<(usize, usize)>,
     pub plan: Plan,
@@ -44,29 +44,50 @@ pub fn group<'a>(examples: &[Example], mut indices: &'a [usize]) -> impl Iterato
     })
 }
 
+/// That of a batch's cache.
+pub fn layout(model: &SharedModel) -> CacheLayout {
+    model.spec.cache_layout(CacheLayout::BLOCK_UNIT, model.layout.format)
+}
+
+/// How many recurrent states an example of so many pieces has. Without a backward pass, two take turns.
+pub fn kept_states(pieces: usize, learns: bool) -> usize {
+    let between = pieces.saturating_sub(1);
+    if learns { between } else { between.min(2) }
+}
+
 impl Batch {
     pub fn new(
         model: &SharedModel,
         cpu: &mut Cpu,
+        adapter: &Adapter,
         examples: &[Example],
         members: &[usize],
         learns: bool,
     ) -> Result<Self> {
-        let layout = CacheLayout { block_size: CacheLayout::BLOCK_UNIT, ..model.layout.clone() };
+        let layout = layout(model);
         let lengths: Vec<_> = members.iter().map(|&index| examples[index].tokens.len()).collect();
         let mut steps = vec![(Step::default(), Vec::new())];
         let mut blocks = 0;
+        let mut take_blocks = |count: usize| {
+            blocks += count as u32;
+            Vec::from_iter(blocks - count as u32..blocks)
+        };
         for (&index, &len) in members.iter().zip(&lengths) {
             // A layer is done with its keys before the next begins, so all cache groups can have the same blocks.
-            let table = (blocks..).take(len.div_ceil(layout.block_size)).collect::<Vec<u32>>();
-            blocks += table.len() as u32;
-            let tables = vec![table; layout.groups.len()];
+            let tables = vec![take_blocks(len.div_ceil(layout.block_size)); layout.groups.len()];
+            let states = (0..kept_states(len.div_ceil(PIECE_ROWS), learns)).map(|_| take_blocks(layout.state.blocks));
+            let mut states = Vec::from_iter(states).into_iter().cycle();
+            let mut initial = Vec::new();
             for positions in even_cuts(len) {
                 if positions.start > 0 {
                     steps.push(Default::default());
                 }
                 let (step, origins) = steps.last_mut().expect("there is a step");
-                step.push(&examples[index].tokens[positions.clone()], positions.start, &tables);
+                step.push_adapted(&examples[index].tokens[positions.clone()], positions.start, &tables, Some(adapter));
+                let next = states.next().filter(|_| positions.end < len);
+                let outputs = Vec::from_iter(next.clone().map(|state| (positions.end, state)));
+                step.set_states(ChunkStates { initial, outputs });
+                initial = next.unwrap_or_default();
                 origins.extend(positions.map(|position| (index, position)));
             }
         }
@@ -76,8 +97,9 @@ impl Batch {
         for (step, origins) in steps {
             let plan = cpu.plan(&cache, &step);
             let rotations = rotations(model, cpu, &step);
-            pieces.push(Piece { first_row, tokens: step.tokens().to_vec(), origins, plan, rotations });
-            first_row += step.tokens().len();
+            let len = step.tokens().len();
+            pieces.push(Piece { first_row, step, origins, plan, rotations });
+            first_row += len;
         }
         Ok(Self { pieces, lengths, learns, cache })
     }

@@ -1,8 +1,10 @@
 //! The backward pass of a mixture of experts. Gradients flow through the router's weights, but not through its choice.
 
 use anyhow::Result;
-use tokenmill_backend::{Backend, Choice, Experts, Input, Norm};
+use tokenmill_backend::{Activation, Backend, Choice, Experts, Input, Linear, Mlp, Norm};
+use tokenmill_cpu::backward::gate_gradient;
 use tokenmill_cpu::{Cpu, Rows};
+use tokenmill_model::MoeBlock;
 
 use super::kernels::{Kernels, MlpRows};
 
@@ -11,6 +13,9 @@ pub struct Scratch {
     logits: Rows,
     d_logits: Rows,
     d_routed: Rows,
+    /// The shared expert's gate, and what that multiplies.
+    weight: Rows,
+    inner: Rows,
     /// The rest are one expert's.
     input: Rows,
     mlp: MlpRows,
@@ -22,6 +27,43 @@ pub struct Scratch {
 impl Scratch {
     /// Sets `d_normed`, the gradient of `norm(input)`.
     pub fn backward(
+        &mut self,
+        kernels: &mut Kernels,
+        block: &MoeBlock<Cpu>,
+        (input, norm): (&Rows, &Norm<Cpu>),
+        d_output: &Rows,
+        d_normed: &mut Rows,
+    ) -> Result<()> {
+        self.through_routed(kernels, &block.experts, (input, norm), d_output, d_normed)?;
+        if let Some(shared) = &block.shared {
+            let to_weight = block.shared_gate.as_ref().expect("training refuses a shared expert without a gate");
+            self.through_shared(kernels, (shared, to_weight), Input::Normed(input, norm), d_output)?;
+            kernels.cpu.add(&self.d_input, d_normed);
+        }
+        Ok(())
+    }
+
+    /// Sets [`Self::d_input`].
+    fn through_shared(
+        &mut self,
+        kernels: &mut Kernels,
+        (mlp, to_weight): (&Mlp<Cpu>, &Linear<Cpu>),
+        input: Input<Cpu>,
+        d_output: &Rows,
+    ) -> Result<()> {
+        let Self { weight, inner, mlp: rows, d_input, .. } = self;
+        kernels.mlp_begin(mlp, input, rows);
+        kernels.linear(input, &mut [to_weight.store_in(weight)]);
+        let MlpRows { gate, up, d_gated } = rows;
+        kernels.cpu.activate([gate, up], mlp.activation, inner);
+        let weighted = Input::Gated { gate: weight, up: inner, activation: Activation::Sigmoid };
+        kernels.linear_backward(weighted, &[(&mlp.down, d_output)], d_gated)?;
+        gate_gradient(weight, inner, Activation::Sigmoid, d_gated, kernels.machine);
+        gate_gradient(gate, up, mlp.activation, inner, kernels.machine);
+        kernels.linear_backward(input, &[(mlp.gated()[0], gate), (&mlp.up, up), (to_weight, weight)], d_input)
+    }
+
+    fn through_routed(
         &mut self,
         kernels: &mut Kernels,
         layer: &Experts<Cpu>,

@@ -19,9 +19,9 @@ pub struct Kernels<'a> {
 /// An MLP's activations, which [`Kernels::mlp_backward`] uses up.
 #[derive(Default)]
 pub struct MlpRows {
-    gate: Rows,
-    up: Rows,
-    d_gated: Rows,
+    pub gate: Rows,
+    pub up: Rows,
+    pub d_gated: Rows,
 }
 
 impl MlpRows {
@@ -48,7 +48,7 @@ impl<'a> Kernels<'a> {
         self.gradients.iter().enumerate().any(|(id, gradient)| id != layer.id && gradient.is_some())
     }
 
-    pub fn adapted(&self, rows: &Rows) -> AdaptedRows {
+    fn adapted(&self, rows: &Rows) -> AdaptedRows {
         AdaptedRows::new(std::iter::repeat_n(Some(self.adapter), rows.len()))
     }
 

@@ -1,27 +1,23 @@
-//! One decoder layer. The forward operations are the decoder's own, in its order, so they give its bits.
+//! The part of a layer's backward pass that is the same for every mixer.
 
 use anyhow::Result;
 use tokenmill_backend::{Backend, Input, Linear, Norm};
 use tokenmill_cpu::backward::add_norm_gradient;
-use tokenmill_cpu::{Cache, Cpu, Rows};
+use tokenmill_cpu::{Cpu, Rows};
 
-use super::batch::{Batch, Piece};
+use super::experts;
 use super::kernels::{Kernels, MlpRows};
-use super::{Pass, experts};
 use crate::support::{FeedForward, Layer, norm_of};
 
-/// Those of one piece, except for attention's inputs: its backward pass needs the whole sequence's.
+/// The activations of one piece.
 #[derive(Default)]
-pub struct Activations {
-    query_key_value: Vec<[Rows; 3]>,
-    attended: Rows,
-    attention_end: BlockEnd,
-    /// The residual between attention and the MLP.
+pub struct LayerGradient {
+    mixer_end: BlockEnd,
+    /// The residual between the mixer and the MLP.
     middle: Rows,
     mlp: MlpRows,
     mlp_end: BlockEnd,
     experts: experts::Scratch,
-    d_attended: Rows,
     d_normed: Rows,
 }
 
@@ -56,97 +52,42 @@ impl BlockEnd {
     }
 }
 
-impl Pass<'_> {
-    pub(super) fn layer_forward(&mut self, layer: &Layer, batch: &mut Batch, residuals: &mut [Rows]) {
-        let kernels = &mut self.kernels;
-        let rows = &mut self.activations;
-        let block = layer.mlp_block;
-        for (piece, residual) in batch.pieces.iter().zip(residuals) {
-            rows.attention_block(kernels, layer, (piece, 0), &mut batch.cache, residual);
-            std::mem::swap(residual, &mut rows.middle);
-            match layer.feed_forward {
-                FeedForward::Dense(mlp) => {
-                    kernels.mlp_begin(mlp, Input::Normed(residual, norm_of(block)), &mut rows.mlp);
-                    rows.mlp_end.join(kernels, rows.mlp.gated(mlp), &mlp.down, &block.output_norm, residual);
-                }
-                FeedForward::Experts(experts) => {
-                    let adapted = kernels.adapted(residual);
-                    kernels.cpu.experts(experts, norm_of(block), residual, None, &adapted);
-                    kernels.turn.share();
-                }
-            }
-        }
-    }
-
-    /// Turns `d_residuals` from the gradients of the layer's outputs into those of its `inputs`.
-    pub(super) fn layer_backward(
-        &mut self,
-        layer: &Layer,
-        batch: &mut Batch,
-        inputs: &[Rows],
-        d_residuals: &mut [Rows],
-    ) -> Result<()> {
-        let Self { kernels, activations: rows, attention, .. } = self;
-        let block = layer.attention_block;
-        for (index, (piece, d_residual)) in batch.pieces.iter().zip(&mut *d_residuals).enumerate() {
-            rows.attention_block(kernels, layer, (piece, index), &mut batch.cache, &inputs[index]);
-            rows.feed_forward_backward(kernels, layer, d_residual)?;
-            let d_output = rows.attention_end.gradient(kernels, &block.output_norm, d_residual);
-            kernels.linear_backward(
-                Input::Plain(&rows.attended),
-                &[(&layer.mixer.output, d_output)],
-                &mut rows.d_attended,
-            )?;
-            let projected = &rows.query_key_value[index];
-            let rotations = &piece.rotations[layer.mixer.rope];
-            attention.put(&layer.mixer.attention, piece.first_row, projected, rotations, &rows.d_attended);
-        }
-        attention.run(&layer.mixer.attention, &mut kernels.turn);
-        for (index, (piece, d_residual)) in batch.pieces.iter().zip(d_residuals).enumerate() {
-            let input = &inputs[index];
-            let projected = &mut rows.query_key_value[index];
-            attention.take(&layer.mixer.attention, piece.first_row, projected, &piece.rotations[layer.mixer.rope]);
-            let d_outputs = [0, 1, 2].map(|part| (&layer.mixer.projections[part], &projected[part]));
-            kernels.linear_backward(Input::Normed(input, norm_of(block)), &d_outputs, &mut rows.d_normed)?;
-            add_norm_gradient(input, norm_of(block), &rows.d_normed, d_residual, kernels.machine);
-        }
-        Ok(())
-    }
-}
-
-impl Activations {
-    /// From the layer's input to [`Self::middle`]. Queries, keys and values stay in `slot`.
-    fn attention_block(
+impl LayerGradient {
+    /// Goes forward from the mixer's `last` projection to the end of the layer, and back.
+    ///
+    /// It sets the gradient of `mixed`, and turns `d_residual` into that of the residual after the mixer.
+    pub fn back_to_mixer(
         &mut self,
         kernels: &mut Kernels,
-        layer: &Layer,
-        (piece, slot): (&Piece, usize),
-        cache: &mut Cache,
-        input: &Rows,
-    ) {
-        if self.query_key_value.len() == slot {
-            self.query_key_value.push(Default::default());
-        }
-        let [to_q, to_k, to_v] = [0, 1, 2].map(|part| &layer.mixer.projections[part]);
-        let [q, k, v] = &mut self.query_key_value[slot];
-        let block = layer.attention_block;
-        let rotations = &piece.rotations[layer.mixer.rope];
-        kernels
-            .linear(Input::Normed(input, norm_of(block)), &mut [to_q.store_in(q), to_k.store_in(k), to_v.store_in(v)]);
-        kernels.cpu.attention(&layer.mixer.attention, &piece.plan, [q, k, v], rotations, cache, &mut self.attended);
-        kernels.turn.share();
+        (layer, input): (&Layer, &Rows),
+        (last, mixed): (&Linear<Cpu>, Input<Cpu>),
+        d_residual: &mut Rows,
+        d_mixed: &mut Rows,
+    ) -> Result<()> {
+        let norm = &layer.mixer_block.output_norm;
         kernels.copy(input, &mut self.middle);
-        self.attention_end.join(
-            kernels,
-            Input::Plain(&self.attended),
-            &layer.mixer.output,
-            &block.output_norm,
-            &mut self.middle,
-        );
+        self.mixer_end.join(kernels, mixed, last, norm, &mut self.middle);
+        self.through_feed_forward(kernels, layer, d_residual)?;
+        let d_output = self.mixer_end.gradient(kernels, norm, d_residual);
+        kernels.linear_backward(mixed, &[(last, d_output)], d_mixed)
+    }
+
+    /// Adds to `d_residual` what flows to the layer's `input` from some of the mixer's first projections.
+    pub fn back_to_input(
+        &mut self,
+        kernels: &mut Kernels,
+        (layer, input): (&Layer, &Rows),
+        d_outputs: &[(&Linear<Cpu>, &Rows)],
+        d_residual: &mut Rows,
+    ) -> Result<()> {
+        let norm = norm_of(layer.mixer_block);
+        kernels.linear_backward(Input::Normed(input, norm), d_outputs, &mut self.d_normed)?;
+        add_norm_gradient(input, norm, &self.d_normed, d_residual, kernels.machine);
+        Ok(())
     }
 
     /// Turns `d_residual` from the gradient of the layer's output into that of [`Self::middle`].
-    fn feed_forward_backward(&mut self, kernels: &mut Kernels, layer: &Layer, d_residual: &mut Rows) -> Result<()> {
+    fn through_feed_forward(&mut self, kernels: &mut Kernels, layer: &Layer, d_residual: &mut Rows) -> Result<()> {
         let block = layer.mlp_block;
         let middle = &self.middle;
         let normed = || Input::Normed(middle, norm_of(block));

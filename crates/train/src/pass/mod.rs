@@ -1,9 +1,11 @@
 //! The forward and backward passes over some examples.
 //!
-//! The forward pass keeps each layer's input and nothing else. The backward pass computes a layer again just before it
-//! needs that layer's activations.
+//! The forward pass runs the decoder's own blocks, so it has the sampler's bits. It keeps each layer's input, and the
+//! recurrent states between pieces. The backward pass computes a layer again just before it needs its activations.
 
+mod attention;
 mod batch;
+mod delta_net;
 mod experts;
 mod head;
 mod kernels;
@@ -15,12 +17,14 @@ use tokenmill_backend::Backend;
 use tokenmill_cpu::backward::AttentionGradient;
 use tokenmill_cpu::{Cpu, Rows};
 use tokenmill_engine::{Adapter, SharedModel};
-use tokenmill_model::Layers;
+use tokenmill_model::{BlockRunner, Layers};
 
 use self::batch::Batch;
 use self::kernels::Kernels;
+use self::layer::LayerGradient;
 pub use self::peak::peak_bytes;
 use crate::lora::Gradients;
+use crate::support::Mixer;
 use crate::{Example, Loss, support};
 
 struct Pass<'a> {
@@ -30,8 +34,11 @@ struct Pass<'a> {
     loss: Loss,
     logprobs: Vec<Vec<f32>>,
     kernels: Kernels<'a>,
-    attention: AttentionGradient,
-    activations: layer::Activations,
+    blocks: BlockRunner<Rows>,
+    layer_gradient: LayerGradient,
+    attention_gradient: AttentionGradient,
+    attention: attention::Scratch,
+    delta_net: delta_net::Scratch,
     head: head::Scratch,
 }
 
@@ -53,14 +60,17 @@ pub fn run(
         loss,
         logprobs: examples.iter().map(|example| vec![0.0; example.targets.len()]).collect(),
         kernels: Kernels::new(model, adapter, gradients.map_or(&mut [], Vec::as_mut_slice)),
-        attention: AttentionGradient::new(&model.layout, &model.devices.cpu.machine),
-        activations: Default::default(),
+        blocks: Default::default(),
+        layer_gradient: Default::default(),
+        attention_gradient: AttentionGradient::new(&batch::layout(model), &model.devices.cpu.machine),
+        attention: Default::default(),
+        delta_net: Default::default(),
         head: Default::default(),
     };
     let mut inputs = Vec::new();
     for (indices, learns) in [(learning, true), (scored, false)] {
         for members in batch::group(examples, &indices) {
-            let mut batch = Batch::new(model, &mut pass.kernels.cpu, examples, members, learns)?;
+            let mut batch = Batch::new(model, &mut pass.kernels.cpu, adapter, examples, members, learns)?;
             pass.run(&mut batch, &mut inputs)?;
         }
     }
@@ -82,13 +92,19 @@ impl Pass<'_> {
         let mut residuals: Vec<_> = std::iter::repeat_with(Rows::default).take(pieces).collect();
         let table = weights.embedding.as_ref().unwrap_or(&weights.head.matrix);
         for (piece, residual) in batch.pieces.iter().zip(&mut residuals) {
-            self.kernels.cpu.embed(table, &piece.tokens, self.model.spec.embedding_scale, residual);
+            self.kernels.cpu.embed(table, piece.step.tokens(), self.model.spec.embedding_scale, residual);
         }
         for (index, layer) in layers.iter().enumerate() {
             for (kept, residual) in inputs.get_mut(index).into_iter().flatten().zip(&residuals) {
                 self.kernels.copy(residual, kept);
             }
-            self.layer_forward(layer, batch, &mut residuals);
+            let Kernels { cpu, turn, .. } = &mut self.kernels;
+            for (piece, residual) in batch.pieces.iter().zip(&mut residuals) {
+                for block in [layer.mixer_block, layer.mlp_block] {
+                    let context = (&piece.step, &piece.rotations[..], &mut batch.cache);
+                    self.blocks.run(cpu, block, context, residual, || turn.share());
+                }
+            }
         }
 
         for (piece, residual) in batch.pieces.iter().zip(&mut residuals) {
@@ -96,10 +112,13 @@ impl Pass<'_> {
         }
         let mut d_residuals = residuals;
         if through_layers {
-            self.attention.begin(batch.lengths.iter().copied());
+            self.attention_gradient.begin(batch.lengths.iter().copied());
         }
         for (layer, inputs) in layers.iter().zip(inputs).rev() {
-            self.layer_backward(layer, batch, inputs, &mut d_residuals)?;
+            match layer.mixer {
+                Mixer::Attention(block) => self.attention_backward((layer, block), batch, inputs, &mut d_residuals)?,
+                Mixer::DeltaNet(block) => self.delta_net_backward((layer, block), batch, inputs, &mut d_residuals)?,
+            }
         }
         Ok(())
     }

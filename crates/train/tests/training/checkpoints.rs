@@ -5,14 +5,13 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use tokenmill_engine::AdapterWeights;
 use tokenmill_train::{Loss, Trainer, read_config, save_weights};
 
 use crate::{CONFIG, assert_refused, example, start, train, trained};
 
 #[test]
 fn a_resumed_run_continues_with_the_same_bits() {
-    for name in ["phi3-partial-rotary", "qwen3-moe"] {
+    for name in ["phi3-partial-rotary", "qwen3-moe", "qwen3.5-moe", "gpt-oss"] {
         let root = tempfile::tempdir().unwrap();
         let (folder, mut trainer) = (root.path().join("run/last"), trained(&start(name)));
         trainer.save(&folder, "tiny").unwrap();
@@ -21,7 +20,7 @@ fn a_resumed_run_continues_with_the_same_bits() {
         trainer.save(&folder, "tiny").unwrap();
         assert_eq!(fs::read_dir(root.path().join("run")).unwrap().count(), 1);
         assert_eq!(read_config(&folder).unwrap(), CONFIG);
-        assert!(AdapterWeights::read_peft(&folder).unwrap() == trainer.weights());
+        assert!(start(name).model().read_adapter(&folder).unwrap() == trainer.weights());
 
         let [mut resumed, mut afresh] = [true, false].map(|all| Trainer::load(&start(name), &folder, all).unwrap());
         assert!(afresh.weights() == trainer.weights());

@@ -1,6 +1,7 @@
 //! Training on the engine's tiny checkpoints.
 
 mod checkpoints;
+mod exports;
 mod invariance;
 mod pytorch;
 mod refusals;
@@ -10,7 +11,6 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use tokenmill_engine::{AdapterWeights, Checkpoint, CheckpointOptions, Engine, EngineOptions};
-use tokenmill_model::{BlockSpec, KindSpec};
 use tokenmill_train::{AdamW, Example, LoraConfig, Loss, Trainer};
 
 const CONFIG: LoraConfig = LoraConfig { rank: 4, alpha: 8.0, seed: Some(1), attention: true, mlp: true, head: true };
@@ -22,6 +22,16 @@ fn fixtures() -> PathBuf {
 /// Tests run side by side, so each engine gets one thread and a small cache.
 fn options() -> EngineOptions {
     EngineOptions { threads: NonZeroUsize::new(1), num_blocks: Some(1024), ..Default::default() }
+}
+
+/// The names of the fixtures that training accepts.
+fn trainable() -> Vec<String> {
+    let entries = std::fs::read_dir(fixtures()).unwrap();
+    let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let spec = |name: &str| Checkpoint::open(&fixtures().join(name), &Default::default()).unwrap().spec;
+    let names = Vec::from_iter(names.filter(|name| tokenmill_train::supports(&spec(name)).is_ok()));
+    assert!(names.len() >= 45, "only {names:?} can be trained");
+    names
 }
 
 fn start_with(fixture: &str, overrides: Value, options: &EngineOptions) -> Engine {
@@ -46,15 +56,9 @@ fn train(trainer: &mut Trainer, seed: u64) {
     trainer.step(&AdamW { learning_rate: 0.01, ..Default::default() }).unwrap();
 }
 
-/// [`CONFIG`], without the MLP where training refuses that.
-fn widest_config(engine: &Engine) -> LoraConfig {
-    let is_refused = |block: &BlockSpec| matches!(block.kind, KindSpec::Moe(moe) if !moe.peft_reads_experts);
-    LoraConfig { mlp: !engine.model().spec.blocks().any(is_refused), ..CONFIG }
-}
-
 /// A trainer whose B is not zero.
 fn trained(engine: &Engine) -> Trainer {
-    let mut trainer = Trainer::new(engine, &widest_config(engine)).unwrap();
+    let mut trainer = Trainer::new(engine, &CONFIG).unwrap();
     train(&mut trainer, 0);
     trainer
 }

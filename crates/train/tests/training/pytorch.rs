@@ -42,7 +42,7 @@ impl Recording<'_> {
     }
 }
 
-fn starting_point(engine: &Engine) -> Trainer {
+pub fn starting_point(engine: &Engine) -> Trainer {
     let config = LoraConfig { rank: 2, alpha: 3.0, ..CONFIG };
     let mut weights = Trainer::new(engine, &config).unwrap().weights();
     let values = weights.modules.values_mut().flat_map(|module| module.a.iter_mut().chain(&mut module.b));
@@ -55,8 +55,10 @@ fn check(name: &str, fixture: &str, overrides: Value, context: usize, precisions
     let bytes = std::fs::read(path).unwrap();
     let recording = Recording(SafeTensors::deserialize(&bytes).unwrap());
     for (precision, tolerance) in precisions.iter().copied() {
-        let close = |what: &str, found: &[f32], expected: &[f32]| {
+        let mut worst: f64 = 0.0;
+        let mut close = |what: &str, found: &[f32], expected: &[f32]| {
             let error = relative_error(found, expected);
+            worst = worst.max(error);
             assert!(error < tolerance, "{name} in {precision:?}: the error in {what} is {error}");
         };
         let max_model_len = MaxModelLen::Exactly(context);
@@ -86,6 +88,7 @@ fn check(name: &str, fixture: &str, overrides: Value, context: usize, precisions
         }
         let change = |end: Vec<f32>| end.iter().zip(&start).map(|(end, start)| end - start).collect::<Vec<_>>();
         close("the weights' change", &change(flat(&trainer.weights())), &change(recording.get("weights").unwrap()));
+        println!("{name} in {precision:?}: the largest relative error is {worst:e}");
     }
 }
 
@@ -133,4 +136,34 @@ fn qwen3_moe() {
 #[test]
 fn qwen3_moe_without_renormalizing() {
     check("qwen3-moe-unnormalized", "qwen3-moe", json!({"norm_topk_prob": false}), 128, &[FLOATS]);
+}
+
+#[test]
+fn qwen3_5_with_an_example_of_several_pieces() {
+    check("qwen3.5", "qwen3.5", json!({}), 2100, BOTH);
+}
+
+#[test]
+fn qwen3_5_moe() {
+    check("qwen3.5-moe", "qwen3.5-moe", json!({}), 128, BOTH);
+}
+
+#[test]
+fn qwen3_next() {
+    check("qwen3-next", "qwen3-next", json!({}), 128, BOTH);
+}
+
+#[test]
+fn gpt_oss() {
+    check("gpt-oss", "gpt-oss", json!({}), 128, BOTH);
+}
+
+#[test]
+fn qwen2_moe() {
+    check("qwen2-moe", "qwen2-moe", json!({}), 128, BOTH);
+}
+
+#[test]
+fn mixtral() {
+    check("mixtral", "mixtral", json!({}), 128, BOTH);
 }

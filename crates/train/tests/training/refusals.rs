@@ -76,12 +76,16 @@ fn a_run_goes_on_as_if_a_step_that_overflows_had_not_been_tried() {
 }
 
 #[test]
-fn experts_that_peft_could_not_load() {
-    let engine = start("granite-moe");
-    assert_refused(Trainer::new(&engine, &CONFIG), "train without the MLP");
-    let mut trainer = Trainer::new(&engine, &LoraConfig { mlp: false, ..CONFIG }).unwrap();
-    trainer.forward_backward(&[example(1, 20)], Loss::CrossEntropy).unwrap();
-    let gradients = trainer.gradients().modules;
-    assert!(gradients.keys().all(|name| !name.contains("block_sparse_moe")));
-    assert!(gradients.values().all(|module| module.b.iter().any(|&value| value != 0.0)));
+fn blocks_without_a_backward_pass() {
+    for (name, cause) in [
+        ("deepseek-v3", "latent attention"),
+        ("gemma2", "soft-capped attention"),
+        ("gemma4-e", "per-layer embeddings"),
+        ("glm4-moe", "sigmoid routing"),
+        ("lfm2", "short convolutions"),
+        ("nemotron-h", "Mamba2"),
+        ("olmo2", "a norm across heads"),
+    ] {
+        assert_refused(Trainer::new(&start(name), &CONFIG), cause);
+    }
 }

@@ -35,6 +35,8 @@ pub struct Blocks<'a> {
     pub d_output: &'a Heads,
     pub window: usize,
     pub scale: f32,
+    /// As [`tokenmill_backend::Attention::sinks`].
+    pub sinks: &'a [f32],
 }
 
 struct Block<'a> {
@@ -94,7 +96,8 @@ impl Blocks<'_> {
             multiply_add(isa, left(keys, kv_head, seen.clone()), own, scores);
             multiply_add(isa, left(values, kv_head, seen.clone()), d_output, d_weights);
             mask(scores, seen.clone(), block, |key| key..key + self.window);
-            with_simd!(isa, S => self.softmax_gradient::<S>(scores, d_weights, softmaxes));
+            let sink = self.sinks.get(block.head).map(|sink| sink / self.scale);
+            with_simd!(isa, S => self.softmax_gradient::<S>(scores, sink, d_weights, softmaxes));
 
             let sums = zeroed(sums, keys.size);
             for (tile, d_scores) in cut(seen, TILE).zip(d_weights.chunks(TILE * LINES)) {
@@ -105,13 +108,25 @@ impl Blocks<'_> {
     }
 
     /// Turns `d_weights` into the gradients of the unscaled scores, for queries that lie across the lanes.
+    ///
+    /// `sink` is one more unscaled score, which has no value.
     #[inline(always)]
-    fn softmax_gradient<S: Simd>(&self, scores: &mut [Line], d_weights: &mut [Line], softmaxes: &mut [Softmax]) {
+    fn softmax_gradient<S: Simd>(
+        &self,
+        scores: &mut [Line],
+        sink: Option<f32>,
+        d_weights: &mut [Line],
+        softmaxes: &mut [Softmax],
+    ) {
         for (line, softmaxes) in softmaxes.chunks_mut(LANES).enumerate() {
             let keys = (line..scores.len()).step_by(LINES);
             let (mut largest, mut total, mut weighted) = (S::splat(f32::MIN), S::zero(), S::zero());
             for key in keys.clone() {
                 largest = largest.max(S::read(&scores[key].0));
+            }
+            if let Some(sink) = sink {
+                largest = largest.max(S::splat(sink));
+                total = self.mass(S::splat(sink), largest);
             }
             for key in keys.clone() {
                 let mass = self.mass(S::read(&scores[key].0), largest);

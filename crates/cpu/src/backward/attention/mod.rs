@@ -123,7 +123,8 @@ impl AttentionGradient {
     pub fn run(&mut self, layer: &Attention<Cpu>, turn: &mut Turn) {
         let Self { layout, machine, sequences, inputs, d_output, d_inputs } = self;
         let window = layout.groups[layer.group].window.unwrap_or(d_output.tokens);
-        Blocks { machine, sequences, inputs, d_output, window, scale: layer.scale }.run(d_inputs, turn);
+        Blocks { machine, sequences, inputs, d_output, window, scale: layer.scale, sinks: &layer.sinks }
+            .run(d_inputs, turn);
     }
 
     /// Replaces the forward pass's inputs for the rows from `first` on with their gradients.

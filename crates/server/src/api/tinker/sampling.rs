@@ -79,7 +79,7 @@ impl Source {
         tinker.check_base_model(self.base_model.as_deref())?;
         let load = |path: &String| {
             let folder = tinker.find_checkpoint(path, self.base_model.is_some())?;
-            tinker.snapshots.add(tinker.engine(), || tokenmill_train::read_weights(&folder))
+            tinker.snapshots.add(tinker.engine(), || tokenmill_train::read_weights(tinker.engine(), &folder))
         };
         let snapshot = self.model_path.as_ref().map(load).transpose().map_err(blame("model_path"))?;
         Ok(Sampler { snapshot, checkpoint: self.model_path })
