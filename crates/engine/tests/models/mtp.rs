@@ -76,7 +76,7 @@ fn check_drafts(fixture: &Fixture, chunks: &Chunks, max_tokens: usize) -> usize 
 
 #[test]
 fn drafts_are_pytorchs_however_the_sequence_is_scheduled() {
-    for fixture in FIXTURES.map(Fixture::named) {
+    for fixture in FIXTURES.into_iter().chain(["gguf-qwen3.5", "gguf-glm4-moe-lite"]).map(Fixture::named) {
         let mut checkpoint = fixture.checkpoint();
         checkpoint.spec.eos_token_ids.clear();
         let state = checkpoint.with_mtp_head().unwrap().spec.cache_layout(16, CacheFormat::Native).state;
