@@ -22,6 +22,7 @@ use tokenmill_backend::{
     Activation, AdaptedRows, Attention, Backend, CacheLayout, Columns, Convolution, Encoding, Experts, Input, Linear,
     LowRankSource, Map, MatrixSource, Norm, Output, Sampler, Scan, ScanInput, Step, Storage,
 };
+use tokenmill_common::or_unwind;
 
 use self::cuts::Cuts;
 use self::exchange::{Exchange, grown, width};
@@ -195,7 +196,10 @@ impl<B: Backend> Backend for Shard<B> {
             places[part.cuts.partition_point(|cut| cut.end <= token as usize)].push(place);
         }
         let mine: Vec<_> = places[rank].iter().map(|&place| tokens[place] - part.cuts[rank].start as u32).collect();
-        if !mine.is_empty() {
+        if mine.is_empty() {
+            // The other ranks' reading waits for each gather that this one has only recorded.
+            or_unwind(inner.flush());
+        } else {
             inner.embed(&part.linear.matrix, &mine, scale, found);
             for row in inner.read(found) {
                 exchange.mine.extend_from_slice(row);
