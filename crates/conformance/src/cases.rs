@@ -13,7 +13,7 @@ use tokenmill_backend::{
 use tokenmill_cpu::Precision;
 
 /// Of a row's largest value: for sums in another order, for values in half precision, and for a different FP8 code.
-const SINGLE: f32 = 1e-4;
+pub(crate) const SINGLE: f32 = 1e-4;
 const HALF: f32 = 5e-3;
 const FP8: f32 = 2e-2;
 
@@ -34,18 +34,18 @@ pub fn values(rng: &mut Rng, len: usize, size: f32) -> Vec<f32> {
     (0..len).map(|_| (2.0 * rng.f32() - 1.0) * size).collect()
 }
 
-fn batches(rows: usize, batch: usize) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn batches(rows: usize, batch: usize) -> impl Iterator<Item = Range<usize>> {
     (0..rows).step_by(batch).map(move |first| first..rows.min(first.saturating_add(batch)))
 }
 
-fn written<B: Backend>(backend: &mut B, values: &[f32], width: usize, rows: &Range<usize>) -> B::Rows {
+pub(crate) fn written<B: Backend>(backend: &mut B, values: &[f32], width: usize, rows: &Range<usize>) -> B::Rows {
     let mut written = B::Rows::default();
     backend.write(&values[rows.start * width..rows.end * width], width, &mut written);
     written
 }
 
 /// Row by row, each of `results` in turn.
-fn collect<B: Backend>(backend: &mut B, results: &[&B::Rows], into: &mut Vec<Vec<f32>>) {
+pub(crate) fn collect<B: Backend>(backend: &mut B, results: &[&B::Rows], into: &mut Vec<Vec<f32>>) {
     let all: Vec<_> = results.iter().map(|rows| backend.read(rows)).collect();
     into.extend((0..all[0].len()).flat_map(|row| all.iter().map(move |rows| rows[row].to_vec())));
 }
@@ -104,20 +104,20 @@ impl MatrixSource for MadeUp {
 }
 
 /// Makes up layers, and an adapter for them.
-struct Maker<'a, B: Backend> {
+pub(crate) struct Maker<'a, B: Backend> {
     backend: &'a mut B,
     encoding: Encoding,
-    rng: Rng,
+    pub rng: Rng,
     updates: Vec<Option<B::LowRank>>,
 }
 
 impl<'a, B: Backend> Maker<'a, B> {
-    fn new(backend: &'a mut B, encoding: Encoding) -> Self {
+    pub fn new(backend: &'a mut B, encoding: Encoding) -> Self {
         Self { backend, encoding, rng: Rng::with_seed(1), updates: Vec::new() }
     }
 
     /// Layers differ in whether they have a bias and an update, and in its rank.
-    fn linear(&mut self, (outputs, inputs): (usize, usize)) -> Result<Linear<B>> {
+    pub fn linear(&mut self, (outputs, inputs): (usize, usize)) -> Result<Linear<B>> {
         let id = self.updates.len();
         let rank = [3, 18, 0, 1][id % 4];
         let (a, b) = (values(&mut self.rng, rank * inputs, 0.1), values(&mut self.rng, outputs * rank, 0.2));
@@ -128,17 +128,21 @@ impl<'a, B: Backend> Maker<'a, B> {
         Ok(Linear { id, matrix: self.backend.load_matrix(&source)?, bias })
     }
 
-    fn mlp(&mut self, width: usize, inner: usize, activation: Activation) -> Result<Mlp<B>> {
+    pub fn mlp(&mut self, width: usize, inner: usize, activation: Activation) -> Result<Mlp<B>> {
         let (gate, up) = (self.linear((inner, width))?, self.linear((inner, width))?);
         Ok(Mlp { gate: Some(gate), up, down: self.linear((width, inner))?, activation })
     }
 
-    fn norm(&mut self, width: usize) -> Norm<B> {
-        Norm { weight: self.backend.load_vector(&values(&mut self.rng, width, 2.0)), eps: 0.01 }
+    pub fn vector(&mut self, len: usize, size: f32) -> B::Vector {
+        self.backend.load_vector(&values(&mut self.rng, len, size))
+    }
+
+    pub fn norm(&mut self, width: usize) -> Norm<B> {
+        Norm { weight: self.vector(width, 2.0), eps: 0.01 }
     }
 
     /// Gives the adapter to two rows in three.
-    fn finish(self) -> impl Fn(&Range<usize>) -> AdaptedRows + use<B> {
+    pub fn finish(self) -> impl Fn(&Range<usize>) -> AdaptedRows + use<B> {
         let adapter = Adapter::new::<B>(self.updates);
         move |rows| AdaptedRows::new(rows.clone().map(|row| (row % 3 != 1).then_some(&adapter)))
     }
@@ -297,10 +301,14 @@ impl Case for AttentionCase {
     }
 
     fn tolerance(&self, _: bool, precision: Precision) -> f32 {
-        match (self.format, precision) {
-            (CacheFormat::Fp8, _) => FP8,
-            (_, Precision::F32) => SINGLE,
-            _ => HALF,
-        }
+        cache_tolerance(self.format, precision)
+    }
+}
+
+pub(crate) fn cache_tolerance(format: CacheFormat, precision: Precision) -> f32 {
+    match (format, precision) {
+        (CacheFormat::Fp8, _) => FP8,
+        (_, Precision::F32) => SINGLE,
+        _ => HALF,
     }
 }

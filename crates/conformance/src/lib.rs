@@ -2,11 +2,19 @@
 
 mod cases;
 pub mod draws;
+mod heads;
+mod recurrent;
+mod routing;
+mod shared_keys;
 
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, bail, ensure};
 pub use cases::{AttentionCase, Case, ExpertsCase, MadeUp, ProductCase, RowsCase, values};
+pub use heads::{GatesCase, HeadsCase};
+pub use recurrent::RecurrentCase;
+pub use routing::RoutingCase;
+pub use shared_keys::SharedKeysCase;
 use tokenmill_backend::Backend;
 use tokenmill_cpu::{Cpu, Isa, Machine, Precision};
 
