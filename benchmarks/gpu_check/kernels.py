@@ -50,7 +50,7 @@ def kernels(run: Run) -> bool:
 
 def sanitizer(run: Run) -> bool:
     """The self-test launches every kind of kernel, on small cases."""
-    tests = [PROGRAMS / "kernel-tests", "--exact", "tests::kernels::the_self_test_passes"]
+    tests = [PROGRAMS / "kernel-tests", "tests::kernels::the_self_test_"]
     if run.is_rehearsal:
         run.report["left_out"] = "compute-sanitizer, which needs a card"
         return run.command("plain", *tests)

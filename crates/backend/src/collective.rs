@@ -26,8 +26,9 @@ pub struct DividedExperts<'a, B: Backend> {
     pub router: &'a Linear<B>,
     /// Each rank's experts.
     pub cuts: Vec<Range<usize>>,
-    /// The gate, the up and the down projection of each of this rank's.
-    pub own: Vec<[&'a Linear<B>; 3]>,
+    /// The [`crate::Mlp::linears`] of each of this rank's in turn.
+    pub own: Vec<&'a Linear<B>>,
+    pub has_gates: bool,
     pub activation: Activation,
     pub routing: &'a Routing,
 }

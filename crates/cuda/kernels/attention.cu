@@ -7,7 +7,7 @@
 #include "common.cuh"
 
 constexpr int SPLIT = 512;
-constexpr int MAX_HEAD_SIZE = 256;
+constexpr int MAX_HEAD_SIZE = 576;
 constexpr float LOG2_E = 1.44269504f;
 
 enum CacheType { CACHE_F16, CACHE_FP8, CACHE_F32 };
@@ -45,6 +45,8 @@ struct AttentionArgs {
     const float* rotations;
     // The key scale and the value scale of each KV head.
     const float* cache_scales;
+    // A score for each query head that joins its softmax, or null.
+    const float* sinks;
     // Rotated, and padded to `padded_size`. They are float32 where tensor cores go unused.
     void* queries;
     // This layer's keys within block 0. Its values follow them.
@@ -59,12 +61,16 @@ struct AttentionArgs {
     int64_t block_bytes;
     float eps[2];
     float scale;
+    // Zero for none.
+    float score_cap;
     int cache_type;
     int block_size;
     // Of one token's head in the cache.
     int head_bytes;
     int query_heads;
     int kv_heads;
+    // Of keys and of values together. Zero for a layer that only reads the cache.
+    int stored_heads;
     int head_size;
     // Zero for float32 queries, which have no padding.
     int padded_size;
@@ -86,7 +92,7 @@ KERNEL(rotate_and_store, AttentionArgs, 128, 0) {
     size_t row = blockIdx.x;
     int head = blockIdx.y * 4 + warp_index(), size = args.head_size;
     int kv_head = head - args.query_heads;
-    if (kv_head >= 2 * args.kv_heads) return;
+    if (kv_head >= args.stored_heads) return;
     int kind = kv_head < 0 ? 0 : 1 + kv_head / args.kv_heads;
     size_t index = kind == 0 ? row * args.query_heads + head : row * args.kv_heads + kv_head % args.kv_heads;
     const float* values = args.inputs[kind] + index * size;
@@ -147,21 +153,44 @@ DEVICE float key_scale(const AttentionArgs& args, int kv_head) {
     return args.scale * LOG2_E * (args.cache_type == CACHE_FP8 ? args.cache_scales[2 * kv_head] : 1);
 }
 
+// What a head's result is divided by, once all of its splits are folded.
+DEVICE float final_total(const AttentionArgs& args, int head, Softmax folded) {
+    return args.sinks ? folded.total + exp2f(args.sinks[head] * LOG2_E - folded.largest) : folded.total;
+}
+
 DEVICE float normalize(const AttentionArgs& args, int kv_head, float value, float total) {
     return value / total * (args.cache_type == CACHE_FP8 ? args.cache_scales[2 * kv_head + 1] : 1);
 }
 
+// How a block's warps divide its work. A warp has 16 queries, and its registers hold only a part of a large head's result.
+// At 256, the blocks along z share the values. Beyond that, four warps share each head, and add up their scores.
+template <int SIZE>
+struct Division {
+    static constexpr bool IS_WIDE = SIZE > 256;
+    static constexpr int PARTS = IS_WIDE ? 4 : 1;
+    static constexpr int THREADS = IS_WIDE ? 256 : 128;
+    static constexpr int KEYS = IS_WIDE ? 16 : SIZE == 256 ? 32 : 64;
+    // A warp's dimensions of each key, and of each value.
+    static constexpr int DEPTH = SIZE / PARTS;
+    static constexpr int VALUES = SIZE == 256 ? 128 : DEPTH;
+
+    static DEVICE int first_query() { return warp_index() / PARTS * 16; }
+    static DEVICE int first_dimension() { return warp_index() % PARTS * DEPTH; }
+    static DEVICE int first_value() { return IS_WIDE ? first_dimension() : blockIdx.z * VALUES; }
+};
+
 // Shared memory: two buffers that copies fill in turn, and for an FP8 cache a third with the float16 values.
-// Each has a tile's keys and then its values. The queries follow them.
+// Each has a tile's keys and then its values. The queries follow them, or for a wide head the warps' scores.
 template <int SIZE, bool IS_FP8>
 struct KeyTiles {
-    static constexpr int KEYS = SIZE == 256 ? 32 : 64;
+    static constexpr int KEYS = Division<SIZE>::KEYS;
+    static constexpr int THREADS = Division<SIZE>::THREADS;
     // The padding spreads a matrix's rows over the banks.
     static constexpr int WIDE_ROW = 2 * SIZE + 16;
     static constexpr int RAW_ROW = IS_FP8 ? SIZE : WIDE_ROW;
     static constexpr int PIECES = SIZE * (IS_FP8 ? 1 : 2) / 16;
-    static constexpr int QUERIES_AT = 2 * KEYS * (2 * RAW_ROW + (IS_FP8 ? WIDE_ROW : 0));
-    static constexpr int BYTES = QUERIES_AT + 64 * 2 * SIZE;
+    static constexpr int END = 2 * KEYS * (2 * RAW_ROW + (IS_FP8 ? WIDE_ROW : 0));
+    static constexpr int BYTES = END + (Division<SIZE>::IS_WIDE ? THREADS * KEYS / 2 * 4 : 64 * 2 * SIZE);
 
     static DEVICE uint8_t* raw(int tile) { return shared_memory() + tile % 2 * 2 * KEYS * RAW_ROW; }
 
@@ -169,7 +198,7 @@ struct KeyTiles {
     static DEVICE void fetch(const AttentionArgs& args, int table, int tile, int low, int high) {
         size_t to_values = (size_t)args.kv_heads * args.block_size * args.head_bytes;
 #pragma unroll 1
-        for (int i = threadIdx.x; i < KEYS * PIECES; i += 128) {
+        for (int i = threadIdx.x; i < KEYS * PIECES; i += THREADS) {
             int key = i / PIECES, at = i % PIECES * 16, position = tile * KEYS + key;
             bool is_valid = position >= low && position < high && at < args.head_bytes;
             const uint8_t* from = is_valid ? cached(args, table, position, blockIdx.y) + at : args.cache;
@@ -183,7 +212,7 @@ struct KeyTiles {
         if constexpr (!IS_FP8) return raw(tile);
         uint8_t* wide = shared_memory() + 4 * KEYS * RAW_ROW;
 #pragma unroll 2
-        for (int i = threadIdx.x; i < 2 * KEYS * SIZE / 8; i += 128) {
+        for (int i = threadIdx.x; i < 2 * KEYS * SIZE / 8; i += THREADS) {
             uint2 codes = ((const uint2*)raw(tile))[i];
             uint4 halves = {fp8_to_halves(codes.x), fp8_to_halves(codes.x >> 16), fp8_to_halves(codes.y), fp8_to_halves(codes.y >> 16)};
             *(uint4*)(wide + i / (SIZE / 8) * WIDE_ROW + i % (SIZE / 8) * 16) = halves;
@@ -196,13 +225,17 @@ struct KeyTiles {
 // A warp's 16 queries. A lane has a part of two of them, 8 apart.
 template <int SIZE>
 struct Queries {
-    static constexpr int KEYS = KeyTiles<SIZE, false>::KEYS;
+    using D = Division<SIZE>;
+    static constexpr int KEYS = D::KEYS;
     static constexpr int ROW = KeyTiles<SIZE, false>::WIDE_ROW;
-    // The registers hold no more of a result, so the blocks along z share a larger head's values.
-    static constexpr int VALUES = SIZE < 128 ? SIZE : 128;
+    static constexpr int VALUES = D::VALUES;
 
     // This thread's own, for each step, 128 apart. In registers they would spill.
     uint4* fragments;
+    // A wide head's tiles are short, which leaves registers for them.
+    uint32_t wide_fragments[D::IS_WIDE ? D::DEPTH / 16 : 1][4];
+    // By the index of a score, and by thread.
+    float* partial_scores;
     // Minus one for a query that does not exist.
     int positions[2];
     // Of the current split. A total is this lane's part.
@@ -215,9 +248,41 @@ struct Queries {
         for (int i = 0; i < VALUES / 2; i++) results[i] = 0;
     }
 
-    DEVICE void attend(const AttentionArgs& args, const uint8_t* keys, int first_key, float scale) {
+    DEVICE void set_fragment(int step, int index, uint32_t word) {
+        if constexpr (D::IS_WIDE) {
+            wide_fragments[step][index] = word;
+        } else {
+            ((uint32_t*)&fragments[step * 128])[index] = word;
+        }
+    }
+
+    // Stores the scores of this warp's part of a wide head.
+    DEVICE void score_part(const uint8_t* keys) {
         int lane = lane_index();
+        const uint8_t* row = keys + (lane / 16 * 8 + lane % 8) * ROW + D::first_dimension() * 2 + lane / 8 % 2 * 16;
         float scores[KEYS / 2] = {};
+#pragma unroll
+        for (int step = 0; step < D::DEPTH / 16; step++) {
+            uint32_t b[4];
+            load_matrices(b, row + step * 32);
+            mma(&scores[0], wide_fragments[step], b[0], b[1]);
+            mma(&scores[4], wide_fragments[step], b[2], b[3]);
+        }
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; i++) partial_scores[i * D::THREADS + threadIdx.x] = scores[i];
+    }
+
+    DEVICE void add_parts(float (&scores)[KEYS / 2]) {
+        const float* first = partial_scores + warp_index() / D::PARTS * D::PARTS * 32 + lane_index();
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; i++) {
+#pragma unroll
+            for (int part = 0; part < D::PARTS; part++) scores[i] += first[i * D::THREADS + part * 32];
+        }
+    }
+
+    DEVICE void score(float (&scores)[KEYS / 2], const uint8_t* keys) {
+        int lane = lane_index();
 #pragma unroll
         for (int pair = 0; pair < SIZE / 32; pair++) {
             uint4 first = fragments[2 * pair * 128], second = fragments[(2 * pair + 1) * 128];
@@ -228,6 +293,22 @@ struct Queries {
                 mma(&scores[group * 4], {first.x, first.y, first.z, first.w}, b[0], b[1]);
                 mma(&scores[group * 4], {second.x, second.y, second.z, second.w}, b[2], b[3]);
             }
+        }
+    }
+
+    DEVICE void attend(const AttentionArgs& args, const uint8_t* keys, int first_key, float scale) {
+        int lane = lane_index();
+        float scores[KEYS / 2] = {};
+        if constexpr (D::IS_WIDE) {
+            add_parts(scores);
+        } else {
+            score(scores, keys);
+        }
+        if (args.score_cap) {
+            float factor = scale / (args.score_cap * LOG2_E);
+#pragma unroll
+            for (int i = 0; i < KEYS / 2; i++) scores[i] = tanhf(scores[i] * factor);
+            scale = args.score_cap * LOG2_E;
         }
 
         float largest[2] = {splits[0].largest, splits[1].largest};
@@ -254,7 +335,7 @@ struct Queries {
 #pragma unroll
         for (int i = 0; i < VALUES / 2; i++) results[i] *= factors[i % 4 / 2];
 
-        const uint8_t* values = keys + KEYS * ROW + blockIdx.z * VALUES * 2;
+        const uint8_t* values = keys + KEYS * ROW + D::first_value() * 2;
 #pragma unroll
         for (int step = 0; step < KEYS / 16; step++) {
             uint32_t weights[4];
@@ -274,7 +355,8 @@ struct Queries {
 template <int SIZE, bool IS_FP8>
 DEVICE void attention(const AttentionArgs& args) {
     using Tiles = KeyTiles<SIZE, IS_FP8>;
-    constexpr int KEYS = Tiles::KEYS, VALUES = Queries<SIZE>::VALUES;
+    using D = Division<SIZE>;
+    constexpr int KEYS = D::KEYS, VALUES = D::VALUES;
     begin_kernel();
     AttentionItem item = args.items[blockIdx.x];
     if (item.queries == 0) return;
@@ -291,26 +373,28 @@ DEVICE void attention(const AttentionArgs& args) {
 
     // The index of one of this lane's queries among the heads of rows that start at `first_row`.
     auto head_index = [&](int own, size_t first_row) {
-        int query = item.first_query + warp_index() * 16 + lane / 4 + own * 8;
+        int query = item.first_query + D::first_query() + lane / 4 + own * 8;
         return (first_row + query / sharing) * args.query_heads + kv_head * sharing + query % sharing;
     };
     Queries<SIZE> queries;
-    queries.fragments = (uint4*)(shared_memory() + Tiles::QUERIES_AT) + threadIdx.x;
+    queries.fragments = (uint4*)(shared_memory() + Tiles::END) + threadIdx.x;
+    queries.partial_scores = (float*)(shared_memory() + Tiles::END);
 #pragma unroll
     for (int own = 0; own < 2; own++) {
-        int query = warp_index() * 16 + lane / 4 + own * 8;
+        int query = D::first_query() + lane / 4 + own * 8;
         bool exists = query < item.queries;
         queries.positions[own] = exists ? place.position + (item.first_query + query) / sharing : -1;
         const uint32_t* words = (const uint32_t*)args.queries + head_index(own, item.first_row) * (SIZE / 2) + lane % 4;
 #pragma unroll
-        for (int i = 0; i < SIZE / 8; i++) {
-            ((uint32_t*)&queries.fragments[i / 2 * 128])[i % 2 * 2 + own] = exists ? words[i * 4] : 0;
+        for (int i = 0; i < D::DEPTH / 8; i++) {
+            queries.set_fragment(i / 2, i % 2 * 2 + own, exists ? words[D::first_dimension() / 2 + i * 4] : 0);
         }
     }
 
     float scale = key_scale(args, kv_head);
     bool is_partial = item.split >= 0;
-    int first_value = blockIdx.z * VALUES + lane % 4 * 2;
+    bool has_queries = D::first_query() < item.queries;
+    int first_value = D::first_value() + lane % 4 * 2;
     Softmax folded[2];
     for (int tile = first_tile; tile <= last_tile;) {
         bool is_first = tile == first_tile;
@@ -320,7 +404,11 @@ DEVICE void attention(const AttentionArgs& args) {
             __syncthreads();  // This tile has arrived, and no warp still reads the one before.
             if (tile < last_tile) Tiles::fetch(args, place.table, tile + 1, low, high);
             const uint8_t* keys = Tiles::widen(tile);
-            if (warp_index() * 16 < item.queries) queries.attend(args, keys, tile * KEYS, scale);
+            if constexpr (D::IS_WIDE) {
+                if (has_queries) queries.score_part(keys);
+                __syncthreads();  // Every part's scores are stored.
+            }
+            if (has_queries) queries.attend(args, keys, tile * KEYS, scale);
             tile++;
         } while (tile <= last_tile && tile * KEYS % SPLIT != 0);
 
@@ -350,21 +438,26 @@ DEVICE void attention(const AttentionArgs& args) {
     for (int own = 0; own < 2; own++) {
         if (is_partial || queries.positions[own] < 0) continue;
         float* out = args.out + head_index(own, item.first_row) * args.head_size;
+        float total = final_total(args, head_index(own, 0) % args.query_heads, folded[own]);
 #pragma unroll 8
         for (int i = 0; i < VALUES / 4; i++) {
             int at = first_value + i / 2 * 8 + i % 2;
-            if (at < args.head_size) out[at] = normalize(args, kv_head, out[at], folded[own].total);
+            if (at < args.head_size) out[at] = normalize(args, kv_head, out[at], total);
         }
     }
 }
 
-#define ATTENTION(SIZE)                                                                                              \
-    KERNEL(attention_f16_##SIZE, AttentionArgs, 128, (KeyTiles<SIZE, false>::BYTES)) { attention<SIZE, false>(args); } \
-    KERNEL(attention_fp8_##SIZE, AttentionArgs, 128, (KeyTiles<SIZE, true>::BYTES)) { attention<SIZE, true>(args); }
+#define ATTENTION_OF(NAME, SIZE, IS_FP8)                                                                 \
+    KERNEL(attention_##NAME##_##SIZE, AttentionArgs, Division<SIZE>::THREADS, (KeyTiles<SIZE, IS_FP8>::BYTES)) { \
+        attention<SIZE, IS_FP8>(args);                                                                   \
+    }
+#define ATTENTION(SIZE) ATTENTION_OF(f16, SIZE, false) ATTENTION_OF(fp8, SIZE, true)
 
 ATTENTION(64)
 ATTENTION(128)
 ATTENTION(256)
+ATTENTION(512)
+ATTENTION(576)
 
 KERNEL(merge_splits, AttentionArgs, 128, 0) {
     begin_kernel();
@@ -380,7 +473,8 @@ KERNEL(merge_splits, AttentionArgs, 128, 0) {
             value = fold_value(value, partial[at], folded.fold({partial[size], partial[size + 1]}));
         }
         int kv_head = head / (args.query_heads / args.kv_heads);
-        args.out[((size_t)item.row * args.query_heads + head) * size + at] = normalize(args, kv_head, value, folded.total);
+        float total = final_total(args, head, folded);
+        args.out[((size_t)item.row * args.query_heads + head) * size + at] = normalize(args, kv_head, value, total);
     }
 }
 
@@ -407,6 +501,7 @@ KERNEL(attention_f32, AttentionArgs, 32, 32 * sizeof(float)) {
             score = 0;
             for (int at = 0; at < size; at++) score = fmaf(query[at], cached_value(args, key, at), score);
             score *= key_scale(args, kv_head);
+            if (args.score_cap) score = soft_cap(score, args.score_cap * LOG2_E);
         }
         float largest = warp_reduce(score, Max());
         weights[lane] = exp2f(score - reference_of(largest));
@@ -425,8 +520,9 @@ KERNEL(attention_f32, AttentionArgs, 32, 32 * sizeof(float)) {
         }
         __syncwarp();
     }
+    float total = final_total(args, blockIdx.y, folded);
 #pragma unroll
     for (int i = 0; i < MAX_HEAD_SIZE / 32; i++) {
-        if (i * 32 + lane < size) args.out[start + i * 32 + lane] = normalize(args, kv_head, results[i], folded.total);
+        if (i * 32 + lane < size) args.out[start + i * 32 + lane] = normalize(args, kv_head, results[i], total);
     }
 }

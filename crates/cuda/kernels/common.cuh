@@ -48,6 +48,15 @@ DEVICE T block_reduce(T value, Combine combine) {
     return value;
 }
 
+DEVICE float times_sigmoid(float x, float of) { return x / (1 + expf(-of)); }
+DEVICE float soft_cap(float x, float cap) { return cap * tanhf(x / cap); }
+
+// NaN stays NaN.
+DEVICE float clamp(float x, float least, float most) { return x < least ? least : x > most ? most : x; }
+
+// Of a sum of squares, whose overflow must show as NaN, and not as a row of zeros.
+DEVICE float inverse_root(float squares) { return squares < INFINITY ? 1 / sqrtf(squares) : NAN; }
+
 // An integer that sorts as the float does.
 DEVICE uint32_t sort_key(float value) {
     uint32_t bits = __float_as_uint(value);

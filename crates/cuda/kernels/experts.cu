@@ -6,38 +6,45 @@ constexpr int MAX_EXPERTS = 1024;
 
 struct RouteArgs {
     const float* logits;
+    // These have a value for each expert, or are null.
+    const float* bias;
+    const float* scales;
     int* chosen;
     float* weights;
     int tokens;
     int experts;
     int per_token;
     int renormalizes;
+    int groups;
+    int kept_groups;
 };
 
-// A warp for each token finds its best experts, and stores them in the order of their ids.
-KERNEL(route, RouteArgs, 128, 0) {
-    begin_kernel();
-    size_t token = blockIdx.x * 4 + warp_index();
-    if (token >= (size_t)args.tokens) return;
-    const float* logits = args.logits + token * args.experts;
-    auto rank = [&](int expert) { return ranking(sort_key(logits[expert]), expert); };
-
-    uint64_t last = ~0ull;
-    float largest = 0;
-    for (int choice = 0; choice < args.per_token; choice++) {
+// The lowest of the `count` highest ranks among `len`.
+template <typename Rank>
+DEVICE uint64_t last_chosen(int count, int len, Rank rank) {
+    uint64_t last = 0;
+    for (int choice = 0; choice < count; choice++) {
         uint64_t best = 0;
-        for (int expert = lane_index(); expert < args.experts; expert += 32) {
-            if (choice == 0 || rank(expert) < last) best = Max()(best, rank(expert));
+        for (int id = lane_index(); id < len; id += 32) {
+            if (choice == 0 || rank(id) < last) best = Max()(best, rank(id));
         }
         last = warp_reduce(best, Max());
-        if (choice == 0) largest = from_sort_key(ranking_key(last));
     }
+    return last;
+}
 
-    float total = 0;
-    for (int expert = lane_index(); expert < args.experts; expert += 32) {
-        if (!args.renormalizes || rank(expert) >= last) total += expf(logits[expert] - largest);
+// Stores a token's best experts in the order of their ids. Without renormalising, `total` divides each score.
+template <typename Rank, typename Score>
+DEVICE void choose(const RouteArgs& args, size_t token, Rank rank, Score score, float total) {
+    uint64_t last = last_chosen(args.per_token, args.experts, rank);
+    if (args.renormalizes) {
+        total = 0;
+        for (int expert = lane_index(); expert < args.experts; expert += 32) {
+            if (rank(expert) >= last) total += score(expert);
+        }
+        // Sigmoids may all be zero. A softmax's total is at least one, and keeps its bits.
+        total = warp_reduce(total, Sum()) + 1e-20f;
     }
-    total = warp_reduce(total, Sum());
 
     size_t next = token * args.per_token;
     for (int first = 0; first < args.experts; first += 32) {
@@ -47,10 +54,61 @@ KERNEL(route, RouteArgs, 128, 0) {
         if (is_chosen) {
             size_t choice = next + __popc(lanes & ((1u << lane_index()) - 1));
             args.chosen[choice] = expert;
-            args.weights[choice] = expf(logits[expert] - largest) / total;
+            args.weights[choice] = score(expert) / total * (args.scales ? args.scales[expert] : 1);
         }
         next += __popc(lanes);
     }
+}
+
+// Both routers have a warp for each token.
+KERNEL(route_by_softmax, RouteArgs, 128, 0) {
+    begin_kernel();
+    size_t token = blockIdx.x * 4 + warp_index();
+    if (token >= (size_t)args.tokens) return;
+    const float* logits = args.logits + token * args.experts;
+    auto rank = [&](int expert) { return ranking(sort_key(logits[expert]), expert); };
+    float largest = from_sort_key(ranking_key(last_chosen(1, args.experts, rank)));
+    auto score = [&](int expert) { return expf(logits[expert] - largest); };
+    float total = 0;
+    if (!args.renormalizes) {
+        for (int expert = lane_index(); expert < args.experts; expert += 32) total += score(expert);
+        total = warp_reduce(total, Sum());
+    }
+    choose(args, token, rank, score, total);
+}
+
+// Gives the lowest key to the experts outside the best groups. A group counts by the sum of its two best scores.
+DEVICE void keep_best_groups(const RouteArgs& args, uint32_t* keys, uint32_t* group_keys) {
+    int size = args.experts / args.groups;
+    for (int group = lane_index(); group < args.groups; group += 32) {
+        uint32_t best = 0, second = 0;
+        for (int expert = group * size; expert < (group + 1) * size; expert++) {
+            second = max(second, min(best, keys[expert]));
+            best = max(best, keys[expert]);
+        }
+        group_keys[group] = sort_key(from_sort_key(best) + from_sort_key(second));
+    }
+    __syncwarp();
+    auto rank = [&](int group) { return ranking(group_keys[group], group); };
+    uint64_t last = last_chosen(args.kept_groups, args.groups, rank);
+    for (int expert = lane_index(); expert < args.experts; expert += 32) {
+        if (rank(expert / size) < last) keys[expert] = 0;
+    }
+}
+
+KERNEL(route_by_sigmoid, RouteArgs, 128, 4 * 2 * MAX_EXPERTS * sizeof(uint32_t)) {
+    begin_kernel();
+    size_t token = blockIdx.x * 4 + warp_index();
+    if (token >= (size_t)args.tokens) return;
+    const float* logits = args.logits + token * args.experts;
+    auto score = [&](int expert) { return times_sigmoid(1, logits[expert]); };
+    uint32_t* keys = (uint32_t*)shared_memory() + warp_index() * 2 * MAX_EXPERTS;
+    for (int expert = lane_index(); expert < args.experts; expert += 32) {
+        keys[expert] = sort_key(score(expert) + (args.bias ? args.bias[expert] : 0));
+    }
+    __syncwarp();
+    if (args.kept_groups < args.groups) keep_best_groups(args, keys, keys + MAX_EXPERTS);
+    choose(args, token, [&](int expert) { return ranking(keys[expert], expert); }, score, 1);
 }
 
 struct GroupArgs {

@@ -8,12 +8,29 @@ DEVICE float inverse_rms(const float* row, int width, float eps) {
     return 1 / sqrtf(block_reduce(sum, Sum()) / width + eps);
 }
 
-enum Activation { NO_ACTIVATION, SILU, GELU_TANH };
+enum Activation { SILU, GELU_TANH, SIGMOID, RELU, IDENTITY, CLAMPED_SWIGLU };
 
-DEVICE float activate(float x, int activation) {
+struct Gating {
+    int activation;
+    // Whether a row has one gate for all of its columns.
+    int has_one_gate;
+    // For `CLAMPED_SWIGLU`.
+    float alpha;
+    float limit;
+};
+
+DEVICE float gated(const Gating& gating, float gate, float up) {
+    if (gating.activation == IDENTITY) return gate * up;
+    if (gating.activation == RELU) return (gate < 0 ? 0 : gate) * up;
+    float argument = gate;
     // The tanh form of GELU is a sigmoid too.
-    float argument = activation == SILU ? x : 1.5957691f * fmaf(0.044715f * x * x, x, x);
-    return x / (1 + expf(-argument));
+    if (gating.activation == GELU_TANH) argument = 1.5957691f * fmaf(0.044715f * gate * gate, gate, gate);
+    if (gating.activation == CLAMPED_SWIGLU) {
+        gate = clamp(gate, -INFINITY, gating.limit);
+        up = clamp(up, -gating.limit, gating.limit) + 1;
+        argument = gating.alpha * gate;
+    }
+    return times_sigmoid(gating.activation == SIGMOID ? 1 : gate, argument) * up;
 }
 
 // Zero past the row's end.
@@ -29,21 +46,21 @@ DEVICE void load_four(float (&out)[4], const float* row, int at, int width) {
 
 struct PrepareArgs {
     const float* values;
-    // Multiplies the activated values, or null.
-    const float* up;
+    // What gates the values, or null.
+    const float* gates;
     // The weights of an RMS norm, or null.
     const float* norm;
     // For experts, the `copies` slots of each row. Null puts each row in the slot of its own number.
     const int* row_slots;
     uint8_t* out;
     float* scales;
+    Gating gating;
     float eps;
-    int activation;
     // Of the weights that the result will meet.
     int code;
     int width;
     int copies;
-    int slots;
+    int64_t slots;
 };
 
 // Stores a warp's chunk of one row, of which each lane has four values.
@@ -85,14 +102,18 @@ KERNEL(prepare, PrepareArgs, 256, REDUCE_BYTES) {
     float inverse = args.norm ? inverse_rms(values, args.width, args.eps) : 1;
     for (int chunk = blockIdx.y * 8 + warp_index(); chunk * CHUNK < args.width; chunk += gridDim.y * 8) {
         int at = chunk * CHUNK + lane_index() * 4;
-        float x[4], other[4];
+        float x[4], other[4] = {};
         load_four(x, values, at, args.width);
-        if (args.norm || args.up) load_four(other, args.norm ? args.norm : args.up + row * args.width, at, args.width);
+        if (args.gating.has_one_gate) {
+            other[0] = other[1] = other[2] = other[3] = args.gates[row];
+        } else if (args.norm || args.gates) {
+            load_four(other, args.norm ? args.norm : args.gates + row * args.width, at, args.width);
+        }
         float largest = 0;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             if (args.norm) x[i] = x[i] * inverse * other[i];
-            if (args.up) x[i] = activate(x[i], args.activation) * other[i];
+            if (args.gates) x[i] = gated(args.gating, other[i], x[i]);
             largest = fmaxf(largest, fabsf(x[i]));
         }
         largest = warp_reduce(largest, Max());
@@ -117,6 +138,33 @@ KERNEL(add_normed, AddNormedArgs, 256, REDUCE_BYTES) {
     for (int i = threadIdx.x; i < args.width; i += blockDim.x) {
         args.sums[start + i] += args.values[start + i] * inverse * args.norm[i];
     }
+}
+
+struct AddArgs {
+    const float* values;
+    float* sums;
+    int64_t len;
+};
+
+KERNEL(add_values, AddArgs, 256, 0) {
+    begin_kernel();
+    int64_t at = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;
+    if (at < args.len) args.sums[at] += args.values[at];
+}
+
+struct MapArgs {
+    float* values;
+    int64_t len;
+    // A factor, or a soft cap.
+    float operand;
+    int is_cap;
+};
+
+KERNEL(map_values, MapArgs, 256, 0) {
+    begin_kernel();
+    int64_t at = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;
+    if (at >= args.len) return;
+    args.values[at] = args.is_cap ? soft_cap(args.values[at], args.operand) : args.values[at] * args.operand;
 }
 
 struct CopyArgs {

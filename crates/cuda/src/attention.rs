@@ -2,20 +2,21 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use tokenmill_backend::{Attention, CacheFormat, CacheGroup, CacheLayout, HeadShape, Step};
 
 use crate::context::Context;
 use crate::kernels::{Kernel, Products, int, records};
 use crate::memory::{Address, Buffer, Scratch};
+use crate::recurrent::StatePlan;
 use crate::{Cuda, Rows, Settings};
 
-pub const MAX_HEAD_SIZE: usize = 256;
 const SPLIT: usize = 512;
-/// The queries of one block.
-const BLOCK_QUERIES: usize = 64;
-/// It bounds the memory of partial results. Past it the card is full anyway, and a block takes all of a chunk's splits.
+/// The head sizes that have kernels. A smaller head is padded to the next.
+const PADDED_SIZES: [usize; 5] = [64, 128, 256, 512, HeadShape::MAX_SIZE];
+/// These bound partial results. Past them the card is full anyway, and a block takes all of a chunk's splits.
 const MAX_PARTIAL_ROWS: usize = 4096;
+const MAX_PARTIAL_VALUES: usize = 32 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 enum CacheType {
@@ -25,16 +26,19 @@ enum CacheType {
 }
 
 /// A block has its layers one after another. A layer has keys and then values, each by head and then by token.
+///
+/// A block may instead hold a part of a recurrent state.
 pub struct Cache {
-    buffer: Arc<Buffer>,
-    layout: CacheLayout,
-    blocks: usize,
+    pub(crate) buffer: Arc<Buffer>,
+    pub(crate) layout: CacheLayout,
+    pub(crate) blocks: usize,
 }
 
 /// A step's tables, which stay on the card until the back end's next plan.
 pub struct Plan {
     rows: usize,
     groups: Vec<GroupPlan>,
+    pub(crate) states: Option<StatePlan>,
 }
 
 struct GroupPlan {
@@ -80,6 +84,7 @@ records! {
         norms: [Address; 2],
         rotations: Address,
         cache_scales: Address,
+        sinks: Address,
         queries: Address,
         cache: Address,
         places: Address,
@@ -91,11 +96,13 @@ records! {
         block_bytes: usize,
         eps: [f32; 2],
         scale: f32,
+        score_cap: f32,
         cache_type: i32,
         block_size: i32,
         head_bytes: i32,
         query_heads: i32,
         kv_heads: i32,
+        stored_heads: i32,
         head_size: i32,
         padded_size: i32,
         rotated: i32,
@@ -123,12 +130,22 @@ impl CacheType {
     }
 }
 
+pub fn padded_size(heads: HeadShape) -> usize {
+    PADDED_SIZES.into_iter().find(|&size| size >= heads.head_size).expect("no head is larger")
+}
+
+/// The queries of one block, by `Division` in the kernels.
+fn block_queries(heads: HeadShape) -> usize {
+    if padded_size(heads) > 256 { 32 } else { 64 }
+}
+
 fn layer_bytes(layout: &CacheLayout, heads: HeadShape, settings: Settings) -> usize {
     2 * heads.kv_heads * layout.block_size * CacheType::of(layout, settings).head_bytes(heads)
 }
 
 pub fn block_bytes(layout: &CacheLayout, settings: Settings) -> usize {
-    layout.largest(|group| group.layers * layer_bytes(layout, group.heads, settings))
+    let keys_and_values = layout.largest(|group| group.layers * layer_bytes(layout, group.heads, settings));
+    keys_and_values.max(4 * layout.state.block_values)
 }
 
 impl Cache {
@@ -138,6 +155,8 @@ impl Cache {
         settings: Settings,
         blocks: usize,
     ) -> Result<Self> {
+        let state_values = layout.state.blocks * layout.state.block_values;
+        ensure!(i32::try_from(state_values).is_ok(), "CUDA takes a recurrent state of up to 8 GiB");
         let buffer = Buffer::new(context, blocks.saturating_mul(block_bytes(layout, settings)));
         Ok(Self { buffer: buffer.context("the KV cache does not fit")?, layout: layout.clone(), blocks })
     }
@@ -168,8 +187,7 @@ impl Tables {
             let table = int(tables.blocks.len()) - int(first_block);
             tables.blocks.extend(blocks);
             tables.places.extend(positions.clone().map(|position| RowPlace { position: int(position), table }));
-            let queries = positions.len() * (heads.query_heads / heads.kv_heads);
-            tables.add_items(chunk.rows.clone(), queries, first_key / SPLIT..positions.end.div_ceil(SPLIT));
+            tables.add_items(chunk.rows.clone(), heads, first_key / SPLIT..positions.end.div_ceil(SPLIT));
         }
         // Sizes that change seldom let a decode step replay the graph of the one before.
         tables.blocks.resize(tables.blocks.len().next_power_of_two().max(64), 0);
@@ -177,20 +195,27 @@ impl Tables {
         tables
     }
 
-    fn add_items(&mut self, rows: std::ops::Range<usize>, queries: usize, splits: std::ops::Range<usize>) {
-        let whole = AttentionItem { first_row: int(rows.start), split: -1, ..Default::default() };
+    fn add_items(&mut self, rows: std::ops::Range<usize>, heads: HeadShape, splits: std::ops::Range<usize>) {
+        let queries = rows.len() * (heads.query_heads / heads.kv_heads);
+        let block_queries = block_queries(heads);
+        // The last queries have the most keys, so they start first.
+        let items = (0..queries).step_by(block_queries).rev().map(|first| AttentionItem {
+            first_row: int(rows.start),
+            first_query: int(first),
+            queries: int(block_queries.min(queries - first)),
+            split: -1,
+            partial_row: 0,
+        });
         let partial_rows = rows.len() * splits.len();
-        if queries > BLOCK_QUERIES || self.partial_rows + partial_rows > MAX_PARTIAL_ROWS {
-            // The last queries have the most keys, so they start first.
-            for first in (0..queries).step_by(BLOCK_QUERIES).rev() {
-                let queries = int(BLOCK_QUERIES.min(queries - first));
-                self.items.push(AttentionItem { first_query: int(first), queries, ..whole });
-            }
-            return;
+        let most_rows = MAX_PARTIAL_ROWS.min(MAX_PARTIAL_VALUES / (heads.query_heads * heads.head_size));
+        // A block must see some key of its split. That holds if it has all of a chunk, or if the chunk has one token.
+        let is_short = queries <= block_queries || rows.len() == 1;
+        if !is_short || self.partial_rows + partial_rows > most_rows {
+            return self.items.extend(items);
         }
         for (index, split) in splits.clone().enumerate() {
             let partial_row = int(self.partial_rows + index * rows.len());
-            self.items.push(AttentionItem { queries: int(queries), split: int(split), partial_row, ..whole });
+            self.items.extend(items.clone().map(|item| AttentionItem { split: int(split), partial_row, ..item }));
         }
         for (index, row) in rows.clone().enumerate() {
             let partial_row = int(self.partial_rows + index);
@@ -228,7 +253,7 @@ impl Cuda {
             self.write_words(&words, address);
             groups.push(GroupPlan { buffer, starts, items: items.len(), merges: merges.len(), partial_rows });
         }
-        Plan { rows: step.tokens().len(), groups }
+        Plan { rows: step.tokens().len(), groups, states: self.plan_states(cache, step) }
     }
 
     pub(crate) fn paged_attention(
@@ -244,13 +269,15 @@ impl Cuda {
         let HeadShape { query_heads, kv_heads, head_size } = heads;
         let rows = plan.rows;
         let shapes = [query_heads, kv_heads, kv_heads].map(|heads| (rows, heads * head_size));
-        assert_eq!(inputs.map(|rows| (rows.len, rows.width)), shapes, "the inputs have the layer's heads");
+        let used = if layer.reader == 0 { 3 } else { 1 };
+        assert_eq!(inputs.map(|rows| (rows.len, rows.width))[..used], shapes[..used], "the inputs have the heads");
         assert!(rotations.width == 0 || rotations.len == rows, "each row has its rotations");
-        assert!(layer.slot < layers && head_size <= MAX_HEAD_SIZE, "the cache has the layer");
+        assert!(layer.slot < layers && head_size <= HeadShape::MAX_SIZE, "the cache has the layer");
 
         let cache_type = CacheType::of(&cache.layout, self.settings);
         let uses_tensor_cores = self.settings.products != Products::Fma;
-        let padded_size = if uses_tensor_cores { head_size.next_power_of_two().max(64) } else { 0 };
+        let padded_size = if uses_tensor_cores { padded_size(heads) } else { 0 };
+        let stored_heads = (used - 1) * kv_heads;
         let norms = [&layer.query_norm, &layer.key_norm].map(Option::as_ref);
         let own = &plan.groups[layer.group];
         let tables = self.queue.address(&own.buffer);
@@ -264,6 +291,7 @@ impl Cuda {
             cache_scales: self
                 .queue
                 .stage(&layer.fp8_scales[..if cache_type == CacheType::Fp8 { kv_heads } else { 0 }]),
+            sinks: self.queue.stage_optional(&layer.sinks, query_heads),
             queries: self.queue.reserve(&mut self.attention.queries, query_bytes),
             cache: self
                 .queue
@@ -278,22 +306,24 @@ impl Cuda {
             block_bytes: block_bytes(&cache.layout, self.settings),
             eps: norms.map(|norm| norm.map_or(0.0, |norm| norm.eps)),
             scale: layer.scale,
+            score_cap: layer.score_cap.unwrap_or(0.0),
             cache_type: cache_type as i32,
             block_size: int(cache.layout.block_size),
             head_bytes: int(cache_type.head_bytes(heads)),
             query_heads: int(query_heads),
             kv_heads: int(kv_heads),
+            stored_heads: int(stored_heads),
             head_size: int(head_size),
             padded_size: int(padded_size),
             rotated: int(rotations.width),
             window: window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
         };
-        self.queue.launch("rotate_and_store", [rows, (query_heads + 2 * kv_heads).div_ceil(4), 1], args);
+        self.queue.launch("rotate_and_store", [rows, (query_heads + stored_heads).div_ceil(4), 1], args);
         if !uses_tensor_cores {
             return self.queue.launch("attention_f32", [rows, query_heads, 1], args);
         }
         let kernel = Kernel::Attention { is_fp8: cache_type == CacheType::Fp8, padded_size };
-        self.queue.launch(kernel, [own.items, kv_heads, padded_size.div_ceil(128)], args);
+        self.queue.launch(kernel, [own.items, kv_heads, if padded_size == 256 { 2 } else { 1 }], args);
         self.queue.launch("merge_splits", [own.merges, query_heads, 1], args);
     }
 }

@@ -55,6 +55,6 @@ impl Collective<Self> for Cuda {
         adapted: &AdaptedRows,
     ) {
         let rank = self.communicator.as_ref().expect("ranks are connected").rank;
-        self.run_experts(experts, rank, norm, residual, out, adapted);
+        self.experts_on_residual(experts, rank, norm, residual, out, adapted);
     }
 }

@@ -8,11 +8,10 @@ use tokenmill_backend::{Adapter, Backend, CacheLayout};
 use tokenmill_common::caught;
 use tokenmill_cpu::{Machine, Precision};
 use tokenmill_model::{
-    AdapterWeights, Checkpoint, Decoder, Device, DeviceMemory, Feature, KindSpec, Layers, Model, ModelSpec, Module,
+    AdapterWeights, BlockSpec, Checkpoint, Decoder, Device, DeviceMemory, Feature, Layers, Model, ModelSpec, Module,
     MoeSpec, ResidentWeights, Survey,
 };
 
-use crate::attention::MAX_HEAD_SIZE;
 use crate::context::Context;
 use crate::experts::MAX_EXPERTS;
 use crate::kernels::Products;
@@ -20,6 +19,31 @@ use crate::memory::Uploader;
 use crate::nccl::{Communicator, GroupId, Nccl};
 use crate::queue::Queue;
 use crate::{Cuda, Settings};
+
+const FEATURES: &[Feature] = &[
+    Feature::DeltaNet,
+    Feature::Mamba,
+    Feature::ShortConvolution,
+    Feature::LatentAttention,
+    Feature::GatedAttention,
+    Feature::AttentionSinks,
+    Feature::ScoreCap,
+    Feature::SharedKeys,
+    Feature::NormedValues,
+    Feature::NormAcrossHeads,
+    Feature::QueryGrowth,
+    Feature::ClampedSwiglu,
+    Feature::UngatedMlp,
+    Feature::SigmoidRouting,
+    Feature::SharedExpert,
+    Feature::GatedSharedExpert,
+    Feature::LatentExperts,
+    Feature::ParallelExperts,
+    Feature::LayerInputs,
+    Feature::ResidualScale,
+    Feature::NoInputNorm,
+    Feature::LogitCap,
+];
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -124,6 +148,8 @@ impl CudaDevice {
             low_rank: Default::default(),
             exchange: Default::default(),
             attention: Default::default(),
+            recurrent: Default::default(),
+            heads: Default::default(),
             experts: Default::default(),
             sampler: Default::default(),
             flags: Default::default(),
@@ -153,25 +179,17 @@ impl Device for CudaDevice {
     }
 
     fn supports(&self, spec: &ModelSpec) -> Result<()> {
-        spec.require_features("CUDA", &[Feature::SharedExpert])?;
-        for block in spec.blocks() {
-            match &block.kind {
-                KindSpec::Attention(attention) => {
-                    let size = attention.heads.head_size;
-                    ensure!(size <= MAX_HEAD_SIZE, "the head size is {size}, and CUDA takes up to {MAX_HEAD_SIZE}");
-                }
-                KindSpec::Moe(MoeSpec { experts, .. }) => {
-                    ensure!(*experts <= MAX_EXPERTS, "it has {experts} experts, and CUDA takes up to {MAX_EXPERTS}");
-                }
-                _ => {}
-            }
+        spec.require_features("CUDA", FEATURES)?;
+        for MoeSpec { experts, .. } in spec.blocks().filter_map(BlockSpec::experts) {
+            ensure!(*experts <= MAX_EXPERTS, "it has {experts} experts, and CUDA takes up to {MAX_EXPERTS}");
         }
         Ok(())
     }
 
     fn survey(&self, checkpoint: &Checkpoint, layout: &CacheLayout) -> Result<Survey> {
         let survey = checkpoint.survey(&self.backend())?;
-        self.test_the_rest(layout).with_context(|| format!("{self} fails its self-test"))?;
+        let tested = self.test_the_rest(layout).and_then(|()| self.test_blocks(&checkpoint.spec, layout));
+        tested.with_context(|| format!("{self} fails its self-test"))?;
         Ok(survey)
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tokenmill_backend::{AdaptedRows, Choice, DividedExperts, Experts, Input, Linear, Norm, Router, Routing};
+use tokenmill_backend::{AdaptedRows, Choice, DividedExperts, Experts, Input, Linear, Mlp, Norm, Router, Routing};
 use tokenmill_common::or_unwind;
 
 use crate::kernels::{Code, Tile, int, records};
@@ -12,7 +12,7 @@ use crate::linear::{ProductArgs, layouts};
 use crate::low_rank::{AdaptedLayers, Choices};
 use crate::matrix::{Layout, Part, Weights};
 use crate::memory::{Address, Buffer, Scratch};
-use crate::rows::Slots;
+use crate::rows::{Slots, source};
 use crate::{Cuda, Rows};
 
 pub const MAX_EXPERTS: usize = 1024;
@@ -37,6 +37,12 @@ struct Tables {
     _weights: Vec<Arc<Buffer>>,
 }
 
+/// Each token's results, before they are weighed and summed.
+pub struct Unmixed {
+    args: MixArgs,
+    tokens: usize,
+}
+
 /// A step's choices, grouped by expert.
 struct Groups {
     first_expert: usize,
@@ -51,12 +57,16 @@ struct Groups {
 records! {
     struct RouteArgs {
         logits: Address,
+        bias: Address,
+        scales: Address,
         chosen: Address,
         weights: Address,
         tokens: i32,
         experts: i32,
         per_token: i32,
         renormalizes: i32,
+        groups: i32,
+        kept_groups: i32,
     }
 
     struct GroupArgs {
@@ -68,6 +78,16 @@ records! {
         experts: i32,
         tile_rows: i32,
         tile_count: i32,
+    }
+
+    struct HeadGroupArgs {
+        row_slots: Address,
+        slot_rows: Address,
+        tiles: Address,
+        tokens: i32,
+        heads: i32,
+        head_slots: i32,
+        tile_rows: i32,
     }
 
     struct MixArgs {
@@ -87,14 +107,15 @@ pub fn undivided(layer: &Experts<Cuda>) -> DividedExperts<'_, Cuda> {
     DividedExperts {
         router: &layer.router,
         cuts: std::iter::once(0..layer.experts.len()).collect(),
-        own: layer.experts.iter().map(|mlp| mlp.gated()).collect(),
+        own: layer.experts.iter().flat_map(Mlp::linears).collect(),
+        has_gates: layer.experts[0].gate.is_some(),
         activation: layer.experts[0].activation,
         routing: &layer.routing,
     }
 }
 
 impl Cuda {
-    pub(crate) fn run_experts(
+    pub(crate) fn experts_on_residual(
         &mut self,
         layer: &DividedExperts<Self>,
         rank: usize,
@@ -103,31 +124,45 @@ impl Cuda {
         out: Option<&mut Rows>,
         adapted: &AdaptedRows,
     ) {
-        let [mut logits, mut gate, mut up, mut down] = std::mem::take(&mut self.experts.rows);
-        let &mut Rows { len: tokens, width, .. } = residual;
-        let normed = Input::Normed(residual, norm);
-        self.apply_layers(&normed, &mut [layer.router.store_in(&mut logits)], adapted);
-        let [chosen, weights] = self.route(&logits, layer.routing.per_token, layer.routing.renormalize);
+        let results = self.run_experts(layer, rank, [Input::Normed(residual, norm); 2], adapted);
+        let adds = out.is_none();
+        self.mix_experts(results, out.unwrap_or(residual), adds);
+    }
 
-        let count = tokens * layer.routing.per_token;
+    /// Routes each token, and runs its experts.
+    pub(crate) fn run_experts(
+        &mut self,
+        layer: &DividedExperts<Self>,
+        rank: usize,
+        [router_input, input]: [Input<Self>; 2],
+        adapted: &AdaptedRows,
+    ) -> Unmixed {
+        let [mut logits, mut gate, mut up, mut down] = std::mem::take(&mut self.experts.rows);
+        let &Rows { len: tokens, width, .. } = source(&input);
+        let per_token = layer.routing.per_token;
+        self.apply_layers(&router_input, &mut [layer.router.store_in(&mut logits)], adapted);
+        let [chosen, weights] = self.route(&logits, layer.routing);
+
+        let count = tokens * per_token;
         let results = down.reshape(&mut self.queue, count, width);
-        if let Some([first_gate, ..]) = layer.own.first() {
-            let choices =
-                Choices { experts: chosen, per_token: layer.routing.per_token, per_input: layer.routing.per_token };
-            let mut groups =
-                self.group(choices, count, layer.cuts[rank].start, logits.width, first_gate.matrix.outputs);
-            let layers = Vec::from_iter(layer.own.iter().flat_map(|&[gate, up, _]| [gate, up]));
-            self.multiply_experts(&normed, &layers, &groups, &mut [&mut gate, &mut up], adapted);
+        if let Some(first) = layer.own.first() {
+            let choices = Choices { experts: chosen, per_token, per_input: per_token };
+            let mut groups = self.group(choices, count, layer.cuts[rank].start, logits.width, first.matrix.outputs);
+            let inner = &mut [&mut gate, &mut up][usize::from(!layer.has_gates)..];
+            let parts = inner.len();
+            let experts = layer.own.chunks_exact(parts + 1);
+            let layers = Vec::from_iter(experts.clone().flat_map(|expert| &expert[..parts]).copied());
+            self.multiply_experts(&input, &layers, &groups, inner, adapted);
 
             groups.choices.per_input = 1;
             groups.slots.copies = 1;
-            let layers = Vec::from_iter(layer.own.iter().map(|&[.., down]| down));
-            let gated = Input::Gated { gate: &gate, up: &up, activation: layer.activation };
+            let layers = Vec::from_iter(experts.map(|expert| expert[parts]));
+            let gate = if layer.has_gates { &gate } else { &up };
+            let gated = Input::Gated { gate, up: &up, activation: layer.activation };
             self.multiply_experts(&gated, &layers, &groups, &mut [&mut down], adapted);
         }
 
-        let mut args =
-            MixArgs { results, weights, width, per_token: int(layer.routing.per_token), ..Default::default() };
+        let mut args = MixArgs { results, weights, width, per_token: int(per_token), ..Default::default() };
         if layer.cuts.len() > 1 {
             // Sizes must not depend on the routing, so each rank sends a row for every choice.
             args.results = self.all_gather(results, 4 * count * width, layer.cuts.len());
@@ -136,27 +171,39 @@ impl Cuda {
             args.first_rows = self.queue.stage(&Vec::from_iter(first_rows));
             args.chosen = chosen;
         }
-        args.adds = out.is_none().into();
-        args.sums = out.unwrap_or(residual).reshape(&mut self.queue, tokens, width);
-        self.queue.launch("mix_experts", [tokens, width.div_ceil(256), 1], args);
         self.experts.rows = [logits, gate, up, down];
+        Unmixed { args, tokens }
+    }
+
+    pub(crate) fn mix_experts(&mut self, Unmixed { mut args, tokens }: Unmixed, sums: &mut Rows, adds: bool) {
+        args.adds = adds.into();
+        args.sums = sums.reshape(&mut self.queue, tokens, args.width);
+        self.queue.launch("mix_experts", [tokens, args.width.div_ceil(256), 1], args);
     }
 
     /// Returns each choice's expert and weight.
-    fn route(&mut self, logits: &Rows, per_token: usize, renormalize: bool) -> [Address; 2] {
-        assert!(per_token <= logits.width && logits.width <= MAX_EXPERTS, "the experts are enough, and not too many");
+    fn route(&mut self, logits: &Rows, routing: &Routing) -> [Address; 2] {
+        let Routing { per_token, groups: [groups, kept_groups], .. } = *routing;
+        let experts = logits.width;
+        assert!(per_token <= experts && experts <= MAX_EXPERTS, "the experts are enough, and not too many");
+        assert!(experts.is_multiple_of(groups), "the groups have one size");
         let bytes = 4 * logits.len * per_token;
         let [chosen, weights] = self.experts.choices.each_mut().map(|scratch| self.queue.reserve(scratch, bytes));
         let args = RouteArgs {
             logits: logits.address(&mut self.queue),
+            bias: self.queue.stage_optional(&routing.bias, experts),
+            scales: self.queue.stage_optional(&routing.scales, experts),
             chosen,
             weights,
             tokens: int(logits.len),
-            experts: int(logits.width),
+            experts: int(experts),
             per_token: int(per_token),
-            renormalizes: renormalize.into(),
+            renormalizes: routing.renormalize.into(),
+            groups: int(groups),
+            kept_groups: int(kept_groups),
         };
-        self.queue.launch("route", [logits.len.div_ceil(4), 1, 1], args);
+        let kernel = if routing.sigmoid { "route_by_sigmoid" } else { "route_by_softmax" };
+        self.queue.launch(kernel, [logits.len.div_ceil(4), 1, 1], args);
         [chosen, weights]
     }
 
@@ -166,12 +213,12 @@ impl Cuda {
         let slots = (count + 7 * in_use).next_multiple_of(8);
         let tile_rows = self.tile(Code::F16, count.div_ceil(experts), in_use * outputs).rows;
         let tile_count = in_use + (count - in_use) / tile_rows;
-        let [row_slots, slot_rows, tiles] = &mut self.experts.groups;
+        let [row_slots, slot_rows, tiles] = self.reserve_groups(count, slots, tile_count);
         let args = GroupArgs {
             chosen: choices.experts,
-            row_slots: self.queue.reserve(row_slots, 4 * count),
-            slot_rows: self.queue.reserve(slot_rows, 4 * slots),
-            tiles: self.queue.reserve(tiles, 12 * tile_count),
+            row_slots,
+            slot_rows,
+            tiles,
             choices: int(count),
             experts: int(experts),
             tile_rows: int(tile_rows),
@@ -192,6 +239,41 @@ impl Cuda {
                 ..Default::default()
             },
         }
+    }
+
+    /// Applies a layer of its own to each head, as if it were an expert. Both sides have a row for each token and head.
+    pub(crate) fn multiply_heads(&mut self, input: &Rows, layers: &[&Linear<Self>], out: &mut Rows) {
+        let heads = layers.len();
+        let tokens = input.len / heads;
+        let head_slots = tokens.next_multiple_of(8);
+        let tile_rows = self.tile(Code::F16, tokens, heads * layers[0].matrix.outputs).rows;
+        let tile_count = heads * tokens.div_ceil(tile_rows);
+        let [row_slots, slot_rows, tiles] = self.reserve_groups(input.len, heads * head_slots, tile_count);
+        let args = HeadGroupArgs {
+            row_slots,
+            slot_rows,
+            tiles,
+            tokens: int(tokens),
+            heads: int(heads),
+            head_slots: int(head_slots),
+            tile_rows: int(tile_rows),
+        };
+        self.queue.launch("group_by_head", [tokens.div_ceil(128), heads, 1], args);
+        let groups = Groups {
+            first_expert: 0,
+            experts: heads,
+            choices: Choices::NONE,
+            count: input.len,
+            slots: Slots { count: heads * head_slots, of_rows: row_slots, copies: 1 },
+            tile_rows,
+            args: ProductArgs { expert_tiles: tiles, slot_rows, row_tiles: int(tile_count), ..Default::default() },
+        };
+        self.multiply_experts(&Input::Plain(input), layers, &groups, &mut [out], &AdaptedRows::default());
+    }
+
+    fn reserve_groups(&mut self, choices: usize, slots: usize, tile_count: usize) -> [Address; 3] {
+        let bytes = [4 * choices, 4 * slots, 12 * tile_count];
+        std::array::from_fn(|index| self.queue.reserve(&mut self.experts.groups[index], bytes[index]))
     }
 
     /// `layers` are by expert and then by part. Each of `results` is one part's, with a row for each choice.
@@ -257,8 +339,8 @@ impl Cuda {
 
 impl Router<Rows> for Cuda {
     fn choose(&mut self, logits: &Rows, routing: &Routing) -> Vec<Choice> {
-        let Routing { per_token, renormalize, .. } = *routing;
-        let [chosen, weights] = self.route(logits, per_token, renormalize);
+        let per_token = routing.per_token;
+        let [chosen, weights] = self.route(logits, routing);
         let count = logits.len * per_token;
         let chosen = self.download::<u32>(chosen, count);
         let weights = self.download::<f32>(weights, count);

@@ -10,6 +10,7 @@ mod context;
 mod device;
 mod experts;
 mod graphs;
+mod heads;
 mod kernels;
 mod linear;
 mod low_rank;
@@ -18,6 +19,7 @@ mod memory;
 mod nccl;
 mod probes;
 mod queue;
+mod recurrent;
 mod rows;
 mod sampler;
 mod self_test;
@@ -34,8 +36,8 @@ pub use matrix::Matrix;
 pub use memory::Vector;
 pub use rows::Rows;
 use tokenmill_backend::{
-    Activation, AdaptedRows, Attention, Backend, CacheLayout, Collective, Encoding, Experts, Input, LowRankSource,
-    MatrixSource, Norm, Output, Router, Sampler, Step, Storage,
+    Activation, AdaptedRows, Attention, Backend, CacheLayout, Collective, Columns, Convolution, Encoding, Experts,
+    Input, Linear, LowRankSource, Map, MatrixSource, Norm, Output, Router, Sampler, Scan, ScanInput, Step, Storage,
 };
 use tokenmill_common::or_unwind;
 
@@ -69,6 +71,9 @@ pub struct Cuda {
     /// A rank's part of an exchange, and all parts.
     exchange: [Scratch; 2],
     attention: attention::Buffers,
+    recurrent: recurrent::Buffers,
+    /// A row for each token and head.
+    heads: Rows,
     experts: experts::Buffers,
     sampler: sampler::Buffers,
     flags: Scratch,
@@ -139,7 +144,7 @@ impl Backend for Cuda {
     }
 
     fn activate(&mut self, [gate, up]: [&Rows; 2], activation: Activation, out: &mut Rows) -> bool {
-        let values = out.reshape(&mut self.queue, gate.len, gate.width);
+        let values = out.reshape(&mut self.queue, up.len, up.width);
         self.prepare_plain(&Input::Gated { gate, up, activation }, values);
         true
     }
@@ -156,7 +161,7 @@ impl Backend for Cuda {
         out: Option<&mut Rows>,
         adapted: &AdaptedRows,
     ) {
-        self.run_experts(&experts::undivided(layer), 0, norm, residual, out, adapted);
+        self.experts_on_residual(&experts::undivided(layer), 0, norm, residual, out, adapted);
     }
 
     fn attention(
@@ -169,6 +174,45 @@ impl Backend for Cuda {
         out: &mut Rows,
     ) {
         self.paged_attention(layer, plan, query_key_value, rotations, cache, out);
+    }
+
+    fn add(&mut self, rows: &Rows, sum: &mut Rows) {
+        self.add_rows(rows, sum);
+    }
+
+    fn map(&mut self, rows: &mut Rows, map: Map) {
+        self.map_rows(rows, map);
+    }
+
+    fn normalize(&mut self, rows: &Rows, norm: &Norm<Self>, group: usize, out: &mut Rows) {
+        self.normalize_groups(rows, norm, group, out);
+    }
+
+    fn concatenate(&mut self, parts: &[Columns<Self>], heads: usize, out: &mut Rows) {
+        self.concatenate_heads(parts, heads, out);
+    }
+
+    fn linear_by_head(&mut self, input: Columns<Self>, layers: &[&Linear<Self>], out: &mut Rows) {
+        self.apply_by_head(input, layers, out);
+    }
+
+    fn routed_experts(
+        &mut self,
+        layer: &Experts<Self>,
+        inputs: [Input<Self>; 2],
+        out: &mut Rows,
+        adapted: &AdaptedRows,
+    ) {
+        let results = self.run_experts(&experts::undivided(layer), 0, inputs, adapted);
+        self.mix_experts(results, out, false);
+    }
+
+    fn convolve(&mut self, layer: &Convolution<Self>, plan: &Plan, rows: &Rows, cache: &mut Cache, out: &mut Rows) {
+        self.run_convolution(layer, plan, rows, cache, out);
+    }
+
+    fn scan(&mut self, layer: &Scan<Self>, plan: &Plan, input: ScanInput<Self>, cache: &mut Cache, out: &mut Rows) {
+        self.run_scan(layer, plan, &input, cache, out);
     }
 
     fn flush(&mut self) -> Result<()> {

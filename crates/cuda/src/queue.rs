@@ -76,6 +76,15 @@ impl Queue {
         staging.offset(at)
     }
 
+    /// Stages `len` values, or returns null if there are none.
+    pub fn stage_optional(&mut self, values: &[f32], len: usize) -> Address {
+        if values.is_empty() {
+            return Address::default();
+        }
+        assert_eq!(values.len(), len, "there are as many values as the kernel reads");
+        self.stage(values)
+    }
+
     /// An empty grid launches nothing.
     pub fn launch<A: Pod>(&mut self, kernel: impl Into<Kernel>, grid: [usize; 3], arguments: A) {
         if grid.contains(&0) {

@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 
-use tokenmill_backend::{Activation, Input, Norm, PENDING_TOKEN};
+use tokenmill_backend::{Activation, Input, Map, Norm, PENDING_TOKEN};
 
 use crate::Cuda;
 use crate::kernels::{Code, Tile, int, records};
@@ -35,19 +35,26 @@ pub struct Slots {
 }
 
 records! {
+    struct Gating {
+        activation: i32,
+        has_one_gate: i32,
+        alpha: f32,
+        limit: f32,
+    }
+
     struct PrepareArgs {
         values: Address,
-        up: Address,
+        gates: Address,
         norm: Address,
         row_slots: Address,
         out: Address,
         scales: Address,
+        gating: Gating,
         eps: f32,
-        activation: i32,
         code: i32,
         width: i32,
         copies: i32,
-        slots: i32,
+        slots: usize,
     }
 
     struct AddNormedArgs {
@@ -56,6 +63,19 @@ records! {
         sums: Address,
         eps: f32,
         width: i32,
+    }
+
+    struct AddArgs {
+        values: Address,
+        sums: Address,
+        len: usize,
+    }
+
+    struct MapArgs {
+        values: Address,
+        len: usize,
+        operand: f32,
+        is_cap: i32,
     }
 
     pub struct CopyArgs {
@@ -98,6 +118,13 @@ impl Rows {
         address
     }
 
+    /// Cuts the same values into other rows.
+    pub(crate) fn reinterpret(&mut self, len: usize, width: usize) {
+        assert_eq!(len * width, self.len * self.width, "the values stay as many");
+        self.len = len;
+        self.width = width;
+    }
+
     /// For an operation that adds to them.
     pub(crate) fn modify(&mut self, queue: &mut Queue, len: usize, width: usize) -> Address {
         assert_eq!((self.len, self.width), (len, width), "the sums have the shape of what is added");
@@ -111,10 +138,24 @@ impl Slots {
     }
 }
 
+impl Gating {
+    fn new(activation: Activation, has_one_gate: bool) -> Self {
+        let of = |activation| Self { activation, has_one_gate: has_one_gate.into(), ..Self::default() };
+        match activation {
+            Activation::Silu => of(0),
+            Activation::GeluTanh => of(1),
+            Activation::Sigmoid => of(2),
+            Activation::Relu => of(3),
+            Activation::Identity => of(4),
+            Activation::ClampedSwiglu { alpha, limit } => Self { alpha, limit, ..of(5) },
+        }
+    }
+}
+
 /// The rows whose shape the input has.
 pub fn source<'a>(input: &Input<'a, Cuda>) -> &'a Rows {
     match *input {
-        Input::Plain(rows) | Input::Normed(rows, _) | Input::Gated { gate: rows, .. } => rows,
+        Input::Plain(rows) | Input::Normed(rows, _) | Input::Gated { up: rows, .. } => rows,
     }
 }
 
@@ -193,6 +234,26 @@ impl Cuda {
         self.queue.launch("add_normed", [rows.len, 1, 1], args);
     }
 
+    pub(crate) fn add_rows(&mut self, rows: &Rows, sum: &mut Rows) {
+        let args = AddArgs {
+            values: rows.address(&mut self.queue),
+            sums: sum.modify(&mut self.queue, rows.len, rows.width),
+            len: rows.len * rows.width,
+        };
+        self.queue.launch("add_values", [args.len.div_ceil(256), 1, 1], args);
+    }
+
+    pub(crate) fn map_rows(&mut self, rows: &mut Rows, map: Map) {
+        let (Map::Scale(operand) | Map::SoftCap(operand)) = map;
+        let args = MapArgs {
+            values: rows.modify(&mut self.queue, rows.len, rows.width),
+            len: rows.len * rows.width,
+            operand,
+            is_cap: matches!(map, Map::SoftCap(_)).into(),
+        };
+        self.queue.launch("map_values", [args.len.div_ceil(256), 1, 1], args);
+    }
+
     pub(crate) fn vector(&mut self, vector: &crate::Vector, len: usize) -> Address {
         assert_eq!(vector.0.bytes, 4 * len, "the vector has a value for each column");
         self.queue.address(&vector.0)
@@ -229,7 +290,7 @@ impl Cuda {
             code: code as i32,
             width: int(rows.width),
             copies: int(slots.copies),
-            slots: int(slots.count),
+            slots: slots.count,
             ..Default::default()
         };
         match *input {
@@ -238,14 +299,10 @@ impl Cuda {
                 args.norm = self.vector(&norm.weight, rows.width);
                 args.eps = norm.eps;
             }
-            Input::Gated { up, activation, .. } => {
-                assert_eq!((up.len, up.width), (rows.len, rows.width), "the gate has the shape of what it gates");
-                args.up = up.address(&mut self.queue);
-                args.activation = match activation {
-                    Activation::Silu => 1,
-                    Activation::GeluTanh => 2,
-                    _ => unreachable!("the device refuses {activation:?}"),
-                };
+            Input::Gated { gate, activation, .. } => {
+                assert!(gate.len == rows.len && [1, rows.width].contains(&gate.width), "the gate fits what it gates");
+                args.gates = gate.address(&mut self.queue);
+                args.gating = Gating::new(activation, gate.width < rows.width);
             }
         }
         // Each block of a row sums its squares anew, so a row gets several only while the card has room for them.

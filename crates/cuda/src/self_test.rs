@@ -2,13 +2,21 @@
 //!
 //! A kernel that is wrong on some card must be an error or a fallback, and never a wrong answer.
 
-use anyhow::Result;
-use tokenmill_backend::{CacheLayout, Encoding, Float};
-use tokenmill_common::{caught, lock};
-use tokenmill_conformance::{AttentionCase, Case, ExpertsCase, ProductCase, RowsCase, draws, examine};
-use tokenmill_cpu::Precision;
+use std::collections::BTreeSet;
 
+use anyhow::Result;
+use tokenmill_backend::{CacheLayout, Encoding, Float, ScanShape};
+use tokenmill_common::{caught, lock};
+use tokenmill_conformance::{
+    AttentionCase, Case, ExpertsCase, GatesCase, HeadsCase, ProductCase, RecurrentCase, RoutingCase, RowsCase,
+    SharedKeysCase, draws, examine,
+};
+use tokenmill_cpu::Precision;
+use tokenmill_model::{Feature, KindSpec, ModelSpec};
+
+use crate::attention::padded_size;
 use crate::kernels::Products;
+use crate::recurrent::padded_key_size;
 use crate::{Cuda, CudaDevice};
 
 /// One for each code.
@@ -78,5 +86,47 @@ impl CudaDevice {
             })?;
         }
         self.once("drawing tokens", |backend| draws::examine(backend, 1500))
+    }
+
+    /// What a model needs beyond Llama's blocks and softmax experts.
+    pub(crate) fn test_blocks(&self, spec: &ModelSpec, layout: &CacheLayout) -> Result<()> {
+        self.test_features(&spec.features(), layout)?;
+        spec.blocks().try_for_each(|block| match &block.kind {
+            KindSpec::DeltaNet(own) => self.test_recurrence(own.recurrence.shape.key_size, true),
+            KindSpec::Mamba(own) => self.test_recurrence(own.recurrence.shape.key_size, false),
+            KindSpec::ShortConv(_) => self.test_recurrence(1, false),
+            _ => Ok(()),
+        })
+    }
+
+    pub(crate) fn test_features(&self, features: &BTreeSet<Feature>, layout: &CacheLayout) -> Result<()> {
+        let needs_any = |among: &[Feature]| among.iter().any(|feature| features.contains(feature));
+        if !features.is_empty() {
+            self.test_case(&GatesCase { groups: 2, group: 24, rows: 3 })?;
+            self.test_case(&GatesCase { groups: 1, group: 1100, rows: 3 })?;
+        }
+        if needs_any(&[Feature::LatentAttention, Feature::LayerInputs]) {
+            self.test_case(&HeadsCase { encoding: ENCODINGS[0], heads: 3, inputs: 20, outputs: 70, rows: 12 })?;
+        }
+        if needs_any(&[Feature::SigmoidRouting, Feature::ParallelExperts]) {
+            let sigmoid = features.contains(&Feature::SigmoidRouting);
+            let groups = if sigmoid { [3, 2] } else { [1, 1] };
+            let has_gates = !features.contains(&Feature::UngatedMlp);
+            let case =
+                RoutingCase { experts: 9, per_token: 2, sigmoid, groups, renormalize: true, has_gates, rows: 12 };
+            self.test_case(&case)?;
+        }
+        if needs_any(&[Feature::AttentionSinks, Feature::ScoreCap, Feature::SharedKeys]) {
+            for group in &layout.groups {
+                let head_size = padded_size(group.heads);
+                self.test_case(&SharedKeysCase { head_size, format: layout.format, heads: [2, 1], rows: 40 })?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn test_recurrence(&self, key_size: usize, is_delta: bool) -> Result<()> {
+        let shape = ScanShape { key_heads: 1, value_heads: 2, key_size: padded_key_size(key_size), value_size: 12 };
+        self.test_case(&RecurrentCase { shape, is_delta, taps: 4, rows: 13 })
     }
 }

@@ -1,6 +1,6 @@
 //! Graphs against plain launches, and the stand-in against a graph that is stale.
 
-use tokenmill_backend::Backend;
+use tokenmill_backend::{Backend, CacheFormat, CacheLayout, ChunkStates, Convolution, StateLayout, Step, Storage};
 
 use super::{device, share_card};
 use crate::graphs::Graph;
@@ -29,6 +29,31 @@ fn a_graph_is_replayed_only_while_its_arguments_hold() {
         }
         assert!(backend.queue.graphs.replays >= replays);
     }
+}
+
+#[test]
+fn one_graph_serves_states_in_any_blocks() {
+    let _card = share_card();
+    let mut backend = device(Options::default()).backend();
+    let state = StateLayout { blocks: 1, block_values: StateLayout::UNIT };
+    let layout = CacheLayout { block_size: 16, format: CacheFormat::Native, groups: Vec::new(), state };
+    let mut cache = backend.new_cache(&layout, 9).unwrap();
+    // It gives each token's predecessor.
+    let taps = [1.0, 0.0].map(|weight| backend.load_vector(&[weight])).into();
+    let layer = Convolution { offset: 0, taps, bias: None, silu: false };
+    let [mut input, mut out] = <[Rows; 2]>::default();
+    for position in 0..8 {
+        let mut step = Step::default();
+        step.push(&[0], position as usize, &[]);
+        let outputs = vec![(position as usize + 1, vec![position + 1])];
+        step.set_states(ChunkStates { initial: vec![position], outputs });
+        let plan = backend.plan(&cache, &step);
+        backend.write(&[position as f32 + 1.0], 1, &mut input);
+        backend.convolve(&layer, &plan, &input, &mut cache, &mut out);
+        backend.add(&input, &mut out);
+        assert_eq!(backend.read(&out), [[2.0 * position as f32 + 1.0]]);
+    }
+    assert!(backend.queue.graphs.replays >= 4);
 }
 
 #[test]

@@ -2,10 +2,14 @@
 
 use fastrand::Rng;
 use tokenmill_backend::{
-    CacheFormat, CacheGroup, CacheLayout, Encoding, Float, HeadShape, MatrixSource, RowBlock, Storage,
+    CacheFormat, CacheGroup, CacheLayout, Encoding, Float, HeadShape, MatrixSource, RowBlock, ScanShape, Storage,
 };
-use tokenmill_conformance::{AttentionCase, ExpertsCase, MadeUp, ProductCase, RowsCase, draws};
+use tokenmill_conformance::{
+    AttentionCase, ExpertsCase, GatesCase, HeadsCase, MadeUp, ProductCase, RecurrentCase, RoutingCase, RowsCase,
+    SharedKeysCase, draws,
+};
 use tokenmill_cpu::Precision;
+use tokenmill_model::Feature;
 
 use super::{device, devices, share_card};
 use crate::Options;
@@ -41,6 +45,20 @@ fn the_self_test_passes() {
                 state: Default::default(),
             })
             .unwrap();
+    }
+}
+
+#[test]
+fn the_self_test_of_newer_blocks_passes() {
+    let _card = share_card();
+    let heads = HeadShape { query_heads: 2, kv_heads: 1, head_size: HeadShape::MAX_SIZE };
+    let groups = vec![CacheGroup { layers: 1, window: None, heads }];
+    let layout = CacheLayout { block_size: 16, format: CacheFormat::Native, groups, state: Default::default() };
+    let features = [Feature::LatentAttention, Feature::SigmoidRouting, Feature::AttentionSinks];
+    let device = device(Options::default());
+    device.test_features(&features.into(), &layout).unwrap();
+    for is_delta in [true, false] {
+        device.test_recurrence(128, is_delta).unwrap();
     }
 }
 
@@ -92,6 +110,72 @@ fn attention_of_any_shape() {
         (Options { no_tensor_cores: true, ..plain }, Native, 40, [2, 1], None, 16, 40),
     ] {
         device(options).test_case(&AttentionCase { head_size, format, heads, window, block_size, rows }).unwrap();
+    }
+}
+
+#[test]
+fn wide_heads_sinks_score_caps_and_shared_keys() {
+    use CacheFormat::{Fp8, Native};
+    let _card = share_card();
+    let plain = Options::default();
+    let single = Options { precision: Precision::F32, ..plain };
+    for (options, format, head_size, heads, window, rows) in [
+        (plain, Native, 576, [2, 1], Some(40), 520),
+        (plain, Fp8, 512, [6, 2], None, 40),
+        (plain, Fp8, 570, [40, 1], None, 19),
+        (single, Native, 576, [2, 1], None, 40),
+    ] {
+        device(options).test_case(&AttentionCase { head_size, format, heads, window, block_size: 16, rows }).unwrap();
+    }
+    for (options, format, head_size, heads, rows) in [
+        (plain, Native, 8, [2, 1], 535),
+        (plain, Fp8, 128, [4, 2], 40),
+        (plain, Native, 256, [2, 1], 40),
+        (plain, Native, 300, [35, 1], 19),
+        (single, Native, 20, [4, 2], 40),
+    ] {
+        device(options).test_case(&SharedKeysCase { head_size, format, heads, rows }).unwrap();
+    }
+}
+
+#[test]
+fn gates_heads_and_routing_of_any_shape() {
+    let _card = share_card();
+    for device in devices().into_iter().filter(|device| !device.settings.fp8_activations) {
+        for (groups, group) in [(1, 5), (9, 32), (3, 257)] {
+            device.test_case(&GatesCase { groups, group, rows: 3 }).unwrap();
+        }
+        for (encoding, heads, inputs, outputs, rows) in [(ENCODINGS[0], 2, 7, 130, 140), (ENCODINGS[6], 5, 260, 9, 12)]
+        {
+            device.test_case(&HeadsCase { encoding, heads, inputs, outputs, rows }).unwrap();
+        }
+        for (experts, per_token, sigmoid, groups, renormalize, has_gates) in [
+            (5, 2, false, [1, 1], true, true),
+            (7, 7, true, [1, 1], false, false),
+            (12, 3, true, [3, 1], true, true),
+            (80, 4, true, [40, 3], true, false),
+        ] {
+            let case = RoutingCase { experts, per_token, sigmoid, groups, renormalize, has_gates, rows: 12 };
+            device.test_case(&case).unwrap();
+        }
+    }
+}
+
+#[test]
+fn recurrences_of_any_shape() {
+    let _card = share_card();
+    let device = device(Options::default());
+    for (key_heads, value_heads, key_size, value_size, taps, rows) in [
+        (1, 2, 128, 32, 4, 41),
+        (2, 6, 13, 10, 2, 9),
+        (3, 3, 256, 7, 16, 21),
+        (1, 1, 130, 70, 3, 5),
+        (1, 131, 5, 2, 4, 5),
+    ] {
+        let shape = ScanShape { key_heads, value_heads, key_size, value_size };
+        for is_delta in [true, false] {
+            device.test_case(&RecurrentCase { shape, is_delta, taps, rows }).unwrap();
+        }
     }
 }
 

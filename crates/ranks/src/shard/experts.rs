@@ -32,7 +32,8 @@ impl<B: Backend> Shard<B> {
             let experts = &layer.experts[cuts[self.exchange.group.rank()].clone()];
             let divided = DividedExperts {
                 router: own(&layer.router),
-                own: experts.iter().map(|mlp| mlp.gated().map(own)).collect(),
+                own: experts.iter().flat_map(|mlp| mlp.linears().map(own)).collect(),
+                has_gates: layer.experts[0].gate.is_some(),
                 cuts,
                 activation: layer.experts[0].activation,
                 routing: &layer.routing,
