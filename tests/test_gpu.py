@@ -13,13 +13,24 @@ import pytest
 
 import tensors
 import toy
-from harness import FULL_BINARY, Server, at_once, failure, until
+from harness import COMPLETIONS, FULL_BINARY, Server, at_once, failure, until
 
 RECORDINGS = Path(__file__).parents[1] / "crates/engine/tests"
 FIXTURES = sorted(path.name for path in (RECORDINGS / "fixtures").iterdir())
 ADAPTERS = sorted(path.name for path in (RECORDINGS / "adapters").iterdir())
 # An FP8 cache magnifies the smallest difference whenever it tips a rounding, and tensor cores round to float16.
 FP8_CACHED = ["fp8-kv-by-head", "fp8-static-kv"]
+# The families whose blocks Vulkan lacks.
+CUDA_ONLY = re.compile(
+    r"deepseek|gemma[24]|glm4|gpt-oss|granite-hybrid|kimi|lfm2|minimax|ministral3|nemotron|olmo|qwen2-moe"
+    r"|qwen3\.5|qwen3-next"
+)
+# Between them, these have each way to keep keys or a state.
+STRAINED = ["qwen3.5-moe", "gemma4-e", "gpt-oss", "deepseek-v3", "nemotron-h"]
+# Without a GPU, the others score only so many tokens of their prompts. That still passes every window.
+PREFIX = 96
+ALWAYS_WHOLE = [*FP8_CACHED, "llama3", "qwen3.5-moe", "gemma4-moe", "glm4-moe-lite", "ministral3"]
+DRAFTING = ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}']
 SMALL = ["--port", 0, "--threads", 1, "--num-gpu-blocks-override", 256, "--weight-cache-size", 0]
 SMALL += shlex.split(os.environ.get("TOKENMILL_TEST_FLAGS", ""))
 # The models of one server share the kernels, which take a while to compile.
@@ -29,7 +40,7 @@ VARIANTS = {
     "chunked": ["--max-num-batched-tokens", 7, "--block-size", 32],
     "eager": ["--enforce-eager"],
     "tight": ["--num-gpu-blocks-override", 24, "--max-model-len", 340],
-    "drafting": ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}'],
+    "drafting": DRAFTING,
     "processed": ["--logprobs-mode", "processed_logprobs"],
     "single": ["--dtype", "float32"],
     "cpu": ["--device", "cpu", "--dtype", "float32"],
@@ -45,13 +56,18 @@ def gpu_server(device, *words, env=None):
     return Server("serve", "--device", device, *SMALL, *words, env=env, command=[FULL_BINARY])
 
 
-def all_ready(server):
-    def states():
-        return {model["state"] for model in server.http.get("/model_states").json()["models"]}
+def is_refused(device, name):
+    return device == "wgpu" and bool(CUDA_ONLY.search(name))
 
+
+def models(server):
+    return {model["id"]: model for model in server.http.get("/model_states").json()["models"]}
+
+
+def all_ready(server, refused=()):
     server.ready()
-    until(lambda: "Loading" not in states(), patience=900)
-    assert "Failed" not in states(), server.log
+    until(lambda: all(model["state"] != "Loading" for model in models(server).values()), patience=900)
+    assert {name for name, model in models(server).items() if model["state"] == "Failed"} == set(refused), server.log
     server.http.timeout = 600
     return server
 
@@ -66,8 +82,11 @@ def families(device):
     for name in FP8_CACHED:
         words += ["--with-model", RECORDINGS / "fixtures" / name, "--served-model-name", f"{name}-single"]
         words += ["--no-tensor-cores"]
+    for name in STRAINED * (device == "cuda"):
+        words += ["--with-model", RECORDINGS / "fixtures" / name, "--served-model-name", f"{name}-strained"]
+        words += ["--max-num-batched-tokens", 19, "--block-size", 32, *DRAFTING]
     with gpu_server(device, *words) as server:
-        yield all_ready(server)
+        yield all_ready(server, [name for name in FIXTURES if is_refused(device, name)])
 
 
 @pytest.fixture(scope="module")
@@ -93,30 +112,36 @@ def prompt_logprobs(choice, prompt):
     return [row[str(token)]["logprob"] for row, token in zip(choice["prompt_logprobs"][1:], prompt[1:], strict=True)]
 
 
-def assert_matches(server, model, base, expected, mean=0.01):
+def assert_matches(server, device, model, base, expected, mean=0.01):
+    if is_refused(device, base):
+        assert re.search(r"Vulkan does not support \w+", models(server)[base]["error"])
+        return
     prompt = recording("fixtures", base)["prompt"]
+    if re.search("Stand-in|llvmpipe", server.log) and model.removesuffix("-single") not in ALWAYS_WHOLE:
+        prompt = prompt[:PREFIX]
     choice = server.choice(model=model, prompt=prompt, max_tokens=1, prompt_logprobs=0)
-    errors = np.abs(np.array(prompt_logprobs(choice, prompt)) - expected)
+    errors = np.abs(np.array(prompt_logprobs(choice, prompt)) - expected[: len(prompt) - 1])
     print(f"mean {errors.mean():.5f}, p99 {np.quantile(errors, 0.99):.5f}")
     assert errors.mean() <= mean and np.quantile(errors, 0.99) <= 0.1
 
 
 @pytest.mark.parametrize("name", FIXTURES)
-def test_every_family_and_format_matches_transformers(families, name):
+def test_every_family_and_format_matches_transformers_or_is_refused(families, device, name):
     expected = recording("fixtures", name)["logprobs"]
     if name in FP8_CACHED:
-        assert_matches(families, f"{name}-single", name, expected)
-    assert_matches(families, name, name, expected, mean=0.02 if name in FP8_CACHED else 0.01)
+        assert_matches(families, device, f"{name}-single", name, expected)
+    assert_matches(families, device, name, name, expected, mean=0.02 if name in FP8_CACHED else 0.01)
 
 
 @pytest.mark.parametrize("name", ADAPTERS)
-def test_every_adapter_matches_peft(families, name):
+def test_every_adapter_matches_peft(families, device, name):
     expected = recording("adapters", name)
-    assert_matches(families, f"{name}-lora", expected["base"], expected["logprobs"])
+    assert_matches(families, device, f"{name}-lora", expected["base"], expected["logprobs"])
 
 
 def test_the_log_names_the_device(families, device):
-    assert families.log.count(f"device_config={device}") == len(FIXTURES + FP8_CACHED)
+    running = [model for model in models(families).values() if model["state"] != "Failed"]
+    assert families.log.count(f"device_config={device}") == len(running)
     assert re.search(rf"Using {device}:0 \(.+\), with(out)? tensor cores", families.log)
     assert "The portable kernels serve" not in families.log
 
@@ -127,6 +152,20 @@ def test_experts_windows_and_an_fp8_cache_give_the_same_bits_in_a_crowd(families
     fields = SCORED | {"model": name, "temperature": 1, "max_tokens": 4}
     calls = [partial(families.choice, prompt=prompt[:length], seed=length, **fields) for length in (3, 47, 130)]
     assert at_once([partial(call, cache_salt="crowd") for call in calls]) == [call(cache_salt="one") for call in calls]
+
+
+@pytest.mark.parametrize("name", STRAINED)
+def test_newer_blocks_keep_their_bits_in_chunks_in_a_crowd_and_with_drafts(families, device, name):
+    if is_refused(device, name):
+        assert "Vulkan does not support" in families.post(COMPLETIONS, model=name, prompt=[1]).text
+        return
+    prompt = recording("fixtures", name)["prompt"]
+    fields = SCORED | {"temperature": 1, "max_tokens": 7}
+    calls = [partial(families.choice, prompt=prompt[:length], seed=length, **fields) for length in (3, 41, 70)]
+    alone = [call(model=name, cache_salt=str(index)) for index, call in enumerate(calls)]
+    assert at_once([partial(call, model=f"{name}-strained") for call in calls]) == alone
+    # Now from the cache.
+    assert calls[2](model=f"{name}-strained") == alone[2]
 
 
 def requests(server, name):

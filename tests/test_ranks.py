@@ -12,7 +12,7 @@ import pytest
 
 import tensors
 import toy
-from harness import COMPLETIONS, FULL_BINARY, Server, at_once, memory_bytes, until
+from harness import COMPLETIONS, FULL_BINARY, ROOT, Server, at_once, memory_bytes, until
 from isolated import OFFLINE
 
 pytestmark = pytest.mark.mpi
@@ -247,6 +247,22 @@ def test_ranks_on_gpus_have_the_bits_of_one(start, tmp_path, device, ranks, logg
     assert found == expected
     assert expected[0] != expected[1]
     split.logged(logged)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["nemotron-h", "deepseek-v3", "gemma4-e"])
+def test_newer_blocks_on_ranks_with_nccl_have_the_bits_of_one(start, name):
+    """They have a state, experts without gates, latent attention, and an embedding that follows a gather."""
+    flags = ["--device", "cuda", "--skip-tokenizer-init", "--max-model-len", 64, "--num-gpu-blocks-override", 256]
+    whole, split = (start(ROOT / "crates/engine/tests/fixtures" / name, count, *flags) for count in (1, 2))
+
+    def choices(server):
+        server.ready().http.timeout = 600
+        return server.answer(**SCORED, max_tokens=4, ignore_eos=True, return_token_ids=True)["choices"]
+
+    expected, found = at_once([lambda: choices(whole), lambda: choices(split)])
+    assert found == expected
+    split.logged("joined by NCCL")
 
 
 def test_what_cannot_start_says_why(start, toy_folder):
