@@ -72,6 +72,9 @@ RECIPES = {
     "lfm2": Recipe("lfm2", "all-linear"),
     # PEFT refuses the `out_proj` of a Mamba layer.
     "nemotron-h": Recipe("nemotron-h", [*ATTENTION, "in_proj", "up_proj", "down_proj"], routing_margin=0.003),
+    "nemotron-h-experts": Recipe(
+        "nemotron-h", [], {"target_parameters": ["experts.up_proj", "experts.down_proj"]}, routing_margin=0.003
+    ),
 }
 
 

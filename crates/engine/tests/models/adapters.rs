@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
-use tokenmill_engine::{AdapterWeights, Engine, EngineOptions, Precision, Request, SamplingParams};
+use tokenmill_engine::{AdapterWeights, BaseModel, Engine, EngineOptions, Precision, Request, SamplingParams};
 
 use crate::support::{Errors, Fixture, adapted, options, random_adapter, read_json, sampling, tests_folder, watch};
 
@@ -25,7 +25,7 @@ fn recorded(name: &str) -> PathBuf {
 
 fn all_recorded() -> Vec<PathBuf> {
     let folders: Vec<_> = std::fs::read_dir(recorded("")).unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert_eq!(folders.len(), 20, "an adapter is missing, or this count is out of date");
+    assert_eq!(folders.len(), 21, "an adapter is missing, or this count is out of date");
     folders
 }
 
@@ -97,8 +97,10 @@ fn logprobs_match_peft() {
 fn what_is_written_reads_back_to_the_bit_and_only_experts_are_padded() {
     for folder in all_recorded() {
         let (weights, copy) = (read(&folder), tempfile::tempdir().unwrap());
-        weights.write_peft(copy.path().join("new"), Default::default()).unwrap();
-        let written = AdapterWeights::read_peft(copy.path().join("new")).unwrap();
+        let Recording { base, logprobs } = read_json(&folder.join("expected.json"));
+        let fixture = Fixture::named(&base);
+        weights.write_peft(copy.path().join("new"), BaseModel::new(&base, &fixture.checkpoint().spec)).unwrap();
+        let written = read(&copy.path().join("new"));
         let is_expert = |name: &&String| name.contains(".experts.");
         for name in weights.modules.keys().filter(|name| !is_expert(name)) {
             assert!(written.modules[name] == weights.modules[name], "{name} of {}", folder.display());
@@ -108,8 +110,6 @@ fn what_is_written_reads_back_to_the_bit_and_only_experts_are_padded() {
         shapes.dedup();
         assert!(shapes.len() <= 1, "PEFT gives all experts one rank");
 
-        let Recording { base, logprobs } = read_json(&folder.join("expected.json"));
-        let fixture = Fixture::named(&base);
         let engine = fixture.start(&options());
         assert!(Errors::between(&score_with(&engine, &fixture, &written), &logprobs).within(0.002, 0.015));
     }

@@ -16,17 +16,12 @@ impl AdapterWeights {
         self.modules.iter().filter(|(name, _)| split_expert(name).is_some())
     }
 
-    /// Where the experts' modules say that the gate is.
-    pub(super) fn expert_gate(&self) -> GateLayout {
-        if self.experts().any(|(name, _)| name.ends_with(GATE_UP)) { GateLayout::Stacked } else { GateLayout::Separate }
-    }
-
     /// The same updates, with one rank and scale for all experts and zeros for the projections that they lack.
-    pub(super) fn with_uniform_experts(&self) -> Cow<'_, Self> {
+    pub(super) fn with_uniform_experts(&self, gate: GateLayout) -> Cow<'_, Self> {
         let Some((_, first)) = self.experts().next() else { return Cow::Borrowed(self) };
         let rank = self.experts().map(|(_, module)| module.rank).fold(first.rank, usize::max);
         let scale = if self.experts().all(|(_, module)| module.scale == first.scale) { first.scale } else { 1.0 };
-        let (_, first_projections) = first_parameter(self.expert_gate());
+        let (_, first_projections) = first_parameter(gate);
         let mut changes = BTreeMap::new();
         for (name, module) in self.experts() {
             if (module.rank, module.scale) != (rank, scale) {

@@ -14,7 +14,7 @@ use super::tables::{require_copy, table_named};
 use super::{AdapterWeights, ModuleWeights};
 use crate::config::Fields;
 use crate::weights::{SafeTensor, TensorNames, is_for_images, read_tensors, split_expert};
-use crate::{BlockSpec, Checkpoint, GateLayout, ModelSpec};
+use crate::{BlockSpec, Checkpoint, GateLayout, ModelSpec, MoeSpec};
 
 const CONFIG_FILE: &str = "adapter_config.json";
 const WEIGHTS_FILE: &str = "adapter_model.safetensors";
@@ -29,14 +29,13 @@ pub struct BaseModel<'a> {
     pub name: &'a str,
     /// As [`crate::ModelSpec::has_vision_tower`].
     pub has_vision_tower: bool,
-    /// Whether PEFT reads an adapter for its experts only if they are stacked.
-    pub stacks_experts: bool,
+    /// Without them, an adapter's experts are written as they are, which PEFT may not read.
+    pub experts: Option<&'a MoeSpec>,
 }
 
 impl<'a> BaseModel<'a> {
-    pub fn new(name: &'a str, spec: &ModelSpec) -> Self {
-        let stacks_experts = spec.blocks().filter_map(BlockSpec::experts).any(|moe| !moe.peft_reads_experts);
-        Self { name, has_vision_tower: spec.has_vision_tower, stacks_experts }
+    pub fn new(name: &'a str, spec: &'a ModelSpec) -> Self {
+        Self { name, has_vision_tower: spec.has_vision_tower, experts: spec.blocks().find_map(BlockSpec::experts) }
     }
 
     /// What Transformers calls one of the decoder's modules in this model.
@@ -110,12 +109,13 @@ impl AdapterWeights {
             ensure!(is_whole, "the matrices of `{name}` do not have its rank");
         }
         let folder = folder.as_ref();
-        let weights = self.with_uniform_experts();
-        let stacks = if base.stacks_experts { Stack::all_of(&weights)? } else { BTreeMap::new() };
+        let weights = base.experts.map_or(Cow::Borrowed(self), |moe| self.with_uniform_experts(moe.expert.gate));
+        let stacked = base.experts.filter(|moe| !moe.peft_reads_experts);
+        let stacks = stacked.map(|moe| Stack::all_of(&weights, moe.expert.gate)).transpose()?.unwrap_or_default();
         let mut targets = Vec::new();
         let mut pairs = Vec::new();
         for (name, ModuleWeights { rank, a, b, scale }) in &weights.modules {
-            if !base.stacks_experts || split_expert(name).is_none() {
+            if stacked.is_none() || split_expert(name).is_none() {
                 targets.push(Target { name: name.clone(), rank: *rank, scale: *scale, is_stack: false });
                 let a = Tensor { shape: [*rank, a.len() / rank], values: Box::new(move || a.into()) };
                 let b = Tensor { shape: [b.len() / rank, *rank], values: Box::new(move || b.into()) };

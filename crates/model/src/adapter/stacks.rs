@@ -61,7 +61,7 @@ pub struct Stack<'a> {
 
 impl<'a> Stack<'a> {
     /// By the name of the experts' module and of the parameter. The experts of `weights` must be uniform.
-    pub fn all_of(weights: &'a AdapterWeights) -> Result<BTreeMap<(&'a str, &'static str), Self>> {
+    pub fn all_of(weights: &'a AdapterWeights, gate: GateLayout) -> Result<BTreeMap<(&'a str, &'static str), Self>> {
         let mut counts = BTreeMap::new();
         for (parent, expert, _) in weights.modules.keys().filter_map(|name| split_expert(name)) {
             let count = counts.entry(parent).or_insert(0);
@@ -69,7 +69,7 @@ impl<'a> Stack<'a> {
         }
         let mut stacks = BTreeMap::new();
         for (parent, count) in counts {
-            for (parameter, parts) in [first_parameter(weights.expert_gate()), LAST] {
+            for (parameter, parts) in [first_parameter(gate), LAST] {
                 let names =
                     (0..count).flat_map(|expert| parts.iter().map(move |part| format!("{parent}.{expert}.{part}")));
                 let modules = Vec::from_iter(names.map_while(|name| weights.modules.get(&name)));
