@@ -1,6 +1,7 @@
 """Puts a server with a tight cache under mixed traffic, and compares every answer with a quiet server's.
 
     python benchmarks/soak.py tiny --requests 150000
+    python benchmarks/soak.py recurrent --requests 150000
     python benchmarks/soak.py smollm2 --minutes 20
 
 The seed fixes what is asked. How the requests interleave is up to the machine. See CONTRIBUTING.md.
@@ -92,7 +93,8 @@ def main() -> None:
         tight = (
             f"--num-gpu-blocks-override {subject.blocks} --max-num-seqs 12 --max-num-batched-tokens 64 --max-loras 2"
         )
-        busy = f"--max-num-queued-reqs {QUEUE} --spec-method ngram --enable-sleep-mode --threads {options.threads}"
+        busy = f"--max-num-queued-reqs {QUEUE} --enable-sleep-mode --threads {options.threads}"
+        busy += f" --spec-method {subject.spec_method}"
         plain = "--no-enable-prefix-caching --num-gpu-blocks-override 256 --threads 1 --lora-modules"
         versions = [f"{name}={path}" for name, path in subject.adapters.items()]
         with (

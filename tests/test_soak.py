@@ -13,14 +13,15 @@ pytestmark = pytest.mark.soak
 SOAK = Path(__file__).parents[1] / "benchmarks/soak.py"
 
 
-def soak(binary, requests):
-    command = [sys.executable, SOAK, "tiny", "--requests", str(requests)]
+def soak(binary, requests, model="tiny"):
+    command = [sys.executable, SOAK, model, "--requests", str(requests)]
     env = environment({"TOKENMILL_BINARY": str(binary)})
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 
 
-def test_every_answer_under_mixed_traffic_equals_its_quiet_twin():
-    ended = soak(BINARY, 1500)
+@pytest.mark.parametrize("model", ["tiny", "recurrent"])
+def test_every_answer_under_mixed_traffic_equals_its_quiet_twin(model):
+    ended = soak(BINARY, 1500, model)
     assert ended.returncode == 0 and "equal to its twin" in ended.stdout, ended.stdout + ended.stderr
 
 

@@ -27,6 +27,7 @@ class Subject:
     # A copy of its weights, to be swapped in.
     weights: str | None = None
     flags: list[str] = field(default_factory=list)
+    spec_method: str = "ngram"
 
 
 def write_adapters(folder: Path, modules: dict[str, tuple[int, int]], alpha: float) -> dict[str, str]:
@@ -38,14 +39,30 @@ def write_adapters(folder: Path, modules: dict[str, tuple[int, int]], alpha: flo
     }
 
 
-def poison(weights: Path, token: int) -> None:
-    """Makes a token's embedding zero. A norm with no epsilon then divides zero by zero."""
+def fill_row(weights: Path, name: str, row: int, value: float) -> None:
     data = bytearray(weights.read_bytes())
     start = 8 + struct.unpack_from("<Q", data)[0]
-    table = json.loads(data[8:start])["model.embed_tokens.weight"]
-    width = table["shape"][1]
-    struct.pack_into(f"<{width}f", data, start + table["data_offsets"][0] + 4 * width * token, *[0] * width)
+    tensor = json.loads(data[8:start])[name]
+    width = tensor["shape"][-1]
+    struct.pack_into(f"<{width}f", data, start + tensor["data_offsets"][0] + 4 * width * row, *[value] * width)
     weights.write_bytes(data)
+
+
+def poisoned(model: Path, adapters: dict[str, str], blocks: int, spec_method: str) -> Subject:
+    """Makes the last token's embedding zero. A norm with no epsilon then divides zero by zero."""
+    fill_row(model / "model.safetensors", "model.embed_tokens.weight", toy.VOCABULARY - 1, 0)
+    return Subject(
+        str(model),
+        adapters,
+        round_requests=600,
+        requests_between_orders=25,
+        blocks=blocks,
+        has_tools=True,
+        poison_token=toy.VOCABULARY - 1,
+        weights=str(model),
+        flags=["--chat-template", "{# <tool_call> #}{% if tools %}tools: {% endif %}" + toy.TEMPLATE],
+        spec_method=spec_method,
+    )
 
 
 def tiny(folder: Path) -> Subject:
@@ -55,18 +72,53 @@ def tiny(folder: Path) -> Subject:
         folder / "tiny", architectures=["MistralForCausalLM"], model_type="mistral", rms_norm_eps=1e-60, **window
     )
     tensors.weights(model, 1)
-    poison(model / "model.safetensors", toy.VOCABULARY - 1)
-    return Subject(
-        str(model),
-        write_adapters(folder, tensors.MODULES, 4),
-        round_requests=600,
-        requests_between_orders=25,
-        blocks=112,
-        has_tools=True,
-        poison_token=toy.VOCABULARY - 1,
-        weights=str(model),
-        flags=["--chat-template", "{# <tool_call> #}{% if tools %}tools: {% endif %}" + toy.TEMPLATE],
+    return poisoned(model, write_adapters(folder, tensors.MODULES, 4), blocks=112, spec_method="ngram")
+
+
+def recurrent(folder: Path) -> Subject:
+    """A Qwen3.5 with one layer of DeltaNet, one of attention, and an MTP head that drafts."""
+    hidden, heads, head_size = tensors.HIDDEN, 2, 32
+    model = toy.write(
+        folder / "recurrent",
+        architectures=["Qwen3_5ForCausalLM"],
+        model_type="qwen3_5_text",
+        rms_norm_eps=1e-60,
+        layer_types=["linear_attention", "full_attention"],
+        head_dim=head_size,
+        num_key_value_heads=heads,
+        linear_num_key_heads=heads,
+        linear_num_value_heads=heads,
+        linear_key_head_dim=head_size,
+        linear_value_head_dim=head_size,
+        linear_conv_kernel_dim=4,
+        mtp_num_hidden_layers=1,
+        tie_word_embeddings=False,
     )
+    mlp = {name: shape for name, shape in tensors.SHAPES.items() if name.startswith("mlp")}
+    attention = tensors.SHAPES | {"self_attn.q_proj": (2 * hidden, hidden)}
+    outputs = {"in_proj_qkv": 3 * hidden, "in_proj_z": hidden, "in_proj_a": heads, "in_proj_b": heads}
+    delta_net = {f"linear_attn.{name}": (rows, hidden) for name, rows in (outputs | {"out_proj": hidden}).items()}
+    layers = {"model.layers.0": delta_net | mlp, "model.layers.1": attention, "mtp.layers.0": attention}
+    modules = {f"{layer}.{name}": shape for layer, own in layers.items() for name, shape in own.items()}
+
+    linear_attn = "model.layers.0.linear_attn"
+    norms = [f"{layer}.{kind}_layernorm" for layer in layers for kind in ("input", "post_attention")]
+    norms += ["model.norm", "mtp.norm", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"]
+    head_norms = [f"{layer}.self_attn.{x}_norm" for layer in ("model.layers.1", "mtp.layers.0") for x in "qk"]
+    weights: dict[str, tuple[int, ...]] = {
+        **modules,
+        **dict.fromkeys(norms, (hidden,)),
+        **dict.fromkeys([*head_norms, f"{linear_attn}.norm"], (head_size,)),
+        **dict.fromkeys(["model.embed_tokens", "lm_head"], (toy.VOCABULARY, hidden)),
+        f"{linear_attn}.conv1d": (3 * hidden, 1, 4),
+        "mtp.fc": (hidden, 2 * hidden),
+    }
+    rates = {f"{linear_attn}.{name}": (heads,) for name in ("A_log", "dt_bias")}
+    tensors.save(model / "model.safetensors", {f"{name}.weight": shape for name, shape in weights.items()} | rates, 1)
+    # A state that fades slowly shows in the answer if it is wrong.
+    fill_row(model / "model.safetensors", f"{linear_attn}.A_log", 0, -5)
+    adapted = {name: shape for name, shape in modules.items() if name.startswith("model")}
+    return poisoned(model, write_adapters(folder, adapted, 4), blocks=80, spec_method="mtp")
 
 
 def smollm2(folder: Path) -> Subject:
@@ -75,4 +127,4 @@ def smollm2(folder: Path) -> Subject:
     return Subject("HuggingFaceTB/SmolLM2-135M-Instruct", adapters, 36, requests_between_orders=3, blocks=32)
 
 
-SUBJECTS = {"tiny": tiny, "smollm2": smollm2}
+SUBJECTS = {"tiny": tiny, "recurrent": recurrent, "smollm2": smollm2}
