@@ -67,6 +67,11 @@ def five_places(values: torch.Tensor) -> list[float]:
     return [round(value, 5) for value in values.tolist()]
 
 
+def drafts(logits: torch.Tensor) -> dict[str, Any]:
+    best = logits[0].topk(2)
+    return {"drafts": best.indices[:, 0].tolist(), "margins": five_places(best.values[:, 0] - best.values[:, 1])}
+
+
 @torch.no_grad()
 def record(name: str, fixture: Fixture, plain: Path) -> None:
     torch.manual_seed(zlib.crc32(name.encode()))
@@ -96,9 +101,7 @@ def record(name: str, fixture: Fixture, plain: Path) -> None:
         avoid_ties(head or model, tokens, vocabulary, fixture.routing_margin)
     if head is not None:
         save_file(load_tensors(folder) | head.published(), folder / "model.safetensors")
-        best = head(tokens)[0].topk(2)
-        margins = best.values[:, 0] - best.values[:, 1]
-        write_expected(folder / "mtp.json", {"drafts": best.indices[:, 0].tolist(), "margins": five_places(margins)})
+        write_expected(folder / "mtp.json", drafts(head(tokens)) | {"second": drafts(head.second_logits(tokens))})
     scales = {k: v for k, v in load_tensors(folder).items() if k.endswith(("k_scale", "v_scale"))}
     logits = model(tokens, cache=Fp8Cache(scales) if scales else None).logits
     if fixture.transformers_reads_gguf:

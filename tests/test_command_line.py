@@ -82,6 +82,8 @@ def test_help_has_one_line_for_each_flag():
         ("--ssl-certfile missing.pem", 1, "missing.pem"),
         ("--override-generation-config.top_p 7", 1, "top_p"),
         ("--speculative-config.method eagle", 1, "eagle"),
+        ("--speculative-config.method mtp", 1, "has no MTP head"),
+        ("--spec-method mtp --spec-model other", 1, "leave out `model`"),
     ],
 )
 def test_a_bad_flag_is_named(toy_folder, flags, status, cause):

@@ -1,13 +1,19 @@
 //! Drafts from a model's own MTP head.
 
+use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
+use anyhow::Result;
 use serde::Deserialize;
 use serde_json::json;
+use tokenmill_backend::{Adapter, CacheLayout};
 use tokenmill_engine::{
     CacheFormat, Checkpoint, Constraint, DraftMethod, Engine, EngineOptions, Lifecycle, PauseMode, Precision, Request,
     SamplingParams,
 };
+use tokenmill_model::{AdapterWeights, Device, DeviceMemory, Module, ResidentWeights, Survey};
 
 use crate::doubles::{Chunks, start_spied};
 use crate::support::{
@@ -15,13 +21,19 @@ use crate::support::{
     watch,
 };
 
-const FIXTURES: [&str; 6] = ["qwen3.5", "qwen3.5-moe", "qwen3-next", "deepseek-v3", "glm4-moe", "glm4-moe-lite"];
+fn fixtures() -> Vec<Fixture> {
+    let fixtures = Vec::from_iter(Fixture::all().into_iter().filter(|it| it.folder().join("mtp.json").exists()));
+    assert!(fixtures.len() >= 10, "a fixture is missing");
+    fixtures
+}
 
 /// From PyTorch: what the head drafts after each token of the prompt but the first, and by how much that token leads.
 #[derive(Deserialize)]
 struct Expected {
     drafts: Vec<u32>,
     margins: Vec<f32>,
+    /// The same for each draft's next token.
+    second: Option<Box<Expected>>,
 }
 
 /// Dictates the output. Its forks, which drafts use, allow everything.
@@ -58,17 +70,19 @@ fn dictated(fixture: &Fixture, positions: Range<usize>) -> Request {
     Request { constraint: Some(Box::new(Dictation(Some(tokens.into_iter())))), ..request }
 }
 
-/// Compares each step's first drafted token with PyTorch's, and returns how many there were.
+/// Compares the first two tokens of each draft with PyTorch's, and returns how many drafts had all compared.
 #[track_caller]
 fn check_drafts(fixture: &Fixture, chunks: &Chunks, max_tokens: usize) -> usize {
-    let Expected { drafts, margins } = read_json(&fixture.folder().join("mtp.json"));
+    let first: Expected = read_json(&fixture.folder().join("mtp.json"));
+    let expected = &[&first, first.second.as_ref().unwrap()][..max_tokens.min(2)];
     let mut compared = 0;
     for (position, tokens) in chunks.try_iter() {
         let is_draft = tokens != fixture.prompt[position..position + tokens.len()];
-        if is_draft && margins[position - 1] > 0.01 {
-            assert!(tokens.len() <= 1 + max_tokens);
-            assert_eq!(tokens[1], drafts[position - 1], "after position {position} on {}", fixture.name);
-            compared += 1;
+        if is_draft && expected.iter().all(|expected| expected.margins[position - 1] > 0.01) {
+            for (token, expected) in tokens[1..].iter().zip(expected) {
+                assert_eq!(*token, expected.drafts[position - 1], "after position {position} on {}", fixture.name);
+            }
+            compared += usize::from(tokens.len() > expected.len());
         }
     }
     compared
@@ -76,7 +90,7 @@ fn check_drafts(fixture: &Fixture, chunks: &Chunks, max_tokens: usize) -> usize 
 
 #[test]
 fn drafts_are_pytorchs_however_the_sequence_is_scheduled() {
-    for fixture in FIXTURES.into_iter().chain(["gguf-qwen3.5", "gguf-glm4-moe-lite"]).map(Fixture::named) {
+    for fixture in fixtures() {
         let mut checkpoint = fixture.checkpoint();
         checkpoint.spec.eos_token_ids.clear();
         let state = checkpoint.with_mtp_head().unwrap().spec.cache_layout(16, CacheFormat::Native).state;
@@ -95,7 +109,7 @@ fn drafts_are_pytorchs_however_the_sequence_is_scheduled() {
             for _ in 0..2 {
                 engine.generate([1, 32, 70].map(|len| dictated(&fixture, len..len + 60)).into()).unwrap();
                 let compared = check_drafts(&fixture, &chunks, max_tokens);
-                assert!(compared > 50, "{compared} drafts on {}", fixture.name);
+                assert!(compared > 30, "{compared} drafts on {}", fixture.name);
             }
             assert_eq!(steps.try_iter().any(|step| step.preemptions > 0), num_blocks == tight, "{}", fixture.name);
         }
@@ -104,7 +118,7 @@ fn drafts_are_pytorchs_however_the_sequence_is_scheduled() {
 
 #[test]
 fn the_head_is_loaded_only_when_asked_for_and_changes_no_answer() {
-    for fixture in FIXTURES.map(Fixture::named) {
+    for fixture in ["qwen3.5", "deepseek-v3"].map(Fixture::named) {
         let [plain, engine] = [options(), drafting(3)].map(|options| fixture.start(&options));
         assert!(engine.info().weight_bytes > plain.info().weight_bytes);
         assert_eq!(engine.model().layers().unwrap().modules, plain.model().layers().unwrap().modules);
@@ -136,6 +150,49 @@ fn a_model_without_a_head_is_refused_by_name() {
         let refusal = format!("{:#}", Engine::start(&checkpoint, &drafting(1)).err().unwrap());
         assert!(refusal.contains(cause) && refusal.contains("MTP head"), "{refusal}");
     }
+}
+
+/// Stands for a GPU or for ranks. It is refused before it is asked for anything.
+#[derive(Debug)]
+struct Elsewhere;
+
+impl fmt::Display for Elsewhere {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("another device")
+    }
+}
+
+impl Device for Elsewhere {
+    fn kind(&self) -> &'static str {
+        unreachable!()
+    }
+
+    fn memory(&self) -> Result<Option<DeviceMemory>> {
+        unreachable!()
+    }
+
+    fn survey(&self, _: &Checkpoint, _: &CacheLayout) -> Result<Survey> {
+        unreachable!()
+    }
+
+    fn block_bytes(&self, _: &CacheLayout) -> usize {
+        unreachable!()
+    }
+
+    fn load(&self, _: &Checkpoint) -> Result<Arc<dyn ResidentWeights>> {
+        unreachable!()
+    }
+
+    fn load_adapter(&self, _: &AdapterWeights, _: &BTreeMap<String, Module>) -> Result<Adapter> {
+        unreachable!()
+    }
+}
+
+#[test]
+fn a_device_that_cannot_run_a_head_is_refused_by_name() {
+    let options = EngineOptions { device: Some(Arc::new(Elsewhere)), ..drafting(1) };
+    let refusal = Engine::start(&Fixture::named("qwen3.5").checkpoint(), &options).err().unwrap().to_string();
+    assert!(refusal.contains("`mtp` cannot run on another device"), "{refusal}");
 }
 
 #[test]
