@@ -71,7 +71,7 @@ fn an_adapter_fits_a_gguf_file_of_its_model() {
         let Recording { logprobs, .. } = read_json(&recorded(name).join("expected.json"));
         let fixture = Fixture::named(&format!("gguf-{name}"));
         let engine = fixture.start(&EngineOptions { precision: Precision::F32, ..options() });
-        let weights = AdapterWeights::read_peft_for(&recorded(name), &fixture.checkpoint()).unwrap();
+        let weights = AdapterWeights::read_peft_for(recorded(name), &fixture.checkpoint()).unwrap();
         let errors = Errors::between(&score_with(&engine, &fixture, &weights), &logprobs);
         assert!(errors.within(0.0001, 0.001), "{name}: {errors:?}");
     }
