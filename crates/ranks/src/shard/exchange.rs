@@ -41,7 +41,8 @@ impl Exchange {
             self.mine.extend_from_slice(row);
         }
         let mut by_rank = self.concatenate(cuts.iter().map(|cut| rows.len() * cut.len()), audience);
-        let whole = grown(whole, by_rank.len());
+        // Cuts overlap where ranks keep copies of a KV head.
+        let whole = grown(whole, if by_rank.is_empty() { 0 } else { rows.len() * width(cuts) });
         for cut in cuts {
             for row in whole.chunks_exact_mut(width(cuts)) {
                 row[cut.clone()].copy_from_slice(by_rank.split_off(..cut.len()).expect("each rank sent each row"));
