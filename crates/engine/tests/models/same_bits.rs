@@ -95,7 +95,9 @@ impl Case {
 #[test]
 fn in_a_crowd_and_then_from_the_prefix_cache() {
     for case in CASES.iter() {
-        let engine = case.start(|_| {});
+        // Snapshots take only spare blocks.
+        let state = case.fixture.checkpoint().spec.cache_layout(16, case.options.cache_format.unwrap()).state;
+        let engine = case.start(|options| options.num_blocks = Some(1024 + 64 * state.blocks));
         let steps = watch(&engine);
         case.check_crowd(&engine);
         assert!(steps.try_iter().any(|step| step.running >= 5), "{}", case.label());
