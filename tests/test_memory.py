@@ -108,7 +108,7 @@ def test_batches_up_to_the_longest_that_fits_run_and_a_longer_one_changes_nothin
 
 
 def test_trainers_whose_batches_fit_only_one_at_a_time_take_turns(limited, connect):
-    with connect(limited(360, *SMALL_CACHE, **WIDE).ready()) as service:
+    with connect(limited(380, *SMALL_CACHE, **WIDE).ready()) as service:
         trainers = [service.create_lora_training_client("toy", rank=4, seed=1).result() for _ in range(3)]
         futures = [each.forward_backward([lesson([1] * 1000)] * 2, "cross_entropy") for each in trainers]
         assert len({future.result().metrics["loss:sum"] for future in futures}) == 1

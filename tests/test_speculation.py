@@ -34,7 +34,7 @@ def test_draft_model(serve, tmp_path):
 
 def test_mtp_head_by_its_familys_name(serve, tmp_path):
     sizes = {"head_dim": 32, "num_key_value_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
-    model = toy.write(tmp_path, architectures=["Qwen3_5ForCausalLM"], full_attention_interval=2, **sizes)
+    model = toy.write(tmp_path, architectures=["Qwen3_5ForCausalLM"], num_hidden_layers=12, **sizes)
     server = serve("--speculative-config.method", "qwen3_5_mtp", model=model)
     sampled = {"temperature": 1, "seed": 1, "max_tokens": 60}
     assert_same_and_drafted(server, serve(model=model), [{}, sampled, sampled | {"guided_regex": "[a-f]{40}"}])

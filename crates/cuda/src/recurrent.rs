@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use tokenmill_backend::{Chunk, Convolution, Scan, ScanInput, ScanRule, ScanShape, Step, convolution_state};
+use tokenmill_backend::{Backend, Chunk, Convolution, Scan, ScanInput, ScanRule, ScanShape, Step, convolution_state};
 
-use crate::attention::block_bytes;
 use crate::kernels::{int, records};
 use crate::memory::{Address, Buffer, Scratch};
 use crate::{Cache, Cuda, Plan, Rows};
@@ -133,7 +132,7 @@ impl Cuda {
             cache: self.queue.address(&cache.buffer),
             rows,
             tables: rows.offset(size_of::<StateRow>() * plan.rows),
-            block_bytes: block_bytes(&cache.layout, self.settings),
+            block_bytes: self.block_bytes(&cache.layout),
             block_values: int(layout.block_values),
             offset: int(offset),
         }
