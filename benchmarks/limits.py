@@ -160,7 +160,7 @@ def main(folder: Path) -> None:
     os.environ["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
     flags = [toy.write(folder / "toy", vocab_size=49152), "--tokenizer", TOKENIZER, "--load-format", "dummy"]
     flags += ["--threads", 1, "--max-model-len", "64k", "--max-logprobs", -1, "--enable-tinker", "--state-dir", folder]
-    flags += ["--chat-template", toy.template("<tool_call>"), "--trust-request-chat-template"]
+    flags += ["--chat-template", toy.template("hermes"), "--trust-request-chat-template"]
     print("| What | Usual size | ms | ms at ten times | Ratio |\n|---|---|---|---|---|")
     with TimedServer(*map(str, flags)) as server:
         for row in generator_rows(server):

@@ -42,7 +42,7 @@ def test_a_final_assistant_message_is_continued(smol):
 
 @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "set_lamp"}])
 def test_thinking_and_tools(serve, choice):
-    server = serve("--chat-template", toy.template("<tool_call></think>", opening="<think>"))
+    server = serve("--chat-template", toy.template("hermes", thinks=True, opening="<think>"))
     api, offer = server.anthropic().messages, {"model": "toy", "tools": [{"name": "set_lamp", "input_schema": SWITCH}]}
     ask = {"max_tokens": 200, "thinking": {"type": "enabled", "budget_tokens": 2}, "extra_body": {"logit_bias": BRIEF}}
     for message in both_ways(api, messages=MESSAGES, tool_choice=choice, **offer, **ask):
@@ -51,13 +51,13 @@ def test_thinking_and_tools(serve, choice):
         assert message.stop_reason == "tool_use"
         result = {"type": "tool_result", "tool_use_id": call.id, "content": [{"type": "text", "text": "lit"}]}
         history = [*MESSAGES, {"role": "assistant", "content": message.content}, {"role": "user", "content": [result]}]
-        prompt = "tool set_lamp\nuser: Describe a garden.;assistant: set_lamp(True);tool: lit;assistant: <think>"
+        prompt = f"tool set_lamp\nuser: Describe a garden.;assistant: {toy.LAMP_CALL};tool: lit;assistant: <think>"
         assert api.count_tokens(messages=history, **offer).input_tokens == len(server.tokenize(prompt))
         assert api.create(messages=history, **offer, **ask).stop_reason == "end_turn"
 
 
 def test_tools_that_are_hidden_are_not_counted(serve):
-    server = serve("--chat-template", toy.template("<tool_call>"), "--exclude-tools-when-tool-choice-none")
+    server = serve("--chat-template", toy.template("hermes"), "--exclude-tools-when-tool-choice-none")
     api, ask = server.anthropic().messages, {"model": "toy", "messages": MESSAGES}
     unused = {"tools": [{"name": "set_lamp", "input_schema": SWITCH}], "tool_choice": {"type": "none"}}
     used = api.create(max_tokens=1, **ask, **unused).usage.input_tokens

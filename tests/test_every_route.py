@@ -144,7 +144,7 @@ def explore(server, folder, valid, wanted):
 
 @pytest.mark.fuzzing
 def test_a_generator_gives_no_5xx(serve, tmp_path):
-    flags = ["--max-model-len", 128, "--chat-template", toy.template("<tool_call>"), "--trust-request-chat-template"]
+    flags = ["--max-model-len", 128, "--chat-template", toy.template("hermes"), "--trust-request-chat-template"]
     server = serve(*OPTIONAL, *GENERATING, tmp_path / "state", *flags, env=ENVIRONMENT)
     session = {"session_id": server.answer("/api/v1/create_session")["session_id"]}
     new_model = session | {"model_seq_id": 0, "lora_config": {"rank": 2}}

@@ -18,7 +18,7 @@ class Mood(pydantic.BaseModel):
 @pytest.fixture
 def calling(serve):
     """A client of a model that thinks and calls tools."""
-    template = toy.template("<tool_call></think>", opening="<think>")
+    template = toy.template("hermes", thinks=True, opening="<think>")
     return serve("--chat-template", template, env={"VLLM_ENABLE_RESPONSES_API_STORE": "1"})
 
 
@@ -122,7 +122,7 @@ def test_responses_with_reasoning_and_tools(calling):
         result = {"type": "function_call_output", "call_id": call.call_id, "output": "lit"}
         by_id = responses.create(input=[result], previous_response_id=response.id, **ask)
         in_full = responses.create(input=[*MESSAGES, *response.output, result], **ask)
-        prompt = "tool set_lamp\nuser: Describe a garden.;assistant: set_lamp(True);tool: lit;assistant: <think>"
+        prompt = f"tool set_lamp\nuser: Describe a garden.;assistant: {toy.LAMP_CALL};tool: lit;assistant: <think>"
         assert by_id.usage.input_tokens == in_full.usage.input_tokens == len(calling.tokenize(prompt))
 
 

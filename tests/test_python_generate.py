@@ -201,7 +201,7 @@ def test_chat_options_reach_the_template(make_llm):
     def prompt(messages=MESSAGES, **options):
         return llm.chat(messages, GREEDY, **options)[0].prompt
 
-    llm = make_llm(chat_template=toy.template("<tool_call> <think>"))
+    llm = make_llm(chat_template=toy.template("hermes"))
     assert prompt(tools=[toy.LAMP]) == "tool set_lamp\nuser: Describe a garden.;assistant: "
     assert prompt(chat_template="{{ word }}", chat_template_kwargs={"word": "w"}) == "w"
     assert prompt(chat_template=toy.TEMPLATE, add_generation_prompt=False) == "user: Describe a garden.\n"

@@ -84,7 +84,6 @@ def test_what_we_lack_is_refused_by_name_unless_it_asks_for_nothing(smol):
     lacking = {
         "use_beam_search": True,
         "best_of": 3,
-        "suffix": "end",
         "prompt_embeds": "AAAA",
         "logits_processors": ["a.b"],
         "logprob_token_ids": [1],
@@ -98,7 +97,7 @@ def test_what_we_lack_is_refused_by_name_unless_it_asks_for_nothing(smol):
         assert f"`{name}` is not supported" in error["message"]
     assert smol.text(use_beam_search=False, best_of=1, suffix="", vllm_xargs={}, functions=[]) == smol.text()
     assert smol.text(use_beam_search="false") == smol.text()
-    assert smol.refusal(suffix="0")["param"] == "suffix"
+    assert smol.refusal(CHAT, suffix="0")["param"] == "suffix"
 
 
 def test_odd_but_valid_input_is_answered(smol):
@@ -166,3 +165,16 @@ def test_what_is_not_a_request_gets_a_json_error(smol):
     for response, status, cause in cases:
         assert response.status_code == response.json()["error"]["code"] == status
         assert cause in response.json()["error"]["message"]
+
+
+def test_a_suffix_asks_for_the_middle(serve, tmp_path):
+    assert "fill-in-the-middle" in serve().refusal(suffix="0")["message"]
+    marks = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>"]
+    folder = toy.write(tmp_path)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"additional_special_tokens": marks}))
+    server = serve(model=folder)
+    prefix, suffix, middle, pad = server.tokenize("".join(marks))
+    choice = server.choice(prompt="a", suffix="z", return_token_ids=True, logit_bias={str(pad): 100})
+    assert choice["prompt_token_ids"] == [prefix, ord("a"), suffix, ord("z"), middle]
+    assert (choice["text"], choice["finish_reason"]) == ("", "stop")
+    assert server.refusal(suffix="z", echo=True)["param"] == "suffix"

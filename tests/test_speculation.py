@@ -34,6 +34,8 @@ def test_draft_model(serve, tmp_path):
 
 def test_mtp_head_by_its_familys_name(serve, tmp_path):
     sizes = {"head_dim": 32, "num_key_value_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    # Drafting pays only beside many layers and small states.
+    sizes |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
     model = toy.write(tmp_path, architectures=["Qwen3_5ForCausalLM"], num_hidden_layers=12, **sizes)
     server = serve("--speculative-config.method", "qwen3_5_mtp", model=model)
     sampled = {"temperature": 1, "seed": 1, "max_tokens": 60}

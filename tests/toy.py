@@ -33,13 +33,28 @@ LAMP = {"type": "function", "function": {"name": "set_lamp", "parameters": SWITC
 BRIEF = favour("<end>", "]", "t")
 
 
-def template(call_syntax="", opening=""):
-    """A template that shows tools and calls, and in a comment the syntax by which a parser is picked."""
+ARGUMENTS = "{{ call.function.arguments | tojson }}"
+NAME = "{{ call.function.name }}"
+# How a template writes each `call`, by the parser that reads it.
+CALLS = {
+    "none": f"{NAME}({ARGUMENTS})",
+    "hermes": f'<tool_call>{{"name": "{NAME}", "arguments": {ARGUMENTS}}}</tool_call>',
+    "llama3_json": f'{{"name": "{NAME}", "parameters": {ARGUMENTS}}}{{{{ "" if loop.last else "; " }}}}',
+    "mistral": f'[TOOL_CALLS][{{"name": "{NAME}", "arguments": {ARGUMENTS}}}]',
+    "qwen3_coder": f"<tool_call>\n<function={NAME}>\n"
+    "{% for key, value in call.function.arguments.items() %}<parameter={{ key }}>\n"
+    "{{ value if value is string else value | tojson }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+    "openai": f" to=functions.{NAME}<|channel|>commentary json<|message|>{ARGUMENTS}",
+}
+LAMP_CALL = '<tool_call>{"name": "set_lamp", "arguments": {"on": true}}</tool_call>'
+
+
+def template(parser="none", thinks=False, opening=""):
+    """A template that lists tools and writes calls. If it `thinks`, it has the closing tag in a comment."""
     return (
-        f"{{# {call_syntax} #}}"
-        "{% for tool in tools or [] %}tool {{ tool.function.name }}\n{% endfor %}"
+        "{# </think> #}" * thinks + "{% for tool in tools or [] %}tool {{ tool.function.name }}\n{% endfor %}"
         "{% for m in messages %}{{ m.role }}: {{ m.content }}"
-        "{% for call in m.tool_calls or [] %}{{ call.function.name }}({{ call.function.arguments.on }}){% endfor %}"
+        f"{{% for call in m.tool_calls or [] %}}{CALLS[parser]}{{% endfor %}}"
         f";{{% endfor %}}assistant: {opening}"
     )
 

@@ -8,7 +8,6 @@ use tokenmill_backend::{Attention, CacheFormat, CacheGroup, CacheLayout, HeadSha
 use crate::context::Context;
 use crate::kernels::{Kernel, Products, int, records};
 use crate::memory::{Address, Buffer, Scratch};
-use crate::recurrent::StatePlan;
 use crate::{Cuda, Rows, Settings};
 
 const SPLIT: usize = 512;
@@ -39,6 +38,14 @@ pub struct Plan {
     rows: usize,
     groups: Vec<GroupPlan>,
     pub(crate) states: Option<StatePlan>,
+}
+
+/// Where a step's states lie. No launch has a state's address among its arguments, so a graph serves any blocks.
+pub(crate) struct StatePlan {
+    /// The chunks' starts, a record for each row, and the states' blocks.
+    pub buffer: Arc<Buffer>,
+    pub chunks: usize,
+    pub rows: usize,
 }
 
 struct GroupPlan {

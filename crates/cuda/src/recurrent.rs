@@ -1,25 +1,16 @@
 //! The host's side of `recurrent.cu`.
 
-use std::sync::Arc;
-
 use tokenmill_backend::{Backend, Chunk, Convolution, Scan, ScanInput, ScanRule, ScanShape, Step, convolution_state};
 
+use crate::attention::StatePlan;
 use crate::kernels::{int, records};
-use crate::memory::{Address, Buffer, Scratch};
+use crate::memory::{Address, Scratch};
 use crate::{Cache, Cuda, Plan, Rows};
 
 const MAX_TAPS: usize = 16;
 /// The columns of a state that one warp has.
 const STRIP: usize = 8;
 const NO_STATE: i32 = -1;
-
-/// Where a step's states lie. No launch has a state's address among its arguments, so a graph serves any blocks.
-pub struct StatePlan {
-    /// The chunks' starts, a [`StateRow`] for each row, and the states' blocks.
-    buffer: Arc<Buffer>,
-    chunks: usize,
-    rows: usize,
-}
 
 #[derive(Default)]
 pub struct Buffers {

@@ -24,6 +24,9 @@ pub struct ApiError {
     pub param: Option<String>,
     /// The HTTP status.
     pub code: u16,
+    /// The least length of a prompt that is too long, for a dialect that has its own words for that.
+    #[serde(skip)]
+    pub prompt_tokens: Option<usize>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -33,7 +36,7 @@ pub struct ErrorResponse {
 
 impl ApiError {
     pub fn new(status: impl Into<u16>, kind: &'static str, message: impl Into<String>) -> Self {
-        Self { message: message.into(), kind, param: None, code: status.into() }
+        Self { message: message.into(), kind, param: None, code: status.into(), prompt_tokens: None }
     }
 
     pub fn about(self, param: &str) -> Self {

@@ -22,6 +22,8 @@ const SIGSEGV: i32 = 11;
 static COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
 /// For the grammars and templates that clients send.
 pub(crate) static CLIENTS: ConcurrencyLimiter = ConcurrencyLimiter::new(MAX_WAITING);
+/// For finished outputs, which are never turned away.
+pub(crate) static CHECKS: ConcurrencyLimiter = ConcurrencyLimiter::new(usize::MAX);
 /// Children that wait for more work.
 static IDLE: Mutex<Vec<Worker>> = Mutex::new(Vec::new());
 
@@ -32,11 +34,14 @@ pub(crate) enum Task {
         sources: Vec<(String, String)>,
         vocab_size: usize,
     },
-    /// The format and the conversation are JSON of their own, since that may be nested as deeply as JSON is read.
+    /// The work is JSON of its own, since that may be nested as deeply as JSON is read.
     Template {
         source: String,
-        format: String,
-        conversation: String,
+        work: String,
+    },
+    Check {
+        schema: String,
+        json: Option<String>,
     },
 }
 
@@ -84,6 +89,11 @@ pub(crate) fn run(task: &Task, limiter: &ConcurrencyLimiter) -> Result<TaskResul
         }
     }
     Ok(TaskResult::Exceeded("it ran out of stack or memory".into()))
+}
+
+/// Ends the children that wait for work, and so frees their memory.
+pub(crate) fn end_idle() {
+    lock(&IDLE).retain(|worker| worker.parent != std::process::id());
 }
 
 fn give_to_a_child(words: &[OsString], line: &str) -> Result<Worker> {

@@ -2,11 +2,15 @@
 
 mod children;
 mod detokenizer;
+mod fill;
+pub mod format;
 pub mod grammar;
 mod json_stats;
 mod limiter;
 pub mod parse;
+mod python_json;
 pub mod sandbox;
+pub mod schema;
 mod stack;
 mod template;
 mod tokenizer;
@@ -17,7 +21,9 @@ use anyhow::Result;
 pub use detokenizer::{Detokenizer, TextOptions};
 pub use json_stats::JsonStats;
 use serde_json::{Map, Value};
-pub use template::{ChatTemplate, ContentFormat, Conversation, TemplateFault};
+pub use template::{
+    ChatTemplate, ContentFormat, Conversation, Hints, INVALID_ARGUMENTS, Parser, Profile, TemplateFault,
+};
 pub use tokenizer::{Frame, Tokenizer};
 use tokenmill_common::files::read_optional_json;
 use tokenmill_common::lock;
@@ -30,6 +36,7 @@ pub struct ModelText {
     pub tool_template: Option<String>,
     /// `bos_token` and the like.
     pub special_tokens: Map<String, Value>,
+    pub response_template: Option<format::ResponseTemplate>,
 }
 
 impl ModelText {
@@ -42,7 +49,15 @@ impl ModelText {
             }
         }
         let [template, tool_template] = template::sources(folder, &config)?;
-        Ok(Self { tokenizer: Tokenizer::from_folder(folder)?, template, tool_template, special_tokens })
+        let response_template =
+            config.get("response_template").filter(|value| !value.is_null()).cloned().map(format::ResponseTemplate);
+        Ok(Self {
+            tokenizer: Tokenizer::from_folder(folder)?,
+            template,
+            tool_template,
+            special_tokens,
+            response_template,
+        })
     }
 
     pub fn from_gguf(metadata: &Map<String, Value>) -> Result<Self> {
@@ -59,6 +74,7 @@ impl ModelText {
                 .into_iter()
                 .filter_map(token)
                 .collect(),
+            response_template: None,
         })
     }
 

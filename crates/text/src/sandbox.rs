@@ -1,4 +1,4 @@
-//! Runs a grammar or a template in a child process: one thread works, and the other watches what that takes.
+//! Runs a grammar, a template or a schema in a child process: one thread works, and the other watches what that takes.
 
 use std::io::{Write, stdin, stdout};
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -9,9 +9,9 @@ use tokenmill_common::ProcessStats;
 
 pub use crate::children::set_command;
 use crate::children::{Task, TaskResult};
-use crate::grammar;
 pub use crate::limiter::Busy;
-use crate::template::Compiled;
+use crate::template::{self, TemplateFault};
+use crate::{grammar, schema};
 
 /// Of the processor's time, so that a busy machine refuses no more than an idle one.
 const MAX_SECONDS: f64 = 5.0;
@@ -57,17 +57,17 @@ fn perform(task: Task) -> TaskResult {
             Err(error) if error.is::<grammar::TooCostly>() => TaskResult::Exceeded(error.to_string()),
             Err(error) => invalid(error),
         },
-        Task::Template { source, format, conversation } => {
-            let render = |template: Compiled| template.render(serde_json::from_str(&conversation)?);
-            match serde_json::from_str(&format)
+        Task::Template { source, work } => match template::perform(&source, &work) {
+            Ok(text) => TaskResult::Passed(text),
+            Err(TemplateFault::Conversation(error)) => TaskResult::Failed(format!("{error:#}")),
+            Err(TemplateFault::Template(error)) => invalid(error),
+        },
+        Task::Check { schema, json } => {
+            let check = |schema| schema::check_here(&schema, json.as_deref());
+            serde_json::from_str(&schema)
                 .map_err(Into::into)
-                .and_then(|format| Compiled::new(&source, format))
-                .map(render)
-            {
-                Ok(Ok(text)) => TaskResult::Passed(text),
-                Ok(Err(error)) => TaskResult::Failed(format!("{error:#}")),
-                Err(error) => invalid(error),
-            }
+                .and_then(check)
+                .map_or_else(invalid, |()| TaskResult::Passed(String::new()))
         }
     }
 }

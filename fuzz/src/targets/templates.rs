@@ -5,7 +5,7 @@
 use std::sync::LazyLock;
 
 use serde_json::{Value, json};
-use tokenmill_text::{ChatTemplate, ContentFormat, Conversation};
+use tokenmill_text::{ChatTemplate, ContentFormat, Conversation, Profile};
 
 use super::owned;
 
@@ -65,9 +65,11 @@ pub fn run(input: &[u8]) -> bool {
     let Ok(chat) = serde_json::from_slice::<Conversation>(input) else { return false };
     let messages = serde_json::from_value(json!([{"role": "user"}])).unwrap();
     let bare = Conversation { messages, variables: chat.variables.clone(), ..Default::default() };
+    let plain = Profile::default();
     if let Some(any) = chat.variables.get("any") {
-        assert_eq!(serde_json::from_str::<Value>(&AS_JSON.render(bare.clone()).unwrap()).unwrap(), *any);
+        assert_eq!(serde_json::from_str::<Value>(&AS_JSON.render(bare.clone(), &plain).unwrap()).unwrap(), *any);
     }
-    let helpers = HELPERS.iter().map(|helper| helper.render(bare.clone()));
-    helpers.chain(CHATS.iter().map(|template| template.render(chat.clone()))).filter(Result::is_err).count() == 0
+    let helpers = HELPERS.iter().map(|helper| helper.render(bare.clone(), &plain));
+    helpers.chain(CHATS.iter().map(|template| template.render(chat.clone(), &plain))).filter(Result::is_err).count()
+        == 0
 }

@@ -3,7 +3,8 @@
 use std::sync::{Arc, LazyLock};
 
 use serde_json::{Map, Value, json};
-use tokenmill_text::parse::{OutputParser, Part, Thinking, Tool, ToolFormat, append};
+use tokenmill_text::format::{OutputFormat, Thinking, Tool, reasoning_formats, tool_formats};
+use tokenmill_text::parse::{Expected, OutputParser, Part, append};
 use tokenmill_text::{Detokenizer, ModelText, TextOptions, Tokenizer};
 
 use super::{joined, owned, parts, pieces};
@@ -17,32 +18,39 @@ pub fn output_seeds() -> Vec<Vec<u8>> {
          </parameter>\n<parameter=list>\n[1, null]\n</parameter>\n</function>\n</tool_call> done",
         "[TOOL_CALLS] [{\"name\": \"f\", \"arguments\": {\"n\": 2}}, {\"name\": \"g\", \"arguments\": {}}]",
         "[TOOL_CALLS]f[ARGS]{\"n\": 2}[TOOL_CALLS]g{}",
+        "<|tool_call>call:f{list:[{k:<|\"|>a<|\"|>}],n:1}<tool_call|><|tool_call_start|>[f(s='\\u00e9', on=True)]",
+        "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>commentary to=functions.f<|message|>{}",
     ])
 }
 
-/// In every format, streamed text gives the parts that the whole does, and a call's arguments are an object.
+/// In every format, streamed text gives the parts that the whole does, and a call's arguments are an object if it has an end.
 pub fn output(input: &[u8]) -> bool {
-    use ToolFormat::{Hermes, Llama3Json, Mistral, Qwen3Coder};
     let text = String::from_utf8_lossy(input);
     let types = json!({"n": {"type": "integer"}, "s": {"type": "string"}, "on": {"type": "boolean"}, "list": {}});
     let tools = vec![Tool { name: "f".into(), parameters: json!({"properties": types}) }];
     let thinking = [Thinking::Possible, Thinking::Open, Thinking::Closed];
     let mut has_call = false;
-    for (format, thinking) in
-        [Hermes, Llama3Json, Qwen3Coder, Mistral].into_iter().flat_map(|f| thinking.map(|t| (f, t)))
-    {
-        let mut parser = OutputParser::new(thinking, Some((format, tools.clone())));
-        let (whole, mut streamed, mut rest) = (parser.clone().push(&text, true), Vec::new(), &*text);
+    for (index, calls) in tool_formats().iter().enumerate() {
+        // The input's length varies which reasoning meets which calls.
+        let (reasonings, turn) = (reasoning_formats(), index + input.len());
+        let format = OutputFormat {
+            tools: Some(calls.clone()),
+            reasoning: Some(reasonings[turn / 3 % reasonings.len()].clone()),
+        };
+        let expected = Expected { format: format.into(), thinking: thinking[turn % 3], tools: tools.clone().into() };
+        let mut parser = OutputParser::new(expected.clone());
+        let (whole, mut streamed, mut rest) = (OutputParser::new(expected).push(&text, true), Vec::new(), &*text);
         for len in pieces(text.as_bytes()).map(<[u8]>::len) {
             let piece;
             (piece, rest) = rest.split_at(rest.ceil_char_boundary(len));
             parser.push(piece, false).into_iter().for_each(|part| append(&mut streamed, part));
         }
         parser.push(rest, true).into_iter().for_each(|part| append(&mut streamed, part));
-        assert_eq!(streamed, whole, "{format:?} {thinking:?}");
-        for part in whole {
-            if let Part::Call { arguments, .. } = part {
-                serde_json::from_str::<Map<_, _>>(&arguments).unwrap();
+        assert_eq!(streamed, whole, "{:?}", calls.names);
+        for (index, part) in whole.iter().enumerate() {
+            if let Part::Arguments(json) = part {
+                let has_end = whole.get(index + 1) == Some(&Part::CallEnd);
+                assert_eq!(serde_json::from_str::<Map<_, _>>(json).is_ok(), has_end, "{:?}", calls.names);
                 has_call = true;
             }
         }

@@ -32,7 +32,7 @@ pub struct ApiConfig {
     /// Steps between a stream's chunks
     #[arg(long, default_value = "1", value_name = "N")]
     pub stream_interval: NonZeroUsize,
-    /// Send comments while a stream is silent
+    /// Send keep-alives while a stream is silent; 0 is never [default: 10 for Responses and Messages]
     #[arg(long, value_parser = values::seconds, value_name = "SECONDS")]
     pub sse_keep_alive_interval: Option<Duration>,
     /// Serve /inference/v1/generate
@@ -90,7 +90,7 @@ impl ApiConfig {
             per_request_metrics: self.enable_per_request_metrics,
             fingerprint: self.fingerprint(model)?,
             stream_interval: self.stream_interval.get(),
-            stream_keep_alive: self.sse_keep_alive_interval.filter(|interval| !interval.is_zero()),
+            stream_keep_alive: self.sse_keep_alive_interval,
             token_routes: self.enable_scale_out || self.tokens_only,
             tokenizer_info_route: self.enable_tokenizer_info_endpoint,
             control_routes: environment::is_on("VLLM_SERVER_DEV_MODE"),

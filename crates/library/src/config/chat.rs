@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
+use clap::builder::PossibleValuesParser;
 use tokenmill_common::files::read_text;
-use tokenmill_service::{ChatOptions, Parser};
-use tokenmill_text::ContentFormat;
-use tokenmill_text::parse::{ReasoningFormat, ToolFormat};
+use tokenmill_service::ChatOptions;
+use tokenmill_text::format::{ReasoningFormat, ResponseTemplate, ToolFormat, reasoning_formats, tool_formats};
+use tokenmill_text::{ContentFormat, Parser};
 
 use crate::values::{self, Object};
 
@@ -28,12 +29,14 @@ pub struct ChatConfig {
     pub trust_request_chat_template: bool,
     #[arg(long, hide = true)]
     pub response_role: Option<String>,
-    /// hermes, llama3_json, qwen3_coder, mistral or none [default: from the template]
+    /// A parser's name in vLLM, such as hermes, or none [default: from the template]
     #[arg(long, value_name = "NAME", hide_possible_values = true)]
-    pub tool_call_parser: Option<ToolParser>,
-    /// qwen3, deepseek_r1 or none [default: from the template]
+    #[arg(value_parser = parser_names(tool_formats().iter().flat_map(|format| &format.names)))]
+    pub tool_call_parser: Option<String>,
+    /// A parser's name in vLLM, such as qwen3, or none [default: from the template]
     #[arg(long, value_name = "NAME", hide_possible_values = true)]
-    pub reasoning_parser: Option<ReasoningParser>,
+    #[arg(value_parser = parser_names(reasoning_formats().iter().flat_map(|format| &format.names)))]
+    pub reasoning_parser: Option<String>,
     /// `parameter` holds every call to its tool's schema
     #[arg(long, default_value = "auto", value_name = "LEVEL", hide_possible_values = true)]
     pub tool_strict_level: Strictness,
@@ -53,25 +56,17 @@ pub enum Content {
     Openai,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-#[value(rename_all = "snake_case")]
-pub enum ToolParser {
-    #[value(alias = "qwen3_json")]
-    Hermes,
-    #[value(alias = "llama4_json")]
-    Llama3Json,
-    #[value(alias = "qwen3_xml")]
-    Qwen3Coder,
-    Mistral,
-    None,
+fn parser_names(built_in: impl Iterator<Item = &'static String>) -> PossibleValuesParser {
+    built_in.map(String::as_str).chain([ResponseTemplate::NAME, "none"]).into()
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-#[value(rename_all = "snake_case")]
-pub enum ReasoningParser {
-    Qwen3,
-    DeepseekR1,
-    None,
+/// The model's own parser is not known yet, and so is like none that was named.
+fn parser<Format>(name: Option<&str>, named: fn(&str) -> Option<Format>) -> Result<Parser<Format>> {
+    Ok(match name {
+        None | Some(ResponseTemplate::NAME) => Parser::FromTemplate,
+        Some("none") => Parser::Off,
+        Some(name) => Parser::Named(named(name).with_context(|| format!("there is no parser `{name}`"))?),
+    })
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -101,17 +96,10 @@ impl ChatConfig {
             template_variables: self.default_chat_template_kwargs.clone().unwrap_or_default(),
             trust_request_template: self.trust_request_chat_template,
             response_role: self.response_role.clone(),
-            tool_parser: self.tool_call_parser.map_or(Parser::FromTemplate, |parser| match parser {
-                ToolParser::Hermes => Parser::Named(ToolFormat::Hermes),
-                ToolParser::Llama3Json => Parser::Named(ToolFormat::Llama3Json),
-                ToolParser::Qwen3Coder => Parser::Named(ToolFormat::Qwen3Coder),
-                ToolParser::Mistral => Parser::Named(ToolFormat::Mistral),
-                ToolParser::None => Parser::Off,
-            }),
-            reasoning_parser: self.reasoning_parser.map_or(Parser::FromTemplate, |parser| match parser {
-                ReasoningParser::Qwen3 | ReasoningParser::DeepseekR1 => Parser::Named(ReasoningFormat::Expected),
-                ReasoningParser::None => Parser::Off,
-            }),
+            tool_parser: parser(self.tool_call_parser.as_deref(), ToolFormat::named)?,
+            reasoning_parser: parser(self.reasoning_parser.as_deref(), ReasoningFormat::named)?,
+            own_tool_parser: self.tool_call_parser.as_deref() == Some(ResponseTemplate::NAME),
+            own_reasoning_parser: self.reasoning_parser.as_deref() == Some(ResponseTemplate::NAME),
             strict_tools: self.tool_strict_level != Strictness::Auto,
             hide_tools_when_unused: self.exclude_tools_when_tool_choice_none,
         })

@@ -136,7 +136,7 @@ impl Plan {
                     Calling { tool_choice: Some(ToolChoice::None), thinking_token_budget, ..Calling::default() };
                 let request = ChatRequest { templating: *chat, calling, sampling, structure, logprobs };
                 let ChatJob { job, prompt_text, .. } = request.job(service)?;
-                Self { job: Job { parser: None, ..job }, text: Some(prompt_text) }
+                Self { job: Job { is_raw: true, ..job }, text: Some(prompt_text) }
             }
         };
         service.limits().check_request(&plan.job.prompts[0], &plan.job.params)?;

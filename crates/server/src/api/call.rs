@@ -137,10 +137,15 @@ impl Call {
 
     /// What every generation route checks first. `prefix` starts the response's id.
     pub fn context(&self, prefix: &str) -> ApiResult<RequestContext> {
+        self.context_taking(prefix, "")
+    }
+
+    /// For a route that has a field which the others refuse.
+    pub fn context_taking(&self, prefix: &str, field: &str) -> ApiResult<RequestContext> {
         Ok(RequestContext {
             wake_guard: self.wake_guard.clone(),
             reply_limit: self.reply_limit,
-            ..read_context(&self.service, &self.headers, &self.body, prefix, self.arrival)?
+            ..read_context(&self.service, &self.headers, &self.body, (prefix, field), self.arrival)?
         })
     }
 }
@@ -150,7 +155,7 @@ pub fn read_context(
     service: &Service,
     headers: &HeaderMap,
     body: &Value,
-    prefix: &str,
+    (prefix, taken): (&str, &str),
     arrival: Instant,
 ) -> ApiResult<RequestContext> {
     let mut envelope: Envelope = lenient::read("body", body)?;
@@ -160,7 +165,7 @@ pub fn read_context(
         envelope.priority = lenient::read(&format!("header.{PRIORITY}"), &priority.into())?;
     }
     let context = RequestContext::new(service, prefix, envelope, arrival)?;
-    refuse_unsupported(body).map(|()| context)
+    refuse_unsupported(body, taken).map(|()| context)
 }
 
 pub async fn receive(models: &Models, body: Body) -> ApiResult<(Vec<u8>, BodyReservation)> {

@@ -3,11 +3,12 @@
 use axum::response::Response;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tokenmill_service::error::{ApiResult, require};
 use tokenmill_service::limits::REPEATED_BYTES;
 use tokenmill_service::{ChatJob, ChatRequest, Generation, Output, StopReason, Templating, ToolChoice};
-use tokenmill_text::parse::{Part, ToolFormat};
+use tokenmill_text::format::CallIds;
+use tokenmill_text::parse::Part;
 
 use super::call::Call;
 use super::events::Events;
@@ -27,6 +28,10 @@ pub struct ChatCompletion {
     /// Puts the final message before the output, if they have the same role.
     echo: bool,
     return_prompt_text: bool,
+    /// The older form of `tools`. The answer then has one `function_call` at most.
+    functions: Vec<Value>,
+    /// The older form of `tool_choice`.
+    function_call: Option<ToolChoice>,
 }
 
 pub type ChatResponse = Whole<ChatChoice, PromptFields>;
@@ -57,7 +62,7 @@ struct Message {
     refusal: (),
     annotations: (),
     audio: (),
-    function_call: (),
+    function_call: Option<Function>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<ToolCall>,
     reasoning: Option<String>,
@@ -71,16 +76,19 @@ struct ToolCall {
     /// In streams only.
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<usize>,
-    id: String,
-    #[serde(rename = "type")]
-    kind: &'static str,
+    /// In a stream, only a call's first piece has its id, type and name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    kind: Option<&'static str>,
     function: Function,
 }
 
 #[derive(Serialize, JsonSchema)]
 struct Function {
-    name: String,
-    /// A JSON object.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    /// A JSON object, unless the model was cut off or went wrong in it.
     arguments: String,
 }
 
@@ -105,6 +113,8 @@ struct Delta {
     reasoning_content: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<ToolCall>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    function_call: Option<Function>,
 }
 
 struct Chat {
@@ -113,18 +123,20 @@ struct Chat {
     echo: String,
     logprobs: bool,
     prompt_text: Option<String>,
-    tool_format: Option<ToolFormat>,
+    call_ids: CallIds,
+    /// The request has `functions`.
+    is_legacy: bool,
     tool_choice: Option<ToolChoice>,
     parses: bool,
     /// How many calls each choice has made.
     calls: Vec<usize>,
 }
 
-/// Mistral's templates refuse a history whose ids are not nine letters and digits.
-pub fn call_id(format: Option<ToolFormat>, prefix: &str) -> String {
-    match format {
-        Some(ToolFormat::Mistral) => std::iter::repeat_with(fastrand::alphanumeric).take(9).collect(),
-        _ => format!("{prefix}{}", tokenmill_service::random_hex()),
+/// A model that knows only short ids gets them, so that they come back unchanged.
+pub fn call_id(style: CallIds, prefix: &str) -> String {
+    match style {
+        CallIds::NineCharacters => std::iter::repeat_with(fastrand::alphanumeric).take(9).collect(),
+        CallIds::Any | CallIds::Numbered => format!("{prefix}{}", tokenmill_service::random_hex()),
     }
 }
 
@@ -139,12 +151,20 @@ pub fn read(call: &Call) -> ApiResult<(ChatCompletion, ChatRequest)> {
         logprobs: call.service.alternatives("top_logprobs", own.logprobs.then_some(own.top_logprobs))?,
     };
     request.sampling.max_tokens = own.max_completion_tokens.or(request.sampling.max_tokens);
+    if !own.functions.is_empty() {
+        let ChatRequest { templating, calling, .. } = &mut request;
+        require(templating.tools.is_empty(), "functions", "Give `tools` or the older `functions`, not both.")?;
+        templating.tools =
+            own.functions.iter().map(|function| json!({"type": "function", "function": function})).collect();
+        calling.tool_choice = own.function_call.clone().or(calling.tool_choice.take());
+        calling.parallel_tool_calls = Some(false);
+    }
     Ok((own, request))
 }
 
 pub fn start(call: Call) -> ApiResult<Reply> {
     let service = &call.service;
-    let context = call.context("chatcmpl-")?;
+    let context = call.context_taking("chatcmpl-", "functions")?;
     let mut frame = Frame::read(&call, &context, ["chat.completion", "chat.completion.chunk"])?;
     let (own, request) = read(&call)?;
 
@@ -153,13 +173,14 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     let begins_turn = add_generation_prompt.unwrap_or(!continue_final_message);
     let role =
         last_role.filter(|_| !begins_turn).or(service.options.chat.response_role.as_deref()).unwrap_or("assistant");
-    let echo = messages.last().filter(|_| own.echo && last_role == Some(role)).map(text_of).unwrap_or_default();
+    let echo =
+        messages.last().filter(|_| own.echo && last_role == Some(role)).map(Templating::text_of).unwrap_or_default();
     let role = role.to_owned();
     let tool_choice = request.calling.tool_choice.clone();
 
-    let ChatJob { job, prompt_text, tool_format } = request.job(service)?;
-    frame.counts_reasoning = service.text("messages")?.reasoning_format.is_some();
-    let parses = job.parser.is_some();
+    let ChatJob { job, prompt_text, call_ids, parses_reasoning } = request.job(service)?;
+    frame.counts_reasoning = parses_reasoning;
+    let parses = job.expected.is_some();
     let logprobs = own.logprobs && !job.hide_reasoning;
     let repeated = echo.len().saturating_mul(if context.envelope.stream { 1 } else { job.params.n });
     REPEATED_BYTES.check("echo", repeated)?;
@@ -169,17 +190,19 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     generation.hold(repeated + prompt_text.as_ref().map_or(0, String::len));
     Ok(Reply::new(
         generation,
-        Chat { frame, role, echo, logprobs, prompt_text, tool_format, tool_choice, parses, calls },
+        Chat {
+            frame,
+            role,
+            echo,
+            logprobs,
+            prompt_text,
+            call_ids,
+            is_legacy: !own.functions.is_empty(),
+            tool_choice,
+            parses,
+            calls,
+        },
     ))
-}
-
-fn text_of(message: &Map<String, Value>) -> String {
-    match message.get("content") {
-        Some(Value::Array(parts)) => {
-            parts.iter().filter_map(|part| part["text"].as_str()).collect::<Vec<_>>().join("\n")
-        }
-        content => content.and_then(Value::as_str).unwrap_or_default().to_owned(),
-    }
 }
 
 impl Chat {
@@ -194,16 +217,32 @@ impl Chat {
             match part {
                 Part::Content(text) => *delta.content.get_or_insert_default() += &text,
                 Part::Reasoning(text) => *delta.reasoning.get_or_insert_default() += &text,
-                Part::Call { name, arguments } => {
+                Part::Call(name) => {
                     delta.tool_calls.push(ToolCall {
                         index: generation.streams.then_some(self.calls[index]),
-                        id: call_id(self.tool_format, "chatcmpl-tool-"),
-                        kind: "function",
-                        function: Function { name, arguments },
+                        id: Some(call_id(self.call_ids, "chatcmpl-tool-")),
+                        kind: Some("function"),
+                        function: Function { name: Some(name), arguments: String::new() },
                     });
                     self.calls[index] += 1;
                 }
+                Part::Arguments(arguments) => match delta.tool_calls.last_mut() {
+                    Some(call) => call.function.arguments += &arguments,
+                    None => {
+                        let function = Function { name: None, arguments };
+                        delta.tool_calls.push(ToolCall {
+                            index: Some(self.calls[index] - 1),
+                            id: None,
+                            kind: None,
+                            function,
+                        });
+                    }
+                },
+                Part::CallEnd => {}
             }
+        }
+        if self.is_legacy {
+            delta.function_call = delta.tool_calls.pop().map(|call| call.function);
         }
         delta.reasoning_content.clone_from(&delta.reasoning);
         if !self.parses {
@@ -211,13 +250,12 @@ impl Chat {
         }
         // OpenAI reports a call to a function that the request named as a plain stop.
         let chose_to_call = self.calls[index] > 0 && self.tool_choice.as_ref().and_then(ToolChoice::name).is_none();
+        let calling = if self.is_legacy { "function_call" } else { "tool_calls" };
         DeltaChoice {
             index,
             delta,
             logprobs: self.logprobs.then(|| self.frame.speller.chat(scores_of(output.tokens))),
-            finish_reason: output
-                .finish
-                .map(|reason| if reason == "stop" && chose_to_call { "tool_calls" } else { reason }),
+            finish_reason: output.finish.map(|reason| if reason == "stop" && chose_to_call { calling } else { reason }),
             stop_reason: output.finish.map(|_| output.stop_reason),
             token_ids,
         }
@@ -236,12 +274,12 @@ impl Chat {
 
 impl Dialect for Chat {
     fn whole(&mut self, generation: &Generation, outputs: Vec<Output>) -> Response {
-        let is_free = matches!(self.tool_choice, None | Some(ToolChoice::Auto | ToolChoice::None));
+        let is_free = !self.tool_choice.as_ref().is_some_and(ToolChoice::demands_a_call);
         let choice = |output| {
             let DeltaChoice { index, delta, logprobs, finish_reason, stop_reason, token_ids } =
                 self.choice(generation, output);
-            let Delta { content, reasoning, reasoning_content, tool_calls } = delta;
-            let says_otherwise = reasoning.is_some() || !tool_calls.is_empty();
+            let Delta { content, reasoning, reasoning_content, tool_calls, function_call } = delta;
+            let says_otherwise = reasoning.is_some() || !tool_calls.is_empty() || function_call.is_some();
             let content = content.or((!is_free || !says_otherwise).then(String::new));
             let message = Message {
                 role: self.role.clone(),
@@ -249,6 +287,7 @@ impl Dialect for Chat {
                 reasoning,
                 reasoning_content,
                 tool_calls,
+                function_call,
                 ..Default::default()
             };
             ChatChoice {
@@ -274,8 +313,8 @@ impl Dialect for Chat {
             self.frame.chunk(generation, (index, false), opening, self.prompt_fields(generation), events);
         }
         let choice = self.choice(generation, output);
-        let Delta { content, reasoning, tool_calls, .. } = &choice.delta;
-        let has_news = content.is_some() || reasoning.is_some() || !tool_calls.is_empty();
+        let Delta { content, reasoning, tool_calls, function_call, .. } = &choice.delta;
+        let has_news = content.is_some() || reasoning.is_some() || !tool_calls.is_empty() || function_call.is_some();
         if has_news || finishes || self.logprobs || self.frame.token_ids {
             self.frame.chunk(generation, (index, finishes), choice, Nothing {}, events);
         }

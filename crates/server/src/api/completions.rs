@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokenmill_service::error::{ApiError, ApiResult};
+use tokenmill_service::error::{ApiError, ApiResult, blame, require};
 use tokenmill_service::lenient::Lenient;
 use tokenmill_service::limits::{PROMPTS, REPEATED_BYTES};
 use tokenmill_service::{Generation, Job, Output, Sampling, StopReason, lenient};
@@ -30,6 +30,8 @@ pub struct Completion {
     /// Alternatives to report beside each token. -1 is all.
     logprobs: Option<i64>,
     add_special_tokens: Option<bool>,
+    /// The text after the completion, for a model with fill-in-the-middle tokens.
+    suffix: Option<String>,
 }
 
 #[derive(JsonSchema)]
@@ -104,9 +106,23 @@ pub fn read(call: &Call) -> ApiResult<Reading> {
         Prompts::IdLists(lists) => (Vec::new(), lists),
     };
     PROMPTS.check("prompt", texts.len() + id_lists.len())?;
-    let encoded = texts.iter().map(|text| sampling.encode(service, text, request.add_special_tokens.unwrap_or(true)));
-    let prompts: Vec<_> =
+    let add_special_tokens = request.add_special_tokens.unwrap_or(true);
+    let suffix = request.suffix.filter(|suffix| !suffix.is_empty());
+    let encoded = texts.iter().map(|text| sampling.encode(service, text, add_special_tokens && suffix.is_none()));
+    let mut prompts: Vec<_> =
         encoded.chain(id_lists.into_iter().map(|ids| sampling.truncate(service, ids))).collect::<Result<_, _>>()?;
+    if let Some(suffix) = &suffix {
+        let is_plain = !request.echo && sampling.truncate_prompt_tokens.is_none();
+        require(is_plain, "suffix", "suffix cannot be used with echo or truncate_prompt_tokens.")?;
+        let tokenizer = &service.text("suffix")?.tokenizer;
+        let suffix = sampling.encode(service, suffix, false)?;
+        REPEATED_BYTES.check("suffix", size_of_val(&suffix[..]) * prompts.len())?;
+        for prompt in &mut prompts {
+            let add_special_tokens = add_special_tokens && !texts.is_empty();
+            *prompt = tokenizer.fill_in_the_middle(prompt, &suffix, add_special_tokens).map_err(blame("suffix"))?;
+        }
+        sampling.stop_token_ids.extend(tokenizer.ends_of_middle());
+    }
 
     let echoes = match request.echo {
         false => None,
@@ -125,7 +141,7 @@ pub fn read(call: &Call) -> ApiResult<Reading> {
 
 pub fn start(call: Call) -> ApiResult<Reply> {
     let service = &call.service;
-    let context = call.context("cmpl-")?;
+    let context = call.context_taking("cmpl-", "suffix")?;
     let frame = Frame::read(&call, &context, ["text_completion"; 2])?;
     let Reading { job, echoes, streams_prompt_logprobs } = read(&call)?;
     let logprobs = job.params.logprobs.is_some();

@@ -1,6 +1,7 @@
 //! The routes. Each dialect reads its request into a job, and writes that job's output in its own shapes.
 
 mod adapters;
+mod agents;
 pub mod audio;
 mod call;
 mod chat;

@@ -67,11 +67,11 @@ struct RenderedSampling {
 }
 
 pub fn chat(call: Call) -> ApiResult<Rendered> {
-    let context = call.context("chatcmpl-")?;
+    let context = call.context_taking("chatcmpl-", "functions")?;
     let job = chat::read(&call)?.1.job(&call.service)?.job;
     require(
         job.constraint.is_none()
-            || (job.parser.is_none() && call.read::<Structure>()?.requested(&call.service)?.is_some()),
+            || (job.expected.is_none() && call.read::<Structure>()?.requested(&call.service)?.is_some()),
         "messages",
         "A token request cannot express a grammar for tool calls, one that follows reasoning, or a thinking budget.",
     )?;

@@ -1,5 +1,7 @@
 //! Sending a generation to its client, whole or as server-sent events.
 
+use std::time::Duration;
+
 use axum::Extension;
 use axum::response::{IntoResponse, Response};
 use tokenmill_common::guarded;
@@ -9,12 +11,27 @@ use tokenmill_service::{Generation, Output};
 
 use super::events::{Events, event_stream};
 
+/// Agents give up on a stream that is silent for a minute or more, and a long prompt on a CPU takes longer.
+pub const AGENT_KEEP_ALIVE: Option<Duration> = Some(Duration::from_secs(10));
+
 /// Writes a generation in one API's format.
 pub trait Dialect: Send {
     fn whole(&mut self, generation: &Generation, outputs: Vec<Output>) -> Response;
     fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events);
     /// After the last chunk.
     fn end(&mut self, generation: &Generation, events: &mut Events);
+
+    /// What a stream starts with, before there is any output.
+    fn open(&mut self, _generation: &Generation, _events: &mut Events) {}
+
+    /// How long a stream may be silent, unless the operator says.
+    fn keep_alive_interval(&self) -> Option<Duration> {
+        None
+    }
+
+    fn keep_alive(&mut self, _generation: &Generation, events: &mut Events) {
+        events.keep_alive();
+    }
 
     /// A failure after the stream began.
     fn fail(&mut self, _generation: &Generation, error: ApiError, events: &mut Events) {
@@ -41,25 +58,27 @@ impl Reply {
             let whole = off_thread(move || self.dialect.whole(&self.generation, outputs)).await?;
             return Ok((backlog, whole).into_response());
         }
-        let writes = futures_util::stream::unfold(Some(self), |reply| async {
-            let mut reply = reply?;
-            let mut events = Events::default();
+        let mut opening = Events::default();
+        self.dialect.open(&self.generation, &mut opening);
+        let writes = futures_util::stream::unfold(Some((self, opening)), |state| async {
+            let (mut reply, mut events) = state?;
             let goes_on = reply.fill(&mut events).await;
-            Some((events, goes_on.then_some(reply)))
+            Some((events, goes_on.then(|| (reply, Events::default()))))
         });
         Ok((backlog, event_stream(writes)).into_response())
     }
 
     /// Waits for something to write, and tells whether the stream goes on.
     async fn fill(&mut self, events: &mut Events) -> bool {
-        let keep_alive = self.generation.service.options.stream_keep_alive;
+        let keep_alive = self.generation.service.options.stream_keep_alive.or(self.dialect.keep_alive_interval());
+        let keep_alive = keep_alive.filter(|interval| !interval.is_zero());
         while events.is_empty() || (!events.is_full() && self.generation.is_ready()) {
             let next = match keep_alive {
                 Some(interval) => tokio::time::timeout(interval, self.generation.next()).await.ok(),
                 None => Some(self.generation.next().await),
             };
             match next.map(|next| self.write(next, events)) {
-                None => events.keep_alive(),
+                None => self.dialect.keep_alive(&self.generation, events),
                 Some(true) => {}
                 Some(false) => return false,
             }

@@ -9,7 +9,9 @@ use tokenmill_common::guarded;
 use tokenmill_engine::{Finish, PromptReport, Submission, Token};
 use tokenmill_memory::Reservation;
 use tokenmill_text::parse::{OutputParser, Part, append};
+use tokio::sync::oneshot;
 
+use super::checks::{Check, Checks, Unchecked};
 use super::events::{Backlog, Event, Inbox, Piece, bytes_of};
 use super::in_flight::Entry;
 use super::request_log::log_output;
@@ -35,6 +37,11 @@ pub struct Generation {
     entries: usize,
     /// For the prompts' scores, which the engine gathers before it sends any.
     for_scores: Reservation,
+    checks: Checks,
+    due: Vec<Check>,
+    is_raw: bool,
+    /// An output that waits for the verdict of its checks.
+    held: Option<(Output, oneshot::Receiver<ApiResult<()>>)>,
     engine: Inbox,
     _entry: Entry,
 }
@@ -55,6 +62,7 @@ pub struct Choice {
     /// When its first and its latest output came.
     pub times: Option<(Instant, Instant)>,
     parser: Option<OutputParser>,
+    unchecked: Unchecked,
     logged_text: String,
 }
 
@@ -122,7 +130,9 @@ impl Generation {
             created: crate::unix_time(),
             streams: envelope.stream,
             prompts: job.prompts.into_iter().map(prompt).collect(),
-            choices: (0..count).map(|_| Choice { parser: job.parser.clone(), ..Choice::default() }).collect(),
+            choices: (0..count)
+                .map(|_| Choice { parser: job.expected.clone().map(OutputParser::new), ..Choice::default() })
+                .collect(),
             arrival,
             adapter,
             max_tokens: job.params.max_tokens,
@@ -131,6 +141,10 @@ impl Generation {
             reply_limit,
             entries: 0,
             for_scores: Reservation::default(),
+            checks: job.checks,
+            due: Vec::new(),
+            is_raw: job.is_raw,
+            held: None,
             engine,
             _entry: entry,
         }
@@ -170,12 +184,12 @@ impl Generation {
 
     /// Whether [`Self::next`] would return at once.
     pub fn is_ready(&self) -> bool {
-        self.unfinished == 0 || !self.engine.is_empty()
+        self.held.is_none() && (self.unfinished == 0 || !self.engine.is_empty())
     }
 
     /// `None` once every choice has ended. Nothing is lost if the future is dropped.
     pub async fn next(&mut self) -> ApiResult<Option<Output>> {
-        while self.unfinished > 0 {
+        while self.unfinished > 0 && self.held.is_none() {
             match self.engine.next().await.ok_or_else(|| ApiError::internal("The engine has stopped."))? {
                 Event::Prompt { index, report, started } => {
                     self.prompts[index].report = report.into();
@@ -186,10 +200,20 @@ impl Generation {
                 }
                 Event::Preempted { choice } => self.choices[choice].preemptions += 1,
                 Event::OutOfMemory(error) => return Err((*error).into()),
-                Event::Piece(piece) => return guarded(|| self.read_run(piece)).map_err(ApiError::failed)?.map(Some),
+                Event::Piece(piece) => {
+                    let output = guarded(|| self.read_run(piece)).map_err(ApiError::failed)??;
+                    if self.due.is_empty() {
+                        return Ok(Some(output));
+                    }
+                    self.held = Some((output, start_checks(std::mem::take(&mut self.due))?));
+                }
             }
         }
-        Ok(None)
+        let Some((_, verdict)) = &mut self.held else { return Ok(None) };
+        let verdict =
+            verdict.await.unwrap_or_else(|_| Err(ApiError::failed("the check of its output panicked".into())));
+        let output = self.held.take().map(|held| held.0);
+        verdict.map(|()| output)
     }
 
     /// Every choice's whole output, in order.
@@ -270,12 +294,26 @@ impl Generation {
                 parts = parser.push(&text, finish.is_some());
                 choice.reasoning_tokens += usize::from(parser.is_reasoning() && token.is_some());
             }
-            None => append(&mut parts, Part::Content(text)),
+            None => append(&mut parts, Part::Content(text.clone())),
+        }
+        let is_whole = finish == Some("stop") && !matches!(stop_reason, Some(StopReason::Text(_)));
+        self.due.extend(self.checks.due(&mut choice.unchecked, &parts, is_whole));
+        if self.is_raw {
+            parts.clear();
+            append(&mut parts, Part::Content(text));
         }
         parts.retain(|part| !(self.hide_reasoning && matches!(part, Part::Reasoning(_))));
         let tokens = token.filter(|_| !self.hide_reasoning).into_iter().collect();
         Ok(Output { choice: index, is_first, parts, tokens, finish, stop_reason })
     }
+}
+
+/// On a thread of their own, since they wait for a child process.
+fn start_checks(checks: Vec<Check>) -> ApiResult<oneshot::Receiver<ApiResult<()>>> {
+    let (sender, verdict) = oneshot::channel();
+    let thread = std::thread::Builder::new().name("schema".into());
+    let started = thread.spawn(move || sender.send(checks.into_iter().try_for_each(Check::run)).is_ok());
+    started.map(|_| verdict).map_err(|_| ApiError::unavailable("No thread can be started to check the output."))
 }
 
 impl Drop for Generation {

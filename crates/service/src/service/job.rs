@@ -8,8 +8,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenmill_engine::{Constraint, Request, SamplingParams, Sink};
 use tokenmill_text::TextOptions;
-use tokenmill_text::parse::{OutputParser, Thinking};
+use tokenmill_text::format::Thinking;
+use tokenmill_text::parse::Expected;
 
+use super::checks::Checks;
 use super::sink::TextSink;
 use super::{Generation, NamedAdapter, Sampling, Service, Structure, Task};
 use crate::error::{ApiError, ApiResult, require};
@@ -51,13 +53,20 @@ pub struct Job {
     pub params: SamplingParams,
     pub text: TextOptions,
     pub constraint: Option<Box<dyn Constraint>>,
-    pub parser: Option<OutputParser>,
+    /// Without it, all of the output is content.
+    pub expected: Option<Expected>,
+    pub checks: Checks,
+    /// The reader gets the text as it was written, and the parser serves only the checks.
+    pub is_raw: bool,
+    /// The output starts an assistant's turn, and so has the marks that the model puts around an answer.
+    pub starts_a_turn: bool,
     /// Drops the reasoning, and the tokens that would give it away.
     pub hide_reasoning: bool,
 }
 
 /// Refuses fields that would change the answer and that we lack, unless they have a value that changes nothing.
-pub fn refuse_unsupported(body: &Value) -> ApiResult<()> {
+/// `taken` names one of them that this route does have.
+pub fn refuse_unsupported(body: &Value, taken: &str) -> ApiResult<()> {
     const FIELDS: [&str; 19] = [
         "use_beam_search",
         "suffix",
@@ -83,7 +92,7 @@ pub fn refuse_unsupported(body: &Value) -> ApiResult<()> {
         let is_empty = [json!(null), json!(""), json!([]), json!({})].contains(&body[field]);
         // A form has only strings, but a suffix of "0" is text.
         let is_off = Lenient(&body[field]).boolean() == Some(false) && !(*field == "suffix" && body[field].is_string());
-        !is_empty && !is_off
+        !is_empty && !is_off && *field != taken
     };
     let picks_best = body["best_of"].as_f64().is_some_and(|count| count != body["n"].as_f64().unwrap_or(1.0));
     match FIELDS.into_iter().find(is_set).or(picks_best.then_some("best_of")) {
@@ -135,7 +144,10 @@ impl Job {
             params: sampling.params(service, defaults)?,
             text: sampling.text_options(service)?,
             constraint: None,
-            parser: None,
+            expected: None,
+            checks: Checks::default(),
+            is_raw: false,
+            starts_a_turn: false,
             hide_reasoning: false,
         })
     }
@@ -151,13 +163,15 @@ impl Job {
     /// Holds the output to whatever structure the request demands.
     pub fn constrain(&mut self, service: &Service, structure: Structure) -> ApiResult<()> {
         if let Some(requested) = structure.requested(service)? {
-            self.constraint = Some(service.constrain(self, &requested, Thinking::Closed)?);
+            self.hold_to(service, &requested, Thinking::Closed)?;
         }
         Ok(())
     }
 
     pub(super) fn check(&self, service: &Service) -> ApiResult<()> {
         let params = &self.params;
+        let can_check = self.checks.is_empty() || !self.text.skip_text;
+        require(can_check, "detokenize", "This schema is checked on the output's text, so detokenize must be true.")?;
         params.check(service.limits())?;
         CHOICES.check("n", self.choices())?;
         CHOICE_TOKENS.check("n", self.prompt_tokens() * params.n)?;

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod chat;
+mod checks;
 mod events;
 mod executor;
 mod generation;
@@ -18,7 +19,9 @@ mod sleep;
 mod stats;
 mod store;
 mod structure;
+mod templating;
 mod text;
+mod tools;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -34,16 +37,18 @@ use crate::error::{ApiError, ApiResult};
 use crate::observe::{Metrics, StatsLog, StepLog};
 
 pub use adapters::{AdapterOptions, AdapterSource, NamedAdapter};
-pub use chat::{Calling, ChatJob, ChatRequest, Effort, Templating, ToolChoice};
+pub use chat::{ChatJob, ChatRequest};
 pub use events::Backlog;
 pub use executor::{Executor, Task};
 pub use generation::{Generation, Output, Prompt, StopReason, entries_of};
 pub use job::{Envelope, Job, RequestContext, WakeGuard, refuse_unsupported};
-pub use options::{AudioLimits, ChatOptions, Parser, SamplingDefaults, ServiceOptions, TinkerOptions};
+pub use options::{AudioLimits, ChatOptions, SamplingDefaults, ServiceOptions, TinkerOptions};
 pub use pooling::{Input, Pooled, PoolingJob, PoolingParams, PoolingTask, ScoreParams};
 pub use results::Results;
 pub use sampling::{Sampling, Strings, TruncationSide};
 pub use structure::{ResponseFormat, Structure, StructuredOutputs};
+pub use templating::{Effort, Templating};
+pub use tools::{Calling, ToolChoice};
 
 pub use self::adapters::Adapters;
 pub use self::store::{ResponseStore, Stored};
@@ -102,6 +107,10 @@ impl Service {
             paused: AtomicBool::new(false),
             sleep: Sleep::default(),
         };
+        if let Some(text) = service.text.as_ref().filter(|text| text.template.is_some() && service.generator().is_ok())
+        {
+            text.log_parsers();
+        }
         if let Some(log) = &service.step_log {
             service.on_step(log.subscriber())?;
         }

@@ -7,8 +7,8 @@ use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tokenmill_engine::{Limits, SamplingParams};
-use tokenmill_text::ContentFormat;
-use tokenmill_text::parse::{ReasoningFormat, ToolFormat};
+use tokenmill_text::format::{ReasoningFormat, ToolFormat};
+use tokenmill_text::{ContentFormat, Parser};
 
 use super::AdapterOptions;
 
@@ -45,6 +45,7 @@ pub struct ServiceOptions {
     pub fingerprint: Option<String>,
     /// Steps between a stream's chunks.
     pub stream_interval: usize,
+    /// Zero is never. Without it, each dialect has its own.
     pub stream_keep_alive: Option<Duration>,
     pub token_routes: bool,
     pub tokenizer_info_route: bool,
@@ -99,14 +100,6 @@ impl Default for AudioLimits {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub enum Parser<Format> {
-    #[default]
-    FromTemplate,
-    Named(Format),
-    Off,
-}
-
 #[derive(Clone, Debug, Default)]
 pub struct ChatOptions {
     /// The source of a template that replaces the model's.
@@ -118,6 +111,9 @@ pub struct ChatOptions {
     pub response_role: Option<String>,
     pub tool_parser: Parser<ToolFormat>,
     pub reasoning_parser: Parser<ReasoningFormat>,
+    /// Each demands the parser that the model's `response_template` describes.
+    pub own_tool_parser: bool,
+    pub own_reasoning_parser: bool,
     /// Holds calls to the tools' schemas even when the model is free not to call.
     pub strict_tools: bool,
     pub hide_tools_when_unused: bool,

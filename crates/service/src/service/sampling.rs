@@ -162,7 +162,8 @@ impl Sampling {
         let limits = service.limits();
         let fewest = tokenizer.fewest_tokens(prompt.len());
         if fewest > limits.max_model_len && self.truncate_prompt_tokens.is_none() {
-            return Err(limits.prompt_too_long("input_text", format!("at least {fewest}")).into());
+            let refusal = limits.prompt_too_long("input_text", format!("at least {fewest}"));
+            return Err(ApiError { prompt_tokens: Some(fewest), ..refusal.into() });
         }
         self.truncate(service, tokenizer.encode(prompt, add_special_tokens).map_err(blame("prompt"))?)
     }

@@ -46,6 +46,15 @@ impl ResponseStore {
         lock(&self.0).by_id.get(id).cloned()
     }
 
+    /// An output item of a stored response, as JSON.
+    pub fn item(&self, id: &str) -> Option<String> {
+        self.get(&format!("item {id}")).map(|stored| stored.response.clone())
+    }
+
+    pub fn insert_item(&self, id: &str, item: &impl Serialize) {
+        self.insert(&format!("item {id}"), item, &());
+    }
+
     /// One that is larger than the store is not kept, and pushes out no other.
     pub fn insert(&self, id: &str, response: &impl Serialize, messages: &impl Serialize) {
         let stored = text_of(response).zip(text_of(messages)).map(|(response, messages)| Stored { response, messages });

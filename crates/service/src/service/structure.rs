@@ -4,9 +4,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenmill_engine::Constraint;
+use tokenmill_text::format::{OutputFormat, Thinking};
 use tokenmill_text::grammar;
-use tokenmill_text::grammar::{Grammar, Tag, TooCostly, Whitespace};
-use tokenmill_text::parse::Thinking;
+use tokenmill_text::grammar::{Grammar, Region, Tag, TooCostly, Whitespace};
 use tokenmill_text::sandbox::Busy;
 
 use super::{Job, Service};
@@ -38,7 +38,7 @@ pub struct StructuredOutputs {
     pub choice: Option<Vec<String>>,
     /// GBNF or Lark.
     pub grammar: Option<String>,
-    /// `structures` and `triggers`, as in `response_format`.
+    /// `format`, or `structures` and `triggers`, as in `response_format`.
     pub structural_tag: Option<Value>,
     pub whitespace_pattern: Option<String>,
     pub disable_any_whitespace: bool,
@@ -54,6 +54,7 @@ pub struct ResponseFormat {
     schema: Option<Value>,
     structures: Option<Value>,
     triggers: Option<Value>,
+    format: Option<Value>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -113,7 +114,11 @@ impl Structure {
                 None => Err(ApiError::malformed("response_format", "the type `json_schema` needs a schema")),
             }),
             FormatKind::StructuralTag => {
-                Some(tagged("response_format", json!({"structures": format.structures, "triggers": format.triggers})))
+                let ResponseFormat { structures, triggers, format, .. } = format;
+                Some(tagged(
+                    "response_format",
+                    json!({"structures": structures, "triggers": triggers, "format": format}),
+                ))
             }
         });
 
@@ -154,18 +159,11 @@ fn unquote(param: &str, value: Value) -> ApiResult<Value> {
 
 /// Forbids further keys wherever a schema lists an object's keys and says nothing of others.
 fn close_objects(schema: &mut Value) {
-    let Value::Object(keywords) = schema else {
-        return schema.as_array_mut().into_iter().flatten().for_each(close_objects);
-    };
-    for (keyword, value) in keywords.iter_mut() {
-        match (keyword.as_str(), value) {
-            ("properties" | "$defs" | "definitions", Value::Object(named)) => {
-                named.values_mut().for_each(close_objects)
-            }
-            ("items" | "prefixItems" | "anyOf" | "oneOf" | "additionalProperties", inner) => close_objects(inner),
-            _ => {}
-        }
-    }
+    let Value::Object(keywords) = schema else { return };
+    // A part of an `allOf` must allow the keys of the other parts.
+    let conjuncts = keywords.get_mut("allOf").map(Value::take);
+    tokenmill_text::schema::for_subschemas(keywords, &mut close_objects);
+    keywords.extend(conjuncts.map(|conjuncts| ("allOf".into(), conjuncts)));
     if keywords.contains_key("properties") {
         keywords.entry("additionalProperties").or_insert(false.into());
     }
@@ -173,25 +171,38 @@ fn close_objects(schema: &mut Value) {
 
 fn tagged(param: &str, spec: Value) -> ApiResult<Grammar> {
     let spec = unquote(param, spec)?;
-    let message = "A structural tag needs `structures` and `triggers`; the form with `format` is not supported.";
-    require(!spec["structures"].is_null(), param, message)?;
+    if !spec["format"].is_null() {
+        let place = format!("{param}.format");
+        return Region::deserialize(&spec["format"])
+            .map(Grammar::Tagged)
+            .map_err(|error| ApiError::malformed(&place, format!("{:.300}", error.to_string())));
+    }
+    require(!spec["structures"].is_null(), param, "A structural tag needs `format`, or `structures` and `triggers`.")?;
     let regions: Vec<TaggedRegion> = lenient::read(&format!("{param}.structures"), &spec["structures"])?;
-    Ok(Grammar::Tagged {
-        triggers: lenient::read(&format!("{param}.triggers"), &spec["triggers"])?,
-        tags: regions.into_iter().map(|TaggedRegion { begin, schema, end }| Tag { begin, schema, end }).collect(),
-    })
+    let tags = regions.into_iter().map(|TaggedRegion { begin, schema, end }| Tag::around_json(begin, schema, end));
+    Ok(Grammar::Tagged(Region::triggered(
+        lenient::read(&format!("{param}.triggers"), &spec["triggers"])?,
+        tags.collect(),
+    )))
+}
+
+impl Job {
+    /// Holds the output to a grammar, and checks afterwards what of a schema that cannot enforce.
+    pub(super) fn hold_to(
+        &mut self,
+        service: &Service,
+        requested: &RequestedGrammar,
+        thinking: Thinking,
+    ) -> ApiResult<()> {
+        self.constraint = Some(service.try_to_constrain(self, requested, thinking)??);
+        match requested {
+            (param, Grammar::Json(json)) => self.checks.add_answer(param, &json.schema),
+            _ => Ok(()),
+        }
+    }
 }
 
 impl Service {
-    pub(super) fn constrain(
-        &self,
-        job: &Job,
-        requested: &RequestedGrammar,
-        thinking: Thinking,
-    ) -> ApiResult<Box<dyn Constraint>> {
-        self.try_to_constrain(job, requested, thinking)?
-    }
-
     /// The inner error is for a grammar that is not supported, and the outer for any other cause.
     pub(super) fn try_to_constrain(
         &self,
@@ -200,9 +211,14 @@ impl Service {
         thinking: Thinking,
     ) -> ApiResult<ApiResult<Box<dyn Constraint>>> {
         job.check(self)?;
-        let compiler = self.text(param)?.compiler(self.generator()?.info());
+        let text = self.text(param)?;
+        let mut format = OutputFormat::clone(&text.chat().map_err(blame(param))?.output);
+        if !job.starts_a_turn {
+            format.drop_framing();
+        }
+        let compiler = text.compiler(self.generator()?.info());
         let refuse = |error: anyhow::Error| blame(param)(error.context(format!("`{param}` cannot be used")));
-        match compiler.and_then(|compiler| compiler.compile(grammar, thinking, job.choices())) {
+        match compiler.and_then(|compiler| compiler.compile(grammar, &format, thinking, job.choices())) {
             Err(error) if error.is::<TooCostly>() || error.is::<Busy>() => Err(refuse(error)),
             compiled => Ok(compiled.map_err(refuse)),
         }

@@ -1,10 +1,13 @@
 //! Structured output: grammars, compiled by llguidance into constraints for the engine.
 
 mod budget;
+mod calls;
 mod gbnf;
 mod lark;
+mod tags;
 #[cfg(test)]
 mod tests;
+mod values;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -15,12 +18,13 @@ use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
+pub use tags::{Region, Tag};
 use tokenmill_common::Constraint;
 
 use crate::children::{self, Task, TaskResult};
+use crate::format::{OutputFormat, Thinking, Tool};
 use crate::limiter::{ConcurrencyLimiter, MAX_WAITING};
 use crate::lock;
-use crate::parse::{Thinking, Tool, ToolFormat};
 use crate::stack::with_stack;
 
 /// llguidance keeps text from matching a token that starts with this byte.
@@ -55,11 +59,8 @@ pub enum Grammar {
     Choice(Vec<String>),
     /// Lark, or GBNF.
     Source(String),
-    /// Free text, in which each trigger must go on to be one of the tags that start with it.
-    Tagged {
-        triggers: Vec<String>,
-        tags: Vec<Tag>,
-    },
+    /// A structural tag.
+    Tagged(Region),
     Calls(Calls),
     /// Text of either.
     Either(Box<[Grammar; 2]>),
@@ -82,17 +83,9 @@ pub enum Whitespace {
     Pattern(String),
 }
 
-#[derive(Clone, Debug)]
-pub struct Tag {
-    pub begin: String,
-    pub schema: Value,
-    pub end: String,
-}
-
 /// Tool calls in a model's own syntax, with arguments that follow the tools' schemas.
 #[derive(Clone, Debug)]
 pub struct Calls {
-    pub format: ToolFormat,
     pub tools: Vec<Tool>,
     /// Otherwise the output may be, or start with, plain text.
     pub required: bool,
@@ -128,8 +121,14 @@ impl GrammarCompiler {
     }
 
     /// The grammar holds from where the reasoning ends. The constraint is to be forked for this many `choices`.
-    pub fn compile(&self, grammar: &Grammar, thinking: Thinking, choices: usize) -> Result<Box<dyn Constraint>> {
-        let sources = lark::sources(grammar, thinking)?;
+    pub fn compile(
+        &self,
+        grammar: &Grammar,
+        format: &OutputFormat,
+        thinking: Thinking,
+        choices: usize,
+    ) -> Result<Box<dyn Constraint>> {
+        let sources = lark::sources(grammar, format, thinking)?;
         let bytes = size(&sources);
         ensure!(bytes <= MAX_GRAMMAR_BYTES, "its grammar has {bytes} bytes, and may have at most {MAX_GRAMMAR_BYTES}");
         if bytes.saturating_mul(choices) > MAX_COPIED_BYTES {

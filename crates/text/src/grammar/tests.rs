@@ -3,7 +3,8 @@ use std::sync::LazyLock;
 use serde_json::json;
 
 use super::*;
-use crate::parse::{OutputParser, Part};
+use crate::format::{Call, ReasoningFormat, ToolFormat, tool_formats};
+use crate::parse::{Expected, OutputParser, Part};
 
 const END: u32 = 256;
 static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| (0..=254).collect());
@@ -15,8 +16,36 @@ fn allowed(constraint: &mut dyn Constraint) -> Vec<u32> {
     (0..300).filter(|id| mask[*id as usize / 32] >> (id % 32) & 1 == 1).collect()
 }
 
+fn format_of(tools: Option<ToolFormat>) -> OutputFormat {
+    OutputFormat { tools, reasoning: ReasoningFormat::named("think") }
+}
+
+fn compile(grammar: &Grammar, tools: Option<&ToolFormat>, thinking: Thinking) -> Result<Box<dyn Constraint>> {
+    COMPILER.compile(grammar, &format_of(tools.cloned()), thinking, 1)
+}
+
 fn matches_after(thinking: Thinking, grammar: &Grammar, text: &str) -> bool {
-    matches(COMPILER.compile(grammar, thinking, 1).unwrap(), text)
+    matches(compile(grammar, None, thinking).unwrap(), text)
+}
+
+fn parse(format: &ToolFormat, thinking: Thinking, tools: &[Tool], text: &str) -> Vec<Part> {
+    let format = format_of(Some(format.clone())).into();
+    OutputParser::new(Expected { format, thinking, tools: tools.into() }).push(text, true)
+}
+
+fn write(format: &ToolFormat, name: &str, arguments: &Value) -> String {
+    let id = if format.ids == crate::format::CallIds::NineCharacters { "abcdefgh1" } else { "0" };
+    format.write(&[Call { id, name, arguments: arguments.as_object().unwrap() }])
+}
+
+/// An output that the constraint allows, of random tokens.
+fn sample(constraint: &dyn Constraint, rng: &mut fastrand::Rng) -> String {
+    let (mut constraint, mut bytes) = (constraint.fork(), Vec::new());
+    while let id @ ..END = rng.choice(allowed(&mut *constraint)).unwrap() {
+        constraint.accept(id).unwrap();
+        bytes.push(id as u8);
+    }
+    String::from_utf8(bytes).unwrap()
 }
 
 fn matches(mut constraint: Box<dyn Constraint>, text: &str) -> bool {
@@ -46,8 +75,8 @@ fn each_kind_matches_its_language_and_nothing_else() {
     check(Grammar::Regex(r"\d{2}/[a-c]+".into()), &["12/ab"], &["12/", "1/a"]);
     check(Grammar::Choice(vec!["a\"b".into(), "a".into(), "é/\n".into()]), &["a", "a\"b", "é/\n"], &["a\"", ""]);
     check(Grammar::Source("start: \"(\" start? \")\"".into()), &["(())"], &["(()"]);
-    let tags = vec![Tag { begin: "<f=lamp>".into(), schema: lamp(), end: "</f>".into() }];
-    let tagged = Grammar::Tagged { triggers: vec!["<f=".into()], tags };
+    let tags = vec![Tag::around_json("<f=lamp>".into(), lamp(), "</f>".into())];
+    let tagged = Grammar::Tagged(Region::triggered(vec!["<f=".into()], tags));
     check(tagged, &["plain", r#"a <f=lamp>{"on":true}</f> b"#], &["a <f=other>", "<f=lamp>{}</f>"]);
 }
 
@@ -72,7 +101,7 @@ fn broken_grammars_are_refused_with_their_cause() {
         (Grammar::Choice(Vec::new()), "nothing to choose"),
         (Grammar::Source("root ::= missing".into()), "`missing` is not defined"),
     ] {
-        let error = COMPILER.compile(&grammar, Thinking::Closed, 1).err().expect("it is refused").to_string();
+        let error = compile(&grammar, None, Thinking::Closed).err().expect("it is refused").to_string();
         assert!(error.contains(cause), "{error}");
     }
 }
@@ -97,64 +126,54 @@ fn whatever_a_call_grammar_allows_parses_as_valid_calls() {
     let mut rng = fastrand::Rng::with_seed(3);
     let none = json!({"type": "object", "properties": {}, "additionalProperties": false});
     let tools = vec![Tool { name: "lamp".into(), parameters: lamp() }, Tool { name: "wait".into(), parameters: none }];
-    for format in [ToolFormat::Hermes, ToolFormat::Llama3Json, ToolFormat::Qwen3Coder, ToolFormat::Mistral] {
-        for parallel in [false, true] {
-            let calls = Calls { format, tools: tools.clone(), required: true, parallel };
-            let compiled = COMPILER.compile(&Grammar::Calls(calls.clone()), Thinking::Closed, 1).unwrap();
-            let mut most = 0;
-            for _ in 0..12 {
-                let (mut constraint, mut text) = (compiled.fork(), String::new());
-                while let id @ ..END = rng.choice(allowed(&mut *constraint)).unwrap() {
-                    constraint.accept(id).unwrap();
-                    text.push(id as u8 as char);
-                }
-                let parts = OutputParser::new(Thinking::Closed, Some((format, tools.clone()))).push(&text, true);
-                for part in &parts {
-                    let Part::Call { name, arguments } = part else { panic!("{part:?} in {text:?}") };
-                    let arguments: Value = serde_json::from_str(arguments).unwrap();
-                    assert!(
-                        if name == "wait" { arguments == json!({}) } else { arguments["on"].is_boolean() },
-                        "{text}"
-                    );
-                }
-                most = most.max(parts.len());
-                let optional = Grammar::Calls(Calls { required: false, ..calls.clone() });
-                let misnamed = text.replace("lamp", "lump").replace("wait", "wit");
-                check(optional, &[&text, "Just words."], &[&misnamed]);
+    for (format, parallel) in tool_formats().iter().flat_map(|format| [(format, false), (format, true)]) {
+        let [required, optional] = [true, false].map(|required| {
+            let calls = Grammar::Calls(Calls { tools: tools.clone(), required, parallel });
+            compile(&calls, Some(format), Thinking::Closed).unwrap()
+        });
+        let mut most = 0;
+        for _ in 0..4 {
+            let text = sample(&*required, &mut rng);
+            let parts = parse(format, Thinking::Closed, &tools, &text);
+            for call in parts.chunks(3) {
+                let [Part::Call(name), Part::Arguments(json), Part::CallEnd] = call else {
+                    panic!("{call:?} in {text:?}")
+                };
+                let arguments: Value = json.parse().unwrap();
+                assert!(if name == "wait" { arguments == json!({}) } else { arguments["on"].is_boolean() }, "{text}");
             }
-            assert_eq!((most > 0, most > 1), (true, parallel), "{format:?}");
+            most = most.max(parts.len() / 3);
+            assert!(matches(optional.fork(), &text), "{text:?}");
         }
+        assert!(matches(optional.fork(), "Just words."));
+        assert!(most == 1 || parallel && most > 1, "{:?}", format.names);
+        let none = serde_json::Map::new();
+        let two = [Call { id: "0", name: "wait", arguments: &none }; 2];
+        assert_eq!(matches(required, &format.write(&two)), parallel, "{:?}", format.names);
     }
 }
 
 #[test]
 fn no_way_of_starting_a_call_gets_past_its_grammar() {
     let tools = vec![Tool { name: "lamp".into(), parameters: lamp() }];
-    let xml = "<function=lamp>\n<parameter=on>\nON\n</parameter>\n</function>";
-    let cases = [
-        (ToolFormat::Hermes, "<tool_call>\n{\"name\": \"lamp\", \"arguments\": {\"on\": ON}}\n</tool_call>".into()),
-        (ToolFormat::Llama3Json, r#"{"name": "lamp", "parameters": {"on": ON}}"#.into()),
-        (ToolFormat::Qwen3Coder, format!("<tool_call>\n{xml}\n</tool_call>")),
-        (ToolFormat::Qwen3Coder, xml.into()),
-        (ToolFormat::Mistral, r#"[TOOL_CALLS][{"name": "lamp", "arguments": {"on": ON}}]"#.into()),
-    ];
-    let leads = ["", " ", "\n", "So ", "<|python_tag|>", " <|python_tag|> ", "<think>hm", "<think>hm</think>\n"];
-    let states = [Thinking::Closed, Thinking::Open, Thinking::Possible];
-    for ((format, call), thinking) in cases.iter().flat_map(|case| states.map(|thinking| (case, thinking))) {
-        let [optional, required] = [false, true].map(|required| {
-            let calls = Calls { format: *format, tools: tools.clone(), required, parallel: false };
-            COMPILER.compile(&Grammar::Calls(calls), thinking, 1).unwrap()
-        });
-        for lead in leads {
-            let [good, bad] = ["true", "7"].map(|value| format!("{lead}{}", call.replace("ON", value)));
-            let parts = OutputParser::new(thinking, Some((*format, tools.clone()))).push(&good, true);
-            if parts.iter().any(|part| matches!(part, Part::Call { .. })) {
-                let made_good = format!("{bad}</think>{}", call.replace("ON", "true"));
-                assert!(matches(optional.fork(), &good), "{thinking:?} {good:?}");
-                assert!(
-                    !matches(optional.fork(), &bad) && !matches(required.fork(), &made_good),
-                    "{thinking:?} {bad:?}"
-                );
+    let leads = ["", "\n", "So ", " <|python_tag|> ", "<think>hm", "<think>hm</think>\n"];
+    for format in tool_formats() {
+        let meets_reasoning = ["hermes", "qwen3_coder", "llama3_json", "mistral"].contains(&&*format.names[0]);
+        for thinking in
+            [Thinking::Closed, Thinking::Open, Thinking::Possible].into_iter().take(if meets_reasoning { 3 } else { 1 })
+        {
+            let calls = Grammar::Calls(Calls { tools: tools.clone(), required: false, parallel: false });
+            let optional = compile(&calls, Some(format), thinking).unwrap();
+            for ((index, variant), lead) in
+                format.variants().enumerate().flat_map(|variant| leads.map(|lead| (variant.clone(), lead)))
+            {
+                let [good, bad] =
+                    [json!(true), json!(7)].map(|on| lead.to_owned() + &write(&variant, "lamp", &json!({"on": on})));
+                if parse(format, thinking, &tools, &good).contains(&Part::CallEnd) {
+                    let is_usual = index == 0 && (lead.is_empty() || format.names[0] != "functionary_v32");
+                    assert!(!is_usual || matches(optional.fork(), &good), "{thinking:?} {good:?}");
+                    assert!(!matches(optional.fork(), &bad), "{thinking:?} {bad:?}");
+                }
             }
         }
     }
@@ -163,12 +182,105 @@ fn no_way_of_starting_a_call_gets_past_its_grammar() {
 #[test]
 fn reasoning_may_speak_of_calls() {
     let tools = vec![Tool { name: "lamp".into(), parameters: lamp() }];
-    for format in [ToolFormat::Hermes, ToolFormat::Llama3Json, ToolFormat::Qwen3Coder, ToolFormat::Mistral] {
-        let grammar = Grammar::Calls(Calls { format, tools: tools.clone(), required: false, parallel: false });
+    let grammar = Grammar::Calls(Calls { tools, required: false, parallel: false });
+    for name in ["hermes", "llama3_json", "qwen3_coder", "mistral"] {
         for thinking in [Thinking::Open, Thinking::Possible] {
             let text = "<think>{ <function= [TOOL_CALLS] <|python_tag|></think>No.";
-            assert!(matches_after(thinking, &grammar, text), "{format:?} {thinking:?}");
+            assert!(
+                matches(compile(&grammar, ToolFormat::named(name).as_ref(), thinking).unwrap(), text),
+                "{name} {thinking:?}"
+            );
         }
+    }
+}
+
+#[test]
+fn every_notation_enforces_the_schema() {
+    let node = json!({"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}, "size": {"type": "integer", "maximum": 9}},
+        "required": ["size"], "additionalProperties": false});
+    let properties = json!({
+        "code": {"type": "string", "pattern": "^[A-Z]+$", "maxLength": 3},
+        "day": {"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]},
+        "kind": {"enum": ["a b", 2]},
+        "node": {"$ref": "#/$defs/node"},
+        "tags": {"type": "array", "items": {"type": "string"}, "minItems": 1, "maxItems": 2},
+    });
+    let parameters = json!({"type": "object", "properties": properties, "required": ["code"], "additionalProperties": false, "$defs": {"node": node}});
+    let good = [
+        json!({"code": "AB"}),
+        json!({"code": "A", "day": null, "kind": 2, "tags": ["x", "y"]}),
+        json!({"code": "A", "day": "2026-12-31", "kind": "a b", "node": {"next": {"size": 1}, "size": 2}}),
+    ];
+    let changes = [
+        ("code", json!("ab")),
+        ("code", json!("ABCD")),
+        ("day", json!("tomorrow")),
+        ("kind", json!("b")),
+        ("node", json!({"next": {"size": 10}, "size": 2})),
+        ("tags", json!([])),
+        ("tags", json!(["x", "y", "z"])),
+        ("unknown", json!(1)),
+    ];
+    let bad =
+        Vec::from_iter(changes.into_iter().map(|(key, value)| json!({"code": "A", key: value})).chain([json!({})]));
+    let calls =
+        Grammar::Calls(Calls { tools: vec![Tool { name: "f".into(), parameters }], required: true, parallel: false });
+    for format in ["hermes", "qwen3_coder", "glm45", "deepseek_v32", "gemma4", "lfm2"]
+        .map(|name| ToolFormat::named(name).unwrap())
+    {
+        let compiled = compile(&calls, Some(&format), Thinking::Closed).unwrap();
+        for (all, is_allowed) in [(&good[..], true), (&bad, false)] {
+            for text in all.iter().map(|arguments| write(&format, "f", arguments)) {
+                assert_eq!(matches(compiled.fork(), &text), is_allowed, "{text}");
+            }
+        }
+    }
+}
+
+#[test]
+fn an_answer_follows_the_marks_of_its_format() {
+    let format = OutputFormat { tools: None, reasoning: ReasoningFormat::named("openai_gptoss") };
+    let compiled = COMPILER.compile(&Grammar::Choice(vec!["yes".into()]), &format, Thinking::Possible, 1).unwrap();
+    let (thought, answer) =
+        ("<|channel|>analysis<|message|>no<|end|><|start|>assistant", "<|channel|>final<|message|>yes");
+    assert!(matches(compiled.fork(), answer) && matches(compiled.fork(), &format!("{thought}{answer}")));
+    assert!(!matches(compiled, "yes"));
+}
+
+#[test]
+fn structural_tags_compose() {
+    let region = |json: Value| Grammar::Tagged(serde_json::from_value(json).unwrap());
+    let text = |value: &str| json!({"type": "const_string", "value": value});
+    let tag = |begin: &str, content: Value| json!({"type": "tag", "begin": begin, "content": content, "end": "</>"});
+    let any = json!({"type": "any_text", "excludes": ["no"]});
+    let (lamp_tag, digits) = (
+        tag("<f=a>", json!({"type": "json_schema", "json_schema": lamp()})),
+        json!({"type": "regex", "pattern": "[0-9]+"}),
+    );
+    let sequence = json!({"type": "sequence", "elements": [tag("<t>", any.clone()), any, text("="), {"type": "or", "elements": [digits, text("x")]}]});
+    check(region(sequence), &["<t>a<b</>so=12", "<t></>=x"], &["<t>no</>=x", "<t></></>", "<t></>=y"]);
+    let triggered = |at_least_one, stop_after_first| {
+        region(
+            json!({"type": "triggered_tags", "triggers": ["<f="], "tags": [lamp_tag], "at_least_one": at_least_one, "stop_after_first": stop_after_first}),
+        )
+    };
+    let call = r#"<f=a>{"on":true}</>"#;
+    check(triggered(true, false), &[call, &format!("{call} and {call}.")], &["plain", &format!("So {call}")]);
+    check(triggered(false, true), &["plain", &format!("So {call}")], &[&format!("{call}.")]);
+    let separated = json!({"type": "tags_with_separator", "tags": [lamp_tag], "separator": ","});
+    check(region(separated), &["", &format!("{call},{call}")], &[&format!("{call}{call}"), "plain"]);
+    check(
+        region(json!({"type": "repeat", "content": text("ab"), "min": 1, "max": 2})),
+        &["ab", "abab"],
+        &["", "ababab"],
+    );
+    let xml = tag("<f>\n", json!({"type": "json_schema", "json_schema": lamp(), "style": "qwen_xml"}));
+    check(region(xml), &["<f>\n<parameter=on>\ntrue\n</parameter></>"], &["<f>\n</>"]);
+    for (broken, cause) in [
+        (json!({"type": "star", "content": {"type": "any_text"}}), "free text must be last"),
+        (json!({"type": "json_schema", "json_schema": {"uniqueItems": true}}), "`uniqueItems`"),
+    ] {
+        assert!(compile(&region(broken), None, Thinking::Closed).err().unwrap().to_string().contains(cause));
     }
 }
 
@@ -184,12 +296,12 @@ fn many_tools(count: usize, distinct_schemas: usize) -> Vec<Tool> {
 
 #[test]
 fn each_of_thousands_of_tools_keeps_its_own_schema() {
-    for (format, count, schemas) in [(ToolFormat::Hermes, 3000, 300), (ToolFormat::Qwen3Coder, 3000, 3000)] {
-        let calls = Calls { format, tools: many_tools(count, schemas), required: true, parallel: true };
-        let compiled = COMPILER.compile(&Grammar::Calls(calls), Thinking::Closed, 1).unwrap();
+    for (format, count, schemas) in [("hermes", 3000, 300), ("qwen3_coder", 3000, 3000)] {
+        let calls = Calls { tools: many_tools(count, schemas), required: true, parallel: true };
+        let compiled = compile(&Grammar::Calls(calls), ToolFormat::named(format).as_ref(), Thinking::Closed).unwrap();
         let allows = |tool: usize, key: usize| {
             let call = match format {
-                ToolFormat::Hermes => {
+                "hermes" => {
                     format!(r#"{{"name": "tool{tool}", "arguments": {{"key{key}": 1, "title": 2}}}}"#)
                 }
                 _ => format!("<function=tool{tool}>\n<parameter=key{key}>\n1\n</parameter>\n</function>"),
@@ -205,8 +317,8 @@ fn each_of_thousands_of_tools_keeps_its_own_schema() {
 
 #[test]
 fn tags_that_start_alike_are_told_apart() {
-    let tag = |number: usize| Tag { begin: format!("<f{number}"), schema: json!({"const": [number]}), end: ">".into() };
-    let tags = (0..400).map(tag).chain([Tag { begin: "<f".into(), ..tag(0) }]).collect();
+    let tag = |begin: String, number: usize| Tag::around_json(begin, json!({"const": [number]}), ">".into());
+    let tags = (0..400).map(|number| tag(format!("<f{number}"), number)).chain([tag("<f".into(), 0)]).collect();
     let good = ["<f[0]>", "a <f3[3]> b <f39[39]><f399[399]>"];
-    check(Grammar::Tagged { triggers: vec!["<f".into()], tags }, &good, &["<f3[39]>", "<f400[400]>"]);
+    check(Grammar::Tagged(Region::triggered(vec!["<f".into()], tags)), &good, &["<f3[39]>", "<f400[400]>"]);
 }

@@ -1,71 +1,83 @@
-//! Splits a model's output into reasoning, content and tool calls.
+//! Splits a model's output into reasoning, content and tool calls, as it is written.
 //!
-//! One incremental parser serves streamed and plain replies, and its result does not depend on how the text is cut. A
-//! call is passed on once it is whole and valid; anything else comes back as content.
+//! The parser is ordinary recursive descent, made `async` so that it can wait for more text at any character. It never
+//! sees where the text was cut, so a stream and a whole reply cannot differ.
 
-mod reasoning;
+mod calls;
+mod reader;
+mod tags;
 #[cfg(test)]
 mod tests;
-pub(crate) mod tools;
-pub(crate) mod xml;
+mod text;
+mod values;
 
-pub use reasoning::{ReasoningFormat, THINK_END, THINK_START, Thinking};
-pub use tools::{Tool, ToolFormat};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Waker};
 
-use self::reasoning::ReasoningSplitter;
-use self::tools::CallSplitter;
+use self::reader::{Exchange, Reader};
+use crate::format::{OutputFormat, Thinking, Tool};
+use crate::lock;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Part {
     Reasoning(String),
     Content(String),
-    /// `arguments` is a JSON object.
-    Call {
-        name: String,
-        arguments: String,
-    },
+    /// A call starts, to the tool of this name.
+    Call(String),
+    /// More of that call's JSON object.
+    Arguments(String),
+    /// The object is whole. A call that is cut off or goes wrong has no end, and its arguments are never valid JSON.
+    CallEnd,
 }
 
 /// Appends `part`, joined to the one before if both are the same kind of text.
 pub fn append(parts: &mut Vec<Part>, part: Part) {
     match (parts.last_mut(), part) {
-        (_, Part::Reasoning(text) | Part::Content(text)) if text.is_empty() => {}
-        (Some(Part::Reasoning(text)), Part::Reasoning(more)) | (Some(Part::Content(text)), Part::Content(more)) => {
-            *text += &more
-        }
+        (_, Part::Reasoning(text) | Part::Content(text) | Part::Arguments(text)) if text.is_empty() => {}
+        (Some(Part::Reasoning(text)), Part::Reasoning(more))
+        | (Some(Part::Content(text)), Part::Content(more))
+        | (Some(Part::Arguments(text)), Part::Arguments(more)) => *text += &more,
         (_, part) => parts.push(part),
     }
 }
 
-#[derive(Clone)]
+/// What one request's outputs may hold.
+#[derive(Clone, Debug, Default)]
+pub struct Expected {
+    pub format: Arc<OutputFormat>,
+    pub thinking: Thinking,
+    /// With none, no calls are looked for.
+    pub tools: Arc<[Tool]>,
+}
+
 pub struct OutputParser {
-    reasoning: ReasoningSplitter,
-    calls: Option<CallSplitter>,
+    exchange: Arc<Mutex<Exchange>>,
+    /// `None` once the output has ended. The lock is never taken: it only makes the future `Sync`.
+    task: Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>,
 }
 
 impl OutputParser {
-    /// With `tools`, calls in that format are looked for.
-    pub fn new(thinking: Thinking, tools: Option<(ToolFormat, Vec<Tool>)>) -> Self {
-        let ends_at_call = matches!(tools, Some((ToolFormat::Hermes | ToolFormat::Qwen3Coder, _)));
-        Self {
-            reasoning: ReasoningSplitter::new(thinking, ends_at_call),
-            calls: tools.map(|(format, tools)| CallSplitter::new(format, tools)),
-        }
+    pub fn new(expected: Expected) -> Self {
+        let is_reasoning = expected.thinking == Thinking::Open;
+        let exchange = Arc::new(Mutex::new(Exchange { is_reasoning, ..Exchange::default() }));
+        let mut reader = Reader::new(exchange.clone());
+        let task = async move {
+            text::output(&mut reader, &expected).await;
+            reader.hand_over();
+        };
+        Self { exchange, task: Mutex::new(Some(Box::pin(task))) }
     }
 
     /// Takes more text, the last if `end`, and returns the parts that are now certain.
     pub fn push(&mut self, text: &str, end: bool) -> Vec<Part> {
-        let (reasoning, rest) = self.reasoning.push(text, end);
-        let mut parts = Vec::new();
-        append(&mut parts, Part::Reasoning(reasoning));
-        match &mut self.calls {
-            Some(calls) => calls.push(&rest, end, &mut parts),
-            None => append(&mut parts, Part::Content(rest)),
-        }
-        parts
+        lock(&self.exchange).add(text, end);
+        let task = self.task.get_mut().expect("it is never locked");
+        task.take_if(|task| task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready());
+        std::mem::take(&mut lock(&self.exchange).parts)
     }
 
     pub fn is_reasoning(&self) -> bool {
-        self.reasoning.state == Thinking::Open
+        lock(&self.exchange).is_reasoning
     }
 }

@@ -6,7 +6,8 @@ use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Environment, Error, State, Value, escape_formatter, filters, tests};
 use regex::{Captures, Regex};
 
-use super::python::{failure, float};
+use super::python::failure;
+use crate::python_json::float;
 
 /// In a printed list or dictionary: a string, or else a number with an exponent.
 static EXPONENT: LazyLock<Regex> = LazyLock::new(|| {

@@ -4,11 +4,11 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, anyhow};
 use regex::Regex;
-use serde_json::json;
+use serde::{Deserialize, Serialize};
 
-use super::{Compiled, ContentFormat, Conversation};
+use super::{Compiled, ContentFormat, Conversation, Hints, Profile};
 use crate::children::{self, Task, TaskResult};
-use crate::limiter::ConcurrencyLimiter;
+use crate::limiter::{Busy, ConcurrencyLimiter};
 use crate::stack::with_stack;
 
 /// The longest template that is compiled outside a child process, if there are children.
@@ -55,35 +55,76 @@ impl ChatTemplate {
         &self.source
     }
 
-    pub fn render(&self, conversation: Conversation) -> Result<String> {
+    /// Learns how to use it. A template that goes past its limits is left to fail each request with the cause.
+    pub fn probe(&self, hints: &Hints) -> Result<Profile> {
+        if let Some(compiled) = &self.local {
+            return with_stack(stack_bytes(&self.source), || Ok(compiled.probe(hints)));
+        }
+        let probed = in_child(&self.source, self.format, Work::Probe(hints.clone()), &MODELS);
+        // A server that only waits should hold no second process.
+        children::end_idle();
+        match probed {
+            Ok(profile) => Ok(serde_json::from_str(&profile)?),
+            Err(TemplateFault::Template(error)) if error.is::<Busy>() => Err(error),
+            Err(_) => Ok(Profile::unprobed(hints)),
+        }
+    }
+
+    pub fn render(&self, conversation: Conversation, profile: &Profile) -> Result<String> {
         match &self.local {
-            Some(compiled) => with_stack(stack_bytes(&self.source), || compiled.render(conversation)),
-            None => render_in_child(&self.source, self.format, &conversation, &MODELS)
+            Some(compiled) => with_stack(stack_bytes(&self.source), || compiled.render(conversation, profile)),
+            None => in_child(&self.source, self.format, Work::Render(conversation, profile.clone()), &MODELS)
                 .map_err(|(TemplateFault::Template(error) | TemplateFault::Conversation(error))| error),
         }
     }
 
-    /// Renders a template that a client sent.
-    pub fn render_untrusted(source: &str, format: ContentFormat, chat: Conversation) -> Result<String, TemplateFault> {
+    /// Probes and renders a template that a client sent.
+    pub fn render_untrusted(
+        source: &str,
+        format: ContentFormat,
+        conversation: Conversation,
+        hints: &Hints,
+    ) -> Result<String, TemplateFault> {
         if children::is_on() {
-            return render_in_child(source, format, &chat, &children::CLIENTS);
+            return in_child(source, format, Work::Both(conversation, hints.clone()), &children::CLIENTS);
         }
-        Self::new(source, format).map_err(TemplateFault::Template)?.render(chat).map_err(TemplateFault::Conversation)
+        let template = Self::new(source, format).map_err(TemplateFault::Template)?;
+        let profile = template.probe(hints).map_err(TemplateFault::Template)?;
+        template.render(conversation, &profile).map_err(TemplateFault::Conversation)
     }
+}
+
+#[derive(Serialize, Deserialize)]
+enum Work {
+    Probe(Hints),
+    Render(Conversation, Profile),
+    Both(Conversation, Hints),
+}
+
+/// A child's side of [`in_child`].
+pub(crate) fn perform(source: &str, work: &str) -> Result<String, TemplateFault> {
+    let (format, work) = serde_json::from_str(work).map_err(|error| TemplateFault::Conversation(error.into()))?;
+    let template = Compiled::new(source, format).map_err(TemplateFault::Template)?;
+    match work {
+        Work::Probe(hints) => serde_json::to_string(&template.probe(&hints)).map_err(Into::into),
+        Work::Render(conversation, profile) => template.render(conversation, &profile),
+        Work::Both(conversation, hints) => template.render(conversation, &template.probe(&hints)),
+    }
+    .map_err(TemplateFault::Conversation)
 }
 
 fn stack_bytes(source: &str) -> usize {
     STACK_BYTES + source.len() * STACK_BYTES_PER_SOURCE_BYTE
 }
 
-fn render_in_child(
+fn in_child(
     source: &str,
     format: ContentFormat,
-    conversation: &Conversation,
+    work: Work,
     limiter: &ConcurrencyLimiter,
 ) -> Result<String, TemplateFault> {
-    let conversation = serde_json::to_string(conversation).expect("a conversation has string keys");
-    let task = Task::Template { source: source.into(), format: json!(format).to_string(), conversation };
+    let work = serde_json::to_string(&(format, work)).expect("a conversation has string keys");
+    let task = Task::Template { source: source.into(), work };
     match children::run(&task, limiter).map_err(|busy| TemplateFault::Template(busy.into()))? {
         TaskResult::Passed(text) => Ok(text),
         TaskResult::Invalid(cause) => Err(TemplateFault::Template(anyhow!(cause))),
@@ -111,8 +152,9 @@ fn the_deepest_templates_that_run_in_this_process_fit_their_stack() {
     ];
     let rendered = sources.map(|source| {
         assert!(!CARRIES_STATE.is_match(&source));
-        let messages = serde_json::from_value(json!([{"role": "user"}])).unwrap();
-        ChatTemplate::new(&source, ContentFormat::Auto)?.render(Conversation { messages, ..Default::default() })
+        let messages = serde_json::from_value(serde_json::json!([{"role": "user"}])).unwrap();
+        ChatTemplate::new(&source, ContentFormat::Auto)?
+            .render(Conversation { messages, ..Default::default() }, &Profile::default())
     });
     assert_eq!(rendered.last().unwrap().as_deref().unwrap(), "");
 }

@@ -1,8 +1,13 @@
 //! Chat templates, rendered as Transformers renders them.
 
+mod adapt;
 mod bounds;
 mod builtins;
+mod detect;
 mod isolation;
+mod lists;
+mod message;
+mod probe;
 mod python;
 
 use std::collections::HashSet;
@@ -10,16 +15,21 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+pub(crate) use isolation::perform;
 pub use isolation::{ChatTemplate, TemplateFault};
+pub use message::INVALID_ARGUMENTS;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment};
-pub(crate) use python::python_json;
+pub use probe::{Hints, Parser, Profile};
 use regex::Regex;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use tokenmill_common::files::{read_optional_json, read_text};
 
+use self::adapt::Adaptation;
+use self::message::{ContentForm, Message};
 use crate::JsonStats;
+use crate::python_json::python_json;
 
 const NAME: &str = "chat_template";
 /// As in `set tools = tools | default([])`, which minijinja does not count as reading the variable.
@@ -28,8 +38,6 @@ static SELF_ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
 });
 /// Marks where a message that is to be continued ends. Its space shows whether the template trims.
 const CONTINUE_HERE: &str = "\u{F8FF}continue\u{F8FF} ";
-/// Clients and templates each use one of these for a message's reasoning.
-const REASONING_KEYS: [&str; 3] = ["reasoning", "reasoning_content", "thinking"];
 
 /// Tags that only mark text for training.
 static GENERATION_TAG: LazyLock<Regex> = LazyLock::new(|| {
@@ -74,8 +82,10 @@ pub(crate) struct Compiled {
     environment: Environment<'static>,
     /// The variables that it takes from outside.
     reads: HashSet<String>,
-    takes_strings: bool,
-    takes_parts: bool,
+    source: String,
+    format: ContentFormat,
+    /// What the format or the source suggests.
+    content_form: ContentForm,
 }
 
 /// The default template and the one for tools, from wherever a model's folder keeps them.
@@ -108,6 +118,10 @@ impl Compiled {
         environment.add_function("strftime_now", python::strftime_now);
         environment.add_function("raise_exception", |message: String| Err::<(), _>(python::failure(message)));
 
+        if source.contains(".append(") {
+            lists::install(&mut environment);
+        }
+
         // Jinja reads every kind of line ending as a newline.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
         let neutral = |tag: &regex::Captures| {
@@ -122,42 +136,39 @@ impl Compiled {
         let mut reads = environment.get_template(NAME)?.undeclared_variables(false);
         reads
             .extend(SELF_ASSIGNMENT.captures_iter(&source).filter(|set| set[1] == set[2]).map(|set| set[1].to_owned()));
-        Ok(Self {
-            takes_strings: !takes_parts || (format == ContentFormat::Auto && tests_for_strings),
-            takes_parts,
-            reads,
-            environment,
-        })
+        let content_form = match takes_parts {
+            false => ContentForm::String,
+            true if format == ContentFormat::Auto && tests_for_strings => ContentForm::AsGiven,
+            true => ContentForm::Parts,
+        };
+        Ok(Self { environment, reads, source, format, content_form })
     }
 
-    pub fn render(&self, mut conversation: Conversation) -> Result<String> {
+    /// Whether the source has this as a string.
+    fn names(&self, role: &str) -> bool {
+        ['"', '\''].iter().any(|quote| self.source.contains(&format!("{quote}{role}{quote}")))
+    }
+
+    pub fn render(&self, mut conversation: Conversation, profile: &Profile) -> Result<String> {
         ensure!(!conversation.messages.is_empty(), "`messages` must have at least one message");
         let continues = conversation.continue_final_message;
         ensure!(
             !(continues && conversation.add_generation_prompt),
             "`continue_final_message` needs `add_generation_prompt` to be false"
         );
-        let mut arguments = JsonStats::default();
-        for (index, message) in conversation.messages.iter_mut().enumerate() {
-            self.prepare(message, &mut arguments).with_context(|| format!("in messages[{index}]"))?;
-        }
-        if let Some(content) =
-            conversation.messages.last_mut().and_then(|last| last.get_mut("content")).filter(|_| continues)
-        {
-            let last_text = if content.is_string() {
-                Some(content)
-            } else {
-                content.as_array_mut().and_then(|parts| parts.last_mut()?.get_mut("text"))
-            };
-            let Some(Value::String(text)) = last_text else { bail!("the final message has no text to continue") };
-            *text += CONTINUE_HERE;
-        }
-
+        let messages = self.messages(&mut conversation, profile)?;
         let mut variables = conversation.variables;
-        variables.insert("messages".into(), conversation.messages.into_iter().map(Value::Object).collect());
+        variables.insert("messages".into(), messages);
+        if profile.needs(Adaptation::FunctionsVariable) {
+            let functions =
+                conversation.tools.iter().flatten().map(|tool| tool.get("function").unwrap_or(tool).clone());
+            variables.entry("functions").or_insert(python_json(&functions.collect()).into());
+            variables.entry("datetime").or_insert(python::strftime_now("%b %d %Y")?.into());
+        }
+        let shows_tools = profile.needs(Adaptation::FunctionsVariable) || profile.needs(Adaptation::DescribeTools);
         variables.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
         for (name, list, must_show) in [
-            ("tools", conversation.tools, conversation.must_show_tools),
+            ("tools", conversation.tools, conversation.must_show_tools && !shows_tools),
             ("documents", conversation.documents, conversation.must_show_documents),
         ] {
             ensure!(
@@ -180,60 +191,42 @@ impl Compiled {
             .to_owned())
     }
 
-    /// Turns a message as clients send it into one as templates expect it.
-    fn prepare(&self, message: &mut Map<String, Value>, stats: &mut JsonStats) -> Result<()> {
-        message.retain(|key, value| !(value.is_null() || (key == "tool_calls" && *value == json!([]))));
-        ensure!(message.get("role").is_some_and(Value::is_string), "`role` must be a string");
-        let content = message.entry("content").or_insert_with(|| "".into());
-        match content {
-            Value::String(_) if self.takes_strings => {}
-            Value::String(text) => *content = json!([{"type": "text", "text": text}]),
-            Value::Array(parts) => {
-                let texts = parts.iter_mut().map(text_of_part).collect::<Result<Vec<_>>>()?;
-                if !self.takes_parts {
-                    *content = texts.join("\n").into();
-                }
+    /// Turns messages as clients send them into those that the template expects.
+    fn messages(&self, conversation: &mut Conversation, profile: &Profile) -> Result<Value> {
+        let mut arguments = JsonStats::default();
+        let mut known_roles = HashSet::from(["system", "developer", "user", "assistant", "tool"].map(String::from));
+        let mut read = |fields| {
+            let message = Message::read(fields, &mut arguments)?;
+            let role = &message.role;
+            if profile.needs(Adaptation::RefuseOtherRoles) && known_roles.insert(role.clone()) {
+                ensure!(
+                    self.names(role),
+                    "the chat template has no role `{role:.100}`, so the model would never see this message"
+                );
             }
-            _ => bail!("`content` must be a string or a list of parts"),
+            Ok(message)
+        };
+        let given = std::mem::take(&mut conversation.messages).into_iter().enumerate();
+        let messages = given.map(|(index, fields)| read(fields).with_context(|| format!("in messages[{index}]")));
+        let mut messages: Vec<Message> = messages.collect::<Result<_>>()?;
+        if conversation.continue_final_message {
+            let last_text = messages.last_mut().and_then(|last| last.parts.last_mut()?.get_mut("text"));
+            let Some(Value::String(text)) = last_text else { bail!("the final message has no text to continue") };
+            *text += CONTINUE_HERE;
         }
-        if let Some(reasoning) = REASONING_KEYS.iter().find_map(|&key| message.get(key)).cloned() {
-            message.extend(REASONING_KEYS.map(|key| (key.to_owned(), reasoning.clone())));
-        }
-        let calls = message
-            .get_mut("tool_calls")
-            .map(|calls| calls.as_array_mut().context("`tool_calls` must be a list"))
-            .transpose()?;
-        for call in calls.into_iter().flatten() {
-            let function =
-                call.get_mut("function").and_then(Value::as_object_mut).context("a tool call needs a `function`")?;
-            let arguments = function.entry("arguments").or_insert(Value::Null);
-            let parsed = match arguments.take() {
-                Value::String(text) => {
-                    stats.add(text.as_bytes()).context("in the arguments of the tool calls so far")?;
-                    serde_json::from_str(&text).ok()
-                }
-                given => Some(given),
-            };
-            *arguments = parsed.filter(Value::is_object).unwrap_or_else(|| json!({}));
-        }
-        Ok(())
+        let write = |message: Message| {
+            let is_null = profile.needs(Adaptation::NullContent) && !message.calls.is_empty() && !message.has_text();
+            let form = profile.content_forms.get(&message.role).copied().unwrap_or(self.content_form);
+            let mut fields = message.into_json(form, profile.needs(Adaptation::StringArguments));
+            if is_null {
+                fields["content"] = Value::Null;
+            }
+            Value::Object(fields)
+        };
+        Ok(profile
+            .adapt(messages, conversation.tools.as_deref_mut().unwrap_or_default())
+            .into_iter()
+            .map(write)
+            .collect())
     }
-}
-
-/// Leaves `part` as a text part, with any further keys that it has.
-fn text_of_part(part: &mut Value) -> Result<String> {
-    if part.is_string() {
-        *part = json!({"type": "text", "text": part});
-    }
-    let kind = part.get("type").and_then(Value::as_str).context("each part of `content` needs a `type`")?;
-    let key = match kind {
-        "text" | "input_text" | "output_text" => "text",
-        "refusal" => "refusal",
-        other => {
-            bail!("`{other}` content is not supported: this server takes text only, and no images, audio or files")
-        }
-    };
-    let text = part[key].as_str().with_context(|| format!("a `{kind}` part needs a string `{key}`"))?.to_owned();
-    (part["type"], part["text"]) = ("text".into(), text.as_str().into());
-    Ok(text)
 }

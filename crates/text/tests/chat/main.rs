@@ -2,5 +2,6 @@
 
 mod gguf_tokenizer;
 mod messages;
+mod probing;
 mod recorded;
 mod tiktoken;

@@ -8,7 +8,8 @@ const LOOPS: &str = "{% for part in messages[0]['content'] %}[{{ part.text }}{{ 
 
 fn render(source: &str, message: Value) -> Result<String, String> {
     let conversation = Conversation { messages: vec![serde_json::from_value(message).unwrap()], ..Default::default() };
-    let rendered = ChatTemplate::new(source, ContentFormat::Auto).and_then(|template| template.render(conversation));
+    let rendered = ChatTemplate::new(source, ContentFormat::Auto)
+        .and_then(|template| template.render(conversation, &Default::default()));
     rendered.map_err(|error| format!("{error:#}"))
 }
 

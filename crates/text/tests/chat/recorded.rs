@@ -33,16 +33,19 @@ impl Recording {
         variables.extend(chat["variables"].as_object().cloned().unwrap_or_default());
         // Transformers passes parts on as they are, whether or not the template reads them.
         let format = if chat["messages"][0]["content"].is_array() { ContentFormat::Parts } else { ContentFormat::Auto };
-        ChatTemplate::new(source, format)?.render(Conversation {
-            must_show_tools: false,
-            must_show_documents: false,
-            messages: serde_json::from_value(chat["messages"].clone())?,
-            tools: chat["tools"].as_array().cloned(),
-            documents: chat["documents"].as_array().cloned(),
-            add_generation_prompt: chat["add_generation_prompt"] != false,
-            continue_final_message: chat["continue_final_message"] == true,
-            variables,
-        })
+        ChatTemplate::new(source, format)?.render(
+            Conversation {
+                must_show_tools: false,
+                must_show_documents: false,
+                messages: serde_json::from_value(chat["messages"].clone())?,
+                tools: chat["tools"].as_array().cloned(),
+                documents: chat["documents"].as_array().cloned(),
+                add_generation_prompt: chat["add_generation_prompt"] != false,
+                continue_final_message: chat["continue_final_message"] == true,
+                variables,
+            },
+            &Default::default(),
+        )
     }
 }
 

@@ -111,7 +111,7 @@ impl Stream {
             windows,
             final_usage: asked.stream_include_usage || forced,
             continuous_usage: asked.stream_include_usage && asked.stream_continuous_usage_stats || forced,
-            keep_alive: service.options.stream_keep_alive,
+            keep_alive: service.options.stream_keep_alive.filter(|interval| !interval.is_zero()),
         }
     }
 

@@ -2,20 +2,24 @@
 
 mod request;
 
+use std::time::Duration;
+
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
-use tokenmill_service::error::{ApiError, ApiResult, blame, require};
+use tokenmill_service::error::{ApiError, ApiResult, BAD_REQUEST, blame, require};
 use tokenmill_service::{ChatJob, Generation, Output, Sampling, StopReason};
-use tokenmill_text::parse::{Part, ToolFormat};
+use tokenmill_text::INVALID_ARGUMENTS;
+use tokenmill_text::format::CallIds;
+use tokenmill_text::parse::Part;
 
 use super::call::Call;
 use super::chat::call_id;
 use super::error::error_response_with;
 use super::events::Events;
-use super::reply::{Dialect, Reply};
+use super::reply::{AGENT_KEEP_ALIVE, Dialect, Reply};
 
 pub use request::MessagesRequest;
 
@@ -63,7 +67,7 @@ struct ContextManagement {
 
 #[derive(Default)]
 struct Messages {
-    tool_format: Option<ToolFormat>,
+    call_ids: CallIds,
     has_calls: bool,
     /// Blocks that a stream has closed, and the `type` of the one that is open.
     closed: usize,
@@ -72,11 +76,27 @@ struct Messages {
 
 pub fn start(call: Call) -> ApiResult<Reply> {
     let context = call.context("chatcmpl-")?;
-    let sampling = call.read::<Sampling>()?;
+    let mut sampling = call.read::<Sampling>()?;
     let positive = sampling.max_tokens.is_some_and(|limit| limit > 0);
     require(positive, "max_tokens", "max_tokens is required, and must be positive.")?;
-    let ChatJob { job, tool_format, .. } = call.read::<MessagesRequest>()?.into_chat(sampling)?.job(&call.service)?;
-    Ok(Reply::new(job.start_for_client(&call.service, context, 1)?, Messages { tool_format, ..Default::default() }))
+    // Clients ask for what Anthropic's models can write, whatever this one's context is.
+    let most = call.service.limits().max_model_len;
+    sampling.max_tokens = sampling.max_tokens.min(Some(most as i64));
+    let job = call.read::<MessagesRequest>()?.into_chat(sampling)?.job(&call.service);
+    let ChatJob { job, call_ids, .. } = job.map_err(|error| match error.prompt_tokens {
+        Some(tokens) => too_long(tokens, most),
+        None => error,
+    })?;
+    if job.prompts[0].len() >= most {
+        return Err(too_long(job.prompts[0].len(), most));
+    }
+    Ok(Reply::new(job.start_for_client(&call.service, context, 1)?, Messages { call_ids, ..Default::default() }))
+}
+
+/// Claude Code compacts its conversation on these words, and reads the two numbers.
+fn too_long(tokens: usize, context: usize) -> ApiError {
+    let message = format!("prompt is too long: {tokens} tokens > {} maximum", context - 1);
+    ApiError::new(BAD_REQUEST, "invalid_request_error", message)
 }
 
 pub fn count_tokens(call: Call) -> ApiResult<TokenCount> {
@@ -124,9 +144,9 @@ fn aborted() -> ApiError {
 }
 
 impl Messages {
-    fn tool_use(&mut self, name: String, input: Value) -> Block {
+    fn tool_use(&mut self, name: String) -> Block {
         self.has_calls = true;
-        Block::ToolUse { id: call_id(self.tool_format, "chatcmpl-tool-"), name, input }
+        Block::ToolUse { id: call_id(self.call_ids, "chatcmpl-tool-"), name, input: json!({}) }
     }
 
     /// The stop reason and the stop sequence.
@@ -166,12 +186,20 @@ impl Dialect for Messages {
     fn whole(&mut self, generation: &Generation, mut outputs: Vec<Output>) -> Response {
         let Output { parts, finish, stop_reason, .. } = outputs.remove(0);
         let Some(finish) = finish.filter(|&finish| finish != "abort") else { return refuse(aborted()) };
-        let block = |part| match part {
-            Part::Content(text) => Block::Text { text },
-            Part::Reasoning(thinking) => Block::Thinking { thinking, signature: tokenmill_service::random_hex() },
-            Part::Call { name, arguments } => self.tool_use(name, arguments.parse().expect("the parser wrote JSON")),
-        };
-        let mut content: Vec<_> = parts.into_iter().map(block).collect();
+        let mut content = Vec::new();
+        for part in parts {
+            match (part, content.last_mut()) {
+                (Part::Content(text), _) => content.push(Block::Text { text }),
+                (Part::Reasoning(thinking), _) => {
+                    content.push(Block::Thinking { thinking, signature: tokenmill_service::random_hex() });
+                }
+                (Part::Call(name), _) => content.push(self.tool_use(name)),
+                (Part::Arguments(json), Some(Block::ToolUse { input, .. })) => {
+                    *input = json.parse().unwrap_or_else(|_| json!({INVALID_ARGUMENTS: json}));
+                }
+                (Part::Arguments(_) | Part::CallEnd, _) => {}
+            }
+        }
         if content.is_empty() {
             content.push(Block::Text { text: String::new() });
         }
@@ -183,33 +211,46 @@ impl Dialect for Messages {
             .into_response()
     }
 
+    fn open(&mut self, generation: &Generation, events: &mut Events) {
+        events.typed(json!({"type": "message_start", "message": empty_message(generation)}));
+    }
+
+    fn keep_alive_interval(&self) -> Option<Duration> {
+        AGENT_KEEP_ALIVE
+    }
+
+    fn keep_alive(&mut self, _: &Generation, events: &mut Events) {
+        events.typed(json!({"type": "ping"}));
+    }
+
     fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {
-        if output.is_first {
-            events.typed(json!({"type": "message_start", "message": empty_message(generation)}));
-        }
         for part in output.parts {
-            let (kind, empty, delta) = match part {
+            match part {
                 Part::Content(text) => {
-                    ("text", Block::Text { text: String::new() }, json!({"type": "text_delta", "text": text}))
+                    self.enter("text", Block::Text { text: String::new() }, events);
+                    self.delta(json!({"type": "text_delta", "text": text}), events);
                 }
                 Part::Reasoning(text) => {
-                    let empty = Block::Thinking { thinking: String::new(), signature: String::new() };
-                    ("thinking", empty, json!({"type": "thinking_delta", "thinking": text}))
+                    self.enter(
+                        "thinking",
+                        Block::Thinking { thinking: String::new(), signature: String::new() },
+                        events,
+                    );
+                    self.delta(json!({"type": "thinking_delta", "thinking": text}), events);
                 }
-                Part::Call { name, arguments } => (
-                    "tool_use",
-                    self.tool_use(name, json!({})),
-                    json!({"type": "input_json_delta", "partial_json": arguments}),
-                ),
-            };
-            self.enter(kind, empty, events);
-            self.delta(delta, events);
+                Part::Call(name) => {
+                    let empty = self.tool_use(name);
+                    self.enter("tool_use", empty, events);
+                }
+                Part::Arguments(json) => self.delta(json!({"type": "input_json_delta", "partial_json": json}), events),
+                Part::CallEnd => self.close(events),
+            }
         }
         match output.finish {
             None => {}
             Some("abort") => self.fail(generation, aborted(), events),
             Some(finish) => {
-                if self.open.is_none() {
+                if self.open.is_none() && self.closed == 0 {
                     self.enter("text", Block::Text { text: String::new() }, events);
                 }
                 self.close(events);

@@ -1,5 +1,7 @@
 //! Anthropic's requests, as chat requests.
 
+use std::collections::HashMap;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -7,6 +9,13 @@ use tokenmill_service::error::{ApiError, ApiResult, require};
 use tokenmill_service::{
     Calling, ChatRequest, Effort, ResponseFormat, Sampling, Strings, Structure, Templating, ToolChoice,
 };
+
+use crate::api::agents::{leave_out_hosted_tool, text_part, unreadable};
+
+/// Starts a line that is meant for Anthropic's servers. It differs in each request, and would defeat the prefix cache.
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+/// Starts text that Claude Code adds to a turn by itself.
+const REMINDER: &str = "<system-reminder>";
 
 #[derive(Deserialize, JsonSchema)]
 pub struct MessagesRequest {
@@ -35,9 +44,16 @@ struct Message {
 
 #[derive(Deserialize, JsonSchema)]
 struct Tool {
+    /// A tool of any type but `custom` is left out.
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    #[serde(default)]
     name: String,
     description: Option<String>,
-    input_schema: Value,
+    input_schema: Option<Value>,
+    /// Keeps it out of the prompt until a tool's result refers to it.
+    #[serde(default)]
+    defer_loading: bool,
     #[serde(default)]
     strict: bool,
 }
@@ -86,10 +102,21 @@ impl MessagesRequest {
     pub fn into_chat(self, mut sampling: Sampling) -> ApiResult<ChatRequest> {
         require(sampling.n.unwrap_or(1) == 1, "n", "This route gives one sample.")?;
         let continues = self.messages.last().is_some_and(|last| last.role == "assistant");
+        let (hosted, own): (Vec<_>, Vec<_>) = self.tools.into_iter().partition(|tool| tool.hosted_type().is_some());
+        hosted.iter().filter_map(Tool::hosted_type).for_each(leave_out_hosted_tool);
+        // The hosted search is left out, so the tools that it would have found must all be listed.
+        let can_search = !hosted.iter().filter_map(Tool::hosted_type).any(|kind| kind.starts_with("tool_search"));
+        let (deferred, listed) = own.into_iter().partition::<Vec<_>, _>(|tool| tool.defer_loading && can_search);
+        let [deferred, listed] =
+            [deferred, listed].map(|tools| tools.into_iter().map(Tool::into_chat).collect::<ApiResult<Vec<_>>>());
+        let (deferred, listed) = (deferred?, listed?);
+
         let mut messages = Vec::new();
-        let system = self.system.map(|content| Message { role: "system".into(), content });
+        let mut unseen = deferred.iter().filter_map(|tool| Some((tool["function"]["name"].as_str()?, tool))).collect();
+        let system =
+            self.system.and_then(without_billing_header).map(|content| Message { role: "system".into(), content });
         for message in system.into_iter().chain(self.messages) {
-            message.append_to(&mut messages)?;
+            message.append_to(&mut messages, &mut unseen)?;
         }
         let mut variables = self.chat_template_kwargs;
         if let Some(thinking) = &self.thinking {
@@ -100,7 +127,7 @@ impl MessagesRequest {
         }
         let templating = Templating {
             messages,
-            tools: self.tools.into_iter().map(Tool::into_chat).collect(),
+            tools: listed,
             continue_final_message: continues,
             chat_template_kwargs: variables,
             reasoning_effort: self.output_config.effort,
@@ -115,6 +142,7 @@ impl MessagesRequest {
                 ChoiceKind::Tool => ToolChoice::named(choice.name),
             }),
             include_reasoning: None,
+            deferred_tools: deferred,
             thinking_token_budget: self.thinking.and_then(|thinking| thinking.budget_tokens),
         };
         let structure = Structure::of_format(self.output_config.format);
@@ -122,30 +150,85 @@ impl MessagesRequest {
     }
 }
 
+/// `None` if nothing else is left.
+fn without_billing_header(mut system: Value) -> Option<Value> {
+    let strip = |text: &mut Value| {
+        let Some(header) = text.as_str().filter(|text| text.starts_with(BILLING_HEADER)) else { return true };
+        *text = header.split_once('\n').map_or("", |(_, rest)| rest).into();
+        *text != ""
+    };
+    let has_text = match &mut system {
+        Value::Array(blocks) => {
+            blocks.retain_mut(|block| block.get_mut("text").is_none_or(strip));
+            !blocks.is_empty()
+        }
+        text => strip(text),
+    };
+    has_text.then_some(system)
+}
+
 impl Tool {
-    fn into_chat(self) -> Value {
+    fn hosted_type(&self) -> Option<&str> {
+        self.kind.as_deref().filter(|&kind| kind != "custom" && self.input_schema.is_none())
+    }
+
+    fn into_chat(self) -> ApiResult<Value> {
+        let schema = self.input_schema.filter(|_| !self.name.is_empty());
+        let schema =
+            schema.ok_or_else(|| ApiError::malformed("body.tools", "a tool needs a `name` and an `input_schema`"))?;
         let mut function = json!({"name": self.name});
         if let Some(description) = self.description {
             function["description"] = description.into();
         }
-        function["parameters"] = self.input_schema;
+        function["parameters"] = schema;
         if self.strict {
             function["strict"] = true.into();
         }
-        json!({"type": "function", "function": function})
+        Ok(json!({"type": "function", "function": function}))
     }
+}
+
+/// The deferred tools that no result has referred to yet, by name.
+type Unseen<'a> = HashMap<&'a str, &'a Value>;
+
+/// A deferred tool is defined where it is first referred to, which leaves the prompt before it as it was.
+fn result_part(block: Value, unseen: &mut Unseen) -> Value {
+    match block["type"].as_str() {
+        Some("image") => unreadable("an image"),
+        Some("document") => as_text(&block).unwrap_or_else(|| unreadable("a document")),
+        Some("tool_reference") => {
+            let name = block["tool_name"].as_str().unwrap_or_default();
+            let definition = unseen.remove(name).map(|tool| format!(": {}", tool["function"]));
+            text_part(format!("You can now call the tool `{name}`{}", definition.unwrap_or_default()))
+        }
+        _ => as_text(&block).unwrap_or(block),
+    }
+}
+
+/// A block that is not a text block, and holds only text.
+fn as_text(block: &Value) -> Option<Value> {
+    let kind = block["type"].as_str()?;
+    if kind == "document" {
+        let text = block["source"]["data"].as_str().filter(|_| block["source"]["type"] == "text");
+        return text
+            .map(|text| text_part(Vec::from_iter(block["title"].as_str().into_iter().chain([text])).join("\n")));
+    }
+    // A hosted tool's work, in a conversation that began on another server.
+    let is_record =
+        matches!(kind, "search_result" | "server_tool_use" | "mcp_tool_use") || kind.ends_with("_tool_result");
+    is_record.then(|| text_part(block.to_string()))
 }
 
 impl Message {
     /// Each tool result becomes a message of its own, before the rest.
-    fn append_to(self, messages: &mut Vec<Map<String, Value>>) -> ApiResult<()> {
+    fn append_to(self, messages: &mut Vec<Map<String, Value>>, unseen: &mut Unseen) -> ApiResult<()> {
         let mut push = |message| messages.extend(if let Value::Object(fields) = message { Some(fields) } else { None });
         let Value::Array(blocks) = self.content else {
             push(json!({"role": self.role, "content": self.content}));
             return Ok(());
         };
-        let (mut parts, mut calls, mut reasoning, mut has_results) = (Vec::new(), Vec::new(), None, false);
-        for block in blocks {
+        let (mut parts, mut calls, mut results, mut reasoning) = (Vec::new(), Vec::new(), Vec::new(), None);
+        for mut block in blocks {
             match block["type"].as_str() {
                 Some("thinking") => {
                     *reasoning.get_or_insert(String::new()) += block["thinking"].as_str().unwrap_or_default()
@@ -156,13 +239,33 @@ impl Message {
                     calls.push(json!({"id": block["id"], "type": "function", "function": function}));
                 }
                 Some("tool_result") => {
-                    push(json!({"role": "tool", "tool_call_id": block["tool_use_id"], "content": block["content"]}));
-                    has_results = true;
+                    let content = match block["content"].take() {
+                        Value::Array(blocks) => blocks.into_iter().map(|block| result_part(block, unseen)).collect(),
+                        Value::String(text) => vec![text_part(text)],
+                        Value::Null => Vec::new(),
+                        _ => {
+                            return Err(ApiError::malformed(
+                                "body.messages",
+                                "a tool's result is a string or a list of blocks",
+                            ));
+                        }
+                    };
+                    results.push((block["tool_use_id"].take(), content));
                 }
                 // The template refuses by name what is not text.
-                Some(_) => parts.push(block),
+                Some(_) => parts.push(as_text(&block).unwrap_or(block)),
                 None => return Err(ApiError::malformed("body.messages", "each block of `content` needs a `type`")),
             }
+        }
+        // Templates take a user's message for a new question, and drop the reasoning before it from the prompt and so from the cache.
+        let is_reminder =
+            |part: &Value| part["text"].as_str().is_some_and(|text| text.trim_start().starts_with(REMINDER));
+        if let Some((_, content)) = results.last_mut().filter(|_| parts.iter().all(is_reminder)) {
+            content.append(&mut parts);
+        }
+        let has_results = !results.is_empty();
+        for (id, content) in results {
+            push(json!({"role": "tool", "tool_call_id": id, "content": content}));
         }
         if !has_results || !parts.is_empty() || !calls.is_empty() {
             push(json!({"role": self.role, "content": parts, "tool_calls": calls, "reasoning": reasoning}));

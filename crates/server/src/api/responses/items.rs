@@ -1,11 +1,17 @@
 //! A response's output items, and the events that tell of their growth.
 
+use std::collections::HashMap;
+
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokenmill_engine::Scores;
 use tokenmill_service::random_hex;
-use tokenmill_text::parse::{Part, ToolFormat};
+use tokenmill_text::format::CallIds;
+use tokenmill_text::parse::Part;
 
+use super::calls::OpenCall;
+use super::input::encode_reasoning;
+use super::tools::Origin;
 use crate::api::chat::call_id;
 use crate::api::logprobs::{ChatLogprob, Speller};
 use crate::api::long::Lazy;
@@ -51,9 +57,17 @@ pub struct Items {
     /// Those of tokens whose text is yet to come.
     pub scores: Vec<Scores>,
     open: Option<OpenText>,
+    call: Option<OpenCall>,
     speller: Speller,
-    tool_format: Option<ToolFormat>,
-    wants_logprobs: bool,
+    style: Style,
+}
+
+/// What the request decides about the items.
+pub struct Style {
+    pub call_ids: CallIds,
+    pub origins: HashMap<String, Origin>,
+    pub wants_logprobs: bool,
+    pub encodes_reasoning: bool,
 }
 
 struct OpenText {
@@ -109,21 +123,29 @@ impl OpenText {
 }
 
 impl Items {
-    pub fn new(speller: Speller, tool_format: Option<ToolFormat>, wants_logprobs: bool) -> Self {
+    pub fn new(speller: Speller, style: Style) -> Self {
         let (finished, events, scores) = Default::default();
-        Self { finished, events, scores, open: None, speller, tool_format, wants_logprobs }
+        Self { finished, events, scores, open: None, call: None, speller, style }
     }
 
     pub fn push(&mut self, part: Part) {
         match part {
             Part::Content(text) => self.write(false, &text),
             Part::Reasoning(text) => self.write(true, &text),
-            Part::Call { name, arguments } => self.call(&name, &arguments),
+            Part::Call(name) => self.begin_call(name),
+            Part::Arguments(json) => {
+                self.scores.clear();
+                if let Some(fields) = self.call.as_mut().and_then(|call| call.push(&json)) {
+                    self.emit(Event { fields, payload: None });
+                }
+            }
+            Part::CallEnd => self.close_call("completed"),
         }
     }
 
     /// An output with nothing in it is an empty message. `status` is the last item's.
     pub fn finish(&mut self, status: &str) {
+        self.close_call("incomplete");
         if self.finished.is_empty() && self.open.is_none() {
             self.write(false, "");
         }
@@ -140,6 +162,7 @@ impl Items {
     }
 
     fn begin(&mut self, item: Item) {
+        self.close_call("incomplete");
         self.close("completed");
         self.emit(Event { fields: json!({"type": "response.output_item.added"}), payload: Some(Payload::Item(item)) });
     }
@@ -168,29 +191,27 @@ impl Items {
     fn close(&mut self, status: &str) {
         let Some(mut open) = self.open.take() else { return };
         let logprobs = self.logprobs(std::mem::take(&mut open.scores));
-        let part = open.part(self.wants_logprobs.then(|| logprobs.clone()));
+        let part = open.part(self.style.wants_logprobs.then(|| logprobs.clone()));
         self.emit(open.text_event("done", "text", &open.text, logprobs));
         self.emit(open.part_event("done", part.clone()));
-        self.complete(open.item(vec![part], status));
+        let mut item = open.item(vec![part], status);
+        if open.is_reasoning && self.style.encodes_reasoning {
+            item.fields["encrypted_content"] = encode_reasoning(&open.text).into();
+        }
+        self.complete(item);
     }
 
-    fn call(&mut self, name: &str, arguments: &str) {
-        let id = format!("fc_{}", random_hex());
-        let call_id = call_id(self.tool_format, "call_");
-        let item = |arguments: &str, status: &str| Item {
-            fields: json!({
-                "id": id, "type": "function_call", "call_id": call_id, "name": name, "arguments": arguments, "status": status,
-            }),
-            content: None,
-        };
+    fn begin_call(&mut self, name: String) {
+        let origin = self.style.origins.get(&name).cloned().unwrap_or(Origin { name, ..Origin::default() });
+        let call = OpenCall::new(origin, call_id(self.style.call_ids, "call_"));
         self.scores.clear();
-        self.begin(item("", "in_progress"));
-        for fields in [
-            json!({"type": "response.function_call_arguments.delta", "item_id": id, "delta": arguments}),
-            json!({"type": "response.function_call_arguments.done", "item_id": id, "name": name, "arguments": arguments}),
-        ] {
-            self.emit(Event { fields, payload: None });
-        }
-        self.complete(item(arguments, "completed"));
+        self.begin(Item { fields: call.item("in_progress"), content: None });
+        self.call = Some(call);
+    }
+
+    fn close_call(&mut self, status: &str) {
+        let Some(call) = self.call.take() else { return };
+        self.emit(Event { fields: call.done(), payload: None });
+        self.complete(Item { fields: call.item(status), content: None });
     }
 }

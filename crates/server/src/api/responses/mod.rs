@@ -1,10 +1,14 @@
 //! `/v1/responses`.
 
+mod calls;
+mod input;
 mod items;
 mod request;
+mod tools;
 mod truncation;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{Path, State};
 use axum::http::header::CONTENT_TYPE;
@@ -15,14 +19,15 @@ use serde_json::{Map, Value, json};
 use tokenmill_service::error::{ApiError, ApiResult};
 use tokenmill_service::{ChatJob, Generation, Output};
 
-use self::items::{Event, Item, Items};
-use self::request::{Messages, Truncation};
+use self::input::Messages;
+use self::items::{Event, Item, Items, Style};
+use self::request::{Translation, Truncation};
 use super::call::Call;
 use super::error::HttpResult;
 use super::events::Events;
 use super::logprobs::{Speller, scores_of};
 use super::long;
-use super::reply::{Dialect, Reply};
+use super::reply::{AGENT_KEEP_ALIVE, Dialect, Reply};
 use crate::Models;
 
 pub use request::ResponsesRequest;
@@ -52,7 +57,7 @@ pub struct ResponseObject {
     model: String,
     status: &'static str,
     incomplete_details: Option<Value>,
-    /// Items of the types `reasoning`, `message` and `function_call`.
+    /// Items of the types `reasoning`, `message`, `function_call` and `custom_tool_call`.
     #[schemars(with = "Vec<Value>")]
     output: Vec<Item>,
     usage: Option<Value>,
@@ -83,13 +88,13 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     let request: ResponsesRequest = call.read()?;
     let stores = service.options.store_responses && request.store != Some(false);
     let truncation = request.truncation;
-    let (mut request, history) = request.into_chat(&call)?;
+    let Translation { chat: mut request, history, origins, encodes_reasoning } = request.into_chat(&call)?;
     if truncation == Truncation::Auto {
         truncation::fit(&mut request, service)?;
     }
     let has_tools = !request.templating.tools.is_empty();
     let parallel = request.calling.parallel_tool_calls;
-    let ChatJob { job, tool_format, .. } = request.job(service)?;
+    let ChatJob { job, call_ids, .. } = request.job(service)?;
 
     let given =
         |key: &str, default: Value| Some(call.body[key].clone()).filter(|value| !value.is_null()).unwrap_or(default);
@@ -110,7 +115,10 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     let repeated = REPEATED.map(|key| (key, call.body[key].clone()));
     let dialect = Responses {
         settings: used.into_iter().chain(repeated).map(|(key, value)| (key.to_owned(), value)).collect(),
-        items: Items::new(Speller::new(service, None), tool_format, job.params.logprobs.is_some()),
+        items: Items::new(
+            Speller::new(service, None),
+            Style { call_ids, origins, wants_logprobs: job.params.logprobs.is_some(), encodes_reasoning },
+        ),
         status: "in_progress",
         history: stores.then_some(history),
         sent_events: 0,
@@ -177,8 +185,9 @@ impl Responses {
         };
         self.items.finish(if self.status == "completed" { "completed" } else { "incomplete" });
         if let Some(mut messages) = self.history.take() {
-            for item in &self.items.finished {
-                request::append_item(&mut messages, &item.as_input()).expect("our own items are valid input");
+            for item in self.items.finished.iter().map(Item::as_input) {
+                input::append_item(&mut messages, &item).expect("our own items are valid input");
+                generation.service.store.insert_item(item["id"].as_str().unwrap_or_default(), &item);
             }
             generation.service.store.insert(&generation.id, &self.object(generation), &messages);
         }
@@ -194,14 +203,6 @@ impl Responses {
     fn announce(&mut self, kind: &str, response: ResponseObject, events: &mut Events) {
         self.send(Event { fields: json!({"type": kind}), payload: Some(Announcement { response }) }, events);
     }
-
-    fn open_stream(&mut self, generation: &Generation, events: &mut Events) {
-        if self.sent_events == 0 {
-            for kind in ["response.created", "response.in_progress"] {
-                self.announce(kind, self.object(generation), events);
-            }
-        }
-    }
 }
 
 impl Dialect for Responses {
@@ -210,8 +211,22 @@ impl Dialect for Responses {
         long::json(self.object(generation))
     }
 
+    fn open(&mut self, generation: &Generation, events: &mut Events) {
+        for kind in ["response.created", "response.in_progress"] {
+            self.announce(kind, self.object(generation), events);
+        }
+    }
+
+    fn keep_alive_interval(&self) -> Option<Duration> {
+        AGENT_KEEP_ALIVE
+    }
+
+    /// Codex's timeout counts events, and not comments.
+    fn keep_alive(&mut self, generation: &Generation, events: &mut Events) {
+        self.announce("response.in_progress", self.object(generation), events);
+    }
+
     fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {
-        self.open_stream(generation, events);
         // The last events repeat them.
         generation.hold_tokens(&output.tokens);
         self.take(generation, output);
@@ -231,7 +246,6 @@ impl Dialect for Responses {
     }
 
     fn fail(&mut self, generation: &Generation, error: ApiError, events: &mut Events) {
-        self.open_stream(generation, events);
         self.status = "failed";
         let error = Some(error_object(&error.message));
         self.announce("response.failed", ResponseObject { error, ..self.object(generation) }, events);

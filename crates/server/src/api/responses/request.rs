@@ -1,29 +1,32 @@
 //! Requests of the Responses API, as chat requests.
 
+use std::collections::HashMap;
+
 use schemars::JsonSchema;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use tokenmill_service::error::{ApiError, ApiResult, require};
+use tokenmill_service::limits::REPEATED_BYTES;
 use tokenmill_service::{
-    ChatRequest, Effort, ResponseFormat, ResponseStore, Sampling, Service, Structure, Templating, lenient,
+    Calling, ChatRequest, Effort, ResponseFormat, ResponseStore, Sampling, Service, Structure, Templating, lenient,
 };
 
+use super::input::{Messages, append_item, message};
+use super::tools::{Origin, Tools, flat_choice};
 use crate::api::call::Call;
-
-pub type Messages = Vec<Map<String, Value>>;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ResponsesRequest {
-    /// A string, or items of the types `message`, `reasoning`, `function_call` and `function_call_output`.
+    /// A string, or messages, reasoning, calls, their outputs and references to stored items.
     #[serde(rename = "input")]
     #[schemars(with = "Value")]
     _input: IgnoredAny,
     instructions: Option<String>,
     max_output_tokens: Option<i64>,
-    /// Each is `{"type": "function", "name", "description", "parameters", "strict"}`.
+    /// Of the types `function`, `custom` and `namespace`. Others are left out.
     #[serde(default)]
-    tools: Vec<Map<String, Value>>,
+    tools: Vec<Value>,
     #[serde(default)]
     text: TextConfig,
     #[serde(default)]
@@ -31,7 +34,7 @@ pub struct ResponsesRequest {
     /// Has effect if the server keeps responses.
     pub store: Option<bool>,
     previous_response_id: Option<String>,
-    /// `message.output_text.logprobs` asks for logprobs.
+    /// `message.output_text.logprobs` asks for logprobs, and `reasoning.encrypted_content` for reasoning to send back.
     #[serde(default)]
     include: Vec<String>,
     #[serde(default)]
@@ -61,9 +64,17 @@ pub enum Truncation {
     Disabled,
 }
 
+/// A request as a chat, and what its reply needs to know of it.
+pub struct Translation {
+    pub chat: ChatRequest,
+    /// The conversation without the instructions, which a later turn does not inherit.
+    pub history: Messages,
+    pub origins: HashMap<String, Origin>,
+    pub encodes_reasoning: bool,
+}
+
 impl ResponsesRequest {
-    /// Also returns the conversation without the instructions, which a later turn does not inherit.
-    pub fn into_chat(self, call: &Call) -> ApiResult<(ChatRequest, Messages)> {
+    pub fn into_chat(self, call: &Call) -> ApiResult<Translation> {
         let is_set = |field: &&str| !matches!(call.body[field], Value::Null | Value::Bool(false));
         if let Some(field) = ["background", "prompt", "conversation"].into_iter().find(is_set) {
             return Err(ApiError::unsupported(field));
@@ -73,7 +84,7 @@ impl ResponsesRequest {
             None => Vec::new(),
         };
         match &call.body["input"] {
-            Value::Array(items) => items.iter().try_for_each(|item| append_item(&mut history, item))?,
+            Value::Array(items) => append_items(&mut history, items, &call.service)?,
             text => history.push(message("user", text.clone())),
         }
 
@@ -83,73 +94,50 @@ impl ResponsesRequest {
         let mut structure: Structure = call.read()?;
         structure.response_format = self.text.format.or(structure.response_format);
         let instructions = self.instructions.map(|text| message("system", text.into()));
+        let Tools { functions, origins } = Tools::read(&self.tools)?;
+        let calling = ["tool_choice", "parallel_tool_calls", "include_reasoning", "thinking_token_budget"];
+        let mut calling = Value::from_iter(calling.map(|key| (key, call.body[key].clone())));
+        calling["tool_choice"] = flat_choice(calling["tool_choice"].take());
+        let calling: Calling = lenient::read("body", &calling)?;
         let templating = Templating {
             messages: instructions.into_iter().chain(history.clone()).collect(),
-            tools: self.tools.into_iter().map(chat_tool).collect::<Result<_, _>>()?,
+            tools: functions,
             chat_template_kwargs: self.chat_template_kwargs,
             reasoning_effort: self.reasoning.effort,
             ..Default::default()
         };
         let wants_logprobs = self.include.iter().any(|item| item == "message.output_text.logprobs");
         let logprobs = call.service.alternatives("top_logprobs", wants_logprobs.then_some(self.top_logprobs))?;
-        Ok((ChatRequest { templating, calling: call.read()?, sampling, structure, logprobs }, history))
+        let encodes_reasoning = self.include.iter().any(|item| item == "reasoning.encrypted_content");
+        let chat = ChatRequest { templating, calling, sampling, structure, logprobs };
+        Ok(Translation { chat, history, origins, encodes_reasoning })
     }
 }
 
-pub fn stored(service: &Service, id: &str) -> ApiResult<std::sync::Arc<tokenmill_service::Stored>> {
+fn append_items(history: &mut Messages, items: &[Value], service: &Service) -> ApiResult<()> {
+    let mut referred_bytes = 0;
+    for item in items {
+        let is_reference = item["type"] == "item_reference" || item["type"].is_null() && item["role"].is_null();
+        let Some(id) = item["id"].as_str().filter(|_| is_reference) else {
+            append_item(history, item)?;
+            continue;
+        };
+        let stored = service.store.item(id).ok_or_else(|| not_stored(service, "item", id))?;
+        referred_bytes += stored.len();
+        REPEATED_BYTES.check("input", referred_bytes)?;
+        append_item(history, &lenient::parse_inner("input", &stored)?)?;
+    }
+    Ok(())
+}
+
+fn not_stored(service: &Service, kind: &str, id: &str) -> ApiError {
     let hint = match service.options.store_responses {
         true => ResponseStore::hint(),
         false => "Set VLLM_ENABLE_RESPONSES_API_STORE=1 to keep responses.".into(),
     };
-    service.store.get(id).ok_or_else(|| ApiError::not_found(format!("The response `{id}` is not stored. {hint}")))
+    ApiError::not_found(format!("The {kind} `{id}` is not stored. {hint}"))
 }
 
-fn message(role: &str, content: Value) -> Map<String, Value> {
-    Map::from_iter([("role".into(), role.into()), ("content".into(), content)])
-}
-
-fn chat_tool(mut tool: Map<String, Value>) -> ApiResult<Value> {
-    let kind = tool.shift_remove("type").unwrap_or_default();
-    require(kind == "function", "tools", format!("Tools of the type {kind} are not supported; functions are."))?;
-    tool.retain(|_, value| !value.is_null());
-    Ok(json!({"type": "function", "function": tool}))
-}
-
-/// The reasoning, text and calls of one turn come as separate items, and templates want them as one message.
-pub fn append_item(messages: &mut Messages, item: &Value) -> ApiResult<()> {
-    fn turn(messages: &mut Messages, joins: fn(&Map<String, Value>) -> bool) -> &mut Map<String, Value> {
-        if !messages.last().is_some_and(|last| last["role"] == "assistant" && joins(last)) {
-            messages.push(message("assistant", Value::Null));
-        }
-        messages.last_mut().expect("there is a turn")
-    }
-    match item["type"].as_str().unwrap_or("message") {
-        "message" => match item["role"].as_str() {
-            Some("assistant") => turn(messages, |last| last["content"].is_null())["content"] = item["content"].clone(),
-            Some("developer") => messages.push(message("system", item["content"].clone())),
-            Some(role) => messages.push(message(role, item["content"].clone())),
-            None => return Err(ApiError::malformed("body.input", "a message needs a `role`")),
-        },
-        "reasoning" => {
-            let parts =
-                ["content", "summary"].into_iter().find_map(|key| item[key].as_array().filter(|p| !p.is_empty()));
-            let text: String = parts.into_iter().flatten().filter_map(|part| part["text"].as_str()).collect();
-            turn(messages, |_| false).insert("reasoning".into(), text.into());
-        }
-        "function_call" => {
-            let function = json!({"name": item["name"], "arguments": item["arguments"]});
-            if let Value::Array(calls) = turn(messages, |_| true).entry("tool_calls").or_insert(json!([])) {
-                calls.push(json!({"id": item["call_id"], "type": "function", "function": function}));
-            }
-        }
-        "function_call_output" => {
-            let mut result = message("tool", item["output"].clone());
-            result.insert("tool_call_id".into(), item["call_id"].clone());
-            messages.push(result);
-        }
-        other => {
-            return Err(ApiError::invalid("input", format!("Input items of the type `{other}` are not supported.")));
-        }
-    }
-    Ok(())
+pub fn stored(service: &Service, id: &str) -> ApiResult<std::sync::Arc<tokenmill_service::Stored>> {
+    service.store.get(id).ok_or_else(|| not_stored(service, "response", id))
 }

@@ -13,8 +13,11 @@ pub fn fit(request: &mut ChatRequest, service: &Service) -> ApiResult<()> {
     let whole = &request.templating;
     let tokenizer = &service.text("input")?.tokenizer;
     let from = |start: usize| {
-        let kept =
-            whole.messages.iter().enumerate().filter(|(at, message)| *at >= start || message["role"] == "system");
+        let kept = whole
+            .messages
+            .iter()
+            .enumerate()
+            .filter(|(at, message)| *at >= start || message["role"] == "system" || message["role"] == "developer");
         Templating { messages: kept.map(|(_, message)| message.clone()).collect(), ..whole.clone() }
     };
     let fits = |start: usize| -> ApiResult<bool> {

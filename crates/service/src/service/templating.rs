@@ -1,0 +1,108 @@
+//! From a conversation to its prompt.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use tokenmill_text::{ChatTemplate, ContentFormat, Conversation, TemplateFault};
+
+use super::Service;
+use crate::error::{ApiError, ApiResult, blame, require};
+
+/// What goes into the chat template.
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Templating {
+    /// Each has a `role` and a `content`, which is a string or a list of text parts.
+    pub messages: Vec<Map<String, Value>>,
+    /// Each is `{"type": "function", "function": {"name", "description", "parameters", "strict"}}`.
+    pub tools: Vec<Value>,
+    pub documents: Option<Vec<Value>>,
+    /// True unless the final message is continued.
+    pub add_generation_prompt: Option<bool>,
+    pub continue_final_message: bool,
+    pub add_special_tokens: bool,
+    /// Needs `--trust-request-chat-template`.
+    pub chat_template: Option<String>,
+    pub chat_template_kwargs: Map<String, Value>,
+    pub reasoning_effort: Option<Effort>,
+    /// In place of `--chat-template-content-format`, for callers in this process.
+    #[serde(skip)]
+    pub content_format: Option<ContentFormat>,
+    /// Refuses a template that ignores the tools.
+    #[serde(skip)]
+    pub must_show_tools: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Effort {
+    None,
+    Minimal,
+    Low,
+    Medium,
+    High,
+    Xhigh,
+    Max,
+}
+
+impl Templating {
+    /// A message's text parts, on lines of their own.
+    pub fn text_of(message: &Map<String, Value>) -> String {
+        match message.get("content") {
+            Some(Value::Array(parts)) => {
+                Vec::from_iter(parts.iter().filter_map(|part| part["text"].as_str())).join("\n")
+            }
+            content => content.and_then(Value::as_str).unwrap_or_default().to_owned(),
+        }
+    }
+
+    pub(super) fn variables(&self, service: &Service) -> Map<String, Value> {
+        let mut variables = service.options.chat.template_variables.clone();
+        if let Some(effort) = self.reasoning_effort {
+            variables.insert("reasoning_effort".into(), json!(effort));
+            variables.insert("enable_thinking".into(), (effort != Effort::None).into());
+        }
+        variables.extend(self.chat_template_kwargs.clone());
+        variables
+    }
+
+    pub fn render(self, service: &Service) -> ApiResult<String> {
+        let text = service.text("messages")?;
+        let options = &service.options.chat;
+        let trusted = self.chat_template.is_none() || options.trust_request_template;
+        require(trusted, "chat_template", "A request's own template needs --trust-request-chat-template.")?;
+        let for_tools = text.tool_template.as_ref().filter(|_| !self.tools.is_empty());
+        let mut variables = text.special_tokens.clone();
+        variables.extend(self.variables(service));
+        let conversation = Conversation {
+            messages: self.messages,
+            tools: Some(self.tools).filter(|tools| !tools.is_empty()),
+            documents: self.documents,
+            must_show_tools: self.must_show_tools,
+            must_show_documents: true,
+            add_generation_prompt: self.add_generation_prompt.unwrap_or(!self.continue_final_message),
+            continue_final_message: self.continue_final_message,
+            variables,
+        };
+        if let Some(source) = &self.chat_template {
+            let format = self.content_format.unwrap_or(options.content_format);
+            return ChatTemplate::render_untrusted(source, format, conversation, &text.hints).map_err(
+                |fault| match fault {
+                    TemplateFault::Template(error) => blame("chat_template")(error),
+                    TemplateFault::Conversation(error) => blame("messages")(error),
+                },
+            );
+        }
+        let missing =
+            || ApiError::invalid("messages", "This model has no chat template; give one with --chat-template.");
+        let usual = for_tools.or(text.template.as_ref()).ok_or_else(missing)?;
+        if let Some(format) = self.content_format {
+            let template = ChatTemplate::new(usual.source(), format).map_err(blame("chat_template"))?;
+            let profile = template.probe(&text.hints).map_err(blame("chat_template"))?;
+            return template.render(conversation, &profile).map_err(blame("messages"));
+        }
+        let chat = text.chat().map_err(blame("messages"))?;
+        let profile = if for_tools.is_some() { &chat.tool_profile } else { &chat.profile };
+        usual.render(conversation, profile).map_err(blame("messages"))
+    }
+}

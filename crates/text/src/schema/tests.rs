@@ -1,0 +1,62 @@
+use serde_json::json;
+
+use super::*;
+
+#[test]
+fn what_a_grammar_cannot_enforce_is_named_and_checked() {
+    let cases = [
+        (json!({"type": "array", "uniqueItems": true}), "uniqueItems", "[1, 2]", "[1, 1]"),
+        (json!({"propertyNames": {"maxLength": 1}}), "propertyNames", r#"{"a": 1}"#, r#"{"ab": 1}"#),
+        (json!({"oneOf": [{"type": "integer"}, {"minimum": 5}]}), "oneOf", "1", "7"),
+        (json!({"items": {"pattern": "^(?!a)\\w+$"}}), "pattern", r#"["ba"]"#, r#"["ab"]"#),
+        (json!({"properties": {"not": {"not": {"const": 1}}}}), "not", r#"{"not": 2}"#, r#"{"not": 1}"#),
+        (json!({"format": "json-pointer"}), "format", r#""/a""#, r#""a""#),
+    ];
+    for (schema, keyword, good, bad) in cases {
+        assert_eq!(unenforced(&schema), Some(keyword));
+        let mut relaxed = schema.clone();
+        relax(&mut relaxed);
+        assert!(check(&schema, Some(good)).is_ok() && check(&relaxed, Some(good)).is_ok(), "{schema}");
+        assert!(check(&schema, Some(bad)).is_err(), "{schema}");
+    }
+}
+
+#[test]
+fn notes_and_simple_records_need_no_check() {
+    let cases = [
+        (json!({"type": "string", "format": "path", "title": "Path"}), json!({"type": "string"})),
+        (json!({"uniqueItems": false, "const": {"title": "kept"}}), json!({"const": {"title": "kept"}})),
+        (json!({"propertyNames": {"type": "string"}}), json!({})),
+        (
+            json!({"propertyNames": {"enum": ["a"]}, "additionalProperties": {"type": "null"}}),
+            json!({"properties": {"a": {"type": "null"}}, "additionalProperties": false}),
+        ),
+    ];
+    for (mut schema, relaxed) in cases {
+        assert_eq!((relax(&mut schema), schema), (None, relaxed));
+    }
+}
+
+#[test]
+fn a_pattern_keeps_all_but_its_assertions() {
+    let cases: [(_, &[_]); 5] = [
+        (r"^(?=.*\d)(?!x)[a-z\d(?=]{8,}$", &[r"^[a-z\d(?=]{8,}$", r"^(?:.*\d)"]),
+        (r"^(?=a)\w|b", &[r"^\w|b"]),
+        (r"\bcat(?<!(a|b)\))\B", &["cat"]),
+        (r"^(a)\1$", &[]),
+        (r"^(?!^[-+.]*$)[+-]?\d*$", &[r"^[+-]?\d*$"]),
+    ];
+    for (pattern, weaker) in cases {
+        let mut schema = json!({"pattern": pattern});
+        relax(&mut schema);
+        assert_eq!(Vec::from_iter(listed(&schema["allOf"]).iter().map(|part| &part["pattern"])), weaker, "{pattern}");
+    }
+}
+
+#[test]
+fn types_are_found_through_references_that_loop() {
+    let root = json!({"$ref": "#/$defs/a", "$defs": {"a": {"allOf": [{"$ref": "#"}], "properties": {"k": {"anyOf": [{"$ref": "#/$defs/b"}, {"const": null}]}}},
+        "b": {"type": "integer", "anyOf": [{"$ref": "#/$defs/b"}]}}});
+    assert_eq!(Schema::new(&root).types_of("k"), Some(Types::union([Types::NUMBER, Types::NULL])));
+    assert_eq!(Schema::new(&root).types_of("other"), None);
+}
