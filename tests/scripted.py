@@ -10,7 +10,7 @@ import struct
 import toy
 from tensors import HIDDEN, SHAPES
 
-# As today's templates are: one system message at most, and reasoning only since the last question.
+# As today's templates are: one system message at most, and by default reasoning only since the last question.
 TEMPLATE = (
     "{% set ns = namespace(question=0) %}"
     "{% for m in messages %}{% if m.role == 'user' %}{% set ns.question = loop.index %}{% endif %}{% endfor %}"
@@ -18,7 +18,7 @@ TEMPLATE = (
     "{% for m in messages %}"
     "{% if m.role == 'system' and not loop.first %}{{ raise_exception('The system message comes first.') }}{% endif %}"
     "<{{ m.role }}>"
-    "{% if m.reasoning_content and loop.index > ns.question %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{% if m.reasoning_content and (preserve_thinking or loop.index > ns.question) %}<think>{{ m.reasoning_content }}</think>{% endif %}"
     "{{ m.content }}{% for call in m.tool_calls or [] %}" + toy.CALLS["qwen3_coder"] + "{% endfor %}"
     "{% endfor %}<assistant>"
 )

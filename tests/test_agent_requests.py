@@ -103,6 +103,8 @@ def test_claude_codes_turns_hit_the_cache(agent_server):
     prompt = prompt_with(server, "Rule three.")
     texts = ["Rule one.", "Rule two.", "Step 0.", "a.txt", "an image", "Deferred.", "Be brief.", "Rule three."]
     assert sorted(texts, key=prompt.index) == texts and "billing" not in prompt
+    asked = turn(3, [*MESSAGES, {"role": "assistant", "content": first.content}, *later, *MESSAGES])
+    assert asked.usage.input_tokens < 100
 
 
 @pytest.mark.parametrize("length", [100, 100_000])
@@ -124,7 +126,7 @@ def test_a_call_that_is_cut_off_is_not_passed_off_as_whole(agent_server):
 @pytest.mark.parametrize(
     ("route", "fields", "events"),
     [
-        ("/v1/messages", {"messages": MESSAGES, "max_tokens": 5}, ["message_start", "ping", "ping"]),
+        ("/v1/messages", {"messages": MESSAGES, "max_tokens": 5}, ["message_start", *["ping"] * 12, "message_delta"]),
         ("/v1/responses", {"input": "Go."}, ["response.created", *["response.in_progress"] * 3]),
     ],
 )

@@ -8,6 +8,15 @@ use tokenmill_text::{ChatTemplate, ContentFormat, Conversation, TemplateFault};
 use super::Service;
 use crate::error::{ApiError, ApiResult, blame, require};
 
+/// The variables with which templates keep the reasoning of earlier turns.
+const KEEP_REASONING: [(&str, bool); 5] = [
+    ("preserve_thinking", true),
+    ("keep_past_thinking", true),
+    ("clear_thinking", false),
+    ("drop_thinking", false),
+    ("truncate_history_thinking", false),
+];
+
 /// What goes into the chat template.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -31,6 +40,9 @@ pub struct Templating {
     /// Refuses a template that ignores the tools.
     #[serde(skip)]
     pub must_show_tools: bool,
+    /// With tools, earlier reasoning stays if the template can keep it. Dropping it would change the prompt from there on, and miss the cache.
+    #[serde(skip)]
+    pub is_for_agent: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -57,7 +69,9 @@ impl Templating {
     }
 
     pub(super) fn variables(&self, service: &Service) -> Map<String, Value> {
-        let mut variables = service.options.chat.template_variables.clone();
+        let keeps_reasoning = KEEP_REASONING.into_iter().filter(|_| self.is_for_agent && !self.tools.is_empty());
+        let mut variables = Map::from_iter(keeps_reasoning.map(|(name, value)| (name.into(), value.into())));
+        variables.extend(service.options.chat.template_variables.clone());
         if let Some(effort) = self.reasoning_effort {
             variables.insert("reasoning_effort".into(), json!(effort));
             variables.insert("enable_thinking".into(), (effort != Effort::None).into());

@@ -23,6 +23,8 @@ use super::reply::{AGENT_KEEP_ALIVE, Dialect, Reply};
 
 pub use request::MessagesRequest;
 
+const PINGS_PER_EVENT: usize = 12;
+
 #[derive(Serialize, JsonSchema)]
 pub struct MessageResponse {
     id: String,
@@ -69,6 +71,7 @@ struct ContextManagement {
 struct Messages {
     call_ids: CallIds,
     has_calls: bool,
+    pings: usize,
     /// Blocks that a stream has closed, and the `type` of the one that is open.
     closed: usize,
     open: Option<&'static str>,
@@ -219,8 +222,14 @@ impl Dialect for Messages {
         AGENT_KEEP_ALIVE
     }
 
-    fn keep_alive(&mut self, _: &Generation, events: &mut Events) {
+    /// Claude Code starts again after some minutes of nothing but pings, so now and then an event says that nothing has changed.
+    fn keep_alive(&mut self, generation: &Generation, events: &mut Events) {
+        self.pings += 1;
         events.typed(json!({"type": "ping"}));
+        if self.pings.is_multiple_of(PINGS_PER_EVENT) && generation.choices[0].tokens == 0 {
+            let delta = json!({"stop_reason": null, "stop_sequence": null});
+            events.typed(json!({"type": "message_delta", "delta": delta, "usage": {"output_tokens": 0}}));
+        }
     }
 
     fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {

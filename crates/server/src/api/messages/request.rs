@@ -131,6 +131,7 @@ impl MessagesRequest {
             continue_final_message: continues,
             chat_template_kwargs: variables,
             reasoning_effort: self.output_config.effort,
+            is_for_agent: true,
             ..Default::default()
         };
         let calling = Calling {

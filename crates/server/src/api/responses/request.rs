@@ -104,6 +104,7 @@ impl ResponsesRequest {
             tools: functions,
             chat_template_kwargs: self.chat_template_kwargs,
             reasoning_effort: self.reasoning.effort,
+            is_for_agent: true,
             ..Default::default()
         };
         let wants_logprobs = self.include.iter().any(|item| item == "message.output_text.logprobs");
