@@ -1,7 +1,7 @@
 """Usage: agents.py codex|claude FOLDER [SECONDS]
 
-Has a real coding agent do a task against a scripted model, and prints what came of it as JSON. Run it in a network of its own.
-With SECONDS, the engine stands still for that long once the first request is in, as it would seem to during a long prompt.
+Has a real coding agent do a task against a scripted model, and prints what came of it as JSON. Run it in a network of
+its own. With SECONDS, the engine stands still for that long after the first request, as if its prompt were long.
 """
 
 import json
@@ -25,7 +25,9 @@ def codex(url, home):
     (home / ".codex").mkdir()
     settings = re.findall(r"(?s)```toml\n(.*?)```", (ROOT / "docs/guide/codex.md").read_text())[0]
     settings = settings.replace("http://127.0.0.1:8000", url).replace("Qwen/Qwen3.5-35B-A3B", MODEL)
-    (home / ".codex/config.toml").write_text(f"check_for_update_on_startup = false\n{settings}\n[analytics]\nenabled = false\n")
+    (home / ".codex/config.toml").write_text(
+        f"check_for_update_on_startup = false\n{settings}\n[analytics]\nenabled = false\n"
+    )
     return ["exec", "--skip-git-repo-check"], {}
 
 
@@ -50,7 +52,9 @@ def main(agent, folder, silence="0"):
         (work / name).write_text(text)
     model = scripted.write(Path(folder, "model"), [*replies(agent, work), ANSWER])
     flags = ["--served-model-name", MODEL, "--port", 0, "--enable-log-requests", "--enable-log-timings"]
-    with Server("serve", model, *flags, env={"VLLM_SERVER_DEV_MODE": "1", "VLLM_LOGGING_LEVEL": "DEBUG"}).ready() as server:
+    with Server(
+        "serve", model, *flags, env={"VLLM_SERVER_DEV_MODE": "1", "VLLM_LOGGING_LEVEL": "DEBUG"}
+    ).ready() as server:
         words, settings = {"codex": codex, "claude": claude}[agent](server.url, home)
         server.answer("/pause?mode=keep")
         client = subprocess.Popen(

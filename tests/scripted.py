@@ -1,6 +1,7 @@
 """A model that says what a test dictates, to any client: its next token depends only on the last one.
 
-Its template ends with a token for the number of tool results so far. That leads through the two tokens of a reply, and then to the end.
+Its template ends with a token for the number of tool results so far. That leads through the two tokens of a reply,
+and then to the end.
 """
 
 import json
@@ -18,7 +19,8 @@ TEMPLATE = (
     "{% for m in messages %}"
     "{% if m.role == 'system' and not loop.first %}{{ raise_exception('The system message comes first.') }}{% endif %}"
     "<{{ m.role }}>"
-    "{% if m.reasoning_content and (preserve_thinking or loop.index > ns.question) %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{% if m.reasoning_content and (preserve_thinking or loop.index > ns.question) %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}"
     "{{ m.content }}{% for call in m.tool_calls or [] %}" + toy.CALLS["qwen3_coder"] + "{% endfor %}"
     "{% endfor %}<assistant>"
 )
@@ -50,7 +52,8 @@ def write(folder, replies, template=TEMPLATE, **changes):
         following |= {cue: first, first: second, second: toy.token("<end>")}
         tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": cue, "content": f"<turn{turn}>"})
     last = len(replies) - 1
-    cue = f"<turn{{{{ [messages | selectattr('role', 'eq', 'tool') | list | length, {last}] | min if tools else {last} }}}}>"
+    results = "messages | selectattr('role', 'eq', 'tool') | list | length"
+    cue = f"<turn{{{{ [{results}, {last}] | min if tools else {last} }}}}>"
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>", "chat_template": template + cue}))
 
@@ -60,10 +63,17 @@ def write(folder, replies, template=TEMPLATE, **changes):
     norms = ["model.norm", "model.layers.0.input_layernorm", "model.layers.0.post_attention_layernorm"]
     tensors = {name: ((HIDDEN,), [1.0] * HIDDEN) for name in norms}
     tensors |= {f"model.layers.0.{name}": (shape, [0.0] * shape[0] * shape[1]) for name, shape in SHAPES.items()}
-    tensors |= {"model.embed_tokens": ((toy.VOCABULARY, HIDDEN), embedding), "lm_head": ((toy.VOCABULARY, HIDDEN), head)}
+    tensors |= {
+        "model.embed_tokens": ((toy.VOCABULARY, HIDDEN), embedding),
+        "lm_head": ((toy.VOCABULARY, HIDDEN), head),
+    }
     header, data = {}, b""
     for name, (shape, values) in tensors.items():
-        header[f"{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": [len(data), len(data) + 4 * len(values)]}
+        header[f"{name}.weight"] = {
+            "dtype": "F32",
+            "shape": shape,
+            "data_offsets": [len(data), len(data) + 4 * len(values)],
+        }
         data += struct.pack(f"<{len(values)}f", *values)
     text = json.dumps(header).encode()
     (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)

@@ -13,7 +13,12 @@ from harness import MESSAGES, until
 PATCH = 'Say "é"\n\\ <function>f</function>'
 SHELL = {"type": "object", "properties": {"line": {"type": "string"}}, "required": ["line"]}
 CODEX_TOOLS = [
-    {"type": "namespace", "name": "box", "description": "A sandbox.", "tools": [{"type": "function", "name": "run", "parameters": SHELL}]},
+    {
+        "type": "namespace",
+        "name": "box",
+        "description": "A sandbox.",
+        "tools": [{"type": "function", "name": "run", "parameters": SHELL}],
+    },
     {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}},
     {"type": "web_search"},
 ]
@@ -23,7 +28,9 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 @pytest.fixture
 def agent_server(launch, tmp_path):
     """A model that calls `box__run`, then `patch`, and then answers. Its log has each prompt."""
-    model = scripted.write(tmp_path, [scripted.call("box__run", line="ls"), scripted.call("patch", input=PATCH), "Done."])
+    model = scripted.write(
+        tmp_path, [scripted.call("box__run", line="ls"), scripted.call("patch", input=PATCH), "Done."]
+    )
     flags = ["--port", 0, "--served-model-name", "toy", "--enable-log-requests", "--enable-prompt-tokens-details"]
     env = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_LOGGING_LEVEL": "DEBUG", "VLLM_SERVER_DEV_MODE": "1"}
     return lambda *more: launch("serve", model, *flags, *more, env=env).ready()
@@ -37,7 +44,12 @@ def prompt_with(server, text):
 def test_codex_tools_go_back_as_they_came(agent_server):
     server = agent_server()
     responses = server.openai().responses
-    ask = {"model": "toy", "tools": CODEX_TOOLS, "instructions": "Rule one.", "include": ["reasoning.encrypted_content"]}
+    ask = {
+        "model": "toy",
+        "tools": CODEX_TOOLS,
+        "instructions": "Rule one.",
+        "include": ["reasoning.encrypted_content"],
+    }
     items = [{"role": "developer", "content": [{"type": "input_text", "text": "Rule two."}]}, *MESSAGES]
     first = responses.create(input=items, **ask)
     thought, call = first.output
@@ -47,7 +59,11 @@ def test_codex_tools_go_back_as_they_came(agent_server):
     items += [
         {"type": "reasoning", "summary": [], "encrypted_content": thought.encrypted_content},
         {"type": "item_reference", "id": call.id},
-        {"type": "function_call_output", "call_id": call.call_id, "output": [{"type": "input_text", "text": "a.txt"}, picture]},
+        {
+            "type": "function_call_output",
+            "call_id": call.call_id,
+            "output": [{"type": "input_text", "text": "a.txt"}, picture],
+        },
         {"role": "developer", "content": "Rule three."},
     ]
     with responses.stream(input=items, **ask) as stream:
@@ -60,7 +76,18 @@ def test_codex_tools_go_back_as_they_came(agent_server):
     items += [*second.output, {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": "Patched."}]
     assert responses.create(input=items, **ask).output_text == "Done."
     prompt = prompt_with(server, "Patched.")
-    texts = ["A sandbox.", "start: /.+/", "Rule one.", "Rule two.", "Step 0.", "=box__run>", "a.txt", "an image", "Rule three.", "=patch>"]
+    texts = [
+        "A sandbox.",
+        "start: /.+/",
+        "Rule one.",
+        "Rule two.",
+        "Step 0.",
+        "=box__run>",
+        "a.txt",
+        "an image",
+        "Rule three.",
+        "=patch>",
+    ]
     assert sorted(texts, key=prompt.index) == texts
     assert server.log.count('Tools of the type "web_search" are left out') == 1
     with pytest.raises(openai.NotFoundError, match="The item `fc_0` is not stored"):
@@ -69,7 +96,10 @@ def test_codex_tools_go_back_as_they_came(agent_server):
 
 def test_allowed_tools_have_the_names_of_the_request(serve):
     responses = serve("--chat-template", toy.template("hermes")).openai().responses
-    tools = [{"type": "namespace", "name": "home", "description": "", "tools": [{"type": "function", "name": "ring"}]}, *CODEX_TOOLS]
+    tools = [
+        {"type": "namespace", "name": "home", "description": "", "tools": [{"type": "function", "name": "ring"}]},
+        *CODEX_TOOLS,
+    ]
     allowed = [{"type": "function", "name": "ring", "namespace": "home"}, {"type": "web_search"}]
     choice = {"type": "allowed_tools", "mode": "required", "tools": allowed}
     ask = {"model": "toy", "input": "Go.", "tools": tools, "extra_body": {"logit_bias": toy.BRIEF}}
@@ -81,17 +111,31 @@ def test_claude_codes_turns_hit_the_cache(agent_server):
     server = agent_server()
     tools = [
         {"name": "box__run", "input_schema": SHELL},
-        {"name": "patch", "description": "Deferred.", "input_schema": {"properties": {"input": {"type": "string"}}}, "defer_loading": True},
+        {
+            "name": "patch",
+            "description": "Deferred.",
+            "input_schema": {"properties": {"input": {"type": "string"}}},
+            "defer_loading": True,
+        },
         {"type": "web_search_20250305", "name": "web_search"},
     ]
 
     def turn(nonce, messages):
-        system = [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: cch={nonce};", "Rule one.", "Rule two.")]
-        with server.anthropic().messages.stream(model="toy", max_tokens=10**6, system=system, tools=tools, messages=messages) as stream:
+        system = [
+            {"type": "text", "text": text}
+            for text in (f"x-anthropic-billing-header: cch={nonce};", "Rule one.", "Rule two.")
+        ]
+        with server.anthropic().messages.stream(
+            model="toy", max_tokens=10**6, system=system, tools=tools, messages=messages
+        ) as stream:
             return stream.get_final_message()
 
     first = turn(1, MESSAGES)
-    assert (first.content[1].name, first.content[1].input, first.stop_reason) == ("box__run", {"line": "ls"}, "tool_use")
+    assert (first.content[1].name, first.content[1].input, first.stop_reason) == (
+        "box__run",
+        {"line": "ls"},
+        "tool_use",
+    )
     assert "Deferred." not in prompt_with(server, "Rule two.")
     found = [{"type": "text", "text": "a.txt"}, IMAGE, {"type": "tool_reference", "tool_name": "patch"}]
     result = {"type": "tool_result", "tool_use_id": first.content[1].id, "content": found}

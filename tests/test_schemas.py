@@ -1,4 +1,4 @@
-"""Schemas as Pydantic and Zod write them. Whatever comes back as a whole answer is valid, by a validator that is not ours."""
+"""Schemas as Pydantic and Zod write them. A whole answer is always valid, by a validator that is not ours."""
 
 import datetime
 import decimal
@@ -65,7 +65,10 @@ ZOD = {
 
 def schemas():
     for name, kind in TYPES.items():
-        yield name, pydantic.create_model("Holder", value=(kind, ...), __config__={"extra": "forbid"}).model_json_schema()
+        yield (
+            name,
+            pydantic.create_model("Holder", value=(kind, ...), __config__={"extra": "forbid"}).model_json_schema(),
+        )
     for name, value in ZOD.items():
         draft = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
         yield name, draft | toy.SWITCH | {"properties": {"value": value}, "required": ["value"]}
@@ -86,14 +89,19 @@ def test_a_whole_answer_matches_its_schema(serve, parser):
                 refusals += 1
             elif (choice := response.json()["choices"][0])["finish_reason"] == "stop":
                 calls = choice["message"].get("tool_calls")
-                jsonschema.validate(json.loads(calls[0]["function"]["arguments"] if calls else choice["message"]["content"]), schema)
+                jsonschema.validate(
+                    json.loads(calls[0]["function"]["arguments"] if calls else choice["message"]["content"]), schema
+                )
     assert 0 < refusals < 30
 
 
 def test_a_structural_tag_has_a_format(serve):
     value = {"type": "json_schema", "json_schema": toy.SWITCH}
     tag = {"type": "tag", "begin": "<lamp>", "content": value, "end": "</lamp>"}
-    tagged = {"type": "structural_tag", "format": {"type": "triggered_tags", "triggers": ["<l"], "tags": [tag], "at_least_one": True}}
+    tagged = {
+        "type": "structural_tag",
+        "format": {"type": "triggered_tags", "triggers": ["<l"], "tags": [tag], "at_least_one": True},
+    }
     server, ask = serve(), {"logit_bias": toy.favour("<end>", "t", '"', ":", "}"), "max_tokens": 60}
     for fields in [{"response_format": tagged}, {"structured_outputs": {"structural_tag": json.dumps(tagged)}}]:
         assert server.text(CHAT, **fields, **ask) == '<lamp>{"on":true}</lamp>'

@@ -94,7 +94,9 @@ def test_the_servers_own_message_can_be_sent_back(server, parser):
     assert parser != "mistral" or (len(call_id) == 9 and call_id.isalnum())
     history = [*MESSAGES, message | {"content": None}, {"role": "tool", "tool_call_id": call_id, "content": "lit"}]
     prompt = server.answer(CHAT, messages=history, tools=[LAMP], return_prompt_text=True)["prompt_text"]
-    assert re.fullmatch(r"(?s)tool set_lamp\nuser: Describe a garden.;assistant: .*set_lamp.*true.*;tool: lit;assistant: ", prompt)
+    assert re.fullmatch(
+        r"(?s)tool set_lamp\nuser: Describe a garden.;assistant: .*set_lamp.*true.*;tool: lit;assistant: ", prompt
+    )
     server.logged(rf"Tool call parser: {parser} \(it reads back the template's own calls\)")
 
 
@@ -212,7 +214,9 @@ def test_only_allowed_tools_are_called_and_all_are_listed(server):
     for tool, name in [(LAMP, "set_lamp"), (BELL, "ring")]:
         choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool]}}
         assert [called for called, _ in turn(server, tool_choice=choice, **ask)[2]] == [name]
-        assert server.answer(CHAT, tool_choice=choice, return_prompt_text=True, **ask)["prompt_text"].count("tool ") == 2
+        assert (
+            server.answer(CHAT, tool_choice=choice, return_prompt_text=True, **ask)["prompt_text"].count("tool ") == 2
+        )
 
 
 def test_the_older_functions_field(serve):

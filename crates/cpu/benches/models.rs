@@ -22,7 +22,7 @@ const SHAPES: [(&str, Option<usize>); 4] = [
 ];
 const PROMPT: usize = 512;
 const DECODED: usize = 16;
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 7;
 
 /// A storage whose matrices are their sizes in memory.
 struct Sizes<'a>(&'a Cpu);

@@ -6,7 +6,7 @@
 //! long whether or not its draft is right, so its time gives the acceptance rate at which drafting pays.
 
 use std::path::PathBuf;
-use std::sync::mpsc::channel;
+use std::sync::mpsc::{Receiver, channel};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -16,8 +16,9 @@ use tokenmill_engine::{
     SamplingParams, Speculation,
 };
 
-const PROMPT_TOKENS: u32 = 256;
-const OUTPUT_TOKENS: usize = 48;
+const PROMPT_TOKENS: u32 = 32;
+const OUTPUT_TOKENS: usize = 12;
+const ROUNDS: usize = 9;
 const LONGEST_DRAFT: usize = 3;
 
 fn qwen3_5_4b() -> Value {
@@ -29,32 +30,50 @@ fn qwen3_5_4b() -> Value {
     })
 }
 
-/// The seconds that the prompt takes, and the median of the steps that have `drafted` tokens.
-fn time(checkpoint: &Checkpoint, drafted: usize) -> Result<(f64, f64)> {
-    let speculation = Speculation { adaptive: false, ..Speculation::new(DraftMethod::Mtp, drafted) };
-    let options = EngineOptions {
-        speculation: (drafted > 0).then_some(speculation),
-        max_model_len: MaxModelLen::Exactly(1024),
-        prefix_caching: false,
-        ..Default::default()
-    };
-    let engine = Engine::start(checkpoint, &options)?;
-    let generate = |max_tokens| {
-        let params = SamplingParams { max_tokens, temperature: 0.0, ignore_eos: true, ..Default::default() };
-        engine.generate(vec![Request::new((0..PROMPT_TOKENS).collect(), params)])
-    };
-    // The first request commits the cache's memory.
-    generate(2 * LONGEST_DRAFT)?;
-    let (sender, steps) = channel();
-    engine.control(Control::Observe(Box::new(move |stats| drop(sender.send((Instant::now(), stats.clone()))))))?;
-    let began = Instant::now();
-    generate(OUTPUT_TOKENS)?;
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
 
-    let steps = Vec::from_iter(steps.try_iter().filter(|(_, stats)| stats.generated_tokens > 0));
-    let whole = steps.windows(2).filter(|pair| pair[1].1.speculation.draft_tokens == drafted);
-    let mut times = Vec::from_iter(whole.map(|pair| pair[1].0 - pair[0].0));
-    times.sort_unstable();
-    Ok(((steps[0].0 - began).as_secs_f64(), times[times.len() / 2].as_secs_f64()))
+/// An engine whose drafts have one length.
+struct Subject {
+    engine: Engine,
+    drafted: usize,
+    /// When each step that generated ended, and how many tokens it drafted.
+    steps: Receiver<(Instant, usize)>,
+}
+
+impl Subject {
+    fn start(checkpoint: &Checkpoint, drafted: usize) -> Result<Self> {
+        let speculation = Speculation { adaptive: false, ..Speculation::new(DraftMethod::Mtp, drafted) };
+        let options = EngineOptions {
+            speculation: (drafted > 0).then_some(speculation),
+            max_model_len: MaxModelLen::Exactly(1024),
+            num_blocks: Some(1024),
+            prefix_caching: false,
+            ..Default::default()
+        };
+        let (engine, (sender, steps)) = (Engine::start(checkpoint, &options)?, channel());
+        engine.control(Control::Observe(Box::new(move |stats| {
+            if stats.generated_tokens > 0 {
+                sender.send((Instant::now(), stats.speculation.draft_tokens)).ok();
+            }
+        })))?;
+        Ok(Self { engine, drafted, steps })
+    }
+
+    /// The median seconds of one request's steps that have a whole draft.
+    fn time(&self) -> Result<f64> {
+        self.steps.try_iter().for_each(drop);
+        let params =
+            SamplingParams { max_tokens: OUTPUT_TOKENS, temperature: 0.0, ignore_eos: true, ..Default::default() };
+        self.engine.generate(vec![Request::new((0..PROMPT_TOKENS).collect(), params)])?;
+        let steps = Vec::from_iter(self.steps.try_iter());
+        Ok(median(
+            steps.windows(2).filter(|pair| pair[1].1 == self.drafted).map(|pair| (pair[1].0 - pair[0].0).as_secs_f64()),
+        ))
+    }
 }
 
 /// The lowest chance for each drafted token, in percent, at which a step yields as many tokens as it `costs` steps.
@@ -69,14 +88,17 @@ fn main() -> Result<()> {
     let folder = std::env::args().skip(1).find(|word| word != "--bench").map_or(own.path().into(), PathBuf::from);
     let checkpoint = Checkpoint::open(&folder, &CheckpointOptions { dummy_weights: true, ..Default::default() })?;
 
-    println!("| Drafted tokens | Prompt of {PROMPT_TOKENS} | Step | Over a plain step | Acceptance at which it pays |");
-    println!("|---|---|---|---|---|");
-    let (prompt, plain) = time(&checkpoint, 0)?;
-    println!("| 0 | {prompt:.2} s | {:.1} ms | | |", 1e3 * plain);
-    for drafted in 1..=LONGEST_DRAFT {
-        let (prompt, step) = time(&checkpoint, drafted)?;
-        let pays = break_even(drafted, step / plain).map_or("never".into(), |percent| format!("{percent}%"));
-        println!("| {drafted} | {prompt:.2} s | {:.1} ms | {:.2}x | {pays} |", 1e3 * step, step / plain);
+    let subjects =
+        (0..=LONGEST_DRAFT).map(|drafted| Subject::start(&checkpoint, drafted)).collect::<Result<Vec<_>>>()?;
+    // The machine drifts, so each round has its own plain step.
+    let rounds = (0..ROUNDS).map(|_| subjects.iter().map(Subject::time).collect()).collect::<Result<Vec<Vec<_>>>>()?;
+    println!("| Drafted tokens | Step | Over a plain step | Acceptance at which it pays |");
+    println!("|---|---|---|---|");
+    for drafted in 0..=LONGEST_DRAFT {
+        let step = median(rounds.iter().map(|round| round[drafted]));
+        let ratio = median(rounds.iter().map(|round| round[drafted] / round[0]));
+        let pays = break_even(drafted, ratio).map_or("never".into(), |percent| format!("{percent}%"));
+        println!("| {drafted} | {:.1} ms | {ratio:.2}x | {pays} |", 1e3 * step);
     }
     Ok(())
 }
