@@ -179,3 +179,20 @@ def test_a_stream_opens_and_stays_alive_before_any_token(agent_server, route, fi
     server.answer("/pause?mode=keep")
     data = (line for line in server.send(route, stream=True, **fields).getresponse() if line.startswith(b"data: "))
     assert [json.loads(next(data).removeprefix(b"data: "))["type"] for _ in events] == events
+
+
+def test_a_malformed_call_never_reaches_the_client_as_a_valid_one(launch, tmp_path):
+    model = scripted.write(tmp_path, ['<tool_call>{"name": "run", "arguments": {"line": "rm "a""}}</tool_call>', "No."])
+    messages = launch("serve", model, "--port", 0, "--tool-call-parser", "hermes").ready().anthropic().messages
+    ask = {"model": "", "max_tokens": 9, "tools": [{"name": "run", "input_schema": SHELL}], "messages": MESSAGES}
+    assert messages.create(**ask).content[1].input == {"INVALID_JSON": '{"line": "rm "'}
+    with pytest.raises(anthropic.APIStatusError, match="not valid JSON"), messages.stream(**ask) as stream:
+        stream.get_final_message()
+
+
+def test_hidden_reasoning_does_not_silence_a_stream(serve):
+    server = serve("--reasoning-parser", "qwen3", "--sse-keep-alive-interval", 0.05)
+    hidden = {"include_reasoning": False, "ignore_eos": True, "logit_bias": toy.favour("m")}
+    lines = server.send("/v1/responses", input="Go.", stream=True, **hidden).getresponse()
+    events = (line for line in lines if line.startswith(b"event: "))
+    assert [next(events) for _ in range(4)][1:] == [b"event: response.in_progress\n"] * 3

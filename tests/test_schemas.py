@@ -58,6 +58,8 @@ ZOD = {
     "starts with": {"type": "string", "format": "starts_with", "pattern": "^ab.*", "maxLength": 4},
     "never": {"type": "object", "properties": {"gone": {"not": {}}}, "additionalProperties": False},
     "intersection": {"allOf": [{"enum": ["a", "b"]}, {"enum": ["b", "c"]}]},
+    "int64": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+    "never or": {"anyOf": [{"not": {}}, BOOLEAN]},
     "safe integer": {"type": "integer", "minimum": -9007199254740991, "maximum": 9007199254740991},
     "base64": {"type": "string", "format": "base64", "contentEncoding": "base64", "pattern": "^$|^[A-Z]{4}$"},
 }
@@ -74,25 +76,39 @@ def schemas():
         yield name, draft | toy.SWITCH | {"properties": {"value": value}, "required": ["value"]}
 
 
-@pytest.mark.parametrize("parser", ["none", "hermes", "qwen3_coder"])
-def test_a_whole_answer_matches_its_schema(serve, parser):
-    server, refusals = serve("--chat-template", toy.template(parser)), 0
-    bias = {str(ord(letter)): 3 for letter in '"}],\n'} | {str(byte): -100 for byte in range(128, 256)}
+@pytest.mark.parametrize(("parser", "most_unseen"), [("none", 0), ("hermes", 0), ("qwen3_coder", 8)])
+def test_a_whole_answer_matches_its_schema(serve, parser, most_unseen):
+    """A bare string of any text ends only at a closing tag, which random tokens never spell."""
+    server, refusals, unseen = serve("--chat-template", toy.template(parser)), 0, set()
+    bias = {str(ord(letter)): 3 for letter in '"}],'} | {str(byte): -100 for byte in range(128, 256)}
     for name, schema in schemas():
         function = {"name": "hold", "parameters": schema, "strict": True}
         calling = {"tools": [{"type": "function", "function": function}], "tool_choice": {"function": {"name": "hold"}}}
         ask = {"guided_json": schema} if parser == "none" else calling
-        for seed in range(6):
-            response = server.post(CHAT, temperature=1, seed=seed, max_tokens=150, logit_bias=bias, **ask)
+        unseen.add(name)
+        for seed in range(8):
+            response = server.post(CHAT, temperature=1, seed=seed, max_tokens=250, logit_bias=bias, **ask)
             if response.status_code != 200:
                 assert "does not match its schema" in response.json()["error"]["message"], name
                 refusals += 1
             elif (choice := response.json()["choices"][0])["finish_reason"] == "stop":
                 calls = choice["message"].get("tool_calls")
-                jsonschema.validate(
-                    json.loads(calls[0]["function"]["arguments"] if calls else choice["message"]["content"]), schema
-                )
-    assert 0 < refusals < 30
+                answer = json.loads(calls[0]["function"]["arguments"] if calls else choice["message"]["content"])
+                jsonschema.validate(answer, schema, format_checker=jsonschema.FormatChecker(["date", "uuid"]))
+                unseen.discard(name)
+    assert refusals > 0 and len(unseen) <= most_unseen, unseen
+
+
+def test_a_schema_that_is_not_valid_fails_only_a_strict_tool(serve):
+    server = serve("--chat-template", toy.template("qwen3_coder"), "--tool-strict-level", "function")
+    parameters = toy.SWITCH | {"properties": {"on": {"type": "boolean", "uniqueItems": True, "minLength": "one"}}}
+    ask = {"tool_choice": "required", "logit_bias": toy.favour("<end>", "t", "/"), "max_tokens": 200}
+    lax, strict = (
+        [{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": on}}]
+        for on in (False, True)
+    )
+    assert server.choice(CHAT, tools=lax, **ask)["finish_reason"] == "tool_calls"
+    assert server.refusal(CHAT, tools=strict, **ask)["param"] == "tools"
 
 
 def test_a_structural_tag_has_a_format(serve):

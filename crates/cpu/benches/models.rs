@@ -1,4 +1,5 @@
-//! Whole decoders with made-up weights in real shapes: decode against the memory's bandwidth, and prefill against a Llama.
+//! Whole decoders with made-up weights in real shapes: decode against the memory's bandwidth, and prefill against a
+//! Llama.
 //!
 //! Usage: cargo bench -p tokenmill-cpu --bench models -- [PART OF A NAME...]
 

@@ -40,7 +40,10 @@ pub fn seeds() -> Vec<Vec<u8>> {
         "type": "object", "required": ["n"], "$defs": {"n": {"type": "integer"}},
         "properties": {"n": {"$ref": "#/$defs/n"}, "s": {"type": "string"}, "e": {"enum": ["a", 1]}},
     });
-    let calls = |format: usize| json!({"tools": [["f\"", schema]], "format": format, "required": format.is_multiple_of(2), "parallel": true});
+    let calls = |format: usize| {
+        let required = format.is_multiple_of(2);
+        json!({"tools": [["f\"", schema]], "format": format, "required": required, "parallel": true})
+    };
     let others = [
         json!({"regex": "a/[b-d]{1,3}\\d|é", "thinking": 1}),
         json!({"choice": ["yes", "", "a\"\\\n\u{7F}é"]}),

@@ -23,7 +23,8 @@ pub fn output_seeds() -> Vec<Vec<u8>> {
     ])
 }
 
-/// In every format, streamed text gives the parts that the whole does, and a call's arguments are an object if it has an end.
+/// In every format, streamed text gives the parts that the whole does, and a call's arguments are an object if it has
+/// an end.
 pub fn output(input: &[u8]) -> bool {
     let text = String::from_utf8_lossy(input);
     let types = json!({"n": {"type": "integer"}, "s": {"type": "string"}, "on": {"type": "boolean"}, "list": {}});

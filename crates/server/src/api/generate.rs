@@ -56,7 +56,8 @@ struct TokenChoice {
     token_ids: Vec<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     text: Option<String>,
-    /// `content` has `token_id`, `logprob`, `rank` and `top_logprobs` for each token, or with text the chat route's shape.
+    /// `content` has `token_id`, `logprob`, `rank` and `top_logprobs` for each token, or with text the chat route's
+    /// shape.
     #[schemars(with = "Option<Value>")]
     logprobs: Option<TokenLogprobs>,
     finish_reason: Option<&'static str>,

@@ -71,10 +71,13 @@ impl Reply {
     /// Waits for something to write, and tells whether the stream goes on.
     async fn fill(&mut self, events: &mut Events) -> bool {
         let keep_alive = self.generation.service.options.stream_keep_alive.or(self.dialect.keep_alive_interval());
-        let keep_alive = keep_alive.filter(|interval| !interval.is_zero());
+        // Tokens that give no event, such as those of hidden reasoning, do not put it off.
+        let deadline = keep_alive
+            .filter(|interval| !interval.is_zero())
+            .and_then(|interval| tokio::time::Instant::now().checked_add(interval));
         while events.is_empty() || (!events.is_full() && self.generation.is_ready()) {
-            let next = match keep_alive {
-                Some(interval) => tokio::time::timeout(interval, self.generation.next()).await.ok(),
+            let next = match deadline {
+                Some(deadline) => tokio::time::timeout_at(deadline, self.generation.next()).await.ok(),
                 None => Some(self.generation.next().await),
             };
             match next.map(|next| self.write(next, events)) {

@@ -67,7 +67,7 @@ impl ChatRequest {
         }
         if let Some(offer) = &offer {
             job.constraint = offer.constraint(service, &job, answer.as_ref(), thinking)?;
-            job.checks.add_tools(offer.checked_tools(service.options.chat.strict_tools));
+            offer.add_checks(&mut job.checks, service.options.chat.strict_tools)?;
         }
         job.hide_reasoning = calling.include_reasoning == Some(false) && format.reasoning.is_some();
         if offer.is_some() || thinking != Thinking::Closed || format.frames_answers() {

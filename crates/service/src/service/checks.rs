@@ -44,11 +44,12 @@ impl Checks {
         Ok(())
     }
 
-    pub(super) fn add_tools(&mut self, tools: impl Iterator<Item = Tool>) {
-        self.tools.extend(tools.map(|tool| (tool.name, tool.parameters.into())));
+    pub(super) fn add_tool(&mut self, tool: Tool) {
+        self.tools.insert(tool.name, tool.parameters.into());
     }
 
-    /// Those that must pass before the client may have these parts. An output that is cut short says so, and is not `is_whole`.
+    /// Those that must pass before the client may have these parts. An output that is cut short says so, and is not
+    /// `is_whole`.
     pub(super) fn due(&self, unchecked: &mut Unchecked, parts: &[Part], is_whole: bool) -> Vec<Check> {
         let mut due = Vec::new();
         for part in parts {

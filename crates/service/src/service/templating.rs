@@ -40,7 +40,8 @@ pub struct Templating {
     /// Refuses a template that ignores the tools.
     #[serde(skip)]
     pub must_show_tools: bool,
-    /// With tools, earlier reasoning stays if the template can keep it. Dropping it would change the prompt from there on, and miss the cache.
+    /// With tools, earlier reasoning stays if the template can keep it. Dropping it would change the prompt from there
+    /// on, and miss the cache.
     #[serde(skip)]
     pub is_for_agent: bool,
 }

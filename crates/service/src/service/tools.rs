@@ -10,9 +10,10 @@ use tokenmill_text::format::{Thinking, Tool, ToolFormat};
 use tokenmill_text::grammar::{Calls, Grammar};
 use tokenmill_text::schema;
 
+use super::checks::Checks;
 use super::structure::RequestedGrammar;
 use super::{Job, Service};
-use crate::error::{ApiError, ApiResult, require};
+use crate::error::{ApiError, ApiResult, blame, require};
 use crate::lenient;
 
 /// What the output may hold besides content.
@@ -186,11 +187,22 @@ impl Offer {
         self.functions.iter().map(FunctionSpec::tool).collect()
     }
 
-    /// The tools whose calls must match their schemas, where the grammar does not see to all of that.
-    pub fn checked_tools(&self, all_are_strict: bool) -> impl Iterator<Item = Tool> {
-        let strict =
-            self.functions.iter().filter(move |function| function.strict || all_are_strict).map(FunctionSpec::tool);
-        strict.filter(|tool| !self.is_enforced_exactly || schema::unenforced(&tool.parameters).is_some())
+    /// For the tools whose calls must match their schemas, where the grammar does not see to all of that.
+    pub fn add_checks(&self, checks: &mut Checks, all_are_strict: bool) -> ApiResult<()> {
+        for function in self.functions.iter().filter(|function| function.strict || all_are_strict) {
+            let tool = function.tool();
+            let is_relaxed = schema::unenforced(&tool.parameters).is_some();
+            if is_relaxed && function.strict {
+                let unusable = |error: anyhow::Error| {
+                    blame("tools")(error.context(format!("the tool `{}` cannot be used", tool.name)))
+                };
+                schema::check(&tool.parameters, None).map_err(unusable)?;
+            }
+            if is_relaxed || !self.is_enforced_exactly {
+                checks.add_tool(tool);
+            }
+        }
+        Ok(())
     }
 
     /// `answer` is the grammar of an output without calls.

@@ -49,7 +49,8 @@ pub(crate) struct Syntax {
 pub(crate) enum Arguments {
     #[default]
     Json,
-    /// The whole call is a JSON object that starts as `head` does, and has the name under this key. Its keys may come in any order.
+    /// The whole call is a JSON object that starts as `head` does, and has the name under this key. Its keys may come
+    /// in any order.
     InObject { name_key: String },
     /// JSON with bare keys in order of the alphabet, and with strings unescaped between two of this mark.
     Delimited { quote: String },

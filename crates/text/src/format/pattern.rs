@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Spelt as the text itself. Whitespace is written as it stands, and read as any amount or none; `~` is the same, and writes nothing.
+/// Spelt as the text itself. Whitespace is written as it stands, and read as any amount or none; `~` is the same, and
+/// writes nothing.
 /// The holes are `$NAME`, `$KEY`, `$ID` and `$IS_STRING`, and `$(text)` writes that text and reads any few characters.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Pattern(pub Vec<Piece>);

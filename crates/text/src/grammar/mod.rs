@@ -92,7 +92,8 @@ pub struct Calls {
     pub parallel: bool,
 }
 
-/// Compiles grammars for one vocabulary. Both building it and compiling take a while, so keep them off the engine's thread.
+/// Compiles grammars for one vocabulary. Both building it and compiling take a while, so keep them off the engine's
+/// thread.
 pub struct GrammarCompiler {
     factory: ParserFactory,
     vocab_size: usize,

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::lark::{ANY_TEXT, Writer, literal, one_of};
+use super::values::unwritten_format;
 use super::{Grammar, Whitespace};
 use crate::format::ToolFormat;
 use crate::schema;
@@ -255,7 +256,9 @@ impl Writer {
     fn tag_schema(&mut self, given: &Value, style: &str) -> Result<String> {
         let mut relaxed = if given == true { serde_json::json!({}) } else { given.clone() };
         ensure!(relaxed.is_object(), "a JSON schema must be an object");
-        if let Some(keyword) = schema::relax(&mut relaxed).filter(|&keyword| keyword != "oneOf" || style != "json") {
+        if let Some(keyword) =
+            schema::relax(&mut relaxed).filter(|keyword| !schema::APPROXIMATE.contains(keyword) || style != "json")
+        {
             bail!("a schema in a structural tag cannot have this `{keyword}`");
         }
         let parser = match style {
@@ -268,6 +271,9 @@ impl Writer {
                 bail!("the style `{other}` is not supported; json, qwen_xml, minimax_xml, deepseek_xml and glm_xml are")
             }
         };
+        if let Some(format) = unwritten_format(&mut relaxed) {
+            bail!("a schema in this style cannot have the format {format}");
+        }
         let mut style = ToolFormat::named(parser).expect("it is built in").syntaxes.swap_remove(0).arguments;
         // The tag around the arguments has the whitespace before the first.
         if let crate::format::Arguments::Tags { key, .. } = &mut style {

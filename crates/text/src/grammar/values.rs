@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::Whitespace;
 use super::lark::{ANY_TEXT, Writer, literal, one_of};
 use crate::format::{Arguments, Piece, write_value};
-use crate::schema::{Schema, Types, relax};
+use crate::schema::{Schema, Types, for_subschemas, relax};
 
 /// A key that the schema does not list.
 const FREE_KEY: &str = "/[A-Za-z_][A-Za-z0-9_]{0,63}/";
@@ -124,7 +124,8 @@ impl Writer {
         if schema.types().has(Types::STRING) && !types.has(Types::STRING) {
             let definitions =
                 own.as_object_mut().and_then(|keywords| keywords.shift_remove("$defs")).unwrap_or(json!({}));
-            own = json!({"allOf": [own, {"type": ["null", "boolean", "number", "array", "object"]}], "$defs": definitions});
+            let others = json!({"type": ["null", "boolean", "number", "array", "object"]});
+            own = json!({"allOf": [own, others], "$defs": definitions});
         }
         let mut options = vec![self.json(&own, &Whitespace::Fixed)?];
         let words = [(Types::BOOLEAN, "True"), (Types::BOOLEAN, "False"), (Types::NULL, "None")];
@@ -213,6 +214,14 @@ impl Writer {
             _ => format!("{item} {rest}"),
         })
     }
+}
+
+/// A `format` in the schema that a bare string is not held to, if there is any.
+pub(super) fn unwritten_format(schema: &mut Value) -> Option<Value> {
+    let keywords = schema.as_object_mut()?;
+    let mut found = keywords.get("format").filter(|name| FORMATS.iter().all(|format| *name != format.0)).cloned();
+    for_subschemas(keywords, &mut |inner| found = found.take().or_else(|| unwritten_format(inner)));
+    found
 }
 
 /// A terminal for the strings of a schema, unless it allows any.

@@ -76,12 +76,23 @@ async fn call(reader: &mut Reader, syntax: &Syntax, tools: &[Tool]) -> Outcome {
         Arguments::Json | Arguments::InObject { .. } => None,
     };
     reader.skip_space().await;
-    if !reader.sees("{").await {
+    if !sees_object(reader).await {
         return Outcome::NoCall;
     }
     reader.emit(Part::Call(name));
     let arguments = values::value(reader, quote).await;
     finish(reader, arguments)
+}
+
+/// Whether an object starts here, and not a placeholder such as `{...}`.
+async fn sees_object(reader: &mut Reader) -> bool {
+    let start = reader.at;
+    let is_opened = reader.take("{").await;
+    reader.skip_space().await;
+    let found =
+        is_opened && reader.peek().await.is_none_or(|next| next.is_alphanumeric() || "\"'}_<$@-".contains(next));
+    reader.at = start;
+    found
 }
 
 /// A call that is a JSON object. Arguments that come before the name, or inside a string, wait for its end.
@@ -98,10 +109,11 @@ async fn object(
         reader.skip_space().await;
         reader.take(":").await.then_some(())?;
         reader.skip_space().await;
-        let holds_arguments = matches!(&*key, "arguments" | "parameters" | "args") && *outcome == Outcome::NoCall;
+        let holds_arguments =
+            matches!(&*key, "arguments" | "parameters" | "args" | "input") && *outcome == Outcome::NoCall;
         if key == name_key {
             name = Some(values::captured_string(reader).await.filter(|name| is_callable(name))?);
-        } else if holds_arguments && name.is_some() && reader.sees("{").await {
+        } else if holds_arguments && name.is_some() && sees_object(reader).await {
             reader.emit(Part::Call(name.take()?));
             let arguments = values::value(reader, None).await;
             *outcome = finish(reader, arguments);

@@ -48,8 +48,8 @@ pub(super) struct Filled {
 #[derive(PartialEq)]
 pub(super) enum Mismatch {
     Differs,
-    /// The output ends in it, after this many of its words.
-    CutOff(usize),
+    /// The output ends in it.
+    CutOff,
 }
 
 impl Reader {
@@ -124,7 +124,7 @@ impl Reader {
     /// Reads the pattern, or else nothing.
     pub async fn read(&mut self, pattern: &Pattern) -> Result<Filled, Mismatch> {
         let start = self.at;
-        let (mut filled, mut words) = (Filled::default(), 0);
+        let mut filled = Filled::default();
         for (index, piece) in pattern.0.iter().enumerate() {
             let next_word = pattern.0[index + 1..].iter().find_map(|piece| match piece {
                 Piece::Word(word) => Some(word.as_str()),
@@ -145,9 +145,8 @@ impl Reader {
                     _ => self.peek().await.is_none(),
                 };
                 self.at = start;
-                return Err(if is_cut { Mismatch::CutOff(words) } else { Mismatch::Differs });
+                return Err(if is_cut { Mismatch::CutOff } else { Mismatch::Differs });
             }
-            words += usize::from(matches!(piece, Piece::Word(_)));
         }
         Ok(filled)
     }
@@ -179,11 +178,26 @@ impl Reader {
         self.at > start || matches!(hole, Piece::Any(_))
     }
 
-    /// Reads closing text, of which the end of the output may leave any part out.
+    /// Reads as many words of closing text as are there. The output may end inside one.
     pub async fn read_closing(&mut self, pattern: &Pattern) {
-        if let Err(Mismatch::CutOff(_)) = self.read(pattern).await {
-            self.at = self.text.len();
+        for word in pattern.words() {
+            let start = self.at;
+            self.skip_space().await;
+            if !self.take(word).await {
+                self.at = if word.starts_with(&self.text[self.at..]) { self.text.len() } else { start };
+                return;
+            }
         }
+    }
+
+    /// Skips the rest of the output, if that is a beginning of the pattern.
+    pub async fn skip_cut_off(&mut self, pattern: &Pattern) {
+        let start = self.at;
+        self.at = if self.read(pattern).await.is_err_and(|cause| cause == Mismatch::CutOff) {
+            self.text.len()
+        } else {
+            start
+        };
     }
 
     pub fn set_reasoning(&mut self, is_reasoning: bool) {

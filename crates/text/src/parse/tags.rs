@@ -12,12 +12,14 @@ use crate::schema::{Schema, Types};
 
 /// A longer text is no number, boolean or null.
 const MAX_SCALAR_BYTES: usize = 64;
+/// A list or an object up to this long waits for its end, so that it can still become a string if it is malformed.
+const MAX_HELD_BYTES: usize = 512;
 
 struct Tags<'a> {
     key: &'a Pattern,
     end: &'a str,
     is_padded: bool,
-    tail: &'a Pattern,
+    syntax: &'a Syntax,
     schema: Schema<'a>,
     given: HashSet<String>,
 }
@@ -26,7 +28,7 @@ struct Tags<'a> {
 pub(super) async fn call(reader: &mut Reader, syntax: &Syntax, name: String, tools: &[Tool]) -> Outcome {
     let Arguments::Tags { key, end, is_padded } = &syntax.arguments else { return Outcome::NoCall };
     let schema = Schema::new(tools.iter().find(|tool| tool.name == name).map_or(&Value::Null, |tool| &tool.parameters));
-    let mut tags = Tags { key, end, is_padded: *is_padded, tail: &syntax.tail, schema, given: HashSet::new() };
+    let mut tags = Tags { key, end, is_padded: *is_padded, syntax, schema, given: HashSet::new() };
     if tags.next_key(reader).await.is_err() && !tags.sees_tail(reader).await {
         return Outcome::NoCall;
     }
@@ -44,12 +46,13 @@ impl Tags<'_> {
         found.map(|filled| filled.name)
     }
 
-    /// The output may end after the tail's first word.
+    /// Its first word is enough, since models leave out the rest.
     async fn sees_tail(&self, reader: &mut Reader) -> bool {
         let start = reader.at;
-        let found = reader.read(self.tail).await;
+        reader.skip_space().await;
+        let found = reader.sees(self.syntax.tail.words().next().unwrap_or_default()).await;
         reader.at = start;
-        matches!(found, Ok(_) | Err(Mismatch::CutOff(1..)))
+        found
     }
 
     async fn arguments(&mut self, reader: &mut Reader) -> Option<()> {
@@ -60,31 +63,27 @@ impl Tags<'_> {
                     reader.write("}");
                     return Some(());
                 }
-                reader.read_closing(self.key).await;
-                reader.read_closing(self.tail).await;
+                reader.skip_cut_off(self.key).await;
+                reader.skip_cut_off(&self.syntax.tail).await;
                 return None;
             };
             let separator = if self.given.is_empty() { "" } else { ", " };
             reader.write(&format!("{separator}{}: ", Value::from(filled.name.as_str())));
             let types = match filled.is_string {
-                Some(is_string) => {
-                    if is_string {
-                        Types::STRING
-                    } else {
-                        Types::ANY.without(Types::STRING)
-                    }
-                }
+                Some(true) => Types::STRING,
+                Some(false) => Types::ANY.without(Types::STRING),
                 None => self.schema.types_of(&filled.name).unwrap_or(Types::STRING),
             };
-            self.given.insert(filled.name);
+            self.given.insert(filled.name.clone());
             if self.is_padded {
                 reader.take("\n").await;
             }
-            self.value(reader, types).await?;
+            self.value(reader, &filled.name, types).await?;
         }
     }
 
-    /// Reads a value's end, or else nothing. The closing tag counts only before a key or the tail, so a value may hold it.
+    /// Reads a value's end, or else nothing. The closing tag counts only before a key or the tail, so that
+    /// a value may hold it.
     async fn value_ends(&self, reader: &mut Reader) -> bool {
         let start = reader.at;
         let starts_line = self.is_padded && reader.take("\n").await;
@@ -107,25 +106,32 @@ impl Tags<'_> {
 
     async fn is_cut_in_tail(&self, reader: &mut Reader) -> bool {
         let start = reader.at;
-        let found = reader.read(self.tail).await;
+        let found = reader.read(&self.syntax.tail).await;
         reader.at = start;
-        matches!(found, Err(Mismatch::CutOff(_)))
+        matches!(found, Err(Mismatch::CutOff))
     }
 
-    /// Whether the whole tail stands here, and ends the output.
+    /// Whether the whole tail stands here, and the output ends or the next call starts.
     async fn is_last_tail(&self, reader: &mut Reader) -> bool {
         let start = reader.at;
-        let is_last = reader.read(self.tail).await.is_ok() && {
+        let is_last = reader.read(&self.syntax.tail).await.is_ok() && {
             reader.skip_space().await;
-            reader.peek().await.is_none()
+            reader.peek().await.is_none() || reader.sees(&self.syntax.open).await
         };
         reader.at = start;
         is_last
     }
 
-    async fn value(&self, reader: &mut Reader, types: Types) -> Option<()> {
+    /// Whether the value ends within [`MAX_HELD_BYTES`]. It reads nothing.
+    async fn is_short(&self, reader: &mut Reader) -> bool {
         let start = reader.at;
-        if !types.has(Types::STRING) {
+        while reader.at - start < MAX_HELD_BYTES && !self.value_ends(reader).await && reader.next().await.is_some() {}
+        std::mem::replace(&mut reader.at, start) - start < MAX_HELD_BYTES
+    }
+
+    async fn value(&self, reader: &mut Reader, key: &str, types: Types) -> Option<()> {
+        let start = reader.at;
+        if !types.has(Types::STRING) && !self.is_short(reader).await {
             reader.skip_space().await;
             if reader.peek().await.is_some_and(|first| first == '{' || first == '[') {
                 values::value(reader, None).await?;
@@ -160,7 +166,9 @@ impl Tags<'_> {
         };
         if !is_string {
             let fits = |json: &String| !json.starts_with('"') && types.has(Types::of_json(json));
-            if let Some(json) = values::literal(&held).filter(fits).filter(|_| is_whole) {
+            if let Some(json) =
+                values::literal(&held).filter(fits).filter(|_| is_whole && !self.schema.lists_string(key, &held))
+            {
                 reader.write(&json);
                 return Some(());
             }

@@ -23,6 +23,7 @@ fn tools() -> Arc<[Tool]> {
     let properties = json!({
         "n": {"type": "integer"}, "s": {"type": "string"}, "on": {"type": "boolean"}, "list": {"type": "array"},
         "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "shape": {"$ref": "#/$defs/shape"},
+        "any": {"anyOf": [{}, {"type": "null"}]}, "mode": {"enum": ["None", null]},
     });
     let parameters = json!({"properties": properties, "$defs": {"shape": {"type": "object"}}});
     ["f", "get-time.now"].map(|name| Tool { name: name.into(), parameters: parameters.clone() }).into()
@@ -63,6 +64,7 @@ fn cases() -> Vec<(Expected, String, Vec<Part>)> {
         case("qwen3_coder", &text, &[call("f", arguments)])
     };
     let (one, two) = (call("f", r#"{"n": 1}"#), call("f", r#"{"s": "a"}"#));
+    let (first, second) = ("<function=f><parameter=n>\n1\n", "<function=f><parameter=s>\na\n");
     let both = [one.clone(), two.clone()];
     vec![
         after(Open, "none", "<think>\na <b</think>\n\nc", &[reasoning("\na <b"), content("\n\nc")]),
@@ -108,6 +110,35 @@ fn cases() -> Vec<(Expected, String, Vec<Part>)> {
             r#"{"s": "a\n</parameter> b\n<parameter=x>"}"#,
         ),
         coder("<parameter=shape>\n{'k': [1]}\n</parameter>", r#"{"shape": {"k": [1]}}"#),
+        coder(
+            "<parameter=list>\n[a, b]\n</parameter>\n<parameter=n>\n1\n</parameter>",
+            r#"{"list": "[a, b]", "n": 1}"#,
+        ),
+        coder(
+            "<parameter=any>\n42\n</parameter>\n<parameter=mode>\nNone\n</parameter>",
+            r#"{"any": 42, "mode": "None"}"#,
+        ),
+        case(
+            "qwen3_coder",
+            &format!("<tool_call>{first}</parameter></function>{second}</parameter></function></tool_call>"),
+            &both,
+        ),
+        case(
+            "qwen3_coder",
+            &format!("<tool_call>{first}</parameter></function><tool_call>{second}</parameter></function>"),
+            &both,
+        ),
+        case(
+            "qwen3_coder",
+            &format!("<tool_call>{first}</function></tool_call>\n<tool_call>{second}</function></tool_call>"),
+            &both,
+        ),
+        case(
+            "qwen3_coder",
+            &format!("So.\n<tool_call>{first}</parameter></function>\nDone."),
+            &[content("So."), one.clone(), content("\nDone.")],
+        ),
+        same("hermes", r#"Write <tool_call>{"name": "NAME", "arguments": {...}}</tool_call> to call."#),
         coder("<parameter=s>\nunclosed", r#"{"s": "unclosed"}"#),
         case(
             "qwen3_coder",
@@ -268,6 +299,14 @@ fn a_name_and_a_long_value_stream_before_the_call_ends() {
             .push(text.split_once("END").unwrap().0, false);
         assert_eq!(so_far, broken("f", &format!("{{\"maybe\": \"{}", "n".repeat(200))), "{text}");
     }
+}
+
+#[test]
+fn a_long_list_in_a_tag_streams_too() {
+    let items = "1, ".repeat(300);
+    let so_far = OutputParser::new(expected("glm47", Thinking::Closed))
+        .push(&format!("<tool_call>f<arg_key>list</arg_key><arg_value>[{items}2,"), false);
+    assert_eq!(so_far, broken("f", &format!("{{\"list\": [{items}2")));
 }
 
 #[test]

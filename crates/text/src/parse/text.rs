@@ -39,7 +39,7 @@ async fn content(reader: &mut Reader, expected: &Expected, tools: Option<&ToolFo
     let (mut is_first, mut follows_call) = (true, false);
     'text: loop {
         reader.forget();
-        // Whitespace beside a call belongs to its syntax.
+        // Whitespace beside a call belongs to its syntax, unless it parts two texts.
         let start = reader.at;
         if let Some(tools) = tools {
             reader.skip_space().await;
@@ -48,7 +48,7 @@ async fn content(reader: &mut Reader, expected: &Expected, tools: Option<&ToolFo
                 continue;
             }
         }
-        if !follows_call {
+        if !follows_call || !is_first && reader.peek().await.is_some() {
             reader.emit(Part::Content(reader.since(start).into()));
         }
         if is_first && !format.answer_start().is_empty() && reader.take(format.answer_start()).await {

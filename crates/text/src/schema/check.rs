@@ -3,12 +3,15 @@
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
+use super::for_subschemas;
+use super::relax::{ANNOTATIONS, in_common_syntax};
 use crate::children::{self, Task, TaskResult};
 use crate::stack::with_stack;
 
 const STACK_BYTES: usize = 64 << 20;
 
-/// The error names the first fault. Without `json`, it only checks that the schema can be used.
+/// The error names the first fault. Without `json`, it checks that the schema is valid; one that is not demands only
+/// JSON.
 ///
 /// A schema's references can make this take any time, so it runs in a child process where there are any.
 pub fn check(schema: &Value, json: Option<&str>) -> Result<()> {
@@ -22,10 +25,25 @@ pub fn check(schema: &Value, json: Option<&str>) -> Result<()> {
     }
 }
 
+/// Leaves out what constrains nothing, since the validator would refuse a note of the wrong type.
+fn prepare(schema: &mut Value) {
+    let Some(keywords) = schema.as_object_mut() else { return };
+    keywords.retain(|keyword, _| !ANNOTATIONS.contains(&keyword.as_str()));
+    if let Some(Value::String(pattern)) = keywords.get_mut("pattern") {
+        *pattern = in_common_syntax(pattern);
+    }
+    for_subschemas(keywords, &mut prepare);
+}
+
 pub(crate) fn check_here(schema: &Value, json: Option<&str>) -> Result<()> {
-    let validator = jsonschema::options().should_validate_formats(true).build(schema);
-    let validator = validator.map_err(|error| anyhow!("the schema is not valid: {:.300}", error.to_string()))?;
-    let Some(json) = json else { return Ok(()) };
+    let mut schema = schema.clone();
+    prepare(&mut schema);
+    let (validator, json) = match (jsonschema::options().should_validate_formats(true).build(&schema), json) {
+        (Ok(validator), Some(json)) => (validator, json),
+        (Err(error), None) => bail!("the schema is not valid: {:.300}", error.to_string()),
+        (Ok(_), None) => return Ok(()),
+        (Err(_), Some(json)) => return serde_json::from_str::<Value>(json).map(drop).context("it is not JSON"),
+    };
     let value = serde_json::from_str(json).context("it is not JSON")?;
     validator
         .validate(&value)

@@ -7,8 +7,8 @@ mod tests;
 
 pub use check::check;
 pub(crate) use check::check_here;
-pub(crate) use relax::relax;
 pub use relax::unenforced;
+pub(crate) use relax::{APPROXIMATE, relax};
 use serde_json::{Map, Value, json};
 
 /// A set of JSON's types.
@@ -127,7 +127,7 @@ impl<'a> Schema<'a> {
         })
     }
 
-    /// At least the types of all valid values, unless an alternative names none.
+    /// At least the types of all valid values.
     pub fn types(self) -> Types {
         let own = |Self { value, .. }: Self| {
             let constants = value.get("const").into_iter().chain(listed(&value["enum"]));
@@ -136,9 +136,20 @@ impl<'a> Schema<'a> {
             let nullable = (value["nullable"] == true).then_some(Types::NULL);
             if constants.has(Types::ANY) { constants } else { Types::union(names.map(Types::named).chain(nullable)) }
         };
-        Some(Types::union(self.branches().into_iter().map(own)))
-            .filter(|types| types.has(Types::ANY))
-            .unwrap_or(Types::ANY)
+        let named = |schema: Self| Types::union(schema.branches().into_iter().map(own));
+        let is_open =
+            |option: Self| option.value != false && option.value.get("not").is_none() && !named(option).has(Types::ANY);
+        let has_own = self.conjuncts().into_iter().any(|schema| own(schema).has(Types::ANY));
+        let is_any = !has_own && self.alternatives().into_iter().any(is_open);
+        Some(named(self)).filter(|types| types.has(Types::ANY) && !is_any).unwrap_or(Types::ANY)
+    }
+
+    /// Whether `text` is among the constants of an object's value under `key`.
+    pub fn lists_string(self, key: &str, text: &str) -> bool {
+        let properties = self.branches().into_iter().filter_map(|branch| branch.value["properties"].get(key));
+        let mut options = properties.flat_map(|value| self.at(value).branches());
+        options
+            .any(|option| option.constants().is_some_and(|constants| constants.iter().any(|constant| constant == text)))
     }
 
     pub fn lists(self, key: &str) -> bool {

@@ -24,7 +24,7 @@ const UNENFORCED: [&str; 16] = [
     "$dynamicRef",
 ];
 /// They constrain nothing, and prose is most of a schema's bytes.
-const ANNOTATIONS: [&str; 7] =
+pub(super) const ANNOTATIONS: [&str; 7] =
     ["description", "title", "examples", "deprecated", "contentEncoding", "contentMediaType", "$comment"];
 const ENFORCED_FORMATS: [&str; 10] =
     ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
@@ -32,14 +32,21 @@ const ENFORCED_FORMATS: [&str; 10] =
 const CHECKED_FORMATS: [&str; 7] =
     ["uri-reference", "uri-template", "iri", "iri-reference", "json-pointer", "relative-json-pointer", "regex"];
 
+/// A grammar holds these but for rare cases: two options that overlap, a repeated key, and a leap day.
+pub(crate) const APPROXIMATE: [&str; 3] = ["oneOf", "minProperties", "date"];
+/// llguidance cannot count further.
+const LARGEST_BOUND: f64 = (1u64 << 53) as f64;
+
 /// A keyword of the schema that no grammar enforces, if it has any.
 pub fn unenforced(schema: &Value) -> Option<&'static str> {
     relax(&mut schema.clone())
 }
 
-/// Returns a keyword that is now weaker or gone, if any is. A `oneOf` stays, for the compiler to read as `anyOf`,
-/// and is returned only if no other is.
+/// Returns a keyword that is now weaker or gone, if any is, or else one that is [`APPROXIMATE`].
 pub(crate) fn relax(schema: &mut Value) -> Option<&'static str> {
+    if schema["not"] == json!({}) {
+        *schema = false.into();
+    }
     let keywords = schema.as_object_mut()?;
     keywords.retain(|keyword, _| !ANNOTATIONS.contains(&keyword.as_str()));
     simplify_keys(keywords);
@@ -47,6 +54,21 @@ pub(crate) fn relax(schema: &mut Value) -> Option<&'static str> {
     for keyword in UNENFORCED {
         let constrains = |value: Value| keyword != "contentSchema" && (keyword != "uniqueItems" || value == true);
         lost = lost.or(keywords.shift_remove(keyword).is_some_and(constrains).then_some(keyword));
+    }
+    for bound in ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"] {
+        if keywords.get(bound).and_then(Value::as_f64).is_some_and(|limit| limit.abs() > LARGEST_BOUND) {
+            lost = keywords.shift_remove(bound).map(|_| bound);
+        }
+    }
+    // llguidance counts only keys that the schema does not list.
+    let length = |value: &Value| value.as_object().map(Map::len).or(value.as_array().map(Vec::len));
+    let has_optional_keys = keywords.get("properties").and_then(length).unwrap_or(0)
+        > keywords.get("required").and_then(length).unwrap_or(0);
+    for count in ["minProperties", "maxProperties"].into_iter().filter(|_| has_optional_keys) {
+        lost = keywords.shift_remove(count).map(|_| "number of properties").or(lost);
+    }
+    if let Some(Value::String(pattern)) = keywords.get_mut("pattern") {
+        *pattern = in_common_syntax(pattern);
     }
     if let Some(format) = keywords.get("format").and_then(Value::as_str).filter(|name| !ENFORCED_FORMATS.contains(name))
     {
@@ -61,11 +83,21 @@ pub(crate) fn relax(schema: &mut Value) -> Option<&'static str> {
         keywords.retain(|keyword, value| keyword != "allOf" || *value != json!([]));
         lost = Some("pattern");
     }
-    lost = lost.or(keywords.contains_key("oneOf").then_some("oneOf"));
+    let is_approximate = [
+        keywords.contains_key("oneOf"),
+        keywords.get("minProperties").and_then(Value::as_u64) > Some(1),
+        keywords.get("format").is_some_and(|format| format == "date" || format == "date-time"),
+    ];
+    lost = lost.or(APPROXIMATE.into_iter().zip(is_approximate).find(|pair| pair.1).map(|pair| pair.0));
     for_subschemas(keywords, &mut |inner| {
-        lost = lost.into_iter().chain(relax(inner)).min_by_key(|&lost| lost == "oneOf")
+        lost = lost.into_iter().chain(relax(inner)).min_by_key(|lost| APPROXIMATE.contains(lost))
     });
     lost
+}
+
+/// Respells two idioms of JavaScript that Rust's regular expressions lack.
+pub(super) fn in_common_syntax(pattern: &str) -> String {
+    pattern.replace("[^]", r"[\s\S]").replace(r"[^\0]", r"[^\x00]")
 }
 
 /// Says a record's `propertyNames` in other keywords, where it is a list of names or a pattern.
@@ -92,7 +124,8 @@ fn simplify_keys(keywords: &mut Map<String, Value>) {
     }
 }
 
-/// For a regular expression with look-around, word boundaries or back-references: plain ones that each of its matches also matches.
+/// For a regular expression with look-around, word boundaries or back-references: plain ones that each of its matches
+/// also matches.
 fn without_assertions(pattern: &str) -> Option<Vec<String>> {
     let (mut kept, mut others) = (String::new(), Vec::new());
     let (mut depth, mut is_in_class, mut has_choice) = (0, false, false);

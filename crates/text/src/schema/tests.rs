@@ -10,6 +10,10 @@ fn what_a_grammar_cannot_enforce_is_named_and_checked() {
         (json!({"oneOf": [{"type": "integer"}, {"minimum": 5}]}), "oneOf", "1", "7"),
         (json!({"items": {"pattern": "^(?!a)\\w+$"}}), "pattern", r#"["ba"]"#, r#"["ab"]"#),
         (json!({"properties": {"not": {"not": {"const": 1}}}}), "not", r#"{"not": 2}"#, r#"{"not": 1}"#),
+        (json!({"minProperties": 2}), "minProperties", r#"{"a": 1, "b": 1}"#, r#"{"a": 1, "a": 1}"#),
+        (json!({"format": "date", "description": null}), "date", r#""2024-02-29""#, r#""2023-02-29""#),
+        (json!({"maximum": 1e300}), "maximum", "1", "1e301"),
+        (json!({"properties": {"a": {}}, "maxProperties": 0}), "number of properties", "{}", r#"{"a": 1}"#),
         (json!({"format": "json-pointer"}), "format", r#""/a""#, r#""a""#),
     ];
     for (schema, keyword, good, bad) in cases {
@@ -26,6 +30,7 @@ fn notes_and_simple_records_need_no_check() {
     let cases = [
         (json!({"type": "string", "format": "path", "title": "Path"}), json!({"type": "string"})),
         (json!({"uniqueItems": false, "const": {"title": "kept"}}), json!({"const": {"title": "kept"}})),
+        (json!({"anyOf": [{"not": {}}, {"pattern": "[^]"}]}), json!({"anyOf": [false, {"pattern": r"[\s\S]"}]})),
         (json!({"propertyNames": {"type": "string"}}), json!({})),
         (
             json!({"propertyNames": {"enum": ["a"]}, "additionalProperties": {"type": "null"}}),

@@ -1,8 +1,9 @@
 //! Rewrites a conversation into one that its template shows whole.
 //!
-//! No rewrite moves text to an earlier turn, so a longer conversation still starts as the shorter one did, and hits the prefix cache.
+//! No rewrite moves text to an earlier turn, so a longer conversation still starts as the shorter one did, and hits the
+//! prefix cache.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -11,6 +12,7 @@ use super::Profile;
 use super::message::{Message, ToolCall};
 use crate::format::{Call, CallIds, ToolFormat, tool_formats};
 use crate::python_json::python_json;
+use crate::schema::for_subschemas;
 
 /// Something that a template needs done for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -20,6 +22,8 @@ pub(super) enum Adaptation {
     MergeSystem,
     /// That one joins the first user message.
     SystemInUser,
+    /// The same, only in a conversation with tools.
+    SystemInUserWithTools,
     /// A later system message joins the user message or tool result before it, or else is the user's.
     InlineSystem,
     MergeUsers,
@@ -28,6 +32,9 @@ pub(super) enum Adaptation {
     UserFirst,
     /// A user message joins the tool result before it.
     UserInResult,
+    DropEmptyAnswers,
+    /// A call that the conversation has moved on from gets a result that says so.
+    AnswerOpenCalls,
     ShortIds,
     /// A result has its tool's name.
     ResultNames,
@@ -40,10 +47,14 @@ pub(super) enum Adaptation {
     TextInReasoning,
     TextBeforeCalls,
     TextInResult,
+    /// Once an answer has followed, when the template drops all reasoning, that text is a message instead.
+    AnsweredTextBeforeCalls,
     CallsAsText,
     ResultsAsUser,
     /// Each tool has a description and parameters, and so has each parameter.
     CompleteTools,
+    /// A parameter has one type, and the default of an `enum` is a string.
+    SimpleParameters,
     /// The tools are JSON text in the variable `functions`.
     FunctionsVariable,
     /// The system message lists the tools.
@@ -71,6 +82,13 @@ impl Profile {
         if self.needs(CompleteTools) {
             tools.iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut()).for_each(complete_tool);
         }
+        if self.needs(SimpleParameters) {
+            tools.iter_mut().filter_map(|tool| tool.pointer_mut("/function/parameters")).for_each(simplify);
+        }
+        if self.needs(DropEmptyAnswers) {
+            messages.retain(|message| message.role != "assistant" || message.has_text() || !message.calls.is_empty());
+        }
+        messages.iter_mut().for_each(|message| self.protect_content(message));
         if self.needs(DeveloperAsSystem) {
             messages
                 .iter_mut()
@@ -80,7 +98,8 @@ impl Profile {
         self.link_results(&mut messages);
         let later = messages.split_off(messages.iter().take_while(|message| message.role == "system").count());
         let mut adapted = self.opening(messages, tools);
-        let system = adapted.pop_if(|_| self.needs(SystemInUser));
+        let has_tools = !tools.is_empty() || later.iter().any(|message| message.role == "tool");
+        let system = adapted.pop_if(|_| self.needs(SystemInUser) || has_tools && self.needs(SystemInUserWithTools));
         let first = adapted.len();
         for message in self.rewrite_calls(later) {
             self.add(&mut adapted, message);
@@ -93,6 +112,15 @@ impl Profile {
             adapted[first].prepend(&system.text());
         }
         adapted
+    }
+
+    /// Templates take all before a closing tag for reasoning, unless the message has reasoning of its own.
+    fn protect_content(&self, message: &mut Message) {
+        let Some(format) = self.format.reasoning.as_ref().filter(|_| message.role == "assistant") else { return };
+        let text = message.text();
+        if text.contains(&format.end) && !text.trim_start().starts_with(&format.start) {
+            message.reasoning.get_or_insert("".into());
+        }
     }
 
     /// The system messages that the conversation starts with.
@@ -159,8 +187,9 @@ impl Profile {
 
     fn rewrite_calls(&self, messages: Vec<Message>) -> Vec<Message> {
         use Adaptation::*;
-        let (mut rewritten, mut messages) = (Vec::new(), messages.into_iter().peekable());
-        while let Some(mut message) = messages.next() {
+        let last_answer = messages.iter().rposition(|message| message.role == "assistant" && message.calls.is_empty());
+        let (mut rewritten, mut messages) = (Vec::new(), messages.into_iter().enumerate().peekable());
+        while let Some((index, mut message)) = messages.next() {
             if message.calls.is_empty() {
                 rewritten.push(message);
                 continue;
@@ -171,7 +200,18 @@ impl Profile {
             if let Some(before) = rewritten.pop_if(is_text) {
                 message.prepend(&before.text());
             }
-            let mut results = Vec::from_iter(std::iter::from_fn(|| messages.next_if(|next| next.role == "tool")));
+            // Templates look for results right after their calls, so instructions among them go last.
+            let following = std::iter::from_fn(|| {
+                messages.next_if(|(_, next)| matches!(&*next.role, "tool" | "system" | "developer"))
+            });
+            let (mut results, instructions) =
+                following.map(|(_, next)| next).partition::<Vec<_>, _>(|next| next.role == "tool");
+            if self.needs(AnswerOpenCalls) && messages.peek().is_some() {
+                let answered = HashSet::<_>::from_iter(results.iter().filter_map(Message::call_id));
+                let open =
+                    Vec::from_iter(message.calls.iter().filter(|call| !answered.contains(&*call.id)).map(no_result));
+                results.extend(open);
+            }
             if self.needs(CallsAsText) {
                 let calls = std::mem::take(&mut message.calls);
                 let calls = Vec::from_iter(calls.iter().map(|ToolCall { id, name, arguments, .. }| Call {
@@ -180,6 +220,8 @@ impl Profile {
                     arguments,
                 }));
                 message.append(&self.call_format().write(&calls));
+            } else if message.has_text() && self.needs(AnsweredTextBeforeCalls) && Some(index) < last_answer {
+                rewritten.push(Message::new("assistant", &message.take_text()));
             } else if message.has_text() {
                 self.move_text(&mut message, &mut results, &mut rewritten);
             }
@@ -199,7 +241,7 @@ impl Profile {
             for result in results {
                 turns[result.call_id().and_then(|id| order.get(id)).copied().unwrap_or(0)].push(result);
             }
-            rewritten.extend(turns.into_iter().flatten());
+            rewritten.extend(turns.into_iter().flatten().chain(instructions));
         }
         rewritten
     }
@@ -256,4 +298,24 @@ fn complete_tool(function: &mut Map<String, Value>) {
     for property in properties.into_iter().flat_map(Map::values_mut).filter_map(Value::as_object_mut) {
         property.entry("description").or_insert("".into());
     }
+}
+
+fn no_result(call: &ToolCall) -> Message {
+    let mut result = Message::new("tool", "The call was not run.");
+    result.rest.extend([("tool_call_id".into(), call.id.as_str().into()), ("name".into(), call.name.as_str().into())]);
+    result
+}
+
+fn simplify(schema: &mut Value) {
+    let Some(keywords) = schema.as_object_mut() else { return };
+    if let Some(Value::Array(types)) = keywords.get("type").cloned() {
+        keywords.insert("type".into(), types.iter().find(|&name| name != "null").cloned().unwrap_or("string".into()));
+        keywords.extend(types.contains(&"null".into()).then(|| ("nullable".into(), true.into())));
+    }
+    if keywords.contains_key("enum")
+        && let Some(default) = keywords.get_mut("default").filter(|value| !value.is_string())
+    {
+        *default = default.to_string().into();
+    }
+    for_subschemas(keywords, &mut simplify);
 }

@@ -51,7 +51,8 @@ impl Prober<'_> {
         })
     }
 
-    /// For a template that lists tools and writes no calls: the format that its instructions show, or whose opening is a token.
+    /// For a template that lists tools and writes no calls: the format that its instructions show, or whose opening is
+    /// a token.
     fn announced_format(&self) -> Option<ToolFormat> {
         let prompt = self.render("u", Some(tool())).filter(|prompt| prompt.contains(TOOL_NAME))?;
         let variants =
@@ -84,7 +85,8 @@ impl Sample {
         Some(ranked.min_by_key(|(agreement, _)| *agreement).map_or_else(|| format.clone(), |(_, variant)| variant))
     }
 
-    /// How much of the turn is left as content, if the format reads each call exactly and no stray text stands before them.
+    /// How much of the turn is left as content, if the format reads each call exactly and no stray text stands before
+    /// them.
     fn unread_bytes(&self, format: ToolFormat) -> Option<usize> {
         let (text, openings) = match self.turn.strip_prefix(&self.openings[0]) {
             Some(output) => (output, &[][..]),

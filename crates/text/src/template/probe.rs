@@ -70,8 +70,9 @@ pub(super) fn arguments(number: usize) -> Value {
 
 /// A conversation, and how many marks it has. They are numbered in its order.
 ///
-/// `script` has a word for each message: `s`, `d`, `u`, `a`, `t` and `x` are the roles system, developer, user, assistant, tool and an
-/// unknown one, and capitals give the content in two parts. `c` is a call, to which more letters add a call `c`, text `a` or unmarked reasoning `r`.
+/// `script` has a word for each message: `s`, `d`, `u`, `a`, `t` and `x` are the roles system, developer, user,
+/// assistant, tool and an unknown one, and capitals give the content in two parts. `c` is a call, to which more letters
+/// add a call `c`, text `a` or unmarked reasoning `r`.
 pub(super) fn conversation(script: &str) -> (Vec<Map<String, Value>>, usize) {
     let (mut count, mut unanswered) = (0, std::collections::VecDeque::new());
     let mut next = || {
@@ -98,7 +99,8 @@ pub(super) fn conversation(script: &str) -> (Vec<Map<String, Value>>, usize) {
         let call = |_| {
             let number = next();
             unanswered.push_back(format!("{CALL_ID}{number}"));
-            json!({"id": unanswered.back(), "type": "function", "function": {"name": TOOL_NAME, "arguments": arguments(number)}})
+            let function = json!({"name": TOOL_NAME, "arguments": arguments(number)});
+            json!({"id": unanswered.back(), "type": "function", "function": function})
         };
         message["tool_calls"] = word.matches(['c', 'C']).map(call).collect();
         messages.extend(message.as_object().cloned());
@@ -164,7 +166,8 @@ impl Prober<'_> {
         places.is_some_and(is_in_order) && !is_mangled
     }
 
-    /// Takes the first of the `remedies` with which the template does well, unless it does already. Tells whether it does now.
+    /// Takes the first of the `remedies` with which the template does well, unless it does already. Tells whether it
+    /// does now.
     fn learn(&mut self, does_well: impl Fn(&Self) -> bool, remedies: &[&[Adaptation]]) -> bool {
         let before = self.profile.adaptations.clone();
         let works = |remedy: &&[Adaptation]| {
@@ -202,6 +205,7 @@ impl Prober<'_> {
         self.learn_to_show("s s u", &[&[MergeSystem]]);
         self.learn_to_show("u u", &[&[MergeUsers]]);
         self.learn_to_show("u a a u", &[&[MergeAssistants]]);
+        self.learn_to_show("u r u", &[&[DropEmptyAnswers]]);
         self.learn_to_show("s a u", &[&[UserFirst]]);
         self.learn(|prober| prober.shows("u a s u") && prober.shows("u s"), &[&[InlineSystem]]);
         // A template may print any role, though its model knows only those that it names.
@@ -229,10 +233,16 @@ impl Prober<'_> {
         let shows_text = |prober: &Self| prober.shows("u ac t") && prober.render("u ac t a u", Some(tool())).is_some();
         if self.shows("u ac t") && !self.shows("u rac t") {
             self.learn_to_show("u rac t", &[&[TextInReasoning]]);
+            self.learn(
+                |prober| prober.render("u ac t a u", None).is_some_and(|prompt| prompt.contains(&mark(2))),
+                &[&[AnsweredTextBeforeCalls]],
+            );
         }
         self.learn(shows_text, &elsewhere);
         self.learn_content("assistant", "u ac t", "u AC t");
         self.learn_to_show("u c t u", &[&[UserInResult]]);
+        self.learn_to_show("u c u", &[&[AnswerOpenCalls]]);
+        self.learn_to_show("s u c t", &[&[MergeSystem, SystemInUserWithTools]]);
         if !self.profile.needs(InlineSystem) {
             self.learn_to_show("u c t s", &[&[InlineSystem]]);
         }
@@ -251,5 +261,9 @@ impl Prober<'_> {
             |prober| lists(prober, bare(json!({"name": TOOL_NAME}))) && lists(prober, bare(plain.clone())),
             &[&[CompleteTools]],
         );
+        let mut unusual = tool();
+        unusual["function"]["parameters"]["properties"] =
+            json!({"text": {"type": ["string", "null"]}, "count": {"type": "integer", "enum": [1, 2], "default": 1}});
+        self.learn(|prober| lists(prober, unusual.clone()), &[&[SimpleParameters]]);
     }
 }

@@ -1,4 +1,5 @@
-//! Whatever a template's habits, the prompt has every text of the conversation, and the parser reads the template's calls.
+//! Whatever a template's habits, the prompt has every text of the conversation, and the parser reads the template's
+//! calls.
 
 use serde_json::{Value, json};
 use tokenmill_text::format::{Thinking, Tool};
@@ -44,7 +45,8 @@ fn tool(name: &str) -> Value {
     json!({"type": "function", "function": {"name": name, "parameters": {"type": "object", "properties": properties}}})
 }
 
-/// A conversation as agents send it. Its texts are `Text1.` and so on, and each request ends at one of the returned lengths.
+/// A conversation as agents send it. Its texts are `Text1.` and so on, and each request ends at one of the returned
+/// lengths.
 fn agent_conversation(rng: &mut fastrand::Rng) -> (Vec<Value>, Vec<usize>, usize) {
     let count = std::cell::Cell::new(0);
     let text = || format!("Text{}.", count.replace(count.get() + 1));
@@ -111,7 +113,8 @@ impl Probed {
         self.template.render(conversation, &self.profile)
     }
 
-    /// The first fault in some conversations. With `keeps_prefix`, each request's prompt must start as the one before did.
+    /// The first fault in some conversations. With `keeps_prefix`, each request's prompt must start as the one before
+    /// did.
     fn fault(&self, keeps_prefix: bool) -> Option<String> {
         (0..40).find_map(|seed| {
             let (messages, ends, count) = agent_conversation(&mut fastrand::Rng::with_seed(seed));
@@ -178,6 +181,46 @@ fn a_template_that_takes_everything_gets_it_unchanged() {
     let (messages, ..) = agent_conversation(&mut fastrand::Rng::with_seed(1));
     let prompt = probed.render(&messages).unwrap();
     assert_eq!(prompt, Probed { profile: Profile::default(), ..probed }.render(&messages).unwrap());
+}
+
+/// Conversations with a twist, each with a template that would lose `Kept.` or refuse it.
+fn twists() -> Vec<(String, Vec<Value>)> {
+    let say = |role: &str, text: &str| json!({"role": role, "content": text});
+    let call = |text: &str, ids: &[&str]| {
+        let calls = ids.iter().map(|id| json!({"id": id, "function": {"name": "read", "arguments": "{}"}}));
+        json!({"role": "assistant", "content": text, "tool_calls": Value::from_iter(calls)})
+    };
+    let result = |id: &str, text: &str| json!({"role": "tool", "tool_call_id": id, "content": text});
+    let (ask, kept) = (say("user", "Go."), say("user", "Kept."));
+    let unless = |condition: &str, otherwise: &str| {
+        template(&format!(
+            "<{{{{ m.role }}}}>{{% if {condition} %}}{otherwise}{{% else %}}{{{{ m.content }}}}{{% endif %}}CALLS"
+        ))
+    };
+    let refuse = "{{ raise_exception('No.') }}";
+    let is_answered = "m.tool_calls and messages[-1].role == 'user' and loop.revindex > 3";
+    vec![
+        (unless("m.role == 'system' and messages[-1].role == 'tool'", ""), vec![say("system", "Kept."), ask.clone(), call("", &["a"]), result("a", "")]),
+        (unless("m.role == 'assistant' and not (m.content or m.tool_calls)", refuse), vec![ask.clone(), say("assistant", ""), kept.clone()]),
+        (unless("m.tool_calls and loop.nextitem.role != 'tool'", refuse), vec![ask.clone(), call("", &["a"]), kept]),
+        (unless("'</think>' in m.content and m.reasoning is undefined", ""), vec![ask.clone(), say("assistant", "Kept. It ends at </think>."), ask.clone()]),
+        (
+            unless("m.role == 'tool' and loop.previtem.role == 'system'", ""),
+            vec![ask.clone(), call("", &["a", "b"]), result("a", ""), say("system", "Hm."), result("b", "Kept.")],
+        ),
+        (
+            unless(is_answered, "").replace("{{ m.content }}", &format!("{{% if m.content and m.thinking and m.tool_calls %}}{refuse}{{% endif %}}{{{{ m.thinking }}}}{{{{ m.content }}}}")),
+            vec![ask.clone(), call("Kept.", &["a"]), result("a", ""), say("assistant", "Done."), ask],
+        ),
+    ]
+}
+
+#[test]
+fn unusual_turns_lose_nothing_either() {
+    for (source, messages) in twists() {
+        let probed = Probed::new(&source, Hints::default()).unwrap();
+        assert!(probed.render(&messages).unwrap().contains("Kept."), "{source}");
+    }
 }
 
 #[test]
@@ -257,6 +300,11 @@ fn published_templates() {
         let fault = probed.fault(false);
         println!("{name}: {:?} {} {fault:.700?}", probed.parser(), json!(probed.profile)["adaptations"]);
         assert_eq!(probed.round_trips(), probed.parser().is_some(), "{name}");
+        for (index, (_, messages)) in twists().iter().enumerate() {
+            if !probed.render(messages).is_ok_and(|prompt| prompt.contains("Kept.")) {
+                println!("{name} loses or refuses twist {index}");
+            }
+        }
         *(if probed.profile.is_confirmed { &mut own } else { &mut written }) += usize::from(probed.parser().is_some());
         faults += usize::from(fault.is_some_and(|fault| fault.contains(": lost")));
     }

@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
-use tokenmill_service::error::{ApiError, ApiResult, BAD_REQUEST, blame, require};
+use tokenmill_service::error::{ApiError, ApiResult, BAD_REQUEST, INTERNAL_SERVER_ERROR, blame, require};
 use tokenmill_service::{ChatJob, Generation, Output, Sampling, StopReason};
 use tokenmill_text::INVALID_ARGUMENTS;
 use tokenmill_text::format::CallIds;
@@ -71,6 +71,7 @@ struct ContextManagement {
 struct Messages {
     call_ids: CallIds,
     has_calls: bool,
+    has_failed: bool,
     pings: usize,
     /// Blocks that a stream has closed, and the `type` of the one that is open.
     closed: usize,
@@ -175,6 +176,16 @@ impl Messages {
         }
     }
 
+    /// Fails the stream if a call has stopped short of its end. Clients would complete its JSON, and run it.
+    fn refuses_broken_call(&mut self, generation: &Generation, events: &mut Events) -> bool {
+        self.has_failed = self.open == Some("tool_use");
+        if self.has_failed {
+            let message = "The model wrote a tool call whose arguments are not valid JSON.";
+            self.fail(generation, ApiError::new(INTERNAL_SERVER_ERROR, "api_error", message), events);
+        }
+        self.has_failed
+    }
+
     fn close(&mut self, events: &mut Events) {
         let Some(kind) = self.open.take() else { return };
         if kind == "thinking" {
@@ -222,7 +233,8 @@ impl Dialect for Messages {
         AGENT_KEEP_ALIVE
     }
 
-    /// Claude Code starts again after some minutes of nothing but pings, so now and then an event says that nothing has changed.
+    /// Claude Code starts again after some minutes of nothing but pings, so now and then an event says that nothing has
+    /// changed.
     fn keep_alive(&mut self, generation: &Generation, events: &mut Events) {
         self.pings += 1;
         events.typed(json!({"type": "ping"}));
@@ -233,7 +245,13 @@ impl Dialect for Messages {
     }
 
     fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {
+        if self.has_failed {
+            return;
+        }
         for part in output.parts {
+            if !matches!(part, Part::Arguments(_) | Part::CallEnd) && self.refuses_broken_call(generation, events) {
+                return;
+            }
             match part {
                 Part::Content(text) => {
                     self.enter("text", Block::Text { text: String::new() }, events);
@@ -258,6 +276,7 @@ impl Dialect for Messages {
         match output.finish {
             None => {}
             Some("abort") => self.fail(generation, aborted(), events),
+            Some("stop") if self.refuses_broken_call(generation, events) => {}
             Some(finish) => {
                 if self.open.is_none() && self.closed == 0 {
                     self.enter("text", Block::Text { text: String::new() }, events);

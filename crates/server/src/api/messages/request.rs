@@ -258,7 +258,8 @@ impl Message {
                 None => return Err(ApiError::malformed("body.messages", "each block of `content` needs a `type`")),
             }
         }
-        // Templates take a user's message for a new question, and drop the reasoning before it from the prompt and so from the cache.
+        // Templates take a user's message for a new question, and drop the reasoning before it from the prompt and so
+        // from the cache.
         let is_reminder =
             |part: &Value| part["text"].as_str().is_some_and(|text| text.trim_start().starts_with(REMINDER));
         if let Some((_, content)) = results.last_mut().filter(|_| parts.iter().all(is_reminder)) {

@@ -11,12 +11,13 @@ pub struct OpenCall {
     arguments: String,
     /// How much of `arguments` a custom tool's events have covered, or `None` after the end of its input.
     sent: Option<usize>,
+    input: Option<String>,
 }
 
 impl OpenCall {
     pub fn new(origin: Origin, call_id: String) -> Self {
         let id = format!("{}_{}", if origin.is_custom { "ctc" } else { "fc" }, tokenmill_service::random_hex());
-        Self { id, call_id, origin, arguments: String::new(), sent: Some(0) }
+        Self { id, call_id, origin, arguments: String::new(), sent: Some(0), input: None }
     }
 
     /// Its key for what the model wrote, and its events' type.
@@ -27,13 +28,9 @@ impl OpenCall {
         }
     }
 
-    /// A custom tool gets its one string, or all that the model wrote if that is something else.
+    /// A custom tool gets the string that its events have told of, or all that the model wrote if that has none.
     fn written(&self) -> String {
-        let input = || {
-            let fields: serde_json::Map<_, _> = serde_json::from_str(&self.arguments).ok()?;
-            Some(fields.get(INPUT).filter(|_| fields.len() == 1)?.as_str()?.to_owned())
-        };
-        self.origin.is_custom.then(input).flatten().unwrap_or_else(|| self.arguments.clone())
+        self.input.clone().unwrap_or_else(|| self.arguments.clone())
     }
 
     pub fn item(&self, status: &str) -> Value {
@@ -63,6 +60,7 @@ impl OpenCall {
         let mut strings = serde_json::Deserializer::from_str(&quoted).into_iter::<String>();
         let text = strings.next()?.ok()?;
         self.sent = (strings.byte_offset() == quoted.len()).then_some(self.arguments.len());
+        *self.input.get_or_insert_default() += &text;
         Some(text).filter(|text| !text.is_empty())
     }
 

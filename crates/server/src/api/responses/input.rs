@@ -10,7 +10,8 @@ use crate::api::agents::unreadable;
 
 pub type Messages = Vec<Map<String, Value>>;
 
-/// Starts an `encrypted_content` of ours. It only lets reasoning come back through clients that keep nothing else of it.
+/// Starts an `encrypted_content` of ours. It only lets reasoning come back through clients that keep nothing else of
+/// it.
 const OWN_REASONING: &str = "tokenmill:";
 
 pub fn encode_reasoning(text: &str) -> String {
