@@ -60,7 +60,7 @@ def poisoned(model: Path, adapters: dict[str, str], blocks: int, spec_method: st
         has_tools=True,
         poison_token=toy.VOCABULARY - 1,
         weights=str(model),
-        flags=["--chat-template", "{# <tool_call> #}{% if tools %}tools: {% endif %}" + toy.TEMPLATE],
+        flags=["--tool-call-parser=hermes", "--chat-template", "{% if tools %}tools: {% endif %}" + toy.TEMPLATE],
         spec_method=spec_method,
     )
 

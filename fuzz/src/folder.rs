@@ -39,7 +39,12 @@ impl Fixtures {
             let paths =
                 listing(&folder).into_iter().flat_map(|path| if path.is_dir() { listing(&path) } else { vec![path] });
             let files = paths.map(|path| (name_in(&folder, &path), File::read(&path)));
-            (name_in(parent, &folder), files.filter(|(name, _)| name != "expected.json" && is_needed(name)).collect())
+            (
+                name_in(parent, &folder),
+                files
+                    .filter(|(name, _)| !["expected.json", "mtp.json"].contains(&&**name) && is_needed(name))
+                    .collect(),
+            )
         };
         Self(listing(parent).into_iter().filter(|path| path.is_dir()).map(fixture).collect())
     }
