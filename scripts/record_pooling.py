@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
-from fixtures.common import randomize
+from fixtures.common import randomize, write_json
 
 OUT = Path(__file__).parent.parent / "tests/pooling"
 SAMPLES = json.loads((OUT / "samples.json").read_text())
@@ -28,6 +28,9 @@ POSITIONS = 300
 SHAPE = {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 2, "num_attention_heads": 2}
 DISTILLED_SHAPE = {"dim": 40, "hidden_dim": 56, "n_layers": 2, "n_heads": 2}
 DECODER_SHAPE = SHAPE | {"num_key_value_heads": 1, "head_dim": 20}
+MODERN_SHAPE = SHAPE | {"num_hidden_layers": 4, "local_attention": 24, "cls_token_id": 2, "sep_token_id": 3}
+MODERN_SHAPE |= {"bos_token_id": 2, "eos_token_id": 3}
+BIAS = "encoder.relative_attention_bias.weight"
 Record = dict[str, Any]
 
 
@@ -43,7 +46,7 @@ def make(folder: Path, architecture: str, tokenizer_class: str, **config: Any) -
     tokenizer.save_pretrained(folder)
     (folder / "tokenizer.json").write_text(tokenizer.backend_tokenizer.to_str())
     model_class = getattr(transformers, architecture)
-    positions = POSITIONS + 2 * ("Roberta" in architecture)
+    positions = POSITIONS + 2 * ("Roberta" in architecture or "MPNet" in architecture)
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": positions, "pad_token_id": tokenizer.pad_token_id}
     model = model_class(model_class.config_class(**sizes | config))
     randomize(model, torch.float16)
@@ -84,6 +87,10 @@ def classes(model: str | Path, squash: Callable[[Any], Any] = lambda logits: log
     return outputs(model, "AutoModelForSequenceClassification", "/classify", lambda output, _: squash(output.logits))
 
 
+def first_states(model: str | Path) -> Record:
+    return outputs(model, "AutoModel", "/v1/embeddings", lambda output, _: unit(output.last_hidden_state[0, 0]))
+
+
 def bert_mean_dense(folder: Path) -> Record:
     """As old checkpoints are: only a vocab.txt, and TensorFlow's names for norms."""
     make(folder, "BertModel", "BertTokenizer", **SHAPE)
@@ -106,7 +113,7 @@ def roberta_max(folder: Path) -> Record:
 
 def distilbert_masked(folder: Path) -> Record:
     make(folder, "DistilBertForMaskedLM", "BertTokenizer", **DISTILLED_SHAPE)
-    return outputs(folder, "AutoModel", "/v1/embeddings", lambda output, _: unit(output.last_hidden_state[0, 0]))
+    return first_states(folder)
 
 
 def xlm_roberta_reranker(folder: Path) -> Record:
@@ -123,6 +130,59 @@ def bert_multi_label(folder: Path) -> Record:
 def bert_tagger(folder: Path) -> Record:
     make(folder, "BertForTokenClassification", "BertTokenizer", num_labels=2, **SHAPE)
     return outputs(folder, "AutoModelForTokenClassification", "/pooling", lambda output, _: output.logits.softmax(-1))
+
+
+def mpnet_mean(folder: Path) -> Record:
+    make(folder, "MPNetModel", "RobertaTokenizer", **SHAPE)
+    weights = load_file(folder / "model.safetensors")
+    save_file(weights | {BIAS: 2 * weights[BIAS]}, folder / "model.safetensors")
+    add_modules(folder, Pooling(40, "mean"), Normalize())
+    return embeddings(folder)
+
+
+def modernbert_mean(folder: Path) -> Record:
+    make(folder, "ModernBertModel", "BertTokenizer", **MODERN_SHAPE)
+    add_modules(folder, Pooling(40, "mean"), Normalize())
+    return embeddings(folder)
+
+
+def modernbert_classifier(folder: Path) -> Record:
+    biases = dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)
+    make(folder, "ModernBertForSequenceClassification", "BertTokenizer", num_labels=3, **MODERN_SHAPE | biases)
+    return classes(folder)
+
+
+def modernbert_reranker(folder: Path) -> Record:
+    head = {"num_labels": 1, "classifier_pooling": "mean"}
+    make(folder, "ModernBertForSequenceClassification", "BertTokenizer", **MODERN_SHAPE | head)
+    return scores(folder)
+
+
+def modernbert_tagger(folder: Path) -> Record:
+    make(folder, "ModernBertForTokenClassification", "BertTokenizer", num_labels=2, **MODERN_SHAPE)
+    return outputs(folder, "AutoModelForTokenClassification", "/pooling", lambda output, _: output.logits.softmax(-1))
+
+
+def nomic_mean(folder: Path) -> Record:
+    """With only GPT-2's keys, as the first published configs have."""
+    make(folder, "NomicBertModel", "BertTokenizer", **SHAPE)
+    add_modules(folder, Pooling(40, "mean"))
+    record = embeddings(folder)
+    config = json.loads((folder / "config.json").read_text())
+    old = {"n_embd": 40, "n_inner": 56, "n_layer": 2, "n_head": 2, "layer_norm_epsilon": 1e-12, "prenorm": False}
+    old |= {"activation_function": "swiglu", "rotary_emb_base": 1000, "rotary_emb_fraction": 1.0}
+    kept = {key: config[key] for key in ("architectures", "model_type", "vocab_size", "type_vocab_size")}
+    write_json(folder / "config.json", kept | old)
+    return record
+
+
+def embedding_gemma(folder: Path) -> Record:
+    layers = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+    attention = {"use_bidirectional_attention": True, "sliding_window": 48, "query_pre_attn_scalar": 12}
+    make(folder, "Gemma3TextModel", "Qwen2Tokenizer", **DECODER_SHAPE | layers | attention)
+    dense = [Dense(*sizes, bias=False, activation_function=torch.nn.Identity()) for sizes in [(40, 64), (64, 40)]]
+    add_modules(folder, Pooling(40, "mean"), *dense, Normalize())
+    return embeddings(folder)
 
 
 def qwen3_last(folder: Path) -> Record:
@@ -158,9 +218,12 @@ def unit(vector: Any) -> Any:
 
 
 TINY = [bert_mean_dense, roberta_max, distilbert_masked, xlm_roberta_reranker, bert_multi_label, bert_tagger]
-TINY += [qwen3_last, llama_classifier, gemma3_converted, qwen3_reranker]
+TINY += [mpnet_mean, modernbert_mean, modernbert_classifier, modernbert_reranker, modernbert_tagger, nomic_mean]
+TINY += [embedding_gemma, qwen3_last, llama_classifier, gemma3_converted, qwen3_reranker]
 PUBLISHED: dict[str, Callable[[str], Record]] = {
     "sentence-transformers/all-MiniLM-L6-v2": embeddings,
+    "sentence-transformers/all-mpnet-base-v2": embeddings,
+    "answerdotai/ModernBERT-base": first_states,
     "intfloat/e5-small-v2": embeddings,
     "cross-encoder/ms-marco-MiniLM-L6-v2": scores,
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": classes,

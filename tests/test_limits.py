@@ -63,7 +63,8 @@ def said(text):
 
 
 def strict_tool(names, definitions, strict=True):
-    parameters = {"properties": {name: {"type": "integer"} for name in names}, "$defs": definitions}
+    each = {"$ref": "#/$defs/a"} if definitions else {"type": "integer"}
+    parameters = {"properties": dict.fromkeys(names, each), "$defs": definitions}
     return {"type": "function", "function": {"name": "f", "strict": strict, "parameters": parameters}}
 
 

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import imaging
 from harness import CHAT, MESSAGES, SMOL, until
 
 MARKUP = '<img src=x onerror="document.title=1"></script><b>&amp; \\ "}'
@@ -64,6 +65,35 @@ def test_it_chats_with_a_real_model_and_charts_the_work(launch, visit):
     assert page.texts("#status, #models .state") == ["Live", "Ready"]
     assert all(url.startswith((server.url, "data:")) for url in page.requests())
     assert page.problems() == []
+
+
+def test_images_are_pasted_or_dropped_into_the_chat(launch, visit):
+    greedy = ["--override-generation-config", '{"temperature": 0, "max_new_tokens": 12}']
+    server = launch("serve", imaging.FOLDER / "qwen3-vl", "--port", 0, *greedy).ready()
+    page = visit(server.url)
+
+    def attach(kind, file, count):
+        event = "ClipboardEvent('paste', {clipboardData" if kind == "paste" else "DragEvent('drop', {dataTransfer"
+        page.eval(f"""{{
+            const files = new DataTransfer();
+            files.items.add(new File([new Uint8Array({list(file)})], {json.dumps(MARKUP)}, {{type: 'image/png'}}));
+            draft.dispatchEvent(new {event}: files, bubbles: true, cancelable: true}}));
+        }}""")
+        page.wait(f"attachments.children.length == {count}")
+
+    files = [imaging.flat("red"), imaging.flat("blue")]
+    attach("paste", b"%PDF-1.7", 1)
+    say(page, "Compare.")
+    page.wait("document.querySelector('#messages .error')?.textContent.includes('application/pdf')")
+    page.wait("attachments.children.length == 1")
+    page.click("#attachments button")
+    attach("paste", files[0], 1)
+    attach("drop", files[1], 2)
+    page.click("#send")
+    right = server.text(CHAT, messages=imaging.chat([*files, "Compare."]))
+    until(lambda: page.texts(".content")[-1] == right)
+    assert page.eval("[...document.querySelectorAll('.user:nth-of-type(2) img')].map((one) => one.naturalWidth)") == [64, 64]
+    assert page.eval("attachments.children.length") == 0
 
 
 def test_it_asks_for_the_key_and_works_under_a_root_path(serve, visit):

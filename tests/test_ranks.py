@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import imaging
 import tensors
 import toy
 from harness import COMPLETIONS, FULL_BINARY, ROOT, Server, at_once, memory_bytes, until
@@ -282,3 +283,11 @@ def test_an_mpirun_that_cannot_be_confined_needs_a_flag(start, toy_folder):
     assert refused.exit_status() == 1 and "--allow-unconfined-mpirun" in refused.log
     allowed = start(toy_folder, 2, *DUMMY, "--allow-unconfined-mpirun", under=no_namespaces).ready()
     assert allowed.ids() and allowed.logged("mpirun listens on every address")
+
+
+@pytest.mark.parametrize("name", ["qwen3-vl", "gemma4-dense"])
+def test_images_give_the_bits_of_one_process(start, name):
+    messages = imaging.chat(["Compare ", "tall", " with ", "small"])
+    servers = [start(imaging.FOLDER / name, ranks, "--max-model-len", 1024) for ranks in (1, 2)]
+    alone, divided = (server.ready().choice("/v1/chat/completions", messages=messages, logprobs=True) for server in servers)
+    assert alone == divided

@@ -1,17 +1,20 @@
 """The forms that a prompt takes."""
 
-from typing import TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 
-class _Salted(TypedDict, total=False):
+class _Options(TypedDict, total=False):
     cache_salt: str
+    # {"image": one or a list}, with the model's marker for each in the prompt.
+    multi_modal_data: dict[str, Any]
+    mm_processor_kwargs: dict[str, Any]
 
 
-class TextPrompt(_Salted):
+class TextPrompt(_Options):
     prompt: str
 
 
-class _Captioned(_Salted, total=False):
+class _Captioned(_Options, total=False):
     prompt: str
 
 

@@ -38,6 +38,8 @@ pub enum Map {
     Scale(f32),
     /// `cap * tanh(x / cap)`.
     SoftCap(f32),
+    /// To a least and a greatest value.
+    Clamp([f32; 2]),
 }
 
 /// `down(activation(gate(x)) * up(x))`.

@@ -7,6 +7,7 @@ mod adapter;
 mod cache;
 mod collective;
 mod encoder;
+mod images;
 mod layers;
 mod recurrent;
 mod routing;
@@ -14,13 +15,12 @@ mod sampler;
 mod step;
 mod weights;
 
-use std::ops::Range;
-
 pub use adapter::{AdaptedRows, Adapter, LowRankSource};
 use anyhow::Result;
 pub use cache::{CacheFormat, CacheGroup, CacheLayout, HeadShape, StateLayout};
 pub use collective::{Collective, DividedExperts};
-pub use encoder::{EncoderInput, LayerNorm, MAX_ENCODER_HEAD_SIZE, Span};
+pub use encoder::{EncoderInput, Keys, LayerNorm, MAX_ENCODER_HEAD_SIZE, Scoring, Span};
+pub use images::{ChunkImages, ImageMask, ImageRows, rotary_lag};
 pub use layers::{Activation, Attention, Columns, Experts, Input, Linear, Map, Mlp, Norm, Output};
 pub use recurrent::{Convolution, Scan, ScanInput, ScanRule, ScanShape, convolution_state};
 pub use routing::{Choice, Router, Routing};
@@ -48,7 +48,7 @@ const MISSING: &str = "the device accepted a model that needs an operation which
 /// A device's arithmetic.
 ///
 /// The operations from [`Self::add`] to [`Self::scan`] are for some families only, and those from [`Self::project`] to
-/// [`Self::attend`] for encoders. A back end may leave them out, if its device refuses such models at start-up.
+/// [`Self::attend`] for encoders and vision towers. A back end may leave them out, if its device refuses such models at start-up.
 pub trait Backend: Storage + Send + 'static {
     /// Activations, one row a token. An operation gives its output the shape that it needs.
     type Rows: Default + Send;
@@ -79,6 +79,15 @@ pub trait Backend: Storage + Send + 'static {
     fn finite(&mut self, rows: &Self::Rows) -> Vec<bool>;
     /// `out[i] = rows[indices[i]]`.
     fn gather(&mut self, rows: &Self::Rows, indices: &[usize], out: &mut Self::Rows);
+    /// Copies host values over the rows from `first` on, or adds them to those.
+    fn place(&mut self, values: &[f32], first: usize, adds: bool, rows: &mut Self::Rows) {
+        let old = self.read(rows);
+        let (width, mut all) = (old[0].len(), old.concat());
+        for (old, new) in all[first * width..][..values.len()].iter_mut().zip(values) {
+            *old = if adds { *old + new } else { *new };
+        }
+        self.write(&all, width, rows);
+    }
 
     /// `out[i] = table[tokens[i]] * scale`.
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], scale: f32, out: &mut Self::Rows);
@@ -174,18 +183,17 @@ pub trait Backend: Storage + Send + 'static {
     fn gelu(&mut self, _rows: &mut Self::Rows) {
         panic!("{MISSING}")
     }
-    /// Replaces what `memory` holds. Each of `sequences` is some rows of the keys and values, and is not empty.
-    fn memorize(
-        &mut self,
-        _keys_and_values: [&Self::Rows; 2],
-        _sequences: &[Range<usize>],
-        _heads: usize,
-        _memory: &mut Self::Memory,
-    ) {
+    /// In each `group` columns, turns each of the first half with its twin in the second.
+    ///
+    /// A row of `rotations` has one head's groups, each as its cosines and then its sines.
+    fn rotate(&mut self, _rows: &mut Self::Rows, _rotations: &Self::Rows, _group: usize) {
         panic!("{MISSING}")
     }
-    /// Attention with no mask. `spans` cover the queries in order, and `scale` multiplies each score.
-    fn attend(&mut self, _queries: &Self::Rows, _spans: &[Span<Self>], _scale: f32, _out: &mut Self::Rows) {
+    fn memorize(&mut self, _keys_and_values: [&Self::Rows; 2], _keys: Keys, _memory: &mut Self::Memory) {
+        panic!("{MISSING}")
+    }
+    /// Attention in both directions. `spans` cover the queries in order, and query heads may share a memory's heads.
+    fn attend(&mut self, _queries: &Self::Rows, _spans: &[Span<Self>], _scoring: Scoring, _out: &mut Self::Rows) {
         panic!("{MISSING}")
     }
 

@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AdaptedRows, Adapter};
+use crate::{AdaptedRows, Adapter, ChunkImages, ImageRows};
 
 /// One forward pass as a flat value: consecutive tokens from each of several sequences.
 #[derive(Clone, Debug, Default)]
@@ -21,6 +21,7 @@ pub struct Chunk {
     pub position: usize,
     pub adapter: Option<Adapter>,
     pub states: ChunkStates,
+    pub images: ChunkImages,
     tables_start: usize,
     table_len: usize,
 }
@@ -55,6 +56,7 @@ impl Step {
             position,
             adapter: adapter.cloned(),
             states: ChunkStates::default(),
+            images: ChunkImages::default(),
             tables_start: self.blocks.len(),
             table_len,
         });
@@ -74,17 +76,30 @@ impl Step {
         chunk.states = states;
     }
 
+    /// Gives the last chunk its images.
+    pub fn set_images(&mut self, images: ChunkImages) {
+        self.chunks.last_mut().expect("a chunk was pushed").images = images;
+    }
+
+    /// Each image, with its rows in the step.
+    pub fn images(&self) -> impl Iterator<Item = (Range<usize>, &ImageRows)> {
+        self.chunks.iter().flat_map(|chunk| chunk.images.images.iter().map(|image| (chunk.rows_of(image), image)))
+    }
+
     /// A step with a chunk for each of `rows`, for layers that only read the cache.
     pub fn select(&self, rows: &[usize]) -> Self {
         let mut step = Self { blocks: self.blocks.clone(), ..Self::default() };
         for (index, &row) in rows.iter().enumerate() {
             let chunk = &self.chunks[self.chunks.partition_point(|chunk| chunk.rows.end <= row)];
+            let outline =
+                |image: &ImageRows| ImageRows { positions: image.positions.clone(), values: Vec::new(), ..*image };
             step.tokens.push(self.tokens[row]);
             step.chunks.push(Chunk {
                 rows: index..index + 1,
                 position: chunk.position + row - chunk.rows.start,
                 adapter: chunk.adapter.clone(),
                 states: ChunkStates::default(),
+                images: ChunkImages { images: chunk.images.images.iter().map(outline).collect(), ..chunk.images },
                 ..*chunk
             });
         }

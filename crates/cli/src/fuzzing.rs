@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use percent_encoding::percent_decode_str;
+use tokenmill_service::MediaOptions;
 use tokenmill_text::JsonStats;
 
-use crate::batch::MediaOptions;
 use crate::batch::fields::{read_fields, salvage_id};
 pub use crate::batch::{Batch, BatchOptions, results_for};
 pub use crate::commands::parse_only;
@@ -30,5 +30,5 @@ pub fn media(folder: &Path, url: &str, limit: usize) -> Option<Vec<u8>> {
     let stays_near = folder.join(&*path).starts_with(folder) && path.matches("..").count() <= 1;
     let is_tried = scheme.eq_ignore_ascii_case("data") || (scheme.eq_ignore_ascii_case("file") && stays_near);
     let options = MediaOptions { folder: Some(folder.into()), ..Default::default() };
-    is_tried.then(|| options.read(url, limit).ok())?
+    is_tried.then(|| options.read(url, limit, None).ok())?
 }

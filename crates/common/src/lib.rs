@@ -3,9 +3,11 @@
 mod capped;
 pub mod cores;
 pub mod files;
+pub mod images;
 mod panics;
 mod process;
 mod prometheus;
+mod sized_cache;
 mod tokens;
 mod wording;
 
@@ -13,5 +15,6 @@ pub use capped::Capped;
 pub use panics::{catch_panic, caught, guarded, lock, or_unwind};
 pub use process::ProcessStats;
 pub use prometheus::MetricSample;
+pub use sized_cache::SizedCache;
 pub use tokens::{Constraint, Passage, is_gguf_turn_end};
 pub use wording::{byte_size, printable};

@@ -7,13 +7,16 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokenmill_backend::{Adapter, Backend, CacheLayout};
 use tokenmill_model::{
-    AdapterWeights, Checkpoint, Device, DeviceMemory, DeviceWeights, Module, ResidentWeights, Survey,
+    AdapterWeights, Checkpoint, Device, DeviceMemory, DeviceWeights, Module, ResidentWeights, Slices, Survey, Tower,
+    TowerCheckpoint,
 };
 
-use crate::{CpuDevice, CpuWeights};
+use crate::{Cpu, CpuDevice, CpuWeights};
 
 /// A longer step reuses the weights no better, and its activations fall out of the caches.
 const TOKENS_PER_THREAD: usize = 192;
+/// A slice of an image's encoding then takes about a tenth of a second on an older core.
+const SLICE_MULTIPLIES_PER_THREAD: f64 = 6e9;
 
 impl fmt::Display for CpuDevice {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -61,6 +64,22 @@ impl Device for CpuDevice {
         is_update: bool,
     ) -> Result<Arc<dyn DeviceWeights>> {
         Ok(Arc::new(CpuWeights::open(&self, checkpoint, is_update)?))
+    }
+
+    fn tower_bytes(&self, checkpoint: &TowerCheckpoint) -> Result<usize> {
+        Ok(checkpoint.measure(&self.backend())?.bytes)
+    }
+
+    fn load_tower(&self, checkpoint: &TowerCheckpoint) -> Option<Result<Tower>> {
+        let (machine, device) = (self.machine.clone(), self.clone());
+        let slices = Slices {
+            rows: self.useful_step_tokens(),
+            multiplies: SLICE_MULTIPLIES_PER_THREAD * machine.pool.threads() as f64,
+        };
+        let packed = checkpoint.measure(&self.backend()).and_then(|sizes| {
+            Cpu::pack_buffer(sizes.matrix_bytes, machine, self.precision, |backend| checkpoint.load(backend))
+        });
+        Some(packed.map(|(weights, _)| Tower::new(weights, slices, move || device.backend())))
     }
 
     fn load_adapter(&self, weights: &AdapterWeights, modules: &BTreeMap<String, Module>) -> Result<Adapter> {

@@ -1,12 +1,12 @@
-//! The row functions that encoders add: layer normalisation and the exact GELU.
+//! The row functions that encoders add: layer normalisation, GELU and rotation.
 
 use bytemuck::cast_slice_mut;
-use tokenmill_backend::{EncoderInput, LayerNorm};
+use tokenmill_backend::{Activation, EncoderInput, LayerNorm};
 
 use crate::Cpu;
 use crate::matrix::RowSource;
 use crate::memory::Line;
-use crate::rows::sum_of_squares;
+use crate::rows::{gated, sum_of_squares};
 use crate::simd::Simd;
 
 impl RowSource for EncoderInput<'_, Cpu> {
@@ -14,7 +14,7 @@ impl RowSource for EncoderInput<'_, Cpu> {
     const MAY_NARROW: bool = false;
 
     fn shape(&self) -> (usize, usize) {
-        let (Self::Plain(rows) | Self::Normed(rows, _) | Self::Gelu(rows)) = self;
+        let (Self::Plain(rows) | Self::Normed(rows, _) | Self::Gelu(rows) | Self::GeluTanh(rows)) = self;
         (rows.len(), rows.width())
     }
 
@@ -29,6 +29,11 @@ impl RowSource for EncoderInput<'_, Cpu> {
             Self::Gelu(rows) => {
                 for (line, out) in rows.row(row).iter().zip(&mut *scratch) {
                     gelu(S::read(&line.0)).write(&mut out.0);
+                }
+            }
+            Self::GeluTanh(rows) => {
+                for (line, out) in rows.row(row).iter().zip(&mut *scratch) {
+                    gated(S::read(&line.0), S::splat(1.0), Activation::GeluTanh).write(&mut out.0);
                 }
             }
         }
@@ -60,6 +65,17 @@ pub fn layer_norm<S: Simd>(row: &mut [Line], LayerNorm { weight, bias, eps }: &L
 pub fn gelu_row<S: Simd>(row: &mut [Line]) {
     for line in row {
         gelu(S::read(&line.0)).write(&mut line.0);
+    }
+}
+
+/// As [`tokenmill_backend::Backend::rotate`], for one row.
+#[inline(always)]
+pub fn rotate(row: &mut [f32], rotation: &[f32], group: usize) {
+    for (values, rotation) in row.chunks_exact_mut(group).zip(rotation.chunks_exact(group).cycle()) {
+        let ((low, high), (cosines, sines)) = (values.split_at_mut(group / 2), rotation.split_at(group / 2));
+        for ((x, y), (cos, sin)) in low.iter_mut().zip(high).zip(cosines.iter().zip(sines)) {
+            (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+        }
     }
 }
 

@@ -29,8 +29,6 @@ mod simd;
 mod turns;
 mod weights;
 
-use std::ops::Range;
-
 use anyhow::Result;
 pub use attention::{Cache, Memory, Plan};
 use bytemuck::cast_slice_mut;
@@ -44,7 +42,8 @@ pub use rows::{Rows, Vector};
 pub use simd::Isa;
 use tokenmill_backend::{
     Activation, AdaptedRows, Attention, Backend, CacheLayout, Columns, Convolution, EncoderInput, Encoding, Experts,
-    Input, LayerNorm, Linear, LowRankSource, Map, MatrixSource, Norm, Output, Scan, ScanInput, Span, Step, Storage,
+    Input, Keys, LayerNorm, Linear, LowRankSource, Map, MatrixSource, Norm, Output, Scan, ScanInput, Scoring, Span,
+    Step, Storage,
 };
 pub use turns::{Turn, Turns};
 pub use weights::{CachedWeights, CpuWeights, PACKING_VERSION, WeightBuffer, WeightCache};
@@ -205,6 +204,15 @@ impl Backend for Cpu {
         self.machine.update_rows(out, 1, &|row, lines| lines.copy_from_slice(rows.row(indices[row])));
     }
 
+    fn place(&mut self, values: &[f32], first: usize, adds: bool, rows: &mut Rows) {
+        assert!(first * rows.width() + values.len() <= rows.len() * rows.width(), "the rows exist");
+        for (row, values) in (first..).zip(values.chunks_exact(rows.width())) {
+            for (old, new) in rows.values_mut(row).iter_mut().zip(values) {
+                *old = if adds { *old + new } else { *new };
+            }
+        }
+    }
+
     fn embed(&mut self, table: &Matrix, tokens: &[u32], scale: f32, out: &mut Rows) {
         out.reshape(tokens.len(), table.inputs());
         self.machine.update_rows(out, 8, &|row, lines| {
@@ -265,8 +273,8 @@ impl Backend for Cpu {
     }
 
     fn map(&mut self, rows: &mut Rows, map: Map) {
-        let isa = self.machine.isa;
-        self.machine.update_rows(rows, 1, &|_, row| with_simd!(isa, S => rows::map::<S>(row, map)));
+        let (isa, width) = (self.machine.isa, rows.width());
+        self.machine.update_rows(rows, 1, &|_, row| with_simd!(isa, S => rows::map::<S>(row, width, map)));
     }
 
     fn normalize(&mut self, rows: &Rows, norm: &Norm<Self>, group: usize, out: &mut Rows) {
@@ -332,11 +340,19 @@ impl Backend for Cpu {
         );
     }
 
-    fn memorize(&mut self, keys_and_values: [&Rows; 2], sequences: &[Range<usize>], heads: usize, memory: &mut Memory) {
-        memory.fill(keys_and_values, sequences, heads, (self.precision, &self.machine));
+    fn rotate(&mut self, rows: &mut Rows, rotations: &Rows, group: usize) {
+        let width = rows.width();
+        assert!(width.is_multiple_of(rotations.width()) && rotations.width().is_multiple_of(group));
+        self.machine.update_rows(rows, 2, &|row, lines| {
+            encoder::rotate(&mut cast_slice_mut(lines)[..width], rotations.values(row), group);
+        });
     }
 
-    fn attend(&mut self, queries: &Rows, spans: &[Span<Self>], scale: f32, out: &mut Rows) {
-        attention::attend(queries, spans, scale, (self.precision, &self.machine), out);
+    fn memorize(&mut self, keys_and_values: [&Rows; 2], keys: Keys, memory: &mut Memory) {
+        memory.fill(keys_and_values, keys, (self.precision, &self.machine));
+    }
+
+    fn attend(&mut self, queries: &Rows, spans: &[Span<Self>], scoring: Scoring, out: &mut Rows) {
+        attention::attend(queries, spans, scoring, (self.precision, &self.machine), out);
     }
 }

@@ -154,7 +154,7 @@ pub fn times_sigmoid<S: Simd>(x: S, of: S, slope: f32) -> S {
 
 /// `activation(gate) * up`.
 #[inline(always)]
-fn gated<S: Simd>(gate: S, up: S, activation: Activation) -> S {
+pub fn gated<S: Simd>(gate: S, up: S, activation: Activation) -> S {
     match activation {
         Activation::Silu | Activation::GeluTanh => {
             let (a, b) = sigmoid_cubic(activation);
@@ -196,13 +196,17 @@ pub fn soft_cap<S: Simd>(x: S, cap: f32) -> S {
 }
 
 #[inline(always)]
-pub fn map<S: Simd>(row: &mut [Line], map: Map) {
-    for line in row {
+pub fn map<S: Simd>(row: &mut [Line], width: usize, map: Map) {
+    for line in &mut *row {
         let x = S::read(&line.0);
         match map {
             Map::Scale(factor) => x.mul(S::splat(factor)).write(&mut line.0),
             Map::SoftCap(cap) => soft_cap(x, cap).write(&mut line.0),
+            Map::Clamp([least, most]) => S::splat(least).max(S::splat(most).min(x)).write(&mut line.0),
         }
+    }
+    if let Map::Clamp(_) = map {
+        cast_slice_mut::<_, f32>(row)[width..].fill(0.0);
     }
 }
 

@@ -10,3 +10,4 @@
 #include "recurrent.cu"
 #include "rows.cu"
 #include "sampler.cu"
+#include "tower.cu"

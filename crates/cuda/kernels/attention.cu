@@ -16,6 +16,8 @@ struct RowPlace {
     int position;
     // Where its block table starts.
     int table;
+    // The last position that it sees. It is past its own in an image, and ascends within a chunk.
+    int last;
 };
 
 // One block's work for each KV head. A query is one token's head among those that share the KV head.
@@ -236,8 +238,9 @@ struct Queries {
     uint32_t wide_fragments[D::IS_WIDE ? D::DEPTH / 16 : 1][4];
     // By the index of a score, and by thread.
     float* partial_scores;
-    // Minus one for a query that does not exist.
-    int positions[2];
+    // The first and the last position that each sees. The last is minus one for a query that does not exist.
+    int firsts[2];
+    int lasts[2];
     // Of the current split. A total is this lane's part.
     Softmax splits[2];
     float results[VALUES / 2];
@@ -315,8 +318,8 @@ struct Queries {
 #pragma unroll
         for (int i = 0; i < KEYS / 2; i++) {
             int own = i % 4 / 2;
-            uint32_t distance = positions[own] - (first_key + i / 4 * 8 + lane % 4 * 2 + i % 2);
-            scores[i] = distance < (uint32_t)args.window ? scores[i] * scale : -INFINITY;
+            int key = first_key + i / 4 * 8 + lane % 4 * 2 + i % 2;
+            scores[i] = firsts[own] <= key && key <= lasts[own] ? scores[i] * scale : -INFINITY;
             largest[own] = fmaxf(largest[own], scores[i]);
         }
         float references[2], factors[2];
@@ -363,7 +366,7 @@ DEVICE void attention(const AttentionArgs& args) {
     int kv_head = blockIdx.y, sharing = args.query_heads / args.kv_heads, lane = lane_index();
     RowPlace place = args.places[item.first_row];
     int low = first_visible(args, place.position + item.first_query / sharing);
-    int high = place.position + (item.first_query + item.queries - 1) / sharing + 1;
+    int high = args.places[item.first_row + (item.first_query + item.queries - 1) / sharing].last + 1;
     if (item.split >= 0) {
         low = max(low, item.split * SPLIT);
         high = min(high, (item.split + 1) * SPLIT);
@@ -383,7 +386,9 @@ DEVICE void attention(const AttentionArgs& args) {
     for (int own = 0; own < 2; own++) {
         int query = D::first_query() + lane / 4 + own * 8;
         bool exists = query < item.queries;
-        queries.positions[own] = exists ? place.position + (item.first_query + query) / sharing : -1;
+        int token = (item.first_query + query) / sharing;
+        queries.firsts[own] = first_visible(args, place.position + token);
+        queries.lasts[own] = exists ? args.places[item.first_row + token].last : -1;
         const uint32_t* words = (const uint32_t*)args.queries + head_index(own, item.first_row) * (SIZE / 2) + lane % 4;
 #pragma unroll
         for (int i = 0; i < D::DEPTH / 8; i++) {
@@ -415,7 +420,7 @@ DEVICE void attention(const AttentionArgs& args) {
 #pragma unroll
         for (int own = 0; own < 2; own++) {
             Softmax split = {queries.splits[own].largest, warp_reduce<4>(queries.splits[own].total, Sum())};
-            if (queries.positions[own] < 0) continue;
+            if (queries.lasts[own] < 0) continue;
             // The folded result waits in the output, which saves as many registers as the split's takes.
             float* out = is_partial ? args.partials + head_index(own, item.partial_row) * (args.head_size + 2)
                                     : args.out + head_index(own, item.first_row) * args.head_size;
@@ -436,7 +441,7 @@ DEVICE void attention(const AttentionArgs& args) {
 
 #pragma unroll
     for (int own = 0; own < 2; own++) {
-        if (is_partial || queries.positions[own] < 0) continue;
+        if (is_partial || queries.lasts[own] < 0) continue;
         float* out = args.out + head_index(own, item.first_row) * args.head_size;
         float total = final_total(args, head_index(own, 0) % args.query_heads, folded[own]);
 #pragma unroll 8
@@ -493,8 +498,8 @@ KERNEL(attention_f32, AttentionArgs, 32, 32 * sizeof(float)) {
     float* weights = (float*)shared_memory();
     float results[MAX_HEAD_SIZE / 32] = {};
     Softmax folded;
-    for (int first = first_visible(args, place.position); first <= place.position; first += 32) {
-        int keys = min(32, place.position + 1 - first);
+    for (int first = first_visible(args, place.position); first <= place.last; first += 32) {
+        int keys = min(32, place.last + 1 - first);
         float score = -INFINITY;
         if (lane < keys) {
             const uint8_t* key = cached(args, place.table, first + lane, kv_head);

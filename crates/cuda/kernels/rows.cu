@@ -152,19 +152,26 @@ KERNEL(add_values, AddArgs, 256, 0) {
     if (at < args.len) args.sums[at] += args.values[at];
 }
 
+enum MapKind { SCALE, SOFT_CAP, CLAMP, EXACT_GELU, TANH_GELU };
+
 struct MapArgs {
     float* values;
     int64_t len;
-    // A factor, or a soft cap.
-    float operand;
-    int is_cap;
+    // A factor, a soft cap, or the bounds.
+    float operands[2];
+    int64_t kind;
 };
 
 KERNEL(map_values, MapArgs, 256, 0) {
     begin_kernel();
     int64_t at = (int64_t)blockIdx.x * blockDim.x + threadIdx.x;
     if (at >= args.len) return;
-    args.values[at] = args.is_cap ? soft_cap(args.values[at], args.operand) : args.values[at] * args.operand;
+    float x = args.values[at];
+    args.values[at] = args.kind == SCALE        ? x * args.operands[0]
+                      : args.kind == SOFT_CAP   ? soft_cap(x, args.operands[0])
+                      : args.kind == CLAMP      ? clamp(x, args.operands[0], args.operands[1])
+                      : args.kind == EXACT_GELU ? 0.5f * x * (1 + erff(x * 0.70710678f))
+                                                : gated({GELU_TANH, 0, 0, 0}, x, 1);
 }
 
 struct CopyArgs {

@@ -69,6 +69,7 @@ records! {
     struct RowPlace {
         position: i32,
         table: i32,
+        last: i32,
     }
 
     struct AttentionItem {
@@ -86,7 +87,7 @@ records! {
         splits: i32,
     }
 
-    struct AttentionArgs {
+    pub struct AttentionArgs {
         inputs: [Address; 3],
         norms: [Address; 2],
         rotations: Address,
@@ -186,15 +187,16 @@ impl Tables {
         let mut tables = Self::default();
         for chunk in step.chunks() {
             let positions = chunk.positions();
-            let first_key = window.map_or(0, |window| (positions.start + 1).saturating_sub(window));
-            let first_block = first_key / block_size;
-            let blocks = &step.table(chunk, index)[first_block..positions.end.div_ceil(block_size)];
+            let keys = chunk.visible(positions.start, window).start..chunk.visible(positions.end - 1, window).end;
+            let first_block = keys.start / block_size;
+            let blocks = &step.table(chunk, index)[first_block..keys.end.div_ceil(block_size)];
             assert!(blocks.iter().all(|&block| (block as usize) < cache.blocks), "the blocks exist");
             // The table is indexed from position zero, though it starts at the window.
             let table = int(tables.blocks.len()) - int(first_block);
             tables.blocks.extend(blocks);
-            tables.places.extend(positions.clone().map(|position| RowPlace { position: int(position), table }));
-            tables.add_items(chunk.rows.clone(), heads, first_key / SPLIT..positions.end.div_ceil(SPLIT));
+            let place = |at| RowPlace { position: int(at), table, last: int(chunk.visible(at, window).end - 1) };
+            tables.places.extend(positions.map(place));
+            tables.add_items(chunk.rows.clone(), heads, keys.start / SPLIT..keys.end.div_ceil(SPLIT));
         }
         // Sizes that change seldom let a decode step replay the graph of the one before.
         tables.blocks.resize(tables.blocks.len().next_power_of_two().max(64), 0);
@@ -272,6 +274,29 @@ impl Cuda {
         cache: &Cache,
         out: &mut Rows,
     ) {
+        let HeadShape { query_heads, kv_heads, head_size } = cache.layout.groups[layer.group].heads;
+        let args = AttentionArgs {
+            out: out.reshape(&mut self.queue, plan.rows, query_heads * head_size),
+            ..self.store_heads(layer, plan, inputs, rotations, cache)
+        };
+        let (own, padded_size) = (&plan.groups[layer.group], args.padded_size as usize);
+        if padded_size == 0 {
+            return self.queue.launch("attention_f32", [plan.rows, query_heads, 1], args);
+        }
+        let kernel = Kernel::Attention { is_fp8: cache.layout.format == CacheFormat::Fp8, padded_size };
+        self.queue.launch(kernel, [own.items, kv_heads, if padded_size == 256 { 2 } else { 1 }], args);
+        self.queue.launch("merge_splits", [own.merges, query_heads, 1], args);
+    }
+
+    /// Readies the queries and stores the keys and values. The arguments that it returns lack only the output.
+    pub(crate) fn store_heads(
+        &mut self,
+        layer: &Attention<Self>,
+        plan: &Plan,
+        inputs: [&Rows; 3],
+        rotations: &Rows,
+        cache: &Cache,
+    ) -> AttentionArgs {
         let CacheGroup { layers, window, heads } = cache.layout.groups[layer.group];
         let HeadShape { query_heads, kv_heads, head_size } = heads;
         let rows = plan.rows;
@@ -309,7 +334,7 @@ impl Cuda {
             items,
             merges,
             partials: self.queue.reserve(&mut self.attention.partials, partial_bytes),
-            out: out.reshape(&mut self.queue, rows, query_heads * head_size),
+            out: Address::default(),
             block_bytes: block_bytes(&cache.layout, self.settings),
             eps: norms.map(|norm| norm.map_or(0.0, |norm| norm.eps)),
             scale: layer.scale,
@@ -326,11 +351,6 @@ impl Cuda {
             window: window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
         };
         self.queue.launch("rotate_and_store", [rows, (query_heads + stored_heads).div_ceil(4), 1], args);
-        if !uses_tensor_cores {
-            return self.queue.launch("attention_f32", [rows, query_heads, 1], args);
-        }
-        let kernel = Kernel::Attention { is_fp8: cache_type == CacheType::Fp8, padded_size };
-        self.queue.launch(kernel, [own.items, kv_heads, if padded_size == 256 { 2 } else { 1 }], args);
-        self.queue.launch("merge_splits", [own.merges, query_heads, 1], args);
+        args
     }
 }

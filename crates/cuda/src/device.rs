@@ -9,7 +9,7 @@ use tokenmill_common::caught;
 use tokenmill_cpu::{Machine, Precision};
 use tokenmill_model::{
     AdapterWeights, BlockSpec, Checkpoint, Decoder, Device, DeviceMemory, Feature, Layers, Model, ModelSpec, Module,
-    MoeSpec, ResidentWeights, Survey,
+    MoeSpec, ResidentWeights, Slices, Survey, Tower, TowerCheckpoint,
 };
 
 use crate::context::Context;
@@ -44,6 +44,9 @@ const FEATURES: &[Feature] = &[
     Feature::NoInputNorm,
     Feature::LogitCap,
 ];
+
+/// A slice of an image's encoding then takes about a tenth of a second on a modest card.
+const SLICE_MULTIPLIES: f64 = 2e12;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -149,7 +152,7 @@ impl CudaDevice {
             exchange: Default::default(),
             attention: Default::default(),
             recurrent: Default::default(),
-            heads: Default::default(),
+            temporary: Default::default(),
             experts: Default::default(),
             sampler: Default::default(),
             flags: Default::default(),
@@ -207,6 +210,17 @@ impl Device for CudaDevice {
         Ok(Arc::new(Loaded { layers: layers.into(), device: Reclaiming(self.clone()) }))
     }
 
+    fn tower_bytes(&self, checkpoint: &TowerCheckpoint) -> Result<usize> {
+        Ok(checkpoint.measure(&self.backend())?.bytes)
+    }
+
+    fn load_tower(&self, checkpoint: &TowerCheckpoint) -> Option<Result<Tower>> {
+        let device = Reclaiming(self.clone());
+        let slices = Slices { rows: self.useful_step_tokens(), multiplies: SLICE_MULTIPLIES };
+        let weights = caught(|| checkpoint.load(&mut self.backend()));
+        Some(weights.map(|weights| Tower::new(weights, slices, move || device.backend())))
+    }
+
     fn load_adapter(&self, weights: &AdapterWeights, modules: &BTreeMap<String, Module>) -> Result<Adapter> {
         weights.pack_for(modules, &self.backend())
     }
@@ -231,6 +245,12 @@ struct Loaded {
 /// When dropped, it lets the driver take back what has been freed, so that other processes can have it.
 struct Reclaiming(CudaDevice);
 
+impl Reclaiming {
+    fn backend(&self) -> Cuda {
+        self.0.backend()
+    }
+}
+
 impl Drop for Reclaiming {
     fn drop(&mut self) {
         // A card that is lost has nothing to give back.
@@ -246,7 +266,7 @@ impl ResidentWeights for Loaded {
         blocks: usize,
         stated_context: usize,
     ) -> Result<Box<dyn Model>> {
-        let backend = self.device.0.backend();
+        let backend = self.device.backend();
         Ok(Box::new(Decoder::new(backend, self.layers.clone(), spec, layout, blocks, stated_context)?))
     }
 }

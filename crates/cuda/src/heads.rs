@@ -58,11 +58,11 @@ impl Cuda {
         let heads = layers.len();
         let tokens = input.rows.len;
         let size = input.range.len();
-        let mut by_head = std::mem::take(&mut self.heads);
+        let mut by_head = std::mem::take(&mut self.temporary);
         self.concatenate_heads(&[input], heads, &mut by_head);
         by_head.reinterpret(tokens * heads, size);
         self.multiply_heads(&by_head, layers, out);
         out.reinterpret(tokens, heads * out.width);
-        self.heads = by_head;
+        self.temporary = by_head;
     }
 }

@@ -25,6 +25,7 @@ mod sampler;
 mod self_test;
 #[cfg(test)]
 mod tests;
+mod tower;
 
 use std::sync::Arc;
 
@@ -36,10 +37,12 @@ pub use matrix::Matrix;
 pub use memory::Vector;
 pub use rows::Rows;
 use tokenmill_backend::{
-    Activation, AdaptedRows, Attention, Backend, CacheLayout, Collective, Columns, Convolution, Encoding, Experts,
-    Input, Linear, LowRankSource, Map, MatrixSource, Norm, Output, Router, Sampler, Scan, ScanInput, Step, Storage,
+    Activation, AdaptedRows, Attention, Backend, CacheLayout, Collective, Columns, Convolution, EncoderInput, Encoding,
+    Experts, Input, Keys, LayerNorm, Linear, LowRankSource, Map, MatrixSource, Norm, Output, Router, Sampler, Scan,
+    ScanInput, Scoring, Span, Step, Storage,
 };
 use tokenmill_common::or_unwind;
+pub use tower::Memory;
 
 use crate::kernels::Products;
 use crate::memory::{Scratch, Uploader};
@@ -72,8 +75,8 @@ pub struct Cuda {
     exchange: [Scratch; 2],
     attention: attention::Buffers,
     recurrent: recurrent::Buffers,
-    /// A row for each token and head.
-    heads: Rows,
+    /// An operation's input, once that is rearranged or computed.
+    temporary: Rows,
     experts: experts::Buffers,
     sampler: sampler::Buffers,
     flags: Scratch,
@@ -97,7 +100,7 @@ impl Backend for Cuda {
     type Cache = Cache;
     type Plan = Plan;
     type LowRank = LowRank;
-    type Memory = ();
+    type Memory = Memory;
 
     fn matrix_bytes(&self, (outputs, inputs): (usize, usize), encoding: Encoding) -> usize {
         matrix::Layout::new(inputs, encoding, self.settings.products).bytes(outputs)
@@ -133,6 +136,10 @@ impl Backend for Cuda {
 
     fn gather(&mut self, rows: &Rows, indices: &[usize], out: &mut Rows) {
         self.gather_rows(rows, indices, out);
+    }
+
+    fn place(&mut self, values: &[f32], first: usize, adds: bool, rows: &mut Rows) {
+        self.place_rows(values, first, adds, rows);
     }
 
     fn embed(&mut self, table: &Matrix, tokens: &[u32], scale: f32, out: &mut Rows) {
@@ -213,6 +220,30 @@ impl Backend for Cuda {
 
     fn scan(&mut self, layer: &Scan<Self>, plan: &Plan, input: ScanInput<Self>, cache: &mut Cache, out: &mut Rows) {
         self.run_scan(layer, plan, &input, cache, out);
+    }
+
+    fn project(&mut self, input: EncoderInput<Self>, outputs: &mut [Output<Self>]) {
+        self.project_rows(input, outputs);
+    }
+
+    fn layer_norm(&mut self, rows: &mut Rows, norm: &LayerNorm<Self>) {
+        self.layer_norm_rows(rows, norm);
+    }
+
+    fn gelu(&mut self, rows: &mut Rows) {
+        self.gelu_rows(rows, true);
+    }
+
+    fn rotate(&mut self, rows: &mut Rows, rotations: &Rows, group: usize) {
+        self.rotate_rows(rows, rotations, group);
+    }
+
+    fn memorize(&mut self, keys_and_values: [&Rows; 2], keys: Keys, memory: &mut Memory) {
+        self.memorize_rows(keys_and_values, keys, memory);
+    }
+
+    fn attend(&mut self, queries: &Rows, spans: &[Span<Self>], scoring: Scoring, out: &mut Rows) {
+        self.attend_to_memory(queries, spans, scoring, out);
     }
 
     fn flush(&mut self) -> Result<()> {

@@ -74,8 +74,8 @@ records! {
     struct MapArgs {
         values: Address,
         len: usize,
-        operand: f32,
-        is_cap: i32,
+        operands: [f32; 2],
+        kind: usize,
     }
 
     pub struct CopyArgs {
@@ -180,6 +180,16 @@ impl Cuda {
         self.write_words(values, to);
     }
 
+    pub(crate) fn place_rows(&mut self, values: &[f32], first: usize, adds: bool, rows: &mut Rows) {
+        assert!(first * rows.width + values.len() <= rows.len * rows.width, "the rows exist");
+        let sums = rows.modify(&mut self.queue, rows.len, rows.width).offset(4 * first * rows.width);
+        if !adds {
+            return self.write_words(values, sums);
+        }
+        let args = AddArgs { values: self.queue.stage(values), sums, len: values.len() };
+        self.queue.launch("add_values", [args.len.div_ceil(256), 1, 1], args);
+    }
+
     pub(crate) fn read_rows<'a>(&mut self, rows: &'a Rows) -> Vec<&'a [f32]> {
         let values = rows.host.get_or_init(|| {
             let from = rows.address(&mut self.queue);
@@ -244,13 +254,21 @@ impl Cuda {
     }
 
     pub(crate) fn map_rows(&mut self, rows: &mut Rows, map: Map) {
-        let (Map::Scale(operand) | Map::SoftCap(operand)) = map;
-        let args = MapArgs {
-            values: rows.modify(&mut self.queue, rows.len, rows.width),
-            len: rows.len * rows.width,
-            operand,
-            is_cap: matches!(map, Map::SoftCap(_)).into(),
-        };
+        match map {
+            Map::Scale(factor) => self.launch_map(rows, 0, [factor; 2]),
+            Map::SoftCap(cap) => self.launch_map(rows, 1, [cap; 2]),
+            Map::Clamp(bounds) => self.launch_map(rows, 2, bounds),
+        }
+    }
+
+    pub(crate) fn gelu_rows(&mut self, rows: &mut Rows, is_exact: bool) {
+        self.launch_map(rows, if is_exact { 3 } else { 4 }, [0.0; 2]);
+    }
+
+    /// `kind` is a `MapKind`.
+    fn launch_map(&mut self, rows: &mut Rows, kind: usize, operands: [f32; 2]) {
+        let values = rows.modify(&mut self.queue, rows.len, rows.width);
+        let args = MapArgs { values, len: rows.len * rows.width, operands, kind };
         self.queue.launch("map_values", [args.len.div_ceil(256), 1, 1], args);
     }
 

@@ -59,7 +59,7 @@ impl EncoderRunner {
             "--max-model-len must be from 1 to this model's {most} positions, not {max_model_len}"
         );
         let step_tokens = options.max_num_batched_tokens.min(cpu.useful_step_tokens());
-        let row_bytes = size_of::<f32>() * (7 * config.hidden_size + 2 * config.intermediate_size);
+        let row_bytes = config.row_bytes();
         let spec = WorkerSpec {
             vocab_size: config.vocab_size,
             max_model_len,

@@ -38,6 +38,7 @@ impl Engine {
     pub fn submit(&self, requests: Vec<(Request, Box<dyn Sink>)>) -> Result<Submission, Refusal> {
         for (request, _) in &requests {
             self.info.limits.check_request(&request.prompt, &request.params)?;
+            self.info.check_images(request)?;
         }
         let lens: Vec<_> = requests.iter().map(|(request, _)| request.prompt.len()).collect();
         let permits = self.driver.queue.enqueue(&lens, &self.info.limits)?;

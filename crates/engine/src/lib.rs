@@ -20,6 +20,7 @@ mod driver;
 mod encoder;
 mod guard;
 mod handle;
+mod images;
 mod lifecycle;
 mod limits;
 mod loader;
@@ -36,6 +37,7 @@ mod shared;
 mod speculation;
 mod stats;
 mod step_budget;
+mod tower;
 mod update;
 mod weights;
 mod worker;
@@ -53,7 +55,7 @@ pub use options::{EngineInfo, EngineOptions, MaxModelLen, MemoryShare};
 pub use output::{Finish, Logprob, PromptReport, Scores, Sink, Token};
 pub use params::{LogprobsMode, SamplingParams};
 pub use pause::PauseMode;
-pub use request::Request;
+pub use request::{Image, Request};
 pub use sampling::{draw_token, log_normalizer};
 pub use shared::SharedModel;
 pub use speculation::{DraftMethod, Speculation};
@@ -64,5 +66,6 @@ pub use tokenmill_cpu::{CachedWeights, Cpu, Isa, Machine, Pool, Precision, Weigh
 pub use tokenmill_model::{
     AdapterWeights, BaseModel, Checkpoint, CheckpointOptions, Device, DeviceMemory, ModuleWeights,
 };
+pub use tower::TowerSource;
 pub use weights::Devices;
 pub use worker::{Runner, Running, Worker, WorkerSpec};

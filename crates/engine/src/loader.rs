@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use tokenmill_model::{Checkpoint, Model, ResidentWeights};
 use tokenmill_scheduler::{SequenceId, States};
 
+use crate::images::ImageEncodings;
 use crate::speculation::{Budget, DraftConfig, DraftModel, Speculator};
 use crate::{SharedModel, Speculation};
 
@@ -23,6 +24,7 @@ pub struct ModelRunner {
     pub model: Box<dyn Model>,
     pub blocks: usize,
     pub speculator: Option<Speculator>,
+    pub images: Option<ImageEncodings>,
     /// The target's and the draft model's weights, which are checked for damage before each step.
     pub weights: Vec<Arc<dyn ResidentWeights>>,
     /// The rows of a step that the model has begun before it was scheduled.
@@ -84,7 +86,15 @@ impl ModelLoader {
         let budget = Budget::new(8.0 * bytes_per_weight, unshared);
         let speculator =
             self.speculation.as_ref().map(|speculation| Speculator::new(speculation, budget, &self.target, draft));
-        Ok(ModelRunner { model, blocks, speculator: speculator.transpose()?, weights, overlap_rows: Vec::new() })
+        let images = self.target.weights().tower.clone().map(ImageEncodings::new);
+        Ok(ModelRunner {
+            model,
+            blocks,
+            speculator: speculator.transpose()?,
+            images,
+            weights,
+            overlap_rows: Vec::new(),
+        })
     }
 
     pub fn models(&self) -> impl Iterator<Item = &SharedModel> {

@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokenmill_backend::{CacheFormat, CacheLayout};
 use tokenmill_cpu::{CpuDevice, Isa, Machine, Pool, Precision};
-use tokenmill_model::Device;
+use tokenmill_model::{Device, TowerSpec};
 
 use crate::weights::Devices;
-use crate::{Limits, LogprobsMode, Speculation, WeightCache};
+use crate::{Limits, LogprobsMode, Speculation, TowerSource, WeightCache};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MaxModelLen {
@@ -60,6 +60,7 @@ pub struct EngineOptions {
     /// Seeds the requests that have no seed of their own. By default they differ from run to run.
     pub seed: Option<u64>,
     pub speculation: Option<Speculation>,
+    pub tower: TowerSource,
     /// Keeps packed weights on disk, from where they are mapped.
     pub weight_cache: Option<WeightCache>,
     /// Threads to share with other engines, in place of `threads` of its own.
@@ -93,6 +94,7 @@ impl Default for EngineOptions {
             logprobs_mode: LogprobsMode::default(),
             seed: None,
             speculation: None,
+            tower: TowerSource::Model,
             weight_cache: None,
             machine: None,
             memory_share: None,
@@ -156,6 +158,8 @@ impl EngineOptions {
 pub struct EngineInfo {
     pub limits: Limits,
     pub eos_token_ids: Vec<u32>,
+    /// Or the reason why it takes no images.
+    pub tower: Result<Arc<TowerSpec>, String>,
     pub logprobs_mode: LogprobsMode,
     /// The most distinct adapters that can run at once.
     pub max_adapters: usize,

@@ -3,11 +3,12 @@
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use tokenmill_backend::{CacheFormat, CacheLayout};
+use tokenmill_backend::{CacheFormat, CacheLayout, ImageMask};
 use tokenmill_model::Checkpoint;
 use tokenmill_scheduler::{Config, NO_BLOCK};
 
 use crate::speculation::DraftConfig;
+use crate::tower::LazyTower;
 use crate::weights::{Devices, Weights};
 use crate::{EngineOptions, SharedModel};
 
@@ -35,7 +36,12 @@ pub struct ModelPlan<'a> {
 }
 
 impl<'a> ModelPlan<'a> {
-    pub fn measure(checkpoint: &'a Checkpoint, devices: &Devices, options: &EngineOptions) -> Result<Self> {
+    pub fn measure(
+        checkpoint: &'a Checkpoint,
+        tower: Option<Arc<LazyTower>>,
+        devices: &Devices,
+        options: &EngineOptions,
+    ) -> Result<Self> {
         let model = &checkpoint.spec;
         let device = &devices.serving;
         device.supports(model).with_context(|| format!("this model cannot run on {device}"))?;
@@ -47,11 +53,14 @@ impl<'a> ModelPlan<'a> {
             true => usize::MAX,
             false => device.useful_step_tokens().max(options.max_num_seqs.saturating_mul(3) / 2),
         };
-        let weights = Weights::open(devices, checkpoint, &layout, false)?;
+        let tower_spec =
+            tower.as_ref().map(|tower| &tower.checkpoint.spec).filter(|spec| spec.mask != ImageMask::Causal);
+        let whole_image_tokens = tower_spec.and_then(|spec| spec.processor.most_crop_tokens()).unwrap_or(0);
+        let weights = Weights { tower, ..Weights::open(devices, checkpoint, &layout, false)? };
         Ok(Self {
             checkpoint,
             devices: devices.clone(),
-            weight_bytes: weights.served.bytes(),
+            weight_bytes: weights.served.bytes() + weights.tower.as_ref().map_or(0, |tower| tower.bytes),
             weights: weights.into(),
             block_bytes: device.block_bytes(&layout),
             max_blocks: device.max_blocks(&layout),
@@ -63,6 +72,7 @@ impl<'a> ModelPlan<'a> {
                 snapshot_interval: snapshot_interval(&layout),
                 max_sequences: options.max_num_seqs,
                 max_step_tokens: options.max_num_batched_tokens.min(useful_tokens),
+                whole_image_tokens,
                 key_work: ATTENTION_SLOWDOWN * key_multiplies as f64 / model.token_multiplies(),
             },
             layout,

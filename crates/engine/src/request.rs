@@ -1,9 +1,27 @@
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
-use crate::{Adapter, Constraint, Limits, Refusal, SamplingParams};
+use tokenmill_common::images::Pixels;
+
+use crate::{Adapter, Constraint, EngineInfo, Limits, Refusal, SamplingParams};
+
+/// One crop of an image, whose embeddings replace those of some of a prompt's tokens.
+#[derive(Clone)]
+pub struct Image {
+    /// Its tokens are a grid with so many columns, row by row.
+    pub positions: Range<usize>,
+    pub columns: usize,
+    /// Differs whenever its pixels do.
+    pub digest: [u8; 32],
+    /// It is called only if no cache has what they become, and never on the engine's thread.
+    pub pixels: Arc<dyn Fn() -> anyhow::Result<Arc<Pixels>> + Send + Sync>,
+}
 
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// In order.
+    pub images: Vec<Image>,
     pub params: SamplingParams,
     pub constraint: Option<Box<dyn Constraint>>,
     /// From [`crate::Engine::load_adapter`].
@@ -18,7 +36,37 @@ pub struct Request {
 
 impl Request {
     pub fn new(prompt: Vec<u32>, params: SamplingParams) -> Self {
-        Self { prompt, params, constraint: None, adapter: None, cache_salt: None, priority: 0, arrival: Instant::now() }
+        Self {
+            prompt,
+            images: Vec::new(),
+            params,
+            constraint: None,
+            adapter: None,
+            cache_salt: None,
+            priority: 0,
+            arrival: Instant::now(),
+        }
+    }
+}
+
+impl EngineInfo {
+    pub(crate) fn check_images(&self, Request { prompt, images, .. }: &Request) -> Result<(), Refusal> {
+        let mut end = 0;
+        for Image { positions, columns, .. } in images {
+            let tower = self
+                .tower
+                .as_ref()
+                .map_err(|cause| Refusal::invalid("prompt", format!("This model takes no images: {cause}.")))?;
+            let is_grid = (1..=tower.processor.most_crop_tokens().unwrap_or(usize::MAX)).contains(&positions.len())
+                && positions.len().is_multiple_of(*columns);
+            if !is_grid || positions.start < std::mem::replace(&mut end, positions.end) || end > prompt.len() {
+                return Err(Refusal::invalid(
+                    "prompt",
+                    "Images must be grids of the prompt's tokens, one after another.",
+                ));
+            }
+        }
+        Ok(())
     }
 }
 

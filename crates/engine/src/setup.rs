@@ -39,15 +39,16 @@ impl Engine {
             speculation.check(checkpoint)?;
         }
         let devices = options.devices()?;
+        let tower = options.tower.open(checkpoint, &devices)?;
         let with_head = mtp_checkpoint(checkpoint, &*devices.serving, options)?;
         let checkpoint = with_head.as_ref().unwrap_or(checkpoint);
         let machine = &devices.cpu.machine;
         let model = &checkpoint.spec;
 
-        let mut target = ModelPlan::measure(checkpoint, &devices, options)?;
+        let mut target = ModelPlan::measure(checkpoint, tower.clone().ok(), &devices, options)?;
         let draft = options.speculation.as_ref().and_then(Speculation::draft_checkpoint);
         let draft = draft
-            .map(|draft| ModelPlan::measure(draft, &devices, options).with_context(|| draft_error_context(draft)))
+            .map(|draft| ModelPlan::measure(draft, None, &devices, options).with_context(|| draft_error_context(draft)))
             .transpose()?;
         let weight_bytes = target.weight_bytes + draft.as_ref().map_or(0, |draft| draft.weight_bytes);
         let block_bytes = target.block_bytes + draft.as_ref().map_or(0, |draft| draft.bytes_per_block_of(&target));
@@ -80,6 +81,7 @@ impl Engine {
                 max_queued_tokens: options.max_queued_tokens,
             },
             eos_token_ids: model.eos_token_ids.clone(),
+            tower: tower.map(|tower| tower.checkpoint.spec.clone()),
             logprobs_mode: options.logprobs_mode,
             max_adapters: options.max_adapters.min(options.max_num_seqs),
             precision: options.precision,

@@ -17,6 +17,9 @@ pub struct StepStats {
     /// The same for each sequence that went on after a preemption.
     pub preempted_lookups: Vec<(usize, usize)>,
     pub cache_reset: bool,
+    /// The crops of images in the prompts that were completed, and how many of them were not encoded again.
+    pub images: usize,
+    pub cached_images: usize,
     /// Prompt tokens that went through the model.
     pub computed_prompt_tokens: usize,
     pub generated_tokens: usize,

@@ -8,7 +8,8 @@ use anyhow::{Result, ensure};
 use tokenmill_common::byte_size;
 
 use crate::budget::MemoryBudget;
-use crate::weights::Weights;
+use crate::tower::LazyTower;
+use crate::weights::{Devices, Weights};
 use crate::{Checkpoint, Device, Engine};
 
 impl Engine {
@@ -21,7 +22,9 @@ impl Engine {
         let is_loaded = self.driver.is_loaded();
         let model = self.model();
         let checkpoint = Checkpoint::open_weights(folder, &model.spec, &model.weights().checkpoint.options)?;
-        let weights = Arc::new(Weights::open(&model.devices, &checkpoint, &model.layout, true)?);
+        let weights = Weights::open(&model.devices, &checkpoint, &model.layout, true)?;
+        let tower = model.weights().tower.clone().map(|old| updated_tower(old, &checkpoint, &model.devices));
+        let weights = Arc::new(Weights { tower: tower.transpose()?, ..weights });
         let device = model.devices.serving.clone();
         if !*is_loaded {
             // Load them even while asleep: that validates them, and a trainer may soon overwrite the folder.
@@ -46,6 +49,13 @@ impl Engine {
         })?;
         outcome.recv()?
     }
+}
+
+/// A trainer of text may leave the vision tower out, and the old one then stays.
+fn updated_tower(old: Arc<LazyTower>, update: &Checkpoint, devices: &Devices) -> Result<Arc<LazyTower>> {
+    let Some(checkpoint) = old.checkpoint.updated_by(update) else { return Ok(old) };
+    let tower = LazyTower::new(checkpoint, devices, true)?;
+    tower.load().map(|_| tower)
 }
 
 /// Loads weights beside whatever is in memory.

@@ -8,6 +8,8 @@ use tokenmill_backend::CacheLayout;
 use tokenmill_cpu::{Cpu, CpuDevice, CpuWeights};
 use tokenmill_model::{Checkpoint, Device, DeviceWeights, Layers};
 
+use crate::tower::LazyTower;
+
 /// The device that runs an engine's model, and the CPU that samples and trains. They may be the same.
 #[derive(Clone)]
 pub struct Devices {
@@ -20,6 +22,7 @@ pub struct Weights {
     pub served: Arc<dyn DeviceWeights>,
     /// The same as `served` on the CPU. Otherwise a second copy, which is loaded only for training.
     pub cpu: Arc<CpuWeights>,
+    pub tower: Option<Arc<LazyTower>>,
 }
 
 impl Weights {
@@ -30,7 +33,7 @@ impl Weights {
             Ok(cpu) => cpu,
             Err(_) => Arc::new(CpuWeights::open(&devices.cpu, checkpoint, is_update)?),
         };
-        Ok(Self { checkpoint: checkpoint.weights_only(), served, cpu })
+        Ok(Self { checkpoint: checkpoint.weights_only(), served, cpu, tower: None })
     }
 
     pub fn has_cpu_copy(&self) -> bool {
@@ -46,6 +49,7 @@ impl Weights {
     }
 
     pub fn release(&self) {
+        self.tower.iter().for_each(|tower| tower.release());
         self.served.release();
         if self.has_cpu_copy() {
             self.cpu.release();

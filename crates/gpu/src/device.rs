@@ -96,6 +96,10 @@ impl Device for GpuDevice {
         "wgpu"
     }
 
+    fn masks_images(&self) -> bool {
+        false
+    }
+
     fn memory(&self) -> Result<Option<DeviceMemory>> {
         self.found.memory.as_ref().map(|memory| memory()).transpose()
     }

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::selection::{ADDED_TOKENS, INDEX, MODULES, VOCABULARIES, WHOLE, Wanted};
+use crate::selection::{ADDED_TOKENS, INDEX, MODULES, VOCABULARIES, WHOLE, Wanted, is_for_images};
 
 pub struct RepoCache {
     folder: PathBuf,
@@ -96,12 +96,13 @@ impl RepoCache {
             let shards = index["weight_map"].as_object().with_context(|| format!("{INDEX} has no weight_map"))?;
             needed.extend(shards.values().filter_map(|shard| Some(shard.as_str()?.to_owned())));
         }
-        let missing: BTreeSet<_> = needed.into_iter().filter(|name| !present.contains(name)).collect();
+        let absent = needed.into_iter().filter(|name| !present.contains(name));
+        let (for_images, missing): (BTreeSet<_>, _) = absent.partition(|name| is_for_images(name));
         ensure!(missing.is_empty(), "{} lacks {}", snapshot.display(), Vec::from_iter(missing).join(", "));
         let parts = |name: &String| name.rsplit_once("-of-")?.1.split('.').next()?.parse::<usize>().ok();
         let counts: Vec<_> = choice.files.iter().filter_map(parts).collect();
         ensure!(counts.iter().all(|&count| count <= counts.len()), "{} lacks some shards", snapshot.display());
-        Ok(Snapshot { path: choice.path_in(snapshot), commit, is_listed: listed.is_some() })
+        Ok(Snapshot { path: choice.path_in(snapshot), commit, is_listed: listed.is_some() && for_images.is_empty() })
     }
 
     /// The files whose absence would silently change results, but for those that Python's tools found not to exist.

@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::net::{IpAddr, ToSocketAddrs};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use ureq::Agent;
@@ -13,12 +14,13 @@ use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
 use crate::http::{self, MAX_REDIRECTS, READ_TIMEOUT};
 
 /// Downloads from `allowed_hosts`, or if that is empty from any public address. Redirects are held to the same rule.
-pub fn fetch(url: &str, allowed_hosts: &[String]) -> Result<impl Read + use<>> {
+pub fn fetch(url: &str, allowed_hosts: &[String], deadline: Option<Instant>) -> Result<impl Read + use<>> {
     let mut url: Uri = url.parse()?;
     for _ in 0..MAX_REDIRECTS {
         let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
         let proxy = http::proxy_for(&url)?;
-        let config = http::config(READ_TIMEOUT).proxy(proxy.clone()).build();
+        let time_left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let config = http::config(READ_TIMEOUT).timeout_global(time_left).proxy(proxy.clone()).build();
         let agent = if !allowed_hosts.is_empty() {
             let is_listed =
                 allowed_hosts.iter().any(|allowed| allowed.trim_matches(['[', ']']).eq_ignore_ascii_case(host));

@@ -8,6 +8,7 @@ mod fetch;
 pub mod fuzzing;
 mod http;
 mod listing;
+mod media;
 mod retry;
 mod selection;
 mod update;
@@ -15,7 +16,7 @@ mod update;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-pub use fetch::fetch;
+pub use media::MediaOptions;
 
 use crate::cache::{RepoCache, Snapshot};
 use crate::client::Client;

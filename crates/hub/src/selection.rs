@@ -28,6 +28,15 @@ const SMALL_FILES: [&str; 15] = [
     INDEX,
 ];
 
+/// Whether only images need it. A snapshot without it still serves text.
+pub fn is_for_images(name: &str) -> bool {
+    ["preprocessor_config.json", "processor_config.json"].contains(&name) || is_projector(name)
+}
+
+fn is_projector(name: &str) -> bool {
+    name.ends_with(".gguf") && name.to_lowercase().contains("mmproj")
+}
+
 /// Whether it belongs to a sentence-transformers module, as `1_Pooling/config.json` does.
 fn is_in_module(name: &str) -> bool {
     let parts = name.split_once('/').and_then(|(folder, file)| Some((folder.split_once('_')?, file)));
@@ -46,7 +55,7 @@ pub fn is_redundant(name: &str, names: &[String]) -> bool {
         ADDED_TOKENS => has("tokenizer.json"),
         "chat_template.json" => has("chat_template.jinja"),
         INDEX => has(WHOLE),
-        _ => false,
+        _ => is_for_images(name),
     }
 }
 
@@ -83,13 +92,18 @@ impl Wanted<'_> {
             matching(&top_level),
         ];
         let weights = sets.into_iter().find(|set| !set.is_empty()).unwrap_or_default();
-        let ggufs = matching(&|name| name.ends_with(".gguf") && !name.contains("mmproj"));
+        let ggufs = matching(&|name| name.ends_with(".gguf") && !is_projector(name));
         if self.variant.is_some() || (weights.is_empty() && !ggufs.is_empty()) {
-            return self.choose_gguf(ggufs);
+            let mut choice = self.choose_gguf(ggufs)?;
+            // Sixteen bits lose nothing that matters, and take half of what 32 do.
+            let projector = matching(&is_projector).into_iter().min_by_key(|name| !name.to_lowercase().contains("f16"));
+            choice.files.extend(projector.filter(|_| self.weights));
+            return Ok(choice);
         }
         ensure!(names.iter().any(|name| name == "config.json"), "it has no config.json");
         ensure!(!self.weights || !weights.is_empty(), "it has no safetensors or GGUF weights");
-        let mut files = matching(&|name| SMALL_FILES.contains(&name) || is_in_module(name));
+        let mut files = matching(&|name| SMALL_FILES.contains(&name) || is_in_module(name) || is_for_images(name));
+        files.retain(|name| !is_projector(name));
         if !names.iter().any(|name| name == "tokenizer.json") {
             files.extend(matching(&|name| VOCABULARIES.contains(&name)));
         }

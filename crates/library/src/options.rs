@@ -26,7 +26,7 @@ impl Options {
     /// `model` is a Hub name, a folder or a GGUF file.
     pub fn new(model: &str) -> Self {
         let plain = Self { settings: Object::new(), log: false };
-        plain.set("model", model).set("trust_request_chat_template", true)
+        plain.set("model", model).set("trust_request_chat_template", true).set("trust_request_mm_kwargs", true)
     }
 
     /// Sets one of `tokenmill serve`'s flags, as a `--config` file does: `set("max_model_len", 4096)`.

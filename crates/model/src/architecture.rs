@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Map, Value};
 
-use crate::config::{class_name, read_config};
-use crate::encoder::Family;
+use crate::config::{Fields, class_name, read_config};
+use crate::encoder;
 use crate::pooling::Purpose;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +21,7 @@ impl Architecture {
     pub fn of(path: &Path) -> Self {
         let config = read_config(path, &Map::new()).unwrap_or_default();
         match config.get("model_type").and_then(Value::as_str) {
-            Some(name) if Family::named(name).is_some() => Self::Encoder,
+            _ if encoder::family(Fields(&config)).is_some() => Self::Encoder,
             Some("whisper") => Self::Whisper,
             _ => Self::Decoder,
         }

@@ -15,6 +15,10 @@ pub struct Decoder<B: Backend> {
     weights: Arc<Layers<B>>,
     hidden_size: usize,
     embedding_scale: f32,
+    /// The token that is looked up for an image's rows.
+    padding: u32,
+    /// How many blocks there are up to each layer's end.
+    layer_ends: Vec<usize>,
     logit_cap: Option<f32>,
     /// The last block that writes the cache. All that follows its mixing runs only for the rows that need logits.
     last_mixer: usize,
@@ -64,6 +68,12 @@ impl<B: Backend> Decoder<B> {
             weights,
             hidden_size: spec.hidden_size,
             embedding_scale: spec.embedding_scale,
+            padding: spec.layer_embedding.map_or(0, |embedding| embedding.padding),
+            layer_ends: spec
+                .layers
+                .iter()
+                .scan(0, |end, blocks| Some(*end + blocks.len()).inspect(|&new| *end = new))
+                .collect(),
             rotations: ropes.iter().map(|_| B::Rows::default()).collect(),
             ropes,
             cache: backend.new_cache(layout, blocks)?,
@@ -148,6 +158,15 @@ fn places(rows: &[usize], finished: &[usize]) -> Option<Vec<usize>> {
     rows.iter().map(|row| finished.binary_search(row).ok()).collect()
 }
 
+/// Gives images' rows what a tower has for them after so many layers: their embeddings at first, and then addends.
+fn place_images<B: Backend>(backend: &mut B, step: &Step, layers: usize, residual: &mut B::Rows) {
+    for (rows, image) in step.images() {
+        if let Some(values) = image.values.get(layers) {
+            backend.place(values, rows.start, layers > 0, residual);
+        }
+    }
+}
+
 /// Works out what the blocks that mix a step's tokens share.
 fn begin<'a, B: Backend>(
     backend: &mut B,
@@ -203,14 +222,20 @@ impl<B: Backend> Model for Decoder<B> {
         }
         all.adapted = step.adapted_rows();
         let table = weights.embedding.as_ref().unwrap_or(&weights.head.matrix);
-        backend.embed(table, step.tokens(), self.embedding_scale, &mut all.residual);
+        let mut tokens = step.tokens().to_vec();
+        step.images().for_each(|(rows, _)| tokens[rows].fill(self.padding));
+        backend.embed(table, &tokens, self.embedding_scale, &mut all.residual);
+        place_images(backend, step, 0, &mut all.residual);
         if let Some(embedding) = &weights.layer_embedding {
-            embedding.run(backend, step.tokens(), all, &mut scratch.temporaries);
+            embedding.run(backend, &tokens, all, &mut scratch.temporaries);
         }
 
-        for block in &weights.blocks[..self.last_mixer] {
+        for (count, block) in (1..).zip(&weights.blocks[..self.last_mixer]) {
             block.mix(backend, &mut context, all, scratch);
             block.finish(backend, all, scratch);
+            if let Ok(layer) = self.layer_ends.binary_search(&count) {
+                place_images(backend, step, layer + 1, &mut all.residual);
+            }
         }
         weights.blocks[self.last_mixer].mix(backend, &mut context, all, scratch);
         self.is_submitting = false;

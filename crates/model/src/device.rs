@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use tokenmill_backend::{Adapter, CacheLayout};
 use tokenmill_common::lock;
 
-use crate::{AdapterWeights, Checkpoint, Model, ModelSpec, Module, Survey};
+use crate::{AdapterWeights, Checkpoint, Model, ModelSpec, Module, Survey, Tower, TowerCheckpoint};
 
 /// One engine's use of a device. It is displayed as a name for people.
 pub trait Device: std::fmt::Debug + std::fmt::Display + Send + Sync + 'static {
@@ -23,6 +23,10 @@ pub trait Device: std::fmt::Debug + std::fmt::Display + Send + Sync + 'static {
     /// Whether its models have a [`Model::mtp_head`].
     fn runs_mtp_heads(&self) -> bool {
         false
+    }
+    /// Whether its attention has every [`tokenmill_backend::ImageMask`], and not only the causal one.
+    fn masks_images(&self) -> bool {
+        true
     }
     /// As [`Checkpoint::survey`]. Fails if the device cannot run the model with this cache.
     fn survey(&self, checkpoint: &Checkpoint, layout: &CacheLayout) -> Result<Survey>;
@@ -52,6 +56,14 @@ pub trait Device: std::fmt::Debug + std::fmt::Display + Send + Sync + 'static {
         let bytes = self.survey(checkpoint, layout)?.bytes;
         let checkpoint = checkpoint.weights_only();
         Ok(Arc::new(UncachedWeights { device: self, checkpoint, bytes, is_update, resident: Mutex::default() }))
+    }
+    /// The memory that [`Self::load_tower`] would take of its own.
+    fn tower_bytes(&self, _checkpoint: &TowerCheckpoint) -> Result<usize> {
+        Ok(0)
+    }
+    /// `None` leaves the vision tower to this process's CPU.
+    fn load_tower(&self, _checkpoint: &TowerCheckpoint) -> Option<Result<Tower>> {
+        None
     }
     fn load_adapter(&self, weights: &AdapterWeights, modules: &BTreeMap<String, Module>) -> Result<Adapter>;
     /// Gives up what memory it can, once the engine has dropped its decoders. What is still alive stays usable.

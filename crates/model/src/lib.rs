@@ -1,4 +1,4 @@
-//! Checkpoints, one decoder that serves every family on any back end, one encoder, and Whisper.
+//! Checkpoints, one decoder that serves every family on any back end, one encoder, vision towers and Whisper.
 
 mod adapter;
 mod architecture;
@@ -17,6 +17,8 @@ mod mtp;
 mod pooling;
 mod role;
 mod spec;
+mod transformer;
+mod vision;
 mod weights;
 mod whisper;
 
@@ -44,6 +46,10 @@ pub use role::Role;
 pub use spec::ModelSpec;
 use tokenmill_backend::{SampledToken, SamplerBatch, SamplerError, Step};
 pub use tokenmill_common::Passage;
+pub use vision::{
+    Arrangement, Embeddings, ImageEncoder, Processor, Slices, Tower, TowerCheckpoint, TowerSizes, TowerSpec,
+    TowerWeights,
+};
 pub use weights::RowMap;
 pub use whisper::{AlignmentHead, Feed, Heard, Whisper, WhisperCheckpoint, WhisperConfig};
 

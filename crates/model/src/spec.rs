@@ -17,8 +17,8 @@ pub struct ModelSpec {
     pub eos_token_ids: Vec<u32>,
     pub embedding_scale: f32,
     pub tied_embeddings: bool,
-    /// Whether Transformers nests the decoder in a model that also takes images.
-    pub has_vision_tower: bool,
+    /// The decoder's name in Transformers, where it is nested in a model that also takes images.
+    pub nested_as: Option<&'static str>,
     /// Each layer's blocks, in the order in which they run.
     pub layers: Vec<Vec<BlockSpec>>,
     pub(crate) final_norm: NormSpec,

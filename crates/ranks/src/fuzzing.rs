@@ -6,7 +6,9 @@ use crate::protocol::{AdapterModule, Chunk, Command, Query, decode, encode, rece
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let states = ChunkStates { initial: vec![4], outputs: vec![(9, vec![5])] };
-    let chunks = vec![Chunk { tokens: vec![1, 300], position: 7, tables: vec![vec![2, 3]], states, adapter: Some(1) }];
+    let images = Default::default();
+    let chunks =
+        vec![Chunk { tokens: vec![1, 300], position: 7, tables: vec![vec![2, 3]], states, images, adapter: Some(1) }];
     let modules = vec![AdapterModule { name: "lm_head".into(), rank: 1, a: vec![0.5], b: vec![2.0], scale: 1.0 }];
     let commands = [Command::Submit { decoder: 2, chunks }, Command::Query(Query::LoadAdapter { id: 1, modules })];
     commands.iter().map(encode).collect()

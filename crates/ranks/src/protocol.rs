@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokenmill_backend::{CacheFormat, CacheLayout, ChunkStates, SamplerBatch};
+use tokenmill_backend::{CacheFormat, CacheLayout, ChunkImages, ChunkStates, SamplerBatch};
 use tokenmill_model::ModelSpec;
 
 /// Names a set of weights, a decoder or an adapter, until [`Command::Drop`].
@@ -110,6 +110,7 @@ pub struct Chunk {
     pub position: usize,
     pub tables: Vec<Vec<u32>>,
     pub states: ChunkStates,
+    pub images: ChunkImages,
     pub adapter: Option<Id>,
 }
 

@@ -12,6 +12,8 @@ pub struct Config {
     pub snapshot_interval: usize,
     pub max_sequences: usize,
     pub max_step_tokens: usize,
+    /// The most tokens of an image, if they see each other and so must share a step. Otherwise zero.
+    pub whole_image_tokens: usize,
     /// The work of attending to one key in one group. One unit of work is a token's pass through the weights.
     pub key_work: f64,
 }
@@ -74,7 +76,7 @@ impl Config {
     /// The most blocks that one group holds at once while `positions` are computed.
     pub(crate) fn peak_blocks(&self, window: Option<usize>, positions: Range<usize>) -> usize {
         let all = positions.end.div_ceil(self.block_size) - self.first_visible_block(window, positions.start);
-        let step = positions.len().min(self.max_step_tokens);
+        let step = positions.len().min(self.max_step_tokens.max(self.whole_image_tokens));
         window.map_or(all, |window| all.min((window + step).div_ceil(self.block_size) + 1))
     }
 }

@@ -12,9 +12,10 @@ impl BlockKey {
         Self(hasher.finalize().into())
     }
 
-    /// The key of the block that holds `tokens` and follows this one.
-    pub fn followed_by(&self, tokens: &[u32]) -> Self {
-        let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
+    /// The key of the block that follows this one. `images` tells apart what its tokens stand in for.
+    pub fn followed_by(&self, tokens: &[u32], images: &[u8]) -> Self {
+        let bytes: Vec<u8> =
+            tokens.iter().flat_map(|token| token.to_le_bytes()).chain(images.iter().copied()).collect();
         Self(blake3::keyed_hash(&self.0, &bytes).into())
     }
 }

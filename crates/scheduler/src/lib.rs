@@ -6,6 +6,7 @@
 mod adapters;
 mod config;
 mod fairness;
+mod images;
 mod key;
 mod lookahead;
 mod pool;
@@ -16,6 +17,7 @@ mod sequence;
 use std::ops::Range;
 
 pub use config::Config;
+pub use images::ImageSpan;
 pub use key::BlockKey;
 pub use recurrence::States;
 pub use sequence::Sequence;
@@ -115,9 +117,19 @@ impl Scheduler {
 
     /// Queues a sequence, which must never outgrow the cache. It shares cached blocks with those of the same `scope`.
     pub fn add(&mut self, id: SequenceId, tokens: Vec<u32>, scope: Option<BlockKey>) {
+        self.add_with_images(id, tokens, Vec::new(), scope);
+    }
+
+    pub fn add_with_images(
+        &mut self,
+        id: SequenceId,
+        tokens: Vec<u32>,
+        images: Vec<ImageSpan>,
+        scope: Option<BlockKey>,
+    ) {
         assert!(!tokens.is_empty() && self.config.blocks_for(tokens.len()) <= self.config.blocks);
         assert!(self.running.get(id).or(self.waiting.get(id)).is_none(), "sequence ids are unique");
-        self.waiting.insert(Rank::surplus(id), Sequence::new(tokens, scope, &self.config));
+        self.waiting.insert(Rank::surplus(id), Sequence::new(tokens, images, scope, &self.config));
         self.batches.add(id);
         self.update_ranks(id.batch);
     }
@@ -230,7 +242,7 @@ impl Scheduler {
         }
         let mut lora_slots = LoraSlots::new(self);
         let mut needed: usize = self.running.sequences().map(|sequence| sequence.blocks_needed(&self.config)).sum();
-        let prompts = self.running.sequences().map(Sequence::uncomputed).filter(|uncomputed| uncomputed.len() > 1);
+        let prompts = self.running.sequences().map(Sequence::ready).filter(|uncomputed| uncomputed.len() > 1);
         let mut backlog: f64 = prompts.map(|uncomputed| self.config.work(uncomputed)).sum();
         let mut short_prompt_budget = budget / 2.0;
 
@@ -295,17 +307,15 @@ impl Scheduler {
     /// prompt does not wait for a long one, and the rest goes by rank.
     fn divide_budget(&self, budget: f64) -> Vec<(SequenceId, Range<usize>)> {
         let config = &self.config;
-        let mut chunks: Vec<_> =
-            self.running.ranks().map(|rank| (rank.id, self.sequence(rank.id).uncomputed())).collect();
-        let mut prompts: Vec<_> =
-            chunks.iter_mut().map(|chunk| &mut chunk.1).filter(|uncomputed| uncomputed.len() > 1).collect();
+        let mut chunks: Vec<_> = self.running.ranks().map(|rank| (rank.id, self.sequence(rank.id).ready())).collect();
+        let mut prompts: Vec<_> = chunks.iter_mut().filter(|(_, uncomputed)| uncomputed.len() > 1).collect();
         let mut tokens = config.max_step_tokens - (self.running.len() - prompts.len());
         let mut work = budget;
 
         let kept_tokens = tokens.div_ceil(2);
         let kept_work = work / 2.0;
-        prompts.retain(|uncomputed| {
-            let cost = config.work((*uncomputed).clone());
+        prompts.retain(|(_, uncomputed)| {
+            let cost = config.work(uncomputed.clone());
             let completes = uncomputed.len() + kept_tokens <= tokens && cost + kept_work <= work;
             if completes {
                 tokens -= uncomputed.len();
@@ -313,13 +323,21 @@ impl Scheduler {
             }
             !completes
         });
-        for (index, uncomputed) in prompts.into_iter().enumerate() {
+        for (index, (id, uncomputed)) in prompts.into_iter().enumerate() {
             // The first prompt always gets a token, however small the budget.
             let least = usize::from(index == 0);
-            let len = config.tokens_within(uncomputed.start, work).max(least).min(uncomputed.len()).min(tokens);
+            let mut len = config.tokens_within(uncomputed.start, work).max(least).min(uncomputed.len()).min(tokens);
+            if let Some(image) = self.sequence(*id).whole_image_at(uncomputed.start + len, config) {
+                // The same goes for an image that cannot be cut.
+                len = if index == 0 && image.start == uncomputed.start {
+                    image.len()
+                } else {
+                    image.start - uncomputed.start
+                };
+            }
             let completes = len == uncomputed.len();
             uncomputed.end = uncomputed.start + len;
-            tokens -= len;
+            tokens = tokens.saturating_sub(len);
             work = if completes { work - config.work(uncomputed.clone()) } else { 0.0 };
         }
         chunks.retain(|(_, positions)| !positions.is_empty());

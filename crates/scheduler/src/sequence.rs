@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::images::{ImageSpan, Images};
 use crate::pool::BlockPool;
 use crate::recurrence::Recurrence;
 use crate::{BlockKey, Config, NO_BLOCK};
@@ -19,13 +20,14 @@ pub struct Sequence {
     /// One for each cache group.
     tables: Vec<Vec<u32>>,
     pub(crate) recurrence: Recurrence,
+    pub(crate) images: Images,
     /// Positions from here on are computed even if the cache has them.
     pub(crate) reuse_limit: usize,
     pub(crate) adapter: Option<u64>,
 }
 
 impl Sequence {
-    pub(crate) fn new(tokens: Vec<u32>, scope: Option<BlockKey>, config: &Config) -> Self {
+    pub(crate) fn new(tokens: Vec<u32>, images: Vec<ImageSpan>, scope: Option<BlockKey>, config: &Config) -> Self {
         let mut sequence = Self {
             prompt_len: tokens.len(),
             tokens,
@@ -34,6 +36,7 @@ impl Sequence {
             keys: Vec::new(),
             tables: vec![Vec::new(); config.windows.len()],
             recurrence: Recurrence::default(),
+            images: Images { spans: images, encoded: 0 },
             reuse_limit: usize::MAX,
             adapter: None,
         };
@@ -48,6 +51,16 @@ impl Sequence {
     /// The positions that are still to be computed.
     pub fn uncomputed(&self) -> Range<usize> {
         self.computed..self.tokens.len()
+    }
+
+    /// Those of them that wait for no image to be encoded.
+    pub(crate) fn ready(&self) -> Range<usize> {
+        self.images.ready(self.uncomputed())
+    }
+
+    /// The image that a chunk or a cache hit would cut if it ended at `position`, unless images may be cut.
+    pub(crate) fn whole_image_at(&self, position: usize, config: &Config) -> Option<Range<usize>> {
+        self.images.cut_at(position).filter(|_| config.whole_image_tokens > 0)
     }
 
     pub fn tables(&self) -> &[Vec<u32>] {
@@ -66,7 +79,9 @@ impl Sequence {
     fn extend_keys(&mut self, config: &Config) {
         let Some(scope) = self.scope else { return };
         for block in self.tokens[self.keys.len() * config.block_size..].chunks_exact(config.block_size) {
-            self.keys.push(self.keys.last().unwrap_or(&scope).followed_by(block));
+            let start = self.keys.len() * config.block_size;
+            let images = self.images.identity(start..start + config.block_size);
+            self.keys.push(self.keys.last().unwrap_or(&scope).followed_by(block, &images));
         }
     }
 
@@ -121,7 +136,7 @@ impl Sequence {
                 }
                 usable &= *run >= index + 1 - config.first_visible_block(window, (index + 1) * config.block_size);
             }
-            if usable && may_end(&key) {
+            if usable && may_end(&key) && self.whole_image_at((index + 1) * config.block_size, config).is_none() {
                 longest = index + 1;
             }
         }
@@ -230,6 +245,7 @@ impl Sequence {
         self.recurrence.release(&self.keys, pool);
         self.shrink(0, pool);
         self.computed = 0;
+        self.images.encoded = 0;
     }
 
     /// Releases all but the first `blocks`, last first, so that eviction shortens a cached prefix from its end.

@@ -6,7 +6,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use fastrand::Rng;
-use tokenmill_scheduler::{BlockKey, Config, NO_BLOCK, Schedule, Scheduler, SequenceId};
+use tokenmill_scheduler::{BlockKey, Config, ImageSpan, NO_BLOCK, Schedule, Scheduler, SequenceId};
+
+const LONGEST_IMAGE: usize = 17;
 
 struct World {
     scheduler: Scheduler,
@@ -14,6 +16,8 @@ struct World {
     cache: HashMap<(u32, usize), u64>,
     /// Each live sequence's salt and final length.
     live: BTreeMap<SequenceId, (Option<u8>, usize)>,
+    /// Each sequence's images, and the position up to which the scheduler was told that they are encoded.
+    images: HashMap<SequenceId, (Vec<ImageSpan>, usize)>,
     arrivals: u64,
     /// The batch that sequences join, if they do not each come alone.
     batch: Option<u64>,
@@ -42,6 +46,7 @@ fn plain_config() -> Config {
         snapshot_interval: 1,
         max_sequences: 16,
         max_step_tokens: 512,
+        whole_image_tokens: 0,
         key_work: 0.0,
     }
 }
@@ -56,6 +61,7 @@ impl World {
             scheduler: Scheduler::new(config),
             cache: HashMap::new(),
             live: BTreeMap::new(),
+            images: HashMap::new(),
             arrivals: 0,
             batch: None,
             computed_tokens: 0,
@@ -67,9 +73,20 @@ impl World {
     }
 
     fn add(&mut self, prompt: Vec<u32>, final_len: usize, salt: Option<u8>, priority: i64) -> SequenceId {
+        self.add_with_images((prompt, Vec::new()), final_len, salt, priority)
+    }
+
+    fn add_with_images(
+        &mut self,
+        (prompt, images): (Vec<u32>, Vec<ImageSpan>),
+        final_len: usize,
+        salt: Option<u8>,
+        priority: i64,
+    ) -> SequenceId {
         self.arrivals += 1;
         let id = SequenceId { priority, batch: self.batch.unwrap_or(self.arrivals), request: self.arrivals, sample: 0 };
-        self.scheduler.add(id, prompt, salt.map(|salt| BlockKey::scope(&[&[salt]])));
+        self.scheduler.add_with_images(id, prompt, images.clone(), salt.map(|salt| BlockKey::scope(&[&[salt]])));
+        self.images.insert(id, (images, 0));
         self.live.insert(id, (salt, final_len));
         id
     }
@@ -80,10 +97,40 @@ impl World {
         self.live.remove(&id);
     }
 
+    /// Encodes each running sequence's next image.
+    fn encode(&mut self) {
+        for id in self.live.keys() {
+            let (images, encoded) = self.images.get_mut(id).unwrap();
+            if self.scheduler.is_running(*id) {
+                *encoded = images.iter().map(|image| image.positions.end).find(|end| end > encoded).unwrap_or(*encoded);
+                self.scheduler.set_encoded(*id, *encoded);
+            }
+        }
+    }
+
+    /// What a position's keys depend on besides its tokens.
+    fn images_up_to(&self, id: SequenceId, position: usize) -> u64 {
+        let seen = self.images[&id].0.iter().filter(|image| image.positions.start <= position);
+        digest(Vec::from_iter(seen.map(|image| (image.positions.start, image.digest))))
+    }
+
     fn step(&mut self, budget: f64) -> Schedule {
+        self.encode();
         let schedule = self.scheduler.schedule(budget);
         let config = self.scheduler.config().clone();
-        assert!(schedule.scheduled.iter().map(|seq| seq.1.len()).sum::<usize>() <= config.max_step_tokens);
+        let tokens = schedule.scheduled.iter().map(|seq| seq.1.len()).sum::<usize>();
+        assert!(tokens <= config.max_step_tokens + config.whole_image_tokens);
+        for (id, _) in &schedule.admitted {
+            self.images.get_mut(id).unwrap().1 = 0;
+        }
+        for (id, chunk) in &schedule.scheduled {
+            let (images, encoded) = &self.images[id];
+            let overlaps = |image: &&Range<usize>| image.start < chunk.end && chunk.start < image.end;
+            for image in images.iter().map(|image| &image.positions).filter(overlaps) {
+                assert!(image.end <= *encoded, "an image is read before it is encoded");
+                assert!(config.whole_image_tokens == 0 || chunk.start <= image.start && image.end <= chunk.end);
+            }
+        }
         assert!(self.scheduler.running() <= config.max_sequences);
         assert!(schedule.admitted.iter().all(|(id, _)| !schedule.preempted.contains(id)));
 
@@ -100,7 +147,8 @@ impl World {
                 ([sequence.tokens(), draft].concat(), positions.start..positions.end + draft.len());
             for (group, (table, window)) in sequence.tables().iter().zip(&config.windows).enumerate() {
                 let slot = |position: usize| (table[position / config.block_size], position % config.block_size);
-                let content = |position: usize| digest((salt, group, &tokens[..=position]));
+                let images = Vec::from_iter((0..positions.end).map(|position| self.images_up_to(*id, position)));
+                let content = |position: usize| digest((salt, group, &tokens[..=position], images[position]));
                 for position in positions.clone() {
                     assert_eq!(owners[&slot(position).0], 1, "a shared block is written");
                     self.cache.insert(slot(position), content(position));
@@ -128,7 +176,8 @@ impl World {
     fn scan(&mut self, id: SequenceId, tokens: &[u32], positions: Range<usize>, owners: &HashMap<u32, usize>) {
         let Config { block_size, state_blocks, .. } = *self.scheduler.config();
         let salt = self.live[&id].0;
-        let content = |count: usize, part: usize| digest(("state", salt, part, &tokens[..count]));
+        let images = Vec::from_iter((0..positions.end).map(|position| self.images_up_to(id, position)));
+        let content = |count: usize, part: usize| digest(("state", salt, part, &tokens[..count], images[count - 1]));
         let states = self.scheduler.states(id, positions.clone());
         assert_eq!(states.outputs.last().map(|output| output.0), (state_blocks > 0).then_some(positions.end));
         assert!(states.outputs.is_sorted_by(|a, b| a.0 < b.0));
@@ -222,6 +271,8 @@ fn random_config(rng: &mut Rng, is_recurrent: bool) -> Config {
     if is_recurrent {
         config.state_blocks = rng.usize(1..12);
         config.snapshot_interval = rng.usize(1..9);
+    } else if rng.bool() {
+        config.whole_image_tokens = LONGEST_IMAGE;
     }
     config.blocks = config.blocks_for(60) + [0, 3, 20, 300][rng.usize(..4)];
     assert_eq!(config.longest_sequence(60), 60);
@@ -232,7 +283,14 @@ fn random_config(rng: &mut Rng, is_recurrent: bool) -> Config {
 fn add_random(world: &mut World, rng: &mut Rng, priority: i64) -> SequenceId {
     let (stem, len) = (rng.u32(..3), rng.usize(1..40));
     let prompt = (0..len).map(|_| if rng.u8(..30) == 0 { 9 } else { stem }).collect();
-    world.add(prompt, len + rng.usize(1..22), [None, Some(0), Some(0), Some(1)][rng.usize(..4)], priority)
+    let places = [2..5, 9..9 + LONGEST_IMAGE, 30..31].into_iter().filter(|positions| stem == 0 && positions.end <= len);
+    let images = places.map(|positions| ImageSpan { positions, digest: [u8::from(rng.u8(..5) == 0); 32] }).collect();
+    world.add_with_images(
+        (prompt, images),
+        len + rng.usize(1..22),
+        [None, Some(0), Some(0), Some(1)][rng.usize(..4)],
+        priority,
+    )
 }
 
 #[test]

@@ -20,13 +20,17 @@ pub const SHORT_BYTES: usize = 16 << 10;
 /// However short the queue is, a burst of this many may wait to be prepared.
 const MIN_WAITING: usize = 64;
 /// For each lane. A server has 64, and control routes and replies need some of them at all times.
-const MOST_THREADS: usize = 24;
+const MOST_THREADS: usize = 20;
+const DOWNLOADING_THREADS: usize = 12;
+const MAX_WAITING_TO_DOWNLOAD: usize = 4096;
 
 pub struct Preprocessor {
     budget: usize,
     held: Arc<AtomicUsize>,
     short: Lane,
     long: Lane,
+    /// For requests that wait for other servers.
+    downloading: Lane,
 }
 
 /// Short and long bodies queue apart, so that long ones never delay short ones.
@@ -51,17 +55,18 @@ impl Preprocessor {
     pub fn new(largest_file: usize) -> Self {
         let budget = LEAST_BUDGET.max(largest_file.saturating_mul(RECORDINGS_HELD));
         let slots = std::thread::available_parallelism().map_or(1, usize::from).clamp(2, 16);
-        let lane = |slot_timeout| Lane {
+        let lane = |threads, slot_timeout| Lane {
             slots: Semaphore::new(slots).into(),
-            threads: Semaphore::new(MOST_THREADS).into(),
+            threads: Semaphore::new(threads).into(),
             slot_timeout,
             waiting: Arc::default(),
         };
         Self {
             budget,
             held: Arc::default(),
-            short: lane(Duration::from_millis(100)),
-            long: lane(Duration::from_secs(1)),
+            short: lane(MOST_THREADS, Duration::from_millis(100)),
+            long: lane(MOST_THREADS, Duration::from_secs(1)),
+            downloading: lane(DOWNLOADING_THREADS, Duration::from_millis(20)),
         }
     }
 
@@ -93,7 +98,24 @@ impl Preprocessor {
         bytes: usize,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> ApiResult<T> {
-        let &Lane { ref slots, ref threads, slot_timeout, ref waiting } = self.lane(bytes);
+        self.lane(bytes).run(work).await
+    }
+
+    /// As [`Self::prepare`], for a request whose images must be downloaded.
+    pub async fn prepare_downloading<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> ApiResult<T> {
+        if Arc::strong_count(&self.downloading.waiting) > MAX_WAITING_TO_DOWNLOAD {
+            return Err(ApiError::unavailable("Too many requests wait to download their images. Try again shortly."));
+        }
+        self.downloading.run(work).await
+    }
+}
+
+impl Lane {
+    async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> ApiResult<T> {
+        let &Self { ref slots, ref threads, slot_timeout, ref waiting } = self;
         let waiter = waiting.clone();
         let thread = threads.clone().acquire_owned().await.expect("it is never closed");
         let slot = slots.clone().acquire_owned().await.expect("it is never closed");

@@ -60,6 +60,8 @@ pub const LISTED_IDS: Limit = Limit::new(
     "ids in logit_bias, allowed_token_ids, stop_token_ids and bad_words, counted once for each prompt",
 );
 
+pub const IMAGE_TOKENS: Limit = Limit::new("A prompt with images", 1 << 24, "tokens");
+
 /// Stop strings are matched on the engine's thread.
 pub const STOP_STRINGS: Limit = Limit::new("stop", 64, "strings");
 pub const STOP_BYTES: Limit = Limit::new("A stop string", 1024, "bytes");

@@ -11,13 +11,10 @@ from tokenmill import _native
 
 # Keywords of vLLM's that are no flags here. They are taken as long as they ask for nothing.
 _ABSENT = (
-    "allowed_local_media_path",
-    "allowed_media_domains",
     "disable_sliding_window",
     "enable_prompt_embeds",
     "enable_return_routed_experts",
     "fully_sharded_loras",
-    "mm_processor_kwargs",
     "profiler_config",
     "worker_extension_cls",
 )

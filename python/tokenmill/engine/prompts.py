@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 from tokenmill import _arguments as check
+from tokenmill.engine.images import plain_message, urls_in
 
 Message: TypeAlias = Mapping[str, Any]
 
@@ -19,39 +20,49 @@ class Prompt(NamedTuple):
     content_format: str = "auto"
 
 
-def read_prompt(name: str, prompt: object) -> Prompt:
+PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "multi_modal_data", "mm_processor_kwargs")
+
+
+def read_prompt(name: str, prompt: object, mm_processor_kwargs: object = None) -> Prompt:
+    """A prompt's own `mm_processor_kwargs` replace those that are given here."""
     if isinstance(prompt, str):
         return Prompt(name, check.to_json(name, {"text": check.text(name, prompt)}))
     if check.is_collection(prompt):
         return Prompt(name, check.to_json(name, {"tokens": check.token_ids(name, prompt)}))
     if not isinstance(prompt, Mapping):
         raise check.wrong_type(name, "a string, a list of token ids, a TextPrompt or a TokensPrompt", prompt)
-    others = {key: value for key, value in prompt.items() if key not in ("prompt", "prompt_token_ids", "cache_salt")}
+    others = {key: value for key, value in prompt.items() if key not in PROMPT_KEYS}
     check.refuse(**{f"{name}[{key!r}]": value is not None for key, value in others.items()})
     text, salt = (check.optional(check.text, f"{name}[{key!r}]", prompt.get(key)) for key in ("prompt", "cache_salt"))
     ids = check.optional(check.token_ids, f"{name}['prompt_token_ids']", prompt.get("prompt_token_ids"))
-    if ids is not None:
-        return Prompt(name, check.to_json(name, {"tokens": ids}), salt, text)
-    if text is None:
+    if ids is None and text is None:
         raise ValueError(f"{name} needs the key 'prompt' or 'prompt_token_ids'.")
-    return Prompt(name, check.to_json(name, {"text": text}), salt)
+    read: dict[str, Any] = {"text": text} if ids is None else {"tokens": ids}
+    if images := check.optional(urls_in, f"{name}['multi_modal_data']", prompt.get("multi_modal_data")):
+        settings = processor_fields(prompt.get("mm_processor_kwargs") or mm_processor_kwargs)
+        read = {"images": {"prompt": read, "images": images, **settings}}
+    return Prompt(name, check.to_json(name, read), salt, None if ids is None else text)
 
 
-def read_prompts(name: str, prompts: Any) -> list[Prompt]:
+def processor_fields(mm_processor_kwargs: object) -> dict[str, Any]:
+    return {"mm_processor_kwargs": check.optional(check.json_object, "mm_processor_kwargs", mm_processor_kwargs) or {}}
+
+
+def read_prompts(name: str, prompts: Any, mm_processor_kwargs: object = None) -> list[Prompt]:
     """One prompt or many. A list of integers is one."""
     if not check.is_collection(prompts):
-        return [read_prompt(name, prompts)]
+        return [read_prompt(name, prompts, mm_processor_kwargs)]
     listed = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     if listed and isinstance(listed[0], Integral):
         return [read_prompt(name, listed)]
-    return check.items(name, listed, read_prompt)
+    return check.items(name, listed, lambda name, prompt: read_prompt(name, prompt, mm_processor_kwargs))
 
 
 def conversations(name: str, messages: object) -> tuple[list[tuple[str, list[dict[str, Any]]]], bool]:
     """Each conversation with its name, and whether there was a list of them."""
 
     def read(name: str, turns: object) -> tuple[str, list[dict[str, Any]]]:
-        return name, check.items(name, turns, check.json_object)
+        return name, check.items(name, turns, plain_message)
 
     listed = check.items(name, messages, lambda _, item: item)
     many = not listed or check.is_collection(listed[0])

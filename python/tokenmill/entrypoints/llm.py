@@ -10,7 +10,7 @@ from tokenmill import _arguments as check
 from tokenmill.engine.adapters import Choice, adapter_for_each
 from tokenmill.engine.arg_utils import EngineArgs
 from tokenmill.engine.core import Core
-from tokenmill.engine.prompts import Message, Prompt, chat_fields, conversations, read_prompts
+from tokenmill.engine.prompts import Message, Prompt, chat_fields, conversations, processor_fields, read_prompts
 from tokenmill.engine.tracker import Tracker
 from tokenmill.entrypoints.pooling import Pooling
 from tokenmill.entrypoints.progress import Progress, bar_maker
@@ -57,11 +57,10 @@ class LLM(Pooling):
         lora_request: Choice = None,
         priority: Priorities = None,
         tokenization_kwargs: dict[str, Any] | None = None,
-        mm_processor_kwargs: None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. Parameters, adapters and priorities are one for all, or lists."""
-        check.refuse(mm_processor_kwargs=mm_processor_kwargs)
-        read = read_prompts("prompts", prompts)
+        read = read_prompts("prompts", prompts, mm_processor_kwargs)
         return self._run(read, sampling_params, use_tqdm, lora_request, priority, tokenization_kwargs)
 
     def chat(
@@ -78,11 +77,11 @@ class LLM(Pooling):
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         tokenization_kwargs: dict[str, Any] | None = None,
-        mm_processor_kwargs: None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation or many. Tool calls and reasoning stay in the text."""
-        check.refuse(mm_processor_kwargs=mm_processor_kwargs)
         fields = chat_fields(chat_template, add_generation_prompt, continue_final_message, tools, chat_template_kwargs)
+        fields |= processor_fields(mm_processor_kwargs)
         formats = ("auto", "string", "openai")
         form = check.one_of("chat_template_content_format", chat_template_content_format, formats)
         named, _ = conversations("messages", messages)

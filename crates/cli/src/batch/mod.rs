@@ -2,7 +2,6 @@
 
 pub(crate) mod fields;
 mod input;
-mod media;
 mod output;
 mod record;
 
@@ -23,8 +22,6 @@ use self::input::{Line, Lines};
 use self::output::Output;
 use self::record::{Answer, Answerer};
 
-pub use self::media::MediaOptions;
-
 /// Requests that run, and results that wait for an earlier one. No line starts while they take more than this.
 const MAX_HELD_BYTES: usize = 64 << 20;
 /// Lines whose recordings are in memory at once, which a short line does not show.
@@ -43,7 +40,6 @@ pub struct BatchOptions {
     pub concurrency: usize,
     /// How much of the finished requests the prefix cache may grow for, from this run on. `None` lets it fill up.
     pub idle_cache_tokens: Option<usize>,
-    pub media: MediaOptions,
 }
 
 /// In requests, those of earlier runs included.

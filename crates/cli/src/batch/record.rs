@@ -125,9 +125,9 @@ impl Answerer {
         let Some(Value::String(url)) = file_url else {
             return Err(ApiError::invalid("file_url", "In a batch, the recording is named by a string in `file_url`."));
         };
-        let media = self.options.media.clone();
+        let media = self.service.options.media.clone();
         let limit = self.service.options.audio.max_file_bytes;
-        let file = off_thread(move || media.read(&url, limit)).await?;
+        let file = off_thread(move || media.read(&url, limit, None)).await?;
         let refuse = |error| ApiError::invalid("file_url", format!("Cannot read `file_url`: {error:#}."));
         file.map(|file| Recording(file.into())).map_err(refuse)
     }

@@ -14,7 +14,7 @@ use tokio::signal::unix::SignalKind;
 use tracing::{info, warn};
 
 use super::{OfflineFlags, exit_on};
-use crate::batch::{Batch, BatchOptions, MediaOptions, Progress};
+use crate::batch::{Batch, BatchOptions, Progress};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// Enough for the prefixes that requests share. Uncapped, the cache would grow with the file until it is full.
@@ -39,12 +39,6 @@ pub struct BatchFlags {
     /// Start again, whatever the output holds
     #[arg(long)]
     overwrite: bool,
-    /// The folder whose recordings a line's file_url may name
-    #[arg(long, value_name = "FOLDER")]
-    allowed_local_media_path: Option<PathBuf>,
-    /// The only hosts that a line's file_url may name
-    #[arg(long, num_args = 1.., value_name = "HOST")]
-    allowed_media_domains: Vec<String>,
     #[arg(long, hide = true)]
     enable_metrics: bool,
     #[arg(long, hide = true, alias = "url")]
@@ -85,7 +79,6 @@ pub fn run(mut flags: BatchFlags, given: &Object, warnings: &[String]) -> Result
         // Twice what runs, so that the next request is always ready.
         concurrency: engine.max_num_seqs.saturating_mul(2),
         idle_cache_tokens: (!engine.sizes_cache()).then_some(IDLE_CACHE_TOKENS),
-        media: MediaOptions { folder: flags.allowed_local_media_path, domains: flags.allowed_media_domains },
     };
     let batch = Batch::open(&flags.input_file, &flags.output_file, options)?;
     let before = batch.progress();

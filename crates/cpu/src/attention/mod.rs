@@ -222,6 +222,7 @@ impl<'a> Pass<'a> {
                     group_stride,
                     scales,
                     cap,
+                    bias: None,
                     visible,
                     partials: &partials,
                     earlier_rows: part.start,

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use tokenmill_backend::{CacheGroup, Chunk, Step};
+use tokenmill_backend::{CacheGroup, Step};
 
 use super::cache::{Cache, PAGE};
 use super::tile::{TILE, partial_lines};
@@ -96,14 +96,14 @@ impl GroupPlan {
             .next_multiple_of(MAX_TILE_ROWS.div_ceil(rows_per_token))
             .clamp(1, max_tokens);
         let slot_bytes = heads.query_heads * partial_lines(cache.pages[group].dimensions) * size_of::<Line>();
-        let visible = |position: usize| window.map_or(0, |w| (position + 1).saturating_sub(w))..position + 1;
-        let tokens_of = |chunk: &Chunk| chunk.rows.clone().zip(chunk.positions().map(visible));
 
         let mut plan = Self::default();
         let mut open_tasks = HashMap::new();
         for (index, chunk) in step.chunks().iter().enumerate() {
             let table = step.table(chunk, group);
-            let keys = visible(chunk.position).start..chunk.positions().end;
+            let tokens = || chunk.rows.clone().zip(chunk.positions().map(|at| chunk.visible(at, window)));
+            let keys =
+                chunk.visible(chunk.position, window).start..chunk.visible(chunk.positions().end - 1, window).end;
             let pages = keys.start / PAGE..keys.end.div_ceil(PAGE);
             let offsets: Vec<_> = pages.clone().map(|page| cache.page_offset(group, table, page * PAGE)).collect();
             plan.writes.extend(chunk.positions().map(|at| (offsets[at / PAGE - pages.start], at % PAGE)));
@@ -116,14 +116,14 @@ impl GroupPlan {
                 let fewest = chunk.rows.len().div_ceil(sweep_tokens);
                 let balanced = (fewest..2 * fewest).find(|parts| (parts * heads.kv_heads).is_multiple_of(threads));
                 for part in split(chunk.rows.len(), balanced.unwrap_or(fewest).min(chunk.rows.len())) {
-                    let tokens = tokens_of(chunk).skip(part.start).take(part.len());
+                    let tokens = tokens().skip(part.start).take(part.len());
                     let tokens: Vec<_> = tokens.map(|(row, keys)| Token { row, keys, slot: None }).collect();
                     let tiles = tiles_of(&(tokens[0].keys.start..tokens[tokens.len() - 1].keys.end));
                     plan.tasks.push(Task { chunk: index, tiles, tokens });
                 }
                 continue;
             }
-            for (row, token_keys) in tokens_of(chunk) {
+            for (row, token_keys) in tokens() {
                 let first_slot = plan.slots;
                 for tile in tiles_of(&token_keys) {
                     // Only whole tiles are shared, so that the first sequence's pages cover what the others see.

@@ -4,6 +4,7 @@
 //! a line with its [`EXPONENT`] and [`STEP`]. Exponents are whole numbers, so bringing two results to one exponent is
 //! exact.
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
@@ -72,12 +73,33 @@ pub struct Queries<'a> {
     pub scales: &'a [f32],
     /// A soft cap on those scores.
     pub cap: Option<f32>,
+    pub bias: Option<Bias<'a>>,
     /// The tile's keys that each row sees.
     pub visible: &'a [Range<usize>],
     /// Where each row's partial result goes.
     pub partials: &'a [*mut Line],
     /// How many of [`Tile::rows`] met the tile before these.
     pub earlier_rows: usize,
+}
+
+/// What is added to the scores of queries at consecutive positions.
+#[derive(Clone, Copy)]
+pub struct Bias<'a> {
+    /// One head's part of [`tokenmill_backend::Scoring::bias`].
+    pub by_offset: &'a [f32],
+    /// Of the tile's first key from the first query.
+    pub offset: isize,
+}
+
+impl Bias<'_> {
+    /// `scale` is as in [`Queries::scales`].
+    fn add(self, row: usize, scale: f32, keys: Range<usize>, scores: &mut [f32]) {
+        let (reach, factor) = (self.by_offset.len() as isize / 2, LOG2_E / scale);
+        for key in keys {
+            let offset = (self.offset + key as isize - row as isize).clamp(-reach, reach);
+            scores[key] += self.by_offset[(offset + reach) as usize] * factor;
+        }
+    }
 }
 
 impl Tile {
@@ -214,6 +236,9 @@ impl Tile {
                 for line in &mut work.scores[r][pages.clone()] {
                     soft_cap(S::read(&line.0).mul(scale), cap).div(scale).write(&mut line.0);
                 }
+            }
+            if let Some(bias) = queries.bias {
+                bias.add(r, queries.scales[r], visible.clone(), cast_slice_mut(&mut work.scores[r]));
             }
             let span = pages.start * PAGE..pages.end * PAGE;
             if *visible != span {

@@ -5,11 +5,11 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
-use tokenmill_backend::{MAX_ENCODER_HEAD_SIZE, Span};
+use tokenmill_backend::{Keys, MAX_ENCODER_HEAD_SIZE, Scoring, Span};
 
 use super::cache::{PAGE, PageShape};
-use super::empty_heads;
-use super::tile::{self, MAX_BLOCK_ROWS, Queries, TILE, TILE_PAGES, Tile, partial_lines};
+use super::tile::{self, Bias, MAX_BLOCK_ROWS, Queries, TILE, TILE_PAGES, Tile, partial_lines};
+use super::{empty_heads, pages_seen};
 use crate::memory::{Buffer, Line};
 use crate::pool::SharedMut;
 use crate::product::{Product, even_parts, with_product};
@@ -50,15 +50,16 @@ impl Memory {
     pub(crate) fn fill(
         &mut self,
         [keys, values]: [&Rows; 2],
-        sequences: &[Range<usize>],
-        heads: usize,
+        Keys { sequences, first_row, heads }: Keys,
         (precision, machine): (Precision, &Machine),
     ) {
         let size = keys.width() / heads;
         assert!(size <= MAX_ENCODER_HEAD_SIZE && [keys.width(), values.width()] == [heads * size; 2]);
         assert!(sequences.iter().all(|rows| !rows.is_empty()), "a sequence has keys");
         let shape = PageShape { dimensions: size.next_multiple_of(PADDING), element: precision.bytes() };
+        assert!(first_row == 0 || (self.heads, self.head_size) == (heads, size), "the memory has the earlier rows");
         (self.shape, self.heads, self.head_size) = (shape, heads, size);
+        let given = first_row..first_row + keys.len();
 
         // A page's rows are read once for all heads, since each head's part of a row is short.
         let (mut tasks, mut pages) = (Vec::new(), 0);
@@ -66,7 +67,8 @@ impl Memory {
         for rows in sequences {
             let count = rows.len().div_ceil(PAGE);
             let starts = rows.clone().step_by(PAGE).enumerate();
-            tasks.extend(starts.map(|(page, start)| (start..rows.end.min(start + PAGE), pages + page, count)));
+            let all = starts.map(|(page, start)| (start..rows.end.min(start + PAGE), pages + page, count));
+            tasks.extend(all.filter(|(rows, ..)| rows.start < given.end && given.start < rows.end));
             self.sequences.push(Stored { first_page: pages, keys: rows.len() });
             pages += heads * count;
         }
@@ -78,13 +80,13 @@ impl Memory {
             let (key, value) = (&mut key[..shape.dimensions / LANES], &mut value[..shape.dimensions / LANES]);
             with_product!(precision, P => with_simd!(machine.isa, S => for head in 0..heads {
                 let page = base.get().wrapping_add((first_page + head * pages_per_head) * shape.bytes());
-                if rows.len() < PAGE {
+                if rows.len() < PAGE && given.contains(&rows.start) {
                     // SAFETY: the page was reserved, and is this task's alone.
                     unsafe { page.write_bytes(0, shape.bytes()) };
                 }
-                for (token, row) in rows.clone().enumerate() {
-                    copy_padded(&keys.values(row)[head * size..][..size], key);
-                    copy_padded(&values.values(row)[head * size..][..size], value);
+                for (token, row) in rows.clone().enumerate().filter(|(_, row)| given.contains(row)) {
+                    copy_padded(&keys.values(row - first_row)[head * size..][..size], key);
+                    copy_padded(&values.values(row - first_row)[head * size..][..size], value);
                     // SAFETY: as above.
                     unsafe { shape.write::<S, P>(page, token, [key, value], None, encoded) };
                 }
@@ -106,18 +108,19 @@ impl Memory {
 pub fn attend(
     queries: &Rows,
     spans: &[Span<Cpu>],
-    scale: f32,
+    scoring: Scoring,
     (precision, machine): (Precision, &Machine),
     out: &mut Rows,
 ) {
     let (width, mut tasks, mut covered) = (queries.width(), Vec::new(), 0);
-    for Span { rows, memory, sequence } in spans {
+    for Span { rows, position, memory, sequence } in spans {
         assert_eq!(rows.start, covered, "the spans cover the queries in order");
-        assert_eq!((memory.heads * memory.head_size, memory.shape.element), (width, precision.bytes()));
+        assert!(width.is_multiple_of(memory.heads * memory.head_size) && memory.shape.element == precision.bytes());
         covered += rows.len();
-        for head in 0..memory.heads {
+        for head in 0..width / memory.head_size {
             tasks.extend(even_parts(rows.len(), TASK_ROWS).map(|part| Task {
                 rows: rows.start + part.start..rows.start + part.end,
+                position: position + part.start,
                 memory,
                 sequence: &memory.sequences[*sequence],
                 head,
@@ -127,7 +130,7 @@ pub fn attend(
     assert_eq!(covered, queries.len(), "the spans cover the queries");
     let out: &mut [f32] = cast_slice_mut(out.reshape(covered, width));
     out.chunks_exact_mut(padded_lines(width) * LANES).for_each(|row| row[width..].fill(0.0));
-    let pass = Pass { queries, factor: scale * LOG2_E, out: SharedMut::new(out.as_mut_ptr()), precision, machine };
+    let pass = Pass { queries, scoring, out: SharedMut::new(out.as_mut_ptr()), precision, machine };
     machine.pool.run(tasks.len(), &|task| {
         TASK.with_borrow_mut(|scratch| {
             with_product!(precision, P => with_simd!(machine.isa, S => pass.run::<S, P>(&tasks[task], scratch)))
@@ -135,9 +138,10 @@ pub fn attend(
     });
 }
 
-/// One head of some queries, over all of a sequence's keys.
+/// One head of some queries, over the keys of a sequence.
 struct Task<'a> {
     rows: Range<usize>,
+    position: usize,
     memory: &'a Memory,
     sequence: &'a Stored,
     head: usize,
@@ -145,8 +149,7 @@ struct Task<'a> {
 
 struct Pass<'a> {
     queries: &'a Rows,
-    /// Makes a dot product a base-2 score.
-    factor: f32,
+    scoring: Scoring<'a>,
     out: SharedMut<f32>,
     precision: Precision,
     machine: &'a Machine,
@@ -155,7 +158,9 @@ struct Pass<'a> {
 impl Pass<'_> {
     #[inline(always)]
     fn run<S: Simd, P: Product>(&self, task: &Task, scratch: &mut TaskScratch) {
-        let &Task { memory, sequence, head, .. } = task;
+        let &Task { memory, sequence, head, position, .. } = task;
+        let kv_head = head * memory.heads * memory.head_size / self.queries.width();
+        let factor = self.scoring.scale * LOG2_E;
         let (rows, size, shape) = (task.rows.len(), memory.head_size, memory.shape);
         let quantized = scratch.queries.reserve(rows * P::ROW_BYTES).as_mut_ptr().cast::<u8>();
         let mut scales = [0.0; TASK_ROWS];
@@ -164,38 +169,49 @@ impl Pass<'_> {
         for (r, row) in task.rows.clone().enumerate() {
             copy_padded(&self.queries.values(row)[head * size..][..size], query);
             // SAFETY: there is room for each of the task's rows.
-            scales[r] = unsafe { P::quantize::<S>(query, 32_767.0, quantized.add(r * P::ROW_BYTES)) } * self.factor;
+            scales[r] = unsafe { P::quantize::<S>(query, 32_767.0, quantized.add(r * P::ROW_BYTES)) } * factor;
         }
 
         let lines = partial_lines(shape.dimensions);
         let results = scratch.states.reserve((rows + MAX_BLOCK_ROWS) * lines * size_of::<Line>());
         let (states, later) = results.split_at_mut(rows * lines);
-        for number in 0..sequence.keys.div_ceil(TILE) {
-            let (pages, next_pages) = (memory.tile(sequence, head, number), memory.tile(sequence, head, number + 1));
-            let (tile, keys) = (Tile { pages, next_pages, shape, rows }, (sequence.keys - number * TILE).min(TILE));
-            let visible = [(); MAX_BLOCK_ROWS].map(|()| 0..keys);
-            let (kernels, pages) = ((self.machine.isa, self.precision), 0..keys.div_ceil(PAGE));
+        states.chunks_exact_mut(lines).for_each(tile::clear);
+        let radius = self.scoring.radius.unwrap_or(usize::MAX);
+        let seen =
+            |at: usize| at.saturating_sub(radius)..sequence.keys.min(at.saturating_add(radius).saturating_add(1));
+        let kernels = (self.machine.isa, self.precision);
+        let mut visible = [const { 0..0 }; TASK_ROWS];
+        for number in seen(position).start / TILE..seen(position + rows - 1).end.div_ceil(TILE) {
+            let within = |at: usize| at.saturating_sub(number * TILE).min(TILE);
+            for (visible, keys) in visible.iter_mut().zip((position..position + rows).map(seen)) {
+                *visible = within(keys.start)..within(keys.end);
+            }
+            let [pages, next_pages] = [number, number + 1].map(|number| memory.tile(sequence, kv_head, number));
+            let tile = Tile { pages, next_pages, shape, rows };
             // SAFETY: the memory has these pages.
-            for part in unsafe { tile.begin(kernels, pages.clone(), &mut scratch.work) } {
+            for part in unsafe { tile.begin(kernels, pages_seen(&visible[..rows]), &mut scratch.work) } {
+                let visible = &visible[part.clone()];
+                let pages = pages_seen(visible);
+                if pages.is_empty() {
+                    continue;
+                }
                 let first = later.as_mut_ptr();
                 let partials: [_; MAX_BLOCK_ROWS] = std::array::from_fn(|r| first.wrapping_add(r * lines));
+                let offset = (number * TILE) as isize - (position + part.start) as isize;
                 let queries = Queries {
                     cap: None,
+                    bias: self.scoring.bias.get(head).map(|by_offset| Bias { by_offset, offset }),
                     values: quantized.wrapping_add(part.start * P::ROW_BYTES),
                     group_stride: 0,
                     scales: &scales[part.clone()],
-                    visible: &visible[..part.len()],
+                    visible,
                     partials: &partials,
                     earlier_rows: part.start,
                 };
                 // SAFETY: the memory has these pages, and `later` has room for any part.
-                unsafe { tile.attend(kernels, &queries, pages.clone(), &mut scratch.work) };
-                for (partial, state) in
-                    later.chunks_exact(lines).zip(states.chunks_exact_mut(lines).skip(part.start)).take(part.len())
-                {
-                    if number == 0 {
-                        tile::clear(state);
-                    }
+                unsafe { tile.attend(kernels, &queries, pages, &mut scratch.work) };
+                let results = later.chunks_exact(lines).zip(states.chunks_exact_mut(lines).skip(part.start));
+                for ((partial, state), _) in results.zip(visible).filter(|(_, keys)| !keys.is_empty()) {
                     tile::merge::<S>(partial, state);
                 }
             }

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use tokenmill_backend::{
     Activation, AdaptedRows, Adapter, Attention, Backend, CacheFormat, CacheGroup, CacheLayout, Columns, HeadShape,
-    Input, LayerNorm, LowRankSource, Map, Norm, Span, Step, Storage,
+    Input, Keys, LayerNorm, LowRankSource, Map, Norm, Scoring, Span, Step, Storage,
 };
 use tokenmill_cpu::backward::{AttentionGradient, LowRankGradient, Transposer};
 use tokenmill_cpu::{Cpu, Isa, Machine, Memory, Precision, Rows};
@@ -176,8 +176,13 @@ fn unmasked_attention() {
         let (heads, len) = if keys * size > 2000 { (1, 7) } else { (case.pick(&[1, 3]), case.pick(&[1, 13, 97])) };
         let [queries, keys] = [len, keys].map(|len| case.rows(len, heads * size));
         let (mut memory, mut out) = (Memory::default(), Rows::default());
-        case.cpu.memorize([&keys, &keys], std::slice::from_ref(&(0..keys.len())), heads, &mut memory);
-        case.cpu.attend(&queries, &[Span { rows: 0..len, memory: &memory, sequence: 0 }], 0.2, &mut out);
+        case.cpu.memorize([&keys, &keys], Keys::whole(std::slice::from_ref(&(0..keys.len())), heads), &mut memory);
+        case.cpu.attend(
+            &queries,
+            &[Span { rows: 0..len, position: 0, memory: &memory, sequence: 0 }],
+            Scoring::scaled(0.2),
+            &mut out,
+        );
         vec![out]
     });
 }

@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use tokenmill_backend::{Backend, LayerNorm, Span, Storage};
+use tokenmill_backend::{Backend, Keys, LayerNorm, Scoring, Span, Storage};
 use tokenmill_cpu::{Cpu, Isa, Memory, Precision, Rows};
 
 use crate::{bits, cpu, relative_error, uniform, upload};
@@ -72,14 +72,15 @@ fn attend(cpu: &mut Cpu, tensors: &[Vec<f32>; 3], size: usize, pairs: &[(Range<u
     let [keys, values] = [1, 2].map(|which| upload(cpu, &tensors[which], width));
     // A memory that was used before must leave nothing behind.
     let (mut memory, poison) = (Memory::default(), upload(cpu, &vec![f32::NAN; tensors[1].len()], width));
-    cpu.memorize([&poison, &poison], &[0..100, 100..poison.len()], HEADS, &mut memory);
-    cpu.memorize([&keys, &values], &Vec::from_iter(pairs.iter().map(|pair| pair.1.clone())), HEADS, &mut memory);
+    cpu.memorize([&poison, &poison], Keys::whole(&[0..100, 100..poison.len()], HEADS), &mut memory);
+    let sequences = Vec::from_iter(pairs.iter().map(|pair| pair.1.clone()));
+    cpu.memorize([&keys, &values], Keys::whole(&sequences, HEADS), &mut memory);
     let (mut out, mut end) = (Rows::default(), 0);
     let spans = pairs.iter().enumerate().map(|(sequence, pair)| {
         end += pair.0.len();
-        Span { rows: end - pair.0.len()..end, memory: &memory, sequence }
+        Span { rows: end - pair.0.len()..end, position: 0, memory: &memory, sequence }
     });
-    cpu.attend(&queries, &Vec::from_iter(spans), 0.3, &mut out);
+    cpu.attend(&queries, &Vec::from_iter(spans), Scoring::scaled(0.3), &mut out);
     out
 }
 
@@ -112,5 +113,54 @@ fn unmasked_attention_is_right_and_ignores_its_neighbours() {
             let alone = attend(&mut cpu, &tensors, size, &[(rows.end - 1..rows.end, keys.clone())]);
             assert_eq!(bits(alone.values(0)), bits(&got[(rows.end - 1) * HEADS * size..][..HEADS * size]));
         }
+    }
+}
+
+#[test]
+fn a_radius_a_bias_and_shared_heads_are_right_however_the_rows_are_cut() {
+    const SIZE: usize = 24;
+    let mut rng = fastrand::Rng::with_seed(3);
+    for (len, radius) in [(600, Some(70)), (300, None), (40, Some(1))] {
+        let queries = uniform(&mut rng, len * 2 * SIZE, 1.5);
+        let [keys, values] = [(); 2].map(|()| uniform(&mut rng, len * SIZE, 1.5));
+        let bias = [(); 2].map(|()| uniform(&mut rng, 19, 2.0));
+        let run = |cpu: &mut Cpu, cut: usize| {
+            let (mut memory, mut out) = (Memory::default(), Rows::default());
+            for first_row in (0..len).step_by(cut) {
+                let part = first_row * SIZE..(first_row + cut).min(len) * SIZE;
+                let [keys, values] = [&keys, &values].map(|all| upload(cpu, &all[part.clone()], SIZE));
+                let all = 0..len;
+                cpu.memorize(
+                    [&keys, &values],
+                    Keys { sequences: std::slice::from_ref(&all), first_row, heads: 1 },
+                    &mut memory,
+                );
+            }
+            let span = |first: usize| Span {
+                rows: first..(first + cut).min(len),
+                position: first,
+                memory: &memory,
+                sequence: 0,
+            };
+            let (queries, spans) = (upload(cpu, &queries, 2 * SIZE), Vec::from_iter((0..len).step_by(cut).map(span)));
+            cpu.attend(&queries, &spans, Scoring { scale: 0.3, radius, bias: &bias }, &mut out);
+            out
+        };
+        let got = on_every_isa(Precision::Int16, |cpu| run(cpu, len));
+        assert_eq!(bits(&got), bits(&on_every_isa(Precision::Int16, |cpu| run(cpu, 23))));
+
+        let mut exact = Vec::new();
+        for (index, query) in queries.chunks(SIZE).enumerate() {
+            let seen = (0..len).filter(|key| key.abs_diff(index / 2) <= radius.unwrap_or(len));
+            let weight = |key: usize| {
+                let dot: f32 = query.iter().zip(&keys[key * SIZE..]).map(|(a, b)| a * b).sum();
+                f64::from(0.3 * dot + bias[index % 2][(key + 9).saturating_sub(index / 2).min(18)]).exp()
+            };
+            let weights = Vec::from_iter(seen.map(|key| (key, weight(key))));
+            let total: f64 = weights.iter().map(|pair| pair.1).sum();
+            let sum = |d: usize| weights.iter().map(|(key, w)| w * f64::from(values[key * SIZE + d])).sum::<f64>();
+            exact.extend((0..SIZE).map(|d| sum(d) / total));
+        }
+        assert!(relative_error(&got, &exact) < 3e-4, "{}", relative_error(&got, &exact));
     }
 }

@@ -73,6 +73,7 @@ impl EngineCore {
             let tokens = [&sequence.tokens()[seq.positions.clone()], &seq.draft].concat();
             let adapter = self.requests[&seq.id.request].adapter.as_ref();
             push_chunk(&mut step, &self.scheduler, seq.id, &tokens, seq.positions.start, adapter);
+            step.set_images(self.chunk_images(seq.id, seq.positions.clone()));
         }
         let model = model(&mut self.runner);
         model.submit(&step)?;

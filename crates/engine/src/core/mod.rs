@@ -3,6 +3,7 @@
 mod compute;
 mod drafts;
 mod hidden_states;
+mod images;
 mod overlap;
 mod request_state;
 mod runner;
@@ -14,6 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use tokenmill_backend::ImageMask;
 use tokenmill_cpu::{Machine, Turn};
 use tokenmill_scheduler::{BlockKey, Config, Schedule, Scheduler, SequenceId};
 
@@ -26,7 +28,7 @@ use crate::pause::{Observer, Pause};
 use crate::queue::QueuePermit;
 use crate::sampling::Noise;
 use crate::step_budget::StepBudget;
-use crate::{Adapter, EngineInfo, EngineOptions, Finish, LogprobsMode, Request, Sink, StepStats};
+use crate::{Adapter, EngineInfo, EngineOptions, Finish, Image, LogprobsMode, Request, Sink, StepStats};
 
 pub struct EngineCore {
     observers: Vec<Observer>,
@@ -43,6 +45,8 @@ pub struct EngineCore {
     requests: BTreeMap<u64, RequestState>,
     /// Requests that still need prompt logprobs.
     scoring: BTreeSet<u64>,
+    with_images: BTreeSet<u64>,
+    image_mask: ImageMask,
     /// Requests that got output in this step.
     updated: BTreeSet<u64>,
     stats: StepStats,
@@ -67,6 +71,8 @@ impl EngineCore {
             machine: loader.target.devices.cpu.machine.clone(),
             turn: None,
             step_budget: StepBudget::new(loader.target.spec.token_multiplies(), info.threads),
+            image_mask: info.tower.as_ref().map(|tower| tower.mask).unwrap_or_default(),
+            with_images: BTreeSet::new(),
             loader,
             pause: Pause::asleep(),
             score_cache,
@@ -85,12 +91,17 @@ impl EngineCore {
     }
 
     fn add_request(&mut self, id: u64, submitted: Request, sink: Box<dyn Sink>, permit: QueuePermit) {
-        let Request { prompt, mut params, constraint, adapter, cache_salt, priority, arrival } = submitted;
+        let Request { prompt, images, mut params, constraint, adapter, cache_salt, priority, arrival } = submitted;
         params.max_tokens = params.max_tokens.min(self.max_model_len - prompt.len());
+        let (salt, epoch) = (cache_salt.unwrap_or_default(), self.cache_epoch.to_le_bytes());
+        let keyed = |image: Image| {
+            let key = BlockKey::scope(&[&image.digest, &epoch, salt.as_bytes()]);
+            (image, key)
+        };
         let scope = match self.prefix_caching {
             true => {
                 let versions = [self.cache_epoch, adapter.as_ref().map_or(0, Adapter::version)].map(u64::to_le_bytes);
-                Some(BlockKey::scope(&[versions.as_flattened(), cache_salt.unwrap_or_default().as_bytes()]))
+                Some(BlockKey::scope(&[versions.as_flattened(), salt.as_bytes()]))
             }
             // Without prefix caching, a scope of the request's own still lets its samples share the prompt.
             false => (params.n > 1).then(|| BlockKey::scope(&[&id.to_le_bytes()])),
@@ -102,6 +113,8 @@ impl EngineCore {
             scope,
             adapter,
             prompt_len: prompt.len(),
+            images: images.into_iter().map(keyed).collect(),
+            encoded_images: 0,
             noise: Noise::new(params.seed.map_or_else(|| self.seeds.u64(..), |seed| seed as u64)),
             samples,
             prompt_scores: Vec::new(),
@@ -121,6 +134,9 @@ impl EngineCore {
         if request.needs_prompt_logprobs() {
             self.scoring.insert(id);
         }
+        if !request.images.is_empty() {
+            self.with_images.insert(id);
+        }
         self.requests.insert(id, request);
     }
 
@@ -133,6 +149,7 @@ impl EngineCore {
         self.stats.cache_reset = true;
         self.scheduler.reset_prefix_cache();
         self.score_cache.clear();
+        self.forget_images();
     }
 
     fn end_request(&mut self, id: u64, finish: &Finish) {
@@ -222,6 +239,7 @@ impl EngineCore {
             let done = request.unfinished == 0;
             let flushed = guarded(|| request.sink().flush(done));
             if done {
+                self.with_images.remove(&id);
                 ignore_panic(|| drop(self.requests.remove(&id)));
             } else if let Err(panic) = flushed {
                 self.end_request(id, &Finish::Error(panic));

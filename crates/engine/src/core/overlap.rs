@@ -37,6 +37,7 @@ impl EngineCore {
                     return None;
                 }
                 push_chunk(&mut step, &self.scheduler, seq.id, &[token], position, request.adapter.as_ref());
+                step.set_images(self.chunk_images(seq.id, position..position + 1));
                 rows.push(self.overlap_row(seq.id, position));
             }
         }

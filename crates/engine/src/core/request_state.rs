@@ -3,14 +3,14 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
-use tokenmill_scheduler::{BlockKey, Scheduler, SequenceId};
+use tokenmill_scheduler::{BlockKey, ImageSpan, Scheduler, SequenceId};
 
 use crate::guard::{guarded, ignore_panic};
 use crate::queue::QueuePermit;
 use crate::sampling::{Noise, SamplingContext};
 use crate::stats::OutputTimes;
 use crate::{
-    Adapter, Constraint, Finish, FinishedSample, Isa, LogprobsMode, PromptReport, SamplingParams, Scores, Sink,
+    Adapter, Constraint, Finish, FinishedSample, Image, Isa, LogprobsMode, PromptReport, SamplingParams, Scores, Sink,
     StepStats, Token,
 };
 
@@ -21,6 +21,10 @@ pub struct RequestState {
     pub adapter: Option<Adapter>,
     pub params: SamplingParams,
     pub prompt_len: usize,
+    /// Each with the key of its embeddings.
+    pub images: Vec<(Image, BlockKey)>,
+    /// How many of them the tower has encoded for this request.
+    pub encoded_images: usize,
     pub noise: Noise,
     pub samples: Vec<Sample>,
     pub prompt_scores: Vec<Scores>,
@@ -58,8 +62,14 @@ impl RequestState {
 
     /// Queues one of its samples.
     pub fn enqueue(&self, sample: usize, tokens: Vec<u32>, scheduler: &mut Scheduler) {
-        scheduler.add(self.id(sample), tokens, self.scope);
+        let span = |(image, _): &(Image, _)| ImageSpan { positions: image.positions.clone(), digest: image.digest };
+        scheduler.add_with_images(self.id(sample), tokens, self.images.iter().map(span).collect(), self.scope);
         scheduler.set_adapter(self.id(sample), self.adapter.as_ref().map(Adapter::version));
+    }
+
+    /// How many of its images end by `position`.
+    pub fn images_before(&self, position: usize) -> usize {
+        self.images.partition_point(|(image, _)| image.positions.end <= position)
     }
 
     pub fn sink(&mut self) -> &mut dyn Sink {
@@ -106,6 +116,8 @@ impl RequestState {
     pub fn finish_prompt(&mut self, stats: &mut StepStats) -> Result<(), String> {
         self.prompt_done = true;
         stats.prompts.push((self.prompt_len, self.cached_tokens));
+        stats.images += self.images.len();
+        stats.cached_images += self.images.len().saturating_sub(self.encoded_images);
         let scores = self.params.prompt_logprobs.map(|_| std::mem::take(&mut self.prompt_scores));
         let report = PromptReport { cached_tokens: self.cached_tokens, scores };
         let started = self.started.unwrap_or(self.arrival);

@@ -61,6 +61,10 @@ impl StepLoop for EngineCore {
         }
         self.free_drafts();
         self.report();
+        // After the report, so that this step's tokens do not wait for it.
+        if !self.pause.is_frozen() {
+            self.encode_images();
+        }
         if self.is_idle() {
             self.end_step();
             self.turn = None;

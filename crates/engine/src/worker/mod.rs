@@ -72,6 +72,7 @@ impl<R: Runner> Worker<R> {
         let info = EngineInfo {
             limits: Limits { vocab_size, max_model_len, max_queued_requests, max_queued_tokens, ..Limits::WIDEST },
             eos_token_ids: Vec::new(),
+            tower: Err("it has no vision tower".into()),
             logprobs_mode: options.logprobs_mode,
             max_adapters: 0,
             precision: options.precision,

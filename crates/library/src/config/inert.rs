@@ -9,7 +9,7 @@ use crate::values::Object;
 const ALWAYS_ON: [&str; 4] =
     ["enable-chunked-prefill", "enable-auto-tool-choice", "enable-reasoning", "enable-server-load-tracking"];
 
-const IDLE_SWITCHES: [&str; 16] = [
+const IDLE_SWITCHES: [&str; 14] = [
     "aggregate-engine-logging",
     "async-scheduling",
     "calculate-kv-scales",
@@ -20,15 +20,13 @@ const IDLE_SWITCHES: [&str; 16] = [
     "disable-frontend-multiprocessing",
     "disable-hybrid-kv-cache-manager",
     "enable-expert-parallel",
-    "language-model-only",
     "skip-mm-profiling",
     "trust-remote-code",
-    "trust-request-mm-kwargs",
     "use-tqdm-on-load",
     "use-v2-block-manager",
 ];
 
-const IDLE_VALUES: [&str; 23] = [
+const IDLE_VALUES: [&str; 24] = [
     "api-server-count",
     "attention-backend",
     "attention-config",
@@ -39,14 +37,15 @@ const IDLE_VALUES: [&str; 23] = [
     "cudagraph-capture-sizes",
     "distributed-executor-backend",
     "guided-decoding-backend",
-    "limit-mm-per-prompt",
     "long-prefill-token-threshold",
     "lora-dtype",
     "max-cpu-loras",
     "max-cudagraph-capture-size",
     "max-parallel-loading-workers",
     "max-seq-len-to-capture",
+    "mm-encoder-tp-mode",
     "mm-processor-cache-gb",
+    "mm-processor-cache-type",
     "num-scheduler-steps",
     "optimization-level",
     "otlp-traces-endpoint",

@@ -11,6 +11,7 @@ mod engine;
 #[doc(hidden)]
 pub mod inert;
 mod log;
+mod media;
 mod model;
 mod pooling;
 mod speculation;
@@ -23,6 +24,7 @@ pub use chat::*;
 pub use device::*;
 pub use engine::*;
 pub use log::*;
+pub use media::*;
 pub use model::*;
 pub use pooling::*;
 pub use speculation::*;
@@ -49,6 +51,8 @@ pub struct Config {
     pub tinker: TinkerConfig,
     #[command(flatten)]
     pub chat: ChatConfig,
+    #[command(flatten)]
+    pub media: MediaConfig,
     #[command(flatten)]
     pub api: ApiConfig,
     #[command(flatten)]

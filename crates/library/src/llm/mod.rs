@@ -26,8 +26,8 @@ pub use session::Session;
 
 pub use tokenmill_service::prompt::Prompt;
 pub use tokenmill_service::{
-    Input, Pooled, PoolingParams, PoolingTask, Sampling, ScoreParams, StopReason, Strings, StructuredOutputs,
-    Templating as Chat, TruncationSide,
+    ImagePrompt, Input, Piece, Pooled, PoolingParams, PoolingTask, Sampling, ScoreParams, StopReason, Strings,
+    StructuredOutputs, Templating as Chat, TruncationSide,
 };
 
 /// A loaded model. Its clones share it, and it is freed with the last of them.
@@ -152,7 +152,7 @@ impl Llm {
 
     /// The prompt that a conversation becomes.
     pub fn render(&self, chat: Chat) -> Result<String, Error> {
-        Ok(chat.render(self.service())?)
+        Ok(chat.render(self.service())?.text())
     }
 
     /// For each step's statistics, through [`Service::on_step`], and for async sleep and wake-up.

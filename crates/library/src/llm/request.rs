@@ -5,7 +5,8 @@ use std::sync::Arc;
 use serde::Deserialize;
 use tokenmill_service::error::{ApiError, ApiResult, require};
 use tokenmill_service::{
-    Calling, ChatJob, ChatRequest, Envelope, Job, RequestContext, Service, Structure, Task, ToolChoice,
+    Calling, ChatJob, ChatRequest, Encoded, Envelope, Job, Outline, Piece, RequestContext, Service, Structure, Task,
+    ToolChoice,
 };
 
 use super::{Error, Llm, Prompt, Sampling, StructuredOutputs};
@@ -129,6 +130,14 @@ impl Plan {
                 completion(sampling.encode(service, &text, add_special_tokens.unwrap_or(true))?, Some(text), structure)?
             }
             Prompt::Tokens(ids) => completion(sampling.truncate(service, ids)?, None, structure)?,
+            Prompt::Images(prompt) => {
+                let text = if let Piece::Text(text) = &prompt.prompt { Some(text.clone()) } else { None };
+                let outline = Outline::of_prompt(service, *prompt)?;
+                let Encoded { ids, images } =
+                    sampling.encode_outline(service, outline, add_special_tokens.unwrap_or(true))?;
+                let plan = completion(ids, text, structure)?;
+                Self { job: Job { images, ..plan.job }, ..plan }
+            }
             Prompt::Chat(mut chat) => {
                 chat.add_special_tokens = add_special_tokens.unwrap_or(chat.add_special_tokens);
                 chat.must_show_tools = true;

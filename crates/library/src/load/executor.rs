@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use tokenmill_engine::{Checkpoint, CheckpointOptions, EncoderRunner, Engine, EngineOptions, Limits};
+use tokenmill_engine::{Checkpoint, CheckpointOptions, EncoderRunner, Engine, EngineOptions, Limits, TowerSource};
 use tokenmill_model::{Architecture, EncoderCheckpoint, Pooler, Purpose, WhisperCheckpoint};
 use tokenmill_service::{Executor, ServiceOptions};
 use tokenmill_speech::Speech;
@@ -76,7 +76,8 @@ impl Launch<'_> {
             return self.pooling_decoder(Purpose::Embed);
         }
         self.config.model.check_quantization(checkpoint.quantization)?;
-        let (engine, text) = self.beside_text(checkpoint.gguf_metadata.as_ref(), || self.start(&checkpoint))?;
+        let (engine, text) =
+            self.beside_text(checkpoint.gguf_metadata.as_ref(), || self.start(&checkpoint, &self.engine))?;
         if options.tinker.is_some() {
             options.files_hash = blake3::hash(&tokenmill_model::files::fingerprint(self.path)?).to_string();
         }
@@ -99,8 +100,9 @@ impl Launch<'_> {
         let text = self.text(checkpoint.gguf_metadata.as_ref())?;
         let id_of = |token: &str| text.as_ref()?.tokenizer.id_of(token);
         let pooler = announce(checkpoint.pooler(purpose, &self.config.pooling.settings()?, &id_of)?);
+        let options = EngineOptions { tower: TowerSource::Off("it only pools"), ..self.engine.clone() };
         Ok(LoadedModel {
-            executor: Executor::PoolingDecoder(self.start(&checkpoint)?, pooler),
+            executor: Executor::PoolingDecoder(self.start(&checkpoint, &options)?, pooler),
             text,
             quantization: checkpoint.quantization,
         })
@@ -140,12 +142,8 @@ impl Launch<'_> {
         Ok(())
     }
 
-    fn start(&self, checkpoint: &Checkpoint) -> Result<Engine> {
-        if self.asleep {
-            Engine::start_asleep(checkpoint, &self.engine)
-        } else {
-            Engine::start(checkpoint, &self.engine)
-        }
+    fn start(&self, checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Engine> {
+        if self.asleep { Engine::start_asleep(checkpoint, options) } else { Engine::start(checkpoint, options) }
     }
 
     fn text(&self, gguf_metadata: Option<&Object>) -> Result<Option<ModelText>> {

@@ -37,6 +37,8 @@ impl Config {
             engine_index: index,
             ranks: self.engine.ranks(),
             chat: self.chat.options()?,
+            images: self.media.images()?,
+            media: self.media.sources()?,
             fixed_json_whitespace: self.chat.fixed_json_whitespace()?,
             honour_priority: self.engine.honours_priority(),
             prefix_caching: self.engine.options()?.prefix_caching,
@@ -49,6 +51,7 @@ impl Config {
     fn engine_options(&self, placement: &Placement) -> Result<EngineOptions> {
         Ok(EngineOptions {
             max_adapters: self.adapters.max_loras.map_or(usize::MAX, usize::from),
+            tower: self.media.tower()?,
             weight_cache: self.cache.options()?,
             machine: placement.machine.clone(),
             memory_share: placement.memory_share,

@@ -127,7 +127,10 @@ pub fn describe(targets: &[Target], base: BaseModel) -> Result<Value> {
         "rank_pattern": exceptions(|target| target.rank.into()),
         "alpha_pattern": exceptions(alpha),
         "target_modules": BTreeSet::from_iter(last_names(false)),
-        "exclude_modules": base.has_vision_tower.then_some(r".*\.(vision_tower|visual)\..*"),
+        "exclude_modules": base.nested_as.map(|decoder| match decoder {
+            "text_model" => r".*\.vision_model\..*",
+            _ => r".*\.(vision_tower|visual)\..*",
+        }),
         "bias": "none",
     });
     let parameters = BTreeSet::from_iter(last_names(true).map(|name| format!("experts.{name}")));

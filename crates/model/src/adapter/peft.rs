@@ -27,21 +27,21 @@ const WRAPPED: &str = ".base_layer";
 #[derive(Clone, Copy, Debug, Default)]
 pub struct BaseModel<'a> {
     pub name: &'a str,
-    /// As [`crate::ModelSpec::has_vision_tower`].
-    pub has_vision_tower: bool,
+    /// As [`crate::ModelSpec::nested_as`].
+    pub nested_as: Option<&'static str>,
     /// Without them, an adapter's experts are written as they are, which PEFT may not read.
     pub experts: Option<&'a MoeSpec>,
 }
 
 impl<'a> BaseModel<'a> {
     pub fn new(name: &'a str, spec: &'a ModelSpec) -> Self {
-        Self { name, has_vision_tower: spec.has_vision_tower, experts: spec.blocks().find_map(BlockSpec::experts) }
+        Self { name, nested_as: spec.nested_as, experts: spec.blocks().find_map(BlockSpec::experts) }
     }
 
     /// What Transformers calls one of the decoder's modules in this model.
     pub(super) fn module_name(self, name: &str) -> String {
-        let nested = name.strip_prefix("model.").filter(|_| self.has_vision_tower);
-        nested.map_or_else(|| name.to_owned(), |rest| format!("model.language_model.{rest}"))
+        let nested = name.strip_prefix("model.").zip(self.nested_as);
+        nested.map_or_else(|| name.to_owned(), |(rest, decoder)| format!("model.{decoder}.{rest}"))
     }
 }
 

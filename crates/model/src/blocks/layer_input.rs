@@ -13,6 +13,8 @@ use crate::loading::{Loader, NormSpec};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LayerEmbeddingSpec {
     pub(crate) vocab_size: usize,
+    /// The token that is looked up for an image's rows.
+    pub(crate) padding: u32,
     pub(crate) layers: usize,
     /// Of one layer's input.
     pub(crate) size: usize,

@@ -37,6 +37,8 @@ pub struct Rope {
     /// For longrope: the divisors of a server whose stated context is longer than this.
     long: Option<(usize, Vec<f32>)>,
     amplitude: f32,
+    /// For multimodal RoPE: how many pairs take an image's rows, and how many its columns.
+    sections: Option<[usize; 2]>,
     /// The context that the scaling is meant for, where that is not the config's own.
     pub context: Option<usize>,
 }
@@ -45,12 +47,13 @@ pub struct Rope {
 pub struct Rotations {
     frequencies: Vec<f32>,
     amplitude: f32,
+    sections: Option<[usize; 2]>,
 }
 
 impl Rope {
     /// For a layer with no position embedding: one pair, which never turns.
     pub fn identity() -> Self {
-        Self { theta: 1.0, divisors: vec![f32::INFINITY], long: None, amplitude: 1.0, context: None }
+        Self { theta: 1.0, divisors: vec![f32::INFINITY], long: None, amplitude: 1.0, sections: None, context: None }
     }
 
     /// A layer's settings, merged from every place where a config may have them.
@@ -97,6 +100,21 @@ impl Rope {
         Self::from_settings(settings, config, head_size, may_be_partial).context("in the RoPE settings")
     }
 
+    /// As [`Self::parse`], where pairs take a token's time, row and column in turn.
+    pub fn parse_multimodal(
+        mut settings: Map<String, Value>,
+        usual_sections: [usize; 2],
+        parse: impl FnOnce(Fields) -> Result<Self>,
+    ) -> Result<Self> {
+        let sections = match Fields(&settings).get::<Vec<usize>>("mrope_section")?.as_deref() {
+            None => usual_sections,
+            Some(&[_, rows, columns, ..]) => [rows, columns],
+            Some(_) => bail!("`mrope_section` must have three numbers"),
+        };
+        settings.retain(|key, _| !key.starts_with("mrope_"));
+        Ok(Self { sections: Some(sections), ..parse(Fields(&settings))? })
+    }
+
     fn from_settings(rope: Fields, config: Fields, head_size: usize, may_be_partial: bool) -> Result<Self> {
         if let Some(key) = rope.0.keys().find(|key| !KNOWN_KEYS.contains(&key.as_str())) {
             bail!("`{key}` is not supported");
@@ -123,8 +141,14 @@ impl Rope {
         // From no slowing at 0 to slowing by `factor` at 1.
         let blend = |share: f64, factor: f64| (1.0 / (1.0 + share.clamp(0.0, 1.0) * (1.0 / factor - 1.0))) as f32;
 
-        let mut this =
-            Self { theta: theta as f32, divisors: vec![1.0; pairs], long: None, amplitude: 1.0, context: None };
+        let mut this = Self {
+            theta: theta as f32,
+            divisors: vec![1.0; pairs],
+            long: None,
+            amplitude: 1.0,
+            sections: None,
+            context: None,
+        };
         match kind.as_str() {
             "default" => {}
             "proportional" => {
@@ -209,7 +233,8 @@ impl Rope {
         let divisors = self.long.as_ref().filter(|long| stated_context > long.0).map_or(&self.divisors, |long| &long.1);
         // In f32, as models were trained: the rounding of a frequency shows at large positions.
         let frequency = |(pair, divisor)| 1.0 / self.theta.powf(pair as f32 / divisors.len() as f32) / divisor;
-        Rotations { frequencies: divisors.iter().enumerate().map(frequency).collect(), amplitude: self.amplitude }
+        let frequencies = divisors.iter().enumerate().map(frequency).collect();
+        Rotations { frequencies, amplitude: self.amplitude, sections: self.sections }
     }
 }
 
@@ -225,15 +250,29 @@ impl Rotations {
     /// Gives `rows` a row for each token of the step.
     pub fn write<B: Backend>(&self, backend: &mut B, step: &Step, rows: &mut B::Rows) {
         let mut table = Vec::with_capacity(step.tokens().len() * self.width());
-        for position in step.positions() {
-            self.append(position, &mut table);
+        for (chunk, position) in step.chunks().iter().flat_map(|chunk| chunk.positions().map(move |at| (chunk, at))) {
+            let Some([rows, columns]) = self.sections else {
+                self.append(position, &mut table);
+                continue;
+            };
+            let [time, row, column] = chunk.grid_position(position);
+            let position_of = |pair: usize| match pair % 3 {
+                1 if pair / 3 < rows => row,
+                2 if pair / 3 < columns => column,
+                _ => time,
+            };
+            self.append_by_pair(position_of, &mut table);
         }
         backend.write(&table, self.width(), rows);
     }
 
     /// Appends a position's cosines and then its sines.
     pub fn append(&self, position: usize, out: &mut Vec<f32>) {
-        let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
+        self.append_by_pair(|_| position, out);
+    }
+
+    fn append_by_pair(&self, position_of: impl Fn(usize) -> usize, out: &mut Vec<f32>) {
+        let angles = self.frequencies.iter().enumerate().map(|(pair, frequency)| position_of(pair) as f32 * frequency);
         out.extend(angles.clone().map(|angle| angle.cos() * self.amplitude));
         out.extend(angles.map(|angle| angle.sin() * self.amplitude));
     }

@@ -7,17 +7,30 @@ use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 use tokenmill_backend::{Backend, Float, Storage};
 
-use super::{Encoder, EncoderConfig, Family, Layer, Layers};
+use super::config::ClassifierSpec;
+use super::{Encoder, EncoderConfig, Layers};
 use crate::config::{Fields, read_config};
 use crate::loading::{Measure, PlainLoader, require_all_used};
 use crate::pooling::{Dense, Origin, Squash};
-use crate::weights::{Dummy, Safetensors, Scheme, Weights};
-use crate::{CheckpointOptions, Pooler, PoolerConfig, Pooling, Purpose};
+use crate::transformer::NormKind;
+use crate::weights::{Dummy, Safetensors, Scheme, TensorNames, Weights};
+use crate::{CheckpointOptions, Pooler, PoolerConfig, Purpose};
 
 /// The starts of the names of Transformers' heads for classes, and of those for tasks that are not served.
-const CLASS_HEADS: [&str; 2] = ["classifier.", "pre_classifier."];
-const OTHER_HEADS: [&str; 7] =
-    ["pooler.dense.", "cls.", "lm_head.", "vocab_transform.", "vocab_layer_norm.", "vocab_projector.", "qa_outputs."];
+const CLASS_HEADS: [&str; 3] = ["classifier.", "pre_classifier.", "head."];
+const OTHER_HEADS: [&str; 8] = [
+    "pooler.dense.",
+    "cls.",
+    "lm_head.",
+    "decoder.",
+    "vocab_transform.",
+    "vocab_layer_norm.",
+    "vocab_projector.",
+    "qa_outputs.",
+];
+/// The distances, in either direction, that have a relative bias of their own, and the least that shares the last.
+const EXACT_DISTANCES: usize = 8;
+const FAR_DISTANCE: usize = 128;
 
 /// Clones share the open files.
 #[derive(Clone)]
@@ -40,12 +53,13 @@ impl EncoderCheckpoint {
         let config = EncoderConfig::parse(Fields(&json)).with_context(in_config)?;
         let scheme = Scheme::parse(Fields(&json), folder).with_context(in_config)?;
         let quantization = scheme.name();
+        // Only names that a decoder has too are given a missing `model.`, so it is taken from all.
+        let names = TensorNames::renaming(if config.prefix == "model." { &[("model.", "")] } else { &[] });
         let weights: Arc<dyn Weights> = match options.dummy_weights {
             true => Arc::new(Dummy { scheme, float: Float::F32 }),
-            false => Arc::new(Safetensors::open(folder, scheme, &Default::default())?),
+            false => Arc::new(Safetensors::open(folder, scheme, &names)?),
         };
-        let prefix = config.family.prefix();
-        let prefix = if weights.has(&format!("{prefix}embeddings.word_embeddings.weight")) { prefix } else { "" };
+        let prefix = if weights.has_matrix(&format!("{}{}", config.prefix, config.words)) { config.prefix } else { "" };
         Ok(Self { path: folder.to_owned(), config, quantization, json, int8: options.int8, prefix, weights })
     }
 
@@ -65,63 +79,68 @@ impl EncoderCheckpoint {
     pub fn load<B: Backend>(&self, mut backend: B) -> Result<Encoder<B>> {
         let layers = self.layers(&mut backend);
         self.weights.files().into_iter().try_for_each(|file| file.require_unchanged())?;
-        Ok(Encoder { layers: layers?, backend, config: self.config.clone(), buffers: Default::default() })
+        let rotations = self.config.ropes.iter().map(|rope| rope.rotations(self.config.max_tokens)).collect();
+        Ok(Encoder { layers: layers?, backend, config: self.config.clone(), rotations, buffers: Default::default() })
     }
 
     pub fn pooler(&self, purpose: Purpose, settings: &PoolerConfig) -> Result<Pooler> {
-        let width = self.config.hidden_size;
-        let weights = &*self.weights;
-        let pooler = format!("{}pooler.dense", self.prefix);
-        let (first, squash, last) = match self.config.family {
-            Family::Bert => (&*pooler, Squash::Tanh, "classifier"),
-            Family::Roberta => ("classifier.dense", Squash::Tanh, "classifier.out_proj"),
-            Family::DistilBert => ("pre_classifier", Squash::Relu, "classifier"),
-        };
-        let layer = |name, outputs, squash| Dense::read(weights, name, (outputs, width), true, squash);
         let head = |labels| {
-            let layers = match purpose {
-                Purpose::ClassifyTokens => vec![layer("classifier", labels, Squash::None)?],
-                _ => vec![layer(first, width, squash)?, layer(last, labels, Squash::None)?],
-            };
-            require_all_used(weights, |name| !CLASS_HEADS.iter().any(|head| name.starts_with(head))).map(|()| layers)
+            let layers = self.classifier(purpose, labels)?;
+            let is_other = |name: &str| !CLASS_HEADS.iter().any(|head| name.starts_with(head));
+            require_all_used(&*self.weights, is_other).map(|()| layers)
         };
-        let origin = Origin { folder: &self.path, config: Fields(&self.json), width, pooling: Pooling::Cls };
+        let EncoderConfig { ref transformer, pooling, .. } = self.config;
+        let origin = Origin { folder: &self.path, config: Fields(&self.json), width: transformer.width, pooling };
         Pooler::new(origin, purpose, settings, head)
     }
 
-    fn layers<B: Storage>(&self, storage: &mut B) -> Result<Layers<B>> {
-        let config = &self.config;
-        let prefix = self.prefix;
-        let width = config.hidden_size;
-        let wide = config.intermediate_size;
-        let eps = config.norm_eps;
-        let mut loader = PlainLoader::new(storage, &*self.weights, self.int8);
-        let mut table = |name, rows| loader.matrix(&format!("{prefix}embeddings.{name}_embeddings"), (rows, width));
-        let words = table("word", config.vocab_size)?;
-        let positions = table("position", config.positions)?;
-        let token_types = config.token_types.map(|rows| table("token_type", rows)).transpose()?;
-        let norm = loader.layer_norm(&format!("{prefix}embeddings.LayerNorm"), width, eps)?;
-
-        let (list, names) = config.family.layer_names();
-        let layer = |index| {
-            let name = |part| format!("{prefix}{list}.{index}.{part}");
-            let [query, key, value] =
-                names.query_key_value.map(|part| loader.linear(&name(part), (width, width), true));
-            Ok(Layer {
-                query_key_value: [query?, key?, value?],
-                output: loader.linear(&name(names.output), (width, width), true)?,
-                attention_norm: loader.layer_norm(&name(names.attention_norm), width, eps)?,
-                up: loader.linear(&name(names.up), (wide, width), true)?,
-                down: loader.linear(&name(names.down), (width, wide), true)?,
-                mlp_norm: loader.layer_norm(&name(names.mlp_norm), width, eps)?,
-            })
-        };
-        Ok(Layers {
-            words,
-            positions,
-            token_types,
-            norm,
-            layers: (0..config.layers).map(layer).collect::<Result<_>>()?,
-        })
+    fn classifier(&self, purpose: Purpose, labels: usize) -> Result<Vec<Dense>> {
+        let (weights, transformer) = (&*self.weights, &self.config.transformer);
+        let width = transformer.width;
+        let last = |name| Dense::read(weights, name, (labels, width), true, Squash::None);
+        if purpose == Purpose::ClassifyTokens && self.config.head.is_none_or(|head| head.norm.is_none()) {
+            return Ok(vec![last("classifier")?]);
+        }
+        let ClassifierSpec { dense, bias, squash, norm, output } =
+            self.config.head.context("this family has no head for classes")?;
+        // BERT's pooler belongs to the encoder.
+        let dense = if dense.starts_with("pooler.") { format!("{}{dense}", self.prefix) } else { dense.to_owned() };
+        let mut first = Dense::read(weights, &dense, (width, width), bias, squash)?;
+        if let Some(norm) = norm {
+            first.read_norm(weights, norm, transformer.norm == NormKind::Layer { bias: true }, transformer.eps)?;
+        }
+        Ok(vec![first, last(output)?])
     }
+
+    fn layers<B: Storage>(&self, storage: &mut B) -> Result<Layers<B>> {
+        let EncoderConfig { transformer, .. } = &self.config;
+        let (config, width) = (&self.config, transformer.width);
+        let name = |name: &str| format!("{}{name}", self.prefix);
+        let mut loader = PlainLoader::new(storage, &*self.weights, self.int8);
+        let mut table = |own, rows| loader.matrix(&name(own), (rows, width));
+        let words = table(config.words, config.vocab_size)?;
+        let positions = config.positions.map(|rows| table("embeddings.position_embeddings", rows)).transpose()?;
+        let token_types = config.token_types.map(|rows| table("embeddings.token_type_embeddings", rows)).transpose()?;
+        let mut norm = |own| transformer.norm.load(&mut loader, &name(own), width, transformer.eps);
+        let embedding_norm = config.embedding_norm.map(&mut norm).transpose()?;
+        let final_norm = config.final_norm.map(&mut norm).transpose()?;
+        let mut bias = Vec::new();
+        if config.has_relative_bias {
+            let heads = transformer.heads.query_heads;
+            let table = loader.vector(&name("encoder.relative_attention_bias.weight"), 4 * EXACT_DISTANCES * heads)?;
+            let offsets = -(FAR_DISTANCE as isize)..=FAR_DISTANCE as isize;
+            bias.extend((0..heads).map(|head| offsets.clone().map(|at| table[bucket(at) * heads + head]).collect()));
+        }
+        let layers = transformer.load(&mut loader, self.prefix)?;
+        Ok(Layers { words, positions, token_types, embedding_norm, bias, layers, final_norm })
+    }
+}
+
+/// The row of MPNet's bias for a key at this offset from its query. Far rows grow logarithmically wider.
+fn bucket(offset: isize) -> usize {
+    let distance = offset.unsigned_abs();
+    // Eight rows cover a factor of 16, so each covers a factor of two in the square.
+    let far = || EXACT_DISTANCES + (distance.pow(2) / EXACT_DISTANCES.pow(2)).ilog2() as usize;
+    let row = if distance < EXACT_DISTANCES { distance } else { far().min(2 * EXACT_DISTANCES - 1) };
+    row + if offset > 0 { 2 * EXACT_DISTANCES } else { 0 }
 }

@@ -1,86 +1,89 @@
-//! One encoder for BERT and its relatives. A batch's inputs lie end to end, with no padding.
+//! One text encoder for every family. A batch's inputs lie end to end, with no padding.
 
 mod checkpoint;
 mod config;
+mod families;
 
 use std::ops::Range;
 
 pub use checkpoint::EncoderCheckpoint;
-pub use config::{EncoderConfig, Family};
-use tokenmill_backend::{Backend, EncoderInput, LayerNorm, Linear, Span, Storage};
+pub use config::EncoderConfig;
+pub(crate) use families::family;
+use tokenmill_backend::{Backend, Span, Storage};
 use tokenmill_common::Passage;
+
+use crate::Rotations;
+use crate::transformer::{self, ALL_HEADS, AnyNorm, KEYS_AND_VALUES, Layer, Pass, QUERIES};
 
 pub struct Encoder<B: Backend> {
     backend: B,
     config: EncoderConfig,
     layers: Layers<B>,
+    rotations: Vec<Rotations>,
     buffers: Buffers<B::Rows, B::Memory>,
 }
 
 struct Layers<B: Storage> {
     words: B::Matrix,
-    positions: B::Matrix,
+    positions: Option<B::Matrix>,
     token_types: Option<B::Matrix>,
-    norm: LayerNorm<B>,
+    embedding_norm: Option<AnyNorm<B>>,
+    /// As in [`tokenmill_backend::Scoring`].
+    bias: Vec<Vec<f32>>,
     layers: Vec<Layer<B>>,
-}
-
-struct Layer<B: Storage> {
-    query_key_value: [Linear<B>; 3],
-    output: Linear<B>,
-    attention_norm: LayerNorm<B>,
-    up: Linear<B>,
-    down: Linear<B>,
-    mlp_norm: LayerNorm<B>,
+    final_norm: Option<AnyNorm<B>>,
 }
 
 #[derive(Default)]
 struct Buffers<Rows, Memory> {
     hidden: Rows,
-    query_key_value: [Rows; 3],
+    scratch: Rows,
+    /// For each rotary embedding.
+    rotations: Vec<Rows>,
     memory: Memory,
-    attended: Rows,
-    wide: Rows,
+    layer: transformer::Buffers<Rows>,
 }
 
 impl<B: Backend> Encoder<B> {
     /// The final states at the wanted positions of each passage, one after another.
     pub fn encode(&mut self, batch: &[(&Passage, Range<usize>)]) -> Vec<&[f32]> {
         self.embed(batch);
-        let Self { backend, config, layers: Layers { layers, .. }, buffers } = self;
-        let Buffers { hidden, query_key_value: [q, k, v], memory, attended, wide } = buffers;
+        let Self { backend, config, layers: Layers { layers, bias, final_norm, .. }, buffers, .. } = self;
+        let Buffers { hidden, scratch, rotations, memory, layer: buffers } = buffers;
         let all = end_to_end(batch.iter().map(|(passage, _)| passage.tokens.len()));
         let wanted = all.iter().zip(batch).flat_map(|(rows, (_, wanted))| wanted.clone().map(|at| rows.start + at));
-        let (wanted, mut queries): (Vec<_>, _) = (wanted.collect(), all.clone());
-        let scale = ((config.hidden_size / config.heads) as f32).powf(-0.5);
+        let wanted = Vec::from_iter(wanted);
+        let mut queries = Vec::from_iter(all.iter().map(|rows| (rows.clone(), 0)));
 
         for (index, layer) in layers.iter().enumerate() {
-            let [to_q, to_k, to_v] = &layer.query_key_value;
+            let mut pass = Pass { backend, spec: &config.transformer, layer, buffers };
             // In the last layer, the other rows only matter as keys and values.
             if index + 1 == layers.len() && all.last().is_some_and(|last| wanted.len() < last.end) {
-                backend.project(EncoderInput::Plain(hidden), &mut [to_k.store_in(k), to_v.store_in(v)]);
-                backend.gather(hidden, &wanted, attended);
-                std::mem::swap(hidden, attended);
-                backend.project(EncoderInput::Plain(hidden), &mut [to_q.store_in(q)]);
-                queries = end_to_end(batch.iter().map(|(_, wanted)| wanted.len()));
+                pass.project_heads(hidden, rotations, KEYS_AND_VALUES);
+                for rows in rotations.iter_mut().chain([&mut *hidden]) {
+                    pass.backend.gather(rows, &wanted, scratch);
+                    std::mem::swap(rows, scratch);
+                }
+                pass.project_heads(hidden, rotations, QUERIES);
+                let rows = end_to_end(batch.iter().map(|(_, wanted)| wanted.len()));
+                queries = rows.into_iter().zip(batch.iter().map(|(_, wanted)| wanted.start)).collect();
             } else {
-                backend
-                    .project(EncoderInput::Plain(hidden), &mut [to_q.store_in(q), to_k.store_in(k), to_v.store_in(v)]);
+                pass.project_heads(hidden, rotations, ALL_HEADS);
             }
-            backend.memorize([k, v], &all, config.heads, memory);
-            let span = |(sequence, rows): (_, &Range<_>)| Span { rows: rows.clone(), memory: &*memory, sequence };
-            backend.attend(q, &Vec::from_iter(queries.iter().enumerate().map(span)), scale, attended);
-            backend.project(EncoderInput::Plain(attended), &mut [layer.output.add_to(hidden)]);
-            backend.layer_norm(hidden, &layer.attention_norm);
-            backend.project(EncoderInput::Plain(hidden), &mut [layer.up.store_in(wide)]);
-            backend.project(EncoderInput::Gelu(wide), &mut [layer.down.add_to(hidden)]);
-            backend.layer_norm(hidden, &layer.mlp_norm);
+            pass.memorize(&all, 0, memory);
+            let spans = queries.iter().cloned().enumerate();
+            let spans = spans.map(|(sequence, (rows, position))| Span { rows, position, memory: &*memory, sequence });
+            pass.finish(hidden, &Vec::from_iter(spans), bias);
+        }
+        if let Some(norm) = final_norm {
+            norm.apply(backend, hidden, scratch);
         }
         backend.read(hidden)
     }
 
     fn embed(&mut self, batch: &[(&Passage, Range<usize>)]) {
-        let Self { backend, config, layers, buffers: Buffers { hidden, attended: addend, .. } } = self;
+        let Self { backend, config, layers, rotations, buffers } = self;
+        let Buffers { hidden, scratch, .. } = buffers;
         let last_type = config.token_types.map_or(0, |count| count as u32 - 1);
         let (mut tokens, mut positions, mut types) = (Vec::new(), Vec::new(), Vec::new());
         for (passage, _) in batch {
@@ -91,12 +94,22 @@ impl<B: Backend> Encoder<B> {
                 types.push(passage.types.get(at).map_or(0, |&kind| kind.min(last_type)));
             }
         }
-        backend.embed(&layers.words, &tokens, 1.0, hidden);
-        for (table, rows) in layers.token_types.iter().zip([types]).chain([(&layers.positions, positions)]) {
-            backend.embed(table, &rows, 1.0, addend);
-            backend.add(addend, hidden);
+        backend.embed(&layers.words, &tokens, config.embedding_scale, hidden);
+        for (table, rows) in [(&layers.token_types, &types), (&layers.positions, &positions)] {
+            if let Some(table) = table {
+                backend.embed(table, rows, 1.0, scratch);
+                backend.add(scratch, hidden);
+            }
         }
-        backend.layer_norm(hidden, &layers.norm);
+        if let Some(norm) = &layers.embedding_norm {
+            norm.apply(backend, hidden, scratch);
+        }
+        buffers.rotations.resize_with(rotations.len(), Default::default);
+        for (rotations, rows) in rotations.iter().zip(&mut buffers.rotations) {
+            let mut table = Vec::new();
+            positions.iter().for_each(|&position| rotations.append(position as usize, &mut table));
+            backend.write(&table, rotations.width(), rows);
+        }
     }
 }
 

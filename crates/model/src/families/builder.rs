@@ -153,7 +153,7 @@ impl<'a> Builder<'a> {
             eos_token_ids: config.token_ids("eos_token_id")?,
             embedding_scale: 1.0,
             tied_embeddings: config.flag("tie_word_embeddings")?,
-            has_vision_tower: false,
+            nested_as: None,
             layers: self.layers()?.into_iter().map(blocks_of).collect::<Result<_>>()?,
             final_norm: self.norm("norm"),
             logit_scale: 1.0,

@@ -70,7 +70,9 @@ fn spec(mut builder: Builder) -> Result<ModelSpec> {
         let vocab_size = config.size("vocab_size_per_layer_input")?;
         ensure!(vocab_size >= spec.vocab_size, "`vocab_size_per_layer_input` must cover the vocabulary");
         let norm = builder.norm("per_layer_projection_norm");
-        spec.layer_embedding = Some(LayerEmbeddingSpec { vocab_size, layers: layers.len(), size: input_size, norm });
+        let padding = config.get("pad_token_id")?.filter(|&id| (id as usize) < spec.vocab_size).unwrap_or(0);
+        spec.layer_embedding =
+            Some(LayerEmbeddingSpec { vocab_size, padding, layers: layers.len(), size: input_size, norm });
     }
     let unused = |layer| ["k_", "v_"].map(|start| format!("model.layers.{layer}.self_attn.{start}"));
     Ok(ModelSpec {

@@ -6,7 +6,7 @@ use tokenmill_backend::Activation;
 
 use super::{Builder, Family, gguf};
 use crate::config::{Fields, Rope};
-use crate::weights::TensorNames;
+use crate::weights::{ExpertOrder, TensorNames};
 use crate::{AttentionSpec, GateLayout, KindSpec, MlpSpec, ModelSpec, MoeSpec};
 
 pub const FAMILY: Family = Family {
@@ -40,5 +40,5 @@ fn spec(builder: Builder) -> Result<ModelSpec> {
         let attention = AttentionSpec { has_sinks: true, ..builder.attention_with(is_sliding, rope.clone())? };
         Ok(builder.layer(attention, "mlp", KindSpec::Moe(experts)))
     })?;
-    Ok(ModelSpec { tensor_names: TensorNames { transposes_experts: true, ..Default::default() }, ..spec })
+    Ok(ModelSpec { tensor_names: TensorNames { expert_order: ExpertOrder::Inputs, ..Default::default() }, ..spec })
 }

@@ -13,6 +13,7 @@ mod gpt_oss;
 mod granite;
 mod granite_hybrid;
 mod granite_moe;
+mod idefics3;
 mod lfm2;
 mod lfm2_moe;
 mod llama;
@@ -31,6 +32,7 @@ mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen3_vl;
 mod smollm3;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -50,6 +52,8 @@ pub(crate) const FAMILIES: &[Family] = &[
     qwen2_moe::FAMILY,
     qwen3::FAMILY,
     qwen3_moe::FAMILY,
+    qwen3_vl::FAMILY,
+    qwen3_vl::WITH_EXPERTS,
     qwen3_next::FAMILY,
     qwen3_5::FAMILY,
     qwen3_5_moe::FAMILY,
@@ -64,6 +68,7 @@ pub(crate) const FAMILIES: &[Family] = &[
     minimax_m2::FAMILY,
     phi3::FAMILY,
     smollm3::FAMILY,
+    idefics3::FAMILY,
     granite::FAMILY,
     granite_moe::FAMILY,
     granite_hybrid::FAMILY,
@@ -144,7 +149,7 @@ impl Family {
             classes.dedup();
             format!(
                 "the architecture `{name}` is not supported; these are: {}, and the encoders BERT, RoBERTa, \
-                 XLM-RoBERTa and DistilBERT",
+                 XLM-RoBERTa, DistilBERT, MPNet, ModernBERT, nomic and EmbeddingGemma",
                 classes.join(", ")
             )
         })
@@ -178,7 +183,7 @@ impl ModelSpec {
         }
         ensure!(config.get("is_causal")?.unwrap_or(true), "`is_causal` must be true");
         let spec = (family.spec)(Builder::new(config, family.rotates_partly)?)?;
-        Ok(Self { has_vision_tower: text_config.is_some(), ..spec })
+        Ok(Self { nested_as: spec.nested_as.or(text_config.map(|_| "language_model")), ..spec })
     }
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tokenmill_backend::{Activation, ScanShape};
 
 use super::{Builder, Family, gguf};
-use crate::config::{Fields, Rope};
+use crate::config::Rope;
 use crate::mtp::MtpSpec;
 use crate::weights::TensorNames;
 use crate::{AttentionSpec, BlockSpec, DeltaNetSpec, KindSpec, ModelSpec, NormSpec, RecurrenceSpec};
@@ -75,10 +75,9 @@ fn mtp_head(builder: &Builder, blocks: Vec<BlockSpec>) -> MtpSpec {
 
 fn attention(builder: &Builder) -> Result<AttentionSpec> {
     ensure!(builder.config.flag("attn_output_gate")?, "`attn_output_gate` must be true");
-    let mut settings = Rope::settings(builder.config, "rope_theta", false, true)?;
-    // Text has one position on all three axes, so how they share the frequencies does not matter.
-    settings.retain(|key, _| !key.starts_with("mrope_"));
-    let attention = builder.attention_with(false, builder.rope(Fields(&settings))?)?;
+    let settings = Rope::settings(builder.config, "rope_theta", false, true)?;
+    let rope = Rope::parse_multimodal(settings, [11, 10], |settings| builder.rope(settings))?;
+    let attention = builder.attention_with(false, rope)?;
     Ok(AttentionSpec { norms: builder.head_norms(), is_gated: true, ..attention })
 }
 

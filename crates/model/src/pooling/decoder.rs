@@ -82,6 +82,6 @@ impl Checkpoint {
             (Some("no_post_processing"), _) => rows.concat(),
             _ => bail!("`method` must be `no_post_processing`, or `from_2_way_softmax` for two tokens"),
         };
-        Ok(Dense { bias: vec![0.0; weight.len() / shape.1], weight, squash: Squash::None })
+        Ok(Dense { bias: vec![0.0; weight.len() / shape.1], weight, squash: Squash::None, norm: None })
     }
 }

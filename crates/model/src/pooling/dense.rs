@@ -13,6 +13,8 @@ pub enum Squash {
     None,
     Tanh,
     Relu,
+    Gelu,
+    Silu,
     Sigmoid,
     Softmax,
     /// To a Euclidean norm of one.
@@ -38,6 +40,8 @@ impl Squash {
             Self::None => {}
             Self::Tanh => map(values, &f32::tanh),
             Self::Relu => map(values, &|x| x.max(0.0)),
+            Self::Gelu => map(values, &|x| 0.5 * x * (1.0 + libm::erff(x * std::f32::consts::FRAC_1_SQRT_2))),
+            Self::Silu => map(values, &|x| x / (1.0 + (-x).exp())),
             Self::Sigmoid => map(values, &|x| 1.0 / (1.0 + (-x).exp())),
             Self::Softmax => {
                 let largest = values.iter().copied().fold(f32::MIN, f32::max);
@@ -58,23 +62,43 @@ pub struct Dense {
     pub weight: Vec<f32>,
     pub bias: Vec<f32>,
     pub squash: Squash,
+    /// The weights, the biases and the epsilon of a LayerNorm that comes last.
+    pub norm: Option<(Vec<f32>, Vec<f32>, f32)>,
 }
 
 impl Dense {
     pub fn read(weights: &dyn Weights, name: &str, shape: (usize, usize), bias: bool, squash: Squash) -> Result<Self> {
         let weight = read_rows(weights, name, shape, 0..shape.0)?;
-        let name = format!("{name}.bias");
-        let bias =
-            if bias { require_sound(&name, weights.vector(&name, shape.0)?, shape.0)? } else { vec![0.0; shape.0] };
-        Ok(Self { weight, bias, squash })
+        let bias = if bias { read_vector(weights, name, "bias", shape.0)? } else { vec![0.0; shape.0] };
+        Ok(Self { weight, bias, squash, norm: None })
+    }
+
+    pub fn read_norm(&mut self, weights: &dyn Weights, name: &str, bias: bool, eps: f32) -> Result<()> {
+        let len = self.bias.len();
+        let bias = if bias { read_vector(weights, name, "bias", len)? } else { vec![0.0; len] };
+        self.norm = Some((read_vector(weights, name, "weight", len)?, bias, eps));
+        Ok(())
     }
 
     pub fn apply(&self, input: &[f32]) -> Vec<f32> {
         let rows = self.weight.chunks_exact(input.len());
         let mut output: Vec<_> = rows.zip(&self.bias).map(|(row, bias)| dot(row, input) + bias).collect();
         self.squash.apply(&mut output);
+        if let Some((weights, biases, eps)) = &self.norm {
+            let mean = output.iter().sum::<f32>() / output.len() as f32;
+            output.iter_mut().for_each(|x| *x -= mean);
+            let deviation = (dot(&output, &output) / output.len() as f32 + eps).sqrt();
+            for (x, (weight, bias)) in output.iter_mut().zip(weights.iter().zip(biases)) {
+                *x = *x / deviation * weight + bias;
+            }
+        }
         output
     }
+}
+
+fn read_vector(weights: &dyn Weights, module: &str, part: &str, len: usize) -> Result<Vec<f32>> {
+    let name = format!("{module}.{part}");
+    require_sound(&name, weights.vector(&name, len)?, len)
 }
 
 /// Some rows of the weight of the module `name`.

@@ -51,6 +51,10 @@ impl Weights for Dummy {
         false
     }
 
+    fn tower(&self, _: &[(&str, &str)]) -> Option<Arc<dyn Weights>> {
+        Some(Arc::new(Self { scheme: Scheme::default(), float: self.float }))
+    }
+
     fn norms_are_final(&self) -> bool {
         true
     }

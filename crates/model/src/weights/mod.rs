@@ -21,11 +21,11 @@ pub use compare::{has_own_head, is_rounded_copy};
 pub use dummy::Dummy;
 pub use gguf::{Gguf, Layout as GgufLayout, end_tokens};
 pub use int8::Int8;
-pub use names::{TensorNames, is_for_images, text_model_name};
+pub use names::{ExpertOrder, TensorNames, is_for_images, text_model_name};
 pub use safetensors::{Safetensors, Tensor as SafeTensor, read_tensors};
 pub use scheme::Scheme;
 use tokenmill_backend::MatrixSource;
-pub use views::{RowMap, Transposed};
+pub use views::{InMemory, RowMap, Transposed};
 
 use crate::Role;
 use crate::files::DataFile;
@@ -62,6 +62,11 @@ pub trait Weights: Send + Sync {
     /// Whether the module `name` has a weight, quantised or not.
     fn has_matrix(&self, name: &str) -> bool {
         ["weight", "qweight", "weight_packed"].iter().any(|part| self.has(&format!("{name}.{part}")))
+    }
+
+    /// The tensors of a vision tower, if there are any, with [`TensorNames::renames`].
+    fn tower(&self, _renames: &[(&str, &str)]) -> Option<Arc<dyn Weights>> {
+        None
     }
 
     /// The files that they are read from, in an order that their names decide.
@@ -139,6 +144,13 @@ impl<T: Clone> Index<T> {
         let path = tensor.file.path.clone();
         let Some((twin, _)) = self.0.insert(name, (tensor, AtomicBool::new(false))) else { return Ok(()) };
         anyhow::bail!("the tensor `{}` is in both {} and {}", twin.name, twin.file.path.display(), path.display())
+    }
+
+    /// Those that `rename` gives a name.
+    fn renamed(&self, rename: impl Fn(&str) -> Option<String>) -> Self {
+        let entries =
+            self.0.iter().filter_map(|(name, (tensor, _))| Some((rename(name)?, (tensor.clone(), false.into()))));
+        Self(entries.collect())
     }
 
     fn files(&self) -> Vec<&DataFile> {

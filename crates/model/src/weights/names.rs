@@ -1,7 +1,9 @@
 //! How published checkpoints name their tensors.
 
 /// Towers for images and sound, and their projectors. No text passes through those.
-const TOWERS: [&str; 9] = [
+const TOWERS: [&str; 11] = [
+    "vision_model.",
+    "connector.",
     "vision_tower.",
     "multi_modal_projector.",
     "mm_projector.",
@@ -20,8 +22,17 @@ pub struct TensorNames {
     pub renames: &'static [(&'static str, &'static str)],
     /// Starts of the names of tensors that change no result.
     pub ignored: Vec<String>,
-    /// Whether stacked experts are stored by input and then by output.
-    pub transposes_experts: bool,
+    pub expert_order: ExpertOrder,
+}
+
+/// What the rows of a stacked expert's matrix are.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum ExpertOrder {
+    #[default]
+    Outputs,
+    Inputs,
+    /// Its shape tells, and a square one has outputs.
+    Either,
 }
 
 impl TensorNames {

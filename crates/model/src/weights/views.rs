@@ -1,4 +1,4 @@
-//! Matrices that are another's rows in some order, or its transpose.
+//! Matrices that are another's rows in some order, or its transpose, or that were computed.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -175,6 +175,27 @@ fn transpose<const BYTES: usize>(matrix: &[u8], width: usize, columns: Range<usi
         for (column, element) in elements[columns.clone()].iter().enumerate() {
             out[column * height + row] = *element;
         }
+    }
+}
+
+/// Rows of `inputs` values.
+pub struct InMemory {
+    pub values: Vec<f32>,
+    pub inputs: usize,
+}
+
+impl MatrixSource for InMemory {
+    fn shape(&self) -> (usize, usize) {
+        (self.values.len() / self.inputs, self.inputs)
+    }
+
+    fn encoding(&self) -> Encoding {
+        Encoding::Dense(Float::F32)
+    }
+
+    fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
+        block.bytes = bytemuck::cast_slice(&self.values[rows.start * self.inputs..rows.end * self.inputs]).to_vec();
+        Ok(())
     }
 }
 

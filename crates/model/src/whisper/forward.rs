@@ -1,7 +1,7 @@
 //! Whisper's two passes. A window is encoded a layer at a time, and many windows are decoded together.
 
 use anyhow::Result;
-use tokenmill_backend::{Attention, Backend, EncoderInput, Span, Step};
+use tokenmill_backend::{Attention, Backend, EncoderInput, Keys, Scoring, Span, Step};
 
 use super::layers::{AttentionBlock, KERNEL, MlpBlock, WhisperLayers};
 use super::{WhisperCheckpoint, WhisperConfig};
@@ -110,9 +110,14 @@ impl<B: Backend> Whisper<B> {
         if let Some((attention, mlp)) = weights.encoder.layers.get(heard.stages) {
             scratch.project(backend, attention, residual);
             let [queries, keys, values] = &scratch.query_key_value;
-            backend.memorize([keys, values], std::slice::from_ref(&all), config.encoder.heads, memory);
+            backend.memorize([keys, values], Keys::whole(std::slice::from_ref(&all), config.encoder.heads), memory);
             let scale = attention_scale(config, config.encoder.heads);
-            backend.attend(queries, &[Span { rows: all, memory, sequence: 0 }], scale, &mut scratch.attended);
+            backend.attend(
+                queries,
+                &[Span { rows: all, position: 0, memory, sequence: 0 }],
+                Scoring::scaled(scale),
+                &mut scratch.attended,
+            );
             scratch.join(backend, attention, residual);
             scratch.feed_forward(backend, mlp, residual);
         } else {
@@ -122,7 +127,7 @@ impl<B: Backend> Whisper<B> {
             let normed = EncoderInput::Normed(residual, &weights.encoder.final_norm);
             backend.project(normed, &mut [key.store_in(keys), value.store_in(values)]);
             let mut memory = B::Memory::default();
-            backend.memorize([keys, values], &[all], config.decoder.heads, &mut memory);
+            backend.memorize([keys, values], Keys::whole(&[all], config.decoder.heads), &mut memory);
             heard.memories.push(memory);
             for (head, kept) in heads_in(config, layer, &mut heard.alignment) {
                 kept.keys =
@@ -173,9 +178,9 @@ impl<B: Backend> Whisper<B> {
                     kept.queries.truncate(chunk.position * kept.size);
                     kept.queries.extend(rows.iter().flat_map(|row| &row[head * kept.size..][..kept.size]));
                 }
-                spans.push(Span { rows: chunk.rows.clone(), memory: &heard.memories[slot], sequence: 0 });
+                spans.push(Span { rows: chunk.rows.clone(), position: 0, memory: &heard.memories[slot], sequence: 0 });
             }
-            backend.attend(queries, &spans, scale, &mut scratch.attended);
+            backend.attend(queries, &spans, Scoring::scaled(scale), &mut scratch.attended);
             scratch.join(backend, cross, residual);
             scratch.feed_forward(backend, mlp, residual);
         }

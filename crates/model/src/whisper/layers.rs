@@ -1,14 +1,13 @@
 //! Whisper's weights, and the names under which checkpoints keep them.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokenmill_backend::{Encoding, Float, LayerNorm, Linear, MatrixSource, RowBlock, Storage};
+use tokenmill_backend::{LayerNorm, Linear, Storage};
 
 use super::{StackConfig, WhisperConfig};
 use crate::loading::PlainLoader;
-use crate::weights::Source;
+use crate::weights::{InMemory, Source};
 
 /// Frames that a convolution sees.
 pub const KERNEL: usize = 3;
@@ -110,30 +109,10 @@ fn convolution<B: Storage>(
     inputs: usize,
 ) -> Result<Linear<B>> {
     let weights = loader.vector(&format!("{name}.weight"), outputs * inputs * KERNEL)?;
-    let source: Source = Arc::new(Convolution { weights, inputs });
+    // They are stored by output, input and frame, and read by output, frame and input.
+    let rows = weights.chunks(KERNEL * inputs);
+    let values = rows.flat_map(|row| (0..KERNEL).flat_map(|frame| row[frame..].iter().step_by(KERNEL))).copied();
+    let source: Source = Arc::new(InMemory { values: values.collect(), inputs: KERNEL * inputs });
     let bias = loader.vector(&format!("{name}.bias"), outputs)?;
     Ok(Linear { id: 0, matrix: loader.pack(name, &source)?, bias: Some(loader.storage.load_vector(&bias)) })
-}
-
-/// Stored by output, input and frame, and read by output, frame and input.
-struct Convolution {
-    weights: Vec<f32>,
-    inputs: usize,
-}
-
-impl MatrixSource for Convolution {
-    fn shape(&self) -> (usize, usize) {
-        (self.weights.len() / (KERNEL * self.inputs), KERNEL * self.inputs)
-    }
-
-    fn encoding(&self) -> Encoding {
-        Encoding::Dense(Float::F32)
-    }
-
-    fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
-        let rows = self.weights.chunks(KERNEL * self.inputs).take(rows.end).skip(rows.start);
-        let weights = rows.flat_map(|row| (0..KERNEL).flat_map(|frame| row[frame..].iter().step_by(KERNEL)));
-        block.bytes = weights.flat_map(|weight| weight.to_le_bytes()).collect();
-        Ok(())
-    }
 }

@@ -113,6 +113,10 @@ impl Device for Ranks {
         self.kind
     }
 
+    fn masks_images(&self) -> bool {
+        self.kind != "wgpu"
+    }
+
     fn memory(&self) -> Result<Option<DeviceMemory>> {
         if self.use_this_hosts_memory() {
             return Ok(None);

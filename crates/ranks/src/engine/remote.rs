@@ -54,6 +54,7 @@ impl RemoteDecoder {
             position: chunk.position,
             tables: (0..self.cache_groups).map(|group| step.table(chunk, group).to_vec()).collect(),
             states: chunk.states.clone(),
+            images: chunk.images.clone(),
             adapter: chunk
                 .adapter
                 .as_ref()

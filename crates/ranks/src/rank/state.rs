@@ -134,9 +134,10 @@ impl<H: Hardware> RankState<H> {
 
     pub fn step(&self, chunks: &[Chunk]) -> Step {
         let mut step = Step::default();
-        for Chunk { tokens, position, tables, states, adapter } in chunks {
+        for Chunk { tokens, position, tables, states, images, adapter } in chunks {
             step.push_adapted(tokens, *position, tables, adapter.map(|id| &self.adapters[&id]));
             step.set_states(states.clone());
+            step.set_images(images.clone());
         }
         step
     }

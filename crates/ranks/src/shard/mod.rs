@@ -186,6 +186,10 @@ impl<B: Backend> Backend for Shard<B> {
         self.inner.gather(&rows.inner, indices, out.replace(rows.cuts.as_ref()));
     }
 
+    fn place(&mut self, values: &[f32], first: usize, adds: bool, rows: &mut Rows<B>) {
+        self.inner.place(values, first, adds, rows.whole_mut());
+    }
+
     fn embed(&mut self, table: &Numbered, tokens: &[u32], scale: f32, out: &mut Rows<B>) {
         let Self { inner, share, exchange, host, scratch: [found, ..], .. } = self;
         let part = share.part(table);

@@ -22,8 +22,8 @@ pub fn text_part(text: impl Into<String>) -> Value {
     json!({"type": "text", "text": text.into()})
 }
 
-/// Stands for a picture or a file in a tool's result. An error there would end the agent's session for good, since each
+/// Stands for a file in a tool's result. An error there would end the agent's session for good, since each
 /// later request repeats it.
 pub fn unreadable(what: &str) -> Value {
-    text_part(format!("[The tool returned {what}, which is not shown: this model reads only text.]"))
+    text_part(format!("[The tool returned {what}, which is not shown: this server reads no such files.]"))
 }

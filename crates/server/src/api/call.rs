@@ -13,7 +13,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokenmill_service::error::{ApiError, ApiResult};
 use tokenmill_service::limits::{Limit, ReplyBound};
-use tokenmill_service::{Envelope, RequestContext, Service, Task, WakeGuard, lenient, refuse_unsupported};
+use tokenmill_service::{
+    Envelope, RequestContext, Service, Task, WakeGuard, lenient, names_remote_images, refuse_unsupported,
+};
 
 use super::target::Target;
 use crate::json;
@@ -105,10 +107,11 @@ impl Call {
             let body = pending.measured.parse()?;
             let Target(index) = Target::of(models, &pending.head, body["model"].as_str())?;
             let is_able = task.is_none_or(|task| models.is_known_to_do(index, task));
-            match is_able.then(|| models.try_admit(index, need)).flatten() {
+            let downloads = names_remote_images(&body);
+            match (is_able && !downloads).then(|| models.try_admit(index, need)).flatten() {
                 Some(admitted) => pending.run(body, permit, admitted?, work).map(Break),
                 // Drop the parsed body and parse it again later: the wait can be long, and others need the permit.
-                None => Ok(Continue((index, pending))),
+                None => Ok(Continue((index, pending, downloads))),
             }
         };
         let preprocessor = &models.preprocessor;
@@ -117,7 +120,7 @@ impl Call {
         } else {
             preprocessor.prepare(size, begin).await
         };
-        let (index, pending) = match begun?? {
+        let (index, pending, downloads) = match begun?? {
             Break(answer) => return Ok(answer),
             Continue(waiting) => waiting,
         };
@@ -127,7 +130,11 @@ impl Call {
         };
         let permit = pending.measured.acquire_permit().await;
         let resume = move || pending.measured.parse().and_then(|body| pending.run(body, permit, admitted, work));
-        preprocessor.prepare(size, resume).await?
+        if downloads {
+            preprocessor.prepare_downloading(resume).await?
+        } else {
+            preprocessor.prepare(size, resume).await?
+        }
     }
 
     /// The fields of the body that `T` knows.

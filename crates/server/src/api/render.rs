@@ -69,6 +69,7 @@ struct RenderedSampling {
 pub fn chat(call: Call) -> ApiResult<Rendered> {
     let context = call.context_taking("chatcmpl-", "functions")?;
     let job = chat::read(&call)?.1.job(&call.service)?.job;
+    require(job.images.is_empty(), "messages", "A token request cannot express images.")?;
     require(
         job.constraint.is_none()
             || (job.expected.is_none() && call.read::<Structure>()?.requested(&call.service)?.is_some()),

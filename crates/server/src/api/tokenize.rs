@@ -54,8 +54,10 @@ pub fn tokenize(call: Call) -> ApiResult<Tokenized> {
     )?;
     let tokenizer = &service.text("prompt")?.tokenizer;
     let add_special_tokens = request.add_special_tokens.unwrap_or(request.prompt.is_some());
-    let text = request.prompt.map_or_else(|| call.read::<Templating>()?.render(service), Ok)?;
-    let tokens = tokenizer.encode(&text, add_special_tokens).map_err(blame("prompt"))?;
+    let tokens = match request.prompt {
+        Some(text) => tokenizer.encode(&text, add_special_tokens).map_err(blame("prompt"))?,
+        None => call.read::<Templating>()?.render(service)?.encode(service, add_special_tokens)?.ids,
+    };
     call.reply_limit.check("return_token_strs", if request.return_token_strs { tokens.len() } else { 0 })?;
     let spellings = || tokens.iter().map(|&id| tokenizer.spelling_of(id).unwrap_or_default()).collect();
     let token_strs = request.return_token_strs.then(spellings);

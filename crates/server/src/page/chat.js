@@ -63,8 +63,61 @@ class Reply {
 
 const explained = (error) => (error instanceof TypeError ? "The connection to the server failed." : error.message);
 
+const dataUrlOf = (file) =>
+  new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
+
+// The images that go with the next message. The server judges what they are, and names what it cannot take.
+class Attachments {
+  #images = [];
+
+  constructor() {
+    const take = (event, transfer) => {
+      // Office programs copy text together with a picture of it.
+      const isText = event.type === "paste" && transfer.types.includes("text/rtf");
+      if (!transfer.files.length || isText) return;
+      event.preventDefault();
+      this.#add([...transfer.files]);
+    };
+    byId("draft").onpaste = (event) => take(event, event.clipboardData);
+    byId("chat").ondrop = (event) => take(event, event.dataTransfer);
+    byId("chat").ondragover = (event) => {
+      if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+    };
+  }
+
+  async #add(files) {
+    const read = await Promise.allSettled(files.map(async (file) => ({ name: file.name, url: await dataUrlOf(file) })));
+    this.set([...this.#images, ...read.flatMap(({ value }) => value ?? [])]);
+    for (const [index, { reason }] of read.entries()) {
+      if (reason) byId("attachments").append(element("p", { class: "error" }, `Cannot read ${files[index].name}.`));
+    }
+  }
+
+  get all() {
+    return this.#images;
+  }
+
+  set(images) {
+    this.#images = images;
+    const thumbnail = (image) => {
+      const button = element("button", { type: "button", title: "Remove", "aria-label": `Remove ${image.name}` }, picture(image));
+      button.onclick = () => this.set(images.filter((other) => other !== image));
+      return button;
+    };
+    byId("attachments").replaceChildren(...images.map(thumbnail));
+  }
+}
+
+const picture = ({ name, url }) => element("img", { src: url, alt: name });
+
 class Chat {
   #turns = [];
+  #attachments = new Attachments();
   #running = null;
 
   // `onChange` hears of whatever may have changed a model's state.
@@ -83,6 +136,7 @@ class Chat {
     byId("clear").onclick = () => {
       this.#running?.abort();
       this.#turns = [];
+      this.#attachments.set([]);
       byId("messages").replaceChildren();
     };
   }
@@ -95,8 +149,10 @@ class Chat {
 
   async #send() {
     const [draft, log, turns] = [byId("draft"), byId("messages"), this.#turns];
-    const question = { role: "user", content: draft.value };
-    if (!question.content.trim()) return;
+    const [text, images] = [draft.value, this.#attachments.all];
+    if (!text.trim() && !images.length) return;
+    const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+    const question = { role: "user", content: images.length ? [...parts, { type: "text", text }] : text };
     const reply = new Reply();
     // Follows the reply, unless the user has scrolled up to read.
     const following = (change) => {
@@ -104,9 +160,10 @@ class Chat {
       change();
       if (isAtEnd) log.scrollTop = log.scrollHeight;
     };
-    log.append(element("p", { class: "user", dir: "auto" }, question.content), reply.node);
+    log.append(element("p", { class: "user", dir: "auto" }, ...images.map(picture), text), reply.node);
     log.scrollTop = log.scrollHeight;
     draft.value = "";
+    this.#attachments.set([]);
     this.#running = new AbortController();
     byId("send").textContent = "Stop";
 
@@ -125,8 +182,12 @@ class Chat {
       failure = error;
     }
     following(() => reply.end(failure));
-    if (reply.content || !failure) turns.push(question, { role: "assistant", content: reply.content });
-    else draft.value ||= question.content;
+    if (reply.content || !failure) {
+      turns.push(question, { role: "assistant", content: reply.content });
+    } else if (turns === this.#turns) {
+      draft.value ||= text;
+      this.#attachments.set([...images, ...this.#attachments.all]);
+    }
     this.#running = null;
     byId("send").textContent = "Send";
     this.onChange();

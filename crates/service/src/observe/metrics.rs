@@ -22,12 +22,7 @@ const REQUEST_EDGES: &[f64] =
 const STEP_EDGES: &[f64] = &[1., 8., 16., 32., 64., 128., 256., 512., 1024., 2048., 4096., 8192., 16384.];
 
 /// Counters of features that we lack, which dashboards still ask for.
-const ALWAYS_ZERO: [&str; 4] = [
-    "external_prefix_cache_queries_total",
-    "external_prefix_cache_hits_total",
-    "mm_cache_queries_total",
-    "mm_cache_hits_total",
-];
+const ALWAYS_ZERO: [&str; 2] = ["external_prefix_cache_queries_total", "external_prefix_cache_hits_total"];
 
 type Recorder = Box<dyn Fn(&StepStats) + Send + Sync>;
 
@@ -131,6 +126,8 @@ impl Builder<'_> {
             (&["prefix_cache_hits_total", "gpu_prefix_cache_hits_total"], "Tokens found.", |step| {
                 sums(&step.cache_lookups).1
             }),
+            (&["mm_cache_queries_total"], "Crops of images in prompts.", |step| step.images),
+            (&["mm_cache_hits_total"], "Crops that were not encoded again.", |step| step.cached_images),
             (&["num_preemptions_total"], "Sequences put back in the queue.", |step| step.preemptions),
             (&["prompt_tokens_total"], "Prompt tokens, cached or not.", |step| sums(&step.prompts).0),
             (&["prompt_tokens_cached_total"], "Prompt tokens from the cache.", |step| sums(&step.prompts).1),

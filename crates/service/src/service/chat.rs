@@ -5,7 +5,7 @@ use tokenmill_text::format::{CallIds, ReasoningFormat, Thinking, ToolFormat};
 use tokenmill_text::grammar::ThinkingBudget;
 use tokenmill_text::parse::Expected;
 
-use super::{Calling, Job, Sampling, Service, Structure, Task, Templating, ToolChoice};
+use super::{Calling, Encoded, Job, Outline, Sampling, Service, Structure, Task, Templating, ToolChoice};
 use crate::error::{ApiResult, blame, require};
 
 pub struct ChatRequest {
@@ -25,7 +25,7 @@ pub struct ChatJob {
 
 impl ChatRequest {
     /// The prompt that [`Self::job`] would have.
-    pub fn render(self, service: &Service) -> ApiResult<String> {
+    pub fn render(self, service: &Service) -> ApiResult<Outline> {
         self.hiding_unused_tools(service).templating.render(service)
     }
 
@@ -49,8 +49,9 @@ impl ChatRequest {
         let continued =
             templating.messages.last().filter(|_| templating.continue_final_message).map(Templating::text_of);
         let add_special_tokens = templating.add_special_tokens;
-        let prompt_text = templating.render(service)?;
-        let prompt = sampling.encode(service, &prompt_text, add_special_tokens)?;
+        let outline = templating.render(service)?;
+        let prompt_text = outline.text();
+        let Encoded { ids: prompt, images } = sampling.encode_outline(service, outline, add_special_tokens)?;
         let thinking_in = |format: &ReasoningFormat| match &continued {
             Some(text) => format.within(text),
             None => format.after(&prompt_text, enabled),
@@ -58,6 +59,7 @@ impl ChatRequest {
         let thinking = format.reasoning.as_ref().map_or(Thinking::Closed, thinking_in);
 
         let mut job = Job::new(service, vec![prompt], &sampling, service.options.sampling.params())?;
+        job.images = images;
         job.params.logprobs = logprobs;
         job.starts_a_turn = continued.is_none();
         let answer = structure.requested(service)?;

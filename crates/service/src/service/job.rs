@@ -6,7 +6,7 @@ use std::time::Instant;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokenmill_engine::{Constraint, Request, SamplingParams, Sink};
+use tokenmill_engine::{Constraint, Image, Request, SamplingParams, Sink};
 use tokenmill_text::TextOptions;
 use tokenmill_text::format::Thinking;
 use tokenmill_text::parse::Expected;
@@ -50,6 +50,8 @@ pub struct RequestContext {
 
 pub struct Job {
     pub prompts: Vec<Vec<u32>>,
+    /// Of its only prompt.
+    pub images: Vec<Image>,
     pub params: SamplingParams,
     pub text: TextOptions,
     pub constraint: Option<Box<dyn Constraint>>,
@@ -67,7 +69,7 @@ pub struct Job {
 /// Refuses fields that would change the answer and that we lack, unless they have a value that changes nothing.
 /// `taken` names one of them that this route does have.
 pub fn refuse_unsupported(body: &Value, taken: &str) -> ApiResult<()> {
-    const FIELDS: [&str; 19] = [
+    const FIELDS: [&str; 18] = [
         "use_beam_search",
         "suffix",
         "prompt_embeds",
@@ -79,7 +81,6 @@ pub fn refuse_unsupported(body: &Value, taken: &str) -> ApiResult<()> {
         "repetition_detection",
         "watermarking",
         "kv_transfer_params",
-        "mm_processor_kwargs",
         "media_io_kwargs",
         "vllm_xargs",
         "extra_args",
@@ -141,6 +142,7 @@ impl Job {
         service.require(Task::Generate)?;
         Ok(Self {
             prompts,
+            images: Vec::new(),
             params: sampling.params(service, defaults)?,
             text: sampling.text_options(service)?,
             constraint: None,
@@ -204,8 +206,8 @@ impl Job {
         let interval = envelope.stream.then(|| envelope.stream_interval.unwrap_or(service.options.stream_interval));
         let request = |(index, prompt): (usize, &Vec<u32>)| {
             let constraint = self.constraint.as_ref().map(|constraint| constraint.fork());
-            let request =
-                context.request(service, Request { constraint, ..Request::new(prompt.clone(), self.params.clone()) });
+            let plain = Request::new(prompt.clone(), self.params.clone());
+            let request = context.request(service, Request { constraint, images: self.images.clone(), ..plain });
             let tokenizer = service.tokenizer().cloned();
             let sink =
                 TextSink::new(index, self.params.n, tokenizer, &text, interval, sender.clone(), wake_guard.clone());

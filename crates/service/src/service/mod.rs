@@ -6,6 +6,7 @@ mod checks;
 mod events;
 mod executor;
 mod generation;
+mod images;
 mod in_flight;
 mod job;
 mod options;
@@ -30,6 +31,7 @@ use anyhow::{Result, anyhow};
 use tokenmill_engine::{Control, Engine, Limits};
 use tokenmill_text::{ModelText, Tokenizer};
 
+use self::images::PixelCache;
 use self::in_flight::InFlight;
 use self::sleep::Sleep;
 use self::text::Text;
@@ -41,6 +43,7 @@ pub use chat::{ChatJob, ChatRequest};
 pub use events::Backlog;
 pub use executor::{Executor, Task};
 pub use generation::{Generation, Output, Prompt, StopReason, entries_of};
+pub use images::{Encoded, ImageOptions, ImagePrompt, Outline, Piece, names_remote_images};
 pub use job::{Envelope, Job, RequestContext, WakeGuard, refuse_unsupported};
 pub use options::{AudioLimits, ChatOptions, SamplingDefaults, ServiceOptions, TinkerOptions};
 pub use pooling::{Input, Pooled, PoolingJob, PoolingParams, PoolingTask, ScoreParams};
@@ -48,6 +51,7 @@ pub use results::Results;
 pub use sampling::{Sampling, Strings, TruncationSide};
 pub use structure::{ResponseFormat, Structure, StructuredOutputs};
 pub use templating::{Effort, Templating};
+pub use tokenmill_hub::MediaOptions;
 pub use tools::{Calling, ToolChoice};
 
 pub use self::adapters::Adapters;
@@ -65,6 +69,7 @@ pub struct Service {
     pub paused: AtomicBool,
     /// Whether clients have given it weights or adapters, which loading it again would lose.
     pub is_altered: AtomicBool,
+    pixels: Arc<PixelCache>,
     sleep: Sleep,
     text: Option<Text>,
     step_log: Option<StepLog>,
@@ -105,8 +110,11 @@ impl Service {
             adapters: Adapters::default(),
             in_flight: InFlight::default(),
             paused: AtomicBool::new(false),
+            pixels: Arc::default(),
             sleep: Sleep::default(),
         };
+        let processor = service.image_processor(&Default::default());
+        processor.map(drop).map_err(|error| anyhow!("in --mm-processor-kwargs, {}", error.message))?;
         if let Some(text) = service.text.as_ref().filter(|text| text.template.is_some() && service.generator().is_ok())
         {
             text.log_parsers();

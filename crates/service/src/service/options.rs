@@ -10,7 +10,7 @@ use tokenmill_engine::{Limits, SamplingParams};
 use tokenmill_text::format::{ReasoningFormat, ToolFormat};
 use tokenmill_text::{ContentFormat, Parser};
 
-use super::AdapterOptions;
+use super::{AdapterOptions, ImageOptions, MediaOptions};
 
 /// [`Self::named`] gives the usual values.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +28,8 @@ pub struct ServiceOptions {
     pub accept_any_model: bool,
     pub sampling: SamplingDefaults,
     pub chat: ChatOptions,
+    pub images: ImageOptions,
+    pub media: MediaOptions,
     /// The first model's hold for all.
     pub audio: AudioLimits,
     pub tinker: Option<TinkerOptions>,

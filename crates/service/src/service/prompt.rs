@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::Templating as Chat;
+use super::{ImagePrompt, Templating as Chat};
 
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -11,6 +11,7 @@ pub enum Prompt {
     Tokens(Vec<u32>),
     /// Tool calls and reasoning stay in the output's text.
     Chat(Box<Chat>),
+    Images(Box<ImagePrompt>),
 }
 
 impl From<&str> for Prompt {

@@ -158,14 +158,20 @@ impl Sampling {
 
     /// A prompt's ids, truncated if that was asked for.
     pub fn encode(&self, service: &Service, prompt: &str, add_special_tokens: bool) -> ApiResult<Vec<u32>> {
+        self.refuse_long_text(service, prompt.len())?;
         let tokenizer = &service.text("prompt")?.tokenizer;
+        self.truncate(service, tokenizer.encode(prompt, add_special_tokens).map_err(blame("prompt"))?)
+    }
+
+    /// Fails if a text of so many bytes cannot fit, and so is not worth tokenising.
+    pub(super) fn refuse_long_text(&self, service: &Service, bytes: usize) -> ApiResult<()> {
         let limits = service.limits();
-        let fewest = tokenizer.fewest_tokens(prompt.len());
+        let fewest = service.text("prompt")?.tokenizer.fewest_tokens(bytes);
         if fewest > limits.max_model_len && self.truncate_prompt_tokens.is_none() {
             let refusal = limits.prompt_too_long("input_text", format!("at least {fewest}"));
             return Err(ApiError { prompt_tokens: Some(fewest), ..refusal.into() });
         }
-        self.truncate(service, tokenizer.encode(prompt, add_special_tokens).map_err(blame("prompt"))?)
+        Ok(())
     }
 
     /// The longest prompt that leaves the output its `max_tokens`, up to half of the context, or else a quarter.

@@ -30,6 +30,7 @@ impl Service {
                     text.shrink();
                 }
                 service.lifecycle().sleep(mode)?;
+                service.pixels.clear();
                 service.stats_log.forget_hits();
             }
             let deepest = lock(&service.sleep.level).max(Some(level));

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tokenmill_text::{ChatTemplate, ContentFormat, Conversation, TemplateFault};
 
-use super::Service;
+use super::{Outline, Service};
 use crate::error::{ApiError, ApiResult, blame, require};
 
 /// The variables with which templates keep the reasoning of earlier turns.
@@ -21,7 +21,7 @@ const KEEP_REASONING: [(&str, bool); 5] = [
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Templating {
-    /// Each has a `role` and a `content`, which is a string or a list of text parts.
+    /// Each has a `role` and a `content`, which is a string or a list of text parts and images.
     pub messages: Vec<Map<String, Value>>,
     /// Each is `{"type": "function", "function": {"name", "description", "parameters", "strict"}}`.
     pub tools: Vec<Value>,
@@ -34,6 +34,8 @@ pub struct Templating {
     pub chat_template: Option<String>,
     pub chat_template_kwargs: Map<String, Value>,
     pub reasoning_effort: Option<Effort>,
+    /// Settings of the image processor. They need `--trust-request-mm-kwargs`.
+    pub mm_processor_kwargs: Map<String, Value>,
     /// In place of `--chat-template-content-format`, for callers in this process.
     #[serde(skip)]
     pub content_format: Option<ContentFormat>,
@@ -44,6 +46,9 @@ pub struct Templating {
     /// on, and miss the cache.
     #[serde(skip)]
     pub is_for_agent: bool,
+    /// As in [`Conversation`].
+    #[serde(skip)]
+    pub is_verbatim: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -81,24 +86,31 @@ impl Templating {
         variables
     }
 
-    pub fn render(self, service: &Service) -> ApiResult<String> {
+    pub fn render(mut self, service: &Service) -> ApiResult<Outline> {
         let text = service.text("messages")?;
         let options = &service.options.chat;
         let trusted = self.chat_template.is_none() || options.trust_request_template;
         require(trusted, "chat_template", "A request's own template needs --trust-request-chat-template.")?;
-        let for_tools = text.tool_template.as_ref().filter(|_| !self.tools.is_empty());
         let mut variables = text.special_tokens.clone();
         variables.extend(self.variables(service));
         let conversation = Conversation {
-            messages: self.messages,
-            tools: Some(self.tools).filter(|tools| !tools.is_empty()),
-            documents: self.documents,
+            messages: std::mem::take(&mut self.messages),
+            tools: Some(std::mem::take(&mut self.tools)).filter(|tools| !tools.is_empty()),
+            documents: self.documents.take(),
             must_show_tools: self.must_show_tools,
             must_show_documents: true,
+            is_verbatim: self.is_verbatim,
             add_generation_prompt: self.add_generation_prompt.unwrap_or(!self.continue_final_message),
             continue_final_message: self.continue_final_message,
             variables,
         };
+        let apply = |conversation| self.apply_template(service, conversation);
+        Outline::of_conversation(service, conversation, (&self.mm_processor_kwargs, self.is_for_agent), apply)
+    }
+
+    fn apply_template(&self, service: &Service, conversation: Conversation) -> ApiResult<String> {
+        let (text, options) = (service.text("messages")?, &service.options.chat);
+        let for_tools = text.tool_template.as_ref().filter(|_| conversation.tools.is_some());
         if let Some(source) = &self.chat_template {
             let format = self.content_format.unwrap_or(options.content_format);
             return ChatTemplate::render_untrusted(source, format, conversation, &text.hints).map_err(

@@ -60,7 +60,7 @@ impl ChatTemplate {
         if let Some(compiled) = &self.local {
             return with_stack(stack_bytes(&self.source), || Ok(compiled.probe(hints)));
         }
-        let probed = in_child(&self.source, self.format, Work::Probe(hints.clone()), &MODELS);
+        let probed = in_child(&self.source, self.format, Work(None, Setup::Probe(hints.clone())), &MODELS);
         // A server that only waits should hold no second process.
         children::end_idle();
         match probed {
@@ -73,8 +73,10 @@ impl ChatTemplate {
     pub fn render(&self, conversation: Conversation, profile: &Profile) -> Result<String> {
         match &self.local {
             Some(compiled) => with_stack(stack_bytes(&self.source), || compiled.render(conversation, profile)),
-            None => in_child(&self.source, self.format, Work::Render(conversation, profile.clone()), &MODELS)
-                .map_err(|(TemplateFault::Template(error) | TemplateFault::Conversation(error))| error),
+            None => {
+                in_child(&self.source, self.format, Work(Some(conversation), Setup::Known(profile.clone())), &MODELS)
+                    .map_err(|(TemplateFault::Template(error) | TemplateFault::Conversation(error))| error)
+            }
         }
     }
 
@@ -86,7 +88,7 @@ impl ChatTemplate {
         hints: &Hints,
     ) -> Result<String, TemplateFault> {
         if children::is_on() {
-            return in_child(source, format, Work::Both(conversation, hints.clone()), &children::CLIENTS);
+            return in_child(source, format, Work(Some(conversation), Setup::Probe(hints.clone())), &children::CLIENTS);
         }
         let template = Self::new(source, format).map_err(TemplateFault::Template)?;
         let profile = template.probe(hints).map_err(TemplateFault::Template)?;
@@ -94,21 +96,27 @@ impl ChatTemplate {
     }
 }
 
+/// Without a conversation, the result is the profile.
+struct Work(Option<Conversation>, Setup);
+
 #[derive(Serialize, Deserialize)]
-enum Work {
+enum Setup {
     Probe(Hints),
-    Render(Conversation, Profile),
-    Both(Conversation, Hints),
+    Known(Profile),
 }
 
 /// A child's side of [`in_child`].
 pub(crate) fn perform(source: &str, work: &str) -> Result<String, TemplateFault> {
-    let (format, work) = serde_json::from_str(work).map_err(|error| TemplateFault::Conversation(error.into()))?;
+    let (format, conversation, setup) =
+        serde_json::from_str(work).map_err(|error| TemplateFault::Conversation(error.into()))?;
     let template = Compiled::new(source, format).map_err(TemplateFault::Template)?;
-    match work {
-        Work::Probe(hints) => serde_json::to_string(&template.probe(&hints)).map_err(Into::into),
-        Work::Render(conversation, profile) => template.render(conversation, &profile),
-        Work::Both(conversation, hints) => template.render(conversation, &template.probe(&hints)),
+    let profile = match setup {
+        Setup::Probe(hints) => template.probe(&hints),
+        Setup::Known(profile) => profile,
+    };
+    match conversation {
+        Some(conversation) => template.render(conversation, &profile),
+        None => serde_json::to_string(&profile).map_err(Into::into),
     }
     .map_err(TemplateFault::Conversation)
 }
@@ -120,10 +128,11 @@ fn stack_bytes(source: &str) -> usize {
 fn in_child(
     source: &str,
     format: ContentFormat,
-    work: Work,
+    Work(conversation, setup): Work,
     limiter: &ConcurrencyLimiter,
 ) -> Result<String, TemplateFault> {
-    let work = serde_json::to_string(&(format, work)).expect("a conversation has string keys");
+    // A flat tuple, since each level of nesting here is one less for the request's own values.
+    let work = serde_json::to_string(&(format, conversation, setup)).expect("a conversation has string keys");
     let task = Task::Template { source: source.into(), work };
     match children::run(&task, limiter).map_err(|busy| TemplateFault::Template(busy.into()))? {
         TaskResult::Passed(text) => Ok(text),

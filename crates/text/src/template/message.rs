@@ -14,7 +14,7 @@ pub const INVALID_ARGUMENTS: &str = "INVALID_JSON";
 #[derive(Clone, Default)]
 pub(super) struct Message {
     pub role: String,
-    /// Text parts, with any further keys that they have.
+    /// Text parts, with any further keys that they have. An image's part has the text that stands for it in a string.
     pub parts: Vec<Value>,
     /// Whether the client sent the content as a list.
     pub is_list: bool,
@@ -91,9 +91,9 @@ impl Message {
     /// Adds a paragraph.
     pub fn append(&mut self, text: &str) {
         let gap = if self.has_text() && !text.is_empty() { "\n\n" } else { "" };
-        match self.parts.last_mut().map(|part| &mut part["text"]) {
+        match self.parts.last_mut().filter(|part| part["type"] == "text").map(|part| &mut part["text"]) {
             Some(Value::String(last)) => last.extend([gap, text]),
-            _ => self.parts.push(text_part(text)),
+            _ => self.parts.push(text_part(&format!("{gap}{text}"))),
         }
     }
 
@@ -168,8 +168,9 @@ fn read_part(mut part: Value) -> Result<Value> {
     let key = match kind {
         "text" | "input_text" | "output_text" => "text",
         "refusal" => "refusal",
+        "image" if part["text"].is_string() => return Ok(part),
         other => {
-            bail!("`{other}` content is not supported: this server takes text only, and no images, audio or files")
+            bail!("`{other}` content is not supported: this server takes text and images, and no video, audio or files")
         }
     };
     let text = part[key].as_str().with_context(|| format!("a `{kind}` part needs a string `{key}`"))?.to_owned();

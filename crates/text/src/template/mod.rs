@@ -72,6 +72,9 @@ pub struct Conversation {
     pub must_show_tools: bool,
     #[serde(default)]
     pub must_show_documents: bool,
+    /// For a template that is not for chats, and leaves messages out by design. It gets them as they are.
+    #[serde(default)]
+    pub is_verbatim: bool,
     pub add_generation_prompt: bool,
     pub continue_final_message: bool,
     /// Further variables for the template.
@@ -151,6 +154,8 @@ impl Compiled {
 
     pub fn render(&self, mut conversation: Conversation, profile: &Profile) -> Result<String> {
         ensure!(!conversation.messages.is_empty(), "`messages` must have at least one message");
+        let unadapted = Profile::default();
+        let profile = if conversation.is_verbatim { &unadapted } else { profile };
         let continues = conversation.continue_final_message;
         ensure!(
             !(continues && conversation.add_generation_prompt),
@@ -210,7 +215,9 @@ impl Compiled {
         let messages = given.map(|(index, fields)| read(fields).with_context(|| format!("in messages[{index}]")));
         let mut messages: Vec<Message> = messages.collect::<Result<_>>()?;
         if conversation.continue_final_message {
-            let last_text = messages.last_mut().and_then(|last| last.parts.last_mut()?.get_mut("text"));
+            let last_text =
+                messages.last_mut().and_then(|last| last.parts.last_mut()).filter(|part| part["type"] == "text");
+            let last_text = last_text.and_then(|part| part.get_mut("text"));
             let Some(Value::String(text)) = last_text else { bail!("the final message has no text to continue") };
             *text += CONTINUE_HERE;
         }

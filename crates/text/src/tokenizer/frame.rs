@@ -23,6 +23,11 @@ impl Frame {
         self.0.iter().filter(|(id, _)| !PLACEHOLDERS.contains(id)).count()
     }
 
+    /// Those of them that precede the first text.
+    pub fn leading(&self) -> usize {
+        self.0.iter().take_while(|(id, _)| !PLACEHOLDERS.contains(id)).count()
+    }
+
     /// `texts` are as many as the frame is for.
     pub fn fill(&self, texts: &[&[u32]]) -> Passage {
         let mut passage = Passage::default();

@@ -8,6 +8,16 @@ pub const QWEN2_MOE: GgufFamily = GgufFamily::new("qwen2moe");
 
 pub const QWEN3_MOE: GgufFamily = GgufFamily { complete: renormalize, ..GgufFamily::new("qwen3moe") };
 
+const SECTIONS: (&str, &str) = ("rope.dimension_sections", "rope_parameters.mrope_section");
+
+pub const QWEN3_VL: GgufFamily = GgufFamily {
+    // The mmproj file says that again.
+    renamed_keys: &[&[SECTIONS, ("n_deepstack_layers", "deepstack_layers")]],
+    ..GgufFamily::new("qwen3vl")
+};
+
+pub const QWEN3_VL_MOE: GgufFamily = GgufFamily { architecture: "qwen3vlmoe", ..QWEN3_VL };
+
 pub const QWEN3_NEXT: GgufFamily = GgufFamily {
     renamed_keys: &[&[
         ("ssm.conv_kernel", "linear_conv_kernel_dim"),
@@ -18,8 +28,7 @@ pub const QWEN3_NEXT: GgufFamily = GgufFamily {
         ("full_attention_interval", "full_attention_interval"),
         ("attention.recurrent_layers", "recurrent_layers"),
         ("nextn_predict_layers", "mtp_num_hidden_layers"),
-        // Nothing reads this, since text has one position on all axes.
-        ("rope.dimension_sections", "mrope_section"),
+        SECTIONS,
     ]],
     complete: delta_net,
     ..GgufFamily::new("qwen3next")

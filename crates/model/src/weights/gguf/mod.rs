@@ -66,8 +66,29 @@ impl Gguf {
     /// Whether a file is a model's only or first part.
     pub fn is_first_part(path: &Path) -> bool {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let is_companion = ["mmproj", "mtp-"].iter().any(|start| name.starts_with(start));
+        let is_companion = Self::is_projector(path) || name.starts_with("mtp-");
         !is_companion && (!name.contains("-of-000") || name.contains(FIRST_PART))
+    }
+
+    /// Whether a file is named as one that holds a vision tower.
+    pub fn is_projector(path: &Path) -> bool {
+        path.file_name().unwrap_or_default().to_string_lossy().to_lowercase().contains("mmproj")
+    }
+
+    /// Early converters gave a tower's two MLP matrices each other's names, and those files are still the published ones.
+    pub fn restore_mlp_names(&mut self, width: usize) {
+        if self.shape("v.blk.0.ffn_down.weight").is_some_and(|shape| shape[0] != width) {
+            let swap = |name: &str| match name.contains("ffn_up") {
+                true => name.replace("ffn_up", "ffn_down"),
+                false => name.replace("ffn_down", "ffn_up"),
+            };
+            self.tensors = self.tensors.renamed(|name| Some(swap(name)));
+        }
+    }
+
+    /// By its GGUF name, with the outermost dimension first.
+    pub fn shape(&self, name: &str) -> Option<Vec<usize>> {
+        self.tensors.0.get(name).map(|(tensor, _)| tensor.shape.clone())
     }
 
     /// By its GGUF name.

@@ -15,7 +15,7 @@ use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock};
 use tokenmill_common::files::read_json;
 
 use super::{
-    Index, RowMap, Scheme, Source, TensorNames, Transposed, Weights, files_with_extension, is_for_images, split_expert,
+    ExpertOrder, Index, RowMap, Scheme, Source, TensorNames, Transposed, Weights, files_with_extension, is_for_images, split_expert,
 };
 use crate::Role;
 use crate::config::Fields;
@@ -50,7 +50,7 @@ const HARMLESS_ENDS: [&str; 19] = [
 pub struct Safetensors {
     tensors: Index<Dtype>,
     scheme: Scheme,
-    transposes_experts: bool,
+    expert_order: ExpertOrder,
 }
 
 impl Safetensors {
@@ -61,7 +61,7 @@ impl Safetensors {
                 tensors.insert(names.canonical(&tensor.name), tensor)?;
             }
         }
-        Ok(Self { tensors, scheme, transposes_experts: names.transposes_experts })
+        Ok(Self { tensors, scheme, expert_order: names.expert_order })
     }
 
     /// An expert's matrix from tensors that stack all experts, as Transformers 5 keeps them in memory.
@@ -71,12 +71,16 @@ impl Safetensors {
         let (stack, parts) = if is_alone { (projection, 1) } else { ("gate_up_proj", 2) };
         let Some(tensor) = self.tensors.find(&format!("{experts}.{stack}")) else { return Ok(None) };
         let count = tensor.shape.first().map_or(0, |&count| count).max(expert + 1);
+        let is_transposed = match self.expert_order {
+            ExpertOrder::Either => tensor.shape.last() != Some(&inputs),
+            order => order == ExpertOrder::Inputs,
+        };
         let (rows, columns) =
-            if self.transposes_experts { (inputs, parts * outputs) } else { (parts * outputs, inputs) };
+            if is_transposed { (inputs, parts * outputs) } else { (parts * outputs, inputs) };
         tensor.require_shape(&[count, rows, columns])?;
         let whole = Dense { float: tensor.float()?, shape: (count * rows, columns), tensor };
         let mut own = RowMap::range(expert * rows..(expert + 1) * rows).of(Arc::new(whole));
-        if self.transposes_experts {
+        if is_transposed {
             own = Transposed::of(own);
         }
         let first = if !is_alone && projection == "up_proj" { outputs } else { 0 };
@@ -118,6 +122,15 @@ impl Weights for Safetensors {
 
     fn has(&self, name: &str) -> bool {
         self.tensors.has(name)
+    }
+
+    fn tower(&self, renames: &[(&str, &str)]) -> Option<Arc<dyn Weights>> {
+        let tensors = self.tensors.renamed(|name| {
+            let name = is_for_images(name).then(|| name.strip_prefix("model.").unwrap_or(name).to_owned())?;
+            Some(renames.iter().fold(name, |name, (old, new)| name.replace(old, new)))
+        });
+        let is_there = tensors.has("v.position_embd.weight");
+        is_there.then(|| Arc::new(Self { tensors, scheme: self.scheme.clone(), expert_order: self.expert_order }) as _)
     }
 
     fn files(&self) -> Vec<&DataFile> {

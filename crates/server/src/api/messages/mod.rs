@@ -9,7 +9,7 @@ use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
-use tokenmill_service::error::{ApiError, ApiResult, BAD_REQUEST, INTERNAL_SERVER_ERROR, blame, require};
+use tokenmill_service::error::{ApiError, ApiResult, BAD_REQUEST, INTERNAL_SERVER_ERROR, require};
 use tokenmill_service::{ChatJob, Generation, Output, Sampling, StopReason};
 use tokenmill_text::INVALID_ARGUMENTS;
 use tokenmill_text::format::CallIds;
@@ -106,8 +106,7 @@ fn too_long(tokens: usize, context: usize) -> ApiError {
 pub fn count_tokens(call: Call) -> ApiResult<TokenCount> {
     call.context("")?;
     let prompt = call.read::<MessagesRequest>()?.into_chat(Sampling::default())?.render(&call.service)?;
-    let input_tokens =
-        call.service.text("messages")?.tokenizer.encode(&prompt, false).map_err(blame("messages"))?.len();
+    let input_tokens = prompt.encode(&call.service, false)?.ids.len();
     Ok(TokenCount { input_tokens, context_management: ContextManagement { original_input_tokens: input_tokens } })
 }
 

@@ -33,12 +33,14 @@ pub struct MessagesRequest {
     output_config: OutputConfig,
     #[serde(default)]
     chat_template_kwargs: Map<String, Value>,
+    #[serde(default)]
+    mm_processor_kwargs: Map<String, Value>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 struct Message {
     role: String,
-    /// A string, or blocks of the types `text`, `thinking`, `tool_use` and `tool_result`.
+    /// A string, or blocks of the types `text`, `image`, `thinking`, `tool_use` and `tool_result`.
     content: Value,
 }
 
@@ -131,6 +133,7 @@ impl MessagesRequest {
             continue_final_message: continues,
             chat_template_kwargs: variables,
             reasoning_effort: self.output_config.effort,
+            mm_processor_kwargs: self.mm_processor_kwargs,
             is_for_agent: true,
             ..Default::default()
         };
@@ -195,7 +198,6 @@ type Unseen<'a> = HashMap<&'a str, &'a Value>;
 /// A deferred tool is defined where it is first referred to, which leaves the prompt before it as it was.
 fn result_part(block: Value, unseen: &mut Unseen) -> Value {
     match block["type"].as_str() {
-        Some("image") => unreadable("an image"),
         Some("document") => as_text(&block).unwrap_or_else(|| unreadable("a document")),
         Some("tool_reference") => {
             let name = block["tool_name"].as_str().unwrap_or_default();
@@ -253,7 +255,7 @@ impl Message {
                     };
                     results.push((block["tool_use_id"].take(), content));
                 }
-                // The template refuses by name what is not text.
+                // The template refuses by name what is neither text nor an image.
                 Some(_) => parts.push(as_text(&block).unwrap_or(block)),
                 None => return Err(ApiError::malformed("body.messages", "each block of `content` needs a `type`")),
             }

@@ -46,11 +46,7 @@ fn turn(messages: &mut Messages, joins: fn(&Map<String, Value>) -> bool) -> &mut
 }
 
 fn result_part(part: &Value) -> Value {
-    match part["type"].as_str() {
-        Some("input_image") => unreadable("an image"),
-        Some("input_file") => unreadable("a file"),
-        _ => part.clone(),
-    }
+    if part["type"] == "input_file" { unreadable("a file") } else { part.clone() }
 }
 
 /// The reasoning, text and calls of one turn come as separate items, and templates want them as one message.

@@ -43,6 +43,8 @@ pub struct ResponsesRequest {
     pub truncation: Truncation,
     #[serde(default)]
     chat_template_kwargs: Map<String, Value>,
+    #[serde(default)]
+    mm_processor_kwargs: Map<String, Value>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -104,6 +106,7 @@ impl ResponsesRequest {
             tools: functions,
             chat_template_kwargs: self.chat_template_kwargs,
             reasoning_effort: self.reasoning.effort,
+            mm_processor_kwargs: self.mm_processor_kwargs,
             is_for_agent: true,
             ..Default::default()
         };

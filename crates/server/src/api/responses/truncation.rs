@@ -1,6 +1,6 @@
 //! `truncation: "auto"`: a conversation that is too long loses its oldest turns.
 
-use tokenmill_service::error::{ApiResult, blame};
+use tokenmill_service::error::ApiResult;
 use tokenmill_service::{ChatRequest, Service, Templating};
 
 /// Keeps the system messages and the last turn. If those are still too long, the prompt's first tokens go.
@@ -22,8 +22,8 @@ pub fn fit(request: &mut ChatRequest, service: &Service) -> ApiResult<()> {
     };
     let fits = |start: usize| -> ApiResult<bool> {
         let prompt = from(start).render(service)?;
-        let may_fit = tokenizer.fewest_tokens(prompt.len()) <= budget;
-        Ok(may_fit && tokenizer.encode(&prompt, false).map_err(blame("input"))?.len() <= budget)
+        let may_fit = tokenizer.fewest_tokens(prompt.text().len()) <= budget;
+        Ok(may_fit && prompt.encode(service, false)?.ids.len() <= budget)
     };
     // A turn starts with the user, so no tool's result is parted from its call.
     let starts: Vec<_> = (0..whole.messages.len()).filter(|&at| whole.messages[at]["role"] == "user").collect();

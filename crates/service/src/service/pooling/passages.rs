@@ -59,7 +59,7 @@ impl<'a> Fitter<'a> {
         let usual = match input.prompt {
             Prompt::Tokens(_) => return self.fit(None, &[&part]),
             Prompt::Text(_) => true,
-            Prompt::Chat(_) => false,
+            Prompt::Chat(_) | Prompt::Images(_) => false,
         };
         self.fit(Some(&self.frame(false, usual)?), &[&part])
     }
@@ -113,10 +113,11 @@ impl<'a> Fitter<'a> {
                     .iter()
                     .map(|text| ("instruction".into(), json!(text)))
                     .collect(),
+                is_verbatim: true,
                 ..Templating::default()
             };
             let special = self.params.add_special_tokens.unwrap_or(true);
-            let tokens = tokenizer.encode(&chat.render(self.service)?, special).map_err(blame("query"))?;
+            let tokens = tokenizer.encode(&chat.render(self.service)?.text_only()?, special).map_err(blame("query"))?;
             let Some(excess @ 1..) = tokens.len().checked_sub(self.limit) else {
                 return Ok(Passage { tokens, types: Vec::new() });
             };
@@ -142,7 +143,10 @@ impl<'a> Fitter<'a> {
             Prompt::Text(text) => encode(text)?,
             Prompt::Chat(chat) => {
                 let add_generation_prompt = chat.add_generation_prompt.or(Some(false));
-                encode(&Templating { add_generation_prompt, ..(**chat).clone() }.render(service)?)?
+                encode(&Templating { add_generation_prompt, ..(**chat).clone() }.render(service)?.text_only()?)?
+            }
+            Prompt::Images(_) => {
+                return Err(ApiError::invalid(param, format!("{name} has images, which cannot be pooled.")));
             }
             Prompt::Tokens(ids) => {
                 require(!ids.is_empty(), param, format!("{name} is empty."))?;

@@ -1,0 +1,97 @@
+//! Images within a step: after the forward pass, a slice of one is encoded for a later step.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use tokenmill_backend::{ChunkImages, ImageRows, rotary_lag};
+use tokenmill_scheduler::SequenceId;
+
+use super::EngineCore;
+use crate::Finish;
+use crate::guard::guard_model;
+use crate::images::ImageEncodings;
+use crate::loader::ModelRunner;
+
+fn encodings(runner: &mut Option<ModelRunner>) -> Option<&mut ImageEncodings> {
+    runner.as_mut()?.images.as_mut()
+}
+
+impl EngineCore {
+    /// What the images of a sequence mean for some of its positions.
+    pub(super) fn chunk_images(&self, id: SequenceId, positions: Range<usize>) -> ChunkImages {
+        let request = &self.requests[&id.request];
+        let (before, rest) = request.images.split_at(request.images_before(positions.start));
+        let within = rest.iter().take_while(|(image, _)| image.positions.start < positions.end).map(|(image, key)| {
+            let encodings = self.runner.as_ref().and_then(|runner| runner.images.as_ref());
+            let embeddings = &encodings.expect("a model that was given images has a tower").held[key];
+            let [start, end] = [positions.start, positions.end].map(|position| {
+                (position.clamp(image.positions.start, image.positions.end) - image.positions.start)
+                    * self.loader.target.spec.hidden_size
+            });
+            let values = embeddings.iter().map(|layer| layer[start..end].to_vec()).collect();
+            ImageRows { positions: image.positions.clone(), columns: image.columns, values }
+        });
+        let lag = before.iter().map(|(image, _)| rotary_lag(image.positions.len(), image.columns)).sum();
+        ChunkImages { images: within.collect(), mask: self.image_mask, lag }
+    }
+
+    pub(super) fn encode_images(&mut self) {
+        let missing = self.hold_images();
+        let Some(encodings) = encodings(&mut self.runner) else { return };
+        let image_of = |&(id, index): &(u64, usize)| &self.requests[&id].images[index];
+        let wanted = Vec::from_iter(missing.iter().map(image_of).map(|(image, key)| (*key, image.positions.len())));
+        let Some(chosen) = encodings.choose(&wanted) else {
+            if self.with_images.iter().all(|id| self.requests[id].prompt_done) {
+                encodings.release_buffers();
+            }
+            return;
+        };
+        let (id, (image, key)) = (missing[chosen].0, image_of(&missing[chosen]));
+        if !encodings.is_encoding(key) {
+            // Loading the tower takes a turn of its own.
+            self.turn = None;
+        }
+        match guard_model(|| encodings.advance(*key, image)) {
+            Ok(false) => {}
+            Ok(true) => {
+                self.requests.get_mut(&id).expect("the request is active").encoded_images += 1;
+                self.hold_images();
+            }
+            Err(cause) => self.end_request(id, &Finish::Error(cause)),
+        }
+    }
+
+    /// Holds the embeddings that the next step may read, and tells the scheduler how far they reach.
+    ///
+    /// Returns the image that each running sequence lacks first, as a request and an index.
+    fn hold_images(&mut self) -> Vec<(u64, usize)> {
+        let (mut held, mut missing) = (HashMap::new(), Vec::new());
+        let Some(encodings) = encodings(&mut self.runner) else { return missing };
+        for (&id, request) in self.with_images.iter().map(|id| (id, &self.requests[id])) {
+            for sequence in (0..request.samples.len()).map(|sample| request.id(sample)) {
+                if !self.scheduler.is_running(sequence) {
+                    continue;
+                }
+                let computed = self.scheduler.sequence(sequence).uncomputed().start;
+                let reach = computed.saturating_add(self.scheduler.config().max_step_tokens);
+                let ahead = request.images.iter().enumerate().skip(request.images_before(computed));
+                let mut encoded = 0;
+                for (index, (image, key)) in ahead.take_while(|(_, (image, _))| image.positions.start < reach) {
+                    let Some(embeddings) = encodings.find(key) else {
+                        missing.push((id, index));
+                        break;
+                    };
+                    held.insert(*key, embeddings);
+                    encoded = image.positions.end;
+                }
+                self.scheduler.set_encoded(sequence, encoded);
+            }
+        }
+        encodings.held = held;
+        missing
+    }
+
+    pub(super) fn forget_images(&mut self) {
+        encodings(&mut self.runner).into_iter().for_each(ImageEncodings::clear_cache);
+    }
+}
