@@ -4,6 +4,7 @@ mod audio;
 mod bench;
 mod grammars;
 mod hub;
+mod images;
 mod models;
 mod operations;
 mod speech;
@@ -40,6 +41,7 @@ pub const TARGETS: &[Target] = &[
     Target { name: "gbnf", seeds: grammars::gbnf_seeds, run: grammars::gbnf },
     Target { name: "grammars", seeds: grammars::seeds, run: grammars::run },
     Target { name: "audio", seeds: audio::seeds, run: audio::run },
+    Target { name: "images", seeds: images::seeds, run: images::run },
     Target { name: "multipart", seeds: operations::form_seeds, run: server::form },
     Target { name: "json", seeds: operations::json_seeds, run: tokenmill::fuzzing::json },
     Target { name: "logs", seeds: operations::log_seeds, run: operations::logs },
