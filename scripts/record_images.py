@@ -79,9 +79,10 @@ def record(model: Any, processor: Any, turns: list[list[str]], kwargs: Record, g
     ids, is_image = ids[0].tolist(), (ids[0] == model.config.image_token_id).tolist()
     # The logprobs of the tokens that are not placeholders, after the first.
     logprobs = [round(float(logprob), 5) for logprob, skipped in zip(chosen, is_image[1:], strict=True) if not skipped]
-    greedy = (scores[length - 1 :].argmax(-1) == torch.tensor(ids[length:])).tolist()
-    # Those of the generated tokens that the pass above would have chosen too.
-    kept = (greedy + [False]).index(False)
+    greedy = scores[length - 1 :].argmax(-1) == torch.tensor(ids[length:])
+    best = scores[length - 1 :].topk(2).values
+    # The generated tokens that the pass above would have chosen too, up to a near-tie.
+    kept = ((greedy & (best[:, 0] - best[:, 1] > 0.005)).tolist() + [False]).index(False)
     return {
         "turns": turns,
         "kwargs": kwargs,

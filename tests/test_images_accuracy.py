@@ -27,7 +27,9 @@ def test_every_family(launch, name, dtype, limit):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_from_gguf(launch, name):
-    server = launch("serve", FOLDER / name / "gguf", "--tokenizer", FOLDER / name, *FLAGS, "--dtype", "float32").ready()
+    # These files have no vocabulary, and so do not say which token pads.
+    flags = [*FLAGS, "--tokenizer", FOLDER / name, "--hf-overrides.pad_token_id", 2, "--dtype", "float32"]
+    server = launch("serve", FOLDER / name / "gguf", *flags).ready()
     assert mean_error(server, name) < 0.004
     assert "WARNING" not in server.log
 

@@ -11,7 +11,7 @@ use super::config::ClassifierSpec;
 use super::{Encoder, EncoderConfig, Layers};
 use crate::config::{Fields, read_config};
 use crate::loading::{Measure, PlainLoader, require_all_used};
-use crate::pooling::{Dense, Origin, Squash};
+use crate::pooling::{Dense, Origin, Pooling, Squash};
 use crate::transformer::NormKind;
 use crate::weights::{Dummy, Safetensors, Scheme, TensorNames, Weights};
 use crate::{CheckpointOptions, Pooler, PoolerConfig, Purpose};
@@ -90,6 +90,9 @@ impl EncoderCheckpoint {
             require_all_used(&*self.weights, is_other).map(|()| layers)
         };
         let EncoderConfig { ref transformer, pooling, .. } = self.config;
+        // ModernBERT's base model has this key too, and there it is for a head that the model lacks.
+        let averages = purpose == Purpose::Classify && self.json.get("classifier_pooling").is_some_and(|kind| kind == "mean");
+        let pooling = if averages { Pooling::Mean } else { pooling };
         let origin = Origin { folder: &self.path, config: Fields(&self.json), width: transformer.width, pooling };
         Pooler::new(origin, purpose, settings, head)
     }

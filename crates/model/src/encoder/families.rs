@@ -176,7 +176,6 @@ fn modernbert(config: Fields) -> Result<EncoderConfig> {
         ],
         embedding_norm: Some("embeddings.norm"),
         final_norm: Some("final_norm"),
-        pooling: if config.0.get("classifier_pooling") == Some(&json!("mean")) { Pooling::Mean } else { Pooling::Cls },
         head: Some(ClassifierSpec { dense: "head.dense", bias, squash, norm: Some("head.norm"), output: "classifier" }),
         ..EncoderConfig::new(config, transformer, 8192)?
     })
