@@ -1,6 +1,6 @@
 """Times the first token for one image against Transformers and llama.cpp, and the gaps in a stream beside an image.
 
-python3 benchmarks/images.py [--llama-server PROGRAM --gguf MODEL MMPROJ]      (needs: torch, torchvision, pillow, transformers)
+python3 benchmarks/images.py [--llama-server PROGRAM --gguf MODEL MMPROJ]      (needs: torchvision, transformers)
 
 Every side starts from a JPEG file's bytes, which are new in each round. Run it on a quiet machine.
 """

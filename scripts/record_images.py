@@ -82,7 +82,7 @@ def record(model: Any, processor: Any, turns: list[list[str]], kwargs: Record, g
     greedy = scores[length - 1 :].argmax(-1) == torch.tensor(ids[length:])
     best = scores[length - 1 :].topk(2).values
     # The generated tokens that the pass above would have chosen too, up to a near-tie.
-    kept = ((greedy & (best[:, 0] - best[:, 1] > 0.005)).tolist() + [False]).index(False)
+    kept = [*(greedy & (best[:, 0] - best[:, 1] > 0.005)).tolist(), False].index(False)
     return {
         "turns": turns,
         "kwargs": kwargs,
@@ -124,7 +124,9 @@ def convert(converter: str, folder: Path) -> None:
     for name, flags in [("model", ["--no-mtp"] * (folder.name == "qwen3-5")), ("mmproj-model", ["--mmproj"])]:
         words = [converter, folder, "--outtype", "f16", "--outfile", folder / f"gguf/{name}.gguf", *flags]
         (folder / "gguf").mkdir(exist_ok=True)
-        done = subprocess.run([sys.executable, "-c", CONVERT, *map(str, words)], capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [sys.executable, "-c", CONVERT, *map(str, words)], capture_output=True, text=True, check=False
+        )
         if done.returncode:
             sys.exit(done.stderr)
 
@@ -149,7 +151,9 @@ def main(converter: str, names: list[str]) -> None:
     if "published" in names or not names:
         model = transformers.AutoModelForImageTextToText.from_pretrained(PUBLISHED, dtype=torch.float32)
         processor = transformers.AutoProcessor.from_pretrained(PUBLISHED)
-        cases = [(turns, {"size": {"longest_edge": 1024}} if len(turns) > 1 else {}) for turns in PUBLISHED_CONVERSATIONS]
+        cases = [
+            (turns, {"size": {"longest_edge": 1024}} if len(turns) > 1 else {}) for turns in PUBLISHED_CONVERSATIONS
+        ]
         write_records(OUT / "published.json", [record(model, processor, *case, 24) for case in cases])
 
 

@@ -28,7 +28,16 @@ def check(expected, *flags):
 
 
 def test_only_public_addresses_are_reached_by_default():
-    spellings = [PRIVATE, LINK_LOCAL, LOOPBACK, "localhost", "private.test", "both.test", "[::ffff:10.0.0.1]", "167772161"]
+    spellings = [
+        PRIVATE,
+        LINK_LOCAL,
+        LOOPBACK,
+        "localhost",
+        "private.test",
+        "both.test",
+        "[::ffff:10.0.0.1]",
+        "167772161",
+    ]
     expected = {f"{host}/": (NOT_PUBLIC, []) for host in spellings}
     expected |= {f"public.test/to/{host}": (NOT_PUBLIC, [PUBLIC]) for host in spellings}
     expected |= {"public.test/": ("taken", [PUBLIC]), f"public.test/to/{PUBLIC}": ("taken", [PUBLIC] * 2)}
@@ -38,4 +47,6 @@ def test_only_public_addresses_are_reached_by_default():
 
 def test_a_list_admits_its_hosts_and_no_others():
     expected = {"private.test/": ("taken", [PRIVATE]), "public.test/": (NOT_LISTED, [])}
-    check(expected | {f"private.test/to/{LINK_LOCAL}": (NOT_LISTED, [PRIVATE])}, "--allowed-media-domains", "private.test")
+    check(
+        expected | {f"private.test/to/{LINK_LOCAL}": (NOT_LISTED, [PRIVATE])}, "--allowed-media-domains", "private.test"
+    )

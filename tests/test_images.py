@@ -84,7 +84,9 @@ def test_every_api_gives_the_same_answer(server, make_llm, tmp_path):
 
     body = {"messages": chat([TURN[0], "file:small.png", TURN[2]]), "max_tokens": 12, "temperature": 0}
     (tmp_path / "in.jsonl").write_text(json.dumps({"custom_id": "a", "url": CHAT, "body": body}))
-    done = run("run-batch", "--model", MODEL, "-i", tmp_path / "in.jsonl", "-o", "-", "--allowed-local-media-path", FOLDER)
+    done = run(
+        "run-batch", "--model", MODEL, "-i", tmp_path / "in.jsonl", "-o", "-", "--allowed-local-media-path", FOLDER
+    )
     assert json.loads(done.stdout)["response"]["body"]["choices"][0]["message"]["content"] == right
 
 
@@ -97,7 +99,13 @@ def test_python_takes_images_as_programs_have_them(server, make_llm):
     chats = [[{"role": "user", "content": [part(TURN[0]), middle, part(TURN[2])]}] for middle in parts]
     text = llm.get_tokenizer().apply_chat_template(chats[0], tokenize=False, add_generation_prompt=True)
     assert f"What is {MARKER}?" in text
-    forms = [image, [image], np.asarray(image), np.asarray(image).transpose(2, 0, 1), (FOLDER / "small.png").read_bytes()]
+    forms = [
+        image,
+        [image],
+        np.asarray(image),
+        np.asarray(image).transpose(2, 0, 1),
+        (FOLDER / "small.png").read_bytes(),
+    ]
     prompts = [{"prompt": text, "multi_modal_data": {"image": form}} for form in forms]
     prompts.append({"prompt_token_ids": server.tokenize(text), "multi_modal_data": {"image": image}})
     outputs = llm.chat(chats, params, use_tqdm=False) + llm.generate(prompts, params, use_tqdm=False)
@@ -121,7 +129,11 @@ def test_a_tools_image_is_seen_and_a_bad_one_ends_no_session(server):
     before = server.metric("mm_cache_queries_total")
     assert answer(anthropic_image(flat("red"))) != answer(anthropic_image(flat("blue")))
     assert answer(anthropic_image(flat("red")[:-30])) and answer(anthropic_image(b"%PDF-1.7"))
-    output = {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image", "image_url": url_of("small")}]}
+    output = {
+        "type": "function_call_output",
+        "call_id": "a",
+        "output": [{"type": "input_image", "image_url": url_of("small")}],
+    }
     call = {"type": "function_call", "call_id": "a", "name": "shoot", "arguments": "{}"}
     server.answer("/v1/responses", input=[{"role": "user", "content": "Go."}, call, output], max_output_tokens=2)
     assert server.metric("mm_cache_queries_total") == before + 3
@@ -131,7 +143,9 @@ def test_an_image_keeps_its_place_in_any_role_and_template_and_a_users_marker_st
     messages = [{"role": "system", "content": [part("small")]}, *chat([f"A {MARKER} B", "wide", "C"])]
     images = [f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>" for count in (70, 140)]
     assert f"system\n{images[0]}<|end|><|turn|>user\nA {MARKER} B{images[1]}C<|end|>" in prompt_of(server, messages)
-    only_text = "{% for m in messages %}{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}{% endfor %}"
+    only_text = (
+        "{% for m in messages %}{% for p in m.content if p.type == 'text' %}{{ p.text }}{% endfor %}{% endfor %}"
+    )
     assert prompt_of(start("--chat-template", only_text), messages) == f"{images[0]}A {MARKER} B{images[1]}C"
 
 
@@ -142,7 +156,9 @@ def test_the_caches_know_images_by_their_content(start):
         """The tokens that were cached, and the images that were encoded."""
         counts = [server.metric(f"mm_cache_{name}_total") for name in ("queries", "hits")]
         usage = server.answer(CHAT, messages=chat(*turns), **fields)["usage"]
-        queries, hits = (server.metric(f"mm_cache_{name}_total") - old for name, old in zip(("queries", "hits"), counts, strict=True))
+        queries, hits = (
+            server.metric(f"mm_cache_{name}_total") - old for name, old in zip(("queries", "hits"), counts, strict=True)
+        )
         return usage["prompt_tokens_details"]["cached_tokens"], queries - hits
 
     red, blue = flat("red"), flat("blue")

@@ -92,7 +92,10 @@ def test_images_are_pasted_or_dropped_into_the_chat(launch, visit):
     page.click("#send")
     right = server.text(CHAT, messages=imaging.chat([*files, "Compare."]))
     until(lambda: page.texts(".content")[-1] == right)
-    assert page.eval("[...document.querySelectorAll('.user:nth-of-type(2) img')].map((one) => one.naturalWidth)") == [64, 64]
+    assert page.eval("[...document.querySelectorAll('.user:nth-of-type(2) img')].map((one) => one.naturalWidth)") == [
+        64,
+        64,
+    ]
     assert page.eval("attachments.children.length") == 0
 
 

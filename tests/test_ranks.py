@@ -289,5 +289,7 @@ def test_an_mpirun_that_cannot_be_confined_needs_a_flag(start, toy_folder):
 def test_images_give_the_bits_of_one_process(start, name):
     messages = imaging.chat(["Compare ", "tall", " with ", "small"])
     servers = [start(imaging.FOLDER / name, ranks, "--max-model-len", 1024) for ranks in (1, 2)]
-    alone, divided = (server.ready().choice("/v1/chat/completions", messages=messages, logprobs=True) for server in servers)
+    alone, divided = (
+        server.ready().choice("/v1/chat/completions", messages=messages, logprobs=True) for server in servers
+    )
     assert alone == divided

@@ -1,5 +1,6 @@
 """Two workers behind the real vllm-router."""
 
+import json
 import os
 import random
 import string
@@ -7,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from itertools import count
 
 import httpx
 import pytest
@@ -25,10 +27,10 @@ FAILOVER = ["--cb-failure-threshold", 2, "--cb-success-threshold", 1, "--cb-time
 
 
 class Router(Server):
-    def __init__(self, policy, workers):
+    def __init__(self, *flags):
         host = HOST.format(9)
         super().__init__(
-            *["--policy", policy, "--worker-urls", *[worker.url for worker in workers], *FAILOVER],
+            *flags,
             *["--host", host, "--port", PORT, "--prometheus-host", host, "--prometheus-port", PORT + 1],
             *["--worker-startup-check-interval", 1, "--log-level", "error"],
             command=[sys.executable, "-m", "vllm_router.launch_router"],
@@ -45,7 +47,9 @@ class Router(Server):
 
 @pytest.fixture
 def start_worker(serve):
-    return lambda index: serve("--host", HOST.format(index + 1), "--port", PORT, env={"VLLM_SERVER_DEV_MODE": "1"})
+    return lambda index, *flags: serve(
+        "--host", HOST.format(index + 1), "--port", PORT, *flags, env={"VLLM_SERVER_DEV_MODE": "1"}
+    )
 
 
 @pytest.fixture
@@ -59,7 +63,9 @@ def route(workers):
 
     def start(policy):
         stack.close()
-        router = stack.enter_context(Router(policy, workers))
+        router = stack.enter_context(
+            Router("--policy", policy, "--worker-urls", *[worker.url for worker in workers], *FAILOVER)
+        )
         until(router.is_ready)
         return router
 
@@ -171,3 +177,53 @@ def test_a_rolling_restart_fails_no_request(route, workers, start_worker):
             done.set()
         for finished in clients:
             finished.result()
+
+
+def test_one_worker_prefills_for_the_other(start_worker, serve, tmp_path):
+    def start(index, role):
+        transfer = json.dumps({"kv_connector": "NixlConnector", "kv_role": role})
+        return start_worker(index, "--kv-cache-dir", tmp_path, "--kv-transfer-config", transfer)
+
+    prefiller, decoder, plain = start(0, "kv_producer"), start(1, "kv_consumer"), serve()
+    with Router(
+        "--vllm-pd-disaggregation", "--prefill", prefiller.url, "--decode", decoder.url, "--policy", "round_robin"
+    ) as router:
+        until(router.is_ready)
+        first, second, third = (document * 9 for document in documents(3))
+        for path, fields in [
+            (COMPLETIONS, {"prompt": first}),
+            (CHAT, {"messages": [{"role": "user", "content": second}]}),
+        ]:
+            assert router.choice(path, logprobs=True, **fields) == plain.choice(path, logprobs=True, **fields)
+        assert text_of(*choices_of(router.stream(prompt=third))) == plain.text(prompt=third)
+    computed = [
+        worker.metric("prompt_tokens_by_source_total", source="local_compute") for worker in (prefiller, decoder)
+    ]
+    assert computed[0] > 3 * 9 * 160 and computed[1] <= 3 * 16
+    assert prefiller.metric("generation_tokens_total") == 3
+
+
+def test_kv_aware_routing_follows_the_workers_events(start_worker, tmp_path):
+    def start(index):
+        endpoints = {"endpoint": f"ipc://{tmp_path}/live{index}", "replay_endpoint": f"ipc://{tmp_path}/replay{index}"}
+        worker = start_worker(index, "--kv-events-config", json.dumps({"enable_kv_cache_events": True} | endpoints))
+        flags.extend(["--kv-event-source", f"{worker.url}={endpoints['endpoint']}"])
+        flags.extend(["--kv-event-replay-source", f"{worker.url}={endpoints['replay_endpoint']}"])
+        return worker
+
+    flags = ["--policy", "kv_aware", "--kv-event-model", "toy"]
+    workers, prompts = [start(0), start(1)], ([token % 256, token // 256] * 100 for token in count())
+
+    def follows():
+        """The router has seen none of these prompts, and so can know their workers only from events."""
+        placed = [(workers[home], next(prompts)) for home in (0, 0, 1, 0, 1, 1, 1, 0, 1, 0, 0, 0)]
+        for worker, prompt in placed:
+            worker.answer(prompt=prompt, max_tokens=1)
+        before = sum(worker.metric("prefix_cache_hits_total") for worker in workers)
+        for _, prompt in placed:
+            router.answer(model="toy", prompt=prompt, max_tokens=1)
+        return sum(worker.metric("prefix_cache_hits_total") for worker in workers) == before + 192 * len(placed)
+
+    with Router("--worker-urls", *[worker.url for worker in workers], *flags) as router:
+        until(router.is_ready)
+        until(lambda: follows() and follows() and follows())

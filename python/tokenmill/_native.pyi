@@ -7,7 +7,7 @@ Position: TypeAlias = list[tuple[int, float, int, str | None]]
 # Text, ids, the scores of all but the first token, and cached tokens.
 Prompted: TypeAlias = tuple[str | None, list[int], list[Position] | None, int]
 # Index, text, ids, scores, finish reason and stop reason.
-Sample: TypeAlias = tuple[int, str, list[int], list[Position], str | None, str | int | None]
+Sample: TypeAlias = tuple[int, str, list[int], list[Position], str | None, str | int | None, bytes | None]
 # Tokens, preemptions, and seconds from the start to the first step, the first token and the last.
 Timings: TypeAlias = tuple[int, int, float | None, float | None, float | None]
 # Id, the prompt (once), what is new, whether that is all, timings and the error.

@@ -25,7 +25,8 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: SampleLogprobs | None
-    routed_experts: None = None
+    # With `enable_return_routed_experts`: a NumPy array of tokens by layers by experts.
+    routed_experts: Any = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     lora_request: LoRARequest | None = None

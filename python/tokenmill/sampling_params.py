@@ -99,6 +99,7 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     thinking_token_budget: int | None = None
+    routed_experts_prompt_start: int = 0
     # From older releases of vLLM.
     guided_decoding: StructuredOutputsParams | None = None
     truncate_prompt_tokens: int | None = None
@@ -148,7 +149,7 @@ class SamplingParams:
             self.top_p, self.top_k, self.min_p = 1.0, 0, 0.0
 
     def _normalize_counts(self) -> None:
-        for name, least in [("n", 1), ("top_k", -1), ("min_tokens", 0)]:
+        for name, least in [("n", 1), ("top_k", -1), ("min_tokens", 0), ("routed_experts_prompt_start", 0)]:
             setattr(self, name, check.integer(name, getattr(self, name), least))
         for name in ("logprobs", "prompt_logprobs"):
             count = getattr(self, name)
@@ -185,6 +186,7 @@ class SamplingParams:
         sampling["max_tokens"] = check.LARGEST if self.max_tokens is None else self.max_tokens
         spaces = check.optional(check.switch, "spaces_between_special_tokens", self.spaces_between_special_tokens)
         sampling["spaces_between_special_tokens"] = bool(spaces)
+        sampling["routed_experts_prompt_start"] = self.routed_experts_prompt_start
         sampling["logit_bias"] = self.logit_bias or {}
         return {
             "sampling": sampling,

@@ -24,6 +24,10 @@ pub struct Adapter {
     version: u64,
     /// A back end's updates. The type is erased so that steps and requests need not name the back end.
     updates: Arc<dyn Any + Send + Sync>,
+    /// The same on each further device.
+    copies: Arc<[Arc<dyn Any + Send + Sync>]>,
+    /// Of its weights, if results are to be kept past the process.
+    pub digest: Option<[u8; 32]>,
 }
 
 impl Adapter {
@@ -35,7 +39,25 @@ impl Adapter {
     /// One whose updates lie in other processes, which know it by `handle`.
     pub fn from_handle(handle: impl Any + Send + Sync) -> Self {
         static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
-        Self { version: NEXT_VERSION.fetch_add(1, Relaxed), updates: Arc::new(handle) }
+        Self {
+            version: NEXT_VERSION.fetch_add(1, Relaxed),
+            updates: Arc::new(handle),
+            copies: Arc::new([]),
+            digest: None,
+        }
+    }
+
+    /// With the same weights as they were packed for further devices.
+    pub fn with_copies(self, copies: impl IntoIterator<Item = Self>) -> Self {
+        Self { copies: copies.into_iter().map(|copy| copy.updates).collect(), ..self }
+    }
+
+    /// For one of those devices, where this one's own is 0. Without copies, it serves them all.
+    pub fn on_device(mut self, index: usize) -> Self {
+        if let Some(copy) = index.checked_sub(1).and_then(|further| self.copies.get(further)) {
+            self.updates = copy.clone();
+        }
+        self
     }
 
     pub fn handle<T: Any>(&self) -> Option<&T> {

@@ -71,6 +71,15 @@ pub trait Backend: Storage + Send + 'static {
     fn new_cache(&mut self, layout: &CacheLayout, blocks: usize) -> Result<Self::Cache>;
     fn plan(&mut self, cache: &Self::Cache, step: &Step) -> Self::Plan;
 
+    /// The bytes of some blocks. Only a device that has a cache identity is asked, as for [`Self::import_blocks`].
+    fn export_blocks(&mut self, _cache: &Self::Cache, _blocks: &[u32]) -> Result<Vec<u8>> {
+        panic!("{MISSING}")
+    }
+    /// Fills blocks with what [`Self::export_blocks`] gave for as many.
+    fn import_blocks(&mut self, _cache: &mut Self::Cache, _blocks: &[u32], _bytes: &[u8]) -> Result<()> {
+        panic!("{MISSING}")
+    }
+
     /// Copies host values into rows of `width`.
     fn write(&mut self, values: &[f32], width: usize, out: &mut Self::Rows);
     /// Every row, on the host.

@@ -10,6 +10,8 @@ pub struct Step {
     tokens: Vec<u32>,
     chunks: Vec<Chunk>,
     blocks: Vec<u32>,
+    /// Whether the model will be asked which experts each row used.
+    pub records_experts: bool,
 }
 
 /// One sequence's share of a step.

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+use std::num::NonZeroUsize;
+
 pub fn allowed() -> Vec<usize> {
     // SAFETY: an empty set is all zeros, and the size is its own.
     unsafe {
@@ -29,7 +31,37 @@ pub fn numa_node(core: usize) -> Option<usize> {
 }
 
 /// The first logical core of the same physical one.
-pub fn first_sibling(core: usize) -> Option<usize> {
+fn first_sibling(core: usize) -> Option<usize> {
     let siblings = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list"));
     siblings.ok()?.split([',', '-', '\n']).next()?.parse().ok()
+}
+
+/// The [`allowed`] cores of one of several sharers, and how many threads those can run.
+pub fn share(place: usize, sharers: usize) -> (Vec<usize>, NonZeroUsize) {
+    let cores = divide(allowed(), |core| (numa_node(core), first_sibling(core)), place, sharers);
+    // A container's quota may be less than its cores.
+    let quota = std::thread::available_parallelism().map_or(1, usize::from) / sharers;
+    let threads = NonZeroUsize::new(quota.min(cores.len())).unwrap_or(NonZeroUsize::MIN);
+    (cores, threads)
+}
+
+/// One sharer's cores, which are neighbours. With too few to go round, each keeps them all.
+fn divide<K: Ord>(mut cores: Vec<usize>, topology: impl Fn(usize) -> K, place: usize, sharers: usize) -> Vec<usize> {
+    cores.sort_by_cached_key(|&core| topology(core));
+    if cores.len() < sharers {
+        cores
+    } else {
+        cores[cores.len() * place / sharers..cores.len() * (place + 1) / sharers].to_vec()
+    }
+}
+
+#[test]
+fn sharers_get_whole_nodes_and_whole_cores() {
+    // Two nodes whose cores alternate, with each core's second thread in the upper half.
+    let divided = |sharers| {
+        Vec::from_iter((0..sharers).map(|place| divide((0..8).collect(), |core| (core % 2, core % 4), place, sharers)))
+    };
+    assert_eq!(divided(2), [[0, 4, 2, 6], [1, 5, 3, 7]]);
+    assert_eq!(divided(4), [[0, 4], [2, 6], [1, 5], [3, 7]]);
+    assert!(divided(9).iter().all(|cores| cores.len() == 8));
 }

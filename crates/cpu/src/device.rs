@@ -41,6 +41,10 @@ impl Device for CpuDevice {
         self.backend().block_bytes(layout)
     }
 
+    fn cache_identity(&self) -> Option<String> {
+        Some(format!("cpu {} {:?}", self.machine.isa, self.precision))
+    }
+
     fn runs_mtp_heads(&self) -> bool {
         true
     }

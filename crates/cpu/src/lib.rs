@@ -182,6 +182,15 @@ impl Backend for Cpu {
         plan
     }
 
+    fn export_blocks(&mut self, cache: &Cache, blocks: &[u32]) -> Result<Vec<u8>> {
+        Ok(cache.export(blocks))
+    }
+
+    fn import_blocks(&mut self, cache: &mut Cache, blocks: &[u32], bytes: &[u8]) -> Result<()> {
+        cache.import(blocks, bytes, &self.machine.pool);
+        Ok(())
+    }
+
     fn write(&mut self, values: &[f32], width: usize, out: &mut Rows) {
         let lines = out.reshape(values.len() / width, width).chunks_exact_mut(rows::padded_lines(width));
         values.chunks_exact(width).zip(lines).for_each(|(values, lines)| rows::copy_padded(values, lines));

@@ -54,6 +54,8 @@ pub struct Context {
     pub name: String,
     /// As in `sm_90`.
     pub architecture: i32,
+    /// The compiled kernels.
+    pub image: &'static [u64],
     pub processors: usize,
     /// All work and all allocation go in this one order, so a buffer may be freed as soon as its last use is queued.
     pub stream: Handle<sys::CUstream_st>,
@@ -147,8 +149,8 @@ impl Context {
 
             let handle = output(null_mut(), |context| sys::cuDevicePrimaryCtxRetain(context, device))?;
             status(sys::cuCtxSetCurrent(handle))?;
-            let image = image()?.as_ptr().cast();
-            let module = output(null_mut(), |module| sys::cuModuleLoadData(module, image))
+            let image = image()?;
+            let module = output(null_mut(), |module| sys::cuModuleLoadData(module, image.as_ptr().cast()))
                 .with_context(|| format!("the kernels do not load on {name}, which is sm_{architecture}"))?;
             let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
             let stream = || output(null_mut(), |stream| sys::cuStreamCreate(stream, flags)).map(Handle);
@@ -156,6 +158,7 @@ impl Context {
                 index,
                 name,
                 architecture,
+                image,
                 processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
                 stream: stream()?,
                 capture_stream: stream()?.into(),

@@ -1,6 +1,7 @@
 //! A card as an engine sees it.
 
 use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
@@ -179,6 +180,14 @@ impl Device for CudaDevice {
 
     fn memory(&self) -> Result<Option<DeviceMemory>> {
         self.context.memory().map(Some)
+    }
+
+    fn cache_identity(&self) -> Option<String> {
+        let Context { name, architecture, image, .. } = self.context;
+        let mut kernels = DefaultHasher::new();
+        image.hash(&mut kernels);
+        let settings = Settings { uses_graphs: false, ..self.backend().settings };
+        Some(format!("cuda {name} {architecture} {:x} {settings:?}", kernels.finish()))
     }
 
     fn supports(&self, spec: &ModelSpec) -> Result<()> {

@@ -122,6 +122,27 @@ impl Backend for Cuda {
         self.plan_attention(cache, step)
     }
 
+    fn export_blocks(&mut self, cache: &Cache, blocks: &[u32]) -> Result<Vec<u8>> {
+        self.queue.flush()?;
+        let (base, len) = (cache.buffer.address()?, self.block_bytes(&cache.layout));
+        let mut bytes = Vec::with_capacity(blocks.len() * len);
+        for &block in blocks {
+            assert!((block as usize) < cache.blocks, "the block exists");
+            bytes.extend(self.queue.context.download::<u8>(base.offset(block as usize * len), len)?);
+        }
+        Ok(bytes)
+    }
+
+    fn import_blocks(&mut self, cache: &mut Cache, blocks: &[u32], bytes: &[u8]) -> Result<()> {
+        self.queue.flush()?;
+        let len = self.block_bytes(&cache.layout);
+        assert_eq!(bytes.len(), blocks.len() * len, "the bytes fill the blocks");
+        blocks
+            .iter()
+            .zip(bytes.chunks_exact(len))
+            .try_for_each(|(&block, own)| cache.buffer.write(block as usize * len, own))
+    }
+
     fn write(&mut self, values: &[f32], width: usize, out: &mut Rows) {
         self.write_rows(values, width, out);
     }

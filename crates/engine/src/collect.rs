@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::mpsc::{Sender, channel};
 
-use crate::{Engine, Finish, PromptReport, Refusal, Request, Sink, Token};
+use crate::{Engine, Finish, PromptReport, Refusal, Request, SampleReport, Sink, Token};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RequestOutput {
@@ -15,6 +15,7 @@ pub struct RequestOutput {
 pub struct SampleOutput {
     pub tokens: Vec<Token>,
     pub finish: Finish,
+    pub report: SampleReport,
 }
 
 impl SampleOutput {
@@ -35,12 +36,19 @@ impl Sink for Collector {
 
     fn output(&mut self, sample: usize, token: Option<Token>, finish: Option<Finish>) -> ControlFlow<()> {
         let samples = &mut self.output.samples;
-        samples.resize(samples.len().max(sample + 1), SampleOutput { tokens: Vec::new(), finish: Finish::Abort });
+        samples.resize(
+            samples.len().max(sample + 1),
+            SampleOutput { tokens: Vec::new(), finish: Finish::Abort, report: SampleReport::default() },
+        );
         samples[sample].tokens.extend(token);
         if let Some(finish) = finish {
             samples[sample].finish = finish;
         }
         ControlFlow::Continue(())
+    }
+
+    fn ended(&mut self, sample: usize, report: SampleReport) {
+        self.output.samples[sample].report = report;
     }
 
     fn flush(&mut self, done: bool) {

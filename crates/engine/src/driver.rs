@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -12,6 +12,8 @@ use tokenmill_common::lock;
 use crate::pause::{ALL, StepLoop};
 use crate::queue::Queue;
 use crate::{Machine, PauseMode, Refusal};
+
+const BACKGROUND_INTERVAL: Duration = Duration::from_millis(1);
 
 type Command<S> = Box<dyn FnOnce(&mut S) + Send>;
 
@@ -134,12 +136,20 @@ impl<S: StepLoop> Driver<S> {
 /// `None` in the inbox ends the loop.
 fn run<S: StepLoop>(mut step_loop: S, inbox: &Receiver<Option<Command<S>>>, step_began: &Mutex<Option<Instant>>) {
     loop {
-        let awaited = step_loop.is_idle().then(|| inbox.recv().unwrap_or(None));
+        let awaited = match step_loop.is_idle() {
+            false => None,
+            true if !step_loop.has_background_work() => Some(inbox.recv().unwrap_or(None)),
+            true => match inbox.recv_timeout(BACKGROUND_INTERVAL) {
+                Err(RecvTimeoutError::Timeout) => None,
+                command => Some(command.unwrap_or(None)),
+            },
+        };
         *lock(step_began) = Some(Instant::now());
         for command in awaited.into_iter().chain(inbox.try_iter()) {
             let Some(command) = command else {
                 step_loop.abort(ALL);
-                return step_loop.step();
+                step_loop.step();
+                return step_loop.finish_background_work();
             };
             command(&mut step_loop);
         }
@@ -155,6 +165,13 @@ impl<S> Drop for Driver<S> {
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
+    }
+}
+
+impl Submission {
+    pub(crate) fn join(parts: Vec<Self>) -> Self {
+        // The parts abort as the closure is dropped.
+        Self { abort: Box::new(move || _ = &parts) }
     }
 }
 

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use tokenmill_model::{Checkpoint, Model, ResidentWeights};
 use tokenmill_scheduler::{SequenceId, States};
 
+use crate::disk::Store;
 use crate::images::ImageEncodings;
 use crate::speculation::{Budget, DraftConfig, DraftModel, Speculator};
 use crate::{SharedModel, Speculation};
@@ -25,6 +26,7 @@ pub struct ModelRunner {
     pub blocks: usize,
     pub speculator: Option<Speculator>,
     pub images: Option<ImageEncodings>,
+    pub store: Option<Arc<Store>>,
     /// The target's and the draft model's weights, which are checked for damage before each step.
     pub weights: Vec<Arc<dyn ResidentWeights>>,
     /// The rows of a step that the model has begun before it was scheduled.
@@ -92,6 +94,7 @@ impl ModelLoader {
             blocks,
             speculator: speculator.transpose()?,
             images,
+            store: self.target.weights().store.clone(),
             weights,
             overlap_rows: Vec::new(),
         })

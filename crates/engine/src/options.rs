@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokenmill_backend::{CacheFormat, CacheLayout};
 use tokenmill_cpu::{CpuDevice, Isa, Machine, Pool, Precision};
-use tokenmill_model::{Device, TowerSpec};
+use tokenmill_model::{Device, ExpertShape, TowerSpec};
 
 use crate::weights::Devices;
-use crate::{Limits, LogprobsMode, Speculation, TowerSource, WeightCache};
+use crate::{DiskCache, Limits, LogprobsMode, Speculation, TowerSource, WeightCache, available_bytes, usable_bytes};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MaxModelLen {
@@ -29,8 +29,19 @@ pub struct MemoryShare {
     pub fair: usize,
 }
 
+/// Where one of several copies of the model runs.
+#[derive(Clone, Debug)]
+pub struct ReplicaOptions {
+    pub device: Option<Arc<dyn Device>>,
+    pub machine: Machine,
+    /// Those that the machine's threads are bound to.
+    pub cores: Vec<usize>,
+}
+
 #[derive(Clone, Debug)]
 pub struct EngineOptions {
+    /// For data parallelism. If there are none, `device` and `machine` are those of the only one.
+    pub replicas: Vec<ReplicaOptions>,
     /// What runs the model, by default this process's CPU. Each engine needs a value of its own.
     pub device: Option<Arc<dyn Device>>,
     pub precision: Precision,
@@ -53,6 +64,9 @@ pub struct EngineOptions {
     /// The share of the free memory for weights and cache together, or of all memory on a device that has its own.
     pub memory_utilization: Option<f64>,
     pub prefix_caching: bool,
+    pub disk_cache: Option<DiskCache>,
+    /// Fills [`crate::StepStats::cache_events`].
+    pub cache_events: bool,
     pub max_queued_requests: usize,
     pub max_queued_tokens: usize,
     pub max_logprobs: usize,
@@ -73,6 +87,7 @@ pub struct EngineOptions {
 impl Default for EngineOptions {
     fn default() -> Self {
         Self {
+            replicas: Vec::new(),
             device: None,
             precision: Precision::Int16,
             isa: None,
@@ -88,6 +103,8 @@ impl Default for EngineOptions {
             cache_bytes: None,
             memory_utilization: None,
             prefix_caching: true,
+            disk_cache: None,
+            cache_events: false,
             max_queued_requests: 4096,
             max_queued_tokens: usize::MAX,
             max_logprobs: 20,
@@ -116,9 +133,36 @@ impl EngineOptions {
         ensure!(self.max_num_batched_tokens > 0, "--max-num-batched-tokens must be at least 1");
         ensure!(self.max_queued_requests > 0, "--max-num-queued-reqs must be at least 1");
         ensure!(self.threads.is_none_or(|threads| threads.get() <= 4096), "--threads must be at most 4096");
+        ensure!(
+            self.prefix_caching || (self.disk_cache.is_none() && !self.cache_events),
+            "--kv-cache-dir and --kv-events-config need prefix caching; leave out --no-enable-prefix-caching"
+        );
         let share = self.memory_utilization.unwrap_or(1.0);
         ensure!(share > 0.0 && share <= 1.0, "--gpu-memory-utilization must be above 0 and at most 1, not {share}");
         Ok(())
+    }
+
+    /// Each replica's own options. Those on the CPU divide the host's memory.
+    pub(crate) fn by_replica(&self) -> Result<Vec<Self>> {
+        if self.replicas.is_empty() {
+            return Ok(vec![self.clone()]);
+        }
+        let budget = self.memory_share.map_or_else(|| available_bytes().map(usable_bytes), |share| Ok(share.most))?;
+        let bytes = budget / self.replicas.len();
+        let own = |(replica, index): (&ReplicaOptions, u64)| Self {
+            replicas: Vec::new(),
+            device: replica.device.clone(),
+            machine: Some(replica.machine.clone()),
+            memory_share: if replica.device.is_some() {
+                self.memory_share
+            } else {
+                Some(MemoryShare { most: bytes, fair: bytes })
+            },
+            // With one seed, equal requests would get equal samples.
+            seed: self.seed.map(|seed| seed ^ index.reverse_bits()),
+            ..self.clone()
+        };
+        Ok(self.replicas.iter().zip(0..).map(own).collect())
     }
 
     /// The shared threads, or else new ones.
@@ -153,9 +197,12 @@ impl EngineOptions {
     }
 }
 
-/// What the options resolved to on this machine.
+/// What the options resolved to on this machine. Sizes are those of one replica.
 #[derive(Clone, Debug)]
 pub struct EngineInfo {
+    pub replicas: usize,
+    pub expert_shape: Option<ExpertShape>,
+    pub has_disk_cache: bool,
     pub limits: Limits,
     pub eos_token_ids: Vec<u32>,
     /// Or the reason why it takes no images.

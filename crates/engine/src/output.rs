@@ -1,7 +1,10 @@
 //! What comes back from the engine.
 
 use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
 use std::time::Instant;
+
+use tokenmill_model::ExpertShape;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Logprob {
@@ -60,6 +63,29 @@ pub struct PromptReport {
     pub scores: Option<Vec<Scores>>,
 }
 
+/// What is known of a sample once it has ended.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SampleReport {
+    pub weight_versions: Vec<WeightVersionSpan>,
+    /// If they were asked for, and the prompt was completed.
+    pub routed_experts: Option<RoutedExperts>,
+}
+
+/// The output tokens from `start` up to `end` were sampled from the weights with this label.
+#[derive(Clone, Debug, PartialEq)]
+pub struct WeightVersionSpan {
+    pub version: Arc<str>,
+    pub start: usize,
+    pub end: usize,
+}
+
+/// For the prompt's and the output's tokens, but for the last that was sampled.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RoutedExperts {
+    pub shape: ExpertShape,
+    pub ids: Vec<u16>,
+}
+
 /// Receives one request's output on the engine's thread, so it must be quick and must never block.
 pub trait Sink: Send {
     /// When the request left the queue.
@@ -76,6 +102,8 @@ pub trait Sink: Send {
     fn prompt(&mut self, report: PromptReport);
     /// A sample's next token, its end, or both. A break ends that sample.
     fn output(&mut self, sample: usize, token: Option<Token>, finish: Option<Finish>) -> ControlFlow<()>;
+    /// Comes right after the output that ended a sample.
+    fn ended(&mut self, _sample: usize, _report: SampleReport) {}
     /// A sample went back to the queue, to be computed again.
     fn preempted(&mut self, _sample: usize) {}
     /// The step is over and counted in the statistics: pass on what it gave. `done` once every sample has ended.

@@ -4,7 +4,7 @@ use crate::{Limits, Refusal};
 pub(crate) const MIN_TEMPERATURE: f32 = 0.01;
 
 /// What the reported values are.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum LogprobsMode {
     /// The model's own distribution, before any mask, bias, penalty or temperature.
     #[default]
@@ -36,6 +36,8 @@ pub struct SamplingParams {
     /// How many alternatives to report beside each token.
     pub logprobs: Option<usize>,
     pub prompt_logprobs: Option<usize>,
+    /// Reports each token's routed experts, from this position of the prompt on.
+    pub routed_experts: Option<usize>,
     pub logit_bias: Vec<(u32, f32)>,
     pub allowed_token_ids: Option<Vec<u32>>,
     /// Token sequences that the output never completes.
@@ -60,6 +62,7 @@ impl Default for SamplingParams {
             ignore_eos: false,
             logprobs: None,
             prompt_logprobs: None,
+            routed_experts: None,
             logit_bias: Vec::new(),
             allowed_token_ids: None,
             bad_sequences: Vec::new(),

@@ -69,6 +69,13 @@ pub trait StepLoop: Send + Sized + 'static {
     /// Runs one step unless idle, and then reports statistics and output.
     fn step(&mut self);
 
+    /// Whether it needs steps now and then although it is idle.
+    fn has_background_work(&self) -> bool {
+        false
+    }
+
+    fn finish_background_work(&mut self) {}
+
     fn take(&mut self, id: u64, request: Self::Request) {
         if self.pause_state().holds() {
             self.pause_state().held.insert(id, request);

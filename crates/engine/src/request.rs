@@ -3,6 +3,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tokenmill_common::images::Pixels;
+use tokenmill_scheduler::BlockKey;
 
 use crate::{Adapter, Constraint, EngineInfo, Limits, Refusal, SamplingParams};
 
@@ -26,6 +27,12 @@ pub struct Request {
     pub constraint: Option<Box<dyn Constraint>>,
     /// From [`crate::Engine::load_adapter`].
     pub adapter: Option<Adapter>,
+    /// What cache events call it.
+    pub adapter_name: Option<String>,
+    /// Its last output waits until its blocks are on the disk, where another server can then find them.
+    pub awaits_disk: bool,
+    /// By default, the one that suits its prompt and has the least to do.
+    pub replica: Option<usize>,
     /// Requests share cached blocks only if their salts are equal.
     pub cache_salt: Option<String>,
     /// Lower runs sooner.
@@ -42,15 +49,36 @@ impl Request {
             params,
             constraint: None,
             adapter: None,
+            adapter_name: None,
+            awaits_disk: false,
+            replica: None,
             cache_salt: None,
             priority: 0,
             arrival: Instant::now(),
         }
     }
+
+    /// The root of its blocks' keys.
+    pub(crate) fn scope(&self) -> BlockKey {
+        let adapter = match &self.adapter {
+            None => Vec::new(),
+            Some(adapter) => adapter.digest.map_or_else(|| adapter.version().to_le_bytes().into(), Vec::from),
+        };
+        BlockKey::scope(&[&adapter, self.cache_salt.as_deref().unwrap_or_default().as_bytes()])
+    }
 }
 
 impl EngineInfo {
-    pub(crate) fn check_images(&self, Request { prompt, images, .. }: &Request) -> Result<(), Refusal> {
+    pub(crate) fn check_request(&self, request: &Request) -> Result<(), Refusal> {
+        self.limits.check_request(&request.prompt, &request.params)?;
+        if let Some(replica) = request.replica.filter(|&replica| replica >= self.replicas) {
+            let message = format!("The data-parallel rank must be below {}, got {replica}.", self.replicas);
+            return Err(Refusal::invalid("X-data-parallel-rank", message));
+        }
+        self.check_images(request)
+    }
+
+    fn check_images(&self, Request { prompt, images, .. }: &Request) -> Result<(), Refusal> {
         let mut end = 0;
         for Image { positions, columns, .. } in images {
             let tower = self
@@ -87,6 +115,11 @@ impl Limits {
                 params.min_tokens.max(1)
             );
             return Err(Refusal::invalid("input_tokens", message));
+        }
+        if let Some(start) = params.routed_experts.filter(|&start| start > len) {
+            let message =
+                format!("routed_experts_prompt_start must be at most the prompt's {len} tokens, got {start}.");
+            return Err(Refusal::invalid("routed_experts_prompt_start", message));
         }
         self.check_ids(None, prompt.iter().copied())?;
         params.check(self)

@@ -1,5 +1,6 @@
 //! From options and a checkpoint to a running engine.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -7,9 +8,12 @@ use tokenmill_model::{Checkpoint, Device, Model};
 
 use crate::budget::Sizes;
 use crate::core::EngineCore;
+use crate::disk::Store;
+use crate::driver::Driver;
+use crate::handle::Replica;
 use crate::loader::{ModelLoader, ModelRunner, draft_error_context};
 use crate::plan::ModelPlan;
-use crate::{DraftMethod, Engine, EngineInfo, EngineOptions, Limits, Speculation};
+use crate::{DraftMethod, Engine, EngineInfo, EngineOptions, Lifecycle, Limits, Speculation};
 
 impl Engine {
     /// Loads the weights and starts the engine's thread.
@@ -17,7 +21,7 @@ impl Engine {
         Self::start_wrapped(checkpoint, options, |model| model)
     }
 
-    /// As [`Self::start`], but `wrap` may decorate the model. Tests inject faults this way.
+    /// As [`Self::start`], but `wrap` may decorate the first replica's model. Tests inject faults this way.
     pub fn start_wrapped(
         checkpoint: &Checkpoint,
         options: &EngineOptions,
@@ -25,9 +29,9 @@ impl Engine {
     ) -> Result<Self> {
         let mut engine = Self::start_asleep(checkpoint, options)?;
         let began = Instant::now();
-        engine
-            .driver
-            .wake(|| engine.loader.build().map(|runner| ModelRunner { model: wrap(runner.model), ..runner }))?;
+        let Replica { driver, loader } = &engine.replicas[0];
+        driver.wake(|| loader.build().map(|runner| ModelRunner { model: wrap(runner.model), ..runner }))?;
+        engine.wake()?;
         engine.info.load_time = began.elapsed();
         Ok(engine)
     }
@@ -38,6 +42,26 @@ impl Engine {
         if let Some(speculation) = &options.speculation {
             speculation.check(checkpoint)?;
         }
+        let started = options.by_replica()?.into_iter().map(|own| Replica::start_asleep(checkpoint, &own));
+        let (replicas, infos): (Vec<_>, Vec<_>) = started.collect::<Result<_>>()?;
+        for (replica, placement) in replicas.iter().zip(&options.replicas) {
+            let cores = placement.cores.clone();
+            replica.driver.send(move |_| tokenmill_common::cores::bind(&cores))?;
+        }
+        let smallest = infos.into_iter().min_by_key(|info| info.blocks).expect("there is a replica");
+        let info = EngineInfo { replicas: replicas.len(), ..smallest };
+        let cached_tokens = if options.prefix_caching { info.cache_tokens() } else { 0 };
+        Ok(Self::new(replicas, info, cached_tokens))
+    }
+
+    /// Packs the weights into the cache unless they are there, and returns when that is done.
+    pub fn save_weights(&self) -> Result<()> {
+        self.replicas[0].loader.models().try_for_each(|model| model.weights().cpu.save())
+    }
+}
+
+impl Replica {
+    fn start_asleep(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<(Self, EngineInfo)> {
         let devices = options.devices()?;
         let tower = options.tower.open(checkpoint, &devices)?;
         let with_head = mtp_checkpoint(checkpoint, &*devices.serving, options)?;
@@ -70,8 +94,16 @@ impl Engine {
             draft: draft.map(|draft| draft.into_draft(&target, options, wanted, max_model_len)),
             trim_heap: options.trim_heap,
         };
+        if let Some(disk_cache) = &options.disk_cache {
+            let weights = loader.target.weights();
+            let store = Store::open(disk_cache, &loader.target, &weights)?;
+            loader.target.replace_weights(weights.with_store(store).into());
+        }
         let ModelPlan { layout, config, .. } = target;
         let info = EngineInfo {
+            replicas: 1,
+            expert_shape: model.expert_shape(),
+            has_disk_cache: options.disk_cache.is_some(),
             limits: Limits {
                 vocab_size: model.vocab_size,
                 max_model_len,
@@ -96,13 +128,9 @@ impl Engine {
             blocks: config.blocks,
             max_concurrency: config.blocks as f64 / config.blocks_for(max_model_len) as f64,
         };
-        let core = EngineCore::new(loader.into(), config, &info, options);
-        Self::spawn(core, info).context("cannot start the engine's thread")
-    }
-
-    /// Packs the weights into the cache unless they are there, and returns when that is done.
-    pub fn save_weights(&self) -> Result<()> {
-        self.loader.models().try_for_each(|model| model.weights().cpu.save())
+        let loader = Arc::new(loader);
+        let core = EngineCore::new(loader.clone(), config, &info, options);
+        Ok((Self { driver: Driver::spawn(core).context("cannot start the engine's thread")?, loader }, info))
     }
 }
 

@@ -1,9 +1,13 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use tokenmill_scheduler::BlockKey;
+
 /// What one step did, and the state that it left.
 #[derive(Clone, Debug, Default)]
 pub struct StepStats {
+    /// Which of the engine's replicas took the step.
+    pub replica: usize,
     pub running: usize,
     pub waiting: usize,
     /// The versions of the running sequences' adapters.
@@ -16,7 +20,13 @@ pub struct StepStats {
     pub prompts: Vec<(usize, usize)>,
     /// The same for each sequence that went on after a preemption.
     pub preempted_lookups: Vec<(usize, usize)>,
+    /// For each prompt that was looked up on disk: the tokens that memory lacked, and how many of them the disk had.
+    pub disk_lookups: Vec<(usize, usize)>,
+    /// The cached tokens of `prompts` that came from the disk.
+    pub imported_tokens: usize,
     pub cache_reset: bool,
+    /// With [`crate::EngineOptions::cache_events`].
+    pub cache_events: Vec<CacheEvent>,
     /// The crops of images in the prompts that were completed, and how many of them were not encoded again.
     pub images: usize,
     pub cached_images: usize,
@@ -32,6 +42,30 @@ pub struct StepStats {
     /// For each request that ended: its number of samples, and the length of the longest.
     pub finished_requests: Vec<(usize, usize)>,
     pub speculation: DraftStats,
+}
+
+/// A change to the prefix cache in memory. A group is some layers that share their blocks.
+#[derive(Clone, Debug)]
+pub enum CacheEvent {
+    Stored(StoredBlocks),
+    Removed { keys: Vec<BlockKey>, group: usize },
+    Cleared,
+}
+
+/// Consecutive blocks of one sequence.
+#[derive(Clone, Debug)]
+pub struct StoredBlocks {
+    pub keys: Vec<BlockKey>,
+    pub parent: Option<BlockKey>,
+    pub tokens: Vec<u32>,
+    /// For each block: its images' digests, and where they start relative to it.
+    pub images: Vec<Vec<([u8; 32], i64)>>,
+    pub group: usize,
+    pub window: Option<usize>,
+    /// Its version and its name.
+    pub adapter: Option<(u64, Option<String>)>,
+    /// Only where the first block is among them.
+    pub salt: Option<String>,
 }
 
 /// The drafts that the model checked.

@@ -5,9 +5,12 @@ use std::sync::Arc;
 use std::sync::mpsc::channel;
 
 use anyhow::{Result, ensure};
-use tokenmill_common::byte_size;
+use tokenmill_common::{byte_size, lock};
 
 use crate::budget::MemoryBudget;
+use crate::core::EngineCore;
+use crate::disk::Store;
+use crate::handle::Replica;
 use crate::tower::LazyTower;
 use crate::weights::{Devices, Weights};
 use crate::{Checkpoint, Device, Engine};
@@ -18,20 +21,52 @@ impl Engine {
     /// The cache goes with the old weights. Requests that have begun, paused or not, keep their tokens and compute
     /// them again. Adapters stay valid, and an engine that sleeps goes on sleeping. If this fails, nothing has changed.
     pub fn update_weights(&self, folder: &Path) -> Result<()> {
-        // The guard excludes sleeps, wakes and other updates, which could take the memory that is found free.
-        let is_loaded = self.driver.is_loaded();
+        self.update_weights_as(folder, None)
+    }
+
+    /// With a `version`, that labels exactly the tokens of the new weights.
+    pub fn update_weights_as(&self, folder: &Path, version: Option<Arc<str>>) -> Result<()> {
+        let _update = lock(&self.updating);
         let model = self.model();
         let checkpoint = Checkpoint::open_weights(folder, &model.spec, &model.weights().checkpoint.options)?;
-        let weights = Weights::open(&model.devices, &checkpoint, &model.layout, true)?;
-        let tower = model.weights().tower.clone().map(|old| updated_tower(old, &checkpoint, &model.devices));
-        let weights = Arc::new(Weights { tower: tower.transpose()?, ..weights });
+        let mut updated: Vec<(&Replica, _)> = Vec::new();
+        for (index, replica) in self.replicas.iter().enumerate() {
+            // The last replica's old weights need not outlive its swap.
+            let old = (index + 1 < self.replicas.len()).then(|| replica.loader.target.weights());
+            if let Err(error) = replica.open(&checkpoint).and_then(|new| replica.swap(new, version.clone())) {
+                for (replica, old) in updated {
+                    replica.swap(old, Some(self.weight_version()))?;
+                }
+                return Err(error);
+            }
+            updated.extend(old.map(|old| (replica, old)));
+        }
+        self.router.forget_prefixes();
+        Ok(version.map_or(Ok(()), |version| self.set_weight_version(version))?)
+    }
+}
+
+impl Replica {
+    fn open(&self, checkpoint: &Checkpoint) -> Result<Arc<Weights>> {
+        let (model, old) = (&self.loader.target, self.loader.target.weights());
+        let mut weights = Weights::open(&model.devices, checkpoint, &model.layout, true)?;
+        weights.tower = old.tower.clone().map(|old| updated_tower(old, checkpoint, &model.devices)).transpose()?;
+        weights.store = old.store.as_ref().map(|old| Store::open(&old.options, model, &weights)).transpose()?;
+        Ok(weights.into())
+    }
+
+    fn swap(&self, weights: Arc<Weights>, version: Option<Arc<str>>) -> Result<()> {
+        // The guard excludes sleeps and wakes, which could take the memory that is found free.
+        let is_loaded = self.driver.is_loaded();
+        let model = &self.loader.target;
         let device = model.devices.serving.clone();
+        let label = |core: &mut EngineCore| version.into_iter().for_each(|version| core.set_weight_version(version));
         if !*is_loaded {
             // Load them even while asleep: that validates them, and a trainer may soon overwrite the folder.
             load_beside_old(&weights, &*device)?;
             weights.release();
             model.replace_weights(weights);
-            return Ok(());
+            return Ok(self.driver.send(label)?);
         }
         // Requests go on during the loading if memory allows. A cache that is committed at once leaves too little.
         let loads_early = device.commits_cache_lazily() && tokenmill_memory::fits(weights.served.bytes());
@@ -44,7 +79,7 @@ impl Engine {
             // Free the KV cache to make space. The next step rebuilds it, for the new weights or, on failure, the old.
             core.drop_runner();
             let loaded = if loads_early { Ok(()) } else { load_beside_old(&weights, &*device) };
-            let replaced = loaded.map(|()| model.replace_weights(weights));
+            let replaced = loaded.map(|()| model.replace_weights(weights)).map(|()| label(core));
             let _ = sender.send(replaced);
         })?;
         outcome.recv()?

@@ -8,6 +8,7 @@ use tokenmill_backend::CacheLayout;
 use tokenmill_cpu::{Cpu, CpuDevice, CpuWeights};
 use tokenmill_model::{Checkpoint, Device, DeviceWeights, Layers};
 
+use crate::disk::Store;
 use crate::tower::LazyTower;
 
 /// The device that runs an engine's model, and the CPU that samples and trains. They may be the same.
@@ -23,6 +24,8 @@ pub struct Weights {
     /// The same as `served` on the CPU. Otherwise a second copy, which is loaded only for training.
     pub cpu: Arc<CpuWeights>,
     pub tower: Option<Arc<LazyTower>>,
+    /// Their KV cache on disk.
+    pub store: Option<Arc<Store>>,
 }
 
 impl Weights {
@@ -33,7 +36,12 @@ impl Weights {
             Ok(cpu) => cpu,
             Err(_) => Arc::new(CpuWeights::open(&devices.cpu, checkpoint, is_update)?),
         };
-        Ok(Self { checkpoint: checkpoint.weights_only(), served, cpu, tower: None })
+        Ok(Self { checkpoint: checkpoint.weights_only(), served, cpu, tower: None, store: None })
+    }
+
+    pub fn with_store(&self, store: Arc<Store>) -> Self {
+        let (served, cpu, tower) = (self.served.clone(), self.cpu.clone(), self.tower.clone());
+        Self { checkpoint: self.checkpoint.weights_only(), served, cpu, tower, store: Some(store) }
     }
 
     pub fn has_cpu_copy(&self) -> bool {

@@ -16,6 +16,7 @@ mod update;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+pub use http::config as agent_config;
 pub use media::MediaOptions;
 
 use crate::cache::{RepoCache, Snapshot};

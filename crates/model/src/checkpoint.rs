@@ -11,6 +11,7 @@ use tokenmill_common::files::{read_json, read_optional_json};
 
 use crate::ModelSpec;
 use crate::config::{Fields, apply_overrides, declared_float};
+use crate::files::DataFile;
 use crate::layers::{EMBEDDING, HEAD, Layers};
 use crate::loading::{Measure, Module, PlainLoader, require_all_used};
 use crate::weights::{Dummy, Gguf, Safetensors, Scheme, Source, Weights, has_own_head};
@@ -208,10 +209,18 @@ impl Checkpoint {
 
     /// Bytes that differ whenever the weights that would be loaded do. It reads only a little of each file.
     pub fn identity(&self) -> Result<Vec<u8>> {
+        let files = self.files().into_iter().map(|file| file.identity());
+        Ok([Ok(self.reading().into_bytes())].into_iter().chain(files).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    /// All that decides the weights besides the content of [`Self::files`].
+    pub fn reading(&self) -> String {
         let CheckpointOptions { dummy_weights, int8, .. } = self.options;
-        let reading = format!("{:?}", (&self.spec, self.weights.scheme(), dummy_weights, int8)).into_bytes();
-        let files = self.weights.files().into_iter().map(|file| file.identity());
-        Ok([Ok(reading)].into_iter().chain(files).collect::<Result<Vec<_>>>()?.concat())
+        format!("{:?}", (&self.spec, self.weights.scheme(), dummy_weights, int8))
+    }
+
+    pub fn files(&self) -> Vec<&DataFile> {
+        self.weights.files()
     }
 
     /// Fails if a file shows that it was written to after the checkpoint was opened.

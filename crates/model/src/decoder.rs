@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result};
 use tokenmill_backend::{Backend, CacheLayout, Input, Map, SampledToken, SamplerBatch, SamplerError, Step};
 
 use crate::blocks::{Activations, Context, Scratch};
-use crate::{Block, HiddenRows, Layers, Model, ModelSpec, MtpHead, NO_SAMPLER, Rotations};
+use crate::{Block, ExpertShape, HiddenRows, Layers, Model, ModelSpec, MtpHead, NO_SAMPLER, Rotations};
 
 const NO_MTP: &str = "the model was loaded without an MTP head";
 
@@ -20,6 +20,9 @@ pub struct Decoder<B: Backend> {
     /// How many blocks there are up to each layer's end.
     layer_ends: Vec<usize>,
     logit_cap: Option<f32>,
+    expert_shape: Option<ExpertShape>,
+    /// How many rows the last step has.
+    rows: usize,
     /// The last block that writes the cache. All that follows its mixing runs only for the rows that need logits.
     last_mixer: usize,
     /// The last step, if blocks after [`Self::last_mixer`] attend.
@@ -65,6 +68,8 @@ impl<B: Backend> Decoder<B> {
             last_mixer: weights.blocks.iter().rposition(Block::writes_cache).context("the model has no attention")?,
             step: weights.blocks.iter().any(Block::only_reads_cache).then(Step::default),
             logit_cap: spec.logit_cap,
+            expert_shape: spec.expert_shape(),
+            rows: 0,
             weights,
             hidden_size: spec.hidden_size,
             embedding_scale: spec.embedding_scale,
@@ -195,6 +200,39 @@ impl<B: Backend> Model for Decoder<B> {
         Ok(backend.read(normed))
     }
 
+    fn routed_experts(&mut self) -> Result<Vec<u16>> {
+        let shape = self.expert_shape.context("the model has no experts")?;
+        self.chosen.router_logits = Some(self.all.router_logits.take().context("the step recorded no experts")?);
+        self.finish_rows(&Vec::from_iter(0..self.rows));
+        let all_logits = self.chosen.router_logits.take().unwrap_or_default();
+        let Self { backend, weights, layer_ends, .. } = self;
+        let routers = weights.blocks.iter().enumerate().filter_map(|(index, block)| Some((index, block.routing()?)));
+        let mut ids = vec![0; self.rows * shape.width()];
+        for ((block, routing), logits) in routers.zip(&all_logits) {
+            let layer = layer_ends.partition_point(|&end| end <= block);
+            let route = |(token, logits)| routing.route(token, logits);
+            let mut choices = match backend.router() {
+                Some(router) => router.choose(logits, routing),
+                None => backend.read(logits).into_iter().enumerate().flat_map(route).collect(),
+            };
+            for (row, choices) in ids.chunks_exact_mut(shape.width()).zip(choices.chunks_exact_mut(routing.per_token)) {
+                choices.sort_by(|a, b| b.weight.total_cmp(&a.weight));
+                for (id, choice) in row[layer * shape.per_token..].iter_mut().zip(choices) {
+                    *id = u16::try_from(choice.expert)?;
+                }
+            }
+        }
+        Ok(ids)
+    }
+
+    fn export_blocks(&mut self, blocks: &[u32]) -> Result<Vec<u8>> {
+        self.backend.export_blocks(&self.cache, blocks)
+    }
+
+    fn import_blocks(&mut self, blocks: &[u32], bytes: &[u8]) -> Result<()> {
+        self.backend.import_blocks(&mut self.cache, blocks, bytes)
+    }
+
     fn release_adapters(&mut self) {
         self.all.adapted = Default::default();
         self.chosen.adapted = Default::default();
@@ -220,6 +258,9 @@ impl<B: Backend> Model for Decoder<B> {
         if let Some(last) = &mut self.step {
             last.clone_from(step);
         }
+        self.rows = step.tokens().len();
+        self.chosen.router_logits = None;
+        all.router_logits = step.records_experts.then(Vec::new);
         all.adapted = step.adapted_rows();
         let table = weights.embedding.as_ref().unwrap_or(&weights.head.matrix);
         let mut tokens = step.tokens().to_vec();

@@ -20,6 +20,10 @@ pub trait Device: std::fmt::Debug + std::fmt::Display + Send + Sync + 'static {
     fn supports(&self, _spec: &ModelSpec) -> Result<()> {
         Ok(())
     }
+    /// Differs whenever its cache's bytes could, for one model and one build. `None` if they cannot be exported.
+    fn cache_identity(&self) -> Option<String> {
+        None
+    }
     /// Whether its models have a [`Model::mtp_head`].
     fn runs_mtp_heads(&self) -> bool {
         false

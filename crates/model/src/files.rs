@@ -28,7 +28,7 @@ pub fn fingerprint(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// An open file that many threads read at once.
-pub(crate) struct DataFile {
+pub struct DataFile {
     pub file: File,
     pub path: PathBuf,
     pub len: u64,

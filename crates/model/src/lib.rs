@@ -43,7 +43,7 @@ pub use loading::{Module, NormSpec};
 pub use mtp::{HiddenRows, MtpHead, MtpLayer};
 pub use pooling::{Pooler, PoolerConfig, Pooling, Purpose, Reducer, cosine};
 pub use role::Role;
-pub use spec::ModelSpec;
+pub use spec::{ExpertShape, ModelSpec};
 use tokenmill_backend::{SampledToken, SamplerBatch, SamplerError, Step};
 pub use tokenmill_common::Passage;
 pub use vision::{
@@ -66,6 +66,17 @@ pub trait Model: Send {
     /// The final hidden states of some rows of the last step.
     fn hidden(&mut self, _rows: &[usize]) -> Result<Vec<&[f32]>> {
         bail!("this device gives no hidden states")
+    }
+    /// For a last step with [`Step::records_experts`]: each row's experts, in the shape of [`ModelSpec::expert_shape`].
+    fn routed_experts(&mut self) -> Result<Vec<u16>> {
+        bail!("this device does not report experts")
+    }
+    /// The bytes of some cache blocks, if the device has a [`Device::cache_identity`].
+    fn export_blocks(&mut self, _blocks: &[u32]) -> Result<Vec<u8>> {
+        bail!(NO_EXPORT)
+    }
+    fn import_blocks(&mut self, _blocks: &[u32], _bytes: &[u8]) -> Result<()> {
+        bail!(NO_EXPORT)
     }
     /// Releases the last step's adapters, once no more of its logits are needed.
     fn release_adapters(&mut self) {}
@@ -93,3 +104,4 @@ pub trait Model: Send {
 }
 
 const NO_SAMPLER: &str = "this device has no sampler";
+const NO_EXPORT: &str = "this device keeps its cache to itself";

@@ -33,6 +33,21 @@ pub struct ModelSpec {
     pub(crate) tensor_names: TensorNames,
 }
 
+/// A token's experts: for each layer so many ids, the weightiest first. A dense layer's are zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertShape {
+    pub layers: usize,
+    pub per_token: usize,
+    /// The most that a layer has.
+    pub experts: usize,
+}
+
+impl ExpertShape {
+    pub fn width(self) -> usize {
+        self.layers * self.per_token
+    }
+}
+
 impl ModelSpec {
     pub fn blocks(&self) -> impl Iterator<Item = &BlockSpec> {
         self.layers.iter().flatten()
@@ -43,6 +58,13 @@ impl ModelSpec {
             KindSpec::Attention(attention) => Some(attention),
             _ => None,
         })
+    }
+
+    /// `None` without experts.
+    pub fn expert_shape(&self) -> Option<ExpertShape> {
+        let all = || self.blocks().filter_map(BlockSpec::experts);
+        let per_token = all().map(|moe| moe.per_token).max()?;
+        Some(ExpertShape { layers: self.layers.len(), per_token, experts: all().map(|moe| moe.experts).max()? })
     }
 
     pub fn has_experts(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use tokenmill::{Logprob, Output, Prompted, Sample, Scores, StopReason, Timings, Tokenizer};
+use tokenmill::{Logprob, Output, Prompted, Sample, Scores, StopReason, Timings, Tokenizer, experts_as_npy};
 
 /// A position's token and then its alternatives: id, logprob, rank and text.
 type Position = Vec<(u32, f64, u32, Option<String>)>;
@@ -15,7 +15,7 @@ pub struct Update(u64, Option<PromptFields>, Vec<SampleFields>, bool, TimingFiel
 struct PromptFields(Option<String>, Vec<u32>, Option<Vec<Position>>, usize);
 
 #[derive(IntoPyObject)]
-struct SampleFields(usize, String, Vec<u32>, Vec<Position>, Option<&'static str>, Option<Stop>);
+struct SampleFields(usize, String, Vec<u32>, Vec<Position>, Option<&'static str>, Option<Stop>, Option<Vec<u8>>);
 
 #[derive(IntoPyObject)]
 enum Stop {
@@ -40,13 +40,22 @@ pub fn update(output: Output, tokenizer: Option<&Tokenizer>) -> Update {
             *cached_tokens,
         )
     });
-    let sample = |Sample { index, text, tokens, finish_reason, stop_reason }| {
+    let sample = |Sample { index, text, tokens, finish_reason, stop_reason, report }| {
         let stop = stop_reason.map(|reason| match reason {
             StopReason::Text(text) => Stop::Text(text),
             StopReason::Token(id) => Stop::Token(id),
         });
         let positions = tokens.iter().filter_map(|token| token.scores.as_ref()).map(position).collect();
-        SampleFields(index, text, tokens.iter().map(|token| token.id).collect(), positions, finish_reason, stop)
+        let experts = report.and_then(|report| report.routed_experts).as_ref().map(experts_as_npy);
+        SampleFields(
+            index,
+            text,
+            tokens.iter().map(|token| token.id).collect(),
+            positions,
+            finish_reason,
+            stop,
+            experts,
+        )
     };
     let Timings { generated_tokens, preemptions, scheduled, first_token, last_token } = output.timings;
     let seconds = |time: Option<Duration>| time.as_ref().map(Duration::as_secs_f64);

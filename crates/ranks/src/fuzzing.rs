@@ -10,7 +10,10 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let chunks =
         vec![Chunk { tokens: vec![1, 300], position: 7, tables: vec![vec![2, 3]], states, images, adapter: Some(1) }];
     let modules = vec![AdapterModule { name: "lm_head".into(), rank: 1, a: vec![0.5], b: vec![2.0], scale: 1.0 }];
-    let commands = [Command::Submit { decoder: 2, chunks }, Command::Query(Query::LoadAdapter { id: 1, modules })];
+    let commands = [
+        Command::Submit { decoder: 2, chunks, records_experts: true },
+        Command::Query(Query::LoadAdapter { id: 1, modules }),
+    ];
     commands.iter().map(encode).collect()
 }
 

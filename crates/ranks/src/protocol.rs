@@ -19,6 +19,10 @@ pub enum Command {
     Wait {
         decoder: Id,
     },
+    /// The first rank answers with the ids of each row's experts.
+    RoutedExperts {
+        decoder: Id,
+    },
     /// The first rank answers with raw floats, row after row.
     Read {
         decoder: Id,
@@ -35,6 +39,7 @@ pub enum Command {
     Submit {
         decoder: Id,
         chunks: Vec<Chunk>,
+        records_experts: bool,
     },
     ReleaseAdapters {
         decoder: Id,

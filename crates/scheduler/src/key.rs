@@ -12,6 +12,10 @@ impl BlockKey {
         Self(hasher.finalize().into())
     }
 
+    pub fn bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+
     /// The key of the block that follows this one. `images` tells apart what its tokens stand in for.
     pub fn followed_by(&self, tokens: &[u32], images: &[u8]) -> Self {
         let bytes: Vec<u8> =

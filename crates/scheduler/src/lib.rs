@@ -7,6 +7,8 @@ mod adapters;
 mod config;
 mod fairness;
 mod images;
+mod imports;
+mod journal;
 mod key;
 mod lookahead;
 mod pool;
@@ -18,6 +20,7 @@ use std::ops::Range;
 
 pub use config::Config;
 pub use images::ImageSpan;
+pub use journal::{CacheChange, CacheEntry, Part};
 pub use key::BlockKey;
 pub use recurrence::States;
 pub use sequence::Sequence;
@@ -129,7 +132,7 @@ impl Scheduler {
     ) {
         assert!(!tokens.is_empty() && self.config.blocks_for(tokens.len()) <= self.config.blocks);
         assert!(self.running.get(id).or(self.waiting.get(id)).is_none(), "sequence ids are unique");
-        self.waiting.insert(Rank::surplus(id), Sequence::new(tokens, images, scope, &self.config));
+        self.waiting.insert(Rank::surplus(id), Sequence::new(id.request, tokens, images, scope, &self.config));
         self.batches.add(id);
         self.update_ranks(id.batch);
     }
@@ -157,7 +160,7 @@ impl Scheduler {
     /// Ends a sequence, if it exists. Its full blocks stay in the prefix cache.
     pub fn remove(&mut self, id: SequenceId) {
         if let Some((_, mut sequence)) = self.running.remove(id).or_else(|| self.waiting.remove(id)) {
-            sequence.release(&mut self.pool);
+            sequence.release(&mut self.pool, &self.config);
             self.batches.remove(id);
             self.update_ranks(id.batch);
         }
@@ -180,10 +183,27 @@ impl Scheduler {
         self.pool.clear_index();
     }
 
+    /// Moves a sequence, if it exists, to another scope, right after [`Self::reset_prefix_cache`].
+    pub fn set_scope(&mut self, id: SequenceId, scope: BlockKey) {
+        if let Some(sequence) = self.running.get_mut(id).or(self.waiting.get_mut(id)) {
+            sequence.set_scope(scope, &self.config);
+        }
+    }
+
+    /// Makes [`Self::take_changes`] report from now on.
+    pub fn keep_journal(&mut self) {
+        self.pool.journal.get_or_insert_default();
+    }
+
+    /// What has happened to the prefix cache since the last call, in order.
+    pub fn take_changes(&mut self) -> Vec<CacheChange> {
+        self.pool.journal.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
     /// Resizes the cache, right after [`Self::restart`]. Every sequence must still fit.
     pub fn set_blocks(&mut self, blocks: usize) {
         assert_eq!(self.running.len(), 0, "no sequence holds a block");
-        self.pool = BlockPool::new(blocks);
+        self.pool.reset(blocks);
         self.config.blocks = blocks;
     }
 
@@ -197,10 +217,20 @@ impl Scheduler {
 
     /// Plans a step. Each decoding sequence gets its token, and the prefills share about `budget` work.
     pub fn schedule(&mut self, budget: f64) -> Schedule {
+        let schedule = self.begin_schedule(budget);
+        self.finish_schedule(budget, schedule)
+    }
+
+    /// The first half of [`Self::schedule`], which admits sequences. Those may then be paused.
+    pub fn begin_schedule(&mut self, budget: f64) -> Schedule {
         let mut schedule = Schedule::default();
         self.release_lookahead();
         self.update_running_ranks();
         self.admit(budget, &mut schedule);
+        schedule
+    }
+
+    pub fn finish_schedule(&mut self, budget: f64, mut schedule: Schedule) -> Schedule {
         self.pool.max_idle = self.max_idle_blocks();
         for (id, positions) in self.divide_budget(budget) {
             // Preempt from the back of the queue, where nothing has been scheduled yet.
@@ -226,7 +256,7 @@ impl Scheduler {
 
     fn preempt(&mut self, id: SequenceId) {
         let (rank, mut sequence) = self.running.remove(id).expect("the sequence runs");
-        sequence.release(&mut self.pool);
+        sequence.release(&mut self.pool, &self.config);
         self.waiting.insert(rank, sequence);
     }
 
@@ -272,7 +302,7 @@ impl Scheduler {
             needed += sequence.blocks_needed(&self.config);
             while self.running.len() == max_running || needed > self.pool.free() {
                 let Some(victim) = surplus.pop_if(|victim| may_displace(victim)) else {
-                    sequence.release(&mut self.pool);
+                    sequence.release(&mut self.pool, &self.config);
                     self.waiting.insert(rank, sequence);
                     return;
                 };

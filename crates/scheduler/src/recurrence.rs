@@ -36,7 +36,7 @@ pub(crate) struct Recurrence {
     /// In blocks, as is `rolling`.
     marks: BTreeSet<usize>,
     /// Its latest snapshots, which later ones replace.
-    rolling: VecDeque<usize>,
+    pub rolling: VecDeque<usize>,
 }
 
 impl Recurrence {

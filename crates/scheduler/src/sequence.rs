@@ -3,12 +3,14 @@
 use std::ops::Range;
 
 use crate::images::{ImageSpan, Images};
+use crate::imports::Pins;
 use crate::pool::BlockPool;
 use crate::recurrence::Recurrence;
-use crate::{BlockKey, Config, NO_BLOCK};
+use crate::{BlockKey, CacheChange, CacheEntry, Config, NO_BLOCK, Part};
 
 /// Always `computed <= tokens.len()`, and the tables cover at least `computed` positions.
 pub struct Sequence {
+    request: u64,
     tokens: Vec<u32>,
     /// How many tokens it came with.
     prompt_len: usize,
@@ -24,11 +26,20 @@ pub struct Sequence {
     /// Positions from here on are computed even if the cache has them.
     pub(crate) reuse_limit: usize,
     pub(crate) adapter: Option<u64>,
+    /// Set while it is paused.
+    pub(crate) pins: Option<Pins>,
 }
 
 impl Sequence {
-    pub(crate) fn new(tokens: Vec<u32>, images: Vec<ImageSpan>, scope: Option<BlockKey>, config: &Config) -> Self {
+    pub(crate) fn new(
+        request: u64,
+        tokens: Vec<u32>,
+        images: Vec<ImageSpan>,
+        scope: Option<BlockKey>,
+        config: &Config,
+    ) -> Self {
         let mut sequence = Self {
+            request,
             prompt_len: tokens.len(),
             tokens,
             computed: 0,
@@ -39,6 +50,7 @@ impl Sequence {
             images: Images { spans: images, encoded: 0 },
             reuse_limit: usize::MAX,
             adapter: None,
+            pins: None,
         };
         sequence.extend_keys(config);
         sequence
@@ -53,9 +65,9 @@ impl Sequence {
         self.computed..self.tokens.len()
     }
 
-    /// Those of them that wait for no image to be encoded.
+    /// Those of them that wait for no import, and for no image to be encoded.
     pub(crate) fn ready(&self) -> Range<usize> {
-        self.images.ready(self.uncomputed())
+        if self.pins.is_some() { self.computed..self.computed } else { self.images.ready(self.uncomputed()) }
     }
 
     /// The image that a chunk or a cache hit would cut if it ended at `position`, unless images may be cut.
@@ -74,6 +86,32 @@ impl Sequence {
     pub(crate) fn append(&mut self, tokens: &[u32], config: &Config) {
         self.tokens.extend_from_slice(tokens);
         self.extend_keys(config);
+    }
+
+    pub(crate) fn set_scope(&mut self, scope: BlockKey, config: &Config) {
+        self.scope = Some(scope);
+        self.keys.clear();
+        self.extend_keys(config);
+    }
+
+    fn entry(&self, index: usize, part: Part) -> CacheEntry {
+        CacheEntry { key: self.keys[index], index, part }
+    }
+
+    /// All that the cache could hold for some of its blocks.
+    pub(crate) fn entries(&self, blocks: Range<usize>, config: &Config) -> impl Iterator<Item = CacheEntry> {
+        let parts = (0..config.windows.len()).map(Part::Keys).chain(config.is_recurrent().then_some(Part::State));
+        let blocks = blocks.start..blocks.end.min(self.keys.len());
+        blocks.flat_map(move |index| parts.clone().map(move |part| self.entry(index, part)))
+    }
+
+    pub(crate) fn note_stored(&self, index: usize, part: Part, pool: &mut BlockPool, config: &Config) {
+        pool.note(|| CacheChange::Stored {
+            entry: self.entry(index, part),
+            request: self.request,
+            parent: index.checked_sub(1).map(|before| self.keys[before]),
+            tokens: self.tokens[index * config.block_size..][..config.block_size].to_vec(),
+        });
     }
 
     fn extend_keys(&mut self, config: &Config) {
@@ -112,31 +150,31 @@ impl Sequence {
 
     /// The longest cache hit of at most `limit` blocks. For a recurrent model it ends at a snapshot.
     pub(crate) fn cached_blocks(&self, limit: usize, pool: &BlockPool, config: &Config) -> usize {
-        self.cached_keys(limit, |key| !config.is_recurrent() || pool.has_snapshot(key), pool, config)
+        self.longest_hit(limit, config.is_recurrent(), |entry| pool.blocks_of(entry).is_some(), config)
     }
 
-    /// The longest prefix of at most `limit` blocks whose keys and values are cached, and whose last block `may_end` it.
+    /// The longest prefix of at most `limit` blocks whose keys and values a cache `has`, and perhaps its state.
     ///
     /// A sliding-window group needs only the blocks in its window.
-    fn cached_keys(
+    pub(crate) fn longest_hit(
         &self,
         limit: usize,
-        may_end: impl Fn(&BlockKey) -> bool,
-        pool: &BlockPool,
+        needs_state: bool,
+        has: impl Fn(CacheEntry) -> bool,
         config: &Config,
     ) -> usize {
         let mut runs = vec![0; config.windows.len()];
         let mut longest = 0;
-        for (index, &key) in self.keys[..limit.min(self.reusable_blocks(config))].iter().enumerate() {
-            let mut usable = true;
+        for index in 0..limit.min(self.reusable_blocks(config)) {
+            let mut usable = !needs_state || has(self.entry(index, Part::State));
             for (group, (run, &window)) in runs.iter_mut().zip(&config.windows).enumerate() {
-                *run = if pool.find((key, group)).is_some() { *run + 1 } else { 0 };
+                *run = if has(self.entry(index, Part::Keys(group))) { *run + 1 } else { 0 };
                 if *run == 0 && window.is_none() {
                     return longest;
                 }
                 usable &= *run >= index + 1 - config.first_visible_block(window, (index + 1) * config.block_size);
             }
-            if usable && may_end(&key) && self.whole_image_at((index + 1) * config.block_size, config).is_none() {
+            if usable && self.whole_image_at((index + 1) * config.block_size, config).is_none() {
                 longest = index + 1;
             }
         }
@@ -156,7 +194,8 @@ impl Sequence {
         }
         if config.is_recurrent() {
             // Where the cached keys end, it parts from an earlier sequence. Others are likely to part there too.
-            let junction = self.cached_keys(self.reuse_limit / config.block_size, |_| true, pool, config);
+            let is_cached = |entry| pool.blocks_of(entry).is_some();
+            let junction = self.longest_hit(self.reuse_limit / config.block_size, false, is_cached, config);
             self.recurrence.resume(&self.keys[..blocks], pool);
             self.recurrence.mark(junction);
             self.recurrence.mark_prompt(self.prompt_len, self.is_scored(), config);
@@ -184,12 +223,13 @@ impl Sequence {
 
     /// How many more blocks it takes to compute all of its tokens.
     pub(crate) fn blocks_needed(&self, config: &Config) -> usize {
+        let pinned = self.pins.as_ref().map_or(0, |pins| pins.blocks(config.state_blocks));
         let needed = |(table, &window): (&Vec<u32>, _)| {
             let held = table.len() - config.first_visible_block(window, self.computed);
             config.peak_blocks(window, self.uncomputed()).saturating_sub(held)
         };
         let keys: usize = self.tables.iter().zip(&config.windows).map(needed).sum();
-        keys + self.recurrence.blocks_needed(config)
+        (keys + self.recurrence.blocks_needed(config)).saturating_sub(pinned)
     }
 
     /// How many more blocks the tables need to cover `len` positions.
@@ -228,20 +268,33 @@ impl Sequence {
         if config.is_recurrent() && computed > before {
             self.recurrence.advance(computed, &self.keys, pool, config);
         }
-        let full = before / config.block_size..computed / config.block_size;
-        for (group, (table, &window)) in self.tables.iter_mut().zip(&config.windows).enumerate() {
-            for (block, &key) in table[full.clone()].iter_mut().zip(self.keys.iter().skip(full.start)) {
-                *block = pool.publish(*block, (key, group));
+        let full = before / config.block_size..self.keys.len().min(computed / config.block_size);
+        for index in full.clone().filter(|_| config.is_recurrent()) {
+            if pool.keeps_snapshot(&self.keys[index]) {
+                self.note_stored(index, Part::State, pool, config);
+            }
+        }
+        for (group, &window) in config.windows.iter().enumerate() {
+            for index in full.clone() {
+                let own = self.tables[group][index];
+                self.tables[group][index] = pool.publish(own, (self.keys[index], group));
+                if self.tables[group][index] == own {
+                    self.note_stored(index, Part::Keys(group), pool, config);
+                }
             }
             let behind = config.first_visible_block(window, before)..config.first_visible_block(window, computed);
-            for block in &mut table[behind] {
+            for block in &mut self.tables[group][behind] {
                 pool.release(*block);
                 *block = NO_BLOCK;
             }
         }
     }
 
-    pub(crate) fn release(&mut self, pool: &mut BlockPool) {
+    pub(crate) fn release(&mut self, pool: &mut BlockPool, config: &Config) {
+        for blocks in &self.recurrence.rolling {
+            self.note_stored(blocks - 1, Part::State, pool, config);
+        }
+        self.pins.take().unwrap_or_default().release(pool);
         self.recurrence.release(&self.keys, pool);
         self.shrink(0, pool);
         self.computed = 0;

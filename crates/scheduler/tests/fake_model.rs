@@ -6,7 +6,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use fastrand::Rng;
-use tokenmill_scheduler::{BlockKey, Config, ImageSpan, NO_BLOCK, Schedule, Scheduler, SequenceId};
+use tokenmill_scheduler::{
+    BlockKey, CacheChange, CacheEntry, Config, ImageSpan, NO_BLOCK, Part, Schedule, Scheduler, SequenceId,
+};
 
 const LONGEST_IMAGE: usize = 17;
 
@@ -29,6 +31,80 @@ struct World {
     drops_step: bool,
     /// The tokens of the last sequence that ended.
     ended: Vec<u32>,
+    disk: Option<Disk>,
+}
+
+/// It loses entries, and gives them back slowly.
+struct Disk {
+    rng: Rng,
+    /// The slots of each entry's blocks.
+    entries: HashMap<CacheEntry, Vec<u64>>,
+    /// What each paused sequence still waits for, last first.
+    imports: BTreeMap<SequenceId, Vec<CacheEntry>>,
+    imported: usize,
+    /// The keys and groups in the prefix cache, by the journal.
+    indexed: HashSet<(BlockKey, usize)>,
+}
+
+impl World {
+    fn import(&mut self, admitted: &[(SequenceId, usize)]) {
+        let Self { disk: Some(disk), scheduler, cache, .. } = self else { return };
+        let size = scheduler.config().block_size;
+        for &(id, _) in admitted {
+            scheduler.pause(id);
+            let missing = scheduler.missing_entries(id);
+            let mut wanted =
+                scheduler.plan_import(id, |entry| missing.contains(&entry) && disk.entries.contains_key(&entry));
+            wanted.reverse();
+            disk.imports.insert(id, wanted);
+        }
+        disk.imports.retain(|&id, wanted| {
+            if !scheduler.is_paused(id) {
+                return false;
+            }
+            while let Some(entry) = wanted.pop() {
+                let write = |blocks: &[u32]| {
+                    let slots = blocks.iter().flat_map(|&block| (0..size).map(move |slot| (block, slot)));
+                    let is_whole = disk.rng.u8(..40) > 0;
+                    cache.extend(slots.zip(disk.entries[&entry].iter().map(|&value| value * u64::from(is_whole))));
+                    is_whole
+                };
+                if !scheduler.import(id, entry, write) {
+                    break;
+                }
+                disk.imported += 1;
+                if disk.rng.u8(..4) == 0 {
+                    return true;
+                }
+            }
+            scheduler.resume(id);
+            self.images.get_mut(&id).unwrap().1 = 0;
+            false
+        });
+    }
+
+    fn export(&mut self) {
+        let Self { disk: Some(disk), scheduler, cache, .. } = self else { return };
+        let size = scheduler.config().block_size;
+        for change in scheduler.take_changes() {
+            match change {
+                CacheChange::Cleared => disk.indexed.clear(),
+                CacheChange::Evicted(key, group) => assert!(disk.indexed.remove(&(key, group))),
+                CacheChange::Stored { entry, .. } => {
+                    if let Part::Keys(group) = entry.part {
+                        assert!(disk.indexed.insert((entry.key, group)));
+                    }
+                    if let Some(blocks) = scheduler.blocks_of(entry).filter(|_| disk.rng.u8(..20) > 0) {
+                        let slots = blocks.iter().flat_map(|&block| (0..size).map(move |slot| (block, slot)));
+                        disk.entries.insert(entry, slots.map(|slot| cache[&slot]).collect());
+                    }
+                }
+            }
+        }
+        let is_cached =
+            |&(key, group)| scheduler.blocks_of(CacheEntry { key, index: 0, part: Part::Keys(group) }).is_some();
+        assert!(disk.indexed.iter().all(is_cached));
+    }
 }
 
 fn digest(value: impl Hash) -> u64 {
@@ -69,6 +145,7 @@ impl World {
             accepted_tokens: 0,
             drops_step: false,
             ended: Vec::new(),
+            disk: None,
         }
     }
 
@@ -116,7 +193,10 @@ impl World {
 
     fn step(&mut self, budget: f64) -> Schedule {
         self.encode();
-        let schedule = self.scheduler.schedule(budget);
+        self.export();
+        let schedule = self.scheduler.begin_schedule(budget);
+        self.import(&schedule.admitted);
+        let schedule = self.scheduler.finish_schedule(budget, schedule);
         let config = self.scheduler.config().clone();
         let tokens = schedule.scheduled.iter().map(|seq| seq.1.len()).sum::<usize>();
         assert!(tokens <= config.max_step_tokens + config.whole_image_tokens);
@@ -132,7 +212,7 @@ impl World {
             }
         }
         assert!(self.scheduler.running() <= config.max_sequences);
-        assert!(schedule.admitted.iter().all(|(id, _)| !schedule.preempted.contains(id)));
+        assert!(self.disk.is_some() || schedule.admitted.iter().all(|(id, _)| !schedule.preempted.contains(id)));
 
         for sequence in self.live.keys().map(|&id| self.scheduler.sequence(id)) {
             let needed = sequence.tokens().len().div_ceil(config.block_size);
@@ -207,7 +287,8 @@ impl World {
                 *owners.entry(block).or_default() += 1;
             }
         }
-        assert_eq!(owners.len(), self.scheduler.used_blocks(), "a block has leaked");
+        let has_pins = self.live.keys().any(|&id| self.scheduler.is_paused(id));
+        assert!(has_pins || owners.len() == self.scheduler.used_blocks(), "a block has leaked");
         assert!(owners.keys().all(|&block| (block as usize) < self.scheduler.config().blocks));
         owners
     }
@@ -304,11 +385,16 @@ fn random_traffic_reads_the_right_states_and_leaks_nothing() {
 }
 
 fn random_traffic(is_recurrent: bool) {
-    let (mut preemptions, mut reused, mut accepted) = (0, 0, 0);
+    let (mut preemptions, mut reused, mut accepted, mut imported) = (0, 0, 0, 0);
     for seed in 0..if is_recurrent { 200 } else { 400 } {
         let mut rng = Rng::with_seed(seed);
         let mut world = World::new(random_config(&mut rng, is_recurrent));
         world.guesses = (seed % 2 == 1).then(|| rng.fork());
+        if seed % 7 < 3 {
+            let (entries, imports, indexed) = Default::default();
+            world.disk = Some(Disk { rng: Rng::with_seed(seed), entries, imports, imported: 0, indexed });
+            world.scheduler.keep_journal();
+        }
         if seed % 5 == 0 {
             world.scheduler.cap_idle_cache(rng.usize(..30));
         }
@@ -331,7 +417,9 @@ fn random_traffic(is_recurrent: bool) {
         }
         world.drain(20.0);
         accepted += world.accepted_tokens;
+        imported += world.disk.map_or(0, |disk| disk.imported);
     }
+    assert!(imported > 1000, "{imported} imported entries");
     assert!(accepted > 1000, "{accepted} accepted tokens");
     assert!(preemptions > 100 && reused > 1000, "{preemptions} preemptions and {reused} cached tokens");
 }

@@ -13,7 +13,6 @@ from tokenmill import _native
 _ABSENT = (
     "disable_sliding_window",
     "enable_prompt_embeds",
-    "enable_return_routed_experts",
     "fully_sharded_loras",
     "profiler_config",
     "worker_extension_cls",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from dataclasses import replace
 
 from tokenmill import _native
@@ -64,6 +65,7 @@ class Tracker:
         positions: list[_native.Position],
         finish_reason: str | None,
         stop_reason: str | int | None,
+        routed_experts: bytes | None,
     ) -> None:
         sample = self._samples.get(index)
         if sample is None:
@@ -78,6 +80,10 @@ class Tracker:
             for position in positions:
                 total += position[0][1]
             sample.cumulative_logprob = self._sums[index] = total
+        if routed_experts is not None:
+            import numpy as np
+
+            sample.routed_experts = np.load(io.BytesIO(routed_experts))
         sample.finish_reason = finish_reason
         sample.stop_reason = self.error if finish_reason == "error" else stop_reason
 

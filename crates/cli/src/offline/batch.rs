@@ -101,7 +101,7 @@ pub fn run(mut flags: BatchFlags, given: &Object, warnings: &[String]) -> Result
     let mut display = Display::new(before)?;
     let after = runtime.block_on(batch.run(&service, &model, |progress| display.show(progress)));
     display.bar.finish_and_clear();
-    service.flush_step_log();
+    service.flush();
     // The process is ending: there is no point in freeing memory piece by piece.
     std::mem::forget(service);
     let after = after?;

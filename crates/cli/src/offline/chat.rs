@@ -53,7 +53,7 @@ pub fn run(flags: ChatCommandFlags, given: &Object, warnings: &[String]) -> Resu
             None => chat.follow_script().await,
         }
     });
-    service.flush_step_log();
+    service.flush();
     // The process is ending: there is no point in freeing memory piece by piece.
     std::mem::forget(service);
     ended

@@ -210,6 +210,26 @@ impl Cache {
         self.memory.commit(last.map_or(0, |offset| (offset + 1).next_multiple_of(self.block_bytes)), pool);
     }
 
+    pub(crate) fn export(&self, blocks: &[u32]) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(blocks.len() * self.block_bytes);
+        for &block in blocks {
+            let start = self.memory.base().wrapping_add(self.block_offset(block));
+            // SAFETY: the block is in the region, and every writer borrows the cache mutably.
+            bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(start, self.block_bytes) });
+        }
+        bytes
+    }
+
+    pub(crate) fn import(&mut self, blocks: &[u32], bytes: &[u8], pool: &Pool) {
+        assert_eq!(bytes.len(), blocks.len() * self.block_bytes, "the bytes fill the blocks");
+        for (&block, bytes) in blocks.iter().zip(bytes.chunks_exact(self.block_bytes)) {
+            let offset = self.block_offset(block);
+            self.memory.commit(offset + bytes.len(), pool);
+            // SAFETY: the block is in the region, which is borrowed mutably.
+            unsafe { self.memory.base().add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        }
+    }
+
     /// Where the page with `position` lies for a group's first layer and head.
     pub(super) fn page_offset(&self, group: usize, table: &[u32], position: usize) -> usize {
         let block_size = self.layout.block_size;

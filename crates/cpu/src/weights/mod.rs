@@ -81,6 +81,11 @@ impl CpuWeights {
         &self.survey.modules
     }
 
+    /// As in [`Survey::matrices`].
+    pub fn matrices(&self) -> &str {
+        &self.survey.matrices
+    }
+
     /// The loaded layers, or else a copy that lives only as long as the caller keeps it.
     pub fn layers(&self) -> Result<Arc<Layers<Cpu>>> {
         Ok(self.borrow()?.layers.clone())

@@ -10,6 +10,7 @@ use super::EngineCore;
 use super::runner::model;
 use super::sampler::SamplerOutput;
 use crate::chunk::push_chunk;
+use crate::disk::Extra;
 use crate::guard::{guard_model, model_error};
 use crate::{Finish, guarded, sampling};
 
@@ -75,6 +76,7 @@ impl EngineCore {
             push_chunk(&mut step, &self.scheduler, seq.id, &tokens, seq.positions.start, adapter);
             step.set_images(self.chunk_images(seq.id, seq.positions.clone()));
         }
+        step.records_experts = scheduled.iter().any(|seq| self.wants_experts(seq.id));
         let model = model(&mut self.runner);
         model.submit(&step)?;
         model.wait()
@@ -85,6 +87,7 @@ impl EngineCore {
         // A GPU multiplies a draft's masked values by zero, so one that overflows reaches the rows before it.
         let blames_draft = |seq: &ScheduledSequence| !seq.draft.is_empty() && !finite[seq.logit_rows().start];
         ensure!(!scheduled.iter().any(blames_draft), "the model produced NaN or infinite values beside a draft");
+        self.collect_experts(scheduled)?;
         for seq in scheduled.iter_mut() {
             let (own_rows, drafted) = finite[seq.row..].split_at(seq.positions.len());
             let finite_drafts = drafted.iter().take(seq.draft.len()).take_while(|&&finite| finite).count();
@@ -151,6 +154,9 @@ impl EngineCore {
             request.prompt_scores.extend(scores.into_iter().collect::<Result<Vec<_>, _>>()?);
         }
         self.score_cache.insert(&request.prompt_scores, first, sequence.keys(), k);
+        let size = self.scheduler.config().block_size;
+        let completed = (first + 1) / size..(request.prompt_scores.len() + 1) / size;
+        self.offer_extras(seq.id, Extra::Scores(mode), completed, true);
         Ok(())
     }
 
@@ -162,9 +168,10 @@ impl EngineCore {
         seq.recorded = true;
         let id = seq.id;
         let end = seq.positions.end;
-        let request = self.requests.get_mut(&id.request).expect("the request is active");
         let next_token = outputs.first().and_then(|output| output.tokens[0].as_ref().ok()).map(|token| token.id);
         self.scheduler.advance(id, end, next_token.as_slice());
+        self.cache_experts(id, seq.positions.clone());
+        let request = self.requests.get_mut(&id.request).expect("the request is active");
         if !request.prompt_done {
             self.stats.computed_prompt_tokens += seq.positions.len();
             if end < request.prompt_len {
@@ -196,6 +203,9 @@ impl EngineCore {
             }
         }
         self.accept_draft(seq, from_draft);
+        if !seq.draft.is_empty() && self.scheduler.is_running(id) {
+            self.cache_experts(id, end..self.scheduler.sequence(id).uncomputed().start);
+        }
         if self.requests[&id.request].samples[id.sample].finished {
             self.scheduler.remove(id);
         }

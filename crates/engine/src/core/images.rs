@@ -69,7 +69,7 @@ impl EngineCore {
         let Some(encodings) = encodings(&mut self.runner) else { return missing };
         for (&id, request) in self.with_images.iter().map(|id| (id, &self.requests[id])) {
             for sequence in (0..request.samples.len()).map(|sample| request.id(sample)) {
-                if !self.scheduler.is_running(sequence) {
+                if !self.scheduler.is_running(sequence) || self.scheduler.is_paused(sequence) {
                     continue;
                 }
                 let computed = self.scheduler.sequence(sequence).uncomputed().start;

@@ -29,7 +29,7 @@ impl EngineCore {
         for (seq, token) in scheduled.iter().zip(PENDING_TOKEN..) {
             let request = &self.requests[&seq.id.request];
             let position = seq.positions.end;
-            if !request.prompt_done {
+            if !request.prompt_done || request.expert_shape.is_some() {
                 return None;
             }
             if position + 1 - request.prompt_len < request.params.max_tokens {

@@ -1,24 +1,39 @@
 //! A request from the moment that it is taken until its last sample ends.
 
-use std::sync::{Mutex, PoisonError};
-use std::time::Instant;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
 
 use tokenmill_scheduler::{BlockKey, ImageSpan, Scheduler, SequenceId};
 
 use crate::guard::{guarded, ignore_panic};
 use crate::queue::QueuePermit;
+use crate::router::Load;
 use crate::sampling::{Noise, SamplingContext};
 use crate::stats::OutputTimes;
 use crate::{
-    Adapter, Constraint, Finish, FinishedSample, Image, Isa, LogprobsMode, PromptReport, SamplingParams, Scores, Sink,
-    StepStats, Token,
+    Adapter, Constraint, ExpertShape, Finish, FinishedSample, Image, Isa, LogprobsMode, PromptReport, RoutedExperts,
+    SampleReport, SamplingParams, Scores, Sink, StepStats, Token, WeightVersionSpan,
 };
 
 pub struct RequestState {
     /// The first sample's sequence. It computes the prompt, and the others are queued once they have a first token.
     pub first_sequence: SequenceId,
     pub scope: Option<BlockKey>,
+    /// Whether later requests can find its blocks.
+    pub shares_blocks: bool,
+    /// Whether its scope means the same in every process.
+    pub is_storable: bool,
+    /// Set once a file has failed it. Later ones may be damaged too, and would be found one at a time.
+    pub overwrites_files: bool,
+    pub awaits_disk: bool,
+    pub taken: SystemTime,
+    pub cache_salt: Option<String>,
     pub adapter: Option<Adapter>,
+    pub adapter_name: Option<String>,
+    pub weight_version: Arc<str>,
+    /// Set if it wants its routed experts.
+    pub expert_shape: Option<ExpertShape>,
+    pub load: Option<Load>,
     pub params: SamplingParams,
     pub prompt_len: usize,
     /// Each with the key of its embeddings.
@@ -30,6 +45,8 @@ pub struct RequestState {
     pub prompt_scores: Vec<Scores>,
     pub prompt_done: bool,
     pub cached_tokens: usize,
+    /// Those of them that came from the disk.
+    pub imported_tokens: usize,
     pub arrival: Instant,
     pub started: Option<Instant>,
     pub permit: Option<QueuePermit>,
@@ -43,6 +60,9 @@ pub struct Sample {
     pub constraint: Option<Box<dyn Constraint>>,
     pub preemptions: usize,
     pub finished: bool,
+    /// Those of the prompt too. The last may be a rejected draft's.
+    pub experts: Vec<u16>,
+    weight_versions: Vec<WeightVersionSpan>,
     generated: usize,
     token_times: OutputTimes,
 }
@@ -58,6 +78,27 @@ pub struct SamplingSettings<'a> {
 impl RequestState {
     pub fn id(&self, sample: usize) -> SequenceId {
         SequenceId { sample, ..self.first_sequence }
+    }
+
+    /// Those that the scheduler has.
+    pub fn sequences(&self) -> impl Iterator<Item = SequenceId> {
+        let begun = if self.prompt_done { self.samples.len() } else { 1 };
+        (0..begun).filter(|&sample| !self.samples[sample].finished).map(|sample| self.id(sample))
+    }
+
+    /// `None` if it does not want them.
+    pub fn positions_with_experts(&self, sample: usize) -> Option<usize> {
+        self.expert_shape.map(|shape| self.samples[sample].experts.len() / shape.width())
+    }
+
+    /// Deeper blocks count as older, so that eviction from the disk shortens a prefix from its end.
+    pub fn time_of_use(&self, block: usize) -> SystemTime {
+        self.taken - Duration::from_micros(block as u64)
+    }
+
+    /// Passes on its last output.
+    pub fn answer(mut self) {
+        ignore_panic(move || self.sink().flush(true));
     }
 
     /// Queues one of its samples.
@@ -116,6 +157,12 @@ impl RequestState {
     pub fn finish_prompt(&mut self, stats: &mut StepStats) -> Result<(), String> {
         self.prompt_done = true;
         stats.prompts.push((self.prompt_len, self.cached_tokens));
+        stats.imported_tokens += self.imported_tokens;
+        self.load.iter_mut().for_each(Load::finish_prompt);
+        let (first, others) = self.samples.split_first_mut().expect("a request has a sample");
+        for sample in others {
+            sample.experts.clone_from(&first.experts);
+        }
         stats.images += self.images.len();
         stats.cached_images += self.images.len().saturating_sub(self.encoded_images);
         let scores = self.params.prompt_logprobs.map(|_| std::mem::take(&mut self.prompt_scores));
@@ -131,6 +178,13 @@ impl RequestState {
     pub fn emit(&mut self, index: usize, token: Token, eos_token_ids: &[u32], stats: &mut StepStats) {
         let params = &self.params;
         let sample = &mut self.samples[index];
+        match sample.weight_versions.last_mut().filter(|span| span.version == self.weight_version) {
+            Some(span) => span.end += 1,
+            None => {
+                let (version, start) = (self.weight_version.clone(), sample.generated);
+                sample.weight_versions.push(WeightVersionSpan { version, start, end: start + 1 });
+            }
+        }
         sample.generated += 1;
         stats.generated_tokens += 1;
         sample.token_times.record(self.arrival, Instant::now(), stats);
@@ -158,11 +212,23 @@ impl RequestState {
 
     /// Ends a sample without a token.
     pub fn end(&mut self, index: usize, finish: Finish, stats: &mut StepStats) {
+        ignore_panic(|| _ = self.sink().output(index, None, Some(finish.clone())));
         self.close(index, &finish, stats);
-        ignore_panic(|| _ = self.sink().output(index, None, Some(finish)));
+    }
+
+    fn routed_experts(&self, index: usize) -> Option<RoutedExperts> {
+        let (shape, sample) = (self.expert_shape?, &self.samples[index]);
+        // The last token has passed no layer.
+        let end = self.positions_with_experts(index)?.min(self.prompt_len + sample.generated.saturating_sub(1));
+        let start = self.params.routed_experts?.min(end);
+        self.prompt_done
+            .then(|| RoutedExperts { shape, ids: sample.experts[start * shape.width()..end * shape.width()].to_vec() })
     }
 
     fn close(&mut self, index: usize, finish: &Finish, stats: &mut StepStats) {
+        let weight_versions = std::mem::take(&mut self.samples[index].weight_versions);
+        let report = SampleReport { weight_versions, routed_experts: self.routed_experts(index) };
+        ignore_panic(|| self.sink().ended(index, report));
         let sample = &mut self.samples[index];
         let [queue_time, prefill_time, decode_time] =
             sample.token_times.phases(self.arrival, self.started, Instant::now());

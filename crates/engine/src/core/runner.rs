@@ -18,14 +18,20 @@ pub(super) fn speculator(runner: &mut Option<ModelRunner>) -> Option<&mut Specul
 impl EngineCore {
     /// The KV cache goes with the old runner, so every request computes its tokens again.
     pub fn replace_runner(&mut self, runner: Option<ModelRunner>) {
+        self.flush_exports();
+        self.imports.clear();
         self.scheduler.restart();
         if let Some(runner) = &runner {
             self.scheduler.set_blocks(runner.blocks);
         }
         self.runner = runner;
         self.score_cache.clear();
+        self.expert_cache.clear();
         for (&id, request) in &mut self.requests {
             request.prompt_scores.clear();
+            for sample in &mut request.samples {
+                sample.experts.clear();
+            }
             if request.needs_prompt_logprobs() {
                 self.scoring.insert(id);
             }
@@ -38,9 +44,13 @@ impl EngineCore {
         self.replace_runner(None);
     }
 
+    pub(super) fn has_intact_weights(&self) -> bool {
+        self.runner.as_ref().is_some_and(|runner| runner.weights.iter().all(|weights| weights.is_intact()))
+    }
+
     /// Loads the weights again if their file was damaged. If that fails, so does every request.
     pub(super) fn ensure_runner(&mut self) -> bool {
-        if self.runner.as_ref().is_some_and(|runner| runner.weights.iter().all(|weights| weights.is_intact())) {
+        if self.has_intact_weights() {
             return true;
         }
         self.drop_runner();

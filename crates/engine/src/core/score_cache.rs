@@ -58,11 +58,41 @@ impl ScoreCache {
                 alternatives,
                 scores: scores[(block * size).saturating_sub(1)..(block + 1) * size - 1].to_vec(),
             };
-            self.bytes += entry.bytes();
-            match self.entries.insert(key, entry) {
-                Some(old) => self.bytes -= old.bytes(),
-                None => self.oldest_first.push_back(key),
-            }
+            self.add(key, entry);
+        }
+    }
+
+    /// As words: the alternatives, and then for each position its number of logprobs and those.
+    pub fn export(&self, key: &BlockKey) -> Option<Vec<u8>> {
+        let entry = self.entries.get(key)?;
+        let mut words = vec![entry.alternatives as u32];
+        for Scores { chosen, top } in &entry.scores {
+            words.push(1 + top.len() as u32);
+            words.extend([chosen].into_iter().chain(top).flat_map(|one| [one.id, one.logprob.to_bits(), one.rank]));
+        }
+        Some(words.into_iter().flat_map(u32::to_le_bytes).collect())
+    }
+
+    pub fn import(&mut self, key: BlockKey, bytes: &[u8]) {
+        let mut words = bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
+        let alternatives = words.next().unwrap_or(0) as usize;
+        let position = || {
+            let count = words.next()?;
+            let mut logprob =
+                || Some(Logprob { id: words.next()?, logprob: f32::from_bits(words.next()?), rank: words.next()? });
+            Some(Scores { chosen: logprob()?, top: (1..count).map(|_| logprob()).collect::<Option<_>>()? })
+        };
+        let scores = Vec::from_iter(std::iter::from_fn(position));
+        if self.entries.get(&key).is_none_or(|known| known.alternatives < alternatives) {
+            self.add(key, Entry { alternatives, scores });
+        }
+    }
+
+    fn add(&mut self, key: BlockKey, entry: Entry) {
+        self.bytes += entry.bytes();
+        match self.entries.insert(key, entry) {
+            Some(old) => self.bytes -= old.bytes(),
+            None => self.oldest_first.push_back(key),
         }
         while self.bytes > MAX_BYTES {
             let oldest = self.oldest_first.pop_front().and_then(|key| self.entries.remove(&key));

@@ -6,9 +6,16 @@ use super::EngineCore;
 use crate::loader::ModelRunner;
 use crate::pause::{ALL, Observer, Pause, StepLoop};
 use crate::queue::QueuePermit;
+use crate::router::Load;
 use crate::{Finish, Request, Sink};
 
-pub type Submitted = (Request, Box<dyn Sink>, QueuePermit);
+pub struct Submitted {
+    pub request: Request,
+    pub sink: Box<dyn Sink>,
+    pub permit: QueuePermit,
+    /// Set if there are several replicas.
+    pub load: Option<Load>,
+}
 
 impl EngineCore {
     fn end_requests(&mut self, requests: Range<u64>, finish: &Finish) {
@@ -39,8 +46,8 @@ impl StepLoop for EngineCore {
         self.replace_runner(runner);
     }
 
-    fn add(&mut self, id: u64, (request, sink, permit): Submitted) {
-        self.add_request(id, request, sink, permit);
+    fn add(&mut self, id: u64, submitted: Submitted) {
+        self.add_request(id, submitted);
     }
 
     fn abort_started(&mut self, requests: Range<u64>) {
@@ -55,13 +62,22 @@ impl StepLoop for EngineCore {
         self.requests.is_empty() || self.pause.is_frozen()
     }
 
+    fn has_background_work(&self) -> bool {
+        !self.exports.is_empty()
+    }
+
+    fn finish_background_work(&mut self) {
+        self.flush_exports();
+    }
+
     fn step(&mut self) {
         if !self.is_idle() && self.ensure_runner() {
             self.advance();
         }
         self.free_drafts();
         self.report();
-        // After the report, so that this step's tokens do not wait for it.
+        // After the report, so that this step's tokens do not wait for these.
+        self.advance_exports();
         if !self.pause.is_frozen() {
             self.encode_images();
         }

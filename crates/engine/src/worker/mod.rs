@@ -70,6 +70,9 @@ impl<R: Runner> Worker<R> {
         let max_queued_requests = options.max_queued_requests;
         let max_queued_tokens = options.max_queued_tokens;
         let info = EngineInfo {
+            replicas: 1,
+            expert_shape: None,
+            has_disk_cache: false,
             limits: Limits { vocab_size, max_model_len, max_queued_requests, max_queued_tokens, ..Limits::WIDEST },
             eos_token_ids: Vec::new(),
             tower: Err("it has no vision tower".into()),

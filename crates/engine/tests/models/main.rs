@@ -3,6 +3,7 @@
 mod accuracy;
 mod adapters;
 mod cache;
+mod disk_cache;
 mod doubles;
 mod dummy;
 mod faults;
@@ -13,8 +14,8 @@ mod pause;
 mod real_model;
 mod recurrent;
 mod refusals;
-#[cfg(feature = "hub-tests")]
-mod routing;
+mod replicas;
+mod routed_experts;
 mod same_bits;
 mod sleep;
 mod speculation;

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use tokenmill_engine::{Checkpoint, Engine, EngineOptions, SamplingParams, Speculation};
 use tokenmill_hub::Hub;
 
-use crate::routing::chosen_experts;
+use crate::routed_experts::chosen_experts;
 use crate::support::{Errors, NGRAM, generate, read_json, sampling, tests_folder, watch};
 
 /// Rounding may put two tokens in either order if their logprobs are this close.
@@ -44,7 +44,7 @@ fn a_real_model_matches_transformers() {
     for Case { prompt, greedy, logprobs, routing } in cases {
         if let Some(expected) = routing {
             let tokens = [&prompt[..], &greedy[..greedy.len() - 1]].concat();
-            let found = chosen_experts(engine.model(), &tokens);
+            let found = chosen_experts(&engine, &tokens);
             routes_agree.extend(found.iter().flatten().zip(expected.iter().flatten()).map(|(a, b)| a == b));
         }
         let scoring = SamplingParams { max_tokens: 0, prompt_logprobs: Some(1), ..Default::default() };

@@ -86,7 +86,11 @@ impl DeviceRequest {
 impl DeviceConfig {
     /// Opens the device for one engine, and says which it is.
     pub fn open(&self, options: &EngineOptions) -> Result<Option<Arc<dyn Device>>> {
-        match self.choose(0, options)? {
+        self.open_for(0, options)
+    }
+
+    pub fn open_for(&self, replica: usize, options: &EngineOptions) -> Result<Option<Arc<dyn Device>>> {
+        match self.choose(replica, options)? {
             Choice::Gpu(gpu) => {
                 let (device, arithmetic) = gpu.into_device();
                 tracing::info!("Using {device}, {arithmetic}.");

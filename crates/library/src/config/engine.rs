@@ -17,7 +17,7 @@ pub struct EngineConfig {
     /// `auto` is 16-bit; `float32` is the slow yardstick
     #[arg(long, default_value = "auto", hide_possible_values = true)]
     pub dtype: Dtype,
-    /// Compute threads [default: the cores that this process may use]
+    /// Compute threads of each rank or copy [default: its share of the cores]
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
     /// The instruction set [default: the fastest here]
@@ -26,6 +26,9 @@ pub struct EngineConfig {
     /// Split the model over this many processes, through MPI
     #[arg(long, default_value = "1", value_name = "N")]
     pub tensor_parallel_size: NonZeroUsize,
+    /// Run this many copies of the model, each on its own cores or GPU
+    #[arg(long, default_value = "1", value_name = "N")]
+    pub data_parallel_size: NonZeroUsize,
     /// Let mpirun listen on every address where it cannot have a network of its own
     #[arg(long)]
     pub allow_unconfined_mpirun: bool,
@@ -53,6 +56,9 @@ pub struct EngineConfig {
     /// raw_ or processed_, and logprobs or logits
     #[arg(long, default_value = "raw_logprobs", value_name = "MODE", hide_possible_values = true)]
     pub logprobs_mode: Reported,
+    /// Give each token's experts with every choice
+    #[arg(long)]
+    pub enable_return_routed_experts: bool,
 
     /// The cache's size, such as 4G [default: half of the free memory]
     #[arg(long, value_parser = values::size, value_name = "SIZE", help_heading = "KV cache")]

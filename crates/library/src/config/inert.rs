@@ -31,6 +31,7 @@ const IDLE_VALUES: [&str; 24] = [
     "attention-backend",
     "attention-config",
     "code-revision",
+    "collect-detailed-traces",
     "compilation-config",
     "cpu-offload-gb",
     "cuda-graph-sizes",
@@ -48,22 +49,19 @@ const IDLE_VALUES: [&str; 24] = [
     "mm-processor-cache-type",
     "num-scheduler-steps",
     "optimization-level",
-    "otlp-traces-endpoint",
     "prefix-caching-hash-algo",
     "swap-space",
 ];
 
 /// Each with the values that do nothing, and the reason why any other is refused.
-const IDLE_UNLESS_CHANGED: [(&str, &[&str], &str); 4] = [
+const IDLE_UNLESS_CHANGED: [(&str, &[&str], &str); 3] = [
     ("config-format", &["auto", "hf"], "only config.json and GGUF files are read"),
-    ("data-parallel-size", &["1"], "run several servers behind a router, as docs/guide/replicas.md shows"),
     ("pipeline-parallel-size", &["1"], "--tensor-parallel-size splits a model"),
     ("tokenizer-mode", &["auto", "hf", "slow"], "the model's Transformers tokenizer and chat template are used"),
 ];
 
 /// Each with the reason.
-const REFUSED: [(&str, &str); 4] = [
-    ("kv-transfer-config", "the KV cache stays in this process"),
+const REFUSED: [(&str, &str); 3] = [
     ("logits-processors", "Python plug-ins cannot run here"),
     ("tool-parser-plugin", "Python plug-ins cannot run here"),
     ("middleware", "Python plug-ins cannot run here"),

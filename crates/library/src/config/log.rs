@@ -31,6 +31,9 @@ pub struct LogConfig {
     /// Append each step's statistics to this file, as JSON lines
     #[arg(long, value_name = "FILE")]
     pub step_stats_file: Option<std::path::PathBuf>,
+    /// Send a span for each request to this OpenTelemetry collector
+    #[arg(long, value_name = "URL")]
+    pub otlp_traces_endpoint: Option<String>,
     /// Cut logged prompts and outputs to this length
     #[arg(long, value_parser = values::limit, value_name = "N")]
     pub max_log_len: Option<usize>,

@@ -10,6 +10,7 @@ mod device;
 mod engine;
 #[doc(hidden)]
 pub mod inert;
+mod kv_cache;
 mod log;
 mod media;
 mod model;
@@ -23,6 +24,7 @@ pub use api::*;
 pub use chat::*;
 pub use device::*;
 pub use engine::*;
+pub use kv_cache::*;
 pub use log::*;
 pub use media::*;
 pub use model::*;
@@ -39,6 +41,8 @@ pub struct Config {
     pub engine: EngineConfig,
     #[command(flatten)]
     pub device: DeviceConfig,
+    #[command(flatten)]
+    pub kv_cache: KvCacheConfig,
     #[command(flatten)]
     pub cache: WeightCacheConfig,
     #[command(flatten)]

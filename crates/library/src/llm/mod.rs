@@ -88,7 +88,7 @@ impl Llm {
 
     /// Makes later requests find nothing that was cached before.
     pub fn reset_prefix_cache(&self) -> Result<(), Error> {
-        Ok(self.service().forget_prefixes()?)
+        Ok(self.service().forget_prefixes(true)?)
     }
 
     /// Level 0 only holds requests back, and 1 and 2 also return the model's memory to the system.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokenmill_engine::{Scores, Token};
+use tokenmill_engine::{SampleReport, Scores, Token};
 use tokenmill_service as service;
 use tokenmill_service::Generation;
 
@@ -43,6 +43,8 @@ pub struct Sample {
     /// `stop`, `length`, `abort` or `error`.
     pub finish_reason: Option<&'static str>,
     pub stop_reason: Option<StopReason>,
+    /// Its routed experts and weight versions, once it has ended.
+    pub report: Option<Box<SampleReport>>,
 }
 
 /// The progress of the sample that was heard from last. Times count from the request's start.
@@ -128,6 +130,7 @@ impl Output {
         sample.tokens.extend(piece.tokens);
         sample.finish_reason = piece.finish;
         sample.stop_reason = piece.stop_reason;
+        sample.report = piece.report;
     }
 
     pub(super) fn fail(&mut self, error: Error, unfinished: impl Iterator<Item = usize>) {

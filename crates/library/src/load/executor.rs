@@ -49,6 +49,11 @@ impl Config {
                 self.engine.ranks() == 1,
                 "--tensor-parallel-size splits only decoders; use replicas of this model"
             );
+            ensure!(
+                engine.replicas.is_empty(),
+                "--data-parallel-size copies only decoders; run several servers of this model"
+            );
+            options.cache_events = None;
             options.prefix_caching = false;
         }
         info!("Starting to load model {}...", self.model.name()?);

@@ -1,6 +1,7 @@
 //! From one model's configuration to its service.
 
 mod executor;
+mod replicas;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -42,6 +43,9 @@ impl Config {
             fixed_json_whitespace: self.chat.fixed_json_whitespace()?,
             honour_priority: self.engine.honours_priority(),
             prefix_caching: self.engine.options()?.prefix_caching,
+            returns_routed_experts: self.engine.enable_return_routed_experts,
+            cache_events: self.kv_cache.events()?,
+            traces_endpoint: self.log.otlp_traces_endpoint.clone(),
             tinker: self.tinker.options()?,
             adapters: self.adapters.options()?,
             ..self.api.options(self.model.name()?, &self.log)?
@@ -53,6 +57,8 @@ impl Config {
             max_adapters: self.adapters.max_loras.map_or(usize::MAX, usize::from),
             tower: self.media.tower()?,
             weight_cache: self.cache.options()?,
+            disk_cache: self.kv_cache.disk()?,
+            cache_events: self.kv_cache.events()?.is_some(),
             machine: placement.machine.clone(),
             memory_share: placement.memory_share,
             trim_heap: Some(crate::memory::trim_heap),
@@ -64,11 +70,15 @@ impl Config {
         let began = Instant::now();
         let mut options = self.service_options(placement.index)?;
         let mut engine_options = self.engine_options(placement)?;
-        engine_options.machine = Some(engine_options.machine()?);
-        engine_options.device = match self.engine.ranks() {
-            1 => self.device.open(&engine_options)?,
-            _ => Some(crate::ranks::start(&self.engine, &self.device)?),
-        };
+        if self.engine.data_parallel_size.get() > 1 {
+            self.place_replicas(&mut engine_options)?;
+        } else {
+            engine_options.machine = Some(engine_options.machine()?);
+            engine_options.device = match self.engine.ranks() {
+                1 => self.device.open(&engine_options)?,
+                _ => Some(crate::ranks::start(&self.engine, &self.device)?),
+            };
+        }
         let LoadedModel { executor, text, quantization } =
             self.start_executor(engine_options.clone(), placement.asleep, &mut options)?;
         engine_options.prefix_caching = options.prefix_caching;
@@ -80,7 +90,7 @@ impl Config {
 
     /// Downloads all that loading would, and packs a decoder's weights into the cache.
     pub fn pull(&self) -> Result<()> {
-        let options = self.engine_options(&Placement::default())?;
+        let options = EngineOptions { disk_cache: None, ..self.engine_options(&Placement::default())? };
         ensure!(
             options.weight_cache.is_some(),
             "the weight cache is off; see --weight-cache-size and --weight-cache-dir"

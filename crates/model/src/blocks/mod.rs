@@ -31,7 +31,7 @@ pub(crate) use pass::{Activations, Context, Temporaries};
 pub use recurrent::{Recurrence, RecurrenceSpec};
 pub use runner::BlockRunner;
 pub use short_conv::{ShortConvBlock, ShortConvSpec};
-use tokenmill_backend::{Backend, Map, Mlp, Norm, Storage};
+use tokenmill_backend::{Backend, Map, Mlp, Norm, Routing, Storage};
 
 use crate::Role;
 use crate::loading::{Loader, NormSpec};
@@ -198,6 +198,14 @@ impl<B: Backend> Block<B> {
             Kind::Mamba(block) => block.mix(pass, context, temporaries),
             Kind::ShortConv(block) => block.mix(pass, context, temporaries),
             Kind::Mlp(_) | Kind::Moe(_) | Kind::ParallelMoe(_) | Kind::LayerInput(_) => {}
+        }
+    }
+
+    pub(crate) fn routing(&self) -> Option<&Routing> {
+        match &self.kind {
+            Kind::Moe(block) => Some(&block.experts.routing),
+            Kind::ParallelMoe(block) => Some(&block.experts.routing),
+            _ => None,
         }
     }
 

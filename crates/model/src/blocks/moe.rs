@@ -149,6 +149,7 @@ impl<B: Storage> MoeBlock<B> {
 impl<B: Backend> MoeBlock<B> {
     pub(super) fn finish(&self, mut pass: Pass<B>, temporaries: &mut Temporaries<B::Rows>) {
         let [weight, inner, latent, routed, .., gate, up] = temporaries;
+        pass.record_router(&self.experts.router, pass.norm);
         // The shared expert reads the residual before the others add to it.
         let mut shared_input = self.shared.as_ref().map(|shared| mlp::begin(shared, &mut pass, gate, up));
         if let (Some(to_weight), Some(Input::Gated { gate, up, activation })) = (&self.shared_gate, shared_input) {

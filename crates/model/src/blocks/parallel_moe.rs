@@ -21,7 +21,7 @@ pub struct ParallelMoeSpec {
 
 pub struct ParallelMoeBlock<B: Storage> {
     mlp: Mlp<B>,
-    experts: Experts<B>,
+    pub(super) experts: Experts<B>,
     mlp_output_norm: Norm<B>,
     router_norm: Norm<B>,
     experts_input_norm: Norm<B>,
@@ -68,6 +68,7 @@ impl<B: Storage> ParallelMoeBlock<B> {
 
 impl<B: Backend> ParallelMoeBlock<B> {
     pub(super) fn finish(&self, mut pass: Pass<B>, [result, .., gate, up]: &mut Temporaries<B::Rows>) {
+        pass.record_router(&self.experts.router, Some(&self.router_norm));
         let inner = mlp::begin(&self.mlp, &mut pass, gate, up);
         let Pass { backend, rows, out, .. } = pass;
         let out = out.expect("the sum has a norm");

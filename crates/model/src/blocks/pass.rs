@@ -22,6 +22,8 @@ pub(crate) struct Activations<Rows> {
     /// Each layer's own input, side by side, in a model that has those.
     pub layer_inputs: Rows,
     pub adapted: AdaptedRows,
+    /// If they are wanted: the logits of each router that the rows have passed.
+    pub router_logits: Option<Vec<Rows>>,
 }
 
 /// Buffers that no block expects to survive it.
@@ -53,6 +55,14 @@ impl<B: Backend> Pass<'_, B> {
     /// Applies layers to the block's input.
     pub(super) fn project(&mut self, outputs: &mut [Output<B>]) {
         self.backend.linear(block_input(&self.rows.residual, self.norm), outputs, &self.rows.adapted);
+    }
+
+    /// Repeats a router's product, if its logits are wanted. Back ends keep their own to themselves.
+    pub(super) fn record_router(&mut self, router: &Linear<B>, norm: Option<&Norm<B>>) {
+        let Activations { residual, adapted, router_logits: Some(all), .. } = &mut *self.rows else { return };
+        let mut logits = B::Rows::default();
+        self.backend.linear(block_input(residual, norm), &mut [router.store_in(&mut logits)], adapted);
+        all.push(logits);
     }
 
     /// The block's last projection, whose input may draw on the mixed rows.

@@ -44,6 +44,7 @@ pub struct Rope {
 }
 
 /// The cosines and sines of any position.
+#[derive(Debug)]
 pub struct Rotations {
     frequencies: Vec<f32>,
     amplitude: f32,

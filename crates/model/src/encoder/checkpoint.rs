@@ -91,7 +91,8 @@ impl EncoderCheckpoint {
         };
         let EncoderConfig { ref transformer, pooling, .. } = self.config;
         // ModernBERT's base model has this key too, and there it is for a head that the model lacks.
-        let averages = purpose == Purpose::Classify && self.json.get("classifier_pooling").is_some_and(|kind| kind == "mean");
+        let averages =
+            purpose == Purpose::Classify && self.json.get("classifier_pooling").is_some_and(|kind| kind == "mean");
         let pooling = if averages { Pooling::Mean } else { pooling };
         let origin = Origin { folder: &self.path, config: Fields(&self.json), width: transformer.width, pooling };
         Pooler::new(origin, purpose, settings, head)

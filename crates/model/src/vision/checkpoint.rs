@@ -13,6 +13,7 @@ use super::stages::Stages;
 use super::{TowerSpec, TowerWeights, mmproj};
 use crate::Checkpoint;
 use crate::config::{Fields, read_config};
+use crate::files::DataFile;
 use crate::loading::{Measure, PlainLoader, require_all_used};
 use crate::weights::{Gguf, Weights};
 
@@ -73,6 +74,10 @@ fn processor_config(folder: &Path) -> Result<Map<String, Value>> {
 }
 
 impl TowerCheckpoint {
+    pub fn files(&self) -> Vec<&DataFile> {
+        self.weights.files()
+    }
+
     /// The same tower with the weights of an update, if that has any for it.
     pub fn updated_by(&self, update: &Checkpoint) -> Option<Self> {
         Some(Self { weights: update.weights.tower(self.family.renames)?, ..self.clone() })

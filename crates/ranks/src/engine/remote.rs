@@ -76,7 +76,8 @@ impl RemoteDecoder {
 
 impl Model for RemoteDecoder {
     fn submit(&mut self, step: &Step) -> Result<()> {
-        self.handle.link.post(&Command::Submit { decoder: self.handle.id, chunks: self.chunks(step) });
+        let (chunks, records_experts) = (self.chunks(step), step.records_experts);
+        self.handle.link.post(&Command::Submit { decoder: self.handle.id, chunks, records_experts });
         self.handle.link.check()
     }
 
@@ -90,6 +91,10 @@ impl Model for RemoteDecoder {
 
     fn hidden(&mut self, rows: &[usize]) -> Result<Vec<&[f32]>> {
         self.read(RowKind::Hidden, rows)
+    }
+
+    fn routed_experts(&mut self) -> Result<Vec<u16>> {
+        self.call(&Command::RoutedExperts { decoder: self.handle.id })
     }
 
     fn release_adapters(&mut self) {

@@ -8,7 +8,6 @@ use tokenmill_common::cores;
 
 use crate::Group;
 use crate::protocol::{decode, encode};
-use crate::shard::part;
 
 pub struct RankAffinity {
     /// Its number among the ranks of this host, and how many those are.
@@ -38,10 +37,7 @@ impl RankAffinity {
         };
         let (local_rank, local_ranks) = place_among(&|other| other.host == mine.host);
         let (place, sharers) = place_among(&|other| **other == mine);
-        let cores = divide(mine.cores, |core| (cores::numa_node(core), cores::first_sibling(core)), place, sharers);
-        // A container's quota may be less than its cores.
-        let quota = std::thread::available_parallelism().map_or(1, usize::from) / sharers;
-        let threads = NonZeroUsize::new(quota.min(cores.len())).unwrap_or(NonZeroUsize::MIN);
+        let (cores, threads) = cores::share(place, sharers);
         Ok(Self { local_rank, local_ranks, threads, cores })
     }
 
@@ -53,21 +49,4 @@ impl RankAffinity {
 
 pub fn host_name() -> String {
     std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned()
-}
-
-/// One sharer's cores, which are neighbours. With too few to go round, each keeps them all.
-fn divide<K: Ord>(mut cores: Vec<usize>, topology: impl Fn(usize) -> K, place: usize, sharers: usize) -> Vec<usize> {
-    cores.sort_by_cached_key(|&core| topology(core));
-    if cores.len() < sharers { cores } else { cores[part(cores.len(), sharers, place)].to_vec() }
-}
-
-#[test]
-fn ranks_get_whole_nodes_and_whole_cores() {
-    // Two nodes whose cores alternate, with each core's second thread in the upper half.
-    let divided = |sharers| {
-        Vec::from_iter((0..sharers).map(|place| divide((0..8).collect(), |core| (core % 2, core % 4), place, sharers)))
-    };
-    assert_eq!(divided(2), [[0, 4, 2, 6], [1, 5, 3, 7]]);
-    assert_eq!(divided(4), [[0, 4], [2, 6], [1, 5], [3, 7]]);
-    assert!(divided(9).iter().all(|cores| cores.len() == 8));
 }

@@ -62,14 +62,18 @@ pub fn serve<H: Hardware>(group: Arc<dyn Group>, engine: Option<UnixStream>, har
                 };
                 answer(&[&encode(&group.exchange(&encode(&outcome)))]);
             }
-            (Command::Submit { decoder, chunks }, Ok(state)) => {
-                let step = state.step(&chunks);
+            (Command::Submit { decoder, chunks, records_experts }, Ok(state)) => {
+                let mut step = state.step(&chunks);
+                step.records_experts = records_experts;
                 state.decoder(decoder).submit(&step)?;
             }
             (Command::Wait { decoder }, Ok(state)) => {
                 let finite = state.decoder(decoder).wait()?;
                 state.check()?;
                 answer(&[&encode(&finite)]);
+            }
+            (Command::RoutedExperts { decoder }, Ok(state)) => {
+                answer(&[&encode(&state.decoder(decoder).routed_experts()?)]);
             }
             (Command::Sample { decoder, rows, batch }, Ok(state)) => {
                 let decoder = state.decoder(decoder);

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use self::states::State;
 pub use self::states::StateId;
-use crate::BlockKey;
+use crate::{BlockKey, CacheChange, CacheEntry, Part};
 
 /// A block's key, and the cache group whose layers it holds.
 pub type Entry = (BlockKey, usize);
@@ -43,6 +43,8 @@ pub struct BlockPool {
     vacant_states: Vec<StateId>,
     snapshots: HashMap<BlockKey, StateId>,
     clock: u64,
+    /// `None` if nobody reads it.
+    pub journal: Option<Vec<CacheChange>>,
 }
 
 impl BlockPool {
@@ -60,6 +62,25 @@ impl BlockPool {
             vacant_states: Vec::new(),
             snapshots: HashMap::new(),
             clock: 0,
+            journal: None,
+        }
+    }
+
+    /// Starts again from block 0, so that a new cache commits no more memory than it uses. No block may be held.
+    pub fn reset(&mut self, capacity: usize) {
+        *self = Self { max_idle: self.max_idle, journal: self.journal.take(), ..Self::new(capacity) };
+    }
+
+    pub fn note(&mut self, change: impl FnOnce() -> CacheChange) {
+        if let Some(journal) = &mut self.journal {
+            journal.push(change());
+        }
+    }
+
+    pub fn blocks_of(&self, entry: CacheEntry) -> Option<&[u32]> {
+        match entry.part {
+            Part::Keys(group) => self.index.get(&(entry.key, group)).map(std::slice::from_ref),
+            Part::State => self.snapshots.get(&entry.key).map(|&state| self.state_blocks(state)),
         }
     }
 
@@ -100,6 +121,7 @@ impl BlockPool {
                 self.idle -= 1;
                 let entry = self.blocks[id as usize].entry.take().expect("an evictable block has an entry");
                 self.index.remove(&entry);
+                self.note(|| CacheChange::Evicted(entry.0, entry.1));
                 self.empty.push(id);
             }
         }
@@ -147,9 +169,9 @@ impl BlockPool {
     /// Empties the index. Sequences keep the blocks that they hold.
     pub fn clear_index(&mut self) {
         if self.free() == self.capacity {
-            // Allocate from block 0 again, so that a new cache commits no more memory than it uses.
-            *self = Self { max_idle: self.max_idle, ..Self::new(self.capacity) };
+            self.reset(self.capacity);
         }
+        let journal = self.journal.take();
         self.evict_snapshots();
         while self.idle > 0 {
             self.evict_oldest();
@@ -158,5 +180,7 @@ impl BlockPool {
         for block in &mut self.blocks {
             block.entry = None;
         }
+        self.journal = journal;
+        self.note(|| CacheChange::Cleared);
     }
 }

@@ -43,6 +43,10 @@ impl BlockPool {
         self.snapshots.contains_key(key)
     }
 
+    pub fn keeps_snapshot(&self, key: &BlockKey) -> bool {
+        self.snapshots.get(key).is_some_and(|id| self.states[id.0].is_kept)
+    }
+
     /// Takes a reference to a snapshot, and keeps it from being discarded.
     pub fn take_snapshot(&mut self, key: &BlockKey) -> Option<StateId> {
         let id = *self.snapshots.get(key)?;

@@ -23,6 +23,7 @@ use crate::models::{Admitted, Models, Need};
 use crate::preprocessor::BodyReservation;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const RANK: &str = "x-data-parallel-rank";
 const PRIORITY: &str = "x-vllm-priority";
 pub const MAX_BODY_BYTES: usize = 64 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(300);
@@ -171,7 +172,12 @@ pub fn read_context(
     if let Some(priority) = header(PRIORITY) {
         envelope.priority = lenient::read(&format!("header.{PRIORITY}"), &priority.into())?;
     }
-    let context = RequestContext::new(service, prefix, envelope, arrival)?;
+    let trace_header = |name: &str| Some((name.to_owned(), header(name)?.to_owned()));
+    let context = RequestContext {
+        replica: header(RANK).map(|rank| lenient::read(&format!("header.{RANK}"), &rank.into())).transpose()?,
+        trace_headers: ["traceparent", "tracestate"].into_iter().filter_map(trace_header).collect(),
+        ..RequestContext::new(service, prefix, envelope, arrival)?
+    };
     refuse_unsupported(body, taken).map(|()| context)
 }
 

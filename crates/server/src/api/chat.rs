@@ -14,7 +14,7 @@ use super::call::Call;
 use super::events::Events;
 use super::logprobs::{ChatLogprobs, PromptLogprobs, scores_of};
 use super::long;
-use super::openai::{Frame, Nothing, Whole};
+use super::openai::{Frame, Nothing, WeightVersion, Whole, routed_experts, weight_versions};
 use super::reply::{Dialect, Reply};
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -52,7 +52,9 @@ pub struct ChatChoice {
     finish_reason: Option<&'static str>,
     stop_reason: Option<StopReason>,
     token_ids: Option<Vec<u32>>,
-    routed_experts: (),
+    routed_experts: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight_versions: Option<Vec<WeightVersion>>,
 }
 
 #[derive(Default, Serialize, JsonSchema)]
@@ -101,6 +103,8 @@ struct DeltaChoice {
     #[serde(skip_serializing_if = "Option::is_none")]
     stop_reason: Option<Option<StopReason>>,
     token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight_versions: Option<Vec<WeightVersion>>,
 }
 
 #[derive(Default, Serialize)]
@@ -210,6 +214,7 @@ impl Chat {
         let index = output.choice;
         let mut delta = Delta::default();
         let token_ids = self.frame.token_ids.then(|| output.ids());
+        let weight_versions = weight_versions(&output).filter(|_| self.frame.weight_versions);
         if output.is_first && !self.echo.is_empty() {
             delta.content = Some(self.echo.clone());
         }
@@ -258,6 +263,7 @@ impl Chat {
             finish_reason: output.finish.map(|reason| if reason == "stop" && chose_to_call { calling } else { reason }),
             stop_reason: output.finish.map(|_| output.stop_reason),
             token_ids,
+            weight_versions,
         }
     }
 
@@ -276,7 +282,8 @@ impl Dialect for Chat {
     fn whole(&mut self, generation: &Generation, outputs: Vec<Output>) -> Response {
         let is_free = !self.tool_choice.as_ref().is_some_and(ToolChoice::demands_a_call);
         let choice = |output| {
-            let DeltaChoice { index, delta, logprobs, finish_reason, stop_reason, token_ids } =
+            let routed_experts = routed_experts(&output);
+            let DeltaChoice { index, delta, logprobs, finish_reason, stop_reason, token_ids, weight_versions } =
                 self.choice(generation, output);
             let Delta { content, reasoning, reasoning_content, tool_calls, function_call } = delta;
             let says_otherwise = reasoning.is_some() || !tool_calls.is_empty() || function_call.is_some();
@@ -297,7 +304,8 @@ impl Dialect for Chat {
                 finish_reason,
                 stop_reason: stop_reason.flatten(),
                 token_ids,
-                routed_experts: (),
+                routed_experts,
+                weight_versions,
             }
         };
         let choices = outputs.into_iter().map(choice).collect();

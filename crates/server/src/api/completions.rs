@@ -14,7 +14,7 @@ use super::call::Call;
 use super::events::Events;
 use super::logprobs::{CompletionLogprobs, PromptLogprobs};
 use super::long;
-use super::openai::{Frame, Nothing, Whole};
+use super::openai::{Frame, Nothing, WeightVersion, Whole, routed_experts, weight_versions};
 use super::reply::{Dialect, Reply};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -75,7 +75,9 @@ pub struct CompletionChoice {
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_logprobs: Option<Option<PromptLogprobs>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    routed_experts: Option<()>,
+    routed_experts: Option<Option<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight_versions: Option<Vec<WeightVersion>>,
 }
 
 struct Completions {
@@ -169,6 +171,8 @@ impl Completions {
         let prompt = generation.prompt_of(index);
         let echo = self.echoes.as_ref().filter(|_| output.is_first).map(|texts| &texts[generation.prompt_index(index)]);
         let text = output.content();
+        let routed_experts = (!generation.streams).then(|| routed_experts(&output));
+        let weight_versions = weight_versions(&output).filter(|_| self.frame.weight_versions);
         let token_ids = self.frame.token_ids.then(|| output.ids());
         let echoed = echo.map(|_| prompt);
         let logprobs = self.logprobs.then(|| speller.completion(echoed, output.tokens, &mut self.offsets[index]));
@@ -181,7 +185,8 @@ impl Completions {
             token_ids,
             prompt_token_ids: (self.frame.token_ids && output.is_first).then(|| prompt.ids.clone()),
             prompt_logprobs: shows_prompt_logprobs.then(|| speller.prompt(prompt)),
-            routed_experts: (!generation.streams).then_some(()),
+            routed_experts,
+            weight_versions,
             stop_reason: output.stop_reason,
         }
     }

@@ -18,6 +18,7 @@ use serde_json::{Map, Value, json};
 use tokenmill_engine::{CacheFormat, Control, LogprobsMode, PauseMode, Precision};
 use tokenmill_service::error::{ApiError, ApiResult, blame};
 use tokenmill_service::lenient;
+use tokenmill_service::limits::ID_BYTES;
 use tokenmill_service::observe::python_literal;
 
 use super::call::Call;
@@ -68,6 +69,25 @@ pub struct Abort {
 pub struct UpdateWeights {
     /// A folder on the server, with all of the model's tensors in safetensors.
     weight_dir: PathBuf,
+    /// Labels the tokens that these weights sample.
+    weight_version: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct WeightVersion {
+    new_version: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct WorldSize {
+    /// False leaves out data parallelism.
+    include_dp: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Reset {
+    /// False keeps the KV cache on disk.
+    reset_external: Option<bool>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -100,7 +120,7 @@ pub async fn pause(Addressed(service): Addressed, query: AnyQuery) -> Answer {
         .await
         .map_err(|_| ApiError::new(StatusCode::CONFLICT, "Conflict", "The server resumed before it was quiet."))?;
     if clear_cache.unwrap_or(true) {
-        service.forget_prefixes()?;
+        service.forget_prefixes(false)?;
     }
     Ok(Json(json!({"status": "paused"})))
 }
@@ -116,14 +136,18 @@ pub async fn is_paused(Addressed(service): Addressed) -> Json<Value> {
 }
 
 /// Of the first model, unless the query names another.
-pub async fn world_size(State(models): State<Arc<Models>>, head: Parts) -> Answer {
+pub async fn world_size(State(models): State<Arc<Models>>, query: AnyQuery, head: Parts) -> Answer {
     let names_one = head.uri.query().is_some_and(|query| query.split('&').any(|pair| pair.starts_with("model=")));
     let index = if names_one { Target::of(&models, &head, None)?.0 } else { 0 };
-    Ok(Json(json!({"world_size": models.all().nth(index).map(|(options, _)| options.ranks)})))
+    let includes_replicas = read_query::<WorldSize>(query)?.include_dp.unwrap_or(true);
+    let size = models.all().nth(index).map(|(options, service)| {
+        options.ranks * service.filter(|_| includes_replicas).map_or(1, |service| service.lifecycle().info().replicas)
+    });
+    Ok(Json(json!({"world_size": size})))
 }
 
-pub async fn reset_prefix_cache(Addressed(service): Addressed) -> Answer {
-    service.forget_prefixes()?;
+pub async fn reset_prefix_cache(Addressed(service): Addressed, query: AnyQuery) -> Answer {
+    service.forget_prefixes(read_query::<Reset>(query)?.reset_external.unwrap_or(true))?;
     Ok(Json(json!({"success": true})))
 }
 
@@ -138,12 +162,25 @@ pub fn update_weights(call: Call) -> ApiResult<Value> {
         return Err(ApiError::invalid("update_info", NO_TRANSFER));
     }
     let began = Instant::now();
-    let UpdateWeights { weight_dir } = call.read()?;
-    call.service.generator()?.update_weights(&weight_dir).map_err(blame("weight_dir"))?;
+    let UpdateWeights { weight_dir, weight_version } = call.read()?;
+    ID_BYTES.check("weight_version", weight_version.as_ref().map_or(0, String::len))?;
+    let updated = call.service.generator()?.update_weights_as(&weight_dir, weight_version.map(Into::into));
+    updated.map_err(blame("weight_dir"))?;
     call.service.is_altered.store(true, Relaxed);
     call.service.stats_log.forget_hits();
     tracing::info!("Updated the weights from {} in {:.2} s", weight_dir.display(), began.elapsed().as_secs_f64());
     Ok(json!({"status": "ok", "message": "Weights updated"}))
+}
+
+pub fn update_weight_version(call: Call) -> ApiResult<Value> {
+    let WeightVersion { new_version } = call.read()?;
+    ID_BYTES.check("new_version", new_version.len())?;
+    call.service.generator()?.set_weight_version(new_version.as_str().into())?;
+    Ok(json!({"success": true, "new_version": new_version}))
+}
+
+pub async fn weight_info(Addressed(service): Addressed) -> Answer {
+    Ok(Json(json!({"weight_version": *service.generator()?.weight_version()})))
 }
 
 /// A trainer learns here, before it waits for a peer that will never join.
@@ -178,7 +215,7 @@ pub async fn server_info(Addressed(service): Addressed, query: AnyQuery) -> Answ
         "parallel_config": {
             "tensor_parallel_size": options.ranks,
             "pipeline_parallel_size": 1,
-            "data_parallel_size": 1,
+            "data_parallel_size": info.replicas,
             "world_size": options.ranks,
         },
         "device_config": {"device": info.device},

@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokenmill_engine::{Logprob, SamplingParams, Scores};
 use tokenmill_service::error::{ApiError, ApiResult};
-use tokenmill_service::{Generation, Job, Output, Sampling, StopReason, lenient, refuse_unsupported};
+use tokenmill_service::{Generation, Job, KvTransfer, Output, Sampling, StopReason, lenient, refuse_unsupported};
 
 use super::call::Call;
 use super::control::Abort;
 use super::events::Events;
 use super::logprobs::{ChatLogprobs, PromptLogprobs};
 use super::long::Lazy;
-use super::openai::{Frame, Usage};
+use super::openai::{Frame, Usage, WeightVersion, routed_experts, weight_versions};
 use super::reply::{Dialect, Reply};
 use super::{logprobs, long};
 
@@ -47,7 +47,7 @@ pub struct GenerateResponse {
     usage: Option<Usage>,
     prompt_logprobs: Option<PromptLogprobs>,
     prompt_token_ids: Option<Vec<u32>>,
-    kv_transfer_params: (),
+    kv_transfer_params: Option<KvTransfer>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -62,7 +62,8 @@ struct TokenChoice {
     logprobs: Option<TokenLogprobs>,
     finish_reason: Option<&'static str>,
     stop_reason: Option<StopReason>,
-    routed_experts: (),
+    routed_experts: Option<String>,
+    weight_versions: Option<Vec<WeightVersion>>,
 }
 
 #[derive(Serialize)]
@@ -142,6 +143,7 @@ impl Tokens {
     fn choice(&self, output: Output) -> TokenChoice {
         let token_ids = output.ids();
         let text = (self.mode == OutputMode::Text).then(|| output.content());
+        let (routed_experts, weight_versions) = (routed_experts(&output), weight_versions(&output));
         let scores = logprobs::scores_of(output.tokens);
         TokenChoice {
             index: output.choice,
@@ -153,7 +155,8 @@ impl Tokens {
             }),
             finish_reason: output.finish,
             stop_reason: output.stop_reason,
-            routed_experts: (),
+            routed_experts,
+            weight_versions,
         }
     }
 
@@ -168,7 +171,7 @@ impl Tokens {
             usage,
             prompt_logprobs: prompt.and_then(|prompt| self.frame.speller.prompt(prompt)),
             prompt_token_ids: prompt.filter(|_| self.frame.token_ids).map(|prompt| prompt.ids.clone()),
-            kv_transfer_params: (),
+            kv_transfer_params: generation.kv_transfer,
         }
     }
 }

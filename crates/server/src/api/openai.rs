@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokenmill_service::error::{ApiError, ApiResult};
-use tokenmill_service::{Generation, RequestContext};
+use tokenmill_service::{Generation, KvTransfer, Output, RequestContext, experts_as_npy};
 
 use super::call::Call;
 use super::events::Events;
@@ -17,6 +19,8 @@ use super::logprobs::Speller;
 pub struct Reporting {
     stream_options: StreamOptions,
     return_token_ids: bool,
+    /// Says in each choice which version of the weights sampled which of its tokens.
+    return_weight_versions: bool,
     /// Writes the tokens beside logprobs as `token_id:N`.
     return_tokens_as_token_ids: Option<bool>,
 }
@@ -73,7 +77,7 @@ pub struct Whole<Choice, Extra> {
     usage: Usage,
     #[serde(flatten)]
     extra: Extra,
-    kv_transfer_params: (),
+    kv_transfer_params: Option<KvTransfer>,
     ec_transfer_params: (),
     metrics: Option<Timings>,
 }
@@ -98,9 +102,33 @@ struct Chunk<Choices, Extra> {
 #[derive(Serialize, JsonSchema)]
 pub struct Nothing {}
 
+/// The output tokens from `start` up to `end` were sampled from this version of the weights.
+#[derive(Serialize, JsonSchema)]
+pub struct WeightVersion {
+    version: String,
+    start: usize,
+    end: usize,
+}
+
+/// Of a choice's last output.
+pub fn weight_versions(output: &Output) -> Option<Vec<WeightVersion>> {
+    let spans = output.report.as_ref()?.weight_versions.iter();
+    Some(
+        spans
+            .map(|span| WeightVersion { version: span.version.to_string(), start: span.start, end: span.end })
+            .collect(),
+    )
+}
+
+/// Of a choice's last output, as a NumPy file in Base64.
+pub fn routed_experts(output: &Output) -> Option<String> {
+    Some(STANDARD.encode(experts_as_npy(output.report.as_ref()?.routed_experts.as_ref()?)))
+}
+
 pub struct Frame {
     pub speller: Speller,
     pub token_ids: bool,
+    pub weight_versions: bool,
     pub counts_reasoning: bool,
     /// The `object` of whole responses, and of chunks.
     objects: [&'static str; 2],
@@ -110,7 +138,8 @@ pub struct Frame {
 
 impl Frame {
     pub fn read(call: &Call, context: &RequestContext, objects: [&'static str; 2]) -> ApiResult<Self> {
-        let Reporting { stream_options: asked, return_token_ids, return_tokens_as_token_ids } = call.read()?;
+        let Reporting { stream_options: asked, return_token_ids, return_weight_versions, return_tokens_as_token_ids } =
+            call.read()?;
         if !context.envelope.stream && asked != StreamOptions::default() {
             return Err(ApiError::malformed("body.stream_options", "these need `stream` to be true"));
         }
@@ -118,6 +147,7 @@ impl Frame {
         Ok(Self {
             speller: Speller::new(&call.service, return_tokens_as_token_ids),
             token_ids: return_token_ids,
+            weight_versions: return_weight_versions,
             counts_reasoning: false,
             objects,
             final_usage: forced || asked.include_usage,
@@ -171,7 +201,7 @@ impl Frame {
             system_fingerprint: generation.service.options.fingerprint.clone(),
             usage: self.usage(generation),
             extra,
-            kv_transfer_params: (),
+            kv_transfer_params: generation.kv_transfer,
             ec_transfer_params: (),
             metrics: Timings::of(generation),
         }

@@ -12,9 +12,10 @@ use super::call::Call;
 use super::{chat, completions};
 
 /// Fields that the server has no defaults for, and that mean the same among `sampling_params`.
-const COPIED: [&str; 19] = [
+const COPIED: [&str; 20] = [
     "seed",
     "min_tokens",
+    "routed_experts_prompt_start",
     "stop",
     "stop_token_ids",
     "include_stop_str_in_output",

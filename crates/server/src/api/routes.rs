@@ -132,7 +132,7 @@ fn adapter_routes() -> [Route; 4] {
     ]
 }
 
-fn control_routes() -> [Route; 12] {
+fn control_routes() -> [Route; 14] {
     [
         Route::post(
             "/pause",
@@ -142,13 +142,19 @@ fn control_routes() -> [Route; 12] {
         .asks::<control::Pause>(),
         Route::post("/resume", "Ends a pause.", control::resume),
         Route::get("/is_paused", "Whether requests are held.", control::is_paused),
-        Route::get("/get_world_size", "The number of processes that hold the model.", control::world_size),
-        Route::post("/reset_prefix_cache", "Forgets cached prompts.", control::reset_prefix_cache),
-        Route::post("/flush_cache", "As /reset_prefix_cache, for vllm-router.", control::reset_prefix_cache),
+        Route::get("/get_world_size", "The number of ranks, over all engines.", control::world_size)
+            .asks::<control::WorldSize>(),
+        Route::post("/reset_prefix_cache", "Forgets cached prompts, on disk too.", control::reset_prefix_cache)
+            .asks::<control::Reset>(),
+        Route::post("/flush_cache", "As /reset_prefix_cache, for vllm-router.", control::reset_prefix_cache)
+            .asks::<control::Reset>(),
         Route::json("/abort_requests", "Ends the named requests, or all.", control::abort, error_response)
             .takes::<control::Abort>(),
         Route::json("/update_weights", "Replaces the weights.", control::update_weights, error_response)
             .takes::<control::UpdateWeights>(),
+        Route::json("/update_weight_version", "Labels the weights.", control::update_weight_version, error_response)
+            .takes::<control::WeightVersion>(),
+        Route::get("/weight_info", "Their label.", control::weight_info),
         Route::post("/init_weight_transfer_engine", "Refused: it needs NCCL.", control::refuse_transfer),
         Route::post("/init_broadcaster", "Refused: it needs NCCL.", control::refuse_transfer),
         Route::get("/server_info", "The settings. `config_format` is `text` or `json`.", control::server_info)

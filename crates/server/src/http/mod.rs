@@ -119,7 +119,7 @@ pub async fn serve(listener: Listener, models: Arc<Models>, options: HttpOptions
         tinker.close();
     }
     for service in models.services() {
-        service.flush_step_log();
+        service.flush();
     }
     tracing::info!(target: PLAIN_LINE, "Application shutdown complete.");
     Ok(())

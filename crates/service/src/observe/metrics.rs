@@ -21,16 +21,18 @@ const REQUEST_EDGES: &[f64] =
     &[0.3, 0.5, 0.8, 1., 1.5, 2., 2.5, 5., 10., 15., 20., 30., 40., 50., 60., 120., 240., 480., 960., 1920., 7680.];
 const STEP_EDGES: &[f64] = &[1., 8., 16., 32., 64., 128., 256., 512., 1024., 2048., 4096., 8192., 16384.];
 
-/// Counters of features that we lack, which dashboards still ask for.
-const ALWAYS_ZERO: [&str; 2] = ["external_prefix_cache_queries_total", "external_prefix_cache_hits_total"];
-
 type Recorder = Box<dyn Fn(&StepStats) + Send + Sync>;
 
 pub struct Metrics {
     registry: Registry,
+    /// One for each replica.
+    engines: Vec<EngineMetrics>,
+    rejections: CounterVec,
+}
+
+struct EngineMetrics {
     recorders: Vec<Recorder>,
     adapters: Option<AdapterMetric>,
-    rejections: CounterVec,
     sleep_state: GaugeVec,
     waiting: Waiting,
 }
@@ -132,15 +134,16 @@ impl Builder<'_> {
             (&["prompt_tokens_total"], "Prompt tokens, cached or not.", |step| sums(&step.prompts).0),
             (&["prompt_tokens_cached_total"], "Prompt tokens from the cache.", |step| sums(&step.prompts).1),
             (&["generation_tokens_total"], "Generated tokens.", |step| step.generated_tokens),
-            (&ALWAYS_ZERO, "Always 0.", |_| 0),
+            (&["external_prefix_cache_queries_total"], "Tokens looked up on disk.", |step| sums(&step.disk_lookups).0),
+            (&["external_prefix_cache_hits_total"], "Tokens found there.", |step| sums(&step.disk_lookups).1),
         ];
         for (names, help, read) in plain {
             names.iter().try_for_each(|name| self.counter(self.options(name, help, None), read))?;
         }
         let sources: [(&str, Read); _] = [
             ("local_compute", |step| sums(&step.prompts).0 - sums(&step.prompts).1),
-            ("local_cache_hit", |step| sums(&step.prompts).1),
-            ("external_kv_transfer", |_| 0),
+            ("local_cache_hit", |step| sums(&step.prompts).1 - step.imported_tokens),
+            ("external_kv_transfer", |step| step.imported_tokens),
         ];
         for (source, read) in sources {
             let options = self.options("prompt_tokens_by_source_total", "Prompt tokens.", Some(("source", source)));
@@ -237,20 +240,18 @@ impl Builder<'_> {
             ("kv_cache_max_concurrency", info.max_concurrency.to_string()),
         ];
         let options = Opts::new("vllm:cache_config_info", "The KV cache's settings, as labels.");
-        let gauge = self.register(GaugeVec::new(options, &labels.each_ref().map(|label| label.0))?)?;
-        gauge.with_label_values(&labels.map(|label| label.1)).set(1.0);
+        let options = labels.into_iter().fold(options, |options, (name, value)| options.const_label(name, value));
+        self.register(Gauge::with_opts(options)?)?.set(1.0);
         Ok(())
     }
 }
 
-impl Metrics {
-    pub fn new(options: &ServiceOptions, info: &EngineInfo) -> Result<Self> {
-        let engine = &options.engine_index.to_string();
+impl EngineMetrics {
+    fn new(registry: &Registry, options: &ServiceOptions, info: &EngineInfo, index: usize) -> Result<Self> {
+        let engine = &index.to_string();
         let has_stats = options.stats_interval.is_some();
         let mut builder =
-            Builder { registry: Registry::new(), engine, model: &options.names[0], recorders: Vec::new() };
-        let rejections = Opts::new("vllm:admission_rejections_total", "Requests refused by a full queue.");
-        let rejections = CounterVec::new(rejections.const_label("model_name", builder.model), &["reason"])?;
+            Builder { registry: registry.clone(), engine, model: &options.names[0], recorders: Vec::new() };
         let sleep_state = builder.options("engine_sleep_state", "1 for the current state.", None);
         let sleep_state = GaugeVec::new(sleep_state, &["sleep_state"])?;
         let waiting = builder.waiting()?;
@@ -263,44 +264,55 @@ impl Metrics {
                 builder.speculation(options.draft_tokens)?;
             }
             builder.cache_config(info, options.prefix_caching)?;
-            builder.register(rejections.clone())?;
+        }
+        let adapters = (has_stats && options.adapters.enabled).then(|| AdapterMetric::new(index, info.max_adapters));
+        Ok(Self { adapters, sleep_state, waiting, recorders: builder.recorders })
+    }
+}
+
+impl Metrics {
+    pub fn new(options: &ServiceOptions, info: &EngineInfo) -> Result<Self> {
+        let registry = Registry::new();
+        let rejections = Opts::new("vllm:admission_rejections_total", "Requests refused by a full queue.");
+        let rejections = CounterVec::new(rejections.const_label("model_name", &options.names[0]), &["reason"])?;
+        if options.stats_interval.is_some() {
+            registry.register(Box::new(rejections.clone()))?;
             for reason in ["max_num_queued_reqs", "max_num_queued_tokens"] {
                 rejections.with_label_values(&[reason]);
             }
         }
-        Ok(Self {
-            adapters: (has_stats && options.adapters.enabled)
-                .then(|| AdapterMetric::new(options.engine_index, info.max_adapters)),
-            rejections,
-            sleep_state,
-            waiting,
-            registry: builder.registry,
-            recorders: builder.recorders,
-        })
+        let engines = (0..info.replicas)
+            .map(|replica| EngineMetrics::new(&registry, options, info, options.engine_index + replica));
+        Ok(Self { engines: engines.collect::<Result<_>>()?, rejections, registry })
     }
 
     pub fn record_step(&self, step: &StepStats) {
-        for record in &self.recorders {
+        let engine = &self.engines[step.replica];
+        for record in &engine.recorders {
             record(step);
         }
-        self.waiting.queued.set(step.waiting as f64);
-        if let Some(adapters) = &self.adapters {
+        engine.waiting.queued.set(step.waiting as f64);
+        if let Some(adapters) = &engine.adapters {
             adapters.record(step);
         }
     }
 
+    /// Such a request has no replica yet, and counts for the first.
     pub fn count_deferred(&self) -> Deferred {
-        self.waiting.deferred.inc();
-        Deferred(self.waiting.deferred.clone())
+        let deferred = self.engines[0].waiting.deferred.clone();
+        deferred.inc();
+        Deferred(deferred)
     }
 
     pub fn deferred(&self) -> usize {
-        self.waiting.deferred.get() as usize
+        self.engines[0].waiting.deferred.get() as usize
     }
 
     pub fn record_sleep(&self, level: Option<u8>) {
         for (state, holds) in [("awake", None), ("weights_offloaded", Some(1)), ("discard_all", Some(2))] {
-            self.sleep_state.with_label_values(&[state]).set(f64::from(level == holds));
+            for engine in &self.engines {
+                engine.sleep_state.with_label_values(&[state]).set(f64::from(level == holds));
+            }
         }
     }
 
@@ -310,9 +322,11 @@ impl Metrics {
 
     /// `adapters` has the name of each version that is in use.
     pub fn gather(&self, adapters: &BTreeMap<u64, String>) -> Result<Vec<MetricFamily>> {
-        self.waiting.all.set(self.waiting.queued.get() + self.waiting.deferred.get());
+        for EngineMetrics { waiting, .. } in &self.engines {
+            waiting.all.set(waiting.queued.get() + waiting.deferred.get());
+        }
         let mut families = self.registry.gather();
-        if let Some(metric) = &self.adapters {
+        for metric in self.engines.iter().filter_map(|engine| engine.adapters.as_ref()) {
             families.extend(metric.collect(adapters)?);
         }
         Ok(families)

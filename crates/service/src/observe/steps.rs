@@ -72,6 +72,8 @@ pub struct IterationStats {
 pub struct PromptTokenStats {
     pub computed: usize,
     pub local_cache_hit: usize,
+    /// From the disk.
+    pub external_kv_transfer: usize,
     pub cached_tokens: usize,
     pub total: usize,
 }
@@ -165,7 +167,8 @@ impl From<&StepStats> for IterationStats {
             num_prompt_tokens: total,
             prompt_token_stats: PromptTokenStats {
                 computed: total - cached,
-                local_cache_hit: cached,
+                local_cache_hit: cached - step.imported_tokens,
+                external_kv_transfer: step.imported_tokens,
                 cached_tokens: cached,
                 total,
             },

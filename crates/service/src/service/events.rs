@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use tokenmill_common::lock;
-use tokenmill_engine::{Finish, PromptReport, Scores, Token};
+use tokenmill_engine::{Finish, PromptReport, SampleReport, Scores, Token};
 use tokenmill_memory::Growth;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -33,6 +33,12 @@ pub struct Piece {
     pub finish: Option<Finish>,
     pub stop_string: Option<String>,
     pub at: Instant,
+    /// With the end.
+    pub report: Option<Box<SampleReport>>,
+}
+
+pub fn bytes_of_report(report: Option<&SampleReport>) -> usize {
+    report.and_then(|report| report.routed_experts.as_ref()).map_or(0, |experts| size_of_val(&experts.ids[..]))
 }
 
 /// The bytes that a generation holds for its reader. The engine never waits for one, so whoever serves it bounds them.
@@ -75,7 +81,9 @@ impl Event {
                 Self::Prompt { report, .. } => {
                     report.scores.iter().flatten().map(|scores| size_of::<Scores>() + alternatives(scores)).sum()
                 }
-                Self::Piece(Piece { token, text, .. }) => text.capacity() + token.as_ref().map_or(0, bytes_of),
+                Self::Piece(Piece { token, text, report, .. }) => {
+                    text.capacity() + token.as_ref().map_or(0, bytes_of) + bytes_of_report(report.as_deref())
+                }
                 Self::Preempted { .. } | Self::OutOfMemory(_) => 0,
             }
     }

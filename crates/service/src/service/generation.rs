@@ -6,16 +6,17 @@ use std::time::Instant;
 use schemars::JsonSchema;
 use serde::Serialize;
 use tokenmill_common::guarded;
-use tokenmill_engine::{Finish, PromptReport, Submission, Token};
+use tokenmill_engine::{Finish, PromptReport, SampleReport, Submission, Token};
 use tokenmill_memory::Reservation;
+use tokenmill_telemetry::RequestSpan;
 use tokenmill_text::parse::{OutputParser, Part, append};
 use tokio::sync::oneshot;
 
 use super::checks::{Check, Checks, Unchecked};
-use super::events::{Backlog, Event, Inbox, Piece, bytes_of};
+use super::events::{Backlog, Event, Inbox, Piece, bytes_of, bytes_of_report};
 use super::in_flight::Entry;
 use super::request_log::log_output;
-use super::{Job, NamedAdapter, RequestContext, Service};
+use super::{Job, KvTransfer, NamedAdapter, RequestContext, Service, spans};
 use crate::error::{ApiError, ApiResult};
 use crate::limits::Limit;
 
@@ -28,6 +29,9 @@ pub struct Generation {
     pub prompts: Vec<Prompt>,
     pub choices: Vec<Choice>,
     pub arrival: Instant,
+    /// What a router passes on to the server that decodes.
+    pub kv_transfer: Option<KvTransfer>,
+    span: RequestSpan,
     adapter: Option<Arc<NamedAdapter>>,
     max_tokens: usize,
     hide_reasoning: bool,
@@ -76,6 +80,8 @@ pub struct Output {
     /// `stop`, `length` or `abort`.
     pub finish: Option<&'static str>,
     pub stop_reason: Option<StopReason>,
+    /// With the finish.
+    pub report: Option<Box<SampleReport>>,
 }
 
 /// The stop string or stop token that ended a choice.
@@ -107,6 +113,7 @@ impl Output {
         self.tokens.extend(later.tokens);
         self.finish = later.finish;
         self.stop_reason = later.stop_reason;
+        self.report = later.report;
     }
 }
 
@@ -119,6 +126,8 @@ impl Generation {
         engine: Inbox,
     ) -> Self {
         let entry = service.in_flight.enter(&context, submission);
+        let mut span = service.begin_span(&context);
+        spans::describe_request(&mut span, &job.params);
         let RequestContext { id, arrival, adapter, envelope, reply_limit, .. } = context;
         let count = job.prompts.len() * job.params.n;
         let prompt_bytes: usize = job.prompts.iter().map(|ids| size_of_val(&ids[..])).sum();
@@ -134,6 +143,10 @@ impl Generation {
                 .map(|_| Choice { parser: job.expected.clone().map(OutputParser::new), ..Choice::default() })
                 .collect(),
             arrival,
+            kv_transfer: envelope
+                .prefills_for_another()
+                .then_some(KvTransfer { do_remote_prefill: true, do_remote_decode: false }),
+            span,
             adapter,
             max_tokens: job.params.max_tokens,
             hide_reasoning: job.hide_reasoning,
@@ -189,6 +202,10 @@ impl Generation {
 
     /// `None` once every choice has ended. Nothing is lost if the future is dropped.
     pub async fn next(&mut self) -> ApiResult<Option<Output>> {
+        self.receive().await.inspect_err(|error| self.span.fail(error.kind))
+    }
+
+    async fn receive(&mut self) -> ApiResult<Option<Output>> {
         while self.unfinished > 0 && self.held.is_none() {
             match self.engine.next().await.ok_or_else(|| ApiError::internal("The engine has stopped."))? {
                 Event::Prompt { index, report, started } => {
@@ -224,6 +241,7 @@ impl Generation {
             self.entries += output.tokens.iter().map(entries_of).sum::<usize>();
             self.reply_limit.check("max_tokens", self.entries)?;
             self.hold_tokens(&output.tokens);
+            self.hold(bytes_of_report(output.report.as_deref()));
             outputs[output.choice].absorb(output);
             // Yield now and then: a whole reply arrives at once, and this thread serves other connections.
             tokio::task::coop::consume_budget().await;
@@ -263,7 +281,7 @@ impl Generation {
     }
 
     fn read(&mut self, piece: Piece) -> ApiResult<Output> {
-        let Piece { choice: index, token, text, finish, stop_string, at } = piece;
+        let Piece { choice: index, token, text, finish, stop_string, at, report } = piece;
         let stop_reason = match finish {
             Some(Finish::Error(cause)) => return Err(ApiError::failed(cause)),
             Some(Finish::Unsatisfiable(cause)) => {
@@ -304,7 +322,7 @@ impl Generation {
         }
         parts.retain(|part| !(self.hide_reasoning && matches!(part, Part::Reasoning(_))));
         let tokens = token.filter(|_| !self.hide_reasoning).into_iter().collect();
-        Ok(Output { choice: index, is_first, parts, tokens, finish, stop_reason })
+        Ok(Output { choice: index, is_first, parts, tokens, finish, stop_reason, report })
     }
 }
 
@@ -318,6 +336,10 @@ fn start_checks(checks: Vec<Check>) -> ApiResult<oneshot::Receiver<ApiResult<()>
 
 impl Drop for Generation {
     fn drop(&mut self) {
+        let mut span = std::mem::take(&mut self.span);
+        if span.is_recording() {
+            spans::describe_outcome(&mut span, self);
+        }
         if self.service.options.log_timings {
             self.log_timings();
         }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokenmill_engine::{Constraint, Image, Request, SamplingParams, Sink};
+use tokenmill_telemetry::TraceHeaders;
 use tokenmill_text::TextOptions;
 use tokenmill_text::format::Thinking;
 use tokenmill_text::parse::Expected;
@@ -33,6 +34,23 @@ pub struct Envelope {
     pub priority: i64,
     /// Requests share cached prompts only if their salts are equal.
     pub cache_salt: Option<String>,
+    /// From a router that has one server prefill for another, through `--kv-cache-dir`.
+    pub kv_transfer_params: Option<KvTransfer>,
+}
+
+/// A router's further fields say where blocks are, which their keys already do.
+#[derive(Clone, Copy, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct KvTransfer {
+    /// The answer waits until the prompt's blocks are on disk.
+    pub do_remote_decode: bool,
+    pub do_remote_prefill: bool,
+}
+
+impl Envelope {
+    pub fn prefills_for_another(&self) -> bool {
+        self.kv_transfer_params.is_some_and(|transfer| transfer.do_remote_decode)
+    }
 }
 
 /// Keeps the model awake for as long as a clone of it lives.
@@ -46,6 +64,9 @@ pub struct RequestContext {
     pub envelope: Envelope,
     pub wake_guard: Option<WakeGuard>,
     pub reply_limit: Limit,
+    /// The data-parallel rank that the client chose.
+    pub replica: Option<usize>,
+    pub trace_headers: TraceHeaders,
 }
 
 pub struct Job {
@@ -69,7 +90,7 @@ pub struct Job {
 /// Refuses fields that would change the answer and that we lack, unless they have a value that changes nothing.
 /// `taken` names one of them that this route does have.
 pub fn refuse_unsupported(body: &Value, taken: &str) -> ApiResult<()> {
-    const FIELDS: [&str; 18] = [
+    const FIELDS: [&str; 17] = [
         "use_beam_search",
         "suffix",
         "prompt_embeds",
@@ -80,7 +101,6 @@ pub fn refuse_unsupported(body: &Value, taken: &str) -> ApiResult<()> {
         "trace_decode_token_ids",
         "repetition_detection",
         "watermarking",
-        "kv_transfer_params",
         "media_io_kwargs",
         "vllm_xargs",
         "extra_args",
@@ -108,6 +128,9 @@ impl RequestContext {
         require(envelope.cache_salt.as_deref() != Some(""), "cache_salt", "cache_salt cannot be empty.")?;
         ID_BYTES.check("cache_salt", envelope.cache_salt.as_ref().map_or(0, String::len))?;
         require(envelope.stream_interval != Some(0), "stream_interval", "stream_interval must be at least 1.")?;
+        let transfers = envelope.kv_transfer_params.is_some_and(|own| own.do_remote_decode || own.do_remote_prefill);
+        let message = "kv_transfer_params needs a --kv-cache-dir that this server shares with the other.";
+        require(!transfers || service.lifecycle().info().has_disk_cache, "kv_transfer_params", message)?;
         let own_id = envelope.request_id.as_ref().filter(|id| !id.is_empty());
         ID_BYTES.check("request_id", own_id.map_or(0, String::len))?;
         Ok(Self {
@@ -116,14 +139,19 @@ impl RequestContext {
             adapter,
             envelope,
             wake_guard: None,
+            replica: None,
+            trace_headers: TraceHeaders::new(),
             reply_limit: ReplyBound::None.limit(service.limits()),
         })
     }
 
-    /// Copies the adapter, salt, priority and arrival time to an engine's request.
+    /// Completes an engine's request.
     pub(super) fn request(&self, service: &Service, request: Request) -> Request {
         Request {
             adapter: self.adapter.as_ref().map(|named| named.adapter.clone()),
+            adapter_name: self.adapter.as_ref().map(|named| named.source.name.clone()),
+            awaits_disk: self.envelope.prefills_for_another(),
+            replica: self.replica,
             cache_salt: self.envelope.cache_salt.clone(),
             priority: service.priority_of(self),
             arrival: self.arrival,
@@ -193,7 +221,12 @@ impl Job {
         let scores = self.prompt_tokens().saturating_mul(per_token).saturating_mul(copies);
         context.reply_limit.check("prompt_logprobs", scores)?;
         let bytes = scores.saturating_mul(size_of::<tokenmill_engine::Logprob>());
-        let reserved = tokenmill_memory::reserve_unless_small(bytes, "the prompts' logprobs")?;
+        // Each sample's ids are in the engine, in its report and in Base64.
+        let shape = service.lifecycle().info().expert_shape.filter(|_| self.params.routed_experts.is_some());
+        let experts =
+            shape.map_or(0, |shape| 3 * size_of::<u16>() * shape.width() * self.prompt_tokens() * self.params.n);
+        let purpose = if experts > bytes { "the prompts' routed experts" } else { "the prompts' logprobs" };
+        let reserved = tokenmill_memory::reserve_unless_small(bytes.saturating_add(experts), purpose)?;
         Ok(self.start(service, context)?.counting(scores, reserved))
     }
 

@@ -5,6 +5,7 @@ mod chat;
 mod checks;
 mod events;
 mod executor;
+mod experts;
 mod generation;
 mod images;
 mod in_flight;
@@ -17,6 +18,7 @@ mod results;
 mod sampling;
 mod sink;
 mod sleep;
+mod spans;
 mod stats;
 mod store;
 mod structure;
@@ -28,7 +30,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, anyhow};
-use tokenmill_engine::{Control, Engine, Limits};
+use tokenmill_engine::{Control, Limits};
+use tokenmill_telemetry::{EventPublisher, Tracer};
 use tokenmill_text::{ModelText, Tokenizer};
 
 use self::images::PixelCache;
@@ -42,9 +45,10 @@ pub use adapters::{AdapterOptions, AdapterSource, NamedAdapter};
 pub use chat::{ChatJob, ChatRequest};
 pub use events::Backlog;
 pub use executor::{Executor, Task};
+pub use experts::experts_as_npy;
 pub use generation::{Generation, Output, Prompt, StopReason, entries_of};
 pub use images::{Encoded, ImageOptions, ImagePrompt, Outline, Piece, names_remote_images};
-pub use job::{Envelope, Job, RequestContext, WakeGuard, refuse_unsupported};
+pub use job::{Envelope, Job, KvTransfer, RequestContext, WakeGuard, refuse_unsupported};
 pub use options::{AudioLimits, ChatOptions, SamplingDefaults, ServiceOptions, TinkerOptions};
 pub use pooling::{Input, Pooled, PoolingJob, PoolingParams, PoolingTask, ScoreParams};
 pub use results::Results;
@@ -52,6 +56,7 @@ pub use sampling::{Sampling, Strings, TruncationSide};
 pub use structure::{ResponseFormat, Structure, StructuredOutputs};
 pub use templating::{Effort, Templating};
 pub use tokenmill_hub::MediaOptions;
+pub use tokenmill_telemetry::EventOptions;
 pub use tools::{Calling, ToolChoice};
 
 pub use self::adapters::Adapters;
@@ -73,6 +78,8 @@ pub struct Service {
     sleep: Sleep,
     text: Option<Text>,
     step_log: Option<StepLog>,
+    tracer: Option<Tracer>,
+    _event_publisher: Option<EventPublisher>,
 }
 
 impl Service {
@@ -88,8 +95,17 @@ impl Service {
             anyhow::ensure!(options.tinker.is_none(), "--enable-tinker needs a model that generates text");
         }
         let engine = executor.lifecycle();
+        anyhow::ensure!(
+            !options.returns_routed_experts || engine.info().expert_shape.is_some(),
+            "--enable-return-routed-experts needs a mixture of experts, and this model is none"
+        );
+        let start_publisher = |events| EventPublisher::start(events, engine.info(), options.engine_index);
+        let event_publisher = options.cache_events.as_ref().map(start_publisher).transpose()?;
+        if let Some(publisher) = &event_publisher {
+            engine.control(Control::Observe(Box::new(publisher.observer())))?;
+        }
         let metrics = Arc::new(Metrics::new(&options, engine.info())?);
-        let stats_log = Arc::new(StatsLog::default());
+        let stats_log = Arc::new(StatsLog::new(engine.info().replicas));
         if options.stats_interval.is_some() {
             let metrics = metrics.clone();
             let stats_log = stats_log.clone();
@@ -102,6 +118,8 @@ impl Service {
             is_altered: options.tinker.is_some().into(),
             text: text.map(|text| Text::new(text, &options.chat)).transpose()?,
             step_log: options.step_log.as_deref().map(StepLog::open).transpose()?,
+            tracer: options.traces_endpoint.as_deref().map(Tracer::start).transpose()?,
+            _event_publisher: event_publisher,
             executor,
             options,
             metrics,
@@ -131,9 +149,16 @@ impl Service {
     }
 
     /// For a process that is about to end without dropping the service.
-    pub fn flush_step_log(&self) {
+    pub fn flush(&self) {
+        if let Some(engine) = self.decoder() {
+            // An engine that has stopped has nothing left to write.
+            let _ = engine.flush_disk_cache();
+        }
         if let Some(log) = &self.step_log {
             log.flush();
+        }
+        if let Some(tracer) = &self.tracer {
+            tracer.shut_down();
         }
     }
 
@@ -147,10 +172,10 @@ impl Service {
         if self.lifecycle().is_healthy(timeout) { Ok(()) } else { Err(ApiError::unavailable(cause())) }
     }
 
-    /// Makes later requests find nothing that was cached before.
-    pub fn forget_prefixes(&self) -> ApiResult<()> {
+    /// Makes later requests find nothing that memory had cached, and perhaps nothing that the disk had.
+    pub fn forget_prefixes(&self, clears_disk: bool) -> ApiResult<()> {
         self.stats_log.forget_hits();
-        Ok(self.decoder().map_or(Ok(()), Engine::reset_prefix_cache)?)
+        Ok(self.decoder().map_or(Ok(()), |engine| engine.forget_prefixes(clears_disk))?)
     }
 
     pub fn name(&self) -> &str {
@@ -158,7 +183,8 @@ impl Service {
     }
 
     pub fn memory_bytes(&self) -> usize {
-        self.lifecycle().info().weight_bytes + self.lifecycle().info().cache_bytes
+        let info = self.lifecycle().info();
+        info.replicas * (info.weight_bytes + info.cache_bytes)
     }
 
     pub fn limits(&self) -> &Limits {

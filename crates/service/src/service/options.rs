@@ -10,14 +10,14 @@ use tokenmill_engine::{Limits, SamplingParams};
 use tokenmill_text::format::{ReasoningFormat, ToolFormat};
 use tokenmill_text::{ContentFormat, Parser};
 
-use super::{AdapterOptions, ImageOptions, MediaOptions};
+use super::{AdapterOptions, EventOptions, ImageOptions, MediaOptions};
 
 /// [`Self::named`] gives the usual values.
 #[derive(Clone, Debug, Default)]
 pub struct ServiceOptions {
     /// The names that requests may use. Responses carry the first.
     pub names: Vec<String>,
-    /// Tells this model's engine from the others in the process.
+    /// Tells this model's engine from the others in the process. Its further replicas have the next numbers.
     pub engine_index: usize,
     /// The number of processes that hold the model.
     pub ranks: usize,
@@ -40,6 +40,7 @@ pub struct ServiceOptions {
     pub prefix_caching: bool,
     /// The longest speculative draft, or 0.
     pub draft_tokens: usize,
+    pub returns_routed_experts: bool,
     pub prompt_tokens_details: bool,
     pub force_include_usage: bool,
     pub tokens_as_ids: bool,
@@ -60,6 +61,8 @@ pub struct ServiceOptions {
     pub stats_interval: Option<Duration>,
     /// A file that gets each step's record as a line of JSON.
     pub step_log: Option<PathBuf>,
+    pub traces_endpoint: Option<String>,
+    pub cache_events: Option<EventOptions>,
     pub log_requests: bool,
     pub log_outputs: bool,
     pub log_timings: bool,

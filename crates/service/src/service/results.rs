@@ -1,6 +1,7 @@
 //! Jobs that each have one result, and no stream.
 
 use tokenmill_engine::{Finish, Refusal, Runner, Submission, Worker};
+use tokenmill_telemetry::RequestSpan;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::sync::oneshot;
 
@@ -12,6 +13,7 @@ use crate::error::{ApiError, ApiResult};
 pub struct Results<T> {
     count: usize,
     arrivals: UnboundedReceiver<(usize, Result<T, Finish>)>,
+    pub(super) span: RequestSpan,
     _entry: Entry,
 }
 
@@ -54,7 +56,12 @@ impl Service {
             let _ = (&wake_guard, sender.send((index, result)));
         };
         let submission = self.count_rejection(submit(std::sync::Arc::new(reply)))?;
-        Ok(Results { count, arrivals, _entry: self.in_flight.enter(context, submission) })
+        Ok(Results {
+            count,
+            arrivals,
+            span: self.begin_span(context),
+            _entry: self.in_flight.enter(context, submission),
+        })
     }
 
     /// Refuses at once a request that the queue would refuse after all the work of preparing it.
@@ -85,7 +92,11 @@ impl<T> Results<T> {
         while results.len() < self.count {
             match self.arrivals.recv().await.ok_or(ApiError::internal("The engine has stopped."))? {
                 (index, Ok(result)) => results.push((index, result)),
-                (_, Err(Finish::Error(cause))) => return Err(ApiError::internal(cause)),
+                (_, Err(Finish::Error(cause))) => {
+                    let error = ApiError::internal(cause);
+                    self.span.fail(error.kind);
+                    return Err(error);
+                }
                 (_, Err(_)) => return Err(aborted()),
             }
         }

@@ -45,6 +45,8 @@ pub struct Sampling {
     pub bad_words: Vec<String>,
     /// Alternatives to report beside each prompt token. -1 is all.
     pub prompt_logprobs: Option<i64>,
+    /// With `--enable-return-routed-experts`, leaves out those of so many of the prompt's first tokens.
+    pub routed_experts_prompt_start: usize,
     /// Keeps this many tokens of the prompt. -1 is as many as fit beside the output.
     pub truncate_prompt_tokens: Option<i64>,
     pub truncation_side: TruncationSide,
@@ -92,6 +94,7 @@ impl Sampling {
             ignore_eos: self.ignore_eos,
             logprobs: None,
             prompt_logprobs: service.alternatives("prompt_logprobs", self.prompt_logprobs)?,
+            routed_experts: service.options.returns_routed_experts.then_some(self.routed_experts_prompt_start),
             logit_bias: self.logit_bias.iter().map(bias).collect::<Result<_, _>>()?,
             allowed_token_ids: self.allowed_token_ids.clone(),
             bad_sequences: self.bad_sequences(service)?,

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tokenmill_engine::{Finish, PromptReport, Sink, Token};
+use tokenmill_engine::{Finish, PromptReport, SampleReport, Sink, Token};
 use tokenmill_text::{Detokenizer, TextOptions, Tokenizer};
 
 use super::WakeGuard;
@@ -82,8 +82,22 @@ impl Sink for TextSink {
             detokenizer.finish(&mut text);
         }
         self.held += token.as_ref().map_or(0, super::entries_of);
-        self.events.push(Event::Piece(Piece { choice, token, text, finish, stop_string, at: Instant::now() }));
+        self.events.push(Event::Piece(Piece {
+            choice,
+            token,
+            text,
+            finish,
+            stop_string,
+            at: Instant::now(),
+            report: None,
+        }));
         flow
+    }
+
+    fn ended(&mut self, _: usize, report: SampleReport) {
+        if let Some(Event::Piece(last)) = self.events.last_mut() {
+            last.report = Some(report.into());
+        }
     }
 
     fn preempted(&mut self, sample: usize) {

@@ -17,10 +17,13 @@ impl Service {
         &self,
         subscriber: impl FnMut(StepRecord) -> ControlFlow<()> + Send + 'static,
     ) -> Result<(), Refusal> {
-        let mut recorder = Recorder::new(self.options.engine_index, self.name().to_owned(), self.options.draft_tokens);
+        let recorder =
+            |replica| Recorder::new(self.options.engine_index + replica, self.name().into(), self.options.draft_tokens);
+        let mut recorders = Vec::from_iter((0..self.lifecycle().info().replicas).map(recorder));
         let mut subscriber = Some(subscriber);
         self.lifecycle().control(Control::Observe(Box::new(move |step| {
-            subscriber.take_if(|call| recorder.record(step).is_some_and(|record| call(record).is_break()));
+            subscriber
+                .take_if(|call| recorders[step.replica].record(step).is_some_and(|record| call(record).is_break()));
         })))
     }
 

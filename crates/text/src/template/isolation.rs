@@ -60,7 +60,7 @@ impl ChatTemplate {
         if let Some(compiled) = &self.local {
             return with_stack(stack_bytes(&self.source), || Ok(compiled.probe(hints)));
         }
-        let probed = in_child(&self.source, self.format, Work(None, Setup::Probe(hints.clone())), &MODELS);
+        let probed = in_child(&self.source, self.format, Work(None, Setup::Probe(hints.clone().into())), &MODELS);
         // A server that only waits should hold no second process.
         children::end_idle();
         match probed {
@@ -73,10 +73,13 @@ impl ChatTemplate {
     pub fn render(&self, conversation: Conversation, profile: &Profile) -> Result<String> {
         match &self.local {
             Some(compiled) => with_stack(stack_bytes(&self.source), || compiled.render(conversation, profile)),
-            None => {
-                in_child(&self.source, self.format, Work(Some(conversation), Setup::Known(profile.clone())), &MODELS)
-                    .map_err(|(TemplateFault::Template(error) | TemplateFault::Conversation(error))| error)
-            }
+            None => in_child(
+                &self.source,
+                self.format,
+                Work(Some(conversation), Setup::Known(profile.clone().into())),
+                &MODELS,
+            )
+            .map_err(|(TemplateFault::Template(error) | TemplateFault::Conversation(error))| error),
         }
     }
 
@@ -88,7 +91,12 @@ impl ChatTemplate {
         hints: &Hints,
     ) -> Result<String, TemplateFault> {
         if children::is_on() {
-            return in_child(source, format, Work(Some(conversation), Setup::Probe(hints.clone())), &children::CLIENTS);
+            return in_child(
+                source,
+                format,
+                Work(Some(conversation), Setup::Probe(hints.clone().into())),
+                &children::CLIENTS,
+            );
         }
         let template = Self::new(source, format).map_err(TemplateFault::Template)?;
         let profile = template.probe(hints).map_err(TemplateFault::Template)?;
@@ -101,8 +109,8 @@ struct Work(Option<Conversation>, Setup);
 
 #[derive(Serialize, Deserialize)]
 enum Setup {
-    Probe(Hints),
-    Known(Profile),
+    Probe(Box<Hints>),
+    Known(Box<Profile>),
 }
 
 /// A child's side of [`in_child`].
@@ -112,7 +120,7 @@ pub(crate) fn perform(source: &str, work: &str) -> Result<String, TemplateFault>
     let template = Compiled::new(source, format).map_err(TemplateFault::Template)?;
     let profile = match setup {
         Setup::Probe(hints) => template.probe(&hints),
-        Setup::Known(profile) => profile,
+        Setup::Known(profile) => *profile,
     };
     match conversation {
         Some(conversation) => template.render(conversation, &profile),

@@ -35,6 +35,7 @@ impl Recording {
         let format = if chat["messages"][0]["content"].is_array() { ContentFormat::Parts } else { ContentFormat::Auto };
         ChatTemplate::new(source, format)?.render(
             Conversation {
+                is_verbatim: false,
                 must_show_tools: false,
                 must_show_documents: false,
                 messages: serde_json::from_value(chat["messages"].clone())?,

@@ -15,7 +15,8 @@ use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock};
 use tokenmill_common::files::read_json;
 
 use super::{
-    ExpertOrder, Index, RowMap, Scheme, Source, TensorNames, Transposed, Weights, files_with_extension, is_for_images, split_expert,
+    ExpertOrder, Index, RowMap, Scheme, Source, TensorNames, Transposed, Weights, files_with_extension, is_for_images,
+    split_expert,
 };
 use crate::Role;
 use crate::config::Fields;
@@ -75,8 +76,7 @@ impl Safetensors {
             ExpertOrder::Either => tensor.shape.last() != Some(&inputs),
             order => order == ExpertOrder::Inputs,
         };
-        let (rows, columns) =
-            if is_transposed { (inputs, parts * outputs) } else { (parts * outputs, inputs) };
+        let (rows, columns) = if is_transposed { (inputs, parts * outputs) } else { (parts * outputs, inputs) };
         tensor.require_shape(&[count, rows, columns])?;
         let whole = Dense { float: tensor.float()?, shape: (count * rows, columns), tensor };
         let mut own = RowMap::range(expert * rows..(expert + 1) * rows).of(Arc::new(whole));

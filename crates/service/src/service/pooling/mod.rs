@@ -181,7 +181,7 @@ impl PoolingJob {
     }
 
     pub fn start(self, service: &Arc<Service>, context: &RequestContext) -> ApiResult<RunningPooling> {
-        let states = match &service.executor {
+        let mut states = match &service.executor {
             Executor::Encoder(worker, _) => service.run(
                 worker,
                 context,
@@ -192,6 +192,8 @@ impl PoolingJob {
             }
             _ => unreachable!("only a model with a pooler makes such a job"),
         };
+        let tokens = self.passages.iter().map(|passage| passage.tokens.len() as i64);
+        states.span.set("gen_ai.usage.prompt_tokens", tokens.sum::<i64>());
         super::request_log::log_pooling(&service.options, service.tokenizer(), &context.id, &self.passages);
         Ok(RunningPooling { service: service.clone(), job: self, states })
     }

@@ -1,0 +1,205 @@
+//! The folder of cached blocks, which any number of processes may share.
+//!
+//! A file is written under another name and then renamed, and ends in a checksum of its name and content. So nothing
+//! needs a lock or a sync: whatever is wrong with a file makes it a miss. Its time of change is that of its last use.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Result, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, ensure};
+
+/// All of our files are in this subfolder, so that eviction removes nobody else's.
+const OWN_FOLDER: &str = "tokenmill-kv";
+/// The cache leaves this much of a disk free, or a tenth of a small one.
+const SPARE_DISK_BYTES: u64 = 4 << 30;
+/// A process counts the files again once it has written this share of the limit, since others may be writing too.
+const RECOUNT_SHARE: u64 = 8;
+const FILE_UNIT: u64 = 4096;
+/// As whom NFS stores root's files.
+const NOBODY: u32 = 65_534;
+
+#[derive(Clone, Debug)]
+pub struct DiskCache {
+    pub folder: PathBuf,
+    /// Past this, the files that were used longest ago are removed.
+    pub max_bytes: u64,
+    pub is_read_only: bool,
+}
+
+/// A name is a subfolder and a file in it.
+pub struct Folder {
+    root: PathBuf,
+    max_bytes: u64,
+    /// What may be written before the files are counted again.
+    allowance: u64,
+}
+
+fn make_private(folder: &Path) -> Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+fn checksum(name: &str, content: &[u8]) -> [u8; 4] {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(name.as_bytes());
+    hasher.update(content);
+    hasher.finalize().to_le_bytes()
+}
+
+impl DiskCache {
+    /// Makes the folder, and fails if others could plant blocks in it. A full or read-only disk only takes no blocks.
+    pub fn prepare(&self) -> anyhow::Result<()> {
+        let root = self.open().root;
+        let about = match make_private(&root).and_then(|()| root.metadata()) {
+            Err(error) if matches!(error.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::StorageFull) => {
+                return Ok(());
+            }
+            about => about.with_context(|| format!("cannot use --kv-cache-dir {}", self.folder.display()))?,
+        };
+        let is_own = [rustix::process::geteuid().as_raw(), NOBODY].contains(&about.uid());
+        ensure!(
+            is_own && about.mode() & 0o077 == 0,
+            "{} holds prompts and decides answers, so it must belong to this user and have the mode 700",
+            root.display()
+        );
+        Ok(())
+    }
+
+    pub fn open(&self) -> Folder {
+        Folder { root: self.folder.join(OWN_FOLDER), max_bytes: self.max_bytes, allowance: 0 }
+    }
+}
+
+impl Folder {
+    pub fn has(&self, name: &str) -> bool {
+        self.root.join(name).is_file()
+    }
+
+    /// `None` unless the file is sound and has at most `max_len` bytes. A damaged one is removed.
+    pub fn read(&self, name: &str, max_len: usize) -> Option<Vec<u8>> {
+        let path = self.root.join(name);
+        let file = File::open(&path).ok()?;
+        let len = file.metadata().ok()?.len().min(max_len as u64 + 4);
+        let mut content = Vec::with_capacity(len as usize);
+        file.take(len).read_to_end(&mut content).ok()?;
+        let stated = content.split_off(content.len().saturating_sub(4));
+        if stated != checksum(name, &content) {
+            tracing::warn!("{} is damaged, so it is computed again.", path.display());
+            // If it cannot be removed, it is only ever refused again.
+            let _ = fs::remove_file(path);
+            return None;
+        }
+        Some(content)
+    }
+
+    /// Notes a use of the file, and returns whether it exists.
+    pub fn touch(&self, name: &str, used: SystemTime) -> bool {
+        // A read-only cache needs no order.
+        File::open(self.root.join(name)).map(|file| _ = file.set_modified(used)).is_ok()
+    }
+
+    pub fn write(&mut self, name: &str, content: &[u8], used: SystemTime) -> Result<()> {
+        let path = self.root.join(name);
+        make_private(path.parent().expect("a name has a subfolder"))?;
+        let bytes = (content.len() as u64 + 4).next_multiple_of(FILE_UNIT);
+        if bytes > self.allowance {
+            self.evict_for(bytes)?;
+        }
+        self.allowance -= bytes;
+        // What a killed process leaves under this name is evicted in its turn.
+        let partial = path.with_added_extension(format!("{:016x}.partial", fastrand::u64(..)));
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&partial)?;
+        file.write_all(content)
+            .and_then(|()| file.write_all(&checksum(name, content)))
+            .and_then(|()| file.set_modified(used))
+            .and_then(|()| fs::rename(&partial, path))
+            .inspect_err(|_| _ = fs::remove_file(&partial))
+    }
+
+    pub fn clear(&self, subfolder: &str) -> Result<()> {
+        match fs::remove_dir_all(self.root.join(subfolder)) {
+            // Another process has cleared it, or has since written to it.
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::DirectoryNotEmpty) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// Makes an allowance of at least `bytes`.
+    fn evict_for(&mut self, bytes: u64) -> Result<()> {
+        let subfolders =
+            self.root.read_dir()?.flatten().filter(|child| child.file_type().is_ok_and(|kind| kind.is_dir()));
+        let mut files = Vec::new();
+        for file in subfolders.filter_map(|subfolder| subfolder.path().read_dir().ok()).flatten().flatten() {
+            if let Ok(about) = file.metadata() {
+                files.push((about.modified()?, about.len().next_multiple_of(FILE_UNIT), file.path()));
+            }
+        }
+        files.sort_unstable();
+        let mut held: u64 = files.iter().map(|file| file.1).sum();
+        let disk = rustix::fs::statvfs(&self.root)?;
+        let [free, whole] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
+        let limit = self.max_bytes.min(held.saturating_add(free).saturating_sub(SPARE_DISK_BYTES.min(whole / 10)));
+        let allowance = (limit / RECOUNT_SHARE).max(bytes);
+        let kept = limit.checked_sub(allowance).ok_or(ErrorKind::StorageFull)?;
+        for (_, bytes, path) in files {
+            if held <= kept {
+                break;
+            }
+            match fs::remove_file(path) {
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+                _ => held -= bytes,
+            }
+        }
+        self.allowance = allowance;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn folder_in(temporary: &tempfile::TempDir, max_bytes: u64) -> Folder {
+        DiskCache { folder: temporary.path().into(), max_bytes, is_read_only: false }.open()
+    }
+
+    #[test]
+    fn any_change_to_a_file_or_its_name_is_a_miss() {
+        let temporary = tempfile::tempdir().unwrap();
+        let (mut folder, mut rng) = (folder_in(&temporary, 1 << 20), fastrand::Rng::with_seed(1));
+        for round in 0..300 {
+            let content = Vec::from_iter((0..rng.usize(1..200)).map(|_| rng.u8(..)));
+            folder.write("a/b", &content, SystemTime::now()).unwrap();
+            assert_eq!(folder.read("a/b", content.len()).as_ref(), Some(&content));
+            let mut bytes = fs::read(folder.root.join("a/b")).unwrap();
+            let (at, name) = (rng.usize(..bytes.len()), if round % 4 == 0 { "a/c" } else { "a/b" });
+            match round % 4 {
+                1 => bytes[at] ^= rng.u8(1..),
+                2 => bytes.truncate(at),
+                3 => bytes.push(rng.u8(..)),
+                _ => {}
+            }
+            fs::write(folder.root.join(name), bytes).unwrap();
+            assert!(folder.read(name, 999).is_none() && !folder.has(name));
+        }
+    }
+
+    #[test]
+    fn what_was_used_longest_ago_goes_first_whoever_wrote_it() {
+        let temporary = tempfile::tempdir().unwrap();
+        let mut folders = [(); 2].map(|()| folder_in(&temporary, 8 * FILE_UNIT));
+        let time = |step| SystemTime::UNIX_EPOCH + Duration::from_secs(step);
+        for step in 0..30 {
+            folders[step as usize % 2].write(&format!("{}/{step}", step % 3), b"x", time(step)).unwrap();
+            assert!(folders[0].touch("0/0", time(step + 1)));
+        }
+        let kept = Vec::from_iter((0..30).filter(|step| folders[0].has(&format!("{}/{step}", step % 3))));
+        assert_eq!(kept, [0, 23, 24, 25, 26, 27, 28, 29]);
+        assert!(folders[0].write("0/large", &[0; 8 * FILE_UNIT as usize], time(99)).is_err());
+        assert!(folders[0].has("0/0"));
+    }
+}

@@ -1,0 +1,82 @@
+//! Digests of everything that decides a block's bytes besides its key. Names and paths play no part.
+
+use std::hint::black_box;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use blake3::{Hash, Hasher};
+use bytemuck::cast_slice;
+use tokenmill_model::files::DataFile;
+
+use super::folder::Folder;
+use crate::weights::Weights;
+use crate::{AdapterWeights, Pool, SharedModel};
+
+const PIECE_BYTES: u64 = 1 << 20;
+
+/// `device` is its cache identity.
+pub fn of_model(model: &SharedModel, weights: &Weights, device: &str, folder: &mut Folder) -> Result<Hash> {
+    let tower = weights.tower.as_ref().map(|tower| &tower.checkpoint);
+    let mut hasher = Hasher::new();
+    let settings = (
+        [env!("TOKENMILL_SOURCES"), device, &weights.checkpoint.reading(), weights.cpu.matrices()],
+        &model.layout,
+        Vec::from_iter(model.spec.rotations(model.stated_context)),
+        tower.map(|tower| &tower.spec),
+    );
+    hasher.update(format!("{settings:?}").as_bytes()).update(cast_slice(&system_mathematics()));
+    for file in weights.checkpoint.files().into_iter().chain(tower.iter().flat_map(|tower| tower.files())) {
+        hasher.update(&of_file(file, folder, &model.devices.cpu.machine.pool)?);
+    }
+    Ok(hasher.finalize())
+}
+
+pub fn of_adapter(adapter: &AdapterWeights) -> [u8; 32] {
+    let mut hasher = Hasher::new();
+    for (name, module) in &adapter.modules {
+        hasher.update(format!("{:?}", (name, module.rank, module.scale, module.a.len(), module.b.len())).as_bytes());
+        hasher.update(cast_slice(&module.a)).update(cast_slice(&module.b));
+    }
+    hasher.finalize().into()
+}
+
+/// Samples of the C library's functions that RoPE and routing call, which differ between its releases.
+fn system_mathematics() -> Vec<f64> {
+    let samples = |step: u16| {
+        let narrow = black_box(f32::from(step) * 0.731);
+        let wide = f64::from(narrow);
+        let of_narrow = [narrow.sin(), narrow.cos(), narrow.ln(), (narrow / -200.0).exp(), narrow.powf(0.37)];
+        of_narrow.map(f64::from).into_iter().chain([wide.sin(), wide.cos(), wide.ln(), wide.powf(0.37)])
+    };
+    (1..4096).flat_map(samples).collect()
+}
+
+/// A file is read in full only once, since its digest is cached under its inode and times.
+fn of_file(file: &DataFile, folder: &mut Folder, pool: &Pool) -> Result<Vec<u8>> {
+    let name = format!("digests/{}", blake3::hash(&file.identity()?));
+    if let Some(digest) = folder.read(&name, blake3::OUT_LEN) {
+        folder.touch(&name, SystemTime::now());
+        return Ok(digest);
+    }
+    let mut hasher = Hasher::new();
+    let starts = Vec::from_iter((0..file.len).step_by(PIECE_BYTES as usize));
+    // In short regions, since other engines may share the pool.
+    for starts in starts.chunks(4 * pool.threads()) {
+        let mut digests = Vec::from_iter(starts.iter().map(|_| Ok(Hash::from([0; 32]))));
+        pool.for_each(&mut digests, |index, digest| {
+            let (start, mut piece) = (starts[index], Vec::new());
+            *digest =
+                file.read(start, PIECE_BYTES.min(file.len - start) as usize, &mut piece).map(|()| blake3::hash(&piece));
+        });
+        for digest in digests {
+            hasher.update(digest?.as_bytes());
+        }
+    }
+    file.require_unchanged()?;
+    let digest = hasher.finalize().as_bytes().to_vec();
+    if file.is_untouched() {
+        // Failing to keep it only slows the next start.
+        let _ = folder.write(&name, &digest, SystemTime::now());
+    }
+    Ok(digest)
+}
