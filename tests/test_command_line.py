@@ -74,7 +74,6 @@ def test_help_has_one_line_for_each_flag():
         ("--device cuda", 1, "needs a GPU back end"),
         ("--device cdua", 1, '"cdua" is not auto'),
         ("--pipeline-parallel-size 2", 1, "--pipeline-parallel-size 2 is not supported"),
-        ("--pipeline-parallel-size 2", 1, "--pipeline-parallel-size 2 is not supported"),
         ("--tokenizer-mode mistral", 1, "--tokenizer-mode mistral is not supported"),
         ("--calculate-kv-scales --kv-cache-dtype fp8", 1, "--calculate-kv-scales is not supported"),
         ("--chat-template missing.jinja", 1, "missing.jinja"),
