@@ -2,6 +2,7 @@
 
     python benchmarks/soak.py tiny --requests 150000
     python benchmarks/soak.py recurrent --requests 150000
+    python benchmarks/soak.py images --requests 50000
     python benchmarks/soak.py smollm2 --minutes 20
 
 The seed fixes what is asked. How the requests interleave is up to the machine. See CONTRIBUTING.md.
@@ -45,6 +46,7 @@ async def soak(server: TimedServer, quiet: TimedServer, subject: Subject, option
     operator = Operator(server.port, Random(rng.random()), subject, tally)
     inspector = Inspector(server, operator)
     events = EVENTS + ["tools"] * subject.has_tools + list(operator.repertoire)
+    events += ["images", "token from disk"] * subject.has_images
     await operator.prepare()
     seconds, spare_rounds = 0.0, SPARE_ROUNDS
     while True:
@@ -58,6 +60,7 @@ async def soak(server: TimedServer, quiet: TimedServer, subject: Subject, option
         metrics = await operator.metrics()
         for event, name in COUNTERS.items():
             tally[event] = int(metrics[name])
+        tally["token from disk"] = int(metrics["external_prefix_cache_hits_total"])
         print(f"{seconds:.0f} s: {tally['requests']} requests, {inspector.memory[-1] / 2**20:.1f} MiB", file=sys.stderr)
         is_long_enough = not options.minutes or (
             seconds >= 60 * options.minutes and len(inspector.memory) >= FEWEST_ROUNDS
@@ -98,7 +101,7 @@ def main() -> None:
         plain = "--no-enable-prefix-caching --num-gpu-blocks-override 256 --threads 1 --lora-modules"
         versions = [f"{name}={path}" for name, path in subject.adapters.items()]
         with (
-            TimedServer(*common, *tight.split(), *busy.split(), metrics=True) as server,
+            TimedServer(*common, *tight.split(), *busy.split(), *subject.busy_flags, metrics=True) as server,
             TimedServer(*common, *plain.split(), *versions) as quiet,
         ):
             # The warnings of the start are no faults.

@@ -130,7 +130,7 @@ class Page:
     def texts(self, selector):
         return self.eval(f"[...document.querySelectorAll({json.dumps(selector)})].map(node => node.textContent)")
 
-    def click(self, selector):
+    def click(self, selector, times=1):
         """With the mouse, so that it fails on what is hidden or covered."""
         x, y = self.wait(f"""(node => {{
             if (!node) return null;
@@ -138,8 +138,9 @@ class Page:
             const box = node.getBoundingClientRect(), x = box.x + box.width / 2, y = box.y + box.height / 2;
             return node.contains(document.elementFromPoint(x, y)) && [x, y];
         }})(document.querySelector({json.dumps(selector)}))""")
-        for kind in ["mousePressed", "mouseReleased"]:
-            self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1)
+        for count in range(1, times + 1):
+            for kind in ["mousePressed", "mouseReleased"]:
+                self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=count)
 
     def type(self, selector, text):
         self.click(selector)

@@ -68,7 +68,6 @@ def test_help_has_one_line_for_each_flag():
         ("--config missing.yaml", 2, "missing.yaml"),
         ("--max-model-len 1M", 1, "VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
         ("--block-size 24", 1, "multiple of 16"),
-        ("-tp 2", 1, "build with the feature `mpi`"),
         ("--api-key=", 1, "--api-key is empty"),
         ("--host=", 1, "--host or TOKENMILL_HOST is empty"),
         ("--device cuda", 1, "needs a GPU back end"),

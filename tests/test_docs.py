@@ -8,7 +8,7 @@ from harness import ROOT, run
 
 PAGES = {path: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]}
 SOURCES = [*ROOT.glob("crates/*/src/**/*.rs"), *ROOT.glob("python/**/*.py")]
-# Flags of cargo, docker, mpirun and vllm-router, and a placeholder.
+# Flags of cargo, docker, lm-eval, mpirun and vllm-router, and a placeholder.
 FOREIGN_FLAGS = {
     "--features",
     "--gpus",
@@ -19,6 +19,8 @@ FOREIGN_FLAGS = {
     "--cb-",
     "--flag",
     "--ignored",
+    "--include_path",
+    "--model_args",
     "--no-",
 }
 FLAG = r"(?<![\w-])--[\w-]+"

@@ -77,7 +77,7 @@ def test_status_routes(serve):
     server = serve("--served-model-name", "first", "second", "--enable-tokenizer-info-endpoint")
     for response in [server.http.get("/health"), server.http.get("/ping"), server.http.post("/ping")]:
         assert (response.status_code, response.text) == (200, "")
-    assert server.http.get("/version").json()["version"].startswith("0.32.0+tokenmill.")
+    assert server.http.get("/version").json()["version"].startswith("0.36.0+tokenmill.")
     assert [card["id"] for card in server.http.get("/v1/models").json()["data"]] == ["first", "second"]
     assert server.answer(model="second")["model"] == "first"
     assert server.http.get("/tokenizer_info").json()["chat_template"] == toy.TEMPLATE

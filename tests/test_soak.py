@@ -19,7 +19,7 @@ def soak(binary, requests, model="tiny"):
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize("model", ["tiny", "recurrent"])
+@pytest.mark.parametrize("model", ["tiny", "recurrent", "images"])
 def test_every_answer_under_mixed_traffic_equals_its_quiet_twin(model):
     ended = soak(BINARY, 1500, model)
     assert ended.returncode == 0 and "equal to its twin" in ended.stdout, ended.stdout + ended.stderr

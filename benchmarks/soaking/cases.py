@@ -1,6 +1,8 @@
 """What the clients ask. Each round has a new deck, whose cases come up several times."""
 
+from base64 import b64encode
 from dataclasses import dataclass, field
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -11,6 +13,10 @@ BASE = "base"
 # The names under which versions of adapters come and go.
 SLOTS = ["left", "right"]
 WORDS = ["the", "mill", "turns", "by", "a", "slow", "river", "and", "grinds", "corn", "naïve", "水車", "🌾", "12", "\n"]
+IMAGES = [
+    f"data:;base64,{b64encode(path.read_bytes()).decode()}"
+    for path in sorted((Path(__file__).parents[2] / "tests/vision").glob("*.png"))
+]
 SCHEMA = {
     "type": "object",
     "properties": {"on": {"type": "boolean"}, "level": {"enum": [1, 20, "high"]}},
@@ -75,6 +81,11 @@ class Dealer:
                 case.traits.append(trait)
             return taken
 
+        if is_chat and self.subject.has_images:
+            parts = [{"type": "image_url", "image_url": {"url": url}} for url in rng.sample(IMAGES, rng.randint(1, 2))]
+            perhaps(
+                0.6, "images", messages=[{"role": "user", "content": [*parts, {"type": "text", "text": self.text(3)}]}]
+            )
         if not perhaps(0.25, "several samples", n=rng.randint(2, 4)):
             perhaps(0.3, "greedy", temperature=0)
         top = rng.randint(0, 2)

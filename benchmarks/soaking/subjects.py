@@ -28,6 +28,9 @@ class Subject:
     weights: str | None = None
     flags: list[str] = field(default_factory=list)
     spec_method: str = "ngram"
+    has_images: bool = False
+    # For the server under load alone.
+    busy_flags: list[str] = field(default_factory=list)
 
 
 def write_adapters(folder: Path, modules: dict[str, tuple[int, int]], alpha: float) -> dict[str, str]:
@@ -121,10 +124,27 @@ def recurrent(folder: Path) -> Subject:
     return poisoned(model, write_adapters(folder, adapted, 4), blocks=80, spec_method="mtp")
 
 
+def images(folder: Path) -> Subject:
+    """A Gemma 4 that reads images, with FP8 weights and a small cache on disk."""
+    model = Path(toy.__file__).parent / "vision/gemma4-dense"
+    width = json.loads((model / "config.json").read_text())["text_config"]
+    modules = {"model.language_model.layers.0.mlp.up_proj": (width["intermediate_size"], width["hidden_size"])}
+    return Subject(
+        str(model),
+        write_adapters(folder, modules, 4),
+        round_requests=400,
+        requests_between_orders=25,
+        blocks=160,
+        flags=["--quantization", "fp8"],
+        has_images=True,
+        busy_flags=["--kv-cache-dir", str(folder), "--kv-cache-disk-size", "4M"],
+    )
+
+
 def smollm2(folder: Path) -> Subject:
     modules = {f"model.layers.{layer}.self_attn.{x}_proj": (576, 576) for layer in range(0, 30, 6) for x in "qo"}
     adapters = write_adapters(folder, modules, 0.5)
     return Subject("HuggingFaceTB/SmolLM2-135M-Instruct", adapters, 36, requests_between_orders=3, blocks=32)
 
 
-SUBJECTS = {"tiny": tiny, "recurrent": recurrent, "smollm2": smollm2}
+SUBJECTS = {"tiny": tiny, "recurrent": recurrent, "images": images, "smollm2": smollm2}

@@ -195,6 +195,18 @@ class SamplingParams:
         }
 
 
+@dataclass
+class BeamSearchParams:
+    """For `LLM.beam_search`. Beams are ranked by the model's own logprobs, so `temperature` changes nothing."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+
+
 def _filled(name: str, value: object) -> str:
     string = check.text(name, value)
     if not string:

@@ -21,7 +21,7 @@ pub fn chunks(input: &[u8]) -> bool {
 
 /// No turn is blank.
 pub fn data_set(input: &[u8]) -> bool {
-    let Ok(entries) = file::parse(&String::from_utf8_lossy(input)) else { return false };
+    let Ok(entries) = file::parse::<file::UserTurns>(&String::from_utf8_lossy(input)) else { return false };
     assert!(entries.iter().flat_map(|turns| &turns.0).all(|turn| !turn.trim().is_empty()));
     entries.iter().any(|turns| !turns.0.is_empty())
 }

@@ -100,14 +100,17 @@ impl Distribution {
     pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
         let mut values: Vec<_> = values.into_iter().collect();
         values.sort_unstable_by(f64::total_cmp);
-        let quantile = |share: f64| {
-            let place = share * values.len().checked_sub(1)? as f64;
-            let (below, above) = (values[place as usize], values[place.ceil() as usize]);
-            Some(below + (above - below) * place.fract())
-        };
-        let [p50, p60, p70, p80, p90, p95, p99, max] = [0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0].map(quantile);
+        let [p50, p60, p70, p80, p90, p95, p99, max] =
+            [0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0].map(|share| quantile(&values, share));
         Self { p50, p60, p70, p80, p90, p95, p99, max, avg: ratio(values.iter().sum(), values.len() as f64) }
     }
+}
+
+/// It interpolates linearly.
+pub fn quantile(sorted: &[f64], share: f64) -> Option<f64> {
+    let place = share * sorted.len().checked_sub(1)? as f64;
+    let (below, above) = (sorted[place as usize], sorted[place.ceil() as usize]);
+    Some(below + (above - below) * place.fract())
 }
 
 pub fn ratio(part: f64, whole: f64) -> Option<f64> {

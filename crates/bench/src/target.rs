@@ -15,16 +15,16 @@ use crate::client::Client;
 pub struct TargetFlags {
     /// The server's address, with or without /v1
     #[arg(short, long, env, default_value = "http://localhost:8000", hide_env_values = true)]
-    url: String,
+    pub url: String,
     /// Sent as a bearer token and as x-api-key
     #[arg(short, long, env, default_value = "", hide_default_value = true, hide_env_values = true)]
-    api_key: String,
+    pub api_key: String,
     /// The `model` of each request [default: the tokenizer's name if it is served, or else the server's first]
     #[arg(long, env, alias = "model")]
-    model_name: Option<String>,
+    pub model_name: Option<String>,
     /// A Hub name, a folder or a GGUF file [default: the model's]
     #[arg(short, long, env, alias = "tokenizer")]
-    tokenizer_name: Option<String>,
+    pub tokenizer_name: Option<String>,
 }
 
 pub struct Target {

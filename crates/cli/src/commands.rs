@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use clap::Command;
 use clap::error::ErrorKind;
+use tokenmill_library::config::refuse_for;
 
 use crate::subcommand::Subcommand;
 use crate::{argv, serve};
@@ -19,13 +20,18 @@ fn table() -> Vec<Subcommand> {
             "Download and pack what `serve` would load with the same flags",
             crate::serve::pull::run,
         ),
+        Subcommand::loading("inspect", "Say whether a model runs here, and its memory and speed", crate::inspect::run),
+        Subcommand::plain("list", "List the downloaded models, and which of them load", crate::list::run),
         Subcommand::plain("cache", "List or clear the packed weights on disk", crate::cache::run),
         Subcommand::loading("run-batch", "Answer a file of requests", crate::offline::batch::run),
-        Subcommand::loading("chat", "Talk to a model in the terminal", crate::offline::chat::run),
+        Subcommand::loading("chat", "Talk to a model in the terminal", crate::terminal::chat),
+        Subcommand::loading("complete", "Have a model continue texts in the terminal", crate::terminal::complete),
         Subcommand::plain("completions", "Print a script that completes commands in a shell", |flags| {
             crate::completions::run(flags, &command())
         }),
         Subcommand::plain("bench", "Measure an OpenAI-compatible server under load", tokenmill_bench::bench),
+        Subcommand::plain("bench-serve", "As `vllm bench serve`", tokenmill_bench::bench_serve).respelt(),
+        Subcommand::loading("bench-throughput", "As `vllm bench throughput`", crate::offline::throughput::run),
         Subcommand::plain("report", "Compare benchmark results in an HTML file", tokenmill_bench::report),
         Subcommand::plain("stats", "Turn a fleet's logs or metrics into CSV", crate::stats::run),
         Subcommand::plain("rank", "Be one rank of --tensor-parallel-size", tokenmill_library::ranks::run).hidden(),
@@ -52,7 +58,14 @@ pub fn command() -> Command {
 
 /// Does what the `tokenmill` binary does with these arguments, of which the first is the program's name.
 /// Like the binary, it ends the process after `--help` or a mistake in the flags.
-pub fn run_command(arguments: Vec<OsString>) -> ExitCode {
+pub fn run_command(mut arguments: Vec<OsString>) -> ExitCode {
+    if let [_, bench, kind, ..] = &arguments[..]
+        && bench == "bench"
+        && let Some(kind @ ("serve" | "throughput")) = kind.to_str()
+    {
+        let joined = format!("bench-{kind}").into();
+        arguments.splice(1..3, [joined]);
+    }
     let mut command = command();
     let table = table();
     let find = |name: &str| table.iter().find(|subcommand| subcommand.definition.get_name() == name);
@@ -60,7 +73,13 @@ pub fn run_command(arguments: Vec<OsString>) -> ExitCode {
     let (matches, line) = if named.is_none_or(|subcommand| subcommand.respelt) {
         let line = argv::standardize(arguments, &command, serve::is_server_wide)
             .unwrap_or_else(|error| command.error(ErrorKind::InvalidValue, format!("{error:#}")).exit());
-        (command.get_matches_from(&line.words), line)
+        let matches = command.try_get_matches_from_mut(&line.words).unwrap_or_else(|first| {
+            match argv::all_faults(&self::command(), line.words.clone()) {
+                causes if causes.len() < 2 => first.exit(),
+                causes => command.error(ErrorKind::InvalidValue, refuse_for(causes).unwrap_err()).exit(),
+            }
+        });
+        (matches, line)
     } else {
         (command.get_matches_from(arguments), Default::default())
     };

@@ -21,11 +21,14 @@ mod commands;
 mod completions;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod inspect;
+mod list;
 mod offline;
 mod sandbox;
 mod serve;
 mod stats;
 mod subcommand;
+mod terminal;
 
 pub use commands::run_command;
 pub use tokenmill_library::*;

@@ -34,6 +34,10 @@ impl Subcommand {
         }
     }
 
+    pub fn respelt(self) -> Self {
+        Self { respelt: true, definition: self.definition.allow_negative_numbers(true), ..self }
+    }
+
     pub fn hidden(self) -> Self {
         Self { definition: self.definition.hide(true), ..self }
     }

@@ -55,7 +55,8 @@ impl Subject {
     fn load(name: &str, layers: Option<usize>, machine: &Machine) -> Result<Self> {
         let overrides = Map::from_iter(layers.map(|layers| ("num_hidden_layers".to_owned(), Value::from(layers))));
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../engine/tests/shapes").join(name);
-        let checkpoint = Checkpoint::open(&folder, &CheckpointOptions { dummy_weights: true, overrides, int8: false })?;
+        let checkpoint =
+            Checkpoint::open(&folder, &CheckpointOptions { dummy_weights: true, overrides, quantizer: None })?;
         let spec = &checkpoint.spec;
         let mut cpu = Cpu::new(machine.clone(), Precision::Int16);
 

@@ -19,6 +19,7 @@ mod core;
 mod disk;
 mod driver;
 mod encoder;
+mod estimate;
 mod guard;
 mod handle;
 mod images;
@@ -50,6 +51,7 @@ pub use control::Control;
 pub use disk::DiskCache;
 pub use driver::Submission;
 pub use encoder::EncoderRunner;
+pub use estimate::{Estimate, PeakRates};
 pub use guard::guarded;
 pub use handle::Engine;
 pub use lifecycle::Lifecycle;
@@ -68,6 +70,7 @@ pub use tokenmill_common::Constraint;
 pub use tokenmill_cpu::{CachedWeights, Cpu, Isa, Machine, Pool, Precision, WeightCache};
 pub use tokenmill_model::{
     AdapterWeights, BaseModel, Checkpoint, CheckpointOptions, Device, DeviceMemory, ExpertShape, ModuleWeights,
+    Quantizer,
 };
 pub use tokenmill_scheduler::BlockKey;
 pub use tower::TowerSource;

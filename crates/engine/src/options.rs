@@ -121,7 +121,7 @@ impl Default for EngineOptions {
 }
 
 impl EngineOptions {
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         let size = self.block_size;
         let unit = CacheLayout::BLOCK_UNIT;
         ensure!(

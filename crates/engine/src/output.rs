@@ -98,6 +98,8 @@ pub trait Sink: Send {
     fn states(&mut self, _states: &[&[f32]]) -> Result<(), String> {
         Ok(())
     }
+    /// So many of the prompt's tokens are computed or cached, and further steps are to come.
+    fn prefilled(&mut self, _tokens: usize, _cached_tokens: usize) {}
     /// The prompt is computed. This comes before any token.
     fn prompt(&mut self, report: PromptReport);
     /// A sample's next token, its end, or both. A break ends that sample.

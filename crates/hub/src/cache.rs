@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::selection::{ADDED_TOKENS, INDEX, MODULES, VOCABULARIES, WHOLE, Wanted, is_for_images};
+use crate::selection::{ADDED_TOKENS, INDEX, Kind, MODULES, VOCABULARIES, WHOLE, Wanted, is_for_images};
 
 pub struct RepoCache {
     folder: PathBuf,
@@ -42,7 +42,7 @@ fn read_json(path: &Path) -> Option<Value> {
 }
 
 /// Links that lead nowhere do not count.
-fn files_below(folder: &Path, prefix: &str, names: &mut Vec<String>) {
+pub fn files_below(folder: &Path, prefix: &str, names: &mut Vec<String>) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
@@ -83,7 +83,7 @@ impl RepoCache {
         let listed = self.listing(&commit);
         let choice = wanted.choose(listed.as_ref().unwrap_or(&present))?;
         let mut needed = choice.files.clone();
-        if !choice.is_gguf && listed.is_none() {
+        if !choice.is_gguf && listed.is_none() && wanted.kind != Kind::Adapter {
             if !needed.iter().any(|name| VOCABULARIES.contains(&name.as_str())) {
                 needed.push("tokenizer.json".into());
             }

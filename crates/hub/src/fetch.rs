@@ -15,7 +15,7 @@ use crate::http::{self, MAX_REDIRECTS, READ_TIMEOUT};
 
 /// Downloads from `allowed_hosts`, or if that is empty from any public address. Redirects are held to the same rule.
 pub fn fetch(url: &str, allowed_hosts: &[String], deadline: Option<Instant>) -> Result<impl Read + use<>> {
-    let mut url: Uri = url.parse()?;
+    let mut url: Uri = http::escape(url.as_bytes()).parse()?;
     for _ in 0..MAX_REDIRECTS {
         let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
         let proxy = http::proxy_for(&url)?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use ureq::config::ConfigBuilder;
 use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -52,12 +53,18 @@ fn choose_proxy(url: &Uri, variable: impl Fn(&str) -> Option<String>) -> Result<
     Ok((!exempt.build()?.is_no_proxy(url)).then_some(proxy))
 }
 
+/// People and servers write spaces and accents as they are, and browsers escape them.
+pub fn escape(url: &[u8]) -> String {
+    const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+    percent_encode(url.trim_ascii(), UNSAFE).to_string()
+}
+
 /// Where `response` sends a request for `from`, if it is a redirect.
 pub fn redirect(from: &Uri, response: &Response<Body>) -> Result<Option<Uri>> {
     let Some(location) = response.headers().get("location").filter(|_| response.status().is_redirection()) else {
         return Ok(None);
     };
-    let location = location.to_str()?;
+    let location = &escape(location.as_bytes());
     let (scheme, host) = (from.scheme_str().unwrap_or_default(), from.authority().map_or("", |host| host.as_str()));
     let url = match location {
         _ if location.starts_with("http://") || location.starts_with("https://") => location.to_owned(),
@@ -85,4 +92,11 @@ fn the_schemes_own_proxy_comes_first_and_a_wrong_one_is_an_error() {
     assert_eq!(chosen(&[all, ("no_proxy", "b.example,")]), Ok(Some(1)));
     let error = chosen(&[("all_proxy", "gopher://user:secret@localhost")]).unwrap_err();
     assert!(error.contains("all_proxy") && !error.contains("secret"), "{error}");
+}
+
+#[test]
+fn a_redirect_is_escaped_once() {
+    let response = Response::builder().status(302).header("location", "my café%21.png".as_bytes());
+    let next = redirect(&Uri::from_static("http://host/a/b"), &response.body(Body::builder().data("")).unwrap());
+    assert_eq!(next.unwrap().unwrap(), "http://host/a/my%20caf%C3%A9%21.png");
 }

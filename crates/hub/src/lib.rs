@@ -7,6 +7,7 @@ mod fetch;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod http;
+mod inventory;
 mod listing;
 mod media;
 mod retry;
@@ -17,11 +18,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 pub use http::config as agent_config;
+pub use inventory::Downloaded;
 pub use media::MediaOptions;
 
 use crate::cache::{RepoCache, Snapshot};
 use crate::client::Client;
-use crate::selection::Wanted;
+use crate::selection::{Kind, Wanted};
 use crate::update::Plan;
 
 #[derive(Clone)]
@@ -31,6 +33,13 @@ pub struct Hub {
     pub token: Option<String>,
     pub offline: bool,
     pub refresh: Refresh,
+}
+
+/// Without the token.
+impl std::fmt::Debug for Hub {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Hub").field("cache", &self.cache).finish_non_exhaustive()
+    }
 }
 
 /// What to do about a branch or tag that is cached, and may have moved on the Hub.
@@ -88,6 +97,20 @@ impl Hub {
     ///
     /// Without `weights`, only the config and the tokenizer are fetched.
     pub fn resolve(&self, model: &str, revision: Option<&str>, weights: bool) -> Result<PathBuf> {
+        self.resolve_as(Kind::Model, model, revision, weights)
+    }
+
+    /// As [`Self::resolve`], but it never downloads weights.
+    pub fn resolve_description(&self, model: &str, revision: Option<&str>) -> Result<PathBuf> {
+        self.resolve_as(Kind::Description, model, revision, false)
+    }
+
+    /// The folder of a PEFT adapter.
+    pub fn resolve_adapter(&self, name: &str) -> Result<PathBuf> {
+        self.resolve_as(Kind::Adapter, name, None, true)
+    }
+
+    fn resolve_as(&self, kind: Kind, model: &str, revision: Option<&str>, weights: bool) -> Result<PathBuf> {
         if Path::new(model).exists() {
             return Ok(model.into());
         }
@@ -95,7 +118,7 @@ impl Hub {
         let revision = revision.unwrap_or("main");
         ensure!(cache::is_relative_name(revision), "`{revision}` is not a branch, tag or commit");
 
-        let (cache, wanted) = (RepoCache::new(&self.cache, repo), Wanted { variant, weights });
+        let (cache, wanted) = (RepoCache::new(&self.cache, repo), Wanted { kind, variant, weights });
         // Fetching one GGUF file moves the branch, and must not hide the others that are cached at an earlier commit.
         let variant_ref = variant.map(|variant| format!("{revision}:{}", variant.to_lowercase().replace('/', ":")));
         let cached = cache.complete_snapshot(revision, &wanted).or_else(|error| {

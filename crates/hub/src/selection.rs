@@ -10,6 +10,7 @@ pub const MODULES: &str = "modules.json";
 pub const ADDED_TOKENS: &str = "added_tokens.json";
 /// What may stand in for a `tokenizer.json`.
 pub const VOCABULARIES: [&str; 2] = ["vocab.txt", "tiktoken.model"];
+pub const ADAPTER_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
 const SMALL_FILES: [&str; 15] = [
     ADDED_TOKENS,
     "config.json",
@@ -33,7 +34,7 @@ pub fn is_for_images(name: &str) -> bool {
     ["preprocessor_config.json", "processor_config.json"].contains(&name) || is_projector(name)
 }
 
-fn is_projector(name: &str) -> bool {
+pub fn is_projector(name: &str) -> bool {
     name.ends_with(".gguf") && name.to_lowercase().contains("mmproj")
 }
 
@@ -59,7 +60,16 @@ pub fn is_redundant(name: &str, names: &[String]) -> bool {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Model,
+    /// Only what says how a model is built, which in a GGUF file cannot be had by itself.
+    Description,
+    Adapter,
+}
+
 pub struct Wanted<'a> {
+    pub kind: Kind,
     /// A GGUF file's name, or the quantisation in it.
     pub variant: Option<&'a str>,
     pub weights: bool,
@@ -79,6 +89,12 @@ impl Choice {
 
 impl Wanted<'_> {
     pub fn choose(&self, names: &[String]) -> Result<Choice> {
+        if self.kind == Kind::Adapter {
+            for needed in ADAPTER_FILES {
+                ensure!(names.iter().any(|name| name == needed), "it has no {needed}");
+            }
+            return Ok(Choice { files: ADAPTER_FILES.map(String::from).into(), is_gguf: false });
+        }
         let matching = |test: &dyn Fn(&str) -> bool| {
             let mut found: Vec<_> = names.iter().filter(|name| test(name)).cloned().collect();
             found.sort();

@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::cache::RepoCache;
 use crate::client::{Client, Revision};
 use crate::download;
 use crate::listing::RemoteFile;
 use crate::retry::Refused;
-use crate::selection::{Choice, Wanted, is_redundant};
+use crate::selection::{Choice, Kind, Wanted, is_redundant};
 
 /// The files to have, of all those in a commit.
 pub struct Plan {
@@ -31,6 +31,10 @@ impl Plan {
         names.dedup();
 
         let (mut choice, mut files) = (wanted.choose(&names)?, Vec::new());
+        ensure!(
+            !(choice.is_gguf && wanted.kind == Kind::Description),
+            "only a GGUF file's own header describes it; name the model that it was made from, or pull it first"
+        );
         for name in &choice.files {
             let listed = tree.iter().find(|file| file.path == *name).cloned();
             match if listed.is_some() { listed } else { client.describe(&revision.commit, name)? } {

@@ -7,7 +7,6 @@ use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
 use tokenmill_common::images::{Pixels, Size};
 
-pub const MAX_FILE_BYTES: usize = 32 << 20;
 const MAX_PIXELS: usize = 1 << 27;
 /// JPEG's and GIF's own limit.
 const MAX_SIDE: usize = 65_535;
@@ -47,7 +46,6 @@ fn reader(file: &[u8], format: ImageFormat, bytes: usize) -> ImageReader<Cursor<
 }
 
 pub fn open(file: &[u8]) -> Result<Decoder<'_>> {
-    ensure!(file.len() <= MAX_FILE_BYTES, "it has more than the {} MiB that an image may have", MAX_FILE_BYTES >> 20);
     let format = format_of(file)?;
     let mut header = reader(file, format, 0).into_decoder().context("its header is damaged")?;
     let [width, height] = <[u32; 2]>::from(header.dimensions()).map(|side| side as usize);
@@ -56,7 +54,10 @@ pub fn open(file: &[u8]) -> Result<Decoder<'_>> {
         "it is {width}x{height}, and an image may have from 1 to {MAX_PIXELS} pixels, and at most {MAX_SIDE} on a side"
     );
     // Viewers show an image with damaged EXIF data as it is stored.
-    let orientation = header.orientation().unwrap_or(Orientation::NoTransforms);
+    let exif = header.exif_metadata().ok().flatten().unwrap_or_default();
+    // Some WebP writers keep JPEG's prefix.
+    let orientation = Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(&exif));
+    let orientation = orientation.or_else(|| header.orientation().ok()).unwrap_or(Orientation::NoTransforms);
     let is_sideways = matches!(orientation.to_exif(), 5..=8);
     let size = if is_sideways { [height, width] } else { [width, height] };
     Ok(Decoder { file, format, orientation, decoded_bytes: header.total_bytes() as usize, size })

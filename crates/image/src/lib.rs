@@ -3,7 +3,7 @@
 mod decode;
 mod resize;
 
-pub use decode::{MAX_FILE_BYTES, size_of};
+pub use decode::size_of;
 use tokenmill_common::images::{Layout, Pixels};
 
 /// Decodes the file, if the memory allows, and cuts it up.

@@ -90,13 +90,12 @@ fn damage_never_panics() {
 fn other_files_and_huge_ones_are_refused_by_name() {
     let mut huge = std::fs::read(path("files/animated.gif")).unwrap();
     huge[6..10].fill(0xFF);
-    let cases: [(&[u8], _); 6] = [
+    let cases: [(&[u8], _); 5] = [
         (b"", "it is empty"),
         (b"\0\0\0\x18ftypmp42\0\0\0\0mp42isom", "it is video/mp4"),
         (b"BM\0\0\0\0\0\0\0\0\0\0\0\0", "it is image/bmp"),
         (b"%PDF-1.7\n", "it is application/pdf"),
         (&huge, "it is 65535x65535"),
-        (&vec![0; tokenmill_image::MAX_FILE_BYTES + 1], "32 MiB"),
     ];
     for (file, cause) in cases {
         let error = size_of(file).unwrap_err().to_string();

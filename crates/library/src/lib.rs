@@ -23,7 +23,7 @@ pub mod settings;
 pub mod values;
 
 pub use llm::*;
-pub use load::Placement;
+pub use load::{Inspection, Placement, Size};
 pub use options::Options;
 pub use own_command::set_own_command;
 pub use tokenmill_engine::{Logprob, PauseMode, RoutedExperts, SampleReport, Scores, Token, WeightVersionSpan};

@@ -48,6 +48,7 @@ impl Options {
     /// The typed configuration, with the defaults for all that was not set. [`Llm::load`] takes it.
     pub fn config(&self) -> Result<Config> {
         let (mut config, given): (Config, _) = settings::fill(schema(), &self.settings)?;
+        config.media.is_embedded = true;
         config.engine.max_num_queued_reqs = NO_LIMIT;
         config.engine.max_num_queued_tokens = Some(NO_LIMIT);
         // The log starts here, so that it has the warning about flags that do nothing.
@@ -55,7 +56,7 @@ impl Options {
             static LOG: Once = Once::new();
             LOG.call_once(|| config.log.clone().embedded().init());
         }
-        inert::account_for(&given)?;
+        config.check(&given)?;
         Ok(config)
     }
 

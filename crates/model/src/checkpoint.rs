@@ -13,8 +13,8 @@ use crate::ModelSpec;
 use crate::config::{Fields, apply_overrides, declared_float};
 use crate::files::DataFile;
 use crate::layers::{EMBEDDING, HEAD, Layers};
-use crate::loading::{Measure, Module, PlainLoader, require_all_used};
-use crate::weights::{Dummy, Gguf, Safetensors, Scheme, Source, Weights, has_own_head};
+use crate::loading::{Count, Measure, Module, PlainLoader, require_all_used};
+use crate::weights::{Dummy, Gguf, Quantizer, Safetensors, Scheme, Source, Weights, has_own_head};
 
 /// Heads for classes and for a critic's values. They read the final states, and change nothing else.
 const OTHER_HEADS: [&str; 4] = ["score.weight", "score.bias", "v_head.summary.weight", "v_head.summary.bias"];
@@ -26,7 +26,7 @@ pub struct CheckpointOptions {
     /// Makes up the weights, in the shapes and formats that the config calls for.
     pub dummy_weights: bool,
     /// Quantises the matrices that have 16 bits or more to 8.
-    pub int8: bool,
+    pub quantizer: Option<Quantizer>,
 }
 
 pub struct Checkpoint {
@@ -175,6 +175,13 @@ impl Checkpoint {
         })
     }
 
+    /// The number of values in its matrices.
+    pub fn parameters(&self) -> Result<usize> {
+        let mut count = Count(0);
+        self.load(&mut count).map(drop)?;
+        Ok(count.0)
+    }
+
     /// Checks every tensor's name and shape and that none is left over. Returns the weights' memory on `backend`.
     pub fn measure<B: Backend>(&self, backend: &B) -> Result<usize> {
         Ok(self.survey(backend)?.bytes)
@@ -183,7 +190,7 @@ impl Checkpoint {
     /// As [`Self::measure`], with more to tell.
     pub fn survey<B: Backend>(&self, backend: &B) -> Result<Survey> {
         let mut measure = Measure::new(backend);
-        let mut plain = PlainLoader::new(&mut measure, &*self.weights, self.options.int8);
+        let mut plain = PlainLoader::new(&mut measure, &*self.weights, self.quantizer());
         let (Layers { modules, .. }, vectors) = Layers::load(&mut plain, &self.spec)?;
         let matrices = plain.matrices;
         if self.spec.tied_embeddings && self.weights.has_matrix(HEAD) {
@@ -215,8 +222,11 @@ impl Checkpoint {
 
     /// All that decides the weights besides the content of [`Self::files`].
     pub fn reading(&self) -> String {
-        let CheckpointOptions { dummy_weights, int8, .. } = self.options;
-        format!("{:?}", (&self.spec, self.weights.scheme(), dummy_weights, int8))
+        format!("{:?}", (&self.spec, self.weights.scheme(), self.options.dummy_weights, self.quantizer()))
+    }
+
+    pub fn quantizer(&self) -> Option<Quantizer> {
+        Quantizer::beside(self.options.quantizer, self.quantization)
     }
 
     pub fn files(&self) -> Vec<&DataFile> {
@@ -266,7 +276,7 @@ impl Checkpoint {
 
     /// Also returns what [`Survey::vectors`] is for the values that were read now.
     pub fn load_with_digest<B: Storage>(&self, backend: &mut B) -> Result<(Layers<B>, u64)> {
-        Layers::load(&mut PlainLoader::new(backend, &*self.weights, self.options.int8), &self.spec)
+        Layers::load(&mut PlainLoader::new(backend, &*self.weights, self.quantizer()), &self.spec)
     }
 }
 

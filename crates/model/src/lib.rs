@@ -50,7 +50,7 @@ pub use vision::{
     Arrangement, Embeddings, ImageEncoder, Processor, Slices, Tower, TowerCheckpoint, TowerSizes, TowerSpec,
     TowerWeights,
 };
-pub use weights::RowMap;
+pub use weights::{Quantizer, RowMap};
 pub use whisper::{AlignmentHead, Feed, Heard, Whisper, WhisperCheckpoint, WhisperConfig};
 
 /// What the engine needs of a model: the forward pass over a paged KV cache, and the results of its last step.

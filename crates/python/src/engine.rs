@@ -194,8 +194,8 @@ impl Engine {
         self.quickly(py, |llm| llm.unload_adapter(name))
     }
 
-    fn reset_prefix_cache(&self, py: Python) -> PyResult<()> {
-        self.quickly(py, |llm| llm.reset_prefix_cache())
+    fn reset_prefix_cache(&self, py: Python, clears_disk: bool) -> PyResult<()> {
+        self.quickly(py, |llm| if clears_disk { llm.reset_prefix_cache() } else { llm.reset_prefix_cache_in_memory() })
     }
 
     fn sleep(&self, py: Python, level: u8, mode: &str) -> PyResult<()> {

@@ -97,7 +97,7 @@ pub struct CheckpointSource {
     /// In JSON.
     pub overrides: String,
     pub dummy_weights: bool,
-    pub int8: bool,
+    pub quantizer: Option<tokenmill_model::Quantizer>,
     /// A model that only pools has this whatever its config says, since it needs no output layer.
     pub tied_embeddings: bool,
 }

@@ -175,7 +175,7 @@ fn so_do_floats_and_weights_that_are_made_up_or_quantised_as_they_load() {
         CacheFormat::Native,
     );
     assert_same_bits(&open("qwen3-moe"), Precision::F32, CacheFormat::Native);
-    let options = CheckpointOptions { int8: true, ..Default::default() };
+    let options = CheckpointOptions { quantizer: Some(tokenmill_model::Quantizer::Int8), ..Default::default() };
     let checkpoint = Checkpoint::open(&fixtures().join("llama3"), &options).unwrap();
     assert_same_bits(&checkpoint, Precision::Int16, CacheFormat::Fp8);
 }

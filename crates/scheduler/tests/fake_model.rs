@@ -78,7 +78,6 @@ impl World {
                 }
             }
             scheduler.resume(id);
-            self.images.get_mut(&id).unwrap().1 = 0;
             false
         });
     }
@@ -207,7 +206,7 @@ impl World {
             let (images, encoded) = &self.images[id];
             let overlaps = |image: &&Range<usize>| image.start < chunk.end && chunk.start < image.end;
             for image in images.iter().map(|image| &image.positions).filter(overlaps) {
-                assert!(image.end <= *encoded, "an image is read before it is encoded");
+                assert!(image.end <= *encoded, "{image:?} is read in {chunk:?} before it is encoded");
                 assert!(config.whole_image_tokens == 0 || chunk.start <= image.start && image.end <= chunk.end);
             }
         }

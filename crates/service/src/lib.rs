@@ -14,7 +14,7 @@ pub use service::*;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The release of vLLM whose interface this is.
-pub const VLLM_VERSION: &str = "0.32.0";
+pub const VLLM_VERSION: &str = "0.36.0";
 
 pub fn random_hex() -> String {
     format!("{:016x}", fastrand::u64(..))

@@ -1,27 +1,29 @@
 //! The KV cache's events over ZeroMQ: a PUB socket, and a ROUTER socket that replays the latest batches.
 
 use std::collections::VecDeque;
-use std::os::unix::fs::FileTypeExt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use futures_util::StreamExt;
 use tokenmill_common::lock;
 use tokenmill_engine::{CacheEvent, EngineInfo, StepStats};
+use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 use tokio::time::timeout;
-use zeromq::{PubSocket, RouterSocket, Socket, SocketEvent, SocketRecv, SocketSend, ZmqMessage};
 
 use crate::Background;
 use crate::event_format::EventFormat;
+use crate::zmtp::{Connection, Endpoint, Listener, Packet, handshake};
 
 /// vLLM's port, on the address that the server itself defaults to. Events have the prompts' tokens.
 const DEFAULT_ENDPOINT: &str = "tcp://127.0.0.1:5557";
 const RETRY: Duration = Duration::from_millis(200);
-/// For one replay, so that a reader that has stalled does not keep others waiting.
+/// For one replay, so that a reader that has stalled keeps no batches.
 const REPLAY_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_PEERS: usize = 256;
 const END_OF_REPLAY: u64 = u64::MAX;
 
 #[derive(Clone, Debug)]
@@ -34,6 +36,8 @@ pub struct EventOptions {
     pub buffer_steps: usize,
     /// The batches that may wait to be sent.
     pub max_queue_size: usize,
+    /// The batches that a subscriber may leave unread, past which it misses some.
+    pub high_water_mark: usize,
     pub has_int_hashes: bool,
 }
 
@@ -50,8 +54,18 @@ struct Batch {
     events: Vec<CacheEvent>,
 }
 
-/// The latest batches, with their numbers.
-type History = Arc<Mutex<VecDeque<(u64, Bytes)>>>;
+/// What the sockets of one engine share.
+struct Feed {
+    options: EventOptions,
+    subscribers: Mutex<Vec<Subscriber>>,
+    /// The latest batches, with their numbers.
+    history: Mutex<VecDeque<(u64, Bytes)>>,
+}
+
+struct Subscriber {
+    wants_topic: Arc<AtomicBool>,
+    queue: Sender<Packet>,
+}
 
 /// Each engine of a process has the next port, or a path with its number.
 fn offset(endpoint: &str, engine: usize) -> Result<String> {
@@ -65,21 +79,13 @@ fn offset(endpoint: &str, engine: usize) -> Result<String> {
     }
 }
 
-async fn bind(socket: &mut impl Socket, endpoint: &str) -> Result<String> {
-    // A process that was killed leaves its socket's file.
-    if let Some(path) = endpoint.strip_prefix("ipc://") {
-        let is_socket = std::fs::symlink_metadata(path).is_ok_and(|about| about.file_type().is_socket());
-        if is_socket && std::os::unix::net::UnixStream::connect(path).is_err() {
-            std::fs::remove_file(path)?;
-        }
-    }
-    let bound = socket.bind(&endpoint.replace("://*:", "://0.0.0.0:")).await;
-    Ok(bound.with_context(|| format!("cannot listen on {endpoint}"))?.to_string())
+async fn bind(endpoint: &str) -> Result<(Listener, String)> {
+    Endpoint::parse(endpoint)?.bind().await.with_context(|| format!("cannot listen on {endpoint}"))
 }
 
-fn message(address: &[Bytes], topic: &Bytes, number: u64, payload: Bytes) -> ZmqMessage {
-    let own = [topic.clone(), Bytes::copy_from_slice(&number.to_be_bytes()), payload];
-    [address, &own].concat().try_into().expect("it has frames")
+fn message(envelope: &[Bytes], topic: &str, number: u64, payload: Bytes) -> Packet {
+    let own = [Bytes::copy_from_slice(topic.as_bytes()), Bytes::copy_from_slice(&number.to_be_bytes()), payload];
+    Packet::Message([envelope, &own].concat())
 }
 
 impl EventPublisher {
@@ -116,83 +122,129 @@ impl EventPublisher {
 
 async fn open(options: EventOptions, format: EventFormat, engine: usize, mut batches: Receiver<Batch>) -> Result<()> {
     let endpoint = offset(options.endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT), engine)?;
-    let (topic, history) = (Bytes::from(options.topic), History::default());
-    let (sockets, mut new_sockets) = channel(1);
-    let mut socket = PubSocket::new();
-    if options.endpoint.is_none() || ["*", "::", "ipc://"].iter().any(|mark| endpoint.contains(mark)) {
-        tracing::info!("Engine {engine:03}: KV events are published on {}", bind(&mut socket, &endpoint).await?);
+    let feed = Arc::new(Feed { options, subscribers: Mutex::default(), history: Mutex::default() });
+    if feed.options.endpoint.is_none() || ["*", "::", "ipc://"].iter().any(|mark| endpoint.contains(mark)) {
+        let (listener, bound) = bind(&endpoint).await?;
+        tracing::info!("Engine {engine:03}: KV events are published on {bound}");
+        tokio::spawn(accept(listener, feed.clone(), Feed::serve_subscriber));
     } else {
-        endpoint.parse::<zeromq::Endpoint>().with_context(|| format!("{endpoint} is no endpoint"))?;
+        tokio::spawn(keep_connected(Endpoint::parse(&endpoint)?, feed.clone()));
         tracing::info!("Engine {engine:03}: KV events are sent to {endpoint}");
-        tokio::spawn(keep_connected(endpoint, sockets));
     }
-    let mut kept = 0;
-    if let Some(endpoint) = &options.replay_endpoint {
-        let mut socket = RouterSocket::new();
-        tracing::info!(
-            "Engine {engine:03}: KV events are replayed on {}",
-            bind(&mut socket, &offset(endpoint, engine)?).await?
-        );
-        tokio::spawn(replay(socket, topic.clone(), history.clone()));
-        kept = options.buffer_steps;
+    if let Some(endpoint) = &feed.options.replay_endpoint {
+        let (listener, bound) = bind(&offset(endpoint, engine)?).await?;
+        tracing::info!("Engine {engine:03}: KV events are replayed on {bound}");
+        tokio::spawn(accept(listener, feed.clone(), Feed::serve_replays));
     }
     tokio::spawn(async move {
         while let Some(Batch { number, time, events }) = batches.recv().await {
-            while let Ok(connected) = new_sockets.try_recv() {
-                socket = connected;
-            }
-            let payload = Bytes::from(format.encode(&events, time));
-            remember(&history, (number, payload.clone()), kept);
-            // A publisher drops what it cannot send.
-            let _ = socket.send(message(&[], &topic, number, payload)).await;
+            feed.publish(number, format.encode(&events, time).into());
         }
     });
     Ok(())
 }
 
-fn remember(history: &History, batch: (u64, Bytes), kept: usize) {
-    let mut history = lock(history);
-    history.push_back(batch);
-    if history.len() > kept {
-        history.pop_front();
+async fn accept<Served>(listener: Listener, feed: Arc<Feed>, serve: fn(Arc<Feed>, Connection) -> Served)
+where
+    Served: Future<Output = Result<()>> + Send + 'static,
+{
+    let places = Arc::new(Semaphore::new(MAX_PEERS));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        let Ok(connection) = listener.accept().await else {
+            tokio::time::sleep(RETRY).await;
+            continue;
+        };
+        let served = serve(feed.clone(), connection);
+        tokio::spawn(async move { drop((served.await, place)) });
     }
 }
 
-/// Hands over a new socket whenever the subscriber has come back.
-async fn keep_connected(endpoint: String, sockets: Sender<PubSocket>) {
+async fn keep_connected(endpoint: Endpoint, feed: Arc<Feed>) {
     loop {
-        let mut socket = PubSocket::new();
-        let mut news = socket.monitor();
-        if socket.connect(&endpoint).await.is_ok() {
-            if sockets.send(socket).await.is_err() {
-                return;
-            }
-            while news.next().await.is_some_and(|event| !matches!(event, SocketEvent::Disconnected(_))) {}
+        if let Ok(connection) = endpoint.connect().await {
+            // However it ends, the subscriber may come back.
+            let _ = feed.clone().serve_subscriber(connection).await;
         }
         tokio::time::sleep(RETRY).await;
     }
 }
 
-/// A request is the number of the first batch that it wants.
-async fn replay(mut socket: RouterSocket, topic: Bytes, history: History) {
-    while let Ok(request) = socket.recv().await {
-        let frames = request.into_vec();
-        let [reader, _, first] = &frames[..] else { continue };
-        let Ok(first) = first[..].try_into().map(u64::from_be_bytes) else { continue };
-        let address = [reader.clone(), Bytes::new()];
-        let wanted = |(number, payload): &(u64, Bytes)| {
-            (*number >= first).then(|| message(&address, &topic, *number, payload.clone()))
-        };
-        let mut messages = Vec::from_iter(lock(&history).iter().filter_map(wanted));
-        messages.push(message(&address, &Bytes::new(), END_OF_REPLAY, Bytes::new()));
-        let send_all = async {
-            for message in messages {
-                socket.send(message).await?;
+impl Feed {
+    fn publish(&self, number: u64, payload: Bytes) {
+        if self.options.replay_endpoint.is_some() {
+            let mut history = lock(&self.history);
+            history.push_back((number, payload.clone()));
+            if history.len() > self.options.buffer_steps {
+                history.pop_front();
             }
-            anyhow::Ok(())
+        }
+        let message = message(&[], &self.options.topic, number, payload);
+        for subscriber in lock(&self.subscribers).iter().filter(|subscriber| subscriber.wants_topic.load(Relaxed)) {
+            // A publisher drops what it cannot send.
+            let _ = subscriber.queue.try_send(message.clone());
+        }
+    }
+
+    async fn serve_subscriber(self: Arc<Self>, mut connection: Connection) -> Result<()> {
+        handshake(&mut connection, "PUB").await?;
+        let (mut reader, mut writer) = connection;
+        let (queue, mut unsent) = channel(self.options.high_water_mark);
+        let wants_topic = Arc::new(AtomicBool::new(false));
+        lock(&self.subscribers).retain(|subscriber| !subscriber.queue.is_closed());
+        lock(&self.subscribers).push(Subscriber { wants_topic: wants_topic.clone(), queue: queue.clone() });
+        let reading = async {
+            let mut subscriptions = 0_usize;
+            loop {
+                let packet = reader.next().await?;
+                if let Some(pong) = packet.pong() {
+                    let _ = queue.try_send(pong);
+                } else if let Packet::Message(frames) = packet
+                    && let Some((&subscribes, prefix)) = frames[0].split_first()
+                    && self.options.topic.as_bytes().starts_with(prefix)
+                {
+                    subscriptions = subscriptions.saturating_add_signed(if subscribes == 1 { 1 } else { -1 });
+                    wants_topic.store(subscriptions > 0, Relaxed);
+                }
+            }
         };
-        // The reader has gone or stalled, and may ask again.
-        let _ = timeout(REPLAY_TIMEOUT, send_all).await;
+        let writing = async {
+            while let Some(packet) = unsent.recv().await {
+                writer.send(&packet).await?;
+            }
+            Ok(())
+        };
+        tokio::select! {
+            ended = reading => ended,
+            ended = writing => ended,
+        }
+    }
+
+    /// A request is the number of the first batch that it wants.
+    async fn serve_replays(self: Arc<Self>, mut connection: Connection) -> Result<()> {
+        handshake(&mut connection, "ROUTER").await?;
+        let (mut reader, mut writer) = connection;
+        loop {
+            let packet = reader.next().await?;
+            let mut answers = Vec::from_iter(packet.pong());
+            if let Packet::Message(frames) = packet
+                && let [_, first] = &frames[..]
+                && let Ok(first) = first[..].try_into().map(u64::from_be_bytes)
+            {
+                let envelope = [Bytes::new()];
+                let wanted = |(number, payload): &(u64, Bytes)| {
+                    (*number >= first).then(|| message(&envelope, &self.options.topic, *number, payload.clone()))
+                };
+                answers.extend(lock(&self.history).iter().filter_map(wanted));
+                answers.push(message(&envelope, "", END_OF_REPLAY, Bytes::new()));
+            }
+            let send_all = async {
+                for answer in &answers {
+                    writer.send(answer).await?;
+                }
+                anyhow::Ok(())
+            };
+            timeout(REPLAY_TIMEOUT, send_all).await??;
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod event_format;
 mod events;
 mod traces;
+mod zmtp;
 
 pub use events::{EventOptions, EventPublisher};
 use tokio::runtime::{Builder, Runtime};

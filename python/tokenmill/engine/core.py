@@ -139,10 +139,9 @@ class Core:
         return True
 
     def reset_prefix_cache(self, reset_running_requests: object, reset_connector: object) -> bool:
-        # Running requests would compute the same bits again, and there is no connector.
+        # Running requests would compute the same bits again.
         check.switch("reset_running_requests", reset_running_requests)
-        check.switch("reset_connector", reset_connector)
-        self.native.reset_prefix_cache()
+        self.native.reset_prefix_cache(check.switch("reset_connector", reset_connector))
         return True
 
 

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from typing import Any, TypeAlias
 
 from tokenmill import _arguments as check
+from tokenmill.beam_search import BeamSearchOutput, SearchingParams
 from tokenmill.engine.adapters import Choice, adapter_for_each
 from tokenmill.engine.arg_utils import EngineArgs
 from tokenmill.engine.core import Core
@@ -16,7 +17,7 @@ from tokenmill.entrypoints.pooling import Pooling
 from tokenmill.entrypoints.progress import Progress, bar_maker
 from tokenmill.inputs import PromptType
 from tokenmill.outputs import RequestOutput
-from tokenmill.sampling_params import SamplingParams
+from tokenmill.sampling_params import BeamSearchParams, SamplingParams
 from tokenmill.v1.metrics.loggers import StatLoggerFactory, StepCallback
 
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
@@ -62,6 +63,16 @@ class LLM(Pooling):
         """One output for each prompt, in order. Parameters, adapters and priorities are one for all, or lists."""
         read = read_prompts("prompts", prompts, mm_processor_kwargs)
         return self._run(read, sampling_params, use_tqdm, lora_request, priority, tokenization_kwargs)
+
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams,
+        lora_request: Choice = None,
+        use_tqdm: bool | Callable[..., Any] = False,
+    ) -> list[BeamSearchOutput]:
+        outputs = self.generate(prompts, SearchingParams(params), use_tqdm=use_tqdm, lora_request=lora_request)
+        return [BeamSearchOutput.of(output) for output in outputs]
 
     def chat(
         self,

@@ -3,7 +3,7 @@
 pub mod cache;
 pub mod events;
 mod flags;
-mod goodput;
+pub mod goodput;
 mod progress;
 mod step;
 pub mod stream;

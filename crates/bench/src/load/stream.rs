@@ -27,6 +27,15 @@ pub enum Route {
     Completions,
 }
 
+impl Route {
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Chat => "/v1/chat/completions",
+            Self::Completions => "/v1/completions",
+        }
+    }
+}
+
 pub struct Conversation {
     /// The user's turns and the replies to them.
     said: Vec<String>,
@@ -185,12 +194,12 @@ impl Sender {
 
     fn request(&self, said: &[String], max_tokens: Option<usize>) -> (&'static str, Value) {
         let message = |(text, role)| json!({"role": role, "content": text});
-        let (path, key, prompt) = match self.route {
+        let (key, prompt) = match self.route {
             Route::Chat => {
                 let messages = said.iter().zip(["user", "assistant"].into_iter().cycle()).map(message);
-                ("/v1/chat/completions", "messages", messages.collect::<Value>())
+                ("messages", messages.collect::<Value>())
             }
-            Route::Completions => ("/v1/completions", "prompt", said.concat().into()),
+            Route::Completions => ("prompt", said.concat().into()),
         };
         let mut body = json!({
             "model": self.model, key: prompt, "max_tokens": max_tokens, "temperature": 0.0,
@@ -199,7 +208,7 @@ impl Sender {
         let fields = body.as_object_mut().expect("it was just made");
         fields.extend(self.extra_fields.clone());
         fields.retain(|_, value| !value.is_null());
-        (path, body)
+        (self.route.path(), body)
     }
 
     async fn follow(&self, path: &str, body: Value) -> Result<Progress> {

@@ -70,7 +70,7 @@ pub fn locate(dataset: Option<&str>, file: Option<&str>) -> Result<Option<PathBu
 }
 
 pub fn read(path: &Path) -> Result<Vec<UserTurns>> {
-    let mut entries =
+    let mut entries: Vec<UserTurns> =
         parse(&read_text(path)?).with_context(|| format!("{} is not JSON or JSON Lines", path.display()))?;
     let all = entries.len();
     entries.retain(|turns| !turns.0.is_empty());
@@ -86,7 +86,7 @@ pub fn read(path: &Path) -> Result<Vec<UserTurns>> {
     Ok(entries)
 }
 
-pub fn parse(text: &str) -> serde_json::Result<Vec<UserTurns>> {
+pub fn parse<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<Vec<T>> {
     match text.trim_start().starts_with('[') {
         true => serde_json::from_str(text),
         false => serde_json::Deserializer::from_str(text).into_iter().collect(),
@@ -104,7 +104,7 @@ fn every_usual_shape_gives_the_users_turns() {
         r#"{"conversations": [{"from": "gpt", "value": "x"}]}"#,
     ];
     for text in [lines.join("\r\n\r\n"), format!(" [{}]", lines.join(","))] {
-        let turns: Vec<_> = parse(&text).unwrap().into_iter().map(|turns| turns.0.join("|")).collect();
+        let turns: Vec<_> = parse::<UserTurns>(&text).unwrap().into_iter().map(|turns| turns.0.join("|")).collect();
         assert_eq!(turns, ["a|b", "s\n\nc", "d", "e", "f", ""]);
     }
 }

@@ -68,9 +68,15 @@ impl FromStr for Lengths {
 
 impl fmt::Display for Lengths {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "num_tokens={:?}", self.num_tokens)?;
-        let rest = [("min_tokens", self.min_tokens), ("max_tokens", self.max_tokens), ("variance", self.variance)];
-        rest.into_iter().try_for_each(|(key, value)| value.map_or(Ok(()), |value| write!(f, ",{key}={value}")))
+        let Self { num_tokens, min_tokens, max_tokens, variance } = *self;
+        let all = [
+            ("num_tokens", num_tokens),
+            ("min_tokens", min_tokens),
+            ("max_tokens", max_tokens),
+            ("variance", variance),
+        ];
+        let given = all.into_iter().filter_map(|(key, value)| Some(format!("{key}={}", value?)));
+        f.write_str(&Vec::from_iter(given).join(","))
     }
 }
 

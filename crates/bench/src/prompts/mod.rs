@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use self::file::UserTurns;
 pub use self::file::locate;
 pub use self::lengths::Lengths;
-use self::writer::{Counted, Writer};
+pub use self::writer::{Counted, Writer};
 use crate::output::tell;
 
 const USUAL_TOKENS: usize = 200;

@@ -41,7 +41,12 @@ impl Writer {
 
     /// A task made of random words.
     pub fn invent(&self, opening: &str, tokens: usize, random: &mut fastrand::Rng) -> Result<Counted> {
-        let mut text = format!("{opening}{TASK}");
+        self.words(&format!("{opening}{TASK}"), tokens, random)
+    }
+
+    /// Random words after `opening`.
+    pub fn words(&self, opening: &str, tokens: usize, random: &mut fastrand::Rng) -> Result<Counted> {
+        let mut text = opening.to_owned();
         for _ in self.count(&text)?..tokens {
             text += &self.words[random.usize(..self.words.len())];
         }

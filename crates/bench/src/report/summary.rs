@@ -45,6 +45,10 @@ fn percent(share: Option<f64>) -> Option<f64> {
 
 fn step_figures(step: &StepResult, first: Option<&StepResult>) -> Vec<Figure> {
     let (ttft, itl, e2e) = (&step.time_to_first_token_ms, &step.inter_token_latency_ms, &step.e2e_latency_ms);
+    // Steps of one name may have had other numbers of users, which matters unless arrivals were paced and none dropped.
+    let is_paced = |step: &StepResult| step.config.rate.is_some() && step.dropped_requests.unwrap_or(0) == 0;
+    let first =
+        first.filter(|first| first.config.max_vus == step.config.max_vus || (is_paced(first) && is_paced(step)));
     let lead = first.and_then(|first| ratio(step.token_throughput_secs?, first.token_throughput_secs?));
     figures([
         ("users", "", 0, Some(step.config.max_vus as f64)),

@@ -2,6 +2,7 @@
 
 mod config_file;
 mod dotted;
+mod faults;
 mod models;
 mod spelling;
 
@@ -15,13 +16,18 @@ use serde_json::Value;
 use tokenmill_library::settings::{find_flag, is_switch};
 use tokenmill_library::values::{self, Object};
 
+pub use self::faults::all_faults;
 use self::models::{ModelWords, WITH_MODEL};
 
 const SECRETS: [&str; 2] = ["api-key", "hf-token"];
-const SHORT_NAMES: [(&str, &str); 6] = [
+const SHORT_NAMES: [(&str, &str); 10] = [
     ("-tp", "--tensor-parallel-size"),
     ("-pp", "--pipeline-parallel-size"),
     ("-dp", "--data-parallel-size"),
+    ("-dpl", "--data-parallel-size-local"),
+    ("-dcp", "--decode-context-parallel-size"),
+    ("-pcp", "--prefill-context-parallel-size"),
+    ("-ac", "--attention-config"),
     ("-ep", "--enable-expert-parallel"),
     ("-cc", "--compilation-config"),
     ("-sc", "--speculative-config"),

@@ -1,34 +1,34 @@
 //! The commands that load a model and serve nobody else.
 
 pub mod batch;
-pub mod chat;
+pub mod throughput;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use tokenmill_library::config::{Config, inert};
+use tokenmill_library::config::Config;
 use tokenmill_library::values::Object;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
 
 #[derive(clap::Args)]
-struct OfflineFlags {
+pub struct OfflineFlags {
     /// A YAML file of flags; the command line wins
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
-    load: Config,
+    pub load: Config,
 }
 
 impl OfflineFlags {
     /// Standard output is for results, so the log goes to standard error.
-    fn begin(&self, given: &Object, warnings: &[String]) -> Result<Runtime> {
+    pub fn begin(&self, given: &Object, warnings: &[String]) -> Result<Runtime> {
         self.load.log.init_on_stderr();
         for warning in warnings.iter() {
             tracing::warn!("{warning}");
         }
-        inert::account_for(given)?;
+        self.load.check(given)?;
         tokenmill_library::own_command::enable_sandbox();
         // More threads for templates and tokenising would only take turns with the model's.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -39,7 +39,7 @@ impl OfflineFlags {
 }
 
 /// Gives a signal its usual effect even in a container's first process, which would otherwise ignore it.
-fn exit_on(runtime: &Runtime, kind: SignalKind, before_exit: fn()) -> Result<JoinHandle<()>> {
+pub fn exit_on(runtime: &Runtime, kind: SignalKind, before_exit: fn()) -> Result<JoinHandle<()>> {
     let mut signals = runtime.block_on(async { signal(kind) })?;
     Ok(runtime.spawn(async move {
         signals.recv().await;

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
-use tokenmill_library::config::inert;
+use tokenmill_library::config::{inert, refuse_for};
 use tokenmill_library::settings::cause_of;
 use tokenmill_library::values::Object;
 use tokenmill_service::observe::python_literal;
@@ -103,11 +103,16 @@ impl ServeLine {
         for warning in &self.warnings {
             warn!("{warning}");
         }
-        inert::account_for(&self.given)?;
+        inert::warn_of_idle(&self.given);
         for (index, own) in self.given_to_each.iter().enumerate().filter(|(_, own)| !own.is_empty()) {
             info!("Engine {index:03}: its own args: {}", python_literal(&own.clone().into()));
-            inert::account_for(own)?;
+            inert::warn_of_idle(own);
         }
-        Ok(())
+        let mut causes = Vec::new();
+        for (flags, own) in self.models.iter().zip(&self.given_to_each) {
+            let faults = flags.load.faults(&self.given.clone().into_iter().chain(own.clone()).collect());
+            causes.extend(Vec::from_iter(faults.into_iter().filter(|cause| !causes.contains(cause))));
+        }
+        refuse_for(causes)
     }
 }

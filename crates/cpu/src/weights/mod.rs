@@ -59,8 +59,8 @@ impl CpuWeights {
         let CpuDevice { machine, precision, weight_cache } = device;
         let survey = checkpoint.survey(&device.backend())?;
         let slot = weight_cache.as_ref().filter(|_| !checkpoint.options.dummy_weights).map(|cache| {
-            let int8 = if checkpoint.options.int8 { " int8" } else { "" };
-            let form = format!("{precision:?}{int8} {}", machine.isa).to_lowercase();
+            let quantizer = checkpoint.quantizer().map_or(String::new(), |quantizer| format!(" {quantizer:?}"));
+            let form = format!("{precision:?}{quantizer} {}", machine.isa).to_lowercase();
             let key = cache_key(&form, &survey.matrices, &checkpoint.identity()?);
             let model = std::path::absolute(&checkpoint.path)?.to_string_lossy().into_owned();
             let label = EntryLabel { key, model, form, bytes: survey.matrix_bytes };

@@ -175,7 +175,7 @@ impl EngineCore {
         if !request.prompt_done {
             self.stats.computed_prompt_tokens += seq.positions.len();
             if end < request.prompt_len {
-                return;
+                return request.report_prefill(end);
             }
             if let Err(panic) = request.finish_prompt(&mut self.stats) {
                 return self.end_request(id.request, &Finish::Error(panic));

@@ -3,11 +3,11 @@
 //! The engine first offers items by name, and copies only those that the disk lacks, as fast as it takes them. An item
 //! that is evicted before its turn is lost, so a slow disk never holds up a step.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokenmill_scheduler::{CacheEntry, SequenceId};
 
@@ -16,12 +16,45 @@ use super::request_state::RequestState;
 use crate::disk::{Extra, Item, Stamped, Store};
 use crate::guard::guard_model;
 
-/// They are carried out in order.
-pub enum Export {
+/// How long a stop, a sleep or a weight update waits for a slow disk.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_REMEMBERED: usize = 1 << 16;
+
+#[derive(Default)]
+pub struct Exports {
+    /// They are carried out in order.
+    queue: VecDeque<Export>,
+    /// Barriers whose earlier writes are all with the disk's thread.
+    flushing: VecDeque<(Option<Box<RequestState>>, Receiver<()>)>,
+    /// What was written since the last offer was answered, so that requests with one prefix write it once.
+    written: HashSet<Item>,
+}
+
+enum Export {
     Offered(Receiver<VecDeque<Stamped>>),
-    Wanted(VecDeque<Stamped>),
+    Wanted {
+        items: VecDeque<Stamped>,
+        overwrites: bool,
+    },
     /// A wait for all earlier writes, after which a request that has ended may answer.
-    Barrier(Option<Box<RequestState>>, Option<Receiver<()>>),
+    Barrier(Option<Box<RequestState>>),
+}
+
+impl Exports {
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty() && self.flushing.is_empty()
+    }
+
+    pub fn answer_once_written(&mut self, request: RequestState) {
+        self.queue.push_back(Export::Barrier(Some(request.into())));
+    }
+
+    fn answer_flushed(&mut self) {
+        let is_done = |(_, flushed): &mut (_, Receiver<()>)| flushed.try_recv() != Err(TryRecvError::Empty);
+        while let Some((request, _)) = self.flushing.pop_front_if(is_done) {
+            request.into_iter().for_each(|request| request.answer());
+        }
+    }
 }
 
 impl EngineCore {
@@ -30,13 +63,13 @@ impl EngineCore {
     }
 
     fn writable_store(&self) -> Option<Arc<Store>> {
-        self.store().filter(|store| !store.options.is_read_only && !store.writer.is_stalled())
+        self.store().filter(|store| store.is_writable())
     }
 
     fn offer(&mut self, items: VecDeque<Stamped>, overwrites: bool) {
         if let Some(store) = self.writable_store().filter(|_| !items.is_empty()) {
-            self.exports.push_back(if overwrites {
-                Export::Wanted(items)
+            self.exports.queue.push_back(if overwrites {
+                Export::Wanted { items, overwrites }
             } else {
                 Export::Offered(store.touch(items))
             });
@@ -86,52 +119,59 @@ impl EngineCore {
         if !self.has_intact_weights() {
             return self.drop_exports();
         }
-        while let Some(export) = self.exports.pop_front() {
+        self.exports.answer_flushed();
+        while let Some(export) = self.exports.queue.pop_front() {
             let (next, must_wait) = match export {
                 Export::Offered(reply) => match reply.try_recv() {
                     Err(TryRecvError::Empty) => (Export::Offered(reply), true),
-                    wanted => (Export::Wanted(wanted.unwrap_or_default()), false),
+                    wanted => (Export::Wanted { items: wanted.unwrap_or_default(), overwrites: false }, false),
                 },
-                Export::Wanted(mut items) => {
+                Export::Wanted { mut items, overwrites } => {
                     while let Some(stamped) = items.pop_front_if(|_| store.can_write()) {
-                        if let Some(bytes) = self.bytes_of(stamped.0, &store) {
+                        let is_due = overwrites || !self.exports.written.contains(&stamped.0);
+                        if let Some(bytes) = is_due.then(|| self.bytes_of(stamped.0, &store)).flatten() {
+                            self.exports.written.insert(stamped.0);
                             store.write(stamped, bytes);
                         }
                     }
                     if items.is_empty() {
                         continue;
                     }
-                    (Export::Wanted(items), true)
+                    (Export::Wanted { items, overwrites }, true)
                 }
-                Export::Barrier(request, None) => (Export::Barrier(request, Some(store.flush())), true),
-                Export::Barrier(request, Some(flushed)) if flushed.try_recv() == Err(TryRecvError::Empty) => {
-                    (Export::Barrier(request, Some(flushed)), true)
-                }
-                passed => {
-                    passed.end();
+                Export::Barrier(request) => {
+                    self.exports.flushing.push_back((request, store.flush()));
                     continue;
                 }
             };
-            self.exports.push_front(next);
+            self.exports.queue.push_front(next);
             if must_wait {
-                return;
+                break;
             }
+        }
+        // A later offer reaches the disk's thread after these writes, and so finds their files.
+        if self.exports.queue.is_empty() || self.exports.written.len() > MAX_REMEMBERED {
+            self.exports.written.clear();
         }
     }
 
-    /// Returns once the disk has all that it was offered, or has stalled.
+    /// Returns once the disk has all that it was offered, or has failed, stalled or taken too long.
     pub fn flush_exports(&mut self) {
+        let began = Instant::now();
         self.drain_journal();
-        self.exports.push_back(Export::Barrier(None, None));
+        self.exports.queue.push_back(Export::Barrier(None));
         self.advance_exports();
-        while !self.exports.is_empty() {
+        while !self.exports.is_empty() && began.elapsed() < FLUSH_TIMEOUT {
             std::thread::sleep(Duration::from_millis(1));
             self.advance_exports();
         }
+        self.drop_exports();
     }
 
     pub(super) fn drop_exports(&mut self) {
-        self.exports.drain(..).for_each(Export::end);
+        let Exports { queue, flushing, .. } = std::mem::take(&mut self.exports);
+        let queued = queue.into_iter().map(|export| if let Export::Barrier(request) = export { request } else { None });
+        flushing.into_iter().map(|barrier| barrier.0).chain(queued).flatten().for_each(|request| request.answer());
     }
 
     fn bytes_of(&mut self, item: Item, store: &Store) -> Option<Vec<u8>> {
@@ -144,14 +184,6 @@ impl EngineCore {
             }
             Item::Extra(key, Extra::Scores(_)) => self.score_cache.export(&key),
             Item::Extra(key, Extra::Experts) => self.expert_cache.export(&key),
-        }
-    }
-}
-
-impl Export {
-    fn end(self) {
-        if let Self::Barrier(Some(request), _) = self {
-            request.answer();
         }
     }
 }

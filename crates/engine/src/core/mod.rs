@@ -15,7 +15,7 @@ mod sampler;
 mod score_cache;
 mod step_loop;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
@@ -24,7 +24,7 @@ use tokenmill_cpu::{Machine, Turn};
 use tokenmill_scheduler::{BlockKey, Config, Schedule, Scheduler, SequenceId};
 
 use self::experts::ExpertCache;
-use self::exports::Export;
+use self::exports::Exports;
 use self::imports::Import;
 use self::request_state::{RequestState, Sample};
 use self::score_cache::ScoreCache;
@@ -52,7 +52,7 @@ pub struct EngineCore {
     score_cache: ScoreCache,
     expert_cache: ExpertCache,
     imports: Vec<Import>,
-    exports: VecDeque<Export>,
+    exports: Exports,
     requests: BTreeMap<u64, RequestState>,
     /// Requests that still need prompt logprobs.
     scoring: BTreeSet<u64>,
@@ -96,7 +96,7 @@ impl EngineCore {
             score_cache,
             expert_cache,
             imports: Vec::new(),
-            exports: VecDeque::new(),
+            exports: Exports::default(),
             with_experts: BTreeSet::new(),
             scheduler,
             requests: BTreeMap::new(),
@@ -148,6 +148,7 @@ impl EngineCore {
             prompt_len: prompt.len(),
             images,
             encoded_images: 0,
+            progress_logged: None,
             noise: Noise::new(params.seed.map_or_else(|| self.seeds.u64(..), |seed| seed as u64)),
             samples,
             prompt_scores: Vec::new(),
@@ -319,7 +320,7 @@ impl EngineCore {
                 let mut request = self.requests.remove(&id).expect("the request is active");
                 request.load = None;
                 if request.awaits_disk {
-                    self.exports.push_back(Export::Barrier(Some(request.into()), None));
+                    self.exports.answer_once_written(request);
                 } else {
                     request.answer();
                 }

@@ -15,6 +15,8 @@ use crate::{
     SampleReport, SamplingParams, Scores, Sink, StepStats, Token, WeightVersionSpan,
 };
 
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
+
 pub struct RequestState {
     /// The first sample's sequence. It computes the prompt, and the others are queued once they have a first token.
     pub first_sequence: SequenceId,
@@ -49,6 +51,7 @@ pub struct RequestState {
     pub imported_tokens: usize,
     pub arrival: Instant,
     pub started: Option<Instant>,
+    pub progress_logged: Option<Instant>,
     pub permit: Option<QueuePermit>,
     pub unfinished: usize,
     /// Never locked: the mutex only makes the struct `Sync`, so that sampling tasks can read the other fields.
@@ -152,6 +155,19 @@ impl RequestState {
 
     pub fn needs_prompt_logprobs(&self) -> bool {
         self.first_unscored().is_some()
+    }
+
+    pub fn report_prefill(&mut self, tokens: usize) {
+        let cached_tokens = self.cached_tokens;
+        let started = self.started.unwrap_or(self.arrival);
+        ignore_panic(|| {
+            self.sink().started(started);
+            self.sink().prefilled(tokens, cached_tokens);
+        });
+        if self.progress_logged.unwrap_or(started).elapsed() >= PROGRESS_INTERVAL {
+            self.progress_logged = Some(Instant::now());
+            tracing::info!("Prefilled {tokens} of a prompt's {} tokens.", self.prompt_len);
+        }
     }
 
     pub fn finish_prompt(&mut self, stats: &mut StepStats) -> Result<(), String> {

@@ -17,9 +17,12 @@ const OWN_FOLDER: &str = "tokenmill-kv";
 const SPARE_DISK_BYTES: u64 = 4 << 30;
 /// A process counts the files again once it has written this share of the limit, since others may be writing too.
 const RECOUNT_SHARE: u64 = 8;
+/// The digests of weights. They are small and slow to make, so they evict nothing and are never evicted.
+pub const DIGESTS: &str = "digests";
 const FILE_UNIT: u64 = 4096;
 /// As whom NFS stores root's files.
 const NOBODY: u32 = 65_534;
+const NFS_MAGIC: rustix::fs::FsWord = 0x6969;
 
 #[derive(Clone, Debug)]
 pub struct DiskCache {
@@ -41,6 +44,13 @@ fn make_private(folder: &Path) -> Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
+/// Whether nobody else can have put files in the folder.
+fn is_private(folder: &Path) -> Result<bool> {
+    let about = folder.metadata()?;
+    let is_squashed = about.uid() == NOBODY && rustix::fs::statfs(folder)?.f_type == NFS_MAGIC;
+    Ok((about.uid() == rustix::process::geteuid().as_raw() || is_squashed) && about.mode() & 0o077 == 0)
+}
+
 fn checksum(name: &str, content: &[u8]) -> [u8; 4] {
     let mut hasher = crc32fast::Hasher::new();
     hasher.update(name.as_bytes());
@@ -52,15 +62,14 @@ impl DiskCache {
     /// Makes the folder, and fails if others could plant blocks in it. A full or read-only disk only takes no blocks.
     pub fn prepare(&self) -> anyhow::Result<()> {
         let root = self.open().root;
-        let about = match make_private(&root).and_then(|()| root.metadata()) {
+        let is_private = match make_private(&root).and_then(|()| is_private(&root)) {
             Err(error) if matches!(error.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::StorageFull) => {
                 return Ok(());
             }
-            about => about.with_context(|| format!("cannot use --kv-cache-dir {}", self.folder.display()))?,
+            found => found.with_context(|| format!("cannot use --kv-cache-dir {}", self.folder.display()))?,
         };
-        let is_own = [rustix::process::geteuid().as_raw(), NOBODY].contains(&about.uid());
         ensure!(
-            is_own && about.mode() & 0o077 == 0,
+            is_private,
             "{} holds prompts and decides answers, so it must belong to this user and have the mode 700",
             root.display()
         );
@@ -81,7 +90,12 @@ impl Folder {
     pub fn read(&self, name: &str, max_len: usize) -> Option<Vec<u8>> {
         let path = self.root.join(name);
         let file = File::open(&path).ok()?;
-        let len = file.metadata().ok()?.len().min(max_len as u64 + 4);
+        let about = file.metadata().ok()?;
+        // Somebody else may have made the folder anew after it was deleted.
+        if !is_private(&self.root).ok()? || about.uid() != self.root.metadata().ok()?.uid() {
+            return None;
+        }
+        let len = about.len().min(max_len as u64 + 4);
         let mut content = Vec::with_capacity(len as usize);
         file.take(len).read_to_end(&mut content).ok()?;
         let stated = content.split_off(content.len().saturating_sub(4));
@@ -103,7 +117,10 @@ impl Folder {
     pub fn write(&mut self, name: &str, content: &[u8], used: SystemTime) -> Result<()> {
         let path = self.root.join(name);
         make_private(path.parent().expect("a name has a subfolder"))?;
-        let bytes = (content.len() as u64 + 4).next_multiple_of(FILE_UNIT);
+        if !is_private(&self.root)? {
+            return Err(std::io::Error::other(format!("{} is no longer private", self.root.display())));
+        }
+        let bytes = if name.starts_with(DIGESTS) { 0 } else { (content.len() as u64 + 4).next_multiple_of(FILE_UNIT) };
         if bytes > self.allowance {
             self.evict_for(bytes)?;
         }
@@ -128,8 +145,9 @@ impl Folder {
 
     /// Makes an allowance of at least `bytes`.
     fn evict_for(&mut self, bytes: u64) -> Result<()> {
-        let subfolders =
-            self.root.read_dir()?.flatten().filter(|child| child.file_type().is_ok_and(|kind| kind.is_dir()));
+        let has_blocks =
+            |child: &fs::DirEntry| child.file_name() != DIGESTS && child.file_type().is_ok_and(|kind| kind.is_dir());
+        let subfolders = self.root.read_dir()?.flatten().filter(has_blocks);
         let mut files = Vec::new();
         for file in subfolders.filter_map(|subfolder| subfolder.path().read_dir().ok()).flatten().flatten() {
             if let Ok(about) = file.metadata() {
@@ -186,6 +204,26 @@ mod tests {
             fs::write(folder.root.join(name), bytes).unwrap();
             assert!(folder.read(name, 999).is_none() && !folder.has(name));
         }
+    }
+
+    #[test]
+    fn a_digest_neither_evicts_nor_is_evicted() {
+        let temporary = tempfile::tempdir().unwrap();
+        let [mut large, mut small] = [8, 1].map(|files| folder_in(&temporary, files * FILE_UNIT));
+        ["a/1", "a/2"].iter().for_each(|name| large.write(name, b"x", SystemTime::now()).unwrap());
+        small.write("digests/1", b"x", SystemTime::UNIX_EPOCH).unwrap();
+        assert!(small.has("a/1") && small.has("a/2"));
+        small.write("a/3", b"x", SystemTime::now()).unwrap();
+        assert!(small.has("digests/1") && !small.has("a/1"));
+    }
+
+    #[test]
+    fn a_folder_that_others_can_write_is_no_longer_used() {
+        let temporary = tempfile::tempdir().unwrap();
+        let mut folder = folder_in(&temporary, 1 << 20);
+        folder.write("a/b", b"x", SystemTime::now()).unwrap();
+        fs::set_permissions(&folder.root, std::os::unix::fs::PermissionsExt::from_mode(0o777)).unwrap();
+        assert!(folder.read("a/b", 1).is_none() && folder.write("a/c", b"x", SystemTime::now()).is_err());
     }
 
     #[test]

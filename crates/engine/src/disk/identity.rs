@@ -8,7 +8,7 @@ use blake3::{Hash, Hasher};
 use bytemuck::cast_slice;
 use tokenmill_model::files::DataFile;
 
-use super::folder::Folder;
+use super::folder::{DIGESTS, Folder};
 use crate::weights::Weights;
 use crate::{AdapterWeights, Pool, SharedModel};
 
@@ -53,9 +53,8 @@ fn system_mathematics() -> Vec<f64> {
 
 /// A file is read in full only once, since its digest is cached under its inode and times.
 fn of_file(file: &DataFile, folder: &mut Folder, pool: &Pool) -> Result<Vec<u8>> {
-    let name = format!("digests/{}", blake3::hash(&file.identity()?));
+    let name = format!("{DIGESTS}/{}", blake3::hash(&file.identity()?));
     if let Some(digest) = folder.read(&name, blake3::OUT_LEN) {
-        folder.touch(&name, SystemTime::now());
         return Ok(digest);
     }
     let mut hasher = Hasher::new();

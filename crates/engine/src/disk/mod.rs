@@ -24,6 +24,8 @@ use crate::{LogprobsMode, SharedModel};
 pub const BUFFER_BYTES: usize = 128 << 20;
 /// Nobody waits for a disk that has spent this long on one file.
 const STALL: Duration = Duration::from_secs(10);
+/// How long a disk that refused a block is left alone. Each try may count all of its files.
+const RETRY: Duration = Duration::from_secs(5);
 const MAX_EXTRA_BYTES: usize = 64 << 20;
 
 /// What one file holds.
@@ -65,6 +67,8 @@ pub struct Store {
     pub reader: DiskThread,
     pub writer: DiskThread,
     unwritten_bytes: Arc<AtomicUsize>,
+    /// When the last write ended, if it failed.
+    failure: Arc<Mutex<Option<Instant>>>,
     /// The files count as gone from the call to [`Self::clear`] on.
     pending_clears: Arc<AtomicUsize>,
 }
@@ -80,8 +84,10 @@ pub struct DiskThread {
 struct Disk {
     folder: Folder,
     subfolder: Arc<str>,
-    /// Whether the last write failed, so that a full disk is logged once.
-    is_failing: bool,
+}
+
+fn is_recent(failure: &Mutex<Option<Instant>>) -> bool {
+    lock(failure).is_some_and(|time| time.elapsed() < RETRY)
 }
 
 impl Disk {
@@ -120,7 +126,7 @@ impl DiskThread {
     fn spawn(name: &str, folder: Folder, subfolder: Arc<str>) -> std::io::Result<Self> {
         let (tasks, inbox) = channel::<Task>();
         let busy_since = Arc::new(Mutex::new(None));
-        let (clock, mut disk) = (busy_since.clone(), Disk { folder, subfolder, is_failing: false });
+        let (clock, mut disk) = (busy_since.clone(), Disk { folder, subfolder });
         std::thread::Builder::new().name(name.into()).spawn(move || {
             for task in inbox {
                 *lock(&clock) = Some(Instant::now());
@@ -164,6 +170,7 @@ impl Store {
             reader: spawn("kv-reader")?,
             writer: spawn("kv-writer")?,
             unwritten_bytes: Arc::default(),
+            failure: Arc::default(),
             pending_clears: Arc::default(),
         }))
     }
@@ -196,17 +203,22 @@ impl Store {
         })
     }
 
+    pub fn is_writable(&self) -> bool {
+        !self.options.is_read_only && !self.writer.is_stalled() && !is_recent(&self.failure)
+    }
+
     pub fn can_write(&self) -> bool {
         self.unwritten_bytes.load(SeqCst) < BUFFER_BYTES
     }
 
     pub fn write(&self, (item, used): Stamped, bytes: Vec<u8>) {
-        let unwritten = self.unwritten_bytes.clone();
+        let (unwritten, failure) = (self.unwritten_bytes.clone(), self.failure.clone());
         unwritten.fetch_add(bytes.len(), SeqCst);
         self.writer.run(move |disk| {
-            let written = disk.folder.write(&disk.name(item), &bytes, used);
+            let written = (!is_recent(&failure)).then(|| disk.folder.write(&disk.name(item), &bytes, used));
             unwritten.fetch_sub(bytes.len(), SeqCst);
-            let was_failing = std::mem::replace(&mut disk.is_failing, written.is_err());
+            let Some(written) = written else { return };
+            let was_failing = std::mem::replace(&mut *lock(&failure), written.is_err().then(Instant::now)).is_some();
             match written {
                 Err(error) if !was_failing => tracing::warn!("The KV cache on disk takes no more blocks: {error}."),
                 Ok(()) if was_failing => tracing::info!("The KV cache on disk takes blocks again."),

@@ -41,7 +41,10 @@ fn int8_shrinks_dense_weights_at_a_small_cost_and_leaves_compact_ones() {
         ["llama3", "llama2-linear-f16", "llama3-biases-f32", "qwen3-moe", "phi3-longrope", "w4a16", "gguf-qwen2"]
     {
         let fixture = Fixture::named(name);
-        let quantized = Checkpoint::open(&fixture.folder(), &CheckpointOptions { int8: true, ..Default::default() });
+        let quantized = Checkpoint::open(
+            &fixture.folder(),
+            &CheckpointOptions { quantizer: Some(tokenmill_engine::Quantizer::Int8), ..Default::default() },
+        );
         let engine = Engine::start(&quantized.unwrap(), &options()).unwrap();
         let order = engine.info().weight_bytes.cmp(&fixture.start(&options()).info().weight_bytes);
         assert!(if name == "gguf-qwen2" { order.is_eq() } else { order.is_lt() }, "{name}");

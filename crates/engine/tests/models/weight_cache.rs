@@ -92,7 +92,11 @@ fn other_weights_or_another_form_of_them_get_another_entry() {
     std::fs::copy(new.path().join(WEIGHTS), &path).unwrap();
     File::open(&path).unwrap().set_modified(written).unwrap();
     for (int8, precision) in [(false, Precision::Int16), (true, Precision::Int16), (false, Precision::F32)] {
-        let checkpoint = Checkpoint::open(copy.path(), &CheckpointOptions { int8, ..Default::default() }).unwrap();
+        let checkpoint = Checkpoint::open(
+            copy.path(),
+            &CheckpointOptions { quantizer: int8.then_some(tokenmill_engine::Quantizer::Int8), ..Default::default() },
+        )
+        .unwrap();
         let [plain, cached] = [options(), cache.options()]
             .map(|options| Engine::start(&checkpoint, &EngineOptions { precision, ..options }).unwrap());
         cached.save_weights().unwrap();

@@ -318,7 +318,7 @@ fn one_gguf_file_is_chosen_by_its_quantisation() {
     let world = World::with(&files(&["tiny-BF16.gguf", "tiny-F16.gguf", "mmproj-F16.gguf", parts[0], parts[1]]));
     let resolve = |variant: &str| world.hub.resolve(&format!("{REPO}:{variant}"), None, true);
     assert!(resolve("f16").unwrap().ends_with("tiny-F16.gguf"));
-    assert_eq!(world.offsets(".gguf").len(), 1);
+    assert_eq!(world.offsets(".gguf").len(), 2, "the model and its mmproj file");
     assert!(resolve("Q8_0").unwrap().ends_with(parts[0]));
     assert_eq!(world.offsets(".gguf").len(), 2);
     assert_says(resolve("Q2_K"), &["name one GGUF file", "tiny-BF16.gguf"]);

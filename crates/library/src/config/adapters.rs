@@ -14,7 +14,7 @@ pub struct AdapterConfig {
     /// Report adapters in the metrics; --lora-modules implies it
     #[arg(long)]
     pub enable_lora: bool,
-    /// PEFT folders, each served under its name
+    /// PEFT folders or Hub names, each served under its name
     #[arg(long, num_args = 1.., action = Set, value_name = "NAME=DIR")]
     pub lora_modules: Vec<String>,
     /// Distinct adapters in one step [default: no cap]
@@ -23,6 +23,9 @@ pub struct AdapterConfig {
     /// Refuse adapters of a higher rank [default: any rank]
     #[arg(long, value_name = "N")]
     pub max_lora_rank: Option<NonZeroUsize>,
+    /// Adapt only these modules, such as o_proj or qkv_proj [default: all]
+    #[arg(long, num_args = 1.., action = Set, value_name = "NAME")]
+    pub lora_target_modules: Vec<String>,
 }
 
 fn source(item: &str) -> Result<AdapterSource> {
@@ -43,6 +46,8 @@ impl AdapterConfig {
             enabled: self.enable_lora || routes || !initial.is_empty(),
             routes,
             max_rank: self.max_lora_rank.map(NonZeroUsize::get),
+            target_modules: crate::values::words(&self.lora_target_modules),
+            hub: None,
             initial,
         })
     }

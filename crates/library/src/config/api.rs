@@ -46,6 +46,9 @@ pub struct ApiConfig {
     /// Serve /tokenizer_info
     #[arg(long)]
     pub enable_tokenizer_info_endpoint: bool,
+    /// The most tokens for /tokenize, /detokenize and count_tokens [default: no limit]
+    #[arg(long, value_name = "N")]
+    pub max_tokenize_tokens: Option<i64>,
     #[arg(long, hide = true, default_value = "full")]
     pub fingerprint_mode: Fingerprint,
     #[arg(long, hide = true)]
@@ -93,6 +96,7 @@ impl ApiConfig {
             stream_keep_alive: self.sse_keep_alive_interval,
             token_routes: self.enable_scale_out || self.tokens_only,
             tokenizer_info_route: self.enable_tokenizer_info_endpoint,
+            max_tokenize_tokens: self.max_tokenize_tokens.filter(|&most| most > 0).map(|most| most as usize),
             control_routes: environment::is_on("VLLM_SERVER_DEV_MODE"),
             sleep_routes: self.enable_sleep_mode,
             store_responses: environment::is_on("VLLM_ENABLE_RESPONSES_API_STORE"),

@@ -24,6 +24,9 @@ pub struct ChatConfig {
     /// Template variables; a request's own win
     #[arg(long, value_parser = values::object, value_name = "JSON")]
     pub default_chat_template_kwargs: Option<Object>,
+    /// Reasoning efforts to change for the template, as in {"xhigh": "high"}
+    #[arg(long, value_parser = values::object, value_name = "JSON")]
+    pub reasoning_effort_map: Option<Object>,
     /// Let requests bring a template
     #[arg(long)]
     pub trust_request_chat_template: bool,
@@ -80,7 +83,9 @@ impl ChatConfig {
     fn template(&self) -> Result<Option<String>> {
         let read = |given: &String| match given.contains(['{', '\n']) && !Path::new(given).exists() {
             true => Ok(given.clone()),
-            false => read_text(given.as_ref()),
+            false => {
+                read_text(given.as_ref()).context("cannot use --chat-template; without it, the model's own is used")
+            }
         };
         self.chat_template.as_ref().map(read).transpose()
     }
@@ -94,6 +99,7 @@ impl ChatConfig {
                 Content::Openai => ContentFormat::Parts,
             },
             template_variables: self.default_chat_template_kwargs.clone().unwrap_or_default(),
+            effort_map: self.reasoning_effort_map.clone().unwrap_or_default(),
             trust_request_template: self.trust_request_chat_template,
             response_role: self.response_role.clone(),
             tool_parser: parser(self.tool_call_parser.as_deref(), ToolFormat::named)?,

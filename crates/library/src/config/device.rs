@@ -26,7 +26,7 @@ pub struct DeviceConfig {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum DeviceRequest {
+pub(super) enum DeviceRequest {
     Auto,
     Cpu,
     Cuda(usize),
@@ -105,7 +105,7 @@ impl DeviceConfig {
         }
     }
 
-    fn requested(&self) -> Result<DeviceRequest> {
+    pub(super) fn requested(&self) -> Result<DeviceRequest> {
         DeviceRequest::parse(&self.device)
             .with_context(|| format!("--device {:?} is not auto, cpu, cuda or wgpu", self.device))
     }

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use tokenmill_engine::{CacheFormat, EngineOptions, Isa, LogprobsMode, MaxModelLen, Precision};
+use tokenmill_engine::{CacheFormat, EngineOptions, Isa, LogprobsMode, MaxModelLen, Pool, Precision};
 
 use crate::{environment, values};
 
@@ -17,7 +17,7 @@ pub struct EngineConfig {
     /// `auto` is 16-bit; `float32` is the slow yardstick
     #[arg(long, default_value = "auto", hide_possible_values = true)]
     pub dtype: Dtype,
-    /// Compute threads of each rank or copy [default: its share of the cores]
+    /// Compute threads of each rank or copy [default: OMP_NUM_THREADS, or its share of the cores]
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
     /// The instruction set [default: the fastest here]
@@ -35,6 +35,8 @@ pub struct EngineConfig {
     /// Sequences that run at once
     #[arg(long, default_value = "256", value_parser = values::size, value_name = "N")]
     pub max_num_seqs: usize,
+    #[arg(long, hide = true, value_parser = values::size)]
+    pub max_num_active_seqs: Option<usize>,
     /// A ceiling on the tokens in one step
     #[arg(long, alias = "max-num-scheduled-tokens", default_value = "2048", value_parser = values::size, value_name = "N")]
     pub max_num_batched_tokens: usize,
@@ -114,6 +116,12 @@ pub enum Reported {
     ProcessedLogits,
 }
 
+/// `OMP_NUM_THREADS`, if it is below the number of cores. Like OpenMP, it ignores a value that is no count.
+pub(crate) fn openmp_threads() -> Option<NonZeroUsize> {
+    let outermost = |text: &str| Ok(text.split(',').next().unwrap_or_default().trim().parse()?);
+    environment::read("OMP_NUM_THREADS", outermost).ok()?.filter(|&threads| threads < Pool::default_threads())
+}
+
 impl EngineConfig {
     pub fn honours_priority(&self) -> bool {
         self.scheduling_policy == Policy::Priority
@@ -137,10 +145,10 @@ impl EngineConfig {
         Ok(EngineOptions {
             precision: if self.dtype == Dtype::Float32 { Precision::F32 } else { Precision::Int16 },
             isa: self.isa,
-            threads: self.threads,
+            threads: self.threads.or_else(openmp_threads),
             max_model_len: self.max_model_len.unwrap_or_default(),
             allow_long_context: environment::is_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
-            max_num_seqs: self.max_num_seqs,
+            max_num_seqs: self.max_num_seqs.min(self.max_num_active_seqs.unwrap_or(usize::MAX)),
             max_num_batched_tokens: self.max_num_batched_tokens,
             block_size: self.block_size,
             cache_format: match self.kv_cache_dtype {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use tokenmill_engine::DiskCache;
 use tokenmill_service::EventOptions;
 
@@ -65,8 +65,7 @@ struct Events {
     topic: String,
     buffer_steps: Option<usize>,
     max_queue_size: Option<NonZeroU32>,
-    #[serde(rename = "hwm")]
-    _high_water_mark: IgnoredAny,
+    hwm: Option<u32>,
 }
 
 #[derive(Deserialize, PartialEq)]
@@ -115,6 +114,8 @@ impl KvCacheConfig {
             topic: events.topic,
             buffer_steps: events.buffer_steps.unwrap_or(10_000),
             max_queue_size: events.max_queue_size.map_or(100_000, |size| size.get() as usize),
+            // To ZeroMQ, 0 is no limit.
+            high_water_mark: events.hwm.map_or(100_000, |mark| if mark == 0 { u32::MAX } else { mark }) as usize,
             has_int_hashes: int_hashes.unwrap_or(true),
         }))
     }

@@ -35,6 +35,9 @@ pub struct MediaConfig {
     /// The only hosts that a URL may name [default: all at public addresses]
     #[arg(long, num_args = 1.., value_name = "HOST")]
     pub allowed_media_domains: Vec<String>,
+    /// The caller is in this process, so its images have no limit of bytes.
+    #[arg(skip)]
+    pub is_embedded: bool,
 }
 
 /// JSON, or vLLM's older `image=4,video=0`.
@@ -74,6 +77,7 @@ impl MediaConfig {
         Ok(ImageOptions {
             most_per_prompt: self.most_images()?,
             processor_kwargs: self.mm_processor_kwargs.clone().unwrap_or_default(),
+            takes_any_data_url: self.is_embedded,
             trust_request_kwargs: self.trust_request_mm_kwargs,
             fetch_timeout: timeout.unwrap_or(ImageOptions::default().fetch_timeout),
         })

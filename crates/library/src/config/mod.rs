@@ -6,6 +6,7 @@
 mod adapters;
 mod api;
 mod chat;
+mod check;
 mod device;
 mod engine;
 #[doc(hidden)]
@@ -22,6 +23,8 @@ mod weight_cache;
 pub use adapters::*;
 pub use api::*;
 pub use chat::*;
+#[doc(hidden)]
+pub use check::refuse_for;
 pub use device::*;
 pub use engine::*;
 pub use kv_cache::*;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use tokenmill_common::files::read_json;
-use tokenmill_engine::{Checkpoint, CheckpointOptions, Limits};
+use tokenmill_engine::{Checkpoint, CheckpointOptions, Limits, Quantizer};
 use tokenmill_hub::{Hub, Refresh};
 use tokenmill_service::SamplingDefaults;
 use tokenmill_service::observe::python_literal;
@@ -39,7 +39,7 @@ pub struct ModelConfig {
     /// Take and give token ids only
     #[arg(long)]
     pub skip_tokenizer_init: bool,
-    /// `int8` quantises while loading; a checkpoint's own method is detected
+    /// `int8` and `fp8` quantise while loading; a checkpoint's own method is detected
     #[arg(long, short, value_name = "METHOD")]
     pub quantization: Option<String>,
     /// `dummy` makes up the weights, for timing
@@ -58,6 +58,9 @@ pub struct ModelConfig {
     /// Changes to the sampling defaults
     #[arg(long, value_parser = values::object, value_name = "JSON")]
     pub override_generation_config: Option<Object>,
+    /// Tokens that are never drawn
+    #[arg(long, num_args = 1.., action = clap::ArgAction::Set, value_name = "ID")]
+    pub masked_token_ids: Vec<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -76,7 +79,7 @@ impl ModelConfig {
         self.model_tag = Some(name.to_owned());
     }
 
-    fn hub(&self) -> Hub {
+    pub fn hub(&self) -> Hub {
         let usual = Hub::from_env();
         Hub {
             cache: self.download_dir.clone().unwrap_or(usual.cache),
@@ -95,8 +98,8 @@ impl ModelConfig {
         overrides: Object,
     ) -> Result<(PathBuf, CheckpointOptions)> {
         let dummy_weights = self.load_format == LoadFormat::Dummy;
-        let int8 = self.quantization.as_deref() == Some("int8");
-        Ok((self.hub().resolve(name, revision, !dummy_weights)?, CheckpointOptions { overrides, dummy_weights, int8 }))
+        let options = CheckpointOptions { overrides, dummy_weights, quantizer: self.quantizer() };
+        Ok((self.hub().resolve(name, revision, !dummy_weights)?, options))
     }
 
     /// Downloads what is missing.
@@ -105,18 +108,56 @@ impl ModelConfig {
         Checkpoint::open(&path, &options).map(|checkpoint| (path, checkpoint))
     }
 
-    /// Downloads what is missing, and returns where the model is and how to read it.
-    pub fn locate(&self) -> Result<(PathBuf, CheckpointOptions)> {
+    fn overrides(&self) -> Object {
         let mut overrides = self.hf_overrides.clone().unwrap_or_default();
         overrides.extend(self.rope_scaling.clone().map(|scaling| ("rope_scaling".into(), scaling.into())));
         overrides.extend(self.rope_theta.map(|theta| ("rope_theta".into(), theta.into())));
-        self.locate_named(self.name()?, self.revision.as_deref(), overrides)
+        overrides
+    }
+
+    /// Downloads what is missing, and returns where the model is and how to read it.
+    pub fn locate(&self) -> Result<(PathBuf, CheckpointOptions)> {
+        self.locate_named(self.name()?, self.revision.as_deref(), self.overrides())
+    }
+
+    /// As [`Self::locate`], but weights that are not on disk are made up.
+    pub fn locate_description(&self) -> Result<(PathBuf, CheckpointOptions)> {
+        let (hub, name, revision) = (self.hub(), self.name()?, self.revision.as_deref());
+        let path = hub.resolve_description(name, revision)?;
+        let is_weights =
+            |file: std::fs::DirEntry| file.path().extension().is_some_and(|end| end == "safetensors" || end == "gguf");
+        let is_whole = Hub { offline: true, ..hub }.resolve(name, revision, true).is_ok_and(|whole| whole == path);
+        let has_weights = is_whole && path.read_dir().map_or(true, |files| files.flatten().any(is_weights));
+        Ok((
+            path,
+            CheckpointOptions { overrides: self.overrides(), dummy_weights: !has_weights, quantizer: self.quantizer() },
+        ))
+    }
+
+    pub(crate) fn quantizer(&self) -> Option<Quantizer> {
+        match self.quantization.as_deref()? {
+            "int8" | "int8_per_channel_weight_only" => Some(Quantizer::Int8),
+            "fp8" | "fp8_per_tensor" | "fp8_per_channel" | "fp8_per_block" => Some(Quantizer::Fp8),
+            _ => None,
+        }
+    }
+
+    /// Refuses the methods that no checkpoint can have here.
+    pub(super) fn check_method(&self) -> Result<()> {
+        const FOREIGN: [&str; 7] = ["bitsandbytes", "experts_int8", "inc", "mxfp8", "quark", "torchao", "tpu_int8"];
+        match self.quantization.as_deref().filter(|asked| FOREIGN.contains(asked)) {
+            Some(asked) => {
+                bail!("--quantization {asked} is not supported; use int8, fp8, or a GGUF, AWQ or GPTQ checkpoint")
+            }
+            None => Ok(()),
+        }
     }
 
     pub fn check_quantization(&self, own: Option<&str>) -> Result<()> {
-        let Some(asked) =
-            self.quantization.as_deref().filter(|asked| !["none", "None", "auto", "int8"].contains(asked))
-        else {
+        if self.quantizer().is_some_and(|quantizer| quantizer == Quantizer::Int8 || own.is_none()) {
+            return Ok(());
+        }
+        let Some(asked) = self.quantization.as_deref().filter(|asked| !["none", "None", "auto"].contains(asked)) else {
             return Ok(());
         };
         // The suffix names one of vLLM's kernels for the same format.
@@ -128,7 +169,7 @@ impl ModelConfig {
             }
             (_, None) => {
                 bail!(
-                    "--quantization {asked} needs a checkpoint that was saved that way, and this one was not; try int8"
+                    "--quantization {asked} needs a checkpoint that was saved that way, and this one was not; try int8 or fp8"
                 )
             }
         }
@@ -172,8 +213,11 @@ impl ModelConfig {
         let caps = operator.contains_key("max_new_tokens");
         let mut config: Object = model.into_iter().chain(operator).collect();
         config.retain(|key, value| SamplingDefaults::KEYS.contains(&&**key) && !value.is_null());
-        let defaults = SamplingDefaults::read(&config, limits)
+        let mut defaults = SamplingDefaults::read(&config, limits)
             .context("cannot use the sampling defaults; see --generation-config")?;
+        let masked = limits.check_ids(None, self.masked_token_ids.iter().copied());
+        masked.map_err(|refusal| anyhow::anyhow!("cannot use --masked-token-ids: {refusal}"))?;
+        defaults.suppress_tokens.extend(&self.masked_token_ids);
         if !config.is_empty() {
             tracing::warn!(
                 "Default vLLM sampling parameters have been overridden by the generation config: `{}`. \

@@ -22,6 +22,9 @@ pub struct PoolingConfig {
     /// `pooling_type` (CLS, MEAN, MAX, LAST), `use_activation` and `dimensions`
     #[arg(long, alias = "override-pooler-config", value_parser = values::object, value_name = "JSON")]
     pub pooler_config: Option<Object>,
+    /// Cut inputs to this many tokens, unless a request says otherwise; -1 is as many as fit [default: refuse long ones]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub truncate_prompt_tokens: Option<i64>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -26,8 +26,8 @@ pub use session::Session;
 
 pub use tokenmill_service::prompt::Prompt;
 pub use tokenmill_service::{
-    ImagePrompt, Input, Piece, Pooled, PoolingParams, PoolingTask, Sampling, ScoreParams, StopReason, Strings,
-    StructuredOutputs, Templating as Chat, TruncationSide,
+    BeamSearchParams, ImagePrompt, Input, Piece, Pooled, PoolingParams, PoolingTask, Sampling, ScoreParams, StopReason,
+    Strings, StructuredOutputs, Templating as Chat, TruncationSide,
 };
 
 /// A loaded model. Its clones share it, and it is freed with the last of them.
@@ -89,6 +89,11 @@ impl Llm {
     /// Makes later requests find nothing that was cached before.
     pub fn reset_prefix_cache(&self) -> Result<(), Error> {
         Ok(self.service().forget_prefixes(true)?)
+    }
+
+    /// As [`Self::reset_prefix_cache`], but the cache on disk stays.
+    pub fn reset_prefix_cache_in_memory(&self) -> Result<(), Error> {
+        Ok(self.service().forget_prefixes(false)?)
     }
 
     /// Level 0 only holds requests back, and 1 and 2 also return the model's memory to the system.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::Deserialize;
 use tokenmill_service::error::{ApiError, ApiResult, require};
 use tokenmill_service::{
-    Calling, ChatJob, ChatRequest, Encoded, Envelope, Job, Outline, Piece, RequestContext, Service, Structure, Task,
-    ToolChoice,
+    BeamSearchParams, Calling, ChatJob, ChatRequest, Encoded, Envelope, Job, Outline, Piece, RequestContext, Service,
+    Structure, Task, ToolChoice,
 };
 
 use super::{Error, Llm, Prompt, Sampling, StructuredOutputs};
@@ -25,6 +25,7 @@ pub struct Params {
     pub add_special_tokens: Option<bool>,
     /// Steps between a stream's outputs.
     pub stream_interval: Option<usize>,
+    pub beam_search: BeamSearchParams,
 }
 
 #[derive(Clone, Deserialize)]
@@ -112,8 +113,15 @@ impl Work {
 
 impl Plan {
     fn new(service: &Service, prompt: Prompt, params: Params) -> ApiResult<Self> {
-        let Params { mut sampling, logprobs, structured_outputs, thinking_token_budget, add_special_tokens, .. } =
-            params;
+        let Params {
+            mut sampling,
+            logprobs,
+            structured_outputs,
+            thinking_token_budget,
+            add_special_tokens,
+            beam_search,
+            ..
+        } = params;
         sampling.max_tokens = sampling.max_tokens.map(|asked| asked.min(service.limits().max_model_len as i64));
         let logprobs = service.alternatives("logprobs", logprobs)?;
         let structure = Structure::of(structured_outputs);
@@ -125,7 +133,7 @@ impl Plan {
             job.constrain(service, structure)?;
             ApiResult::Ok(Self { job, text })
         };
-        let plan = match prompt {
+        let mut plan = match prompt {
             Prompt::Text(text) => {
                 completion(sampling.encode(service, &text, add_special_tokens.unwrap_or(true))?, Some(text), structure)?
             }
@@ -148,6 +156,7 @@ impl Plan {
                 Self { job: Job { is_raw: true, ..job }, text: Some(prompt_text) }
             }
         };
+        plan.job.search_beams(service, beam_search)?;
         service.limits().check_request(&plan.job.prompts[0], &plan.job.params)?;
         Ok(plan)
     }

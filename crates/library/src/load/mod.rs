@@ -1,6 +1,7 @@
 //! From one model's configuration to its service.
 
 mod executor;
+mod inspect;
 mod replicas;
 
 use std::sync::Arc;
@@ -8,13 +9,15 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use tokenmill_common::byte_size;
-use tokenmill_engine::{EngineInfo, EngineOptions, Machine, MemoryShare};
+use tokenmill_engine::{EngineInfo, EngineOptions, Machine, MemoryShare, Quantizer};
 use tokenmill_service::observe::python_literal;
-use tokenmill_service::{Service, ServiceOptions, VLLM_VERSION};
+use tokenmill_service::{AdapterOptions, Service, ServiceOptions, VLLM_VERSION};
 use tracing::info;
 
 use self::executor::LoadedModel;
-use crate::config::Config;
+use crate::config::{Config, openmp_threads};
+
+pub use self::inspect::{Inspection, Size};
 
 /// Where a model stands among those of its process.
 #[derive(Default)]
@@ -47,7 +50,8 @@ impl Config {
             cache_events: self.kv_cache.events()?,
             traces_endpoint: self.log.otlp_traces_endpoint.clone(),
             tinker: self.tinker.options()?,
-            adapters: self.adapters.options()?,
+            adapters: AdapterOptions { hub: Some(self.model.hub()), ..self.adapters.options()? },
+            truncate_prompt_tokens: self.pooling.truncate_prompt_tokens,
             ..self.api.options(self.model.name()?, &self.log)?
         })
     }
@@ -70,6 +74,11 @@ impl Config {
         let began = Instant::now();
         let mut options = self.service_options(placement.index)?;
         let mut engine_options = self.engine_options(placement)?;
+        if let Some(threads) = openmp_threads().filter(|_| self.engine.threads.is_none()) {
+            tracing::warn!(
+                "OMP_NUM_THREADS holds the CPU to {threads} thread(s). Unset it, or pass --threads, for more."
+            );
+        }
         if self.engine.data_parallel_size.get() > 1 {
             self.place_replicas(&mut engine_options)?;
         } else {
@@ -82,6 +91,7 @@ impl Config {
         let LoadedModel { executor, text, quantization } =
             self.start_executor(engine_options.clone(), placement.asleep, &mut options)?;
         engine_options.prefix_caching = options.prefix_caching;
+        let quantization = quantization.or(self.model.quantizer().map(|quantizer| if quantizer == Quantizer::Int8 { "int8" } else { "fp8" }));
         log_engine(placement.index, self.model.name()?, quantization, &engine_options, executor.lifecycle().info());
         info!("init engine (profile, create kv cache, warmup model) took {:.2} s", began.elapsed().as_secs_f64());
         info!("Supported tasks: {}", python_literal(&executor.tasks().iter().map(|task| task.name()).collect()));

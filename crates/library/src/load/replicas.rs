@@ -15,10 +15,7 @@ impl Config {
         let count = self.engine.data_parallel_size.get();
         ensure!(count <= MAX_REPLICAS, "--data-parallel-size must be at most {MAX_REPLICAS}");
         ensure!(options.machine.is_none(), "--data-parallel-size needs a server with one model");
-        ensure!(
-            self.engine.ranks() == 1,
-            "--data-parallel-size cannot be combined with --tensor-parallel-size; run several servers behind a router"
-        );
+        self.check_parallelism()?;
         let replicas = (0..count).map(|index| self.place_replica(index, options)).collect::<Result<Vec<_>>>()?;
         let on_gpus = replicas.iter().filter(|replica| replica.device.is_some()).count();
         ensure!(on_gpus % count == 0, "--data-parallel-size is {count}, and only {on_gpus} GPU(s) can be used");

@@ -13,7 +13,7 @@ use crate::config::{Fields, read_config};
 use crate::loading::{Measure, PlainLoader, require_all_used};
 use crate::pooling::{Dense, Origin, Pooling, Squash};
 use crate::transformer::NormKind;
-use crate::weights::{Dummy, Safetensors, Scheme, TensorNames, Weights};
+use crate::weights::{Dummy, Quantizer, Safetensors, Scheme, TensorNames, Weights};
 use crate::{CheckpointOptions, Pooler, PoolerConfig, Purpose};
 
 /// The starts of the names of Transformers' heads for classes, and of those for tasks that are not served.
@@ -40,7 +40,7 @@ pub struct EncoderCheckpoint {
     /// As [`crate::Checkpoint::quantization`].
     pub quantization: Option<&'static str>,
     json: Map<String, Value>,
-    int8: bool,
+    quantizer: Option<Quantizer>,
     prefix: &'static str,
     weights: Arc<dyn Weights>,
 }
@@ -60,7 +60,15 @@ impl EncoderCheckpoint {
             false => Arc::new(Safetensors::open(folder, scheme, &names)?),
         };
         let prefix = if weights.has_matrix(&format!("{}{}", config.prefix, config.words)) { config.prefix } else { "" };
-        Ok(Self { path: folder.to_owned(), config, quantization, json, int8: options.int8, prefix, weights })
+        Ok(Self {
+            path: folder.to_owned(),
+            config,
+            quantization,
+            json,
+            quantizer: Quantizer::beside(options.quantizer, quantization),
+            prefix,
+            weights,
+        })
     }
 
     /// Checks every tensor's name and shape, and returns the memory that the weights will take on `backend`.
@@ -120,7 +128,7 @@ impl EncoderCheckpoint {
         let EncoderConfig { transformer, .. } = &self.config;
         let (config, width) = (&self.config, transformer.width);
         let name = |name: &str| format!("{}{name}", self.prefix);
-        let mut loader = PlainLoader::new(storage, &*self.weights, self.int8);
+        let mut loader = PlainLoader::new(storage, &*self.weights, self.quantizer);
         let mut table = |own, rows| loader.matrix(&name(own), (rows, width));
         let words = table(config.words, config.vocab_size)?;
         let positions = config.positions.map(|rows| table("embeddings.position_embeddings", rows)).transpose()?;

@@ -184,7 +184,7 @@ fn modernbert(config: Fields) -> Result<EncoderConfig> {
 /// Published configs have GPT-2's keys, for the model's own code, and newer ones also those of Transformers.
 fn nomic(config: Fields) -> Result<EncoderConfig> {
     let fixed = ["prenorm", "parallel_block", "rotary_emb_interleaved", "rotary_emb_scale_base", "use_rms_norm"];
-    let others = ["moe_every_n_layers", "rotary_scaling_factor", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"];
+    let others = ["moe_every_n_layers", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"];
     if let Some(key) = fixed.iter().chain(&others).find(|key| config.is_set(key)) {
         bail!("`{key}` is not supported; to run without it, set it to null with --hf-overrides");
     }
@@ -212,6 +212,16 @@ fn nomic(config: Fields) -> Result<EncoderConfig> {
         ..sized(config, keys, eps, names)?
     };
     transformer.layers.fill(LayerSpec { rope: Some(0), ..LayerSpec::PLAIN });
+    // Dynamic NTK scaling changes nothing up to the trained length, which then is the limit.
+    let mut unscaled = config.0.clone();
+    let kind = unscaled.get_mut("rope_parameters").and_then(|rope| rope.get_mut("rope_type"));
+    let was_dynamic = kind.filter(|kind| *kind == "dynamic").map(|kind| *kind = "default".into()).is_some();
+    if was_dynamic || config.is_set("rotary_scaling_factor") {
+        let trained = config.optional_size("max_trained_positions")?.unwrap_or(2048);
+        let stated = config.optional_size("max_position_embeddings")?.unwrap_or(trained);
+        unscaled.insert("max_position_embeddings".into(), stated.min(trained).into());
+    }
+    let config = Fields(&unscaled);
     Ok(EncoderConfig {
         prefix: "nomic_bert.",
         token_types: Some(config.optional_size("type_vocab_size")?.unwrap_or(2)),

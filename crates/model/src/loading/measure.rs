@@ -37,3 +37,18 @@ impl<B: Backend> Storage for Measure<'_, B> {
         self.vector_bytes = self.vector_bytes.saturating_add(size_of_val(values));
     }
 }
+
+/// A storage that only counts the values of matrices.
+pub struct Count(pub usize);
+
+impl Storage for Count {
+    type Matrix = ();
+    type Vector = ();
+
+    fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<()> {
+        self.0 = self.0.saturating_add(source.shape().0.saturating_mul(source.shape().1));
+        Ok(())
+    }
+
+    fn load_vector(&mut self, _: &[f32]) {}
+}

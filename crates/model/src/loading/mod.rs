@@ -6,6 +6,6 @@ mod plain;
 mod unused;
 
 pub use decoder::{CacheSlot, Loader, Module, NormSpec};
-pub use measure::Measure;
+pub use measure::{Count, Measure};
 pub use plain::PlainLoader;
 pub use unused::require_all_used;

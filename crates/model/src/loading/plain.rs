@@ -3,19 +3,19 @@
 use anyhow::{Context, Result};
 use tokenmill_backend::{LayerNorm, Linear, Storage};
 
-use crate::weights::{Int8, Source, Weights, require_sound};
+use crate::weights::{Quantizer, Source, Weights, require_sound};
 
 pub struct PlainLoader<'a, B> {
     pub storage: &'a mut B,
     pub weights: &'a dyn Weights,
-    int8: bool,
+    quantizer: Option<Quantizer>,
     /// As [`crate::Survey::matrices`].
     pub matrices: String,
 }
 
 impl<'a, B: Storage> PlainLoader<'a, B> {
-    pub fn new(storage: &'a mut B, weights: &'a dyn Weights, int8: bool) -> Self {
-        Self { storage, weights, int8, matrices: String::new() }
+    pub fn new(storage: &'a mut B, weights: &'a dyn Weights, quantizer: Option<Quantizer>) -> Self {
+        Self { storage, weights, quantizer, matrices: String::new() }
     }
 
     pub fn linear(&mut self, name: &str, shape: (usize, usize), bias: bool) -> Result<Linear<B>> {
@@ -35,7 +35,10 @@ impl<'a, B: Storage> PlainLoader<'a, B> {
     }
 
     pub fn pack(&mut self, name: &str, source: &Source) -> Result<B::Matrix> {
-        self.pack_unrounded(name, &if self.int8 { Int8::of(source.clone()) } else { source.clone() })
+        self.pack_unrounded(
+            name,
+            &self.quantizer.map_or_else(|| source.clone(), |quantizer| quantizer.apply(name, source.clone())),
+        )
     }
 
     pub fn pack_unrounded(&mut self, name: &str, source: &Source) -> Result<B::Matrix> {

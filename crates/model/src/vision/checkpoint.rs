@@ -95,7 +95,7 @@ impl TowerCheckpoint {
     /// Reads and packs the weights. Fails if the files are no longer those that were opened.
     pub fn load<B: Storage>(&self, storage: &mut B) -> Result<TowerWeights<B>> {
         let len = self.spec.positions.rows() * self.spec.transformer.width;
-        let positions = PlainLoader::new(storage, &*self.weights, false).vector(POSITIONS, len);
+        let positions = PlainLoader::new(storage, &*self.weights, None).vector(POSITIONS, len);
         let weights = positions.and_then(|positions| self.layers(storage, positions));
         self.weights.files().into_iter().try_for_each(|file| file.require_unchanged())?;
         weights
@@ -103,7 +103,7 @@ impl TowerCheckpoint {
 
     fn layers<B: Storage>(&self, storage: &mut B, positions: Vec<f32>) -> Result<TowerWeights<B>> {
         let spec = &*self.spec;
-        let loader = &mut PlainLoader::new(storage, &*self.weights, false);
+        let loader = &mut PlainLoader::new(storage, &*self.weights, None);
         let stem = Stages::load(loader, spec, &spec.stem, 3 * spec.patch * spec.patch)?;
         let layers = spec.transformer.load(loader, "")?;
         let heads = spec.heads.iter().map(|head| Stages::load(loader, spec, &head.stages, spec.transformer.width));

@@ -12,13 +12,27 @@ use crate::weights::{Gguf, files_with_extension};
 /// The file beside `model` that was made for it, the most precise first. A folder may hold those of other models too.
 pub fn find(model: &Path, model_metadata: Fields, decoder: &ModelSpec) -> Result<Option<PathBuf>> {
     let folder = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
-    let mut fitting = Vec::new();
-    for path in files_with_extension(folder, "gguf")?.into_iter().filter(|path| Gguf::is_projector(path)) {
-        let (_, metadata) = Gguf::open(&path)?;
-        let fits = require_fit(Fields(&metadata), model_metadata, decoder).is_ok();
-        fitting.extend(fits.then(|| (path, metadata.get("general.name").cloned())));
-    }
     let own_name = model_metadata.0.get("general.name");
+    let fitting_in = |folder: &Path| {
+        let projectors = files_with_extension(folder, "gguf")?.into_iter().filter(|path| Gguf::is_projector(path));
+        let (mut fitting, mut damage) = (Vec::new(), None);
+        for path in projectors {
+            match Gguf::open(&path) {
+                Ok((_, metadata)) if require_fit(Fields(&metadata), model_metadata, decoder).is_ok() => {
+                    fitting.push((path, metadata.get("general.name").cloned()));
+                }
+                opened => damage = opened.err().or(damage),
+            }
+        }
+        damage.filter(|_| fitting.is_empty()).map_or(Ok(fitting), Err)
+    };
+    let mut fitting = fitting_in(folder)?;
+    // A repository has each large quantisation in a subfolder, and the mmproj files at its root.
+    if let Some(root) = folder.parent().filter(|_| fitting.is_empty()) {
+        let is_snapshot = root.parent().is_some_and(|parent| parent.ends_with("snapshots"));
+        fitting = fitting_in(&root.join(".")).unwrap_or_default();
+        fitting.retain(|(_, name)| is_snapshot || name.as_ref() == own_name);
+    }
     if fitting.iter().any(|(_, name)| name.as_ref() == own_name) {
         fitting.retain(|(_, name)| name.as_ref() == own_name);
     }
@@ -46,6 +60,10 @@ pub fn require_fit(metadata: Fields, model_metadata: Fields, decoder: &ModelSpec
     ensure!(architectures.contains(&&*architecture), "a `{kind}` projector is not for a `{architecture}` model");
     let width = metadata.size("clip.vision.projection_dim")?;
     ensure!(width == decoder.hidden_size, "it is for a model of width {width}, and not {}", decoder.hidden_size);
+    let tapped: Vec<bool> = metadata.get("clip.vision.is_deepstack_layers")?.unwrap_or_default();
+    let wanted: usize = model_metadata.get(&format!("{architecture}.n_deepstack_layers"))?.unwrap_or(0);
+    let found = tapped.into_iter().filter(|&is_tapped| is_tapped).count();
+    ensure!(found == wanted, "it feeds {found} of the decoder's layers, and this model expects {wanted}");
     Ok(())
 }
 

@@ -16,7 +16,7 @@ use self::layers::{EMBEDDING, HEAD, WhisperLayers};
 use crate::CheckpointOptions;
 use crate::config::{Fields, declared_float, read_config};
 use crate::loading::{Measure, PlainLoader, require_all_used};
-use crate::weights::{Dummy, Safetensors, Scheme, Weights, has_own_head};
+use crate::weights::{Dummy, Quantizer, Safetensors, Scheme, Weights, has_own_head};
 
 #[derive(Clone, Debug)]
 pub struct WhisperConfig {
@@ -124,7 +124,7 @@ impl WhisperConfig {
 pub struct WhisperCheckpoint {
     pub config: WhisperConfig,
     pub generation_config: Map<String, Value>,
-    int8: bool,
+    quantizer: Option<Quantizer>,
     weights: Arc<dyn Weights>,
 }
 
@@ -141,19 +141,19 @@ impl WhisperCheckpoint {
         };
         let shape = (config.vocab_size, config.hidden_size);
         config.tied_embeddings = config.tied_embeddings && !has_own_head(&*weights, HEAD, EMBEDDING, shape)?;
-        Ok(Self { config, generation_config, int8: options.int8, weights })
+        Ok(Self { config, generation_config, quantizer: options.quantizer, weights })
     }
 
     /// Checks every tensor's name and shape, and returns the memory that the weights will take on `backend`.
     pub fn measure(&self, backend: &impl Backend) -> Result<usize> {
         let mut measure = Measure::new(backend);
-        WhisperLayers::load(&mut PlainLoader::new(&mut measure, &*self.weights, self.int8), &self.config)?;
+        WhisperLayers::load(&mut PlainLoader::new(&mut measure, &*self.weights, self.quantizer), &self.config)?;
         require_all_used(&*self.weights, |_| false)?;
         Ok(measure.bytes())
     }
 
     fn load<B: Backend>(&self, backend: &mut B) -> Result<WhisperLayers<B>> {
-        let layers = WhisperLayers::load(&mut PlainLoader::new(backend, &*self.weights, self.int8), &self.config)?;
+        let layers = WhisperLayers::load(&mut PlainLoader::new(backend, &*self.weights, self.quantizer), &self.config)?;
         self.weights.files().into_iter().try_for_each(|file| file.require_unchanged()).map(|()| layers)
     }
 }

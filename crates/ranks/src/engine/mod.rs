@@ -91,7 +91,7 @@ fn source(checkpoint: &Checkpoint) -> Result<CheckpointSource> {
         path,
         overrides: serde_json::to_string(&options.overrides)?,
         dummy_weights: options.dummy_weights,
-        int8: options.int8,
+        quantizer: options.quantizer,
         tied_embeddings: checkpoint.spec.tied_embeddings,
     })
 }

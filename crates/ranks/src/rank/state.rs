@@ -90,8 +90,9 @@ impl<H: Hardware> RankState<H> {
         if let Some(opened) = self.opened.iter().find(|opened| opened.key == source.key) {
             return Ok(opened.clone());
         }
-        let CheckpointSource { key, ref path, dummy_weights, int8, .. } = *source;
-        let options = CheckpointOptions { overrides: serde_json::from_str(&source.overrides)?, dummy_weights, int8 };
+        let CheckpointSource { key, ref path, dummy_weights, quantizer, .. } = *source;
+        let options =
+            CheckpointOptions { overrides: serde_json::from_str(&source.overrides)?, dummy_weights, quantizer };
         let mut checkpoint = match self.opened.first().filter(|_| !source.has_config) {
             Some(served) => Checkpoint::open_weights(path, &served.checkpoint.spec, &options)?,
             None => Checkpoint::open(path, &options)?.weights_only(),

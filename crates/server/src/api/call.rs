@@ -145,15 +145,15 @@ impl Call {
 
     /// What every generation route checks first. `prefix` starts the response's id.
     pub fn context(&self, prefix: &str) -> ApiResult<RequestContext> {
-        self.context_taking(prefix, "")
+        self.context_taking(prefix, &[])
     }
 
-    /// For a route that has a field which the others refuse.
-    pub fn context_taking(&self, prefix: &str, field: &str) -> ApiResult<RequestContext> {
+    /// For a route that has fields which the others refuse.
+    pub fn context_taking(&self, prefix: &str, fields: &[&str]) -> ApiResult<RequestContext> {
         Ok(RequestContext {
             wake_guard: self.wake_guard.clone(),
             reply_limit: self.reply_limit,
-            ..read_context(&self.service, &self.headers, &self.body, (prefix, field), self.arrival)?
+            ..read_context(&self.service, &self.headers, &self.body, (prefix, fields), self.arrival)?
         })
     }
 }
@@ -163,7 +163,7 @@ pub fn read_context(
     service: &Service,
     headers: &HeaderMap,
     body: &Value,
-    (prefix, taken): (&str, &str),
+    (prefix, taken): (&str, &[&str]),
     arrival: Instant,
 ) -> ApiResult<RequestContext> {
     let mut envelope: Envelope = lenient::read("body", body)?;

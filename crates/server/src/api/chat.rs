@@ -46,7 +46,7 @@ pub struct PromptFields {
 
 #[derive(Serialize, JsonSchema)]
 pub struct ChatChoice {
-    index: usize,
+    pub(super) index: usize,
     message: Message,
     logprobs: Option<ChatLogprobs>,
     finish_reason: Option<&'static str>,
@@ -62,7 +62,6 @@ struct Message {
     role: String,
     content: Option<String>,
     refusal: (),
-    annotations: (),
     audio: (),
     function_call: Option<Function>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -121,8 +120,8 @@ struct Delta {
     function_call: Option<Function>,
 }
 
-struct Chat {
-    frame: Frame,
+pub(super) struct Chat {
+    pub frame: Frame,
     role: String,
     echo: String,
     logprobs: bool,
@@ -167,10 +166,14 @@ pub fn read(call: &Call) -> ApiResult<(ChatCompletion, ChatRequest)> {
 }
 
 pub fn start(call: Call) -> ApiResult<Reply> {
+    begin(&call).map(|(generation, chat)| Reply::new(generation, chat))
+}
+
+pub(super) fn begin(call: &Call) -> ApiResult<(Generation, Chat)> {
     let service = &call.service;
-    let context = call.context_taking("chatcmpl-", "functions")?;
-    let mut frame = Frame::read(&call, &context, ["chat.completion", "chat.completion.chunk"])?;
-    let (own, request) = read(&call)?;
+    let context = call.context_taking("chatcmpl-", &["functions", "use_beam_search"])?;
+    let mut frame = Frame::read(call, &context, ["chat.completion", "chat.completion.chunk"])?;
+    let (own, request) = read(call)?;
 
     let Templating { messages, add_generation_prompt, continue_final_message, .. } = &request.templating;
     let last_role = messages.last().and_then(|last| last.get("role")?.as_str());
@@ -182,7 +185,9 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     let role = role.to_owned();
     let tool_choice = request.calling.tool_choice.clone();
 
-    let ChatJob { job, prompt_text, call_ids, parses_reasoning } = request.job(service)?;
+    let ChatJob { mut job, prompt_text, call_ids, parses_reasoning } = request.job(service)?;
+    job.search_beams(service, call.read()?)?;
+    job.reports_progress = frame.progress;
     frame.counts_reasoning = parses_reasoning;
     let parses = job.expected.is_some();
     let logprobs = own.logprobs && !job.hide_reasoning;
@@ -192,7 +197,7 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     let calls = vec![0; generation.choices.len()];
     let prompt_text = own.return_prompt_text.then_some(prompt_text);
     generation.hold(repeated + prompt_text.as_ref().map_or(0, String::len));
-    Ok(Reply::new(
+    Ok((
         generation,
         Chat {
             frame,
@@ -276,10 +281,8 @@ impl Chat {
             prompt_text: self.prompt_text.clone(),
         }
     }
-}
 
-impl Dialect for Chat {
-    fn whole(&mut self, generation: &Generation, outputs: Vec<Output>) -> Response {
+    pub fn whole_choices(&mut self, generation: &Generation, outputs: Vec<Output>) -> Vec<ChatChoice> {
         let is_free = !self.tool_choice.as_ref().is_some_and(ToolChoice::demands_a_call);
         let choice = |output| {
             let routed_experts = routed_experts(&output);
@@ -308,11 +311,20 @@ impl Dialect for Chat {
                 weight_versions,
             }
         };
-        let choices = outputs.into_iter().map(choice).collect();
+        outputs.into_iter().map(choice).collect()
+    }
+}
+
+impl Dialect for Chat {
+    fn whole(&mut self, generation: &Generation, outputs: Vec<Output>) -> Response {
+        let choices = self.whole_choices(generation, outputs);
         long::json(self.frame.whole(generation, choices, self.prompt_fields(generation)))
     }
 
     fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {
+        if self.frame.report_progress(generation, &output, events) {
+            return;
+        }
         let index = output.choice;
         let finishes = output.finish.is_some();
         if output.is_first {

@@ -143,9 +143,11 @@ pub fn read(call: &Call) -> ApiResult<Reading> {
 
 pub fn start(call: Call) -> ApiResult<Reply> {
     let service = &call.service;
-    let context = call.context_taking("cmpl-", "suffix")?;
+    let context = call.context_taking("cmpl-", &["suffix", "use_beam_search"])?;
     let frame = Frame::read(&call, &context, ["text_completion"; 2])?;
-    let Reading { job, echoes, streams_prompt_logprobs } = read(&call)?;
+    let Reading { mut job, echoes, streams_prompt_logprobs } = read(&call)?;
+    job.search_beams(service, call.read()?)?;
+    job.reports_progress = frame.progress;
     let logprobs = job.params.logprobs.is_some();
     // A whole reply repeats what it says of a prompt for each of that prompt's choices.
     let copies = if context.envelope.stream { 1 } else { job.params.n };
@@ -199,6 +201,9 @@ impl Dialect for Completions {
     }
 
     fn chunk(&mut self, generation: &Generation, output: Output, events: &mut Events) {
+        if self.frame.report_progress(generation, &output, events) {
+            return;
+        }
         let place = (output.choice, output.finish.is_some());
         let choice = self.choice(generation, output);
         self.frame.chunk(generation, place, choice, Nothing {}, events);

@@ -115,7 +115,7 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     if mode == OutputMode::Text {
         service.text("output_mode")?;
     }
-    refuse_unsupported(&params, "")?;
+    refuse_unsupported(&params, &[])?;
 
     let sampling: Sampling = lenient::read(PARAMS, &params)?;
     let defaults = SamplingParams { max_tokens: service.options.sampling.params().max_tokens, ..Default::default() };

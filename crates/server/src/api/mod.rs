@@ -5,6 +5,7 @@ mod agents;
 pub mod audio;
 mod call;
 mod chat;
+mod chat_batch;
 mod completions;
 mod control;
 mod error;

@@ -6,6 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use tokenmill_service::error::{ApiError, ApiResult};
 use tokenmill_service::{Generation, KvTransfer, Output, RequestContext, experts_as_npy};
 
@@ -19,6 +20,8 @@ use super::logprobs::Speller;
 pub struct Reporting {
     stream_options: StreamOptions,
     return_token_ids: bool,
+    /// Gives a stream a chunk with `prompt_progress` after each step of a long prefill, as llama.cpp does.
+    return_progress: bool,
     /// Says in each choice which version of the weights sampled which of its tokens.
     return_weight_versions: bool,
     /// Writes the tokens beside logprobs as `token_id:N`.
@@ -38,9 +41,9 @@ pub struct Usage {
     prompt_tokens: usize,
     total_tokens: usize,
     completion_tokens: usize,
-    // Whole responses say null where streams say nothing.
     #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_tokens_details: Option<Option<PromptDetails>>,
+    prompt_tokens_details: Option<PromptDetails>,
+    // Whole responses say null where streams say nothing.
     #[serde(skip_serializing_if = "Option::is_none")]
     completion_tokens_details: Option<Option<CompletionDetails>>,
 }
@@ -80,6 +83,26 @@ pub struct Whole<Choice, Extra> {
     kv_transfer_params: Option<KvTransfer>,
     ec_transfer_params: (),
     metrics: Option<Timings>,
+}
+
+impl<Choice, Extra> Whole<Choice, Extra> {
+    /// Adds the choices and the usage of another generation.
+    pub fn absorb(&mut self, Self { choices, usage: more, .. }: Self) {
+        let usage = &mut self.usage;
+        usage.prompt_tokens += more.prompt_tokens;
+        usage.completion_tokens += more.completion_tokens;
+        usage.total_tokens += more.total_tokens;
+        if let (Some(own), Some(more)) = (&mut usage.prompt_tokens_details, more.prompt_tokens_details) {
+            own.cached_tokens += more.cached_tokens;
+        }
+        if let (Some(Some(own)), Some(Some(more))) =
+            (&mut usage.completion_tokens_details, more.completion_tokens_details)
+        {
+            own.reasoning_tokens += more.reasoning_tokens;
+        }
+        self.choices.extend(choices);
+        self.metrics = None;
+    }
 }
 
 #[derive(Serialize)]
@@ -128,6 +151,7 @@ pub fn routed_experts(output: &Output) -> Option<String> {
 pub struct Frame {
     pub speller: Speller,
     pub token_ids: bool,
+    pub progress: bool,
     pub weight_versions: bool,
     pub counts_reasoning: bool,
     /// The `object` of whole responses, and of chunks.
@@ -138,8 +162,13 @@ pub struct Frame {
 
 impl Frame {
     pub fn read(call: &Call, context: &RequestContext, objects: [&'static str; 2]) -> ApiResult<Self> {
-        let Reporting { stream_options: asked, return_token_ids, return_weight_versions, return_tokens_as_token_ids } =
-            call.read()?;
+        let Reporting {
+            stream_options: asked,
+            return_token_ids,
+            return_progress,
+            return_weight_versions,
+            return_tokens_as_token_ids,
+        } = call.read()?;
         if !context.envelope.stream && asked != StreamOptions::default() {
             return Err(ApiError::malformed("body.stream_options", "these need `stream` to be true"));
         }
@@ -147,6 +176,7 @@ impl Frame {
         Ok(Self {
             speller: Speller::new(&call.service, return_tokens_as_token_ids),
             token_ids: return_token_ids,
+            progress: return_progress,
             weight_versions: return_weight_versions,
             counts_reasoning: false,
             objects,
@@ -170,7 +200,7 @@ impl Frame {
             prompt_tokens,
             total_tokens: prompt_tokens + completion_tokens,
             completion_tokens,
-            prompt_tokens_details: shown(wants_cached).then_some(wants_cached.then_some(cached)),
+            prompt_tokens_details: wants_cached.then_some(cached),
             completion_tokens_details: shown(self.counts_reasoning)
                 .then_some(self.counts_reasoning.then_some(reasoning)),
         }
@@ -232,6 +262,12 @@ impl Frame {
     ) {
         let chunk = self.bare_chunk(generation, [choice], extra, finishes && !self.final_usage);
         events.data(Chunk { usage: self.running_usage(generation, index), ..chunk });
+    }
+
+    /// Returns whether the output was only that.
+    pub fn report_progress(&self, generation: &Generation, output: &Output, events: &mut Events) -> bool {
+        let chunk = |progress| self.bare_chunk(generation, [(); 0], json!({"prompt_progress": progress}), false);
+        output.progress.map(|progress| events.data(chunk(progress))).is_some()
     }
 
     pub fn end(&self, generation: &Generation, events: &mut Events) {

@@ -68,7 +68,7 @@ struct RenderedSampling {
 }
 
 pub fn chat(call: Call) -> ApiResult<Rendered> {
-    let context = call.context_taking("chatcmpl-", "functions")?;
+    let context = call.context_taking("chatcmpl-", &["functions"])?;
     let job = chat::read(&call)?.1.job(&call.service)?.job;
     require(job.images.is_empty(), "messages", "A token request cannot express images.")?;
     require(

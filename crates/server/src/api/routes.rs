@@ -10,7 +10,7 @@ use axum::response::{Html, Response};
 use axum::{Json, Router};
 use tokenmill_common::guarded;
 use tokenmill_service::error::{ApiError, ApiResult};
-use tokenmill_service::{Calling, Envelope, Sampling, ServiceOptions, Structure, Task, Templating};
+use tokenmill_service::{BeamSearchParams, Calling, Envelope, Sampling, ServiceOptions, Structure, Task, Templating};
 
 use super::call::Call;
 use super::error::{HttpResult, error_response};
@@ -18,8 +18,8 @@ use super::openai::Reporting;
 use super::route::{Route, Shared};
 use super::target::Target;
 use super::{
-    adapters, audio, chat, completions, control, generate, messages, openapi, pooling, render, responses, sleep,
-    status, tokenize,
+    adapters, audio, chat, chat_batch, completions, control, generate, messages, openapi, pooling, render, responses,
+    sleep, status, tokenize,
 };
 use crate::models::Need;
 use crate::page;
@@ -45,7 +45,7 @@ async fn invoke(State(models): State<Shared>, request: Request) -> HttpResult<Re
     Ok(Call::handle(models, request, Need::Awake, None, start).await?.await?)
 }
 
-fn generation_routes() -> [Route; 8] {
+fn generation_routes() -> [Route; 9] {
     [
         Route::generation("/v1/chat/completions", "Answers a conversation.", chat::start, error_response)
             .takes::<Templating>()
@@ -54,12 +54,20 @@ fn generation_routes() -> [Route; 8] {
             .takes::<Sampling>()
             .takes::<Structure>()
             .takes::<Reporting>()
+            .takes::<BeamSearchParams>()
             .gives::<chat::ChatResponse>(),
+        Route::post("/v1/chat/completions/batch", "Answers several conversations.", chat_batch::answer)
+            .takes::<Envelope>()
+            .takes::<chat_batch::Conversations>()
+            .takes::<Sampling>()
+            .takes::<Structure>()
+            .gives::<chat_batch::BatchResponse>(),
         Route::generation("/v1/completions", "Continues prompts, or scores them.", completions::start, error_response)
             .takes::<completions::Completion>()
             .takes::<Sampling>()
             .takes::<Structure>()
             .takes::<Reporting>()
+            .takes::<BeamSearchParams>()
             .gives::<completions::CompletionResponse>(),
         Route::generation("/v1/responses", "OpenAI's Responses API.", responses::start, error_response)
             .takes::<responses::ResponsesRequest>()
@@ -84,7 +92,7 @@ fn generation_routes() -> [Route; 8] {
     ]
 }
 
-fn service_routes() -> [Route; 12] {
+fn service_routes() -> [Route; 13] {
     [
         Route::json("/tokenize", "Text or messages to token ids.", tokenize::tokenize, error_response)
             .takes::<tokenize::Tokenize>()
@@ -92,6 +100,7 @@ fn service_routes() -> [Route; 12] {
         Route::json("/detokenize", "Token ids to text.", tokenize::detokenize, error_response)
             .takes::<tokenize::Detokenize>(),
         Route::get("/v1/models", "The served names.", status::models).gives::<status::ModelList>(),
+        Route::get("/v1/models/{model}", "One of them.", status::model).gives::<status::ModelCard>(),
         Route::get("/model_states", "Each model's state, and its history.", sleep::model_states)
             .gives::<sleep::ModelStates>(),
         Route::get("/health", "200, or 503 if the engine is dead or stuck.", status::health),
@@ -99,7 +108,11 @@ fn service_routes() -> [Route; 12] {
         Route::post("/ping", "As /health.", status::health),
         Route::get("/load", "The number of requests in flight.", status::load),
         Route::get("/get_load", "As /load, for vllm-router.", status::router_load),
-        Route::get("/health_generate", "As /health, for vllm-router.", status::health),
+        Route::get(
+            "/health_generate",
+            "As /health, and 503 too if every model is paused or told to sleep.",
+            status::can_generate,
+        ),
         Route::get("/version", "The vLLM release that is matched, and our own.", status::version),
         Route::get("/metrics", "Prometheus metrics.", status::metrics),
     ]
@@ -234,7 +247,11 @@ impl Routes {
         self.0.push(Route::get(page::PATH, "", page::show));
 
         let add = |router: Router<Shared>, Route { path, handler, .. }| {
-            router.route(path, handler.route_layer(from_fn(move |request, next| answer(path, request, next))))
+            // A model's name may have slashes.
+            router.route(
+                &path.replace("{model}", "{*model}"),
+                handler.route_layer(from_fn(move |request, next| answer(path, request, next))),
+            )
         };
         let unknown =
             |uri: Uri| async move { error_response(ApiError::not_found(format!("There is no route {}.", uri.path()))) };

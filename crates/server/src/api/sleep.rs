@@ -40,6 +40,13 @@ pub struct ModelStates {
 #[derive(Serialize, JsonSchema)]
 struct ModelState {
     id: String,
+    /// With its aliases and adapters.
+    names: Vec<String>,
+    /// What it can do, as in `generate` or `embed`. These and its context are unknown until it has loaded once.
+    tasks: Vec<&'static str>,
+    max_model_len: Option<usize>,
+    /// Then only /wake_up wakes it.
+    told_to_sleep: bool,
     /// Its number in the log and the metrics.
     engine: usize,
     state: models::State,
@@ -96,8 +103,14 @@ pub async fn is_sleeping(State(models): State<Arc<Models>>, Target(index): Targe
 }
 
 pub async fn model_states(State(models): State<Arc<Models>>) -> Json<ModelStates> {
+    let (names, services): (Vec<_>, Vec<_>) =
+        models.all().map(|(options, service)| (super::status::names(options, service.as_deref()), service)).unzip();
     let describe = |(engine, entry): (usize, &ModelEntry)| ModelState {
         id: entry.name.clone(),
+        names: names[engine].clone(),
+        tasks: services[engine].iter().flat_map(|service| service.tasks()).map(|task| task.name()).collect(),
+        max_model_len: services[engine].as_ref().map(|service| service.limits().max_model_len),
+        told_to_sleep: entry.status.told_to_sleep,
         engine,
         state: entry.latest().state,
         pinned: entry.status.pinned,

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
@@ -23,7 +25,7 @@ pub struct ModelList {
 }
 
 #[derive(Serialize, JsonSchema)]
-struct ModelCard {
+pub struct ModelCard {
     id: String,
     object: &'static str,
     created: i64,
@@ -38,6 +40,21 @@ struct ModelCard {
 pub async fn models(State(models): State<Arc<Models>>) -> Json<ModelList> {
     let data = models.all().flat_map(|(options, service)| cards(options, service.as_deref())).collect();
     Json(ModelList { object: "list", data })
+}
+
+pub async fn model(
+    State(models): State<Arc<Models>>,
+    name: Result<Path<String>, PathRejection>,
+) -> HttpResult<Json<ModelCard>> {
+    let Path(name) = name.map_err(|error| ApiError::malformed("path.model", error))?;
+    let card =
+        models.all().flat_map(|(options, service)| cards(options, service.as_deref())).find(|card| card.id == name);
+    Ok(Json(card.ok_or_else(|| ApiError::not_found(format!("The model `{name}` does not exist.")).about("model"))?))
+}
+
+/// A model's own names, and then its adapters'.
+pub fn names(options: &ServiceOptions, service: Option<&Service>) -> Vec<String> {
+    cards(options, service).into_iter().map(|card| card.id).collect()
 }
 
 fn cards(options: &ServiceOptions, service: Option<&Service>) -> Vec<ModelCard> {
@@ -79,6 +96,17 @@ pub async fn health(State(models): State<Arc<Models>>) -> HttpResult<Response> {
         return Err(ApiError::unavailable("Every model has failed; /model_states says why.").into());
     }
     Ok(if states.len() == 1 { ().into_response() } else { Json(json!({"models": states})).into_response() })
+}
+
+/// A model that has parked by itself counts, since a request would wake it.
+pub async fn can_generate(State(models): State<Arc<Models>>) -> HttpResult<Response> {
+    let asleep: Vec<_> =
+        models.registry.read(|entries| entries.iter().map(|entry| entry.status.told_to_sleep).collect());
+    let paused = models.all().map(|(_, service)| service.is_some_and(|service| service.paused.load(Relaxed)));
+    if paused.zip(asleep).all(|(is_paused, is_asleep)| is_paused || is_asleep) {
+        return Err(ApiError::unavailable("Every model is paused, or was told to sleep.").into());
+    }
+    health(State(models)).await
 }
 
 pub async fn load(State(models): State<Arc<Models>>) -> Json<Value> {

@@ -58,6 +58,7 @@ pub fn tokenize(call: Call) -> ApiResult<Tokenized> {
         Some(text) => tokenizer.encode(&text, add_special_tokens).map_err(blame("prompt"))?,
         None => call.read::<Templating>()?.render(service)?.encode(service, add_special_tokens)?.ids,
     };
+    call.service.check_tokenized("prompt", tokens.len())?;
     call.reply_limit.check("return_token_strs", if request.return_token_strs { tokens.len() } else { 0 })?;
     let spellings = || tokens.iter().map(|&id| tokenizer.spelling_of(id).unwrap_or_default()).collect();
     let token_strs = request.return_token_strs.then(spellings);
@@ -67,6 +68,7 @@ pub fn tokenize(call: Call) -> ApiResult<Tokenized> {
 pub fn detokenize(call: Call) -> ApiResult<Detokenized> {
     let Detokenize { model, tokens } = call.read()?;
     call.service.resolve_model(&model)?;
+    call.service.check_tokenized("tokens", tokens.len())?;
     call.service.limits().check_ids(Some("tokens"), tokens.iter().copied())?;
     REPEATED_BYTES.check("tokens", call.service.spelt_bytes(&tokens))?;
     Ok(Detokenized { prompt: call.service.text("tokens")?.tokenizer.decode(&tokens) })

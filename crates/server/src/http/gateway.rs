@@ -129,7 +129,12 @@ impl Gateway {
     /// A proxy may or may not have removed the prefix.
     fn without_root(&self, target: &str) -> Option<Uri> {
         let root = &self.options.root_path;
-        target.strip_prefix(root).filter(|rest| !root.is_empty() && rest.starts_with('/'))?.parse().ok()
+        let rest = target.strip_prefix(root).filter(|_| !root.is_empty())?;
+        match rest.chars().next() {
+            None | Some('?') => format!("/{rest}").parse().ok(),
+            Some('/') => rest.parse().ok(),
+            Some(_) => None,
+        }
     }
 }
 

@@ -30,15 +30,21 @@ const timeOfDay = (ms) => new Date(ms).toLocaleTimeString("en-GB");
 // Relative to the page, so that it works under a proxy's prefix.
 const routeUrl = (route) => location.origin + location.pathname.replace(/\/?$/, "/") + route;
 
-// The key lasts as long as the tab, or as the page if the browser allows no storage.
-const apiKey = {
-  value: "",
-  load() {
-    try { this.value = sessionStorage.getItem("api-key") ?? ""; } catch {}
+// What is kept lasts as long as the tab. A browser may allow no storage, or too little.
+const tabStorage = {
+  load(name) {
+    try { return JSON.parse(sessionStorage.getItem(name)); } catch { return null; }
   },
+  save(name, value) {
+    try { sessionStorage.setItem(name, JSON.stringify(value)); } catch { return false; }
+    return true;
+  },
+};
+
+const apiKey = {
+  value: tabStorage.load("api-key") ?? "",
   save(value) {
-    this.value = value;
-    try { sessionStorage.setItem("api-key", value); } catch {}
+    tabStorage.save("api-key", (this.value = value));
   },
 };
 
@@ -61,4 +67,5 @@ async function call(route, { body, signal = AbortSignal.timeout(10_000) } = {}) 
 }
 
 const callForJson = async (route) => (await call(route)).json();
+const explained = (error) => (error instanceof TypeError ? "The connection to the server failed." : error.message);
 

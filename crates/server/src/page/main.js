@@ -1,13 +1,11 @@
 // Polls the server, and asks for its key.
 
 const POLL_MS = 2000;
-// Adapters come and go without a change of state.
-const NAMES_EVERY = 10;
 
 const history = new History();
 const charts = CHARTS.map((options) => new Chart(options));
 const modelList = new ModelList();
-const chat = new Chat(() => refreshModels(false));
+const chat = new Chat(refreshModels);
 let isLocked = false;
 
 // Like the time of day, but never set back.
@@ -36,12 +34,17 @@ async function refreshMetrics() {
   if (!document.hidden) drawCharts();
 }
 
-async function refreshModels(withNames) {
-  if (isLocked) return;
+// It also asks while locked, since a server may come back without a key.
+async function refreshModels() {
+  const key = apiKey.value;
   try {
-    modelList.show(await callForJson("model_states"));
-    if (withNames || byId("send").disabled) chat.offer((await callForJson("v1/models")).data.map(({ id }) => id));
+    const states = await callForJson("model_states");
+    isLocked = false;
+    byId("unlock").hidden = true;
+    modelList.show(states);
+    chat.offer(states.models);
   } catch (error) {
+    if (key !== apiKey.value) return;
     if (error.status === 401) askForKey();
     else modelList.explain(explained(error));
   }
@@ -67,19 +70,18 @@ byId("unlock").onsubmit = (event) => {
   byId("key").value = "";
   byId("unlock").hidden = true;
   isLocked = false;
-  refreshModels(true);
+  refreshModels();
 };
 
 byId("span").onchange = byId("scope").onchange = document.onvisibilitychange = drawCharts;
 byId("docs").href = routeUrl("docs");
 byId("charts").append(...charts.map((chart) => chart.node));
-apiKey.load();
 chat.offer([]);
 drawCharts();
 callForJson("version").then(({ version }) => (byId("version").textContent = version.split("tokenmill.").at(-1)), () => {});
 
 for (let round = 0; ; round++) {
-  await Promise.all([refreshMetrics(), document.hidden || refreshModels(round % NAMES_EVERY === 0)]);
+  await Promise.all([refreshMetrics(), document.hidden || refreshModels()]);
   // A rate needs two samples, so the second comes early.
   await new Promise((resolve) => setTimeout(resolve, round ? POLL_MS : POLL_MS / 4));
 }

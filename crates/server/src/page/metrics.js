@@ -2,8 +2,8 @@
 
 const SERIES = {
   generation_tokens_total: "generated",
-  prompt_tokens_total: "prompt",
-  prompt_tokens_cached_total: "cached",
+  // Unlike prompt_tokens_total, it grows during a prefill.
+  iteration_tokens_total_sum: "computed",
   prefix_cache_queries_total: "queries",
   prefix_cache_hits_total: "hits",
   time_to_first_token_seconds_sum: "firstSeconds",
@@ -16,7 +16,7 @@ const SERIES = {
 };
 const GAUGES = ["running", "waiting", "cacheUsage"];
 
-// A map from each model's name to its series.
+// A map from each model's name to its series, over all of its engines.
 function parseMetrics(page) {
   const models = new Map();
   for (const line of page.split("\n")) {
@@ -24,7 +24,9 @@ function parseMetrics(page) {
     if (!Object.hasOwn(SERIES, name)) continue;
     const quoted = /model_name="((?:[^"\\]|\\.)*)"/.exec(labels)?.[1] ?? "";
     const model = quoted.replace(/\\(.)/g, (_, escaped) => (escaped === "n" ? "\n" : escaped));
-    models.set(model, { ...models.get(model), [SERIES[name]]: Number(value) });
+    const [series, before] = [SERIES[name], models.get(model)?.[SERIES[name]] ?? 0];
+    const joined = series === "cacheUsage" ? Math.max(before, Number(value)) : before + Number(value);
+    models.set(model, { ...models.get(model), [series]: joined });
   }
   return models;
 }
@@ -84,7 +86,7 @@ function pointOf(samples, model) {
   return {
     time: samples.at(-1).time,
     generation: sum("generated") / seconds,
-    prompt: Math.max(0, sum("prompt") - sum("cached")) / seconds,
+    prompt: Math.max(0, sum("computed") - sum("generated")) / seconds,
     running: combine("running", total, highest),
     waiting: combine("waiting", total, highest),
     // A mean would hide a full cache behind the parked models' empty ones.

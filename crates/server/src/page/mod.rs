@@ -14,6 +14,9 @@ const SCRIPTS: &str = concat!(
     include_str!("metrics.js"),
     include_str!("charts.js"),
     include_str!("models.js"),
+    include_str!("markdown.js"),
+    include_str!("reply.js"),
+    include_str!("attachments.js"),
     include_str!("chat.js"),
     include_str!("main.js"),
 );

@@ -1,40 +1,48 @@
-// The list of models. Only /model_states and /v1/models are asked, which wake nothing.
+// The list of models. Only /model_states is asked, which wakes nothing.
 
-function modelRow(model, open) {
-  const facts = [
-    model.pinned && "pinned",
-    model.active_requests > 0 && counted(model.active_requests, "request"),
-    model.waiting_requests > 0 && `${model.waiting_requests} waiting`,
-    model.memory_bytes > 0 && bytes(model.memory_bytes) + (model.state === "Ready" ? "" : " when awake"),
-  ];
-  const summary = element(
-    "summary", {},
-    element("span", { class: "name" }, model.id),
-    element("span", { class: "quiet" }, facts.filter(Boolean).join(" · ")),
-    element("span", { class: "state", "data-state": model.state }, model.state),
-  );
-  if (model.error) summary.append(element("span", { class: "error" }, model.error));
-  const change = ({ time, state, reason }) =>
-    element("li", {}, [timeOfDay(time * 1000), state, reason].filter(Boolean).join(" · "));
-  const changes = element("ol", { class: "quiet" }, ...model.history.slice(-8).reverse().map(change));
-  return element("details", { "data-id": model.id, ...(open && { open: "" }) }, summary, changes);
+// It is changed in place, so that it keeps its focus and stays open.
+class ModelRow {
+  #summary = element("summary", {});
+  #changes = element("ol", { class: "quiet" });
+  #shown = null;
+  node = element("details", {}, this.#summary, this.#changes);
+
+  show(model) {
+    if (this.#shown === JSON.stringify(model)) return;
+    this.#shown = JSON.stringify(model);
+    const facts = [
+      model.pinned && "pinned",
+      model.told_to_sleep && "asleep until /wake_up",
+      model.active_requests > 0 && counted(model.active_requests, "request"),
+      model.waiting_requests > 0 && `${model.waiting_requests} waiting`,
+      model.memory_bytes > 0 && bytes(model.memory_bytes) + (model.state === "Ready" ? "" : " when awake"),
+    ];
+    this.#summary.replaceChildren(
+      element("span", { class: "name" }, model.id),
+      element("span", { class: "quiet" }, facts.filter(Boolean).join(" · ")),
+      element("span", { class: "state", "data-state": model.state }, model.state),
+    );
+    if (model.error) this.#summary.append(element("span", { class: "error" }, model.error));
+    const change = ({ time, state, reason }) =>
+      element("li", {}, [timeOfDay(time * 1000), state, reason].filter(Boolean).join(" · "));
+    this.#changes.replaceChildren(...model.history.slice(-8).reverse().map(change));
+  }
 }
 
 class ModelList {
-  #shown = null;
+  #rows = [];
 
-  show(states) {
-    const { models, memory_reserved_bytes: reserved, memory_budget_bytes: budget } = states;
+  show({ models, memory_reserved_bytes: reserved, memory_budget_bytes: budget }) {
     byId("memory").textContent = budget ? `${bytes(reserved)} of ${bytes(budget)} reserved` : "";
-    // Rebuilding would lose the user's selection and focus.
-    if (this.#shown === JSON.stringify(models)) return;
-    this.#shown = JSON.stringify(models);
-    const open = [...byId("models").querySelectorAll("[open]")].map((row) => row.dataset.id);
-    byId("models").replaceChildren(...models.map((model) => modelRow(model, open.includes(model.id))));
+    if (this.#rows.length !== models.length) {
+      this.#rows = models.map(() => new ModelRow());
+      byId("models").replaceChildren(...this.#rows.map((row) => row.node));
+    }
+    for (const [index, model] of models.entries()) this.#rows[index].show(model);
   }
 
   explain(message) {
-    this.#shown = null;
+    this.#rows = [];
     byId("memory").textContent = "";
     byId("models").replaceChildren(element("p", { class: "quiet" }, message));
   }

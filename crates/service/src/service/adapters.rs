@@ -1,12 +1,13 @@
 //! The adapters that requests can name as their model.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use serde::Deserialize;
 use tokenmill_common::lock;
 use tokenmill_engine::Adapter;
+use tokenmill_hub::Hub;
 
 use super::Service;
 use crate::error::{ApiError, ApiResult, blame, require};
@@ -18,6 +19,10 @@ pub struct AdapterOptions {
     /// Whether clients may load and unload them.
     pub routes: bool,
     pub max_rank: Option<usize>,
+    /// The endings of the modules that adapters may change. Empty allows all.
+    pub target_modules: Vec<String>,
+    /// For an adapter that is not on disk.
+    pub hub: Option<Hub>,
     /// Loaded at the start.
     pub initial: Vec<AdapterSource>,
 }
@@ -25,7 +30,7 @@ pub struct AdapterOptions {
 #[derive(Clone, Debug, Deserialize)]
 pub struct AdapterSource {
     pub name: String,
-    /// A PEFT folder.
+    /// A PEFT folder, or its name on the Hub.
     pub path: PathBuf,
     /// Shown as its parent, in place of the served model's name.
     pub base_model_name: Option<String>,
@@ -70,6 +75,38 @@ impl Adapters {
     }
 }
 
+/// vLLM's names for the modules that it fuses.
+const FUSED_MODULES: [(&str, &[&str]); 4] = [
+    ("qkv_proj", &["q_proj", "k_proj", "v_proj"]),
+    ("gate_up_proj", &["gate_proj", "up_proj"]),
+    ("in_proj_qkvz", &["in_proj_qkv", "in_proj_z"]),
+    ("in_proj_ba", &["in_proj_b", "in_proj_a"]),
+];
+
+impl AdapterOptions {
+    fn targets(&self, module: &str) -> bool {
+        let is_listed = |name: &str| self.target_modules.iter().any(|target| target == name);
+        let own = module.rsplit('.').next().unwrap_or(module);
+        self.target_modules.is_empty()
+            || is_listed(own)
+            || (module.contains(".experts.") && is_listed("experts"))
+            || FUSED_MODULES.iter().any(|(fused, parts)| parts.contains(&own) && is_listed(fused))
+    }
+
+    /// Downloads what is missing.
+    fn locate(&self, path: &Path) -> ApiResult<PathBuf> {
+        let on_hub = self.hub.as_ref().zip(path.to_str()).filter(|_| path.is_relative() && !path.exists());
+        let cause = match on_hub.map(|(hub, name)| hub.resolve_adapter(name)) {
+            _ if path.is_dir() => return Ok(path.into()),
+            Some(Ok(folder)) => return Ok(folder),
+            Some(Err(error)) => format!(", and {error:#}"),
+            None => String::new(),
+        };
+        let message = format!("No adapter found for {}: it is not a folder on the server{cause}.", path.display());
+        Err(ApiError::not_found(message).about("lora_path"))
+    }
+}
+
 fn bad_input(param: &str, message: String) -> ApiError {
     ApiError { kind: "InvalidUserInput", ..ApiError::invalid(param, message) }
 }
@@ -94,12 +131,13 @@ impl Service {
         if !replace && self.adapters.find(&name).is_some() {
             return Err(already_loaded(&name));
         }
-        if !path.is_dir() {
-            let message = format!("No adapter found for {}: it is not a folder on the server.", path.display());
-            return Err(ApiError::not_found(message).about(PATH));
-        }
         let engine = self.decoder().ok_or_else(|| bad_input(PATH, "Only decoders take adapters.".into()))?;
-        let weights = engine.model().read_adapter(&path).map_err(blame(PATH))?;
+        let mut weights = engine.model().read_adapter(&self.options.adapters.locate(&path)?).map_err(blame(PATH))?;
+        let others = weights.modules.extract_if(.., |module, _| !self.options.adapters.targets(module)).count();
+        if others > 0 {
+            require(!weights.modules.is_empty(), PATH, "The adapter changes none of --lora-target-modules.")?;
+            tracing::warn!("{others} modules of the adapter '{name}' are left out, as --lora-target-modules asks.");
+        }
         let rank = weights.rank();
         let most = self.options.adapters.max_rank.unwrap_or(usize::MAX);
         require(rank <= most, PATH, format!("LoRA rank {rank} is greater than --max-lora-rank {most}."))?;

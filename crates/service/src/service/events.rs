@@ -17,12 +17,23 @@ pub enum Event {
         report: PromptReport,
         started: Instant,
     },
+    Progress(PromptProgress),
     Piece(Piece),
     Preempted {
         choice: usize,
     },
     /// The last event of a reply that the memory budget has stopped.
     OutOfMemory(Box<tokenmill_memory::Error>),
+}
+
+/// How far a prefill has come, in llama.cpp's terms.
+#[derive(Clone, Copy, serde::Serialize)]
+pub struct PromptProgress {
+    pub total: usize,
+    pub cache: usize,
+    /// With the cached tokens.
+    pub processed: usize,
+    pub time_ms: u128,
 }
 
 /// A choice's next token, its end, or both.
@@ -84,7 +95,7 @@ impl Event {
                 Self::Piece(Piece { token, text, report, .. }) => {
                     text.capacity() + token.as_ref().map_or(0, bytes_of) + bytes_of_report(report.as_deref())
                 }
-                Self::Preempted { .. } | Self::OutOfMemory(_) => 0,
+                Self::Progress(_) | Self::Preempted { .. } | Self::OutOfMemory(_) => 0,
             }
     }
 }

@@ -6,14 +6,15 @@ use std::time::Instant;
 use schemars::JsonSchema;
 use serde::Serialize;
 use tokenmill_common::guarded;
-use tokenmill_engine::{Finish, PromptReport, SampleReport, Submission, Token};
+use tokenmill_engine::{Finish, PromptReport, SampleReport, Token};
 use tokenmill_memory::Reservation;
 use tokenmill_telemetry::RequestSpan;
 use tokenmill_text::parse::{OutputParser, Part, append};
 use tokio::sync::oneshot;
 
+use super::beams::BeamSearch;
 use super::checks::{Check, Checks, Unchecked};
-use super::events::{Backlog, Event, Inbox, Piece, bytes_of, bytes_of_report};
+use super::events::{Backlog, Event, Inbox, Piece, PromptProgress, bytes_of, bytes_of_report};
 use super::in_flight::Entry;
 use super::request_log::log_output;
 use super::{Job, KvTransfer, NamedAdapter, RequestContext, Service, spans};
@@ -47,6 +48,8 @@ pub struct Generation {
     /// An output that waits for the verdict of its checks.
     held: Option<(Output, oneshot::Receiver<ApiResult<()>>)>,
     engine: Inbox,
+    /// It sends its results to `engine` once it has ended.
+    pub(super) beam_search: Option<Box<BeamSearch>>,
     _entry: Entry,
 }
 
@@ -82,6 +85,8 @@ pub struct Output {
     pub stop_reason: Option<StopReason>,
     /// With the finish.
     pub report: Option<Box<SampleReport>>,
+    /// Only with [`Job::reports_progress`]. Such an output has nothing else.
+    pub progress: Option<PromptProgress>,
 }
 
 /// The stop string or stop token that ended a choice.
@@ -122,7 +127,7 @@ impl Generation {
         service: Arc<Service>,
         context: RequestContext,
         job: Job,
-        submission: Submission,
+        submission: impl Send + 'static,
         engine: Inbox,
     ) -> Self {
         let entry = service.in_flight.enter(&context, submission);
@@ -159,6 +164,7 @@ impl Generation {
             is_raw: job.is_raw,
             held: None,
             engine,
+            beam_search: None,
             _entry: entry,
         }
     }
@@ -206,6 +212,10 @@ impl Generation {
     }
 
     async fn receive(&mut self) -> ApiResult<Option<Output>> {
+        if let Some(search) = &mut self.beam_search {
+            search.run(&self.service).await?;
+            self.beam_search = None;
+        }
         while self.unfinished > 0 && self.held.is_none() {
             match self.engine.next().await.ok_or_else(|| ApiError::internal("The engine has stopped."))? {
                 Event::Prompt { index, report, started } => {
@@ -215,6 +225,7 @@ impl Generation {
                         self.for_scores = Reservation::default();
                     }
                 }
+                Event::Progress(progress) => return Ok(Some(Output { progress: Some(progress), ..Output::default() })),
                 Event::Preempted { choice } => self.choices[choice].preemptions += 1,
                 Event::OutOfMemory(error) => return Err((*error).into()),
                 Event::Piece(piece) => {
@@ -322,7 +333,7 @@ impl Generation {
         }
         parts.retain(|part| !(self.hide_reasoning && matches!(part, Part::Reasoning(_))));
         let tokens = token.filter(|_| !self.hide_reasoning).into_iter().collect();
-        Ok(Output { choice: index, is_first, parts, tokens, finish, stop_reason, report })
+        Ok(Output { choice: index, is_first, parts, tokens, finish, stop_reason, report, progress: None })
     }
 }
 

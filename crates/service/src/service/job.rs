@@ -12,6 +12,7 @@ use tokenmill_text::TextOptions;
 use tokenmill_text::format::Thinking;
 use tokenmill_text::parse::Expected;
 
+use super::beams::BeamSearch;
 use super::checks::Checks;
 use super::sink::TextSink;
 use super::{Generation, NamedAdapter, Sampling, Service, Structure, Task};
@@ -20,7 +21,7 @@ use crate::lenient::Lenient;
 use crate::limits::{CHOICE_TOKENS, CHOICES, ID_BYTES, LISTED_IDS, Limit, ReplyBound};
 
 /// The fields that say where a request goes and how its answer comes back.
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Envelope {
     /// An adapter's name, or the served model's. Empty for the served model.
@@ -57,6 +58,7 @@ impl Envelope {
 pub type WakeGuard = Arc<dyn Send + Sync>;
 
 /// What a request carries besides its job: its id, its adapter and its validated [`Envelope`].
+#[derive(Clone)]
 pub struct RequestContext {
     pub id: String,
     pub arrival: Instant,
@@ -85,11 +87,15 @@ pub struct Job {
     pub starts_a_turn: bool,
     /// Drops the reasoning, and the tokens that would give it away.
     pub hide_reasoning: bool,
+    /// Whether a stream tells how far its prefill has come.
+    pub reports_progress: bool,
+    /// Set for a beam search.
+    pub length_penalty: Option<f64>,
 }
 
 /// Refuses fields that would change the answer and that we lack, unless they have a value that changes nothing.
-/// `taken` names one of them that this route does have.
-pub fn refuse_unsupported(body: &Value, taken: &str) -> ApiResult<()> {
+/// `taken` names those of them that this route does have.
+pub fn refuse_unsupported(body: &Value, taken: &[&str]) -> ApiResult<()> {
     const FIELDS: [&str; 17] = [
         "use_beam_search",
         "suffix",
@@ -113,7 +119,7 @@ pub fn refuse_unsupported(body: &Value, taken: &str) -> ApiResult<()> {
         let is_empty = [json!(null), json!(""), json!([]), json!({})].contains(&body[field]);
         // A form has only strings, but a suffix of "0" is text.
         let is_off = Lenient(&body[field]).boolean() == Some(false) && !(*field == "suffix" && body[field].is_string());
-        !is_empty && !is_off && *field != taken
+        !is_empty && !is_off && !taken.contains(field)
     };
     let picks_best = body["best_of"].as_f64().is_some_and(|count| count != body["n"].as_f64().unwrap_or(1.0));
     match FIELDS.into_iter().find(is_set).or(picks_best.then_some("best_of")) {
@@ -179,6 +185,8 @@ impl Job {
             is_raw: false,
             starts_a_turn: false,
             hide_reasoning: false,
+            reports_progress: false,
+            length_penalty: None,
         })
     }
 
@@ -235,6 +243,13 @@ impl Job {
         self.check(service)?;
 
         let (sender, receiver) = super::events::channel();
+        if let Some(length_penalty) = self.length_penalty {
+            let (search, owner) = BeamSearch::start(service, (&self, length_penalty), &context, sender)?;
+            super::request_log::log_request(&service.options, service.tokenizer(), &context, &self);
+            let mut generation = Generation::new(service.clone(), context, self, owner, receiver);
+            generation.beam_search = Some(search.into());
+            return Ok(generation);
+        }
         let text = Arc::new(self.text.clone());
         let interval = envelope.stream.then(|| envelope.stream_interval.unwrap_or(service.options.stream_interval));
         let request = |(index, prompt): (usize, &Vec<u32>)| {
@@ -242,8 +257,9 @@ impl Job {
             let plain = Request::new(prompt.clone(), self.params.clone());
             let request = context.request(service, Request { constraint, images: self.images.clone(), ..plain });
             let tokenizer = service.tokenizer().cloned();
-            let sink =
+            let mut sink =
                 TextSink::new(index, self.params.n, tokenizer, &text, interval, sender.clone(), wake_guard.clone());
+            sink.progress_of = (self.reports_progress && envelope.stream).then_some(prompt.len());
             (request, Box::new(sink) as Box<dyn Sink>)
         };
         let requests = self.prompts.iter().enumerate().map(request).collect();

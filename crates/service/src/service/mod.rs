@@ -1,6 +1,7 @@
 //! What every dialect has in common: a request becomes a [`Job`], and a job becomes a [`Generation`].
 
 mod adapters;
+mod beams;
 mod chat;
 mod checks;
 mod events;
@@ -38,10 +39,11 @@ use self::images::PixelCache;
 use self::in_flight::InFlight;
 use self::sleep::Sleep;
 use self::text::Text;
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ApiError, ApiResult, require};
 use crate::observe::{Metrics, StatsLog, StepLog};
 
 pub use adapters::{AdapterOptions, AdapterSource, NamedAdapter};
+pub use beams::BeamSearchParams;
 pub use chat::{ChatJob, ChatRequest};
 pub use events::Backlog;
 pub use executor::{Executor, Task};
@@ -131,6 +133,9 @@ impl Service {
             pixels: Arc::default(),
             sleep: Sleep::default(),
         };
+        if let Some(keep) = service.options.truncate_prompt_tokens {
+            anyhow::ensure!(keep == -1 || keep > 0, "--truncate-prompt-tokens must be -1 or above 0, not {keep}");
+        }
         let processor = service.image_processor(&Default::default());
         processor.map(drop).map_err(|error| anyhow!("in --mm-processor-kwargs, {}", error.message))?;
         if let Some(text) = service.text.as_ref().filter(|text| text.template.is_some() && service.generator().is_ok())
@@ -216,6 +221,12 @@ impl Service {
         self.text.as_ref().ok_or_else(|| {
             ApiError::invalid(param, format!("`{param}` needs a tokenizer, and this server was started without one."))
         })
+    }
+
+    /// For the routes that only tokenise or count.
+    pub fn check_tokenized(&self, param: &str, tokens: usize) -> ApiResult<()> {
+        let most = self.options.max_tokenize_tokens.unwrap_or(usize::MAX);
+        require(tokens <= most, param, format!("{param} has {tokens} tokens, and --max-tokenize-tokens is {most}."))
     }
 
     /// The size of the text that these ids spell.

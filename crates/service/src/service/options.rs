@@ -36,6 +36,9 @@ pub struct ServiceOptions {
     pub adapters: AdapterOptions,
     /// JSON output has one space after each comma and colon, and no other whitespace.
     pub fixed_json_whitespace: bool,
+    /// What pooling requests get if they have no `truncate_prompt_tokens`.
+    pub truncate_prompt_tokens: Option<i64>,
+    pub max_tokenize_tokens: Option<usize>,
     pub honour_priority: bool,
     pub prefix_caching: bool,
     /// The longest speculative draft, or 0.
@@ -111,6 +114,8 @@ pub struct ChatOptions {
     pub template: Option<String>,
     pub content_format: ContentFormat,
     pub template_variables: Map<String, Value>,
+    /// From a request's reasoning effort to the one that the template gets.
+    pub effort_map: Map<String, Value>,
     pub trust_request_template: bool,
     /// `assistant` by default.
     pub response_role: Option<String>,
@@ -135,6 +140,8 @@ pub struct SamplingDefaults {
     pub frequency_penalty: Option<f32>,
     pub repetition_penalty: Option<f32>,
     pub max_new_tokens: Option<usize>,
+    #[serde(skip_serializing)]
+    pub skip_special_tokens: Option<bool>,
     /// Ids that no request may draw.
     #[serde(default, skip_serializing)]
     pub suppress_tokens: Vec<u32>,
@@ -144,7 +151,7 @@ pub struct SamplingDefaults {
 }
 
 impl SamplingDefaults {
-    pub const KEYS: [&str; 9] = [
+    pub const KEYS: [&str; 10] = [
         "temperature",
         "top_p",
         "top_k",
@@ -153,6 +160,7 @@ impl SamplingDefaults {
         "frequency_penalty",
         "repetition_penalty",
         "max_new_tokens",
+        "skip_special_tokens",
         "suppress_tokens",
     ];
 

@@ -154,7 +154,10 @@ impl Sampling {
             stop,
             include_stop: self.include_stop_str_in_output,
             min_tokens: self.min_tokens,
-            skip_special_tokens: self.skip_special_tokens.unwrap_or(true),
+            skip_special_tokens: self
+                .skip_special_tokens
+                .or(service.options.sampling.skip_special_tokens)
+                .unwrap_or(true),
             markers: Vec::new(),
         })
     }

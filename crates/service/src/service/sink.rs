@@ -8,12 +8,14 @@ use tokenmill_engine::{Finish, PromptReport, SampleReport, Sink, Token};
 use tokenmill_text::{Detokenizer, TextOptions, Tokenizer};
 
 use super::WakeGuard;
-use super::events::{Event, Outbox, Piece};
+use super::events::{Event, Outbox, Piece, PromptProgress};
 
 /// Tokens and logprobs that are delivered together if there is no stream, so that the reader can count them.
 const MOST_HELD: usize = 4096;
 
 pub struct TextSink {
+    /// The prompt's length, if the reader wants to hear of its progress.
+    pub progress_of: Option<usize>,
     prompt: usize,
     tokenizer: Option<Arc<Tokenizer>>,
     detokenizers: Vec<Detokenizer>,
@@ -40,6 +42,7 @@ impl TextSink {
         wake_guard: Option<WakeGuard>,
     ) -> Self {
         Self {
+            progress_of: None,
             prompt,
             tokenizer,
             detokenizers: (0..samples).map(|_| Detokenizer::new(options.clone())).collect(),
@@ -58,6 +61,13 @@ impl TextSink {
 impl Sink for TextSink {
     fn started(&mut self, at: Instant) {
         self.started = at;
+    }
+
+    fn prefilled(&mut self, processed: usize, cache: usize) {
+        if let Some(total) = self.progress_of {
+            let time_ms = self.started.elapsed().as_millis();
+            self.reader.send(vec![Event::Progress(PromptProgress { total, cache, processed, time_ms })]);
+        }
     }
 
     fn prompt(&mut self, report: PromptReport) {

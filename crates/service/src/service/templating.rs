@@ -79,8 +79,10 @@ impl Templating {
         let mut variables = Map::from_iter(keeps_reasoning.map(|(name, value)| (name.into(), value.into())));
         variables.extend(service.options.chat.template_variables.clone());
         if let Some(effort) = self.reasoning_effort {
-            variables.insert("reasoning_effort".into(), json!(effort));
-            variables.insert("enable_thinking".into(), (effort != Effort::None).into());
+            let asked = json!(effort);
+            let effort = asked.as_str().and_then(|name| service.options.chat.effort_map.get(name)).unwrap_or(&asked);
+            variables.insert("reasoning_effort".into(), effort.clone());
+            variables.insert("enable_thinking".into(), (effort != "none").into());
         }
         variables.extend(self.chat_template_kwargs.clone());
         variables

@@ -38,7 +38,11 @@ fn tool_arguments_arrive_as_text_and_reach_the_template_as_an_object() {
 #[test]
 fn failures_name_their_cause() {
     let cases = [
-        (LOOPS, user(json!([{"type": "image_url", "image_url": {"url": "data:,"}}])), "takes text only"),
+        (
+            LOOPS,
+            user(json!([{"type": "image_url", "image_url": {"url": "data:,"}}])),
+            "`image_url` content is not supported",
+        ),
         (PLAIN, user(json!([{"type": "text"}])), "in messages[0]: a `text` part needs a string"),
         (PLAIN, user(7.into()), "`content` must be"),
         (PLAIN, json!({"content": "a"}), "`role` must be"),

@@ -70,7 +70,7 @@ impl AudioHandler {
         let (service, wake_guard) = models.admit_for(index, Task::Transcribe).await?;
         let prefix = if translate { "translate-" } else { "transcribe-" };
         let context =
-            RequestContext { wake_guard, ..read_context(&service, &head.headers, &fields, (prefix, ""), arrival)? };
+            RequestContext { wake_guard, ..read_context(&service, &head.headers, &fields, (prefix, &[]), arrival)? };
         let mut request = asked.check(&service, translate, context.envelope.stream)?;
         let stream = context.envelope.stream.then(|| Stream::new(&service, &context, &asked, &mut request));
 

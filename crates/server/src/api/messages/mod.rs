@@ -107,6 +107,7 @@ pub fn count_tokens(call: Call) -> ApiResult<TokenCount> {
     call.context("")?;
     let prompt = call.read::<MessagesRequest>()?.into_chat(Sampling::default())?.render(&call.service)?;
     let input_tokens = prompt.encode(&call.service, false)?.ids.len();
+    call.service.check_tokenized("messages", input_tokens)?;
     Ok(TokenCount { input_tokens, context_management: ContextManagement { original_input_tokens: input_tokens } })
 }
 

@@ -35,6 +35,8 @@ pub struct Rerank {
     /// 0 is all.
     #[serde(default)]
     top_n: usize,
+    /// True by default.
+    return_documents: Option<bool>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -56,7 +58,8 @@ pub struct Ranking {
 #[derive(Serialize, JsonSchema)]
 struct Ranked {
     index: usize,
-    document: Document,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    document: Option<Document>,
     relevance_score: f32,
 }
 
@@ -80,7 +83,7 @@ pub fn score(call: Call) -> ApiResult<Answer> {
 
 pub fn rerank(call: Call) -> ApiResult<Answer> {
     let context = call.context("score-")?;
-    let Rerank { query, documents, top_n } = call.read()?;
+    let Rerank { query, documents, top_n, return_documents } = call.read()?;
     let query = inputs::read(&call, "query", &query)?;
     let documents = inputs::read(&call, "documents", &documents)?;
     require(query.len() == 1, "query", "query must be one text.")?;
@@ -88,7 +91,8 @@ pub fn rerank(call: Call) -> ApiResult<Answer> {
     start(&call, &context, job, move |Heading { id, model, usage }, _, pooled| {
         let ranked = documents.into_iter().zip(pooled).enumerate().map(|(index, (document, pooled))| {
             let text = if let Prompt::Text(text) = document.prompt { Some(text) } else { None };
-            Ranked { index, document: Document { text, multi_modal: None }, relevance_score: pooled.rows[0][0] }
+            let document = return_documents.unwrap_or(true).then_some(Document { text, multi_modal: None });
+            Ranked { index, document, relevance_score: pooled.rows[0][0] }
         });
         let mut results: Vec<_> = ranked.collect();
         results.sort_by(|a, b| b.relevance_score.total_cmp(&a.relevance_score));

@@ -29,6 +29,8 @@ pub struct ImageOptions {
     pub trust_request_kwargs: bool,
     /// For one download.
     pub fetch_timeout: Duration,
+    /// For callers in this process, whose images arrive decoded, and so are far larger than their files.
+    pub takes_any_data_url: bool,
 }
 
 impl Default for ImageOptions {
@@ -38,6 +40,7 @@ impl Default for ImageOptions {
             processor_kwargs: Map::new(),
             trust_request_kwargs: false,
             fetch_timeout: Duration::from_secs(10),
+            takes_any_data_url: false,
         }
     }
 }
@@ -124,7 +127,8 @@ impl Outline {
         render: impl Fn(Conversation) -> ApiResult<String>,
     ) -> ApiResult<Self> {
         let processor = service.image_processor(kwargs)?;
-        let parts = parts::take(&mut conversation.messages, is_for_agent);
+        let most = if processor.is_ok() { service.options.images.most_per_prompt } else { usize::MAX };
+        let parts = parts::take(&mut conversation.messages, is_for_agent, most);
         if parts.is_empty() {
             return Ok(Self { pieces: vec![Piece::Text(render(conversation)?)], places: Vec::new(), parts, processor });
         }
@@ -136,10 +140,15 @@ impl Outline {
             fields.chain(tools.iter_mut().chain(documents).flatten()).for_each(|value| parts::escape(value, marker));
         }
         let split = |conversation| parts::split(&render(conversation)?, marker, parts.len()).map_err(blame(PARAM));
-        let (texts, places) = split(conversation.clone()).or_else(|_| {
-            parts::make_text(&mut conversation.messages);
-            split(conversation)
-        })?;
+        let as_given = conversation.clone();
+        // A template that does not know a tool's images may also print their parts as data, without a marker.
+        let with_tool_images = parts::make_text(&mut conversation.messages, "tool")
+            .then(|| split(as_given).ok().filter(|(_, places)| places.iter().all(|place| place.is_framed)));
+        let (texts, places) =
+            with_tool_images.flatten().map_or_else(|| split(conversation.clone()), Ok).or_else(|_| {
+                parts::make_text(&mut conversation.messages, "user");
+                split(conversation)
+            })?;
         Ok(Self { pieces: texts.into_iter().map(Piece::Text).collect(), places, parts, processor })
     }
 
@@ -199,7 +208,7 @@ impl Outline {
         let has_text = matches!(self.pieces[0], Piece::Text(_));
         let mut builder =
             Builder { tokenizer, text: String::new(), encoded: Encoded { ids: Vec::new(), images: Vec::new() } };
-        let mut reader = Reader::new(&service.options.media, &service.pixels, service.options.images.fetch_timeout);
+        let mut reader = Reader::new(&service.options, &service.pixels);
         let mut pieces = self.pieces.into_iter();
         for (Place { part: index, is_framed }, before) in self.places.into_iter().zip(pieces.by_ref()) {
             builder.add(before)?;

@@ -47,25 +47,36 @@ pub fn names_remote_images(body: &Value) -> bool {
     }
 }
 
-/// Replaces each image with a part whose text stands for it. Only users' images stay images, since templates drop others.
-pub fn take(messages: &mut [Map<String, Value>], is_for_agent: bool) -> Vec<ImagePart> {
+/// Replaces each image with a part whose text stands for it. Templates drop images that are not a user's or a tool's.
+///
+/// An agent's oldest results become notes, as far as that leaves `most` images.
+pub fn take(messages: &mut [Map<String, Value>], is_for_agent: bool, most: usize) -> Vec<ImagePart> {
+    let all = messages.iter().filter_map(|message| message.get("content")?.as_array()).flatten();
+    let mut surplus = all.filter(|part| is_image(part)).count().saturating_sub(most);
     let mut images = Vec::new();
     for message in messages {
         let role = message.get("role").and_then(Value::as_str).unwrap_or_default().to_owned();
+        let is_optional = is_for_agent && role == "tool";
         let parts = message.get_mut("content").and_then(Value::as_array_mut).into_iter().flatten();
         for part in parts.filter(|part| is_image(part)) {
+            if is_optional && surplus > 0 {
+                surplus -= 1;
+                *part = json!({"type": "text", "text": "[The tool returned an image, which is no longer shown.]"});
+                continue;
+            }
             let text = format!("{}i{}e", *NONCE, images.len());
-            images.push(ImagePart { url: url_of(part), is_optional: is_for_agent && role == "tool" });
-            *part = json!({"type": if role == "user" { "image" } else { "text" }, "text": text});
+            images.push(ImagePart { url: url_of(part), is_optional });
+            *part = json!({"type": if ["user", "tool"].contains(&&*role) { "image" } else { "text" }, "text": text});
         }
     }
     images
 }
 
-/// For a template that does not show images.
-pub fn make_text(messages: &mut [Map<String, Value>]) {
-    let parts = messages.iter_mut().filter_map(|message| message.get_mut("content")?.as_array_mut()).flatten();
-    parts.filter(|part| part["type"] == "image").for_each(|part| part["type"] = "text".into());
+/// For a template that does not show the images of this role. Returns whether there were any.
+pub fn make_text(messages: &mut [Map<String, Value>], role: &str) -> bool {
+    let own = messages.iter_mut().filter(|message| message.get("role").is_some_and(|found| found == role));
+    let parts = own.filter_map(|message| message.get_mut("content")?.as_array_mut()).flatten();
+    parts.filter(|part| part["type"] == "image").map(|part| part["type"] = "text".into()).count() > 0
 }
 
 /// Hides `marker` in users' text, so that it cannot take an image's place.

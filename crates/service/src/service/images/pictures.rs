@@ -1,15 +1,15 @@
 //! From an image's URL to its crops. Only its header is read until the pixels are needed, and those are cached.
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use tokenmill_common::images::{Layout, Pixels};
 use tokenmill_common::{SizedCache, lock};
 use tokenmill_engine::Image;
-use tokenmill_hub::MediaOptions;
-use tokenmill_image::MAX_FILE_BYTES;
 use tokenmill_model::{Arrangement, Processor};
+
+use crate::ServiceOptions;
 
 type Digest = [u8; 32];
 type Crops = Arc<[Arc<Pixels>]>;
@@ -17,6 +17,7 @@ type Crops = Arc<[Arc<Pixels>]>;
 /// It spans the time from a request's check to its encoding.
 const CACHE_BYTES: usize = 256 << 20;
 const REMEMBERED_CROPS: usize = 1 << 16;
+const MAX_FILE_BYTES: usize = 32 << 20;
 /// For all of one prompt's images.
 const MAX_PROMPT_BYTES: usize = 256 << 20;
 const TIMEOUTS_PER_PROMPT: u32 = 6;
@@ -29,9 +30,8 @@ pub struct PixelCache {
 
 /// Reads one prompt's images.
 pub struct Reader<'a> {
-    media: &'a MediaOptions,
+    options: &'a ServiceOptions,
     cache: &'a Arc<PixelCache>,
-    timeout: Duration,
     began: Instant,
     bytes: usize,
 }
@@ -83,9 +83,8 @@ impl PixelCache {
 }
 
 impl<'a> Reader<'a> {
-    /// `timeout` is for one download.
-    pub fn new(media: &'a MediaOptions, cache: &'a Arc<PixelCache>, timeout: Duration) -> Self {
-        Self { media, cache, timeout, began: Instant::now(), bytes: 0 }
+    pub fn new(options: &'a ServiceOptions, cache: &'a Arc<PixelCache>) -> Self {
+        Self { options, cache, began: Instant::now(), bytes: 0 }
     }
 
     /// `number` counts the prompt's images from 1.
@@ -109,10 +108,13 @@ impl<'a> Reader<'a> {
 
     fn open(&mut self, url: Option<&str>, processor: &Processor) -> Result<(Vec<u8>, Arrangement)> {
         let url = url.context("it has neither a URL nor data")?;
-        let time_left = self.timeout.saturating_mul(TIMEOUTS_PER_PROMPT).saturating_sub(self.began.elapsed());
+        let ServiceOptions { images, media, .. } = self.options;
+        let time_left = images.fetch_timeout.saturating_mul(TIMEOUTS_PER_PROMPT).saturating_sub(self.began.elapsed());
         let _reserved = tokenmill_memory::reserve(MAX_FILE_BYTES, "an image's file")?;
-        let bytes = self.media.read(url, MAX_FILE_BYTES, Some(self.timeout.min(time_left)))?;
-        self.bytes += bytes.len();
+        let bytes = media.read(url, MAX_FILE_BYTES, Some(images.fetch_timeout.min(time_left)))?;
+        let counted = if images.takes_any_data_url && url.starts_with("data:") { 0 } else { bytes.len() };
+        ensure!(counted <= MAX_FILE_BYTES, "it has more than the {} MiB that an image may have", MAX_FILE_BYTES >> 20);
+        self.bytes += counted;
         ensure!(self.bytes <= MAX_PROMPT_BYTES, "a prompt's images may have {} MiB in all", MAX_PROMPT_BYTES >> 20);
         let arrangement = processor.arrange(tokenmill_image::size_of(&bytes)?)?;
         Ok((bytes, arrangement))

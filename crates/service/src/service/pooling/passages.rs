@@ -44,7 +44,9 @@ impl Input {
 impl<'a> Fitter<'a> {
     pub fn new(service: &'a Service, params: &'a PoolingParams) -> ApiResult<Self> {
         let context = service.limits().max_model_len;
-        let asked = params.truncate_prompt_tokens;
+        // The server's default may be for several models.
+        let usual = service.options.truncate_prompt_tokens.map(|keep| keep.min(context as i64));
+        let asked = params.truncate_prompt_tokens.or(usual);
         let limit = match asked {
             None | Some(-1) => context,
             Some(keep) => service.tokens_to_keep(keep)?,
@@ -61,7 +63,13 @@ impl<'a> Fitter<'a> {
             Prompt::Text(_) => true,
             Prompt::Chat(_) | Prompt::Images(_) => false,
         };
-        self.fit(Some(&self.frame(false, usual)?), &[&part])
+        let frame = self.frame(false, usual)?;
+        if part.ids.is_empty() && frame.overhead() == 0 {
+            // Splitters give empty chunks, which must not fail the others. A model needs some token to pool.
+            let space = Input { name: input.name.clone(), prompt: Prompt::Text(" ".into()) };
+            return self.fit(Some(&frame), &[&self.part(&space, most)?]);
+        }
+        self.fit(Some(&frame), &[&part])
     }
 
     /// The most of an input's own tokens that a passage can have.
@@ -136,7 +144,6 @@ impl<'a> Fitter<'a> {
         let param = Input::param(name);
         let encode = |text: &str| {
             let text = if service.pooler()?.lowercases { Cow::Owned(text.to_lowercase()) } else { text.into() };
-            require(!text.is_empty(), param, format!("{name} is empty."))?;
             service.text(param)?.tokenizer.encode_part(&text, self.limit, self.from_end).map_err(blame(param))
         };
         let (ids, is_whole) = match prompt {
@@ -190,7 +197,8 @@ impl<'a> Fitter<'a> {
         let least = if parts.iter().all(|part| part.is_whole) { "" } else { "at least " };
         let message = format!(
             "This model's maximum context length is {} tokens. However, {} contains {least}{tokens} input tokens. \
-             Please reduce the length of the input, or set truncate_prompt_tokens to -1.",
+             Please reduce the length of the input, or set truncate_prompt_tokens to -1, which the server's \
+             --truncate-prompt-tokens does for all requests.",
             self.limit,
             names.join(" with ")
         );

@@ -1,0 +1,73 @@
+//! `/v1/chat/completions/batch`: several conversations with the same settings, and a choice for each.
+
+use axum::Extension;
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
+use serde_json::{Map, Value};
+use tokenmill_service::blocking::off_thread;
+use tokenmill_service::error::{ApiError, ApiResult, require};
+use tokenmill_service::limits::{PROMPTS, REPEATED_BYTES};
+use tokenmill_service::{Envelope, Generation, Sampling, Task};
+
+use super::call::Call;
+use super::chat::{self, Chat, ChatChoice};
+use super::error::HttpResult;
+use super::long;
+use super::openai::{Nothing, Whole};
+use super::route::Shared;
+use crate::models::Need;
+
+/// Describes the field for the OpenAPI document.
+#[derive(JsonSchema)]
+#[expect(dead_code)]
+pub struct Conversations {
+    /// Each is the `messages` of a chat completion, whose other fields apply to all.
+    messages: Vec<Vec<Map<String, Value>>>,
+}
+
+pub type BatchResponse = Whole<ChatChoice, Nothing>;
+
+/// If one conversation is refused, those before it are aborted.
+fn start(mut call: Call) -> ApiResult<Vec<(Generation, Chat)>> {
+    let (envelope, sampling): (Envelope, Sampling) = (call.read()?, call.read()?);
+    require(!envelope.stream, "stream", "A batch of conversations cannot stream.")?;
+    require(sampling.n.is_none_or(|n| n == 1), "n", "In a batch of conversations, n must be 1.")?;
+    require(sampling.prompt_logprobs.is_none(), "prompt_logprobs", "A batch of conversations has no prompt logprobs.")?;
+    let conversations = match call.body.get_mut("messages").map(Value::take) {
+        Some(Value::Array(all)) if !all.is_empty() && all.iter().all(Value::is_array) => all,
+        _ => return Err(ApiError::malformed("body.messages", "expected a list of lists of messages")),
+    };
+    PROMPTS.check("messages", conversations.len())?;
+    REPEATED_BYTES.check("messages", call.body.to_string().len().saturating_mul(conversations.len() - 1))?;
+    call.reply_limit.most /= conversations.len();
+    let begin = |(index, messages)| {
+        call.body["messages"] = messages;
+        chat::begin(&call)
+            .map_err(|error| ApiError { message: format!("messages[{index}]: {}", error.message), ..error })
+    };
+    conversations.into_iter().enumerate().map(begin).collect()
+}
+
+pub async fn answer(State(models): State<Shared>, request: Request) -> HttpResult<Response> {
+    let mut chats = Call::handle(models, request, Need::Awake, Some(Task::Generate), start).await?;
+    let mut outputs = Vec::new();
+    for (generation, _) in &mut chats {
+        outputs.push(generation.collect().await?);
+    }
+    let (first, others) = (&chats[0].0, &chats[1..]);
+    first.hold(others.iter().map(|(other, _)| other.backlog().bytes()).sum());
+    let backlog = Extension(first.backlog());
+    let write = move || {
+        let parts = chats.iter_mut().zip(outputs).enumerate().map(|(index, ((generation, chat), outputs))| {
+            let mut choices = chat.whole_choices(generation, outputs);
+            choices[0].index = index;
+            chat.frame.whole(generation, choices, Nothing {})
+        });
+        long::json(parts.reduce(|mut whole: BatchResponse, part| {
+            whole.absorb(part);
+            whole
+        }))
+    };
+    Ok((backlog, off_thread(write).await?).into_response())
+}

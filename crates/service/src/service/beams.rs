@@ -1,0 +1,277 @@
+//! Beam search, as vLLM does it: each step is a request for one token after each beam, which the prefix cache serves.
+
+use std::sync::{Arc, Weak};
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokenmill_engine::{
+    Finish, Image, Logprob, LogprobsMode, PromptReport, Request, SamplingParams, Scores, Sink, Submission, Token,
+};
+use tokenmill_text::TextOptions;
+
+use super::events::{Event, Inbox, Outbox, Piece, channel};
+use super::sink::TextSink;
+use super::{Job, RequestContext, Service};
+use crate::error::{ApiError, ApiResult, require};
+
+const PARAM: &str = "use_beam_search";
+
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct BeamSearchParams {
+    /// Gives the `n` best outputs that a search with `n` beams finds.
+    pub use_beam_search: bool,
+    /// A beam's score is its logprob over its length to this power.
+    pub length_penalty: Option<f64>,
+}
+
+pub(super) struct BeamSearch {
+    trees: Vec<Tree>,
+    rules: Rules,
+    images: Vec<Image>,
+    context: RequestContext,
+    text: Arc<TextOptions>,
+    results: Outbox,
+    /// It has no owner once the request is aborted.
+    is_wanted: Weak<()>,
+    step: Option<Step>,
+}
+
+struct Rules {
+    params: SamplingParams,
+    length_penalty: f64,
+    eos_token_ids: Vec<u32>,
+}
+
+/// The search for one prompt.
+struct Tree {
+    prompt: Vec<u32>,
+    max_tokens: usize,
+    report: Option<PromptReport>,
+    live: Vec<Beam>,
+    /// Best first.
+    ended: Vec<(Beam, Finish)>,
+}
+
+#[derive(Clone, Default)]
+struct Beam {
+    tokens: Vec<Token>,
+    logprob: f64,
+}
+
+struct Step {
+    events: Inbox,
+    /// For each live beam of each tree.
+    alternatives: Vec<Option<Vec<Logprob>>>,
+    _submission: Submission,
+}
+
+impl Job {
+    /// The search ranks by the model's own logprobs, so it refuses what would mask or bias them.
+    pub fn search_beams(&mut self, service: &Service, asked: BeamSearchParams) -> ApiResult<()> {
+        if !asked.use_beam_search {
+            return Ok(());
+        }
+        let params = &mut self.params;
+        let conflicts = [
+            (self.constraint.is_some(), "structured output, forced tools or a thinking budget"),
+            (params.allowed_token_ids.is_some(), "allowed_token_ids"),
+            (!params.logit_bias.is_empty(), "logit_bias"),
+            (params.prompt_logprobs.is_some(), "prompt logprobs"),
+            (params.max_tokens == 0, "max_tokens of 0"),
+            (service.lifecycle().info().logprobs_mode != LogprobsMode::RawLogprobs, "this --logprobs-mode"),
+        ];
+        for (conflicts, with) in conflicts {
+            require(!conflicts, PARAM, format!("Beam search cannot be used with {with}."))?;
+        }
+        let widest = service.limits().max_logprobs / 2;
+        require(params.n <= widest, "n", format!("Beam search may have {widest} beams, half of --max-logprobs."))?;
+        let length_penalty = asked.length_penalty.unwrap_or(1.0);
+        require(length_penalty.abs() <= 16.0, "length_penalty", "length_penalty must be in [-16, 16].")?;
+        // Nothing is drawn, and a greedy request could have only one choice.
+        (params.temperature, params.routed_experts) = (1.0, None);
+        self.length_penalty = Some(length_penalty);
+        Ok(())
+    }
+}
+
+impl Rules {
+    fn score(&self, logprob: f64, len: usize) -> f64 {
+        logprob / (len.max(1) as f64).powf(self.length_penalty)
+    }
+
+    fn finish_at(&self, id: u32) -> Option<Finish> {
+        let ends = if self.params.ignore_eos { &[][..] } else { &self.eos_token_ids };
+        match id {
+            _ if ends.first() == Some(&id) => Some(Finish::EndOfSequence),
+            _ => (ends.contains(&id) || self.params.stop_token_ids.contains(&id)).then_some(Finish::StopToken(id)),
+        }
+    }
+
+    fn allows(&self, beam: &Beam, id: u32) -> bool {
+        let backwards = || [id].into_iter().chain(beam.tokens.iter().rev().map(|token| token.id));
+        let completes = |bad: &Vec<u32>| backwards().take(bad.len()).eq(bad.iter().rev().copied());
+        let ends_early = beam.tokens.len() < self.params.min_tokens && self.finish_at(id).is_some();
+        !ends_early && !self.params.bad_sequences.iter().any(completes)
+    }
+
+    fn extend(&self, beam: &Beam, chosen: Logprob, top: &[Logprob]) -> Beam {
+        let scores = self.params.logprobs.map(|count| Scores { chosen, top: top[..count.min(top.len())].to_vec() });
+        let tokens = [&beam.tokens[..], &[Token { id: chosen.id, scores }]].concat();
+        Beam { tokens, logprob: beam.logprob + f64::from(chosen.logprob) }
+    }
+}
+
+impl Tree {
+    fn grow(&mut self, alternatives: &[Vec<Logprob>], rules: &Rules) {
+        let (parents, width) = (std::mem::take(&mut self.live), rules.params.n);
+        let mut candidates = Vec::new();
+        for (beam, top) in parents.iter().zip(alternatives) {
+            for &next in top.iter().filter(|next| rules.allows(beam, next.id)).take(2 * width) {
+                match rules.finish_at(next.id) {
+                    Some(finish) => self.ended.push((rules.extend(beam, next, top), finish)),
+                    None => candidates.push((beam.logprob + f64::from(next.logprob), beam, next, top)),
+                }
+            }
+        }
+        candidates.sort_by(|a, b| b.0.total_cmp(&a.0));
+        self.live =
+            candidates.into_iter().take(width).map(|(_, beam, next, top)| rules.extend(beam, next, top)).collect();
+        let Some(best) = self.live.first() else { return self.end(Finish::Length, rules) };
+        // Logprobs only fall, so this is the most that any live beam can come to.
+        let [now, at_last] = [best.tokens.len(), self.max_tokens].map(|len| rules.score(best.logprob, len));
+        let is_full = best.tokens.len() == self.max_tokens;
+        self.keep_best(rules);
+        let last = self.ended.get(width - 1).map(|(beam, _)| rules.score(beam.logprob, beam.tokens.len()));
+        if is_full {
+            self.end(Finish::Length, rules);
+        } else if last.is_some_and(|last| last >= now.max(at_last)) {
+            self.live.clear();
+        }
+    }
+
+    fn end(&mut self, finish: Finish, rules: &Rules) {
+        self.ended.extend(self.live.drain(..).map(|beam| (beam, finish.clone())));
+        self.keep_best(rules);
+    }
+
+    fn keep_best(&mut self, rules: &Rules) {
+        let score = |(beam, _): &(Beam, Finish)| rules.score(beam.logprob, beam.tokens.len());
+        self.ended.sort_by(|a, b| score(b).total_cmp(&score(a)));
+        self.ended.truncate(rules.params.n);
+    }
+
+    fn send(self, width: usize, mut sink: TextSink) {
+        sink.prompt(self.report.unwrap_or_default());
+        let missing = std::iter::repeat_with(|| (Beam::default(), Finish::Length));
+        for (sample, (Beam { mut tokens, .. }, finish)) in self.ended.into_iter().chain(missing).take(width).enumerate()
+        {
+            let last = tokens.pop();
+            if tokens.into_iter().try_for_each(|token| sink.output(sample, Some(token), None)).is_continue() {
+                let _ = sink.output(sample, last, Some(finish));
+            }
+        }
+        sink.flush(true);
+    }
+}
+
+impl BeamSearch {
+    /// Starts the first step. Dropping the second result aborts the search.
+    pub(super) fn start(
+        service: &Service,
+        (job, length_penalty): (&Job, f64),
+        context: &RequestContext,
+        results: Outbox,
+    ) -> ApiResult<(Self, Arc<()>)> {
+        require(!context.envelope.stream, "stream", "Beam search cannot stream.")?;
+        let tree = |prompt: &Vec<u32>| Tree {
+            prompt: prompt.clone(),
+            max_tokens: job.params.max_tokens.min(service.limits().max_model_len.saturating_sub(prompt.len())),
+            report: None,
+            live: vec![Beam::default()],
+            ended: Vec::new(),
+        };
+        let eos_token_ids = service.lifecycle().info().eos_token_ids.clone();
+        let owner = Arc::new(());
+        let mut search = Self {
+            trees: job.prompts.iter().map(tree).collect(),
+            rules: Rules { params: job.params.clone(), length_penalty, eos_token_ids },
+            images: job.images.clone(),
+            context: context.clone(),
+            text: Arc::new(job.text.clone()),
+            results,
+            is_wanted: Arc::downgrade(&owner),
+            step: None,
+        };
+        search.submit(service)?;
+        Ok((search, owner))
+    }
+
+    fn submit(&mut self, service: &Service) -> ApiResult<()> {
+        let (sender, events) = channel();
+        let SamplingParams { n, logprobs, ref bad_sequences, .. } = self.rules.params;
+        let wanted = (2 * n + bad_sequences.len()).max(logprobs.unwrap_or(0));
+        let logprobs = Some(wanted.min(service.limits().max_logprobs));
+        let params = SamplingParams { temperature: 0.0, max_tokens: 1, logprobs, ..SamplingParams::default() };
+        let beams = self.trees.iter().flat_map(|tree| tree.live.iter().map(move |beam| (tree, beam)));
+        let request = |(index, (tree, beam)): (usize, (&Tree, &Beam))| {
+            let prompt = tree.prompt.iter().copied().chain(beam.tokens.iter().map(|token| token.id)).collect();
+            let request = Request { images: self.images.clone(), ..Request::new(prompt, params.clone()) };
+            let sink = TextSink::new(index, 1, None, &self.text, None, sender.clone(), None);
+            (self.context.request(service, request), Box::new(sink) as Box<dyn Sink>)
+        };
+        let requests = Vec::from_iter(beams.enumerate().map(request));
+        let alternatives = vec![None; requests.len()];
+        self.step = match requests.is_empty() {
+            true => None,
+            false => {
+                let submission = service.count_rejection(service.generator()?.submit(requests))?;
+                Some(Step { events, alternatives, _submission: submission })
+            }
+        };
+        Ok(())
+    }
+
+    /// Runs to the end, and sends the results. Nothing is lost if the future is dropped.
+    pub(super) async fn run(&mut self, service: &Service) -> ApiResult<()> {
+        while let Some(step) = &mut self.step {
+            match step.events.next().await.ok_or_else(|| ApiError::internal("The engine has stopped."))? {
+                // In the first step each tree has one beam.
+                Event::Prompt { index, report, .. } => {
+                    self.trees
+                        .get_mut(index)
+                        .into_iter()
+                        .for_each(|tree| _ = tree.report.get_or_insert(report.clone()));
+                }
+                Event::Piece(Piece { finish: Some(Finish::Error(cause) | Finish::Unsatisfiable(cause)), .. }) => {
+                    return Err(ApiError::failed(cause));
+                }
+                Event::Piece(Piece { choice, token, .. }) => match token.and_then(|token| token.scores) {
+                    Some(scores) if self.is_wanted.strong_count() > 0 => step.alternatives[choice] = Some(scores.top),
+                    _ => {
+                        self.trees.iter_mut().for_each(|tree| tree.end(Finish::Abort, &self.rules));
+                        self.step = None;
+                        break;
+                    }
+                },
+                Event::OutOfMemory(error) => return Err((*error).into()),
+                Event::Progress(_) | Event::Preempted { .. } => {}
+            }
+            if step.alternatives.iter().all(Option::is_some) {
+                let mut alternatives = std::mem::take(&mut step.alternatives).into_iter().flatten();
+                for tree in self.trees.iter_mut().filter(|tree| !tree.live.is_empty()) {
+                    tree.grow(&Vec::from_iter(alternatives.by_ref().take(tree.live.len())), &self.rules);
+                }
+                self.submit(service)?;
+            }
+        }
+        let (width, tokenizer) = (self.rules.params.n, service.tokenizer());
+        for (index, tree) in self.trees.drain(..).enumerate() {
+            tree.send(
+                width,
+                TextSink::new(index, width, tokenizer.cloned(), &self.text, None, self.results.clone(), None),
+            );
+        }
+        Ok(())
+    }
+}
