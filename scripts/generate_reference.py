@@ -37,7 +37,7 @@ SWITCHES = [
     "--enable-tinker",
 ]
 FLAGS_OPENING = """Defaults are in brackets. [Serving](../guide/serving.md#configuration) has the spellings.
-`pull` takes the flags of `serve`, `complete` those of `chat`, and every command that loads or inspects a model its flags.
+`pull` takes the flags of `serve`, `complete` those of `chat`, and the other commands its model's flags.
 Those are listed once."""
 ROUTES_OPENING = """A server describes every field at `/docs`, `/redoc` and `/openapi.json`.
 Routes are POST unless marked. Those under `/inference` need `--enable-scale-out` or `--tokens-only`, and stored

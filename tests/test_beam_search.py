@@ -5,7 +5,7 @@ import json
 import pytest
 
 import toy
-from harness import CHAT, ROOT, until
+from harness import CHAT, COMPLETIONS, ROOT, until
 
 FIXTURES = ROOT / "crates/engine/tests/fixtures"
 RECORDED = json.loads((ROOT / "tests/beams.json").read_text())
@@ -75,7 +75,7 @@ def test_what_it_cannot_do_is_refused_and_it_can_be_aborted(serve):
         "length_penalty": {"length_penalty": 1e9},
     }
     for cause, fields in faults.items():
-        refusal = server.post(use_beam_search=True, **fields)
+        refusal = server.post(COMPLETIONS, use_beam_search=True, **fields)
         assert refusal.status_code == 400 and cause in refusal.text
     request = server.send(use_beam_search=True, n=2, **toy.ENDLESS)
     until(lambda: server.metric("generation_tokens_total") > 10)

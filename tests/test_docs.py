@@ -23,6 +23,7 @@ FOREIGN_FLAGS = {
     "--model_args",
     "--no-",
 }
+LOADERS = ["serve", "run-batch", "bench-throughput"]
 FLAG = r"(?<![\w-])--[\w-]+"
 
 
@@ -76,7 +77,7 @@ def test_flags_are_in_the_help_or_accepted_without_being_shown():
     others = {*re.findall(FLAG, " ".join(lines))} - {*re.findall(FLAG, helps)} - FOREIGN_FLAGS
 
     def is_unknown(flag):
-        return all("unexpected argument" in run(command, flag, "--help").stderr for command in ["serve", "run-batch"])
+        return all("unexpected argument" in run(command, flag, "--help").stderr for command in LOADERS)
 
     assert is_unknown("--unheard-of")
     assert not [flag for flag in others if is_unknown(flag)]

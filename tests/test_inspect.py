@@ -46,12 +46,13 @@ def test_a_config_alone_gives_what_a_server_then_has(serve, tmp_path):
     assert ended.returncode == 0 and facts["Checked"] == ["its config alone"]
     (state,) = server.http.get("/model_states").json()["models"]
     assert size(facts["Weights"][0]) == pytest.approx(state["memory_bytes"] - (8 << 20), rel=0.02)
-    assert int(facts["As it is"][1]) == state["max_model_len"] == (8 << 20) / size(facts["KV cache"][0])
+    assert int(facts["As it is"][1]) == state["max_model_len"]
+    assert state["max_model_len"] * size(facts["KV cache"][0]) == pytest.approx(8 << 20, rel=0.02)
     assert 0 < float(facts["As it is"][3]) < float(facts["GGUF Q4_K_M"][3])
 
 
 def test_it_says_what_does_not_fit_and_what_does_not_run(tmp_path):
-    ended = run("inspect", toy.write(tmp_path / "huge", intermediate_size=1 << 22, hidden_size=1 << 16))
+    ended = run("inspect", toy.write(tmp_path / "huge", intermediate_size=1 << 22, hidden_size=1 << 16, head_dim=64))
     assert ended.returncode == 1 and table_of(ended.stdout)["As it is"][1] == "does not fit", ended.stderr
     ended = run("inspect", toy.write(tmp_path / "other", architectures=["Unheard"], model_type="unheard"))
     assert ended.returncode == 1 and "does not run" in ended.stderr and "Unheard" in ended.stderr

@@ -72,7 +72,7 @@ REFUSED = [
     (
         "gemma4",
         f"--max-model-len 16384 {GEMMA_TOOLS} --chat-template examples/tool_chat_template_gemma4.jinja",
-        ["without it, the model's own is used.*tool_chat_template_gemma4.jinja"],
+        ["tool_chat_template_gemma4.jinja.*the model's own is used"],
     ),
     ("gpt-oss", "--tool-server demo", ["--tool-server.*have the client run them"]),
     (

@@ -64,7 +64,7 @@ def test_each_model_has_its_own_flags_answers_and_engine(host, alone, tmp_path):
     server = host(*own, shared=["--max-model-len", 128, "--enable-prompt-tokens-details"], env=env)
     answers = at_once([lambda name=name: server.answer(model=name, **SCORED) for name in "abc"])
     assert [answer["choices"][0] for answer in answers] == alone[:3]
-    assert [bool(answer["usage"]["prompt_tokens_details"]) for answer in answers] == [True, True, False]
+    assert [bool(answer["usage"].get("prompt_tokens_details")) for answer in answers] == [True, True, False]
     assert server.choice(model="tuned", **SCORED) not in alone
     cards = [(card.id, card.max_model_len, card.parent) for card in server.openai().models.list()]
     assert cards == [("a", 128, None), ("b", 64, None), ("tuned", None, "b"), ("c", 128, None)]

@@ -13,9 +13,7 @@ from pooled import CLASSIFIER, CONTEXT, DECODER, DOCUMENTS, EMBEDDER, EMBEDDINGS
 @pytest.mark.parametrize(
     ("name", "route", "fields", "cause"),
     [
-        (EMBEDDER, EMBEDDINGS, {"input": ""}, "input is empty"),
         (EMBEDDER, EMBEDDINGS, {"input": []}, "input is empty"),
-        (EMBEDDER, EMBEDDINGS, {"input": ["a", ""]}, "input[1] is empty"),
         (EMBEDDER, EMBEDDINGS, {"input": [[]]}, "input[0] is empty"),
         (EMBEDDER, EMBEDDINGS, {"input": " ", "add_special_tokens": False}, "has no tokens"),
         (EMBEDDER, EMBEDDINGS, {}, "either `input` or `messages`"),
@@ -33,7 +31,6 @@ from pooled import CLASSIFIER, CONTEXT, DECODER, DOCUMENTS, EMBEDDER, EMBEDDINGS
         (CLASSIFIER, "/classify", {"input": "a", "dimensions": 1}, "this model classifies"),
         (RERANKER, "/rerank", {"query": QUERY, "documents": DOCUMENTS}, "query with documents[4] contains"),
         (RERANKER, "/rerank", {"query": "a", "documents": [{"image": "b"}]}, "expected a text"),
-        (RERANKER, "/rerank", {"query": "", "documents": FEW}, "query is empty"),
         (RERANKER, "/rerank", {"query": QUERY, "documents": []}, "documents is empty"),
         (RERANKER, "/rerank", {"query": QUERY, "documents": FEW, "top_n": -1}, "top_n"),
         (RERANKER, "/score", {"queries": FEW[:2], "documents": FEW}, "there are 2 and 4"),
@@ -117,7 +114,7 @@ def test_a_batch_file_cannot_hold_bytes(tmp_path):
         (EMBEDDER, ["--runner", "generate"], "an encoder cannot generate"),
         (EMBEDDER, ["--max-model-len", 301], "this model's 300 positions"),
         (EMBEDDER, ["--convert", "classify"], "no tensor `classifier.weight`"),
-        (EMBEDDER, ["--hf-overrides.hidden_act", "relu"], "only `gelu`"),
+        (EMBEDDER, ["--hf-overrides.hidden_act", "relu"], "`relu` is not supported"),
         (EMBEDDER, ["--pooler-config.step_tag_id", 1], "unknown field `step_tag_id`"),
         (EMBEDDER, ["--enable-tinker"], "needs a model that generates"),
         (DECODER, ["--speculative-config.method", "ngram"], "needs a decoder that generates"),

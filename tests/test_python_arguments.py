@@ -63,7 +63,7 @@ def test_wrong_sampling_parameters_are_named(name, wrong_type, wrong_value):
         (ValueError, {"gpu_memory_utilization": 2}, "gpu_memory_utilization"),
         (ValueError, {"dtype": "int3"}, "dtype"),
         (ValueError, {"enforce_eager": "maybe"}, "enforce_eager"),
-        (ValueError, {"tensor_parallel_size": 2}, "^tensor_parallel_size 2 is not supported"),
+        (ValueError, {"pipeline_parallel_size": 2}, "^pipeline_parallel_size 2 is not supported"),
         (ValueError, {"enable_prompt_embeds": True}, "enable_prompt_embeds"),
     ],
 )
@@ -115,7 +115,7 @@ def test_one_wrong_argument_stops_the_batch_before_any_work(make_llm, tmp_path):
         (ValueError, r"prompts\[2\].* surrogate", lambda: llm.generate([*fine, "\udc80"])),
         (ValueError, r"prompts\[2\].* maximum context length is 64", lambda: llm.generate([*fine, "x" * 65])),
         (ValueError, r"prompts\[2\].* out of vocabulary", lambda: llm.generate([*fine, [toy.VOCABULARY]])),
-        (ValueError, "multi_modal_data", lambda: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}})),
+        (TypeError, "multi_modal_data", lambda: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}})),
         (ValueError, "cache_salt", lambda: llm.generate({"prompt": "a", "cache_salt": ""})),
         (TypeError, "sampling_params", lambda: llm.generate(fine, {"temperature": 0})),
         (ValueError, "sampling_params has 1 entries, for 2", lambda: llm.generate(fine, [SamplingParams()])),

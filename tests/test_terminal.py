@@ -107,13 +107,13 @@ def test_lines_are_edited_pasted_and_recalled(mock, tmp_path):
     server = mock(canned={"/v1/models": [(200, {"data": [{"id": "m"}]})]})
     words = ["chat", "--url", server.url, "--max-tokens", 2, "--history-file", tmp_path / "history"]
     up, left, paste = b"\x1b[A", b"\x1b[D", b"\x1b[200~one\ntwo\x1b[201~"
-    for lines in [[b"mll" + left * 2 + b"i", paste, up * 2 + b"s"], [up + b"!"]]:
+    for lines in [[paste, b"mll" + left * 2 + b"i", up + b"s"], [up + b"!"]]:
         with closing(Terminal(*words)) as chat:
             for keys in lines:
                 chat.type(keys + b"\r")
             chat.type(b"\x04")
             assert chat.process.wait(PATIENCE) == 0
-    assert server.prompts() == ["mill", "one\ntwo", "mills", "mills!"]
+    assert server.prompts() == ["one\ntwo", "mill", "mills", "mills!"]
     assert (tmp_path / "history").stat().st_mode & 0o077 == 0
 
 

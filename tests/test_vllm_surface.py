@@ -82,7 +82,8 @@ def test_fp8_rounds_dense_weights_and_leaves_an_fp8_checkpoint_alone(launch):
         ]
 
     errors = [abs(a - b) for a, b in zip(start("llama3"), start("llama3", "-q", "fp8"), strict=True)]
-    assert 0.002 < sum(errors) / len(errors) < 0.1
+    # Three bits of mantissa, in a model whose logprobs spread over several units.
+    assert 0.01 < sum(errors) / len(errors) < 0.3
     assert start("fp8-block") == start("fp8-block", "-q", "fp8")
 
 

@@ -5,7 +5,7 @@ use tokenmill_common::byte_size;
 use tokenmill_model::{Device, DeviceMemory};
 use tokenmill_scheduler::{Config, NO_BLOCK};
 
-use crate::{EngineOptions, MaxModelLen};
+use crate::{EngineOptions, MaxModelLen, MemoryShare, ReplicaOptions};
 
 /// Device memory that is kept for activations. Buffer sizes round up, so it is about five times a 32B model's need.
 const WORKING_BYTES_PER_TOKEN: usize = 3 << 19;
@@ -58,6 +58,29 @@ impl EngineOptions {
     /// Whether the user has chosen the size of the KV cache.
     pub fn sizes_cache(&self) -> bool {
         self.num_blocks.or(self.cache_bytes).is_some() || self.memory_utilization.is_some()
+    }
+
+    /// Each replica's own options. Those on the CPU divide the host's memory.
+    pub(crate) fn by_replica(&self) -> Result<Vec<Self>> {
+        if self.replicas.is_empty() {
+            return Ok(vec![self.clone()]);
+        }
+        let budget = self.memory_share.map_or_else(|| available_bytes().map(usable_bytes), |share| Ok(share.most))?;
+        let bytes = budget / self.replicas.len();
+        let own = |(replica, index): (&ReplicaOptions, u64)| Self {
+            replicas: Vec::new(),
+            device: replica.device.clone(),
+            machine: Some(replica.machine.clone()),
+            memory_share: if replica.device.is_some() {
+                self.memory_share
+            } else {
+                Some(MemoryShare { most: bytes, fair: bytes })
+            },
+            // With one seed, equal requests would get equal samples.
+            seed: self.seed.map(|seed| seed ^ index.reverse_bits()),
+            ..self.clone()
+        };
+        Ok(self.replicas.iter().zip(0..).map(own).collect())
     }
 
     pub(crate) fn memory_budget(&self, device: &dyn Device) -> Result<MemoryBudget> {
@@ -182,7 +205,6 @@ impl EngineOptions {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::MemoryShare;
 
     const GIB: usize = 1 << 30;
     const SIZES: Sizes = Sizes { weight_bytes: 2 * GIB, block_bytes: GIB, max_blocks: usize::MAX };

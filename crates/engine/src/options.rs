@@ -10,7 +10,7 @@ use tokenmill_cpu::{CpuDevice, Isa, Machine, Pool, Precision};
 use tokenmill_model::{Device, ExpertShape, TowerSpec};
 
 use crate::weights::Devices;
-use crate::{DiskCache, Limits, LogprobsMode, Speculation, TowerSource, WeightCache, available_bytes, usable_bytes};
+use crate::{DiskCache, Limits, LogprobsMode, Speculation, TowerSource, WeightCache};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MaxModelLen {
@@ -140,29 +140,6 @@ impl EngineOptions {
         let share = self.memory_utilization.unwrap_or(1.0);
         ensure!(share > 0.0 && share <= 1.0, "--gpu-memory-utilization must be above 0 and at most 1, not {share}");
         Ok(())
-    }
-
-    /// Each replica's own options. Those on the CPU divide the host's memory.
-    pub(crate) fn by_replica(&self) -> Result<Vec<Self>> {
-        if self.replicas.is_empty() {
-            return Ok(vec![self.clone()]);
-        }
-        let budget = self.memory_share.map_or_else(|| available_bytes().map(usable_bytes), |share| Ok(share.most))?;
-        let bytes = budget / self.replicas.len();
-        let own = |(replica, index): (&ReplicaOptions, u64)| Self {
-            replicas: Vec::new(),
-            device: replica.device.clone(),
-            machine: Some(replica.machine.clone()),
-            memory_share: if replica.device.is_some() {
-                self.memory_share
-            } else {
-                Some(MemoryShare { most: bytes, fair: bytes })
-            },
-            // With one seed, equal requests would get equal samples.
-            seed: self.seed.map(|seed| seed ^ index.reverse_bits()),
-            ..self.clone()
-        };
-        Ok(self.replicas.iter().zip(0..).map(own).collect())
     }
 
     /// The shared threads, or else new ones.

@@ -12,9 +12,9 @@ use tokenmill_common::files::{read_json, read_optional_json};
 use crate::ModelSpec;
 use crate::config::{Fields, apply_overrides, declared_float};
 use crate::files::DataFile;
-use crate::layers::{EMBEDDING, HEAD, Layers};
+use crate::layers::Layers;
 use crate::loading::{Count, Measure, Module, PlainLoader, require_all_used};
-use crate::weights::{Dummy, Gguf, Quantizer, Safetensors, Scheme, Source, Weights, has_own_head};
+use crate::weights::{Dummy, EMBEDDING, Gguf, HEAD, Quantizer, Safetensors, Scheme, Source, Weights, has_own_head};
 
 /// Heads for classes and for a critic's values. They read the final states, and change nothing else.
 const OTHER_HEADS: [&str; 4] = ["score.weight", "score.bias", "v_head.summary.weight", "v_head.summary.bias"];

@@ -6,12 +6,8 @@ use anyhow::{Context, Result};
 use tokenmill_backend::{Linear, Norm, Storage};
 
 use crate::loading::{Loader, Module, PlainLoader};
-use crate::weights::RowMap;
+use crate::weights::{EMBEDDING, HEAD, RowMap};
 use crate::{Block, LayerEmbedding, ModelSpec, MtpLayer, Part, Role};
-
-/// The Transformers names of the embedding and of the output layer.
-pub(crate) const EMBEDDING: &str = "model.embed_tokens";
-pub(crate) const HEAD: &str = "lm_head";
 
 pub struct Layers<B: Storage> {
     /// `None` where the output layer's matrix serves as the embedding too.

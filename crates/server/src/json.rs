@@ -33,6 +33,7 @@ impl MeasuredBody {
     pub async fn body(bytes: Vec<u8>) -> ApiResult<Self> {
         let is_short = bytes.len() <= SHORT_BYTES;
         let count = move || {
+            let _for_copy = tokenmill_memory::reserve_unless_small(bytes.len(), "a parsed body")?;
             let text =
                 decode_text(&bytes).map_err(|error| ApiError::malformed("body", format!("not text: {error}")))?;
             let mut stats = JsonStats::default();

@@ -80,19 +80,20 @@ pub enum Strictness {
 }
 
 impl ChatConfig {
-    fn template(&self) -> Result<Option<String>> {
-        let read = |given: &String| match given.contains(['{', '\n']) && !Path::new(given).exists() {
-            true => Ok(given.clone()),
-            false => {
-                read_text(given.as_ref()).context("cannot use --chat-template; without it, the model's own is used")
-            }
-        };
-        self.chat_template.as_ref().map(read).transpose()
+    /// It reads nothing, since the file may be a pipe.
+    pub(super) fn template_file(&self) -> Result<Option<&Path>> {
+        let Some(given) = &self.chat_template else { return Ok(None) };
+        let path = Path::new(given);
+        ensure!(
+            path.exists() || given.contains(['{', '\n']),
+            "--chat-template {given} does not exist; without the flag, the model's own is used"
+        );
+        Ok(path.exists().then_some(path))
     }
 
     pub fn options(&self) -> Result<ChatOptions> {
         Ok(ChatOptions {
-            template: self.template()?,
+            template: self.template_file()?.map(read_text).transpose()?.or(self.chat_template.clone()),
             content_format: match self.chat_template_content_format {
                 Content::Auto => ContentFormat::Auto,
                 Content::String => ContentFormat::String,

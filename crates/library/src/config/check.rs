@@ -26,7 +26,7 @@ impl Config {
             self.kv_cache.disk().map(drop),
             self.kv_cache.events().map(drop),
             self.adapters.options().map(drop),
-            self.chat.options().map(drop),
+            self.chat.template_file().map(drop),
             self.chat.fixed_json_whitespace().map(drop),
             self.media.images().map(drop),
             self.media.sources().map(drop),

@@ -91,7 +91,8 @@ impl Config {
         let LoadedModel { executor, text, quantization } =
             self.start_executor(engine_options.clone(), placement.asleep, &mut options)?;
         engine_options.prefix_caching = options.prefix_caching;
-        let quantization = quantization.or(self.model.quantizer().map(|quantizer| if quantizer == Quantizer::Int8 { "int8" } else { "fp8" }));
+        let quantization = quantization
+            .or(self.model.quantizer().map(|quantizer| if quantizer == Quantizer::Int8 { "int8" } else { "fp8" }));
         log_engine(placement.index, self.model.name()?, quantization, &engine_options, executor.lifecycle().info());
         info!("init engine (profile, create kv cache, warmup model) took {:.2} s", began.elapsed().as_secs_f64());
         info!("Supported tasks: {}", python_literal(&executor.tasks().iter().map(|task| task.name()).collect()));

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use tokenmill_backend::Encoding;
 
 use crate::Checkpoint;
-use crate::layers::{EMBEDDING, HEAD};
+use crate::weights::{EMBEDDING, HEAD};
 use crate::weights::{SafeTensor, is_rounded_copy, text_model_name};
 
 const MERGE: &str = "merge the adapter into its model and serve that";

@@ -9,7 +9,7 @@ use super::dense::read_rows;
 use super::{Dense, Origin, Pooler, PoolerConfig, Pooling, Purpose, Squash};
 use crate::config::{Fields, class_name, read_config};
 use crate::families::Family;
-use crate::layers::HEAD;
+use crate::weights::HEAD;
 use crate::{Checkpoint, CheckpointOptions};
 
 const CLASS_ENDINGS: [&str; 3] = ["ForSequenceClassification", "ForTokenClassification", "Model"];

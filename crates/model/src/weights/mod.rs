@@ -30,6 +30,10 @@ pub use views::{InMemory, RowMap, Transposed};
 use crate::Role;
 use crate::files::DataFile;
 
+/// The Transformers names of the embedding and of the output layer.
+pub const EMBEDDING: &str = "model.embed_tokens";
+pub const HEAD: &str = "lm_head";
+
 pub type Source = Arc<dyn MatrixSource + Send>;
 
 pub trait Weights: Send + Sync {

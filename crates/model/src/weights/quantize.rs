@@ -7,8 +7,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock};
 
-use super::Source;
-use crate::layers::{EMBEDDING, HEAD};
+use super::{EMBEDDING, HEAD, Source};
 
 const LARGEST_FP8: f32 = 448.0;
 

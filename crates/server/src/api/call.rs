@@ -196,6 +196,7 @@ pub async fn receive_within(models: &Models, body: Body, max_bytes: usize) -> Ap
             let data = frame?.into_data().unwrap_or_default();
             received = received.and_then(|(mut bytes, mut reservation)| {
                 reservation.grow(data.len())?;
+                bytes.try_reserve(data.len()).map_err(|_| ApiError::unavailable("There is no memory for the body."))?;
                 bytes.extend_from_slice(&data);
                 Ok((bytes, reservation))
             });

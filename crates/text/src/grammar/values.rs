@@ -70,6 +70,7 @@ impl Writer {
             first = self.rule("", format!("({field} {later})?"));
         }
         for property in properties.iter().rev() {
+            self.check_size()?;
             let field = self.field(style, Some(property.key), property.schema, depth)?;
             let (skip_first, mark) =
                 if property.is_required { (String::new(), "") } else { (format!(" | {first}"), "?") };

@@ -115,8 +115,9 @@ enum Setup {
 
 /// A child's side of [`in_child`].
 pub(crate) fn perform(source: &str, work: &str) -> Result<String, TemplateFault> {
-    let (format, conversation, setup) =
-        serde_json::from_str(work).map_err(|error| TemplateFault::Conversation(error.into()))?;
+    let (settings, conversation) = work.split_once('\n').unwrap_or_default();
+    let read = || anyhow::Ok((serde_json::from_str(settings)?, serde_json::from_str(conversation)?));
+    let ((format, setup), conversation) = read().map_err(TemplateFault::Conversation)?;
     let template = Compiled::new(source, format).map_err(TemplateFault::Template)?;
     let profile = match setup {
         Setup::Probe(hints) => template.probe(&hints),
@@ -139,8 +140,9 @@ fn in_child(
     Work(conversation, setup): Work,
     limiter: &ConcurrencyLimiter,
 ) -> Result<String, TemplateFault> {
-    // A flat tuple, since each level of nesting here is one less for the request's own values.
-    let work = serde_json::to_string(&(format, conversation, setup)).expect("a conversation has string keys");
+    // The conversation has a line of its own, since each level of nesting here is one less for the request's values.
+    let lines = [serde_json::to_string(&(format, setup)), serde_json::to_string(&conversation)];
+    let work = lines.map(|line| line.expect("its keys are strings")).join("\n");
     let task = Task::Template { source: source.into(), work };
     match children::run(&task, limiter).map_err(|busy| TemplateFault::Template(busy.into()))? {
         TaskResult::Passed(text) => Ok(text),
