@@ -46,8 +46,8 @@ def test_inference_benchmarkers_command_prints_its_two_tables(bench, mock):
         "Benchmark Kind": "Rate",
         "Rates": "[1.0, 20.0]",
         "Num Rates": "10",
-        "Prompt Options": "num_tokens=Some(1000),min_tokens=10,max_tokens=16000,variance=6000",
-        "Decode Options": "num_tokens=Some(60),min_tokens=20,max_tokens=100,variance=40",
+        "Prompt Options": "num_tokens=1000,min_tokens=10,max_tokens=16000,variance=6000",
+        "Decode Options": "num_tokens=60,min_tokens=20,max_tokens=100,variance=40",
         "Tokenizer": SMOL,
         "Extra Metadata": "gpu=none,tp=1",
     }

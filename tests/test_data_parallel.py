@@ -103,4 +103,6 @@ def test_each_engine_has_a_card_and_the_adapters_on_it():
 def test_what_it_cannot_copy_is_refused(toy_folder):
     assert "cannot be combined with --tensor-parallel-size" in failure(toy_folder, "-dp", 2, "-tp", 2)
     assert "copies only decoders" in failure(pooled.MODELS / "mpnet-mean", "-dp", 2)
-    assert "needs a server with one model" in failure(toy_folder, "--with-model", pooled.MODELS / "qwen3-last", "-dp", 2)
+    assert "needs a server with one model" in failure(
+        toy_folder, "--with-model", pooled.MODELS / "qwen3-last", "-dp", 2
+    )

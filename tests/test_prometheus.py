@@ -11,7 +11,7 @@ import pytest
 
 import tensors
 import toy
-from harness import ROOT, Server, at_once, until
+from harness import COMPLETIONS, ROOT, Server, at_once, until
 
 pytestmark = pytest.mark.prometheus
 
@@ -71,10 +71,12 @@ def test_every_alert_fires_on_its_fault(launch, toy_folder, watch, tmp_path):
         fired.add(f"Tokenmill{name}")
 
     def crowd():
-        at_once([lambda: server.post(model="toy", max_tokens=200, ignore_eos=True, temperature=1, n=2)] * 12)
+        at_once(
+            [lambda: server.post(COMPLETIONS, model="toy", max_tokens=200, ignore_eos=True, temperature=1, n=2)] * 12
+        )
 
     fires("ModelFailed")
-    fires("RequestsFail", lambda: server.post(model="bad"))
+    fires("RequestsFail", lambda: server.post(COMPLETIONS, model="bad"))
     for name in ["Overloaded", "CacheTooSmall", "SlowFirstToken"]:
         fires(name, crowd)
     with server.send(model="toy", **toy.ENDLESS | {"max_tokens": 250, "n": 4000, "temperature": 1}).sock:

@@ -42,7 +42,9 @@ class Router(Server):
     def is_ready(self):
         assert self.process.poll() is None, self.log
         with suppress(httpx.ConnectError):
-            return self.http.get("/readiness").json().get("healthy_workers") == 2
+            answer = self.http.get("/readiness")
+            # In prefill-and-decode mode it gives no count.
+            return answer.status_code == 200 and answer.json().get("healthy_workers", 2) == 2
 
 
 @pytest.fixture
@@ -191,10 +193,10 @@ def test_one_worker_prefills_for_the_other(start_worker, serve, tmp_path):
         until(router.is_ready)
         first, second, third = (document * 9 for document in documents(3))
         for path, fields in [
-            (COMPLETIONS, {"prompt": first}),
-            (CHAT, {"messages": [{"role": "user", "content": second}]}),
+            (COMPLETIONS, {"prompt": first, "logprobs": 1}),
+            (CHAT, {"messages": [{"role": "user", "content": second}], "logprobs": True}),
         ]:
-            assert router.choice(path, logprobs=True, **fields) == plain.choice(path, logprobs=True, **fields)
+            assert router.choice(path, **fields) == plain.choice(path, **fields)
         assert text_of(*choices_of(router.stream(prompt=third))) == plain.text(prompt=third)
     computed = [
         worker.metric("prompt_tokens_by_source_total", source="local_compute") for worker in (prefiller, decoder)
@@ -203,12 +205,13 @@ def test_one_worker_prefills_for_the_other(start_worker, serve, tmp_path):
     assert prefiller.metric("generation_tokens_total") == 3
 
 
-def test_kv_aware_routing_follows_the_workers_events(start_worker, tmp_path):
+def test_kv_aware_routing_follows_the_workers_events(start_worker):
     def start(index):
-        endpoints = {"endpoint": f"ipc://{tmp_path}/live{index}", "replay_endpoint": f"ipc://{tmp_path}/replay{index}"}
+        # With `::` it is listened on. This is IPv4's loopback, since the router has no IPv6.
+        endpoints = dict.fromkeys(["endpoint", "replay_endpoint"], "tcp://[::ffff:127.0.0.1]:0")
         worker = start_worker(index, "--kv-events-config", json.dumps({"enable_kv_cache_events": True} | endpoints))
-        flags.extend(["--kv-event-source", f"{worker.url}={endpoints['endpoint']}"])
-        flags.extend(["--kv-event-replay-source", f"{worker.url}={endpoints['replay_endpoint']}"])
+        for flag, verb in [("--kv-event-source", "published"), ("--kv-event-replay-source", "replayed")]:
+            flags.extend([flag, worker.url + "=tcp://127.0.0.1:" + worker.logged(rf"are {verb} on .*:(\d+)")[1]])
         return worker
 
     flags = ["--policy", "kv_aware", "--kv-event-model", "toy"]

@@ -39,7 +39,13 @@ def test_each_step_has_a_record(serve, tmp_path):
     steps = [step for step in steps if step["num_generation_tokens"]]
     assert [step["num_generation_tokens"] for step in steps] == [2, 2, 2, 1]
     assert [step["num_prompt_tokens"] for step in steps] == [63, 0, 0, 63]
-    assert steps[3]["prompt_token_stats"] == {"computed": 15, "local_cache_hit": 48, "external_kv_transfer": 0, "cached_tokens": 48, "total": 63}
+    assert steps[3]["prompt_token_stats"] == {
+        "computed": 15,
+        "local_cache_hit": 48,
+        "external_kv_transfer": 0,
+        "cached_tokens": 48,
+        "total": 63,
+    }
     assert [len(step["time_to_first_tokens_iter"]) for step in steps] == [2, 0, 0, 1]
     assert [len(step["inter_token_latencies_iter"]) for step in steps] == [0, 2, 2, 0]
     assert (steps[2]["n_params_iter"], steps[2]["max_num_generation_tokens_iter"]) == ([2], [3])

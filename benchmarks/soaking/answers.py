@@ -21,7 +21,10 @@ class Choice:
     def absorb(self, piece: dict[str, Any], around: dict[str, Any]) -> None:
         message = piece.get("delta") or piece.get("message") or {}
         self.text += piece.get("text") or message.get("content") or ""
-        self.calls += [(c["function"]["name"], c["function"]["arguments"]) for c in message.get("tool_calls") or []]
+        for function in (call["function"] for call in message.get("tool_calls") or []):
+            # In a stream, only a call's first piece has its name.
+            name, arguments = (function["name"], "") if "name" in function else self.calls.pop()
+            self.calls.append((name, arguments + function["arguments"]))
         self.ids += piece.get("token_ids") or []
         if scores := piece.get("logprobs"):
             self.scores += scores["content"] if "content" in scores else zip(*scores.values(), strict=True)
@@ -34,7 +37,7 @@ class Choice:
         return self.end is None or self.end[0] == "abort"
 
     def begins(self, whole: "Choice") -> bool:
-        # It may end within a character, or with part of a stop string. A call that is cut off comes back as text.
+        # It may end within a character, or with part of a stop string. A call that is cut off in its name is text.
         text = self.text.rstrip("\ufffd")
         text_agrees = bool(whole.calls) or whole.text.startswith(text) or text.startswith(whole.text)
         return (

@@ -79,14 +79,15 @@ def tiny(folder: Path) -> Subject:
 
 
 def recurrent(folder: Path) -> Subject:
-    """A Qwen3.5 with one layer of DeltaNet, one of attention, and an MTP head that drafts."""
+    """A Qwen3.5 of DeltaNet and attention in turn, deep enough for its MTP head to be worth drafting with."""
     hidden, heads, head_size = tensors.HIDDEN, 2, 32
     model = toy.write(
         folder / "recurrent",
         architectures=["Qwen3_5ForCausalLM"],
         model_type="qwen3_5_text",
         rms_norm_eps=1e-60,
-        layer_types=["linear_attention", "full_attention"],
+        layer_types=["linear_attention", "full_attention"] * 3,
+        num_hidden_layers=6,
         head_dim=head_size,
         num_key_value_heads=heads,
         linear_num_key_heads=heads,
@@ -101,25 +102,27 @@ def recurrent(folder: Path) -> Subject:
     attention = tensors.SHAPES | {"self_attn.q_proj": (2 * hidden, hidden)}
     outputs = {"in_proj_qkv": 3 * hidden, "in_proj_z": hidden, "in_proj_a": heads, "in_proj_b": heads}
     delta_net = {f"linear_attn.{name}": (rows, hidden) for name, rows in (outputs | {"out_proj": hidden}).items()}
-    layers = {"model.layers.0": delta_net | mlp, "model.layers.1": attention, "mtp.layers.0": attention}
+    layers = {f"model.layers.{at}": attention if at % 2 else delta_net | mlp for at in range(6)}
+    layers["mtp.layers.0"] = attention
     modules = {f"{layer}.{name}": shape for layer, own in layers.items() for name, shape in own.items()}
 
-    linear_attn = "model.layers.0.linear_attn"
+    scans = [f"{layer}.linear_attn" for layer, own in layers.items() if own is not attention]
     norms = [f"{layer}.{kind}_layernorm" for layer in layers for kind in ("input", "post_attention")]
     norms += ["model.norm", "mtp.norm", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"]
-    head_norms = [f"{layer}.self_attn.{x}_norm" for layer in ("model.layers.1", "mtp.layers.0") for x in "qk"]
+    head_norms = [f"{layer}.self_attn.{x}_norm" for layer, own in layers.items() if own is attention for x in "qk"]
     weights: dict[str, tuple[int, ...]] = {
         **modules,
         **dict.fromkeys(norms, (hidden,)),
-        **dict.fromkeys([*head_norms, f"{linear_attn}.norm"], (head_size,)),
+        **dict.fromkeys([*head_norms, *(f"{scan}.norm" for scan in scans)], (head_size,)),
         **dict.fromkeys(["model.embed_tokens", "lm_head"], (toy.VOCABULARY, hidden)),
-        f"{linear_attn}.conv1d": (3 * hidden, 1, 4),
+        **{f"{scan}.conv1d": (3 * hidden, 1, 4) for scan in scans},
         "mtp.fc": (hidden, 2 * hidden),
     }
-    rates = {f"{linear_attn}.{name}": (heads,) for name in ("A_log", "dt_bias")}
+    rates = {f"{scan}.{name}": (heads,) for scan in scans for name in ("A_log", "dt_bias")}
     tensors.save(model / "model.safetensors", {f"{name}.weight": shape for name, shape in weights.items()} | rates, 1)
     # A state that fades slowly shows in the answer if it is wrong.
-    fill_row(model / "model.safetensors", f"{linear_attn}.A_log", 0, -5)
+    for scan in scans:
+        fill_row(model / "model.safetensors", f"{scan}.A_log", 0, -5)
     adapted = {name: shape for name, shape in modules.items() if name.startswith("model")}
     return poisoned(model, write_adapters(folder, adapted, 4), blocks=80, spec_method="mtp")
 
@@ -135,7 +138,7 @@ def images(folder: Path) -> Subject:
         round_requests=400,
         requests_between_orders=25,
         blocks=160,
-        flags=["--quantization", "fp8"],
+        flags=["--quantization", "fp8", "--mm-processor-kwargs.max_soft_tokens", "70"],
         has_images=True,
         busy_flags=["--kv-cache-dir", str(folder), "--kv-cache-disk-size", "4M"],
     )

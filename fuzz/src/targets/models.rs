@@ -24,7 +24,7 @@ static POOLING: LazyLock<Fixtures> = LazyLock::new(|| {
 });
 
 pub fn options() -> EngineOptions {
-    EngineOptions { threads: NonZeroUsize::new(1), num_blocks: Some(64), ..Default::default() }
+    EngineOptions { threads: NonZeroUsize::new(1), num_blocks: Some(512), ..Default::default() }
 }
 
 pub fn cpu() -> Cpu {

@@ -54,7 +54,7 @@ impl FromStr for Lengths {
                 "variance" => (&mut lengths.variance, true),
                 _ => bail!("`{key}` is none of num_tokens, min_tokens, max_tokens and variance"),
             };
-            // The table of parameters prints `Some(200)`, and people paste it back.
+            // inference-benchmarker's table prints `Some(200)`, and people paste it back.
             *slot = match value.as_str().unwrap_or_default().trim_start_matches("Some(").trim_end_matches(')') {
                 "None" => None,
                 "0" if may_be_zero => Some(0),
@@ -103,7 +103,7 @@ mod tests {
     #[test]
     fn options_are_read_back_as_they_are_printed() {
         let printed = "min_tokens=0, max_tokens=90,num_tokens=50,variance=6,".parse::<Lengths>().unwrap().to_string();
-        assert_eq!(printed, "num_tokens=Some(50),min_tokens=0,max_tokens=90,variance=6");
+        assert_eq!(printed, "num_tokens=50,min_tokens=0,max_tokens=90,variance=6");
         assert_eq!(printed.parse::<Lengths>().unwrap().to_string(), printed);
         for bad in ["200", "tokens=3", "num_tokens=0", "num_tokens=-1", "min_tokens=9,max_tokens=8"] {
             assert!(bad.parse::<Lengths>().is_err(), "{bad}");

@@ -97,12 +97,14 @@ impl Folder {
         }
         let len = about.len().min(max_len as u64 + 4);
         let mut content = Vec::with_capacity(len as usize);
-        file.take(len).read_to_end(&mut content).ok()?;
+        (&file).take(len).read_to_end(&mut content).ok()?;
         let stated = content.split_off(content.len().saturating_sub(4));
         if stated != checksum(name, &content) {
             tracing::warn!("{} is damaged, so it is computed again.", path.display());
-            // If it cannot be removed, it is only ever refused again.
-            let _ = fs::remove_file(path);
+            // A writer may have mended it meanwhile. If it cannot be removed, it is only ever refused again.
+            if path.metadata().is_ok_and(|now| now.ino() == about.ino()) {
+                let _ = fs::remove_file(path);
+            }
             return None;
         }
         Some(content)
