@@ -81,3 +81,23 @@ def test_what_it_cannot_do_is_refused_and_it_can_be_aborted(serve):
     until(lambda: server.metric("generation_tokens_total") > 10)
     server.answer("/abort_requests")
     assert [choice["finish_reason"] for choice in json.load(request.getresponse())["choices"]] == ["abort"] * 2
+
+
+def test_a_pause_aborts_it_or_waits_for_it(serve):
+    server = serve(env={"VLLM_SERVER_DEV_MODE": "1"})
+    for mode, tokens, reason in [("abort", toy.CONTEXT, "abort")] * 4 + [("wait", 300, "length")]:
+        before = server.metric("generation_tokens_total")
+        request = server.send(use_beam_search=True, n=2, max_tokens=tokens, ignore_eos=True)
+        until(lambda before=before: server.metric("generation_tokens_total") > before)
+        server.answer(f"/pause?mode={mode}")
+        assert json.load(request.getresponse())["choices"][0]["finish_reason"] == reason
+        server.answer("/resume")
+
+
+def test_it_is_held_to_a_replys_limit_and_invents_no_beam(serve):
+    server = serve("--max-reply-tokens", 100)
+    assert "at most 100" in server.post(COMPLETIONS, use_beam_search=True, n=2, **toy.ENDLESS).text
+    likeliest = server.choice(max_tokens=1, logprobs=20, return_tokens_as_token_ids=True)["logprobs"]["top_logprobs"][0]
+    ids = [int(token.split(":")[1]) for token in likeliest]
+    assert len(server.ids(use_beam_search=True, min_tokens=2, stop_token_ids=ids[:2])) >= 2
+    assert "forbids too many" in server.post(COMPLETIONS, use_beam_search=True, min_tokens=2, stop_token_ids=ids).text

@@ -44,6 +44,7 @@ def test_a_file_gives_the_requests_and_failures_are_counted(mock, toy_folder, tm
     server = mock(script=["ok", "refuse", "ok"])
     flags = f"--base-url {server.url} --model m --tokenizer {toy_folder} --backend openai-chat --max-concurrency 1"
     flags += f" --dataset-name sharegpt --dataset-path {tmp_path}/talks.json --num-prompts 3 --disable-shuffle"
+    flags += " --random-output-len 2"
     ended = run("bench", "serve", *flags.split())
     assert (ended.returncode, figures_of(ended.stdout)["Failed requests"]) == (1, 1) and "HTTP" in ended.stderr
     bodies = [request["body"] for request in server.seen()]

@@ -54,6 +54,8 @@ def test_a_config_alone_gives_what_a_server_then_has(serve, tmp_path):
 def test_it_says_what_does_not_fit_and_what_does_not_run(tmp_path):
     ended = run("inspect", toy.write(tmp_path / "huge", intermediate_size=1 << 22, hidden_size=1 << 16, head_dim=64))
     assert ended.returncode == 1 and table_of(ended.stdout)["As it is"][1] == "does not fit", ended.stderr
+    flags = ["--port", 1, "--kv-cache-memory-bytes", "1M", "--max-model-len"]
+    assert [run("inspect", toy.write(tmp_path / "toy"), *flags, context).returncode for context in (99, 9999)] == [0, 1]
     ended = run("inspect", toy.write(tmp_path / "other", architectures=["Unheard"], model_type="unheard"))
     assert ended.returncode == 1 and "does not run" in ended.stderr and "Unheard" in ended.stderr
 

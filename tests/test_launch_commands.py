@@ -154,6 +154,10 @@ def test_it_is_refused_with_every_cause(words_of, family, flags, causes):
     assert [cause for cause in causes if not re.search(cause, ended.stderr)] == []
 
 
+def test_a_fault_before_the_model_or_with_one_dash_hides_no_other():
+    assert "3 flags cannot be used" in run("serve", "--unheard", "model", "-x", "--headless").stderr
+
+
 def test_mistakes_of_every_kind_are_named_in_one_run(words_of):
     flags = "--max-modle-len 9 --unheard a b --tool-call-parser nobody --tokenizer-mode mistral --block-size 7 -q quark"
     ended = run(*words_of("llama", flags))

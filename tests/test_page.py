@@ -355,6 +355,8 @@ def test_markdown_is_rendered_and_nothing_in_it_runs_or_loads(mock, visit):
         "```py\nif a:\n\n    # b\n```\nc": '<pre data-language="py"><code>if a:\n\n    # b</code></pre><p>c</p>',
         "3. a\n   - b\n\n4. c": '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>',
         "a | b\n--|--\n1 | 2": "<table><tr><th>a</th><th>b</th></tr><tr><td>1</td><td>2</td></tr></table>",
+        "- a\n  ```\nx\n  ```\n\\[y\\]": '<ul><li><p>a</p><pre data-language=""><code>x</code></pre>'
+        "</li></ul><p>\\[y\\]</p>",
         "> a\n\n---": "<blockquote><p>a</p></blockquote><hr>",
         "![a](https://a.example/b) [c](javascript:alert(1))": f"<p>{link}a</a> [c](javascript:alert(1))</p>",
         "<script>alert(1)</script>": "<p>&lt;script&gt;alert(1)&lt;/script&gt;</p>",

@@ -51,7 +51,11 @@ def test_both_commands_can_be_a_servers_client(serve):
     assert printed("chat", *client, "-q", MESSAGES[0]["content"]) == server.text(CHAT, headers=key) + "\n"
     assert printed("complete", *client, "--quick", PROMPT) == server.text(headers=key) + "\n"
     assert "the first after" in run("complete", *client, "-q", PROMPT, "--stats").stderr
-    for flags, cause in [(["--api-key", "wrong"], "401"), (["--model-name", "other"], "`other` does not exist")]:
+    for flags, cause in [
+        (["--api-key", "wrong"], "401"),
+        (["--model-name", "other"], "`other` does not exist"),
+        (["--seed", 1], "--seed"),
+    ]:
         ended = run("chat", *client, *flags, "-q", "Hello")
         assert ended.returncode == 1 and cause in ended.stderr
 

@@ -118,3 +118,14 @@ def test_no_chunk_sinks_an_ingestion(launch, tiny, name):
     assert "input[3]" in refusal and "--truncate-prompt-tokens" in refusal
     ranked = server.answer("/rerank", query=PROMPT, documents=chunks, return_documents=False)["results"]
     assert len(ranked) == 4 and ranked[0].keys() == {"index", "relevance_score"}
+
+
+def test_a_batch_of_conversations_may_be_longer_than_the_queue(serve):
+    server = serve("--max-num-queued-reqs", 2, "--max-num-seqs", 2)
+    answer = server.answer(BATCH, messages=[MESSAGES] * 16, max_tokens=200, ignore_eos=True)
+    assert answer["usage"]["completion_tokens"] == 3200
+
+
+def test_the_docs_can_be_hidden(serve):
+    server = serve("--disable-fastapi-docs")
+    assert [server.http.get(path).status_code for path in ["/docs", "/openapi.json", "/"]] == [404, 404, 200]

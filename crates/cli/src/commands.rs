@@ -20,7 +20,11 @@ fn table() -> Vec<Subcommand> {
             "Download and pack what `serve` would load with the same flags",
             crate::serve::pull::run,
         ),
-        Subcommand::loading("inspect", "Say whether a model runs here, and its memory and speed", crate::inspect::run),
+        Subcommand::serving(
+            "inspect",
+            "Say whether a model runs here, and its memory and speed",
+            crate::serve::inspect::run,
+        ),
         Subcommand::plain("list", "List the downloaded models, and which of them load", crate::list::run),
         Subcommand::plain("cache", "List or clear the packed weights on disk", crate::cache::run),
         Subcommand::loading("run-batch", "Answer a file of requests", crate::offline::batch::run),

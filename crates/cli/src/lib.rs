@@ -21,7 +21,6 @@ mod commands;
 mod completions;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
-mod inspect;
 mod list;
 mod offline;
 mod sandbox;

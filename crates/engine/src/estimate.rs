@@ -5,9 +5,9 @@ use tokenmill_cpu::Machine;
 use tokenmill_model::Checkpoint;
 use tokenmill_scheduler::Config;
 
-use crate::EngineOptions;
 use crate::budget::{MemoryBudget, Sizes};
 use crate::plan::ModelPlan;
+use crate::{EngineOptions, MaxModelLen};
 
 /// The shares of the machine's limits that the kernels usually reach. `docs/performance.md` has the measurements.
 const DECODE_EFFICIENCY: f64 = 0.8;
@@ -85,11 +85,13 @@ impl Estimate {
         (self.parameters as f64 * bits / 8.0) as usize + self.tower_bytes
     }
 
-    /// The longest context that fits beside weights of this size, or 0.
+    /// The longest context that fits beside weights of this size, or 0 if the model would not start.
     pub fn context_beside(&self, weight_bytes: usize) -> usize {
         let sizes = Sizes { weight_bytes, ..self.sizes };
         let blocks = self.options.cache_blocks(self.memory, sizes, self.config.blocks_for(self.context));
-        blocks.map_or(0, |blocks| Config { blocks, ..self.config.clone() }.longest_sequence(self.context))
+        let fits = blocks.map_or(0, |blocks| Config { blocks, ..self.config.clone() }.longest_sequence(self.context));
+        let least = if self.options.max_model_len == MaxModelLen::Auto { 2 } else { self.context };
+        if fits < least { 0 } else { fits }
     }
 
     /// Tokens a second for one user with a short context: of a prompt, and of output.

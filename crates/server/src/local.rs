@@ -33,7 +33,7 @@ impl LocalApi {
             ..options
         };
         let models = Models::single(service.clone(), Parking::default(), ModelsOptions::default())?;
-        Ok(Self(Routes::new(&[&options]).into_router(models, "")))
+        Ok(Self(Routes::new(&[&options]).into_router(models)))
     }
 
     /// `None` if no route takes a POST to `url`.

@@ -10,12 +10,18 @@ use tokenmill_model::{Module, RowMap};
 use tokenmill_train::{LoraConfig, Trainer};
 
 use super::models::{cpu, open, start};
-use crate::folder::{Fixtures, repository};
+use crate::folder::{Fixtures, listing, repository};
 
 static ADAPTERS: LazyLock<Fixtures> =
     LazyLock::new(|| Fixtures::read(&repository().join("crates/engine/tests/adapters"), |_| true));
-/// The models whose output layers some of the adapters have copies of.
-static BASES: LazyLock<[Checkpoint; 2]> = LazyLock::new(|| ["llama3", "qwen3-yarn"].map(open));
+/// Some adapters have copies of their models' output layers, or stacks that only their models explain.
+static BASES: LazyLock<Vec<Checkpoint>> = LazyLock::new(|| {
+    let base = |folder: std::path::PathBuf| {
+        let recording: Value = serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
+        open(recording["base"].as_str().unwrap())
+    };
+    listing(&repository().join("crates/engine/tests/adapters")).into_iter().map(base).collect()
+});
 static ENGINE: LazyLock<Engine> = LazyLock::new(|| start("llama3"));
 static STATES: LazyLock<Fixtures> = LazyLock::new(|| {
     let config = LoraConfig { rank: 2, alpha: 8.0, seed: Some(1), attention: false, mlp: true, head: true };

@@ -39,10 +39,18 @@ pub struct DatasetFlags {
     /// Tokens in a random prompt
     #[arg(long, alias = "input-len", default_value = "1024", value_parser = values::count, value_name = "N")]
     random_input_len: usize,
-    /// Tokens in each output [default: 128 for random, the answer's for sharegpt, 256 for custom]
-    #[arg(long, aliases = ["random-output-len", "sharegpt-output-len", "custom-output-len"])]
-    #[arg(value_parser = values::count, value_name = "N")]
+    /// Tokens in each output [default: the data set's]
+    #[arg(long, value_parser = values::count, value_name = "N")]
     output_len: Option<usize>,
+    /// Those of random
+    #[arg(long, default_value = "128", value_parser = values::count, value_name = "N")]
+    random_output_len: usize,
+    /// Those of sharegpt [default: the answer's]
+    #[arg(long, value_parser = values::count, value_name = "N")]
+    sharegpt_output_len: Option<usize>,
+    /// Those of custom; -1 is each entry's own
+    #[arg(long, default_value = "256", value_name = "N")]
+    custom_output_len: isize,
     /// Random lengths vary by up to this share, either way
     #[arg(long, default_value = "0", value_name = "SHARE")]
     random_range_ratio: f64,
@@ -99,10 +107,11 @@ impl DatasetFlags {
         ensure!((0.0..1.0).contains(&spread), "--random-range-ratio must be at least 0 and below 1, not {spread}");
         let prefix = writer.words("", self.random_prefix_len as usize, random)?;
         let sample = |_| {
-            let [input, output_tokens] = [self.random_input_len, self.output_len.unwrap_or(128)].map(|mean| {
-                let (least, most) = (mean as f64 * (1.0 - spread), mean as f64 * (1.0 + spread));
-                random.usize((least as usize).max(1)..=most.ceil() as usize)
-            });
+            let [input, output_tokens] = [self.random_input_len, self.output_len.unwrap_or(self.random_output_len)]
+                .map(|mean| {
+                    let (least, most) = (mean as f64 * (1.0 - spread), mean as f64 * (1.0 + spread));
+                    random.usize((least as usize).max(1)..=most.ceil() as usize)
+                });
             let prompt = writer.words(&prefix.text, prefix.tokens + input, random)?;
             Ok(Sample { prompt: prompt.text, prompt_tokens: prompt.tokens, output_tokens })
         };
@@ -112,14 +121,21 @@ impl DatasetFlags {
     fn read(&self, entry: &Value, writer: &Writer) -> Result<Option<Sample>> {
         let turn = |index: usize| entry["conversations"][index]["value"].as_str();
         let (prompt, own_len) = match (self.dataset(), turn(0).zip(turn(1)), entry["prompt"].as_str()) {
-            (Dataset::Sharegpt, Some((prompt, answer)), _) => (prompt, writer.count(answer)?),
-            (Dataset::Custom, _, Some(prompt)) => (prompt, entry["output_tokens"].as_u64().unwrap_or(256) as usize),
+            (Dataset::Sharegpt, Some((prompt, answer)), _) => {
+                (prompt, self.sharegpt_output_len.map_or_else(|| writer.count(answer), Ok)?)
+            }
+            (Dataset::Custom, _, Some(prompt)) => {
+                let len = usize::try_from(self.custom_output_len)
+                    .ok()
+                    .or(entry["output_tokens"].as_u64().map(|len| len as usize));
+                (prompt, len.context("with --custom-output-len -1, each entry needs `output_tokens`")?)
+            }
             _ => return Ok(None),
         };
         let (prompt_tokens, output_tokens) = (writer.count(prompt)?, self.output_len.unwrap_or(own_len));
         // vLLM's bounds, so that both draw from the same conversations.
         let is_usual = (4..=1024).contains(&prompt_tokens)
-            && (output_tokens >= 4 || self.output_len.is_some())
+            && (output_tokens >= 4 || self.output_len.or(self.sharegpt_output_len).is_some())
             && prompt_tokens + output_tokens <= 2048;
         let is_usable = is_usual || self.dataset() == Dataset::Custom;
         Ok(is_usable.then(|| Sample { prompt: prompt.into(), prompt_tokens, output_tokens }))

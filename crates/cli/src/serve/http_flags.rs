@@ -74,6 +74,8 @@ pub struct HttpFlags {
     /// Log no line for each HTTP request
     #[arg(long, help_heading = "Logs")]
     disable_uvicorn_access_log: bool,
+    #[arg(long, hide = true)]
+    disable_fastapi_docs: bool,
     /// Or none for these, such as /health,/metrics
     #[arg(long, value_delimiter = ',', action = Set, value_name = "PATHS", help_heading = "Logs")]
     disable_access_log_for_endpoints: Vec<String>,
@@ -120,6 +122,7 @@ impl HttpFlags {
             allowed_hosts: values::words(&self.allowed_hosts),
             root_path: self.root_path.clone().unwrap_or_default(),
             request_id_headers: self.enable_request_id_headers,
+            hides_docs: self.disable_fastapi_docs,
             access_log: !self.disable_uvicorn_access_log,
             unlogged_paths: self.disable_access_log_for_endpoints.clone(),
             idle_timeout: idle_timeout.map_or(IDLE_TIMEOUT, |timeout| timeout.max(Duration::from_secs(1))),

@@ -100,19 +100,23 @@ impl ServeLine {
         self.server.load.log.init();
         info!("Tokenmill {VERSION}, in place of vLLM API server version {VLLM_VERSION}");
         info!("non-default args: {}", python_literal(&self.given.clone().into()));
-        for warning in &self.warnings {
-            warn!("{warning}");
-        }
-        inert::warn_of_idle(&self.given);
         for (index, own) in self.given_to_each.iter().enumerate().filter(|(_, own)| !own.is_empty()) {
             info!("Engine {index:03}: its own args: {}", python_literal(&own.clone().into()));
-            inert::warn_of_idle(own);
+        }
+        self.check()
+    }
+
+    pub fn check(&self) -> Result<()> {
+        for warning in &self.warnings {
+            warn!("{warning}");
         }
         let mut causes = Vec::new();
         for (flags, own) in self.models.iter().zip(&self.given_to_each) {
             let faults = flags.load.faults(&self.given.clone().into_iter().chain(own.clone()).collect());
             causes.extend(Vec::from_iter(faults.into_iter().filter(|cause| !causes.contains(cause))));
         }
-        refuse_for(causes)
+        refuse_for(causes)?;
+        [&self.given].into_iter().chain(&self.given_to_each).for_each(inert::warn_of_idle);
+        Ok(())
     }
 }

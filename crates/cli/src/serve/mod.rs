@@ -1,6 +1,7 @@
 //! `tokenmill serve`.
 
 mod http_flags;
+pub mod inspect;
 mod line;
 pub mod pull;
 mod standby_flags;

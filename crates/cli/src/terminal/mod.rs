@@ -7,10 +7,11 @@ mod reply;
 use std::io::{IsTerminal, stdin};
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Arg;
 use clap::builder::Resettable;
 use serde_json::{Value, json};
+use tokenmill_library::Options;
 use tokenmill_library::values::Object;
 use tokenmill_server::LocalApi;
 use tokio::runtime::Runtime;
@@ -75,7 +76,14 @@ fn run(mut flags: TerminalFlags, turns: Option<Vec<Value>>, given: &Object, warn
     let is_client = flags.offline.load.model.name().is_err();
     if is_client {
         // vLLM's client has -q for --quick, and there is no model here to quantise.
-        flags.quick = flags.quick.or(flags.offline.load.model.quantization.take());
+        let is_message = flags.quick.is_none() && flags.offline.load.model.quantizer().is_none();
+        flags.quick = flags.quick.or(flags.offline.load.model.quantization.take_if(|_| is_message));
+        let loads = |name: &&String| {
+            Options::has_flag(name) && !name.starts_with("log_") && (*name != "quantization" || !is_message)
+        };
+        if let Some(name) = given.keys().find(loads) {
+            bail!("--{} is for a model that this command loads, and none is named", name.replace('_', "-"));
+        }
     }
     let runtime = flags.offline.begin(given, warnings)?;
     exit_on(&runtime, SignalKind::terminate(), || {})?;

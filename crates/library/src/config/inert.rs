@@ -56,7 +56,7 @@ const IDLE: [&str; 7] = [
     video-pruning-method= video-pruning-rate=",
     // Logs and metrics.
     "aggregate-engine-logging collect-detailed-traces+ cudagraph-metrics custom-histogram-buckets= \
-    disable-fastapi-docs enable-layerwise-nvtx-tracing enable-log-deltas enable-logging-iteration-details \
+    enable-layerwise-nvtx-tracing enable-log-deltas enable-logging-iteration-details \
     enable-mfu-metrics kv-cache-metrics kv-cache-metrics-sample= log-error-stack profiler-config= \
     show-hidden-metrics-for-version=",
 ];
@@ -143,6 +143,9 @@ pub(super) fn refusals(given: &Object) -> Vec<String> {
     }
     for (list, advice) in REFUSED {
         causes.extend(given_of(list, given).map(|(name, _)| format!("--{name} is not supported: {advice}")));
+    }
+    if given.get("media_io_kwargs").is_some_and(|settings| settings.get("image").is_some()) {
+        causes.push("`image` in --media-io-kwargs is not supported: what is transparent is always white".into());
     }
     let has_fp8_cache = given_of("kv-cache-dtype", given).any(|(_, dtype)| dtype.starts_with("fp8"));
     if has_fp8_cache && given.contains_key("calculate_kv_scales") {

@@ -134,7 +134,7 @@ impl ModelConfig {
         ))
     }
 
-    pub(crate) fn quantizer(&self) -> Option<Quantizer> {
+    pub fn quantizer(&self) -> Option<Quantizer> {
         match self.quantization.as_deref()? {
             "int8" | "int8_per_channel_weight_only" => Some(Quantizer::Int8),
             "fp8" | "fp8_per_tensor" | "fp8_per_channel" | "fp8_per_block" => Some(Quantizer::Fp8),

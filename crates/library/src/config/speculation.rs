@@ -49,6 +49,10 @@ impl SpeculativeConfig {
         fields.transpose().context("cannot use --speculative-config")
     }
 
+    pub fn is_on(&self) -> bool {
+        self.fields().is_ok_and(|fields| fields.is_some())
+    }
+
     pub(super) fn check(&self, source: &ModelConfig, ranks: usize) -> Result<()> {
         let Some(Fields { method: Some(method), model, .. }) = self.fields()? else { return Ok(()) };
         if !is_mtp(&method) {

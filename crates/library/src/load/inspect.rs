@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use tokenmill_engine::{Checkpoint, CheckpointOptions, Cpu, EngineOptions, Estimate, Machine, available_bytes};
+use tokenmill_engine::{
+    Checkpoint, CheckpointOptions, Cpu, EncoderRunner, EngineOptions, Estimate, Lifecycle, Machine, available_bytes,
+};
 use tokenmill_model::{Architecture, EncoderCheckpoint, Purpose, WhisperCheckpoint};
 
 use super::Placement;
@@ -30,7 +32,7 @@ pub enum Size {
 impl Inspection {
     pub fn fits(&self) -> bool {
         match &self.size {
-            Size::Decoder(estimate) => estimate.context_beside(estimate.weight_bytes) >= 2,
+            Size::Decoder(estimate) => estimate.context_beside(estimate.weight_bytes) > 0,
             Size::Fixed { weight_bytes, free_bytes } => weight_bytes < free_bytes,
         }
     }
@@ -60,7 +62,8 @@ impl Config {
             Architecture::Encoder => {
                 let checkpoint = EncoderCheckpoint::open(path, reading)?;
                 purpose.context("an encoder cannot generate text; leave out --runner and --task")?;
-                fixed(task, checkpoint.quantization, checkpoint.measure(&cpu)?)?
+                let worker = EncoderRunner::worker(&checkpoint, &options, None)?;
+                fixed(task, checkpoint.quantization, worker.info().weight_bytes)?
             }
             Architecture::Decoder => {
                 let mut checkpoint = Checkpoint::open(path, reading)?;

@@ -1,12 +1,16 @@
 //! `/v1/chat/completions`.
 
+use std::sync::Arc;
+
 use axum::response::Response;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokenmill_service::error::{ApiResult, require};
 use tokenmill_service::limits::REPEATED_BYTES;
-use tokenmill_service::{ChatJob, ChatRequest, Generation, Output, StopReason, Templating, ToolChoice};
+use tokenmill_service::{
+    ChatJob, ChatRequest, Generation, Job, Output, RequestContext, Service, StopReason, Templating, ToolChoice,
+};
 use tokenmill_text::format::CallIds;
 use tokenmill_text::parse::Part;
 
@@ -166,10 +170,28 @@ pub fn read(call: &Call) -> ApiResult<(ChatCompletion, ChatRequest)> {
 }
 
 pub fn start(call: Call) -> ApiResult<Reply> {
-    begin(&call).map(|(generation, chat)| Reply::new(generation, chat))
+    prepare(&call)?.start(&call.service).map(|(generation, chat)| Reply::new(generation, chat))
 }
 
-pub(super) fn begin(call: &Call) -> ApiResult<(Generation, Chat)> {
+/// A request that has been checked, and has not begun.
+pub(super) struct Prepared {
+    job: Job,
+    context: RequestContext,
+    chat: Chat,
+    /// What the reply repeats of the request.
+    held_bytes: usize,
+}
+
+impl Prepared {
+    pub fn start(self, service: &Arc<Service>) -> ApiResult<(Generation, Chat)> {
+        let generation = self.job.start_for_client(service, self.context, 1)?;
+        generation.hold(self.held_bytes);
+        let calls = vec![0; generation.choices.len()];
+        Ok((generation, Chat { calls, ..self.chat }))
+    }
+}
+
+pub(super) fn prepare(call: &Call) -> ApiResult<Prepared> {
     let service = &call.service;
     let context = call.context_taking("chatcmpl-", &["functions", "use_beam_search"])?;
     let mut frame = Frame::read(call, &context, ["chat.completion", "chat.completion.chunk"])?;
@@ -193,25 +215,11 @@ pub(super) fn begin(call: &Call) -> ApiResult<(Generation, Chat)> {
     let logprobs = own.logprobs && !job.hide_reasoning;
     let repeated = echo.len().saturating_mul(if context.envelope.stream { 1 } else { job.params.n });
     REPEATED_BYTES.check("echo", repeated)?;
-    let generation = job.start_for_client(service, context, 1)?;
-    let calls = vec![0; generation.choices.len()];
     let prompt_text = own.return_prompt_text.then_some(prompt_text);
-    generation.hold(repeated + prompt_text.as_ref().map_or(0, String::len));
-    Ok((
-        generation,
-        Chat {
-            frame,
-            role,
-            echo,
-            logprobs,
-            prompt_text,
-            call_ids,
-            is_legacy: !own.functions.is_empty(),
-            tool_choice,
-            parses,
-            calls,
-        },
-    ))
+    let (held_bytes, is_legacy) = (repeated + prompt_text.as_ref().map_or(0, String::len), !own.functions.is_empty());
+    let chat =
+        Chat { frame, role, echo, logprobs, prompt_text, call_ids, is_legacy, tool_choice, parses, calls: Vec::new() };
+    Ok(Prepared { job, context, chat, held_bytes })
 }
 
 impl Chat {

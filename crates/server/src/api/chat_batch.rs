@@ -1,5 +1,7 @@
 //! `/v1/chat/completions/batch`: several conversations with the same settings, and a choice for each.
 
+use std::sync::Arc;
+
 use axum::Extension;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
@@ -8,10 +10,10 @@ use serde_json::{Map, Value};
 use tokenmill_service::blocking::off_thread;
 use tokenmill_service::error::{ApiError, ApiResult, require};
 use tokenmill_service::limits::{PROMPTS, REPEATED_BYTES};
-use tokenmill_service::{Envelope, Generation, Sampling, Task};
+use tokenmill_service::{Envelope, Generation, Sampling, Service, Task};
 
 use super::call::Call;
-use super::chat::{self, Chat, ChatChoice};
+use super::chat::{self, Chat, ChatChoice, Prepared};
 use super::error::HttpResult;
 use super::long;
 use super::openai::{Nothing, Whole};
@@ -28,8 +30,7 @@ pub struct Conversations {
 
 pub type BatchResponse = Whole<ChatChoice, Nothing>;
 
-/// If one conversation is refused, those before it are aborted.
-fn start(mut call: Call) -> ApiResult<Vec<(Generation, Chat)>> {
+fn prepare(mut call: Call) -> ApiResult<(Arc<Service>, Vec<Prepared>)> {
     let (envelope, sampling): (Envelope, Sampling) = (call.read()?, call.read()?);
     require(!envelope.stream, "stream", "A batch of conversations cannot stream.")?;
     require(sampling.n.is_none_or(|n| n == 1), "n", "In a batch of conversations, n must be 1.")?;
@@ -41,18 +42,32 @@ fn start(mut call: Call) -> ApiResult<Vec<(Generation, Chat)>> {
     PROMPTS.check("messages", conversations.len())?;
     REPEATED_BYTES.check("messages", call.body.to_string().len().saturating_mul(conversations.len() - 1))?;
     call.reply_limit.most /= conversations.len();
-    let begin = |(index, messages)| {
+    let prepare = |(index, messages)| {
         call.body["messages"] = messages;
-        chat::begin(&call)
-            .map_err(|error| ApiError { message: format!("messages[{index}]: {}", error.message), ..error })
+        chat::prepare(&call).map_err(|error| about(index, error))
     };
-    conversations.into_iter().enumerate().map(begin).collect()
+    let prepared = conversations.into_iter().enumerate().map(prepare).collect::<ApiResult<_>>()?;
+    Ok((call.service, prepared))
 }
 
+fn about(index: usize, error: ApiError) -> ApiError {
+    ApiError { message: format!("messages[{index}]: {}", error.message), ..error }
+}
+
+/// If one conversation fails, the others are aborted.
 pub async fn answer(State(models): State<Shared>, request: Request) -> HttpResult<Response> {
-    let mut chats = Call::handle(models, request, Need::Awake, Some(Task::Generate), start).await?;
-    let mut outputs = Vec::new();
-    for (generation, _) in &mut chats {
+    let (service, prepared) = Call::handle(models, request, Need::Awake, Some(Task::Generate), prepare).await?;
+    let (mut chats, mut outputs) = (Vec::<(Generation, Chat)>::new(), Vec::new());
+    for (index, conversation) in prepared.into_iter().enumerate() {
+        // A batch waits for its own conversations, where they would make the queue refuse it.
+        while service.lifecycle().check_capacity().is_err()
+            && let Some((earliest, _)) = chats.get_mut(outputs.len())
+        {
+            outputs.push(earliest.collect().await?);
+        }
+        chats.push(conversation.start(&service).map_err(|error| about(index, error))?);
+    }
+    for (generation, _) in &mut chats[outputs.len()..] {
         outputs.push(generation.collect().await?);
     }
     let (first, others) = (&chats[0].0, &chats[1..]);

@@ -111,10 +111,12 @@ pub fn read_query<T: DeserializeOwned>(query: AnyQuery) -> ApiResult<T> {
 
 pub async fn pause(Addressed(service): Addressed, query: AnyQuery) -> Answer {
     let Pause { mode, clear_cache } = read_query(query)?;
+    let mode = mode.into();
+    service.settle_searches(mode).await;
     let (announce, quiet) = tokio::sync::oneshot::channel();
     // The caller may have hung up by then.
     let when_quiet = Box::new(move || announce.send(()).unwrap_or_default());
-    service.lifecycle().control(Control::Pause(mode.into(), when_quiet))?;
+    service.lifecycle().control(Control::Pause(mode, when_quiet))?;
     service.paused.store(true, Relaxed);
     quiet
         .await

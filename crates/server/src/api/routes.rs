@@ -239,11 +239,16 @@ impl Routes {
         }
     }
 
-    pub fn into_router(mut self, models: Shared, root_path: &str) -> Router {
+    /// Adds the OpenAPI document and its pages.
+    pub fn with_docs(mut self, root_path: &str) -> Self {
         let document = openapi::document(&self.0, root_path);
         let page = Html(openapi::page(&document));
         self.0.extend(PAGES.map(|path| Route::get(path, "", page.clone())));
         self.0.push(Route::get(DOCUMENT, "", Json(document)));
+        self
+    }
+
+    pub fn into_router(mut self, models: Shared) -> Router {
         self.0.push(Route::get(page::PATH, "", page::show));
 
         let add = |router: Router<Shared>, Route { path, handler, .. }| {

@@ -70,7 +70,7 @@ fn router() -> Router {
         Route::generation("/generate", "", start, error_response),
         Route::post("/handler", "", || async { Planted("handler".into()).reach("handler") }),
     ];
-    Routes(routes).into_router(Models::single(service(), Parking::default(), ModelsOptions::default()).unwrap(), "")
+    Routes(routes).into_router(Models::single(service(), Parking::default(), ModelsOptions::default()).unwrap())
 }
 
 async fn post(router: &Router, path: &str, body: Value) -> (u16, String) {

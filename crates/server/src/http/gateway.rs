@@ -72,7 +72,8 @@ impl Gateway {
     pub fn new(routes: Routes, models: Arc<Models>, mut options: HttpOptions, guard: BrowserGuard) -> Result<Self> {
         let root = options.root_path.trim_matches('/');
         options.root_path = if root.is_empty() { String::new() } else { format!("/{root}") };
-        let mut router = routes.into_router(models.clone(), &options.root_path);
+        let routes = if options.hides_docs { routes } else { routes.with_docs(&options.root_path) };
+        let mut router = routes.into_router(models.clone());
         if !options.api_keys.is_empty() {
             let keys = options.api_keys.iter().map(|key| blake3::hash(key.as_bytes())).collect();
             router = router.layer(from_fn_with_state(keys, require_key));

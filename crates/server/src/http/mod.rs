@@ -49,6 +49,8 @@ pub struct HttpOptions {
     pub root_path: String,
     pub request_id_headers: bool,
     pub access_log: bool,
+    /// Leaves out the OpenAPI document and its pages.
+    pub hides_docs: bool,
     /// Paths that the access log leaves out.
     pub unlogged_paths: Vec<String>,
     /// How long a connection may wait for a request, take to send its headers, or pause in a body.

@@ -1,13 +1,14 @@
 // The Markdown that models write, as nodes. HTML in it stays text, and it loads no image.
 
 const SPANS = [
-  [/\\([\\`*_~|[\]])/, ([, mark]) => mark],
-  [/(`+)(?!`)(.+?)(?<!`)\1(?!`)/, ([, , code]) => element("code", {}, code)],
-  [/\*\*(?=\S)(.+?\**)(?<=\S)\*\*/, ([, text]) => element("strong", {}, ...spans(text))],
-  [/(?<![\w*])([*_])(?![\s*_])(.+?)(?<![\s*_])\1(?![\w*])/, ([, , text]) => element("em", {}, ...spans(text))],
-  [/~~(.+?)~~/, ([, text]) => element("del", {}, ...spans(text))],
+  // Brackets keep their backslash, since models write LaTeX.
+  [/\\([\\`*_~|])/g, ([, mark]) => mark],
+  [/(`+)(?!`)(.+?)(?<!`)\1(?!`)/g, ([, , code]) => element("code", {}, code)],
+  [/\*\*(?=\S)(.+?\**)(?<=\S)\*\*/g, ([, text]) => element("strong", {}, ...spans(text))],
+  [/(?<![\w*])([*_])(?![\s*_])(.+?)(?<![\s*_])\1(?![\w*])/g, ([, , text]) => element("em", {}, ...spans(text))],
+  [/~~(.+?)~~/g, ([, text]) => element("del", {}, ...spans(text))],
   [
-    /!?\[([^[\]\n]+)\]\((https?:\/\/[^\s()]+)\)/,
+    /!?\[([^[\]\n]+)\]\((https?:\/\/[^\s()]+)\)/g,
     ([, text, href]) => element("a", { href, title: href, target: "_blank", rel: "noreferrer" }, ...spans(text)),
   ],
 ];
@@ -17,14 +18,16 @@ const DEEPEST = 12;
 
 function spans(text) {
   const nodes = [];
-  while (text.length <= LONGEST_MARKED_LINE) {
-    const found = SPANS.map(([pattern, build]) => ({ match: pattern.exec(text), build })).filter(({ match }) => match);
-    if (!found.length) break;
+  let at = 0;
+  const search = ([pattern, build]) => ((pattern.lastIndex = at), { match: pattern.exec(text), pattern, build });
+  for (let found = text.length > LONGEST_MARKED_LINE ? [] : SPANS.map(search); ; ) {
+    // A pattern is run again only once its match has been passed.
+    found = found.map((one) => (one.match?.index < at ? search([one.pattern, one.build]) : one)).filter(({ match }) => match);
+    if (!found.length) return [...nodes, text.slice(at)];
     const { match, build } = found.reduce((first, other) => (other.match.index < first.match.index ? other : first));
-    nodes.push(text.slice(0, match.index), build(match));
-    text = text.slice(match.index + match[0].length);
+    nodes.push(text.slice(at, match.index), build(match));
+    at = match.index + match[0].length;
   }
-  return [...nodes, text];
 }
 
 const FENCE = /^( *)(`{3,}|~{3,})([^`]*)$/;
@@ -56,7 +59,13 @@ function list(lines, depth) {
   const node = start ? element("ol", { start }) : element("ul", {});
   for (let item; (item = ITEM.exec(lines[0] ?? "")) && !item[2] === !start; ) {
     const first = lines.shift().slice(item[0].length);
-    const rest = takeWhile(lines, (line) => !line.trim() || indentOf(line) > indent.length + 1);
+    // Models do not always indent the code in an item.
+    let isInCode = FENCE.test(first);
+    const rest = takeWhile(lines, (line) => {
+      const belongs = isInCode || !line.trim() || indentOf(line) > indent.length + 1;
+      if (FENCE.test(line)) isInCode = !isInCode;
+      return belongs;
+    });
     node.append(element("li", {}, ...blocks([first, ...rest.map((line) => dedent(line, item[0].length))], depth + 1)));
   }
   return node;

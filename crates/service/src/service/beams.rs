@@ -1,13 +1,16 @@
 //! Beam search, as vLLM does it: each step is a request for one token after each beam, which the prefix cache serves.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokenmill_engine::{
-    Finish, Image, Logprob, LogprobsMode, PromptReport, Request, SamplingParams, Scores, Sink, Submission, Token,
+    Finish, Image, Logprob, LogprobsMode, PauseMode, PromptReport, Request, SamplingParams, Scores, Sink, Submission,
+    Token,
 };
+use tokenmill_memory::Growth;
 use tokenmill_text::TextOptions;
+use tokio::sync::oneshot;
 
 use super::events::{Event, Inbox, Outbox, Piece, channel};
 use super::sink::TextSink;
@@ -32,8 +35,11 @@ pub(super) struct BeamSearch {
     context: RequestContext,
     text: Arc<TextOptions>,
     results: Outbox,
-    /// It has no owner once the request is aborted.
-    is_wanted: Weak<()>,
+    /// Its sender is dropped to abort the search.
+    abort: oneshot::Receiver<()>,
+    memory: Growth,
+    /// Others watch it to learn that the search has ended.
+    pub lifetime: Arc<()>,
     step: Option<Step>,
 }
 
@@ -92,6 +98,22 @@ impl Job {
         (params.temperature, params.routed_experts) = (1.0, None);
         self.length_penalty = Some(length_penalty);
         Ok(())
+    }
+}
+
+impl Service {
+    /// Treats searches as a pause treats running requests. Between their steps, the engine knows nothing of them.
+    pub async fn settle_searches(&self, mode: PauseMode) {
+        match mode {
+            PauseMode::Abort => self.in_flight.abort_searches(),
+            PauseMode::Wait => {
+                let begun = self.in_flight.searches();
+                while begun.iter().any(|search| search.strong_count() > 0) {
+                    tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+                }
+            }
+            PauseMode::Keep => {}
+        }
     }
 }
 
@@ -163,7 +185,7 @@ impl Tree {
 
     fn send(self, width: usize, mut sink: TextSink) {
         sink.prompt(self.report.unwrap_or_default());
-        let missing = std::iter::repeat_with(|| (Beam::default(), Finish::Length));
+        let missing = std::iter::repeat_with(|| (Beam::default(), Finish::Abort));
         for (sample, (Beam { mut tokens, .. }, finish)) in self.ended.into_iter().chain(missing).take(width).enumerate()
         {
             let last = tokens.pop();
@@ -182,7 +204,7 @@ impl BeamSearch {
         (job, length_penalty): (&Job, f64),
         context: &RequestContext,
         results: Outbox,
-    ) -> ApiResult<(Self, Arc<()>)> {
+    ) -> ApiResult<(Self, oneshot::Sender<()>)> {
         require(!context.envelope.stream, "stream", "Beam search cannot stream.")?;
         let tree = |prompt: &Vec<u32>| Tree {
             prompt: prompt.clone(),
@@ -192,7 +214,7 @@ impl BeamSearch {
             ended: Vec::new(),
         };
         let eos_token_ids = service.lifecycle().info().eos_token_ids.clone();
-        let owner = Arc::new(());
+        let (owner, abort) = oneshot::channel();
         let mut search = Self {
             trees: job.prompts.iter().map(tree).collect(),
             rules: Rules { params: job.params.clone(), length_penalty, eos_token_ids },
@@ -200,7 +222,9 @@ impl BeamSearch {
             context: context.clone(),
             text: Arc::new(job.text.clone()),
             results,
-            is_wanted: Arc::downgrade(&owner),
+            abort,
+            memory: Growth::default(),
+            lifetime: Arc::default(),
             step: None,
         };
         search.submit(service)?;
@@ -209,8 +233,9 @@ impl BeamSearch {
 
     fn submit(&mut self, service: &Service) -> ApiResult<()> {
         let (sender, events) = channel();
-        let SamplingParams { n, logprobs, ref bad_sequences, .. } = self.rules.params;
-        let wanted = (2 * n + bad_sequences.len()).max(logprobs.unwrap_or(0));
+        let SamplingParams { n, logprobs, min_tokens, ref bad_sequences, ref stop_token_ids, .. } = self.rules.params;
+        let ends = if min_tokens > 0 { stop_token_ids.len() + self.rules.eos_token_ids.len() } else { 0 };
+        let wanted = (2 * n + bad_sequences.len() + ends).max(logprobs.unwrap_or(0));
         let logprobs = Some(wanted.min(service.limits().max_logprobs));
         let params = SamplingParams { temperature: 0.0, max_tokens: 1, logprobs, ..SamplingParams::default() };
         let beams = self.trees.iter().flat_map(|tree| tree.live.iter().map(move |beam| (tree, beam)));
@@ -232,10 +257,28 @@ impl BeamSearch {
         Ok(())
     }
 
+    /// The beams become the reply, so they are held to its limits as they grow.
+    fn check_size(&mut self) -> ApiResult<()> {
+        let tokens_of = |tree: &Tree| {
+            let ended = tree.ended.iter().map(|(beam, _)| beam.tokens.len()).sum::<usize>();
+            ended.max(tree.live.iter().map(|beam| beam.tokens.len()).sum())
+        };
+        let tokens: usize = self.trees.iter().map(tokens_of).sum();
+        let alternatives = self.rules.params.logprobs.unwrap_or(0);
+        self.context.reply_limit.check("max_tokens", tokens * (1 + alternatives))?;
+        let bytes = 2 * tokens * (size_of::<Token>() + alternatives * size_of::<Logprob>());
+        Ok(self.memory.grow_to(bytes, "a search's beams")?)
+    }
+
     /// Runs to the end, and sends the results. Nothing is lost if the future is dropped.
     pub(super) async fn run(&mut self, service: &Service) -> ApiResult<()> {
         while let Some(step) = &mut self.step {
-            match step.events.next().await.ok_or_else(|| ApiError::internal("The engine has stopped."))? {
+            let event = tokio::select! {
+                biased;
+                _ = &mut self.abort => break,
+                event = step.events.next() => event.ok_or_else(|| ApiError::internal("The engine has stopped."))?,
+            };
+            match event {
                 // In the first step each tree has one beam.
                 Event::Prompt { index, report, .. } => {
                     self.trees
@@ -247,12 +290,8 @@ impl BeamSearch {
                     return Err(ApiError::failed(cause));
                 }
                 Event::Piece(Piece { choice, token, .. }) => match token.and_then(|token| token.scores) {
-                    Some(scores) if self.is_wanted.strong_count() > 0 => step.alternatives[choice] = Some(scores.top),
-                    _ => {
-                        self.trees.iter_mut().for_each(|tree| tree.end(Finish::Abort, &self.rules));
-                        self.step = None;
-                        break;
-                    }
+                    Some(scores) => step.alternatives[choice] = Some(scores.top),
+                    None => break,
                 },
                 Event::OutOfMemory(error) => return Err((*error).into()),
                 Event::Progress(_) | Event::Preempted { .. } => {}
@@ -262,11 +301,17 @@ impl BeamSearch {
                 for tree in self.trees.iter_mut().filter(|tree| !tree.live.is_empty()) {
                     tree.grow(&Vec::from_iter(alternatives.by_ref().take(tree.live.len())), &self.rules);
                 }
+                self.check_size()?;
                 self.submit(service)?;
             }
         }
+        let is_aborted = self.step.take().is_some();
         let (width, tokenizer) = (self.rules.params.n, service.tokenizer());
-        for (index, tree) in self.trees.drain(..).enumerate() {
+        for (index, mut tree) in self.trees.drain(..).enumerate() {
+            tree.end(Finish::Abort, &self.rules);
+            let message =
+                "The request forbids too many of the likeliest tokens, of which a search sees --max-logprobs.";
+            require(is_aborted || tree.ended.len() == width, PARAM, message)?;
             tree.send(
                 width,
                 TextSink::new(index, width, tokenizer.cloned(), &self.text, None, self.results.clone(), None),

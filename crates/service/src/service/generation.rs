@@ -49,8 +49,8 @@ pub struct Generation {
     held: Option<(Output, oneshot::Receiver<ApiResult<()>>)>,
     engine: Inbox,
     /// It sends its results to `engine` once it has ended.
-    pub(super) beam_search: Option<Box<BeamSearch>>,
-    _entry: Entry,
+    beam_search: Option<Box<BeamSearch>>,
+    entry: Entry,
 }
 
 pub struct Prompt {
@@ -165,7 +165,7 @@ impl Generation {
             held: None,
             engine,
             beam_search: None,
-            _entry: entry,
+            entry,
         }
     }
 
@@ -173,6 +173,12 @@ impl Generation {
     pub(super) fn counting(mut self, entries: usize, for_scores: Reservation) -> Self {
         self.entries = entries;
         self.for_scores = for_scores;
+        self
+    }
+
+    pub(super) fn searching(mut self, search: BeamSearch) -> Self {
+        self.entry.mark_search(&search.lifetime);
+        self.beam_search = Some(search.into());
         self
     }
 

@@ -1,7 +1,7 @@
 //! The generations that have begun and not ended, so that they can be counted and aborted.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use tokenmill_common::lock;
 
@@ -16,6 +16,8 @@ struct InFlightRequest {
     adapter: Option<Arc<NamedAdapter>>,
     /// Dropped to abort it.
     submission: Option<Box<dyn Send>>,
+    /// Set for a beam search, and alive while that runs.
+    search: Option<Weak<()>>,
 }
 
 #[derive(Default)]
@@ -34,6 +36,7 @@ impl InFlight {
             own_id: context.envelope.request_id.clone(),
             adapter: context.adapter.clone(),
             submission: Some(Box::new(submission)),
+            search: None,
         };
         let mut requests = lock(&self.0);
         let key = requests.last_key_value().map_or(0, |(last, _)| last + 1);
@@ -53,11 +56,28 @@ impl InFlight {
         lock(&self.0).values_mut().filter(is_named).filter_map(|request| request.submission.take()).count()
     }
 
+    pub(super) fn searches(&self) -> Vec<Weak<()>> {
+        lock(&self.0).values().filter_map(|request| request.search.clone()).collect()
+    }
+
+    pub(super) fn abort_searches(&self) {
+        lock(&self.0)
+            .values_mut()
+            .filter(|request| request.search.is_some())
+            .for_each(|request| request.submission = None);
+    }
+
     /// The name of each version of an adapter that is in use.
     pub fn adapters(&self) -> BTreeMap<u64, String> {
         let requests = lock(&self.0);
         let adapters = requests.values().filter_map(|request| request.adapter.as_ref());
         adapters.map(|named| (named.adapter.version(), named.source.name.clone())).collect()
+    }
+}
+
+impl Entry {
+    pub(super) fn mark_search(&self, lifetime: &Arc<()>) {
+        lock(&self.requests).entry(self.key).and_modify(|request| request.search = Some(Arc::downgrade(lifetime)));
     }
 }
 

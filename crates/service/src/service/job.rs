@@ -246,9 +246,7 @@ impl Job {
         if let Some(length_penalty) = self.length_penalty {
             let (search, owner) = BeamSearch::start(service, (&self, length_penalty), &context, sender)?;
             super::request_log::log_request(&service.options, service.tokenizer(), &context, &self);
-            let mut generation = Generation::new(service.clone(), context, self, owner, receiver);
-            generation.beam_search = Some(search.into());
-            return Ok(generation);
+            return Ok(Generation::new(service.clone(), context, self, owner, receiver).searching(search));
         }
         let text = Arc::new(self.text.clone());
         let interval = envelope.stream.then(|| envelope.stream_interval.unwrap_or(service.options.stream_interval));

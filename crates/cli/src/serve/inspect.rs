@@ -1,31 +1,31 @@
 //! `tokenmill inspect`.
 
-use std::process::ExitCode;
-
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokenmill_bench::{columns, print};
 use tokenmill_common::{byte_size, printable};
 use tokenmill_engine::{Estimate, PeakRates};
-use tokenmill_library::values::Object;
+use tokenmill_library::config::Config;
 use tokenmill_library::{Inspection, Size};
 
-use crate::offline::OfflineFlags;
+use super::ServeLine;
 
 /// Each with its bits for a weight in memory.
 const SMALLER_FORMS: [(&str, f64); 4] =
     [("--quantization int8", 8.15), ("GGUF Q6_K", 7.0), ("GGUF Q4_K_M", 5.4), ("AWQ or GPTQ, 4 bits", 4.6)];
 
-#[derive(clap::Args)]
-#[command(mut_arg("log_level", |flag| flag.default_value("warning")))]
-pub struct InspectFlags {
-    #[command(flatten)]
-    offline: OfflineFlags,
+/// It fails unless each model by itself runs here as it is.
+pub fn run(line: ServeLine) -> Result<()> {
+    line.server.load.log.init_on_stderr();
+    line.check()?;
+    for (index, flags) in line.models.iter().enumerate() {
+        print(if index == 0 { "" } else { "\n" })?;
+        describe(&flags.load)?;
+    }
+    Ok(())
 }
 
-/// The status is 0 if the model runs here as it is.
-pub fn run(InspectFlags { offline }: InspectFlags, given: &Object, warnings: &[String]) -> Result<ExitCode> {
-    offline.begin(given, warnings)?;
-    let (config, name) = (&offline.load, offline.load.model.name()?);
+fn describe(config: &Config) -> Result<()> {
+    let name = config.model.name()?;
     let machine = config.engine.options()?.machine()?;
     let (path, reading) = config.model.locate_description()?;
     let inspection = config.inspect(&path, &reading, &machine).with_context(|| format!("{name} does not run"))?;
@@ -37,6 +37,9 @@ pub fn run(InspectFlags { offline }: InspectFlags, given: &Object, warnings: &[S
     let checked =
         if reading.dummy_weights { "its config alone" } else { "its config, and each tensor's name and shape" };
     let mut facts = vec![("Checked", checked.to_owned())];
+    if !config.adapters.lora_modules.is_empty() || config.speculation.is_on() || config.engine.ranks() > 1 {
+        facts.push(("Not checked", "adapters, speculation and ranks".into()));
+    }
     let weights =
         |bytes| format!("{}{}", byte_size(bytes), quantization.map_or(String::new(), |name| format!(" ({name})")));
     match size {
@@ -76,7 +79,9 @@ pub fn run(InspectFlags { offline }: InspectFlags, given: &Object, warnings: &[S
             );
         }
     }
-    print(&text).map(|()| if inspection.fits() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    print(&text)?;
+    ensure!(inspection.fits(), "{name} does not fit as it is");
+    Ok(())
 }
 
 fn parameters(estimate: &Estimate) -> String {
@@ -93,7 +98,7 @@ fn forms(estimate: &Estimate, peak: Option<&PeakRates>) -> String {
     let rows =
         [("As it is", estimate.bits(), estimate.weight_bytes)].into_iter().chain(smaller).map(|(name, bits, bytes)| {
             let (context, speeds) = match estimate.context_beside(bytes) {
-                0 | 1 => ("does not fit".into(), None),
+                0 => ("does not fit".into(), None),
                 tokens => (tokens.to_string(), peak.map(|peak| estimate.speeds(bits, peak))),
             };
             let rounded = |speed: f64| format!("{speed:.*}", usize::from(speed < 10.0));
