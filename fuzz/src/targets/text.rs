@@ -29,16 +29,14 @@ pub fn output(input: &[u8]) -> bool {
     let text = String::from_utf8_lossy(input);
     let types = json!({"n": {"type": "integer"}, "s": {"type": "string"}, "on": {"type": "boolean"}, "list": {}});
     let tools = vec![Tool { name: "f".into(), parameters: json!({"properties": types}) }];
-    let thinking = [Thinking::Possible, Thinking::Open, Thinking::Closed];
+    let (formats, reasonings) = (tool_formats(), reasoning_formats());
+    let states = [Thinking::Possible, Thinking::Open, Thinking::Closed];
     let mut has_call = false;
-    for (index, calls) in tool_formats().iter().enumerate() {
+    for (index, (calls, thinking)) in formats.iter().flat_map(|calls| states.map(|state| (calls, state))).enumerate() {
         // The input's length varies which reasoning meets which calls.
-        let (reasonings, turn) = (reasoning_formats(), index + input.len());
-        let format = OutputFormat {
-            tools: Some(calls.clone()),
-            reasoning: Some(reasonings[turn / 3 % reasonings.len()].clone()),
-        };
-        let expected = Expected { format: format.into(), thinking: thinking[turn % 3], tools: tools.clone().into() };
+        let reasoning = reasonings[(index + input.len()) % reasonings.len()].clone();
+        let format = OutputFormat { tools: Some(calls.clone()), reasoning: Some(reasoning) };
+        let expected = Expected { format: format.into(), thinking, tools: tools.clone().into() };
         let mut parser = OutputParser::new(expected.clone());
         let (whole, mut streamed, mut rest) = (OutputParser::new(expected).push(&text, true), Vec::new(), &*text);
         for len in pieces(text.as_bytes()).map(<[u8]>::len) {
