@@ -169,8 +169,8 @@ def nomic_mean(folder: Path) -> Record:
     add_modules(folder, Pooling(40, "mean"))
     record = embeddings(folder)
     config = json.loads((folder / "config.json").read_text())
-    old = {"n_embd": 40, "n_inner": 56, "n_layer": 2, "n_head": 2, "layer_norm_epsilon": 1e-12, "prenorm": False}
-    old |= {"activation_function": "swiglu", "rotary_emb_base": 1000, "rotary_emb_fraction": 1.0}
+    old: dict[str, object] = {"n_embd": 40, "n_inner": 56, "n_layer": 2, "n_head": 2, "layer_norm_epsilon": 1e-12}
+    old |= {"prenorm": False, "activation_function": "swiglu", "rotary_emb_base": 1000, "rotary_emb_fraction": 1.0}
     kept = {key: config[key] for key in ("architectures", "model_type", "vocab_size", "type_vocab_size")}
     write_json(folder / "config.json", kept | old)
     return record

@@ -103,6 +103,23 @@ def test_the_summary_has_every_step_and_compares_it_with_the_first_run(report, t
     assert lines[-1].startswith("| new | constant@2.00req/s | 1.00 | 300.0 | 1.50 | 100.0 | 200.0 |")
 
 
+def test_runs_with_other_numbers_of_users_have_no_ratio(report, tmp_path):
+    files = [write_run(tmp_path / name, 100) for name in ["eight.json", "four.json"]]
+    files[1].write_text(files[1].read_text().replace('"max_vus": 8', '"max_vus": 4'))
+    ratios = [row["throughput_vs_first_run"] for row in rows_of(report(*files, "--format", "csv")[0])]
+    # The paced steps had the same load, whatever the limit on users.
+    assert ratios[4:] == ["", "1", "1", "1"]
+
+
+def test_every_column_fits_on_paper(report, visit, tmp_path):
+    _, html = report(write_run(tmp_path / "a.json", 100, model_name="m" * 200), write_run(tmp_path / "b.json", 150))
+    # A4 on its side, less the margins.
+    page = visit(html, width=1030)
+    page.call("Emulation.setEmulatedMedia", media="print")
+    edges = page.eval("[...document.querySelectorAll('table')].map(table => table.getBoundingClientRect().right)")
+    assert len(edges) >= 2 and max(edges) <= 1030
+
+
 def test_sweeps_are_compared_by_their_whole_batches(report, visit, tmp_path):
     text, html = report(write_sweep(tmp_path / "a.jsonl", 2), write_sweep(tmp_path / "b.jsonl", 1), "-f", "csv")
     found = [(row["step"], row["batch_s"], row["tokens_per_s"], row["batches"]) for row in rows_of(text)]

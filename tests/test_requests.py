@@ -68,7 +68,7 @@ def test_a_bad_value_is_refused_with_its_cause(smol, fields, cause):
     [
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "Hi"}]}, "role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "takes no images"),
         ({"top_logprobs": 2}, "logprobs"),
         ({"chat_template": "Hi"}, "--trust-request-chat-template"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
@@ -82,7 +82,6 @@ def test_a_bad_chat_is_refused_with_its_cause(smol, fields, cause):
 
 def test_what_we_lack_is_refused_by_name_unless_it_asks_for_nothing(smol):
     lacking = {
-        "use_beam_search": True,
         "best_of": 3,
         "prompt_embeds": "AAAA",
         "logits_processors": ["a.b"],

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use tokenmill_common::lock;
 
 use crate::core::{EngineCore, FIRST_WEIGHT_VERSION, Submitted};
-use crate::disk::adapter_digest;
+use crate::disk_identity::adapter_digest;
 use crate::driver::Driver;
 use crate::loader::ModelLoader;
 use crate::queue::Queue;

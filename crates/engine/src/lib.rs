@@ -17,6 +17,7 @@ mod collect;
 mod control;
 mod core;
 mod disk;
+mod disk_identity;
 mod driver;
 mod encoder;
 mod estimate;

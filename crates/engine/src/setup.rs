@@ -8,7 +8,7 @@ use tokenmill_model::{Checkpoint, Device, Model};
 
 use crate::budget::Sizes;
 use crate::core::EngineCore;
-use crate::disk::Store;
+use crate::disk_identity::open_store;
 use crate::driver::Driver;
 use crate::handle::Replica;
 use crate::loader::{ModelLoader, ModelRunner, draft_error_context};
@@ -96,7 +96,7 @@ impl Replica {
         };
         if let Some(disk_cache) = &options.disk_cache {
             let weights = loader.target.weights();
-            let store = Store::open(disk_cache, &loader.target, &weights)?;
+            let store = open_store(disk_cache, &loader.target, &weights)?;
             loader.target.replace_weights(weights.with_store(store).into());
         }
         let ModelPlan { layout, config, .. } = target;

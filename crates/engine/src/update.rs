@@ -9,7 +9,7 @@ use tokenmill_common::{byte_size, lock};
 
 use crate::budget::MemoryBudget;
 use crate::core::EngineCore;
-use crate::disk::Store;
+use crate::disk_identity::open_store;
 use crate::handle::Replica;
 use crate::tower::LazyTower;
 use crate::weights::{Devices, Weights};
@@ -51,7 +51,7 @@ impl Replica {
         let (model, old) = (&self.loader.target, self.loader.target.weights());
         let mut weights = Weights::open(&model.devices, checkpoint, &model.layout, true)?;
         weights.tower = old.tower.clone().map(|old| updated_tower(old, checkpoint, &model.devices)).transpose()?;
-        weights.store = old.store.as_ref().map(|old| Store::open(&old.options, model, &weights)).transpose()?;
+        weights.store = old.store.as_ref().map(|old| open_store(&old.options, model, &weights)).transpose()?;
         Ok(weights.into())
     }
 

@@ -115,6 +115,9 @@ impl ServeLine {
             let faults = flags.load.faults(&self.given.clone().into_iter().chain(own.clone()).collect());
             causes.extend(Vec::from_iter(faults.into_iter().filter(|cause| !causes.contains(cause))));
         }
+        if self.models.len() > 1 && self.models.iter().any(|flags| flags.load.engine.data_parallel_size.get() > 1) {
+            causes.push("--data-parallel-size needs a server with one model".into());
+        }
         refuse_for(causes)?;
         [&self.given].into_iter().chain(&self.given_to_each).for_each(inert::warn_of_idle);
         Ok(())

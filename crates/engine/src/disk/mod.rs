@@ -1,7 +1,6 @@
 //! The KV cache on disk. Its threads read and write, and the engine's thread only ever copies memory.
 
 mod folder;
-mod identity;
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::atomic::AtomicUsize;
@@ -11,14 +10,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
+use blake3::Hash;
 use tokenmill_common::lock;
 use tokenmill_scheduler::{BlockKey, CacheEntry, Part};
 
-pub use self::folder::DiskCache;
-use self::folder::Folder;
-pub use self::identity::of_adapter as adapter_digest;
-use crate::weights::Weights;
-use crate::{LogprobsMode, SharedModel};
+pub use self::folder::{DIGESTS, DiskCache, Folder};
+use crate::LogprobsMode;
 
 /// What may wait in memory for the disk, and as much again for the engine.
 pub const BUFFER_BYTES: usize = 128 << 20;
@@ -150,23 +147,15 @@ impl DiskThread {
 }
 
 impl Store {
-    /// For `weights` as `model` runs them. It reads in full each of their files that the folder does not know.
-    pub fn open(options: &DiskCache, model: &SharedModel, weights: &Weights) -> Result<Arc<Self>> {
-        let device = &model.devices.serving;
-        let device_identity = device.cache_identity().with_context(|| {
-            format!(
-                "--kv-cache-dir cannot be used on {device}: it needs the CPU or CUDA, without --tensor-parallel-size"
-            )
-        })?;
-        options.prepare()?;
-        let identity = identity::of_model(model, weights, &device_identity, &mut options.open())?;
+    /// `identity` is the digest that names the model's folder.
+    pub fn open(options: &DiskCache, identity: Hash, block_bytes: usize, state_blocks: usize) -> Result<Arc<Self>> {
         let subfolder: Arc<str> = identity.to_hex()[..32].into();
         tracing::info!("The KV cache on disk is in {}, as {subfolder}.", options.folder.display());
         let spawn = |name| DiskThread::spawn(name, options.open(), subfolder.clone()).context("cannot start a thread");
         Ok(Arc::new(Self {
             options: options.clone(),
-            block_bytes: device.block_bytes(&model.layout),
-            state_blocks: model.layout.state.blocks,
+            block_bytes,
+            state_blocks,
             reader: spawn("kv-reader")?,
             writer: spawn("kv-writer")?,
             unwritten_bytes: Arc::default(),

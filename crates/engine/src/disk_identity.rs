@@ -1,21 +1,33 @@
 //! Digests of everything that decides a block's bytes besides its key. Names and paths play no part.
 
 use std::hint::black_box;
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use blake3::{Hash, Hasher};
 use bytemuck::cast_slice;
 use tokenmill_model::files::DataFile;
 
-use super::folder::{DIGESTS, Folder};
+use crate::disk::{DIGESTS, DiskCache, Folder, Store};
 use crate::weights::Weights;
 use crate::{AdapterWeights, Pool, SharedModel};
 
 const PIECE_BYTES: u64 = 1 << 20;
 
+/// For `weights` as `model` runs them. It reads in full each of their files that the folder does not know.
+pub fn open_store(options: &DiskCache, model: &SharedModel, weights: &Weights) -> Result<Arc<Store>> {
+    let device = &model.devices.serving;
+    let device_identity = device.cache_identity().with_context(|| {
+        format!("--kv-cache-dir cannot be used on {device}: it needs the CPU or CUDA, without --tensor-parallel-size")
+    })?;
+    options.prepare()?;
+    let identity = of_model(model, weights, &device_identity, &mut options.open())?;
+    Store::open(options, identity, device.block_bytes(&model.layout), model.layout.state.blocks)
+}
+
 /// `device` is its cache identity.
-pub fn of_model(model: &SharedModel, weights: &Weights, device: &str, folder: &mut Folder) -> Result<Hash> {
+fn of_model(model: &SharedModel, weights: &Weights, device: &str, folder: &mut Folder) -> Result<Hash> {
     let tower = weights.tower.as_ref().map(|tower| &tower.checkpoint);
     let mut hasher = Hasher::new();
     let settings = (
@@ -31,7 +43,7 @@ pub fn of_model(model: &SharedModel, weights: &Weights, device: &str, folder: &m
     Ok(hasher.finalize())
 }
 
-pub fn of_adapter(adapter: &AdapterWeights) -> [u8; 32] {
+pub fn adapter_digest(adapter: &AdapterWeights) -> [u8; 32] {
     let mut hasher = Hasher::new();
     for (name, module) in &adapter.modules {
         hasher.update(format!("{:?}", (name, module.rank, module.scale, module.a.len(), module.b.len())).as_bytes());
