@@ -10,8 +10,8 @@ use crate::plan::ModelPlan;
 use crate::{EngineOptions, MaxModelLen};
 
 /// The shares of the machine's limits that the kernels usually reach. `docs/performance.md` has the measurements.
-const DECODE_EFFICIENCY: f64 = 0.8;
-const PREFILL_EFFICIENCY: f64 = 0.65;
+const DECODE_EFFICIENCY: f64 = 0.9;
+const PREFILL_EFFICIENCY: f64 = 0.7;
 
 pub struct Estimate {
     pub parameters: usize,
@@ -42,7 +42,8 @@ pub struct PeakRates {
 
 impl PeakRates {
     pub fn measure(machine: &Machine) -> Result<Self> {
-        let multiplies = (0..5).map(|_| machine.peak_multiplies()).fold(0.0, f64::max);
+        // A pass takes milliseconds, and the first ones may find two threads on one core.
+        let multiplies = (0..100).map(|_| machine.peak_multiplies()).fold(0.0, f64::max);
         Ok(Self { bytes: machine.peak_bandwidth()?, multiplies })
     }
 }

@@ -139,7 +139,9 @@ impl Hub {
             // A read-only cache cannot move its branch either.
             cache.set_ref(&name, &snapshot.commit).unwrap_or_default();
         }
-        tracing::info!("Using {model} at commit {} ({revision}).", snapshot.commit);
+        if !matches!(kind, Kind::Description) {
+            tracing::info!("Using {model} at commit {} ({revision}).", snapshot.commit);
+        }
         Ok(snapshot.path)
     }
 
