@@ -1,6 +1,5 @@
 """Times the ways of using two cores. Run it on a quiet machine, with vllm-router and Open MPI installed:
 
-cargo build --release --features mpi
 python3 benchmarks/layouts.py MODEL [ROUNDS]
 """
 
