@@ -9,7 +9,7 @@ use tokenmill_backend::{CacheFormat, CacheLayout};
 use tokenmill_cpu::{CpuDevice, Isa, Machine, Pool, Precision};
 use tokenmill_model::{Device, ExpertShape, TowerSpec};
 
-use crate::weights::Devices;
+use crate::devices::Devices;
 use crate::{DiskCache, Limits, LogprobsMode, Speculation, TowerSource, WeightCache};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

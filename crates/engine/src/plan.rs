@@ -7,9 +7,10 @@ use tokenmill_backend::{CacheFormat, CacheLayout, ImageMask};
 use tokenmill_model::Checkpoint;
 use tokenmill_scheduler::{Config, NO_BLOCK};
 
+use crate::devices::Devices;
 use crate::speculation::DraftConfig;
 use crate::tower::LazyTower;
-use crate::weights::{Devices, Weights};
+use crate::weights::Weights;
 use crate::{EngineOptions, SharedModel};
 
 /// Attention takes longer for each multiply-add than a linear layer does.

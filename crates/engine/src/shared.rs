@@ -9,7 +9,8 @@ use tokenmill_common::lock;
 use tokenmill_cpu::Cpu;
 use tokenmill_model::{AdapterWeights, Device, Layers, ModelSpec};
 
-use crate::weights::{Devices, Weights};
+use crate::devices::Devices;
+use crate::weights::Weights;
 
 /// The engine's packed weights, and what training needs to repeat its forward pass. Clones share the weights.
 #[derive(Clone)]

@@ -8,7 +8,7 @@ use tokenmill_backend::ImageMask;
 use tokenmill_common::lock;
 use tokenmill_model::{Checkpoint, Device, Tower, TowerCheckpoint};
 
-use crate::weights::Devices;
+use crate::devices::Devices;
 
 #[derive(Clone, Debug, Default)]
 pub enum TowerSource {

@@ -9,10 +9,11 @@ use tokenmill_common::{byte_size, lock};
 
 use crate::budget::MemoryBudget;
 use crate::core::EngineCore;
+use crate::devices::Devices;
 use crate::disk_identity::open_store;
 use crate::handle::Replica;
 use crate::tower::LazyTower;
-use crate::weights::{Devices, Weights};
+use crate::weights::Weights;
 use crate::{Checkpoint, Device, Engine};
 
 impl Engine {

@@ -5,18 +5,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tokenmill_backend::CacheLayout;
-use tokenmill_cpu::{Cpu, CpuDevice, CpuWeights};
-use tokenmill_model::{Checkpoint, Device, DeviceWeights, Layers};
+use tokenmill_cpu::{Cpu, CpuWeights};
+use tokenmill_model::{Checkpoint, DeviceWeights, Layers};
 
+use crate::devices::Devices;
 use crate::disk::Store;
 use crate::tower::LazyTower;
-
-/// The device that runs an engine's model, and the CPU that samples and trains. They may be the same.
-#[derive(Clone)]
-pub struct Devices {
-    pub serving: Arc<dyn Device>,
-    pub cpu: CpuDevice,
-}
 
 pub struct Weights {
     pub checkpoint: Checkpoint,
@@ -29,7 +23,7 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// Checks the checkpoint, and loads nothing. The arguments are as in [`Device::open`].
+    /// Checks the checkpoint, and loads nothing. The arguments are as in [`tokenmill_model::Device::open`].
     pub fn open(devices: &Devices, checkpoint: &Checkpoint, layout: &CacheLayout, is_update: bool) -> Result<Self> {
         let served = devices.serving.clone().open(checkpoint, layout, is_update)?;
         let cpu = match (served.clone() as Arc<dyn Any + Send + Sync>).downcast() {
