@@ -161,7 +161,7 @@ impl Backend for Cpu {
     type Memory = Memory;
 
     fn matrix_bytes(&self, shape: (usize, usize), encoding: Encoding) -> usize {
-        Layout::new(shape, encoding, self.precision).bytes()
+        Layout::new(shape, encoding, self.precision, self.machine.isa).bytes()
     }
 
     fn load_low_rank(&self, source: LowRankSource) -> Result<LowRank> {

@@ -11,12 +11,12 @@ use std::ops::Range;
 
 use tokenmill_backend::{Encoding, Float};
 
-use super::{WORD_BYTES, bf16, narrow};
-use crate::fp8;
+use super::{WORD_BYTES, bf16, factored, narrow};
 use crate::memory::Line;
 use crate::product::{GROUP, Int16, Product, Tile};
 use crate::simd::tiles::{planes, row_offset};
 use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch};
+use crate::{Isa, fp8};
 
 pub const UNIT: usize = 32;
 /// The fewest inputs that can share a multiplier.
@@ -50,7 +50,7 @@ pub enum Code {
 
 impl Code {
     /// By discriminant, which is how a constant parameter names one.
-    const ALL: [Self; 7] = [Self::Int4, Self::Int5, Self::Int6, Self::Int8, Self::Fp8, Self::Table, Self::Bf16];
+    pub const ALL: [Self; 7] = [Self::Int4, Self::Int5, Self::Int6, Self::Int8, Self::Fp8, Self::Table, Self::Bf16];
 
     const fn may_have_offsets(self) -> bool {
         matches!(self, Self::Int4 | Self::Int5 | Self::Int8)
@@ -75,13 +75,15 @@ pub struct Compact {
     pub offsets: bool,
     /// Whether its values fit a byte, and meet [`narrow`] activations.
     pub is_narrow: bool,
+    /// Whether its codes and offsets are those of [`factored`] products.
+    pub is_factored: bool,
     /// A table's levels, each shifted left by its [`headroom`].
-    levels: [u8; 16],
+    pub levels: [u8; 16],
 }
 
 impl Compact {
     /// `None` for wider weights, and for groups too small or odd to share multipliers.
-    pub fn new(encoding: Encoding, inputs: usize) -> Option<Self> {
+    pub fn new(encoding: Encoding, inputs: usize, isa: Isa) -> Option<Self> {
         let (code, group, offsets) = match encoding {
             Encoding::Dense(Float::Bf16) => (Code::Bf16, inputs, false),
             Encoding::Dense(_) => return None,
@@ -100,7 +102,8 @@ impl Compact {
             Encoding::Table { levels, .. } => levels.map(|level| (level << headroom(levels)) as u8),
             _ => [0; 16],
         };
-        (span >= MIN_SPAN).then_some(Self { code, span, offsets, is_narrow, levels })
+        let form = Self { code, span, offsets, is_narrow, is_factored: false, levels };
+        (span >= MIN_SPAN).then_some(Self { is_factored: isa.is_factored() && factored::fits(form), ..form })
     }
 
     /// How far ahead of the codes in use to prefetch, in bytes. Narrow codes leave the core less time to wait in.
@@ -129,6 +132,12 @@ impl Compact {
         if self.has_byte_factors() { factors.div_ceil(4) } else { factors.div_ceil(2) }
     }
 
+    /// Of a group's scale and factors.
+    #[inline(always)]
+    pub fn head_bytes(self, inputs: usize) -> usize {
+        (1 + self.factor_words(inputs)) * WORD_BYTES
+    }
+
     #[inline(always)]
     pub fn code_words(self, inputs: usize) -> usize {
         inputs / UNIT * self.code.bits()
@@ -138,6 +147,7 @@ impl Compact {
     #[inline(always)]
     pub fn pack_unit(self, codes: &[u8; UNIT], words: &mut [u32]) {
         match self.code.bits() {
+            _ if self.is_factored => factored::pack_unit(self.code, codes, words),
             8 => pack_plane::<8>(codes, 0, words),
             4 => pack_plane::<4>(codes, 0, words),
             5 => {
@@ -157,7 +167,12 @@ impl Compact {
         S::outlined(
             #[inline(always)]
             // SAFETY: the caller's.
-            move || unsafe { self.visit::<S, _>(self.packed(group, inputs), &mut Store(to)) },
+            move || unsafe {
+                if const { S::DOTS_BYTE_PAIRS } && self.is_factored {
+                    return factored::widen::<S>(self, group, inputs, to);
+                }
+                self.visit::<S, _>(self.packed(group, inputs), &mut Store(to));
+            },
         );
         to
     }
@@ -234,7 +249,7 @@ impl Compact {
     #[inline(always)]
     unsafe fn visit_as<S: Simd, K: Sink<S>, const CODE: u8, const ADDS: bool>(self, group: Packed, sink: &mut K) {
         let (code, bits) = const { (Code::ALL[CODE as usize], Code::ALL[CODE as usize].bits()) };
-        let head_bytes = (1 + self.factor_words(group.inputs)) * WORD_BYTES;
+        let head_bytes = self.head_bytes(group.inputs);
         for line in (0..head_bytes).step_by(VECTOR_BYTES) {
             prefetch(group.ahead.wrapping_add(line));
         }

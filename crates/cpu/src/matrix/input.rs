@@ -6,6 +6,7 @@ use bytemuck::cast_slice;
 use tokenmill_backend::Input;
 
 use super::compact::{MIN_SPAN, PrefixSums};
+use super::factored::{self, FactoredRow};
 use super::narrow::{self, ByteRow};
 use crate::memory::{Buffer, Line};
 use crate::pairs::{self, MAX_INPUT};
@@ -31,6 +32,17 @@ pub trait RowSource: Sync {
     fn compute<'a, S: Simd>(&'a self, row: usize, scratch: &'a mut [Line]) -> &'a [Line];
 }
 
+/// The form of the activations.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Width {
+    #[default]
+    Wide,
+    /// As in [`narrow`].
+    Narrow,
+    /// Narrow, within the bounds of [`factored`].
+    Factored,
+}
+
 /// How a product of many rows is computed. All give the same bits, and each needs its own extra for every slot.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Method {
@@ -42,14 +54,17 @@ pub enum Method {
     Bytes,
     /// With a [`SplitRow`].
     Tiles,
+    /// With a [`FactoredRow`], for any number of rows. It is the only one for its [`Width`].
+    Factored,
 }
 
 impl Method {
     /// The fastest for products of this many rows.
-    pub fn best(isa: Isa, rows: usize, precision: Precision, is_narrow: bool) -> Self {
+    pub fn best(isa: Isa, rows: usize, precision: Precision, width: Width) -> Self {
         let candidates = [
+            (Self::Factored, width == Width::Factored),
             (Self::Tiles, isa.tiles.is_some()),
-            (Self::Bytes, is_narrow && with_simd!(isa, S => S::DOTS_BYTES)),
+            (Self::Bytes, width == Width::Narrow && with_simd!(isa, S => S::DOTS_BYTES)),
             (Self::Paired, isa.pairs()),
         ];
         let mut fitting = candidates.into_iter().filter(|&(method, can)| can && rows >= method.min_rows());
@@ -58,7 +73,7 @@ impl Method {
 
     pub fn min_rows(self) -> usize {
         match self {
-            Self::Plain => 0,
+            Self::Plain | Self::Factored => 0,
             Self::Paired => pairs::MIN_ROWS,
             Self::Bytes => 5,
             Self::Tiles => TILE_ROWS,
@@ -71,6 +86,7 @@ impl Method {
             Self::Paired => size_of::<u32>(),
             Self::Bytes => size_of::<ByteRow>(),
             Self::Tiles => size_of::<SplitRow>(),
+            Self::Factored => size_of::<FactoredRow>(),
         }
     }
 }
@@ -79,7 +95,7 @@ impl Method {
 #[derive(Clone, Copy, Default)]
 pub struct Format {
     pub precision: Precision,
-    pub is_narrow: bool,
+    pub width: Width,
     pub method: Method,
     /// Whether each slot gets its [`PrefixSums`].
     pub has_sums: bool,
@@ -122,8 +138,12 @@ impl Slots {
         // SAFETY: the caller's.
         unsafe {
             let to = self.values.get().add(slot * P::ROW_BYTES);
-            let (step, outliers) = if P::INTEGER && self.format.is_narrow {
-                let (step, outliers) = narrow::unit::<S>(lines);
+            let (step, outliers) = if P::INTEGER && self.format.width != Width::Wide {
+                let is_factored = S::DOTS_BYTE_PAIRS && self.format.width == Width::Factored;
+                let (step, outliers) =
+                    narrow::unit::<S>(lines, if is_factored { factored::MAX_INPUT } else { MAX_INPUT });
+                let step =
+                    if is_factored && !step.is_nan() { step.max(factored::step_for_sums::<S>(lines)) } else { step };
                 Int16::store::<S>(lines, step, to);
                 (step, outliers)
             } else {
@@ -144,6 +164,10 @@ impl Slots {
                 Method::Paired => extras.cast::<u32>().add(slot).write(pairs::left_term(cast_slice(quads))),
                 Method::Bytes => (*extras.cast::<ByteRow>().add(slot)).fill::<S>(quads, outliers),
                 Method::Tiles => (*extras.cast::<SplitRow>().add(slot)).fill(0, quads),
+                Method::Factored if const { S::DOTS_BYTE_PAIRS } => {
+                    (*extras.cast::<FactoredRow>().add(slot)).fill(quads, outliers)
+                }
+                Method::Factored => unreachable!("no weights are factored"),
             }
         }
     }

@@ -2,14 +2,14 @@
 
 use tokenmill_backend::AdaptedRows;
 
-use super::input::{Format, Method, Quantized, RowSource};
+use super::input::{Format, Method, Quantized, RowSource, Width};
 use super::low_rank::adapt;
 use super::multiply::{Job, multiply};
 use crate::{Machine, Precision};
 
-/// The input for wide matrices, and for narrow ones.
+/// The input at each [`Width`].
 #[derive(Default)]
-pub struct Operands([Quantized; 2]);
+pub struct Operands([Quantized; 3]);
 
 impl Operands {
     /// `places` are as in [`Quantized::fill`].
@@ -20,14 +20,13 @@ impl Operands {
         adapted: &AdaptedRows,
         (precision, machine): (Precision, &Machine),
     ) {
-        for (input, is_narrow) in self.0.iter_mut().zip([false, true]) {
-            let own = Vec::from_iter(
-                jobs.iter().filter(|job| (R::MAY_NARROW && job.layer.matrix.layout.is_narrow()) == is_narrow),
-            );
+        let width_of = |job: &Job| if R::MAY_NARROW { job.layer.matrix.layout.width() } else { Width::Wide };
+        for (input, width) in self.0.iter_mut().zip([Width::Wide, Width::Narrow, Width::Factored]) {
+            let own = Vec::from_iter(jobs.iter().filter(|job| width_of(job) == width));
             let Some(rows) = own.iter().map(|job| job.rows.len()).max() else { continue };
-            let method = Method::best(machine.isa, rows, precision, is_narrow);
+            let method = Method::best(machine.isa, rows, precision, width);
             let has_sums = own.iter().any(|job| job.needs_sums());
-            input.fill(&source, places, Format { precision, is_narrow, method, has_sums }, machine);
+            input.fill(&source, places, Format { precision, width, method, has_sums }, machine);
             multiply(input, &own, machine);
             adapt(input, &own, adapted, machine);
         }

@@ -2,10 +2,11 @@
 //!
 //! A matrix is a run of panels of 32 outputs, and a panel a run of groups of up to 256 inputs. A group is a run of
 //! 32-bit words, each stored for all 32 outputs side by side: the group's scale, any multipliers and offsets, and then
-//! the values. The bytes hold no pointers and are the same for every instruction set.
+//! the values. The bytes hold no pointers.
 
 mod bf16;
 mod compact;
+mod factored;
 mod input;
 mod layers;
 mod low_rank;
@@ -23,12 +24,12 @@ use tokenmill_backend::Encoding;
 pub use transpose::Transposer;
 
 use self::compact::{Code, Compact};
-use self::input::Quantized;
-use crate::Precision;
+use self::input::{Quantized, Width};
 use crate::memory::{Allocation, Line};
 use crate::product::GROUP;
 use crate::rows::PADDING;
 use crate::simd::{LANES, Simd};
+use crate::{Isa, Precision};
 
 /// Outputs in a panel.
 const PANEL: usize = 2 * LANES;
@@ -53,8 +54,8 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new((outputs, inputs): (usize, usize), encoding: Encoding, precision: Precision) -> Self {
-        let compact = Compact::new(encoding, inputs).filter(|_| precision == Precision::Int16);
+    pub fn new((outputs, inputs): (usize, usize), encoding: Encoding, precision: Precision, isa: Isa) -> Self {
+        let compact = Compact::new(encoding, inputs, isa).filter(|_| precision == Precision::Int16);
         Self { outputs, inputs, form: compact.map_or(Form::Plain(precision), Form::Compact) }
     }
 
@@ -62,8 +63,13 @@ impl Layout {
         self.panels() * self.panel_bytes()
     }
 
-    fn is_narrow(&self) -> bool {
-        matches!(self.form, Form::Compact(compact) if compact.is_narrow)
+    /// The narrowest activations that it takes.
+    fn width(&self) -> Width {
+        match self.form {
+            Form::Compact(compact) if compact.is_factored => Width::Factored,
+            Form::Compact(compact) if compact.is_narrow => Width::Narrow,
+            _ => Width::Wide,
+        }
     }
 
     fn panels(&self) -> usize {

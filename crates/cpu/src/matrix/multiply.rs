@@ -7,7 +7,8 @@ use std::ops::Range;
 use tokenmill_backend::Linear;
 
 use super::compact::{Packed, PrefixSums};
-use super::input::{Format, Method};
+use super::factored::{self, FactoredRow, Factors, MAX_PACKED_ROWS};
+use super::input::{Format, Method, Width};
 use super::narrow::{self, ByteRow};
 use super::tasks::{BLOCK_ROWS, Tasks};
 use super::{Form, Quantized, WORD_BYTES, Widened};
@@ -52,7 +53,8 @@ impl<'a> Job<'a> {
 
     /// Whether it may apply offsets to the sums of the activations.
     pub(super) fn needs_sums(&self) -> bool {
-        let has_offsets = matches!(self.layer.matrix.layout.form, Form::Compact(compact) if compact.offsets);
+        let has_offsets =
+            matches!(self.layer.matrix.layout.form, Form::Compact(compact) if compact.offsets && !compact.is_factored);
         has_offsets && self.rows.len() <= MAX_FUSED_ROWS
     }
 }
@@ -63,7 +65,7 @@ pub fn multiply(input: &Quantized, jobs: &[&Job], machine: &Machine) {
         let layout = &job.layer.matrix.layout;
         assert!(layout.inputs == input.width && job.rows.end <= input.len, "the input does not fit the layer");
         assert!(matches!(layout.form, Form::Compact(_)) || layout.form == Form::Plain(input.format.precision));
-        assert!(layout.is_narrow() || !input.format.is_narrow, "narrow activations meet narrow weights");
+        assert!([layout.width(), Width::Wide].contains(&input.format.width), "narrow activations meet narrow weights");
         assert!(input.format.has_sums || !job.needs_sums());
     }
     let shapes = Vec::from_iter(jobs.iter().map(|job| (job.rows.clone(), job.layer.matrix.layout.panels())));
@@ -74,7 +76,12 @@ pub fn multiply(input: &Quantized, jobs: &[&Job], machine: &Machine) {
             let (job, rows, panel) = tasks.get(part.start);
             let mut task = Task { input, job: jobs[job], rows: rows.clone(), panel };
             let panels = panel..panel + part.len();
-            if matches!(task.job.layer.matrix.layout.form, Form::Compact(_)) && rows.len() <= most_fused {
+            let is_fused = match task.job.layer.matrix.layout.form {
+                Form::Compact(_) if input.format.width == Width::Factored => rows.len() <= MAX_PACKED_ROWS,
+                Form::Compact(compact) => !compact.is_factored && rows.len() <= most_fused,
+                Form::Plain(_) => false,
+            };
+            if is_fused {
                 // The thread is likely to go on with the next task, which may be another expert's.
                 let (job, _, panel) = tasks.get(part.end % tasks.len);
                 let next_panel = jobs[job].layer.matrix.panel(panel);
@@ -117,13 +124,14 @@ impl Task<'_> {
     /// # Safety
     /// As for [`Self::tiled`].
     unsafe fn run(&self, isa: Isa) {
-        let Format { is_narrow, precision, .. } = self.input.format;
+        let Format { width, precision, .. } = self.input.format;
         // SAFETY: the caller's.
         unsafe {
             match self.method() {
-                Method::Tiles if is_narrow => with_tiles!(isa, S, T => self.on_tiles::<S, T, true>()),
+                Method::Tiles if width == Width::Narrow => with_tiles!(isa, S, T => self.on_tiles::<S, T, true>()),
                 Method::Tiles => with_tiles!(isa, S, T => self.on_tiles::<S, T, false>()),
                 Method::Bytes => with_simd!(isa, S => self.on_bytes::<S>()),
+                Method::Factored => with_simd!(isa, S => self.on_codes::<S>()),
                 _ => with_product!(precision, P => with_simd!(isa, S => self.tiled::<S, P>())),
             }
         }
@@ -311,6 +319,46 @@ impl Task<'_> {
     }
 
     /// # Safety
+    /// As for [`Self::tiled`], with [`Method::Factored`].
+    #[inline(always)]
+    unsafe fn on_codes<S: Simd>(&self) {
+        let layout = &self.job.layer.matrix.layout;
+        let (Form::Compact(compact), true) = (layout.form, const { S::DOTS_BYTE_PAIRS }) else {
+            unreachable!("the weights are factored")
+        };
+        let mut sums = MaybeUninit::<[[Line; 2]; BLOCK_ROWS]>::uninit();
+        let mut bytes = MaybeUninit::<Widened>::uninit();
+        let bytes = bytes.as_mut_ptr().cast::<u8>();
+        let tiles = even_parts(self.rows.len(), S::TILE_ROWS);
+        for group in self.groups(sums.as_mut_ptr().cast()) {
+            let mut factors = Factors::new(compact, group.inputs);
+            // SAFETY: `bytes` has room for any group.
+            unsafe {
+                factors.load::<S>(group.packed, group.packed);
+                factored::unpack::<S>(compact, group.packed, group.inputs, bytes);
+            }
+            let stride = layout.group_bytes(group.inputs).div_ceil(tiles.len() * group.inputs / 4).min(VECTOR_BYTES);
+            let mut weights = Prefetch { next: group.packed.wrapping_add(layout.group_bytes(GROUP)), stride };
+            for tile in tiles.clone() {
+                if group.last {
+                    self.prefetch_output(tile.clone());
+                }
+                let left = self.extras::<FactoredRow>(group, tile.start);
+                let stride = tile.len() * size_of::<FactoredRow>() / 64;
+                let mut ahead = [weights, Prefetch { next: left.wrapping_add(tile.len()).cast(), stride }];
+                with_rows!(S, tile.len(), R => for vector in 0..2 {
+                    // SAFETY: the input has these rows of this group, and `bytes` all of its quads.
+                    unsafe {
+                        let sums = factors.multiply_unpacked::<S, R>(&*left.cast(), bytes, vector, &mut ahead);
+                        self.add_group::<S, Int16, R>(&sums.map(|sum| [sum; 2]), group, tile.start, vector, 1);
+                    }
+                });
+                weights = ahead[0];
+            }
+        }
+    }
+
+    /// # Safety
     /// As for [`Self::tiled`] and [`Tiles::new`], with [`Method::Tiles`].
     #[inline(always)]
     unsafe fn on_tiles<S: Simd, T: Tiles, const NARROW: bool>(&self) {
@@ -378,9 +426,13 @@ impl Task<'_> {
     /// As for [`Self::tiled`] with each of `panels`, and with at most [`fused_rows`].
     #[inline(always)]
     unsafe fn fused<S: Simd>(&mut self, panels: Range<usize>, next_panel: *const u8) {
-        with_rows!(S, self.rows.len(), R => if const { R <= fused_rows::<S>() } {
+        let is_factored = self.input.format.width == Width::Factored;
+        with_rows!(S, self.rows.len(), R => if const { S::DOTS_BYTE_PAIRS && R <= MAX_PACKED_ROWS } && is_factored {
             // SAFETY: the caller's.
-            S::outlined(#[inline(always)] || unsafe { self.fused_tile::<S, R>(panels, next_panel) })
+            S::outlined(#[inline(always)] || unsafe { self.fused_tile::<S, R, true>(panels, next_panel) })
+        } else if const { R <= fused_rows::<S>() } {
+            // SAFETY: the caller's.
+            S::outlined(#[inline(always)] || unsafe { self.fused_tile::<S, R, false>(panels, next_panel) })
         } else {
             unreachable!("too many rows to fuse")
         });
@@ -389,7 +441,11 @@ impl Task<'_> {
     /// # Safety
     /// As for [`Self::fused`], with `R` rows.
     #[inline(always)]
-    unsafe fn fused_tile<S: Simd, const R: usize>(&mut self, panels: Range<usize>, next_panel: *const u8) {
+    unsafe fn fused_tile<S: Simd, const R: usize, const FACTORED: bool>(
+        &mut self,
+        panels: Range<usize>,
+        next_panel: *const u8,
+    ) {
         let matrix = &self.job.layer.matrix;
         let layout = matrix.layout;
         let Form::Compact(compact) = layout.form else { unreachable!("the weights are compact") };
@@ -404,6 +460,19 @@ impl Task<'_> {
                 let ahead = group.packed.wrapping_add(lookahead);
                 let ahead = ahead.addr().checked_sub(end).map_or(ahead, |beyond| next_panel.wrapping_add(beyond));
                 let packed = Packed { start: group.packed, inputs: group.inputs, ahead };
+                if FACTORED {
+                    let (mut factors, left) =
+                        (Factors::new(compact, group.inputs), self.extras::<FactoredRow>(group, 0));
+                    // SAFETY: the input has this task's rows of this group.
+                    unsafe {
+                        factors.load::<S>(group.packed, ahead);
+                        for vector in 0..2 {
+                            let sums = factors.multiply_packed::<S, R>(&*left.cast(), packed, vector);
+                            self.add_group::<S, Int16, R>(&sums.map(|sum| [sum; 2]), group, 0, vector, 1);
+                        }
+                    }
+                    continue;
+                }
                 let left = self.left::<Int16>(group, 0);
                 let slot = group.index * self.input.len + self.rows.start;
                 let prefix_sums = self.input.sums.as_ptr().cast::<PrefixSums>().wrapping_add(slot);

@@ -8,7 +8,6 @@ use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::WORD_BYTES;
 use crate::memory::Line;
-use crate::pairs::MAX_INPUT;
 use crate::product::{GROUP, Prefetch, Tile, each_row, finest_step, tile_width};
 use crate::simd::tiles::low_bytes;
 use crate::simd::{Simd, VECTOR_BYTES};
@@ -19,7 +18,7 @@ pub const MIN_INPUTS: usize = 512;
 pub const MAX_WEIGHT: f32 = 125.5;
 const QUADS: usize = GROUP / 4;
 /// The quads of a group that may exceed a byte.
-const OUTLIERS: usize = 4;
+pub const OUTLIERS: usize = 4;
 
 /// One group of one row. Each value is its signed low byte, plus 256 times a high byte that only outliers have.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -36,7 +35,7 @@ pub struct ByteRow {
 
 /// A group's unit, which is NaN if a value is not finite, and its outliers.
 #[inline(always)]
-pub fn unit<S: Simd>(values: &[Line]) -> (f32, [usize; OUTLIERS]) {
+pub fn unit<S: Simd>(values: &[Line], max_element: f32) -> (f32, [usize; OUTLIERS]) {
     const INDEX: u32 = QUADS as u32 - 1;
     // A quad's largest magnitude sorts as its bits do. Its index replaces the lowest, so that no two tie.
     let mut keys = [0u32; QUADS];
@@ -56,7 +55,7 @@ pub fn unit<S: Simd>(values: &[Line]) -> (f32, [usize; OUTLIERS]) {
     }
     let largest_byte = f32::from_bits(ranked[OUTLIERS] | INDEX);
     // Adapters multiply the same values by weights that are not narrow, so the bound on the norm holds here too.
-    let finest = finest_step::<S>(values, MAX_INPUT);
+    let finest = finest_step::<S>(values, max_element);
     let outliers = std::array::from_fn(|rank| (INDEX - (ranked[rank] & INDEX)) as usize);
     (if finest.is_nan() { finest } else { finest.max(largest_byte / 127.0) }, outliers)
 }

@@ -8,7 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock, decode_fp8};
 
 use super::compact::{UNIT, headroom};
-use super::{Code, Compact, Form, Layout, Matrix, PANEL, WORD_BYTES, bf16, narrow};
+use super::{Code, Compact, Form, Layout, Matrix, PANEL, WORD_BYTES, bf16, factored, narrow};
 use crate::memory::{Arena, Line};
 use crate::pairs::MAX_WEIGHT;
 use crate::product::{GROUP, MIN_STEP, Product, finest_step, with_product};
@@ -33,7 +33,7 @@ impl Matrix {
         machine: &Machine,
     ) -> Result<Self> {
         let encoding = source.encoding();
-        let layout = Layout::new(source.shape(), encoding, precision);
+        let layout = Layout::new(source.shape(), encoding, precision, machine.isa);
         ensure!(layout.outputs > 0 && layout.inputs > 0, "the matrix is empty");
         let matrix = Self { layout, data: arena.allocate(layout.bytes(), &machine.pool)? };
         if arena.is_filled() {
@@ -177,6 +177,12 @@ impl SourceRows<'_> {
             }
         }
 
+        let centre = (1 << (factored::bits(form.code) - 1)) as f32;
+        if form.is_factored {
+            // A drop must fit a byte, and the finer unit must keep the bound on the norm, with room for rounding.
+            let drops = factors.iter().map(|[multiplier, offset]| (multiplier - offset).abs() / 126.0);
+            step = drops.fold(step, f32::max).max(finest_step::<S>(values, f32::INFINITY) * centre * 1.03);
+        }
         if form.is_narrow && form.code == Code::Int8 {
             // The codes are the values.
             step = self.factors(row, start).0;
@@ -191,8 +197,13 @@ impl SourceRows<'_> {
 
         let (factor_words, code_words) = words.split_at_mut(form.factor_words(inputs));
         let rounded = (0..factors.len() << usize::from(form.offsets)).map(|index| {
-            let real = if form.offsets { factors[index / 2][index % 2] } else { factors[index][0] };
-            (real / step).round_ties_even() as i16
+            let pair = factors[index >> usize::from(form.offsets)];
+            let [multiplier, offset] = pair.map(|real| (real / step).round_ties_even() as i16);
+            match form.offsets && index % 2 == 1 {
+                true if form.is_factored => multiplier - offset,
+                true => offset,
+                false => multiplier,
+            }
         });
         if form.has_byte_factors() {
             cast_slice_mut(factor_words)
@@ -209,7 +220,7 @@ impl SourceRows<'_> {
         for (codes, words) in units.iter().zip(code_words.chunks_exact_mut(form.code.bits())) {
             form.pack_unit(codes, words);
         }
-        step
+        if form.is_factored { step / centre } else { step }
     }
 }
 

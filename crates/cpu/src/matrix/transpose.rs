@@ -9,7 +9,7 @@ use anyhow::Result;
 use bytemuck::cast_slice_mut;
 use tokenmill_backend::Linear;
 
-use super::input::{Format, Method};
+use super::input::{Format, Method, Width};
 use super::multiply::multiply;
 use super::{Form, Job, Layout, Matrix, PANEL, Quantized, WORD_BYTES, Widened};
 use crate::memory::{Allocation, Buffer, Line};
@@ -143,7 +143,7 @@ impl Quantized {
     /// so each group is first brought near one by a power of two.
     fn fill_rescaled(&mut self, rows: &Rows, columns: Range<usize>, precision: Precision, machine: &Machine) {
         let (len, width) = (rows.len(), columns.len());
-        let method = Method::best(machine.isa, len, precision, false);
+        let method = Method::best(machine.isa, len, precision, Width::Wide);
         let slots = self.reshape(len, width, Format { precision, method, ..Format::default() });
         let lines = columns.start / LANES..columns.end.next_multiple_of(PANEL) / LANES;
         machine.for_rows(len, width, &|range| {

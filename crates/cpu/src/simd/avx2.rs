@@ -68,6 +68,31 @@ unsafe fn lane_dot<const AT: usize>([mut low, mut high]: [__m256; 2], lanes: *co
     [low, high]
 }
 
+/// The same for bytes.
+///
+/// # Safety
+/// As for [`Simd::lane_pair_dot8`].
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn lane_pair_dot<const AT: usize>(
+    [mut low, mut high]: [__m256; 2],
+    lanes: *const u8,
+    b: [__m256; 2],
+) -> [__m256; 2] {
+    // SAFETY: it only touches its registers, and reads the caller's lane.
+    unsafe {
+        asm!(
+            "vbroadcastss {a}, [{lanes} + {at}]",
+            "vpmaddubsw {x}, {b_low}, {a}", "vpmaddubsw {a}, {b_high}, {a}",
+            "vpaddw {low}, {low}, {x}", "vpaddw {high}, {high}, {a}",
+            low = inout(ymm_reg) low, high = inout(ymm_reg) high, x = out(ymm_reg) _, a = out(ymm_reg) _,
+            lanes = in(reg) lanes, at = const AT, b_low = in(ymm_reg) b[0], b_high = in(ymm_reg) b[1],
+            options(pure, readonly, nostack, preserves_flags)
+        );
+    }
+    [low, high]
+}
+
 /// In assembly for the same reason: four rows leave just these four registers.
 ///
 /// # Safety
@@ -131,6 +156,7 @@ fn doublings(counts: __m256i) -> __m256i {
 
 impl<const VNNI: bool> Simd for Pair<VNNI> {
     const DOTS_BYTES: bool = VNNI;
+    const DOTS_BYTE_PAIRS: bool = !VNNI;
     const TILE_ROWS: usize = 6;
     const WIDE_TILE_ROWS: usize = 2;
     const PAIRED_ROWS: usize = if VNNI { 0 } else { 4 };
@@ -220,6 +246,12 @@ impl<const VNNI: bool> Simd for Pair<VNNI> {
         Self(unsafe { crossed_dot::<AT>(self.0, lanes, [b[0].0, b[1].0]) })
     }
 
+    #[inline(always)]
+    unsafe fn lane_pair_dot8<const AT: usize>(self, lanes: *const u8, unsigned: Self) -> Self {
+        // SAFETY: as in `splat32`, and the caller's.
+        Self(unsafe { lane_pair_dot::<AT>(self.0, lanes, unsigned.0) })
+    }
+
     lanewise! { [0 1]
         fn add(a, b) { _mm256_add_ps(a, b) }
         fn sub(a, b) { _mm256_sub_ps(a, b) }
@@ -239,6 +271,8 @@ impl<const VNNI: bool> Simd for Pair<VNNI> {
         fn sar32(a; count) { _mm256_sra_epi32(a, _mm_cvtsi32_si128(count as i32)) }
         fn dot16(sum, a, b) { if VNNI { fused_dot(sum, a, b) } else { split_dot(sum, a, b) } }
         fn dot8(sum, a, b) { if VNNI { _mm256_dpbusd_avx_epi32(sum, b, a) } else { unreachable!("it takes VNNI") } }
+        fn pair_dot8(a, b) { _mm256_maddubs_epi16(a, b) }
+        fn mul_add16(a, b) { _mm256_madd_epi16(a, b) }
         fn add16(a, b) { _mm256_add_epi16(a, b) }
         fn shl16(a; count) { _mm256_sll_epi16(a, _mm_cvtsi32_si128(count as i32)) }
         fn sar16(a; count) { _mm256_sra_epi16(a, _mm_cvtsi32_si128(count as i32)) }

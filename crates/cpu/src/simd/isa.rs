@@ -27,7 +27,9 @@ pub(crate) enum Kind {
     #[cfg(target_arch = "x86_64")]
     AvxVnni,
     #[cfg(target_arch = "x86_64")]
-    Avx2,
+    Avx2 {
+        factors: bool,
+    },
     #[cfg(target_arch = "aarch64")]
     NeonDot,
     #[cfg(target_arch = "aarch64")]
@@ -52,7 +54,7 @@ impl Isa {
                 if has!("avxvnni") {
                     kinds.push(Kind::AvxVnni);
                 }
-                kinds.push(Kind::Avx2);
+                kinds.extend([true, false].map(|factors| Kind::Avx2 { factors }));
             }
         }
         #[cfg(target_arch = "aarch64")]
@@ -76,7 +78,15 @@ impl Isa {
     /// Whether large products go through [`crate::pairs`].
     pub(crate) fn pairs(self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        return matches!(self.kind, Kind::Avx512Vnni { pairs: true } | Kind::Avx2);
+        return matches!(self.kind, Kind::Avx512Vnni { pairs: true } | Kind::Avx2 { .. });
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    }
+
+    /// Whether it multiplies narrow weights without rounding them to bytes. No other has bits of its own.
+    pub fn is_factored(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return self.kind == Kind::Avx2 { factors: true };
         #[cfg(not(target_arch = "x86_64"))]
         false
     }
@@ -105,7 +115,9 @@ impl fmt::Display for Isa {
             #[cfg(target_arch = "x86_64")]
             Kind::AvxVnni => "avx-vnni",
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx2 => "avx2",
+            Kind::Avx2 { factors: true } => "avx2-factored",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 { factors: false } => "avx2",
             #[cfg(target_arch = "aarch64")]
             Kind::NeonDot => "neon-dot",
             #[cfg(target_arch = "aarch64")]
@@ -136,7 +148,7 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Kind::AvxVnni => with_simd!(@in avx2::enable_vnni, avx2::AvxVnni, $S => $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Kind::Avx2 => with_simd!(@in avx2::enable, avx2::Avx2, $S => $body),
+            $crate::simd::Kind::Avx2 { .. } => with_simd!(@in avx2::enable, avx2::Avx2, $S => $body),
             #[cfg(target_arch = "aarch64")]
             $crate::simd::Kind::NeonDot => with_simd!(@in neon::enable_dot, neon::NeonDot, $S => $body),
             #[cfg(target_arch = "aarch64")]

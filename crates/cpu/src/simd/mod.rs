@@ -42,6 +42,9 @@ pub trait Simd: Copy {
     /// What [`Self::dot8`] needs added to each signed byte of its right operand.
     const BYTE_BIAS: u8 = 128;
 
+    /// Whether it has [`Self::pair_dot8`] and the like, for factored products.
+    const DOTS_BYTE_PAIRS: bool = false;
+
     /// Calls an `#[inline(always)]` closure as a function of its own, with this instruction set. A large kernel is then
     /// compiled once for all its callers, and in far less time than as part of a larger one.
     fn outlined<T>(kernel: impl FnOnce() -> T) -> T;
@@ -127,6 +130,27 @@ pub trait Simd: Copy {
         // SAFETY: the caller's.
         let a = unsafe { lanes.add(AT).cast::<[u32; 2]>().read() };
         self.dot16(Self::splat32(a[0]).add16(b[1]), Self::splat32(a[1]).add16(b[0]))
+    }
+
+    /// Sums both byte products of each 16-bit lane, which must not overflow. The bytes of `self` are unsigned.
+    #[inline(always)]
+    fn pair_dot8(self, _signed: Self) -> Self {
+        unreachable!("it has no such instruction")
+    }
+
+    /// Adds [`Self::pair_dot8`] of `unsigned` and the lane `AT` bytes after `lanes`, wrapping.
+    ///
+    /// # Safety
+    /// It must be readable and aligned.
+    #[inline(always)]
+    unsafe fn lane_pair_dot8<const AT: usize>(self, _lanes: *const u8, _unsigned: Self) -> Self {
+        unreachable!("it has no such instruction")
+    }
+
+    /// [`Self::dot16`] with nothing to add to.
+    #[inline(always)]
+    fn mul_add16(self, other: Self) -> Self {
+        Self::zero().dot16(self, other)
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use tokenmill_backend::{
 use tokenmill_cpu::backward::{AttentionGradient, LowRankGradient, Transposer};
 use tokenmill_cpu::{Cpu, Isa, Machine, Memory, Precision, Rows};
 
-use crate::linear::{ENCODINGS, Weights};
+use crate::linear::{ENCODINGS, Weights, has_own_bits};
 use crate::{bits, uniform, upload};
 
 const WIDTHS: [usize; 13] = [1, 2, 15, 16, 17, 31, 32, 33, 255, 256, 257, 289, 513];
@@ -21,6 +21,8 @@ struct Case {
     cpu: Cpu,
     machine: Machine,
     precision: Precision,
+    /// Whether its results need not equal those of other instruction sets.
+    has_own_bits: bool,
 }
 
 impl Case {
@@ -48,12 +50,14 @@ fn sweep(cases: usize, work: fn(&mut Case) -> Vec<Rows>) {
         let run = move |isa| {
             let machine = Machine::new(isa, threads).unwrap();
             let cpu = Cpu::new(machine.clone(), precision);
-            let mut case = Case { index, rng: Rng::with_seed(index as u64), cpu, machine, precision };
+            let mut case =
+                Case { index, rng: Rng::with_seed(index as u64), cpu, machine, precision, has_own_bits: false };
             let values: Vec<_> = work(&mut case).iter().flat_map(|rows| case.cpu.read(rows).concat()).collect();
             assert!(values.iter().all(|value| value.is_finite()), "case {index} on {isa}");
-            bits(&values)
+            (!case.has_own_bits).then(|| bits(&values))
         };
-        let results = Isa::available().into_iter().map(|isa| std::thread::spawn(move || run(isa)).join().unwrap());
+        let results =
+            Isa::available().into_iter().filter_map(|isa| std::thread::spawn(move || run(isa)).join().unwrap());
         assert!(Vec::from_iter(results).windows(2).all(|pair| pair[0] == pair[1]), "case {index}");
     }
 }
@@ -62,6 +66,7 @@ fn sweep(cases: usize, work: fn(&mut Case) -> Vec<Rows>) {
 fn products_and_their_gradients() {
     sweep(ENCODINGS.len() * WIDTHS.len(), |case| {
         let (encoding, inputs) = (ENCODINGS[case.index % ENCODINGS.len()], WIDTHS[case.index / ENCODINGS.len()]);
+        case.has_own_bits = has_own_bits(case.machine.isa, inputs);
         let outputs = case.pick(if inputs < 100 { &[1, 16, 31, 32, 33, 257] } else { &[1, 31, 32, 33] });
         let len =
             case.pick(if inputs.max(outputs) < 100 { &[1, 2, 3, 13, 25, 192, 193] } else { &[1, 2, 3, 6, 13, 17] });

@@ -35,6 +35,11 @@ pub fn error_limit(encoding: Encoding, inputs: usize) -> f64 {
     }
 }
 
+/// Whether products with that many inputs may differ from those of the other instruction sets.
+pub fn has_own_bits(isa: Isa, inputs: usize) -> bool {
+    isa.is_factored() && inputs >= 512
+}
+
 pub struct Weights {
     shape: (usize, usize),
     encoding: Encoding,
@@ -137,11 +142,63 @@ fn products_are_right_and_have_the_same_bits_everywhere() {
                 for isa in Isa::available() {
                     let mut cpu = cpu(isa, 2, precision);
                     let layer = weights.load(&mut cpu);
+                    let own = has_own_bits(isa, inputs).then(|| apply(&mut cpu, &layer, &input, inputs));
+                    let twin = own.as_ref().unwrap_or(&twin);
+                    assert!(relative_error(twin, &weights.times(&input)) < limit, "{case} on {isa}");
                     for len in (1..=13).chain([rows]) {
                         let got = apply(&mut cpu, &layer, &input[(rows - len) * inputs..], inputs);
                         assert_eq!(bits(&got), bits(&twin[(rows - len) * outputs..]), "{case}: {len} rows on {isa}");
                     }
                 }
+            }
+        }
+    }
+}
+
+/// Rows of whole numbers that narrow activations hold exactly: bytes of one sign or of both, beside outliers.
+fn whole_rows(rng: &mut fastrand::Rng, rows: usize, inputs: usize) -> Vec<f32> {
+    let mut values = Vec::new();
+    for row in 0..rows {
+        for first in (0..inputs).step_by(256) {
+            let len = 256.min(inputs - first);
+            let mut group = match row % 3 {
+                0 => vec![[127, -127][rng.usize(..2)]; len],
+                _ => Vec::from_iter((0..len).map(|at| if at % 4 == 0 && at < 20 { 127 } else { rng.i32(-60..=60) })),
+            };
+            for outlier in 0..[0, 1, 4][row % 3] {
+                group[rng.usize(20..len)] =
+                    if outlier == 0 { rng.i32(-16_000..=16_000) } else { rng.i32(-2000..=2000) };
+            }
+            values.extend(group.into_iter().map(|value| value as f32));
+        }
+    }
+    values
+}
+
+#[test]
+fn narrow_products_of_whole_numbers_are_those_of_the_packed_weights() {
+    let mut rng = fastrand::Rng::with_seed(9);
+    let (outputs, inputs, rows) = (40, 608, 15);
+    let more = [(4, 16, false), (4, 64, false), (4, 1000, true), (5, 16, true), (6, 128, false)];
+    let more = more.map(|(bits, group, offsets)| Encoding::Int { bits, group, offsets });
+    for encoding in ENCODINGS.into_iter().chain(more).filter(|&encoding| error_limit(encoding, inputs) > 1e-3) {
+        let mut weights = Weights::random(&mut rng, (outputs, inputs), encoding);
+        // The extreme codes come closest to overflowing a sum of 16 bits.
+        let extremes = match encoding {
+            Encoding::Int { bits, .. } => [i8::MIN, i8::MAX].map(|code| (code >> (8 - bits)) as u8),
+            _ => [7, 15],
+        };
+        weights.stored.bytes.chunks_mut(inputs).zip(extremes).for_each(|(row, code)| row.fill(code));
+        let input = whole_rows(&mut rng, rows, inputs);
+        for isa in Isa::available() {
+            let (mut cpu, mut packed) = (cpu(isa, 1, Precision::Int16), Rows::default());
+            let layer = weights.load(&mut cpu);
+            cpu.embed(&layer.matrix, &Vec::from_iter(0..outputs as u32), 1.0, &mut packed);
+            weights.real = cpu.read(&packed).concat();
+            for len in [1, 3, rows] {
+                let input = &input[..len * inputs];
+                let error = relative_error(&apply(&mut cpu, &layer, input, inputs), &weights.times(input));
+                assert!(error < 1e-5, "{encoding:?}, {len} rows on {isa}: {error}");
             }
         }
     }
