@@ -7,6 +7,7 @@ use super::kernel::Factors;
 use super::{QUADS, bits};
 use crate::matrix::WORD_BYTES;
 use crate::matrix::compact::{Code, Compact, UNIT};
+use crate::product::each_row;
 use crate::simd::{Simd, VECTOR_BYTES};
 
 /// `codes` are signed, or a table's.
@@ -53,17 +54,16 @@ pub(super) unsafe fn quad<S: Simd, const CODE: u8>(unit: *const u8, quad: usize,
         return word!(quad);
     }
     if const { CODE == Code::Int6 as u8 } {
-        let first = quad / 4 * 3;
-        if quad % 4 < 3 {
-            return word!(first + quad % 4).and(S::splat16(0x3F3F));
-        }
-        let low = word!(first).shr32(6).and(S::splat16(0x0303));
-        let middle = word!(first + 1).shr32(4).and(S::splat16(0x0C0C));
-        return low.or(middle).or(word!(first + 2).shr32(2).and(S::splat16(0x3030)));
+        // Masks choose, since an outlier's quad would mispredict a branch.
+        let (first, is_fourth) = (quad / 4 * 3, u16::from(quad % 4 == 3));
+        let own = word!(first + quad % 4 % 3).shr32(6 * u32::from(is_fourth));
+        let middle = word!(first + 1).shr32(4).and(S::splat16(0x0C0C * is_fourth));
+        let top = word!(first + 2).shr32(2).and(S::splat16(0x3030 * is_fourth));
+        return own.and(S::splat16(0x3F3F - 0x3C3C * is_fourth)).or(middle).or(top);
     }
     let nibbles = word!(quad / 2).shr32(quad as u32 % 2 * 4).and(S::splat16(0x0F0F));
     if const { CODE == Code::Int5 as u8 } {
-        let fifths = if quad < 4 { word!(4).shl32(4 - quad as u32) } else { word!(4).shr32(quad as u32 - 4) };
+        let fifths = word!(4).shl32(4u32.saturating_sub(quad as u32)).shr32((quad as u32).saturating_sub(4));
         return nibbles.or(fifths.and(S::splat16(0x1010)));
     }
     if const { CODE == Code::Table as u8 } { levels.shuffle8(nibbles) } else { nibbles }
@@ -81,11 +81,11 @@ pub unsafe fn unpack<S: Simd>(form: Compact, group: *const u8, inputs: usize, to
             for unit in 0..inputs / UNIT {
                 for v in 0..2 {
                     let from = codes.wrapping_add(unit * Code::$code.bits() * WORD_BYTES + v * VECTOR_BYTES);
-                    for index in 0..QUADS {
-                        let to = to.wrapping_add((unit * QUADS + index) * WORD_BYTES + v * VECTOR_BYTES);
+                    each_row!(QUAD < QUADS => {
+                        let to = to.wrapping_add((unit * QUADS + QUAD) * WORD_BYTES + v * VECTOR_BYTES);
                         // SAFETY: the caller's.
-                        unsafe { quad::<S, { Code::$code as u8 }>(from, index, levels).store(to) }
-                    }
+                        unsafe { quad::<S, { Code::$code as u8 }>(from, QUAD, levels).store(to) }
+                    });
                 }
             }
         };

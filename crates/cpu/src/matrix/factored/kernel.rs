@@ -117,10 +117,10 @@ impl Factors {
         group: Packed,
         vector: usize,
     ) -> [S; R] {
-        // Each vector's turn prefetches half of the codes.
+        // Each vector's turn prefetches half of the codes. One row does a quarter of that beside its outliers.
         let (head, code_bytes) = (self.form.head_bytes(self.inputs), self.form.code_words(self.inputs) * WORD_BYTES);
         let next = group.ahead.wrapping_add(head + vector * code_bytes / 2);
-        let ahead = &mut [Prefetch { next, stride: VECTOR_BYTES }];
+        let ahead = &mut [Prefetch { next, stride: if R == 1 { VECTOR_BYTES * 3 / 4 } else { VECTOR_BYTES } }];
         let codes = group.start.wrapping_add(head + vector * VECTOR_BYTES);
         macro_rules! multiply {
             ($code:ident, $run:ident) => {
@@ -180,17 +180,22 @@ impl Factors {
         row: &FactoredRow,
         (codes, levels): (*const u8, S),
         vector: usize,
+        ahead: &mut [Prefetch],
     ) -> S {
-        let unit_bytes = const { Code::ALL[CODE as usize].bits() * WORD_BYTES };
+        let words = const { Code::ALL[CODE as usize].bits() };
         let mut total = S::zero();
         for slot in 0..OUTLIERS {
+            // Memory would otherwise idle meanwhile.
+            for _ in 0..(words * 2).div_ceil(3) {
+                ahead.iter_mut().for_each(Prefetch::advance);
+            }
             let index = row.outliers[slot] as usize;
             // SAFETY: an outlier is one of the group's quads.
             unsafe {
                 let weights = if const { CODE == Code::Int8 as u8 } {
                     S::load(codes.add(index * WORD_BYTES))
                 } else {
-                    quad::<S, CODE>(codes.add(index / QUADS * unit_bytes), index % QUADS, levels)
+                    quad::<S, CODE>(codes.add(index / QUADS * words * WORD_BYTES), index % QUADS, levels)
                 };
                 let mut sums = weights.pair_dot8(S::splat32(row.high[slot]));
                 if const { RUN == CENTRED } {
@@ -238,8 +243,9 @@ impl Factors {
         let run = if RUN == EIGHT { 8 } else { 4 };
         let mut totals = [S::zero(); R];
         for (total, row) in totals.iter_mut().zip(left) {
+            let ahead = if const { CODE != Code::Int8 as u8 && R == 1 } { &mut *ahead } else { &mut [] };
             // SAFETY: the caller's.
-            *total = unsafe { self.outliers::<S, CODE, RUN>(row, (codes, levels), vector) };
+            *total = unsafe { self.outliers::<S, CODE, RUN>(row, (codes, levels), vector, ahead) };
         }
         if const { RUN != CENTRED } {
             // SAFETY: the caller's.
