@@ -1,5 +1,6 @@
 //! The forward pass.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
@@ -142,7 +143,7 @@ impl<B: Backend> Decoder<B> {
             HiddenRows::Head(rows) => (places(rows, &self.chosen_entry_rows), &self.chosen_entries, &head.output_norm),
         };
         let [gathered, ..] = &mut self.scratch.temporaries;
-        self.backend.gather(&finished.residual, &places.context("the rows do not ascend")?, gathered);
+        self.backend.gather(&finished.residual, &places.expect("the rows were just finished"), gathered);
         self.backend.normalize(gathered, norm, self.hidden_size, &mut self.hidden);
         Ok(())
     }
@@ -158,9 +159,10 @@ impl<B: Backend> Decoder<B> {
     }
 }
 
-/// Where each of `rows` is among the ascending `finished`, if all are there.
+/// Where each of `rows` is among `finished`, if all are there.
 fn places(rows: &[usize], finished: &[usize]) -> Option<Vec<usize>> {
-    rows.iter().map(|row| finished.binary_search(row).ok()).collect()
+    let places: HashMap<_, _> = finished.iter().zip(0..).collect();
+    rows.iter().map(|row| places.get(row).copied()).collect()
 }
 
 /// Gives images' rows what a tower has for them after so many layers: their embeddings at first, and then addends.

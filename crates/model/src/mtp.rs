@@ -18,7 +18,7 @@ pub trait MtpHead {
     fn draft_logits(&mut self, rows: &[usize]) -> Result<Vec<&[f32]>>;
 }
 
-/// Where each entry's hidden state comes from. The rows ascend.
+/// Where each entry's hidden state comes from. The rows may be in any order.
 #[derive(Clone, Copy)]
 pub enum HiddenRows<'a> {
     /// Rows of the model's last step.

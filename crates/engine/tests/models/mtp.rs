@@ -2,18 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
 use serde::Deserialize;
 use serde_json::json;
-use tokenmill_backend::{Adapter, CacheLayout};
+use tokenmill_backend::{Adapter, CacheLayout, Step};
+use tokenmill_cpu::{Cpu, Isa, Machine};
 use tokenmill_engine::{
     CacheFormat, Checkpoint, Constraint, DraftMethod, Engine, EngineOptions, Lifecycle, PauseMode, Precision, Request,
     SamplingParams,
 };
-use tokenmill_model::{AdapterWeights, Device, DeviceMemory, Module, ResidentWeights, Survey};
+use tokenmill_model::{
+    AdapterWeights, Decoder, Device, DeviceMemory, HiddenRows, Model, Module, MtpHead, ResidentWeights, Survey,
+};
 
 use crate::doubles::{Chunks, start_spied};
 use crate::support::{
@@ -113,6 +117,42 @@ fn drafts_are_pytorchs_however_the_sequence_is_scheduled() {
             }
             assert_eq!(steps.try_iter().any(|step| step.preemptions > 0), num_blocks == tight, "{}", fixture.name);
         }
+    }
+}
+
+#[test]
+fn the_head_takes_rows_in_any_order() {
+    let fixture = Fixture::named("deepseek-v3");
+    let checkpoint = fixture.checkpoint().with_mtp_head().unwrap();
+    let layout = checkpoint.spec.cache_layout(16, CacheFormat::Native);
+    let mut cpu = Cpu::new(Machine::new(Isa::best(), NonZeroUsize::MIN).unwrap(), Precision::Int16);
+    let weights = Arc::new(checkpoint.load(&mut cpu).unwrap());
+    let groups = layout.groups.len() as u32;
+    let mut decoder = Decoder::new(cpu, weights, &checkpoint.spec, &layout, 5 * layout.groups.len(), 16).unwrap();
+    let step = |order: &[usize], position| {
+        let mut step = Step::default();
+        for &sequence in order {
+            let tables = Vec::from_iter((0..groups).map(|group| vec![sequence as u32 * groups + group]));
+            step.push(&[10 + sequence as u32], position, &tables);
+        }
+        step
+    };
+    // A step's sequences need not come in the order of the step before.
+    let mut second_logits = |order: &[usize]| {
+        let all = [0, 1, 2, 3, 4];
+        decoder.submit(&step(&all, 0)).unwrap();
+        decoder.submit_entries(&step(&all, 0), HiddenRows::Target(&all)).unwrap();
+        decoder.draft_logits(order).unwrap();
+        decoder.submit_entries(&step(order, 1), HiddenRows::Head(order)).unwrap();
+        let logits = decoder.draft_logits(&all).unwrap().into_iter().map(<[f32]>::to_vec);
+        BTreeMap::from_iter(order.iter().copied().zip(logits))
+    };
+    let expected = second_logits(&[0, 1, 2, 3, 4]);
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..8 {
+        let mut order = [0, 1, 2, 3, 4];
+        rng.shuffle(&mut order);
+        assert!(second_logits(&order) == expected, "{order:?}");
     }
 }
 
