@@ -78,7 +78,7 @@ impl PageShape {
     ) {
         let [key, value] = key_and_value;
         let [keys, values] = scratch;
-        let (key_step, key_bytes) = self.encode::<S, P>(key, 32_767.0, fp8_scales.map(|s| s[0]), keys);
+        let (key_step, key_bytes) = self.encode::<S, P>(key, 16_383.0, fp8_scales.map(|s| s[0]), keys);
         let (value_step, value_bytes) = self.encode::<S, P>(value, MAX_VALUE, fp8_scales.map(|s| s[1]), values);
         // A key's scale is masked where the token is not visible, and a value's is not. So NaN goes in the key's alone.
         let steps = if value_step.is_nan() { [f32::NAN, 0.0] } else { [key_step, value_step] };

@@ -88,7 +88,7 @@ impl Pass<'_> {
                     let index = row * heads + head;
                     // SAFETY: there is room for every head of every row, and this one is ours alone.
                     unsafe {
-                        let step = P::quantize::<S>(first, 32_767.0, quantized.get().add(index * head_bytes));
+                        let step = P::quantize::<S>(first, 16_383.0, quantized.get().add(index * head_bytes));
                         scales.get().add(index).write(step * factor);
                     }
                 }

@@ -169,7 +169,7 @@ impl Pass<'_> {
         for (r, row) in task.rows.clone().enumerate() {
             copy_padded(&self.queries.values(row)[head * size..][..size], query);
             // SAFETY: there is room for each of the task's rows.
-            scales[r] = unsafe { P::quantize::<S>(query, 32_767.0, quantized.add(r * P::ROW_BYTES)) } * factor;
+            scales[r] = unsafe { P::quantize::<S>(query, 16_383.0, quantized.add(r * P::ROW_BYTES)) } * factor;
         }
 
         let lines = partial_lines(shape.dimensions);
