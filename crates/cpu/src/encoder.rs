@@ -6,6 +6,7 @@ use tokenmill_backend::{Activation, EncoderInput, LayerNorm};
 use crate::Cpu;
 use crate::matrix::RowSource;
 use crate::memory::Line;
+use crate::product::GROUP;
 use crate::rows::{gated, sum_of_squares};
 use crate::simd::Simd;
 
@@ -16,6 +17,12 @@ impl RowSource for EncoderInput<'_, Cpu> {
     fn shape(&self) -> (usize, usize) {
         let (Self::Plain(rows) | Self::Normed(rows, _) | Self::Gelu(rows) | Self::GeluTanh(rows)) = self;
         (rows.len(), rows.width())
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, row: usize, group: usize) {
+        let (Self::Plain(rows) | Self::Normed(rows, _) | Self::Gelu(rows) | Self::GeluTanh(rows)) = self;
+        rows.prefetch(row, group * GROUP..(group + 1) * GROUP);
     }
 
     #[inline(always)]

@@ -16,11 +16,14 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crate::numa::{self, Node};
+use crate::simd::prefetch_all;
 
 /// How long a worker looks for the next region before it sleeps. It outlasts the gap between two steps.
 const SPIN: Duration = Duration::from_micros(500);
 /// Looks between offers of the core to another thread.
 const LOOKS_PER_YIELD: usize = 256;
+/// What a waiting worker prefetches between two looks.
+const BYTES_PER_LOOK: usize = 1024;
 /// A claim of even tasks takes one in this many of a run.
 const CLAIMED_SHARE: usize = 4;
 
@@ -38,10 +41,18 @@ pub struct Pool {
 #[repr(align(128))]
 struct Padded<T>(T);
 
+/// One thread's work.
+#[derive(Default)]
+struct Run {
+    /// Its unclaimed tasks: the first in the low half, the end in the high half.
+    tasks: AtomicU64,
+    /// The address and length of what it may prefetch while it waits.
+    expected: [AtomicUsize; 2],
+}
+
 struct Shared {
     job: UnsafeCell<&'static Job<'static>>,
-    /// Each thread's unclaimed tasks: the first in the low half, the end in the high half.
-    runs: Box<[Padded<AtomicU64>]>,
+    runs: Box<[Padded<Run>]>,
     /// Whether a claim may take several tasks.
     are_even: AtomicBool,
     unfinished: Padded<AtomicUsize>,
@@ -118,18 +129,31 @@ impl Pool {
         unsafe { *shared.job.get() = std::mem::transmute::<&Job, &'static Job<'static>>(job) };
         shared.unfinished.0.store(tasks, Relaxed);
         shared.are_even.store(are_even, Relaxed);
-        let border = |thread: usize| (tasks * thread).div_ceil(shared.runs.len()) as u64;
+        let border = |thread: usize| self.first_task(tasks, thread) as u64;
         for (thread, run) in shared.runs.iter().enumerate() {
-            run.0.store(border(thread) | border(thread + 1) << 32, Release);
+            run.0.tasks.store(border(thread) | border(thread + 1) << 32, Release);
         }
         self.announce();
         shared.work(0);
-        while !look_for(|| shared.unfinished.0.load(Acquire) == 0) {
+        while !look_for(|| shared.unfinished.0.load(Acquire) == 0, &mut (0..0)) {
             thread::yield_now();
         }
         let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
         if let Some(payload) = panic {
             resume_unwind(payload);
+        }
+    }
+
+    /// Where a thread starts in a region of that many tasks.
+    pub(crate) fn first_task(&self, tasks: usize, thread: usize) -> usize {
+        (tasks * thread).div_ceil(self.threads())
+    }
+
+    /// Gives each thread addresses that it may prefetch whenever it waits, from the end of its work in the next region on.
+    pub(crate) fn expect(&self, addresses: &[Range<usize>]) {
+        for (Padded(Run { expected: [start, len], .. }), addresses) in self.shared.runs.iter().zip(addresses) {
+            len.store(addresses.len(), Relaxed);
+            start.store(addresses.start, Release);
         }
     }
 
@@ -195,26 +219,44 @@ impl Drop for Pool {
     }
 }
 
-fn look_for(condition: impl Fn() -> bool) -> bool {
-    (0..LOOKS_PER_YIELD).any(|_| {
-        condition() || {
-            std::hint::spin_loop();
-            false
+/// Between two looks it prefetches the start of `expected`, and drops it from that.
+fn look_for(condition: impl Fn() -> bool, expected: &mut Range<usize>) -> bool {
+    for _ in 0..LOOKS_PER_YIELD {
+        if condition() {
+            return true;
         }
-    })
+        let bytes = expected.len().min(BYTES_PER_LOOK);
+        prefetch_all(std::ptr::without_provenance(expected.start), bytes);
+        expected.start += bytes;
+        if bytes == 0 {
+            std::hint::spin_loop();
+        }
+    }
+    false
 }
 
 impl Shared {
+    fn take_expected(&self, me: usize) -> Option<Range<usize>> {
+        let [start, len] = &self.runs[me].0.expected;
+        let first = start.load(Acquire);
+        (first > 0).then(|| {
+            start.store(0, Relaxed);
+            first..first + len.load(Relaxed)
+        })
+    }
+
     fn serve(&self, me: usize) {
+        let mut expected = 0..0;
         loop {
             let seen = self.regions.0.load(SeqCst);
             if self.closed.load(SeqCst) {
                 return;
             }
             self.work(me);
+            expected = self.take_expected(me).unwrap_or(expected);
             let announced = || self.regions.0.load(SeqCst) != seen;
             let idle_since = Instant::now();
-            while !look_for(announced) {
+            while !look_for(announced, &mut expected) {
                 if idle_since.elapsed() < SPIN {
                     thread::yield_now();
                     continue;
@@ -256,7 +298,7 @@ impl Shared {
                 if from_front { run + count as u64 } else { run - ((count as u64) << 32) }
             })
         };
-        self.runs[owner].0.fetch_update(AcqRel, Acquire, shorten).ok()?;
+        self.runs[owner].0.tasks.fetch_update(AcqRel, Acquire, shorten).ok()?;
         Some(claimed)
     }
 }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::memory::Line;
-use crate::simd::{LANES, Simd, prefetch};
+use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch};
 
 /// The most inputs in one exact sum: a group of a weight row, a head, or a tile of keys.
 pub const GROUP: usize = 256;
@@ -62,12 +62,20 @@ pub trait Product {
     /// `to` must have room for them.
     #[inline(always)]
     unsafe fn store<S: Simd>(values: &[Line], step: f32, to: *mut u8) {
-        let inverse = S::splat(1.0 / step);
-        for (index, line) in values.iter().enumerate() {
-            // SAFETY: the caller's.
-            unsafe {
-                let to = to.add(index * LANES * Self::BYTES);
-                if Self::INTEGER { S::read(&line.0).mul(inverse).store_rounded(to) } else { S::read(&line.0).store(to) }
+        // SAFETY: the caller's.
+        unsafe {
+            if !Self::INTEGER {
+                return to.copy_from_nonoverlapping(values.as_ptr().cast(), size_of_val(values));
+            }
+            let (inverse, (pairs, rest)) = (S::splat(1.0 / step), values.as_chunks());
+            for (index, [first, second]) in pairs.iter().enumerate() {
+                let (first, second) = (S::read(&first.0).mul(inverse), S::read(&second.0).mul(inverse));
+                first.round16(second).store(to.add(index * VECTOR_BYTES));
+            }
+            if let [last] = rest {
+                let mut rounded = [0.0; LANES];
+                S::read(&last.0).mul(inverse).round16(S::zero()).write(&mut rounded);
+                to.add(pairs.len() * VECTOR_BYTES).copy_from_nonoverlapping(rounded.as_ptr().cast(), VECTOR_BYTES / 2);
             }
         }
     }

@@ -1,12 +1,13 @@
 //! Activations and the element-wise kernels on them.
 
 use std::f32::consts::LOG2_E;
+use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use tokenmill_backend::{Activation, Map};
 
 use crate::memory::{Buffer, Line};
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, Simd, prefetch_all};
 
 /// Rows and vectors are padded with zeros to a multiple of this many values, so kernels have no tails.
 pub const PADDING: usize = 2 * LANES;
@@ -73,6 +74,13 @@ impl Rows {
         &self.data.lines()[index * self.stride()..][..self.stride()]
     }
 
+    /// Asks for those of `columns` that the rows have. Any row will do.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, row: usize, columns: Range<usize>) {
+        let start = self.data.as_ptr().cast::<f32>().wrapping_add(row * self.stride() * LANES + columns.start);
+        prefetch_all(start.cast(), columns.end.min(self.width).saturating_sub(columns.start) * size_of::<f32>());
+    }
+
     #[inline(always)]
     pub fn values(&self, index: usize) -> &[f32] {
         &cast_slice(self.row(index))[..self.width]
@@ -89,7 +97,10 @@ pub fn padded_lines(width: usize) -> usize {
 pub fn copy_padded(values: &[f32], lines: &mut [Line]) {
     let (front, padding) = cast_slice_mut(lines).split_at_mut(values.len());
     front.copy_from_slice(values);
-    padding.fill(0.0);
+    // Most rows have none, and the call would cost a short head as much as its copy.
+    if !padding.is_empty() {
+        padding.fill(0.0);
+    }
 }
 
 pub struct Vector {
@@ -152,15 +163,17 @@ pub fn times_sigmoid<S: Simd>(x: S, of: S, slope: f32) -> S {
     x.div(S::splat(1.0).add(of.mul(S::splat(-slope * LOG2_E)).exp2()))
 }
 
+#[inline(always)]
+fn times_sigmoid_of_cubic<S: Simd>(x: S, (a, b): (f32, f32)) -> S {
+    let exponent = x.mul(x).fma(S::splat(-b * LOG2_E), S::splat(-a * LOG2_E)).mul(x);
+    x.div(S::splat(1.0).add(exponent.exp2()))
+}
+
 /// `activation(gate) * up`.
 #[inline(always)]
 pub fn gated<S: Simd>(gate: S, up: S, activation: Activation) -> S {
     match activation {
-        Activation::Silu | Activation::GeluTanh => {
-            let (a, b) = sigmoid_cubic(activation);
-            let exponent = gate.mul(gate).fma(S::splat(-b * LOG2_E), S::splat(-a * LOG2_E)).mul(gate);
-            gate.div(S::splat(1.0).add(exponent.exp2())).mul(up)
-        }
+        Activation::Silu | Activation::GeluTanh => times_sigmoid_of_cubic(gate, sigmoid_cubic(activation)).mul(up),
         Activation::Sigmoid => times_sigmoid(up, gate, 1.0),
         Activation::Relu => S::zero().max(gate).mul(up),
         Activation::Identity => gate.mul(up),
@@ -184,7 +197,16 @@ pub fn gate<S: Simd>([gates, ups]: [&Rows; 2], row: usize, activation: Activatio
         return;
     }
     assert_eq!(gates.width(), ups.width());
-    for ((gate, up), out) in gates.row(row).iter().zip(ups.row(row)).zip(out) {
+    let lines = gates.row(row).iter().zip(ups.row(row)).zip(out);
+    // The usual activations get a loop of their own, so that it holds no choice.
+    if matches!(activation, Activation::Silu | Activation::GeluTanh) {
+        let cubic = sigmoid_cubic(activation);
+        for ((gate, up), out) in lines {
+            times_sigmoid_of_cubic(S::read(&gate.0), cubic).mul(S::read(&up.0)).write(&mut out.0);
+        }
+        return;
+    }
+    for ((gate, up), out) in lines {
         gated(S::read(&gate.0), S::read(&up.0), activation).write(&mut out.0);
     }
 }

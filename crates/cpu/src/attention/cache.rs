@@ -15,12 +15,14 @@ use crate::memory::{Line, Region};
 use crate::product::{Product, finest_step};
 use crate::recurrent::States;
 use crate::rows::PADDING;
-use crate::simd::{LANES, Simd, VECTOR_BYTES};
+use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch, prefetch_to_write};
 use crate::{Cpu, Pool, Precision, fp8};
 
 /// Tokens in a page.
 pub const PAGE: usize = CacheLayout::BLOCK_UNIT;
-/// The largest quantised value. With [`super::tile::WEIGHT_NORM`] it keeps a tile's sums within an `i32`.
+/// The largest element of a quantised key or query. A paired product adds one of each.
+pub const MAX_KEY: f32 = 16_383.0;
+/// The largest quantised value. With [`super::softmax::WEIGHT_NORM`] it keeps a tile's sums within an `i32`.
 pub const MAX_VALUE: f32 = 5790.0;
 
 #[derive(Clone, Copy, Default)]
@@ -63,6 +65,22 @@ impl PageShape {
         self.scales_at() + 2 * PAGE * if self.is_fp8() { 2 } else { 4 }
     }
 
+    /// Asks for the lines that hold a token's value, and with `is_new` for those that all of the page's tokens share.
+    #[inline(always)]
+    pub fn prefetch(self, page: *const u8, token: usize, is_new: bool) {
+        if is_new {
+            prefetch_to_write(page, self.values_at());
+            prefetch_to_write(page.wrapping_add(self.scales_at()), self.bytes() - self.scales_at());
+        }
+        let token_bytes = PADDING * self.element;
+        for slice in 0..self.dimensions / PADDING {
+            prefetch_to_write(
+                page.wrapping_add(self.values_at() + (slice * PAGE + token / 2 * 2) * token_bytes),
+                2 * token_bytes,
+            );
+        }
+    }
+
     /// Stores one token of one head. `fp8_scales` asks for rounding to FP8.
     ///
     /// # Safety
@@ -78,7 +96,7 @@ impl PageShape {
     ) {
         let [key, value] = key_and_value;
         let [keys, values] = scratch;
-        let (key_step, key_bytes) = self.encode::<S, P>(key, 16_383.0, fp8_scales.map(|s| s[0]), keys);
+        let (key_step, key_bytes) = self.encode::<S, P>(key, MAX_KEY, fp8_scales.map(|s| s[0]), keys);
         let (value_step, value_bytes) = self.encode::<S, P>(value, MAX_VALUE, fp8_scales.map(|s| s[1]), values);
         // A key's scale is masked where the token is not visible, and a value's is not. So NaN goes in the key's alone.
         let steps = if value_step.is_nan() { [f32::NAN, 0.0] } else { [key_step, value_step] };
@@ -130,16 +148,19 @@ impl PageShape {
     ) -> (f32, &'a [u8]) {
         let out: &mut [u8] = &mut cast_slice_mut(out)[..self.dimensions * self.element];
         assert_eq!(head.len() * LANES, self.dimensions);
-        if finest_step::<S>(head, max_element).is_nan() {
+        let mut step = finest_step::<S>(head, max_element);
+        if step.is_nan() {
             out.fill(0);
-            return (f32::NAN, out);
+            return (step, out);
         }
         if let Some(scale) = fp8_scale {
             cast_slice_mut::<_, f32>(head).iter_mut().for_each(|value| *value = fp8::round(*value / scale));
+            step = finest_step::<S>(head, max_element);
         }
         if !(P::INTEGER && self.is_fp8()) {
             // SAFETY: `out` has room for the head.
-            return (unsafe { P::quantize::<S>(head, max_element, out.as_mut_ptr()) }, out);
+            unsafe { P::store::<S>(head, step, out.as_mut_ptr()) };
+            return (if P::INTEGER { step } else { 1.0 }, out);
         }
         let step = fp8::power_of_two_step(finest_step::<S>(head, max_element.min(fp8::MAX_WIDENED)));
         out.iter_mut().zip(cast_slice::<_, f32>(head)).for_each(|(out, value)| *out = fp8::encode(value / step));
@@ -155,7 +176,7 @@ impl PageShape {
         // SAFETY: the caller's.
         unsafe {
             for at in (0..self.scales_at()).step_by(VECTOR_BYTES) {
-                crate::simd::prefetch(next.wrapping_add(at));
+                prefetch(next.wrapping_add(at));
                 let both = S::load(from.add(at));
                 fp8::widen(both).store(to.add(2 * at));
                 fp8::widen(both.shl16(8)).store(to.add(2 * at + VECTOR_BYTES));

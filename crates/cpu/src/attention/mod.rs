@@ -2,14 +2,18 @@
 
 mod cache;
 mod fp8_pages;
+mod paired;
+mod partial;
 mod plan;
 mod prepare;
+mod softmax;
 mod split;
 mod tile;
 mod unmasked;
 
 use std::cell::RefCell;
 use std::f32::consts::LOG2_E;
+use std::iter::repeat_n;
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
@@ -20,9 +24,10 @@ use tokenmill_backend::{Attention, CacheFormat, HeadShape};
 pub use unmasked::{Memory, attend};
 
 use self::cache::{PAGE, PageShape};
+use self::partial::partial_lines;
 use self::plan::{GroupPlan, Task};
 use self::prepare::Prepared;
-use self::tile::{MAX_BLOCK_ROWS, Queries, TILE, TILE_PAGES, Tile, Workspace, partial_lines};
+use self::tile::{MAX_BLOCK_ROWS, Pages, Queries, TILE, TILE_PAGES, Tile, Workspace};
 use crate::memory::{Buffer, Line};
 use crate::pool::SharedMut;
 use crate::product::{GROUP, Product, with_product};
@@ -52,6 +57,8 @@ struct TaskScratch {
     visible: Vec<Range<usize>>,
     states: Buffer,
     partials: Buffer,
+    /// Where the rows' partial results go, if they are merged in a later region.
+    slots: Vec<*mut Line>,
     widened: Buffer,
 }
 
@@ -109,11 +116,19 @@ impl<'a> Pass<'a> {
             partials: SharedMut::new(partials.as_mut_ptr()),
             out: SharedMut::new(out.as_mut_ptr()),
         };
-        machine.pool.run(plan.tasks.len() * heads.kv_heads, &|index| {
+        let run_tasks = |indices: Range<usize>| {
             TASK.with_borrow_mut(|scratch| {
-                with_product!(self.precision, P => with_simd!(machine.isa, S => self.task::<S, P>(index, buffers, scratch)))
+                with_product!(self.precision, P => with_simd!(machine.isa, S => for index in indices {
+                    self.task::<S, P>(index, buffers, scratch);
+                }))
             });
-        });
+        };
+        let tasks = plan.tasks.len() * heads.kv_heads;
+        if plan.tasks.iter().all(|task| task.tokens.len() == 1 && task.tiles.len() == 1) {
+            machine.pool.run_even(tasks, &run_tasks);
+        } else {
+            machine.pool.run(tasks, &|index| run_tasks(index..index + 1));
+        }
         let merge_work = plan.slots.div_ceil(plan.merges.len().max(1)) * width;
         machine.for_rows(
             plan.merges.len() * heads.query_heads,
@@ -147,12 +162,13 @@ impl<'a> Pass<'a> {
 
     /// A tile's pages. Those that the chunk lacks are masked, so its nearest page stands in.
     #[inline(always)]
-    fn pages(&self, (task, kv_head): (&Task, usize), tile: usize) -> [*const u8; TILE_PAGES] {
+    fn pages(&self, (task, kv_head): (&Task, usize), tile: usize) -> Pages {
         let (base, pages) = (self.cache.head_base(self.layer, kv_head), &self.plan.pages[task.chunk]);
-        std::array::from_fn(|page| {
-            let index = (tile * TILE_PAGES + page).saturating_sub(pages.first).min(pages.offsets.len() - 1);
-            base.wrapping_add(pages.offsets[index]).cast_const()
-        })
+        let mut found = [base.cast_const(); TILE_PAGES];
+        for (page, found) in (tile * TILE_PAGES..).zip(&mut found) {
+            *found = base.wrapping_add(pages.offsets[page.saturating_sub(pages.first).min(pages.offsets.len() - 1)]);
+        }
+        found
     }
 
     #[inline(always)]
@@ -174,13 +190,20 @@ impl<'a> Pass<'a> {
         let cap = self.layer.score_cap.map(|cap| cap * LOG2_E);
         let swept = task.tokens[0].slot.is_none();
         let states = scratch.states.reserve(if swept { rows * lines * size_of::<Line>() } else { 0 });
-        states.chunks_exact_mut(lines).for_each(tile::clear);
+        states.chunks_exact_mut(lines).for_each(partial::clear);
         let own_partials = scratch.partials.reserve(MAX_BLOCK_ROWS * lines * size_of::<Line>()).as_mut_ptr();
+        let own_partials: [_; MAX_BLOCK_ROWS] = std::array::from_fn(|r| own_partials.wrapping_add(r * lines));
+        scratch.slots.clear();
+        scratch
+            .slots
+            .extend(members.clone().filter_map(|(token, head)| Some(self.partial(buffers, token.slot?, head))));
 
         for number in task.tiles.clone() {
             let within = |position: usize| position.saturating_sub(number * TILE).min(TILE);
             scratch.visible.clear();
-            scratch.visible.extend(members.clone().map(|(token, _)| within(token.keys.start)..within(token.keys.end)));
+            for token in &task.tokens {
+                scratch.visible.extend(repeat_n(within(token.keys.start)..within(token.keys.end), per_token));
+            }
             let pages = self.pages((task, kv_head), number);
             let next_pages = if number + 1 < task.tiles.end {
                 self.pages((task, kv_head), number + 1)
@@ -201,15 +224,10 @@ impl<'a> Pass<'a> {
                 }
             }
 
-            let mut remaining = members.clone();
             let kernels = (self.machine.isa, self.precision);
             // SAFETY: the plan checked the pages.
             for part in unsafe { tile.begin(kernels, pages_seen(&scratch.visible), &mut scratch.work) } {
-                let mut partials = [own_partials; MAX_BLOCK_ROWS];
-                for (r, (token, head)) in remaining.by_ref().take(part.len()).enumerate() {
-                    let own = own_partials.wrapping_add(r * lines);
-                    partials[r] = token.slot.map_or(own, |slot| self.partial(buffers, slot, head));
-                }
+                let partials = if swept { &own_partials[..] } else { &scratch.slots[part.clone()] };
                 let visible = &scratch.visible[part.clone()];
                 let pages = pages_seen(visible);
                 if pages.is_empty() {
@@ -224,7 +242,7 @@ impl<'a> Pass<'a> {
                     cap,
                     bias: None,
                     visible,
-                    partials: &partials,
+                    partials,
                     earlier_rows: part.start,
                 };
                 // SAFETY: the plan checked the pages, and gave each slot to one token of one task.
@@ -232,7 +250,7 @@ impl<'a> Pass<'a> {
                 for (r, row) in part.enumerate().filter(|&(r, _)| swept && !visible[r].is_empty()) {
                     // SAFETY: the tile just wrote this partial result.
                     let partial = unsafe { std::slice::from_raw_parts(partials[r], lines) };
-                    tile::merge::<S>(partial, &mut states[row * lines..][..lines]);
+                    partial::merge::<S>(partial, &mut states[row * lines..][..lines]);
                 }
             }
         }
@@ -253,10 +271,10 @@ impl<'a> Pass<'a> {
         let ((row, slots), head) = (&self.plan.merges[index / heads], index % heads);
         let mut state = [Line::default(); HeadShape::MAX_SIZE / LANES + 2];
         let state = &mut state[..self.lines()];
-        tile::clear(state);
+        partial::clear(state);
         for slot in slots.clone() {
             // SAFETY: the region before this one wrote the slot.
-            tile::merge::<S>(
+            partial::merge::<S>(
                 unsafe { std::slice::from_raw_parts(self.partial(buffers, slot, head), state.len()) },
                 state,
             );
@@ -271,9 +289,9 @@ impl<'a> Pass<'a> {
         // SAFETY: the output has every row of the plan, and each head of a row is finished once.
         let out = unsafe { std::slice::from_raw_parts_mut(buffers.out.get().add(at), heads.head_size) };
         if let Some(sink) = self.layer.sinks.get(head) {
-            tile::add_sink(state, sink * LOG2_E);
+            partial::add_sink(state, sink * LOG2_E);
         }
-        tile::finish::<S>(state, self.fp8_scales(head / self.rows_per_token()).map_or(1.0, |scales| scales[1]), out);
+        partial::finish::<S>(state, self.fp8_scales(head / self.rows_per_token()).map_or(1.0, |scales| scales[1]), out);
     }
 }
 

@@ -10,13 +10,14 @@ use std::ops::Range;
 use tokenmill_backend::{CacheGroup, Step};
 
 use super::cache::{Cache, PAGE};
-use super::tile::{TILE, partial_lines};
+use super::partial::partial_lines;
+use super::tile::TILE;
 use crate::memory::Line;
 use crate::product::{MAX_TILE_ROWS, split};
 use crate::recurrent::StatePlan;
 
 /// Query rows that take turns at a tile while it is in the cache.
-const TASK_ROWS: usize = 96;
+const TASK_ROWS: usize = 192;
 /// The longest chunk whose tiles get tasks of their own.
 const SHORT_CHUNK: usize = 8;
 /// Once partial results fill this, the other chunks are swept.

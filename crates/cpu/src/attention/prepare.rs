@@ -5,15 +5,16 @@ use std::f32::consts::LOG2_E;
 use bytemuck::cast_slice_mut;
 use tokenmill_backend::{HeadShape, Norm};
 
+use super::cache::MAX_KEY;
 use super::{Pass, empty_heads};
 use crate::Cpu;
 use crate::memory::{Buffer, Line};
 use crate::pool::SharedMut;
 use crate::product::{Product, with_product};
 use crate::rows::{Rows, copy_padded, normalize};
-use crate::simd::{LANES, Simd, prefetch, with_simd};
+use crate::simd::{LANES, Simd, with_simd};
 
-const PREFETCH_ROWS: usize = 2;
+const PREFETCH_HEADS: usize = 2;
 
 /// A step's quantised queries, by row and then by head.
 #[derive(Default)]
@@ -75,11 +76,16 @@ impl Pass<'_> {
             let (first, second) = (&mut first[..shape.dimensions / LANES], &mut second[..shape.dimensions / LANES]);
             with_product!(self.precision, P => with_simd!(self.machine.isa, S => for index in range {
                 let (kv_head, row) = (index / self.rows, index % self.rows);
-                // A head's part of each row lies too far from the next for the processor to foresee.
-                let ahead = (row + PREFETCH_ROWS).min(self.rows - 1);
+                // A head's part of each row lies too far from the next for the processor to foresee, as do the pages.
+                let ahead = (index + PREFETCH_HEADS).min(kv_heads * self.rows - 1);
+                let (next_head, next_row) = (ahead / self.rows, ahead % self.rows);
                 for &(rows, width) in &[(queries, per_token * size), (keys, size), (values, size)][..used] {
-                    let part = &rows.values(ahead)[kv_head * width..][..width];
-                    part.iter().step_by(LANES).for_each(|value| prefetch(std::ptr::from_ref(value).cast()));
+                    rows.prefetch(next_row, next_head * width..(next_head + 1) * width);
+                }
+                if layer.reader == 0 {
+                    let (offset, token) = self.plan.writes[next_row];
+                    let is_new = next_row == 0 || self.plan.writes[next_row - 1].0 != offset;
+                    shape.prefetch(self.cache.head_base(layer, next_head).wrapping_add(offset), token, is_new);
                 }
                 let (rotation, fp8_scales) = (rotations.values(row), self.fp8_scales(kv_head));
                 let factor = layer.scale * LOG2_E * fp8_scales.map_or(1.0, |scales| scales[0]);
@@ -88,7 +94,7 @@ impl Pass<'_> {
                     let index = row * heads + head;
                     // SAFETY: there is room for every head of every row, and this one is ours alone.
                     unsafe {
-                        let step = P::quantize::<S>(first, 16_383.0, quantized.get().add(index * head_bytes));
+                        let step = P::quantize::<S>(first, MAX_KEY, quantized.get().add(index * head_bytes));
                         scales.get().add(index).write(step * factor);
                     }
                 }

@@ -1,19 +1,13 @@
-//! Attention over one tile of keys, and the merging of tiles.
-//!
-//! A partial result is one line for each 16 dimensions of the weighted values, a line of weights still to be summed, and
-//! a line with its [`EXPONENT`] and [`STEP`]. Exponents are whole numbers, so bringing two results to one exponent is
-//! exact.
+//! The two products of attention over one tile of keys.
 
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use bytemuck::cast_slice_mut;
-
 use super::cache::{PAGE, PageShape};
+use super::softmax::Bias;
 use crate::memory::{Buffer, Line};
-use crate::product::{GROUP, MIN_STEP, Prefetch, Product, accumulate, even_parts, tile_width, with_product, with_rows};
-use crate::rows::{PADDING, soft_cap};
-use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch, with_simd};
+use crate::product::{GROUP, Prefetch, Product, accumulate, even_parts, tile_width, with_product, with_rows};
+use crate::rows::PADDING;
+use crate::simd::{Simd, VECTOR_BYTES, prefetch, with_simd};
 use crate::{Isa, Precision};
 
 /// Keys in a tile.
@@ -24,23 +18,18 @@ const BLOCK_ROWS: usize = 24;
 /// The same on AMX, whose tiles have 16 rows.
 pub const MAX_BLOCK_ROWS: usize = 32;
 /// The pages whose keys are such a part.
-const RUN_PAGES: usize = 4;
-/// The norm of a row's quantised weights. Over 256 keys they then sum to at most 16 times this, plus rounding.
-pub const WEIGHT_NORM: f32 = 23_000.0;
-/// Weights are `2^(score - exponent)`.
-const EXPONENT: usize = 0;
-/// The value of one unit of the weighted values.
-const STEP: usize = 1;
+pub const RUN_PAGES: usize = 4;
+/// How far ahead a few rows fetch.
+const NEAR_BYTES: usize = 8192;
 
-pub fn partial_lines(dimensions: usize) -> usize {
-    dimensions / LANES + 2
-}
+/// An address for each page of a tile.
+pub type Pages = [*const u8; TILE_PAGES];
 
 /// Scores and quantised weights for one block of rows.
 pub struct Workspace {
     pub scores: [[Line; TILE_PAGES]; MAX_BLOCK_ROWS],
     pub weights: [[Line; TILE_PAGES]; MAX_BLOCK_ROWS],
-    /// For AMX: the split keys and values, and the split queries or weights.
+    /// For AMX: the split keys and values, and the split queries or weights. For paired products: the tile's terms.
     pub planes: Buffer,
     pub left: Buffer,
 }
@@ -55,9 +44,9 @@ impl Default for Workspace {
 /// One head's keys and values in one tile.
 pub struct Tile {
     /// Every entry is a readable page, also where no row sees it.
-    pub pages: [*const u8; TILE_PAGES],
+    pub pages: Pages,
     /// The pages that this thread is likely to need next.
-    pub next_pages: [*const u8; TILE_PAGES],
+    pub next_pages: Pages,
     pub shape: PageShape,
     /// The rows that will meet the tile. Each fetches its share of the next pages, so that memory keeps an even pace.
     pub rows: usize,
@@ -82,26 +71,6 @@ pub struct Queries<'a> {
     pub earlier_rows: usize,
 }
 
-/// What is added to the scores of queries at consecutive positions.
-#[derive(Clone, Copy)]
-pub struct Bias<'a> {
-    /// One head's part of [`tokenmill_backend::Scoring::bias`].
-    pub by_offset: &'a [f32],
-    /// Of the tile's first key from the first query.
-    pub offset: isize,
-}
-
-impl Bias<'_> {
-    /// `scale` is as in [`Queries::scales`].
-    fn add(self, row: usize, scale: f32, keys: Range<usize>, scores: &mut [f32]) {
-        let (reach, factor) = (self.by_offset.len() as isize / 2, LOG2_E / scale);
-        for key in keys {
-            let offset = (self.offset + key as isize - row as isize).clamp(-reach, reach);
-            scores[key] += self.by_offset[(offset + reach) as usize] * factor;
-        }
-    }
-}
-
 impl Tile {
     /// Readies the tile for rows that see nothing outside `pages`, and returns the blocks in which they are to attend.
     ///
@@ -117,6 +86,9 @@ impl Tile {
         if uses_tiles {
             // SAFETY: the caller's.
             unsafe { self.split(kernels.0, pages, work) };
+        } else if self.uses_pairs(kernels) {
+            // SAFETY: the caller's.
+            with_simd!(kernels.0, S => unsafe { self.store_terms::<S>(pages, work) });
         }
         even_parts(self.rows, if uses_tiles { MAX_BLOCK_ROWS } else { BLOCK_ROWS })
     }
@@ -141,28 +113,58 @@ impl Tile {
             // SAFETY: the caller's.
             return unsafe { self.attend_on_tiles(isa, queries, pages, work) };
         }
+        if self.uses_pairs((isa, precision)) {
+            // SAFETY: the caller's.
+            return with_simd!(isa, S => unsafe { self.attend_in_pairs::<S>(queries, pages, work) });
+        }
         let rows = queries.visible.len();
         // SAFETY: the caller's.
         with_product!(precision, P => with_simd!(isa, S => unsafe {
             let parts = even_parts(rows, S::TILE_ROWS);
+            let ([after_keys, after_values], value_pages) = self.fetches::<S>(pages.clone());
             for first in pages.clone().step_by(RUN_PAGES) {
                 let run = first..pages.end.min(first + RUN_PAGES);
                 for part in parts.clone() {
-                    with_rows!(S, part.len(), R => self.scores::<S, P, R>(queries, part.start, run.clone(), work));
+                    with_rows!(S, part.len(), R => self.scores::<S, P, R>(queries, part.start, run.clone(), &after_keys, work));
                 }
             }
             self.weights::<S, P>(queries, pages.clone(), work);
-            for slice in 0..self.shape.dimensions / PADDING {
-                for part in parts.clone() {
-                    with_rows!(S, part.len(), R => self.values::<S, P, R>(queries, part.start, slice, pages.clone(), work));
+            for first in pages.clone().step_by(value_pages) {
+                let run = first..pages.end.min(first + value_pages);
+                let ends = [first == pages.start, run.end == pages.end];
+                for slice in 0..self.shape.dimensions / PADDING {
+                    for part in parts.clone() {
+                        with_rows!(S, part.len(), R => self.values::<S, P, R>(queries, part.start, slice, (run.clone(), ends), &after_values, work));
+                    }
                 }
             }
         }))
     }
 
+    /// What to fetch while each page's keys are read, and its values; and how many pages' values to read at a time.
+    #[inline(always)]
+    fn fetches<S: Simd>(&self, pages: Range<usize>) -> ([Pages; 2], usize) {
+        let values_at = self.shape.values_at();
+        let mut fetches = [self.next_pages, self.next_pages.map(|page| page.wrapping_add(values_at))];
+        if self.rows > S::TILE_ROWS {
+            return (fetches, TILE_PAGES);
+        }
+        // So few rows wait for memory. They fetch only a short way ahead, so that it stays in the first-level cache.
+        let (distance, len) = ((NEAR_BYTES / values_at).max(2), pages.len());
+        let in_order = |index: usize| match index {
+            _ if index < len => self.pages[pages.start + index],
+            _ if index < 2 * len => self.pages[pages.start + index - len].wrapping_add(values_at),
+            _ => self.next_pages[index - 2 * len],
+        };
+        for (index, page) in pages.clone().enumerate() {
+            (fetches[0][page], fetches[1][page]) = (in_order(index + distance), in_order(len + index + distance));
+        }
+        (fetches, distance)
+    }
+
     /// Where `count` rows from `row` on start to fetch their share of `bytes`, and their stride, if a step takes a vector.
     #[inline(always)]
-    fn share(&self, row: usize, count: usize, bytes: usize) -> (usize, usize) {
+    pub(super) fn share(&self, row: usize, count: usize, bytes: usize) -> (usize, usize) {
         (bytes * row / self.rows, (VECTOR_BYTES * count).div_ceil(self.rows))
     }
 
@@ -176,6 +178,7 @@ impl Tile {
         queries: &Queries,
         row: usize,
         pages: Range<usize>,
+        fetches: &Pages,
         work: &mut Workspace,
     ) {
         let (shape, width) = (self.shape, tile_width::<S>(R));
@@ -188,7 +191,7 @@ impl Tile {
             let mut ahead = [Prefetch { next: keys[0], stride }; 2];
             for v in 0..width {
                 let next = self.next_pages[pair[v]];
-                ahead[v].next = next.wrapping_add(offset);
+                ahead[v].next = fetches[pair[v]].wrapping_add(offset);
                 prefetch(next.wrapping_add(shape.scales_at()));
                 prefetch(next.wrapping_add(shape.scales_at() + VECTOR_BYTES));
             }
@@ -215,88 +218,7 @@ impl Tile {
         }
     }
 
-    /// Turns scores into quantised weights, with each value's scale folded in.
-    ///
-    /// # Safety
-    /// As for [`Self::attend`].
-    #[inline(always)]
-    pub(super) unsafe fn weights<S: Simd, P: Product>(
-        &self,
-        queries: &Queries,
-        pages: Range<usize>,
-        work: &mut Workspace,
-    ) {
-        let lines = self.shape.dimensions / LANES;
-        let rows = queries.visible.len();
-        // One pass over all rows at a time, so that the rows' chains of reductions overlap.
-        let mut exponents = [0.0; MAX_BLOCK_ROWS];
-        for (r, visible) in queries.visible.iter().enumerate() {
-            if let Some(cap) = queries.cap {
-                let scale = S::splat(queries.scales[r]);
-                for line in &mut work.scores[r][pages.clone()] {
-                    soft_cap(S::read(&line.0).mul(scale), cap).div(scale).write(&mut line.0);
-                }
-            }
-            if let Some(bias) = queries.bias {
-                bias.add(r, queries.scales[r], visible.clone(), cast_slice_mut(&mut work.scores[r]));
-            }
-            let span = pages.start * PAGE..pages.end * PAGE;
-            if *visible != span {
-                let scores: &mut [f32] = cast_slice_mut(&mut work.scores[r]);
-                scores[span.start..visible.start.clamp(span.start, span.end)].fill(f32::NEG_INFINITY);
-                scores[visible.end.clamp(span.start, span.end)..span.end].fill(f32::NEG_INFINITY);
-            }
-            let mut largest = [S::splat(f32::NEG_INFINITY); 2];
-            for pair in work.scores[r][pages.clone()].chunks(2) {
-                largest[0] = largest[0].max(S::read(&pair[0].0));
-                largest[1] = largest[1].max(S::read(&pair[pair.len() - 1].0));
-            }
-            exponents[r] = (largest[0].max(largest[1]).largest() * queries.scales[r]).ceil().max(f32::MIN);
-        }
-        // Each short pass keeps more lines in flight than one long chain would.
-        for r in 0..rows {
-            let (scale, shift) = (S::splat(queries.scales[r]), S::splat(-exponents[r]));
-            for line in &mut work.scores[r][pages.clone()] {
-                S::read(&line.0).fma(scale, shift).exp2_below_128().write(&mut line.0);
-            }
-        }
-        let mut value_scales = [Line::default(); TILE_PAGES];
-        for page in pages.clone() {
-            let scales = self.pages[page].wrapping_add(self.shape.scales_at());
-            // SAFETY: a page ends with its values' scales.
-            let scales = unsafe {
-                if self.shape.is_fp8() { S::load_bf16(scales.add(2 * PAGE)) } else { S::load(scales.add(4 * PAGE)) }
-            };
-            scales.write(&mut value_scales[page].0);
-        }
-        let mut steps = [1.0; MAX_BLOCK_ROWS];
-        for r in 0..rows {
-            let (mut total, mut squares) = (S::zero(), S::zero());
-            for (line, scales) in work.scores[r][pages.clone()].iter_mut().zip(&value_scales[pages.clone()]) {
-                let weight = S::read(&line.0);
-                let folded = weight.mul(S::read(&scales.0));
-                total = total.add(weight);
-                squares = folded.fma(folded, squares);
-                folded.write(&mut line.0);
-            }
-            if P::INTEGER {
-                steps[r] = (squares.sum().sqrt() * (1.0 / WEIGHT_NORM)).max(MIN_STEP);
-            }
-            // SAFETY: the caller's.
-            let tail = unsafe { &mut *queries.partials[r].add(lines).cast::<[Line; 2]>() };
-            total.write(&mut tail[0].0);
-            (tail[1].0[EXPONENT], tail[1].0[STEP]) = (exponents[r], steps[r]);
-        }
-        for r in 0..rows {
-            let at = r * P::ROW_BYTES + pages.start * PAGE * P::BYTES;
-            // SAFETY: `weights` has room for all rows in either precision.
-            unsafe {
-                P::store::<S>(&work.scores[r][pages.clone()], steps[r], work.weights.as_mut_ptr().cast::<u8>().add(at))
-            };
-        }
-    }
-
-    /// Multiplies the weights by the values.
+    /// Multiplies the weights by the values. Until the last pages, the partial results hold the sums as they are.
     ///
     /// # Safety
     /// As for [`Self::attend`].
@@ -306,7 +228,8 @@ impl Tile {
         queries: &Queries,
         row: usize,
         slice: usize,
-        pages: Range<usize>,
+        (pages, [is_first, is_last]): (Range<usize>, [bool; 2]),
+        fetches: &Pages,
         work: &Workspace,
     ) {
         let (shape, width) = (self.shape, tile_width::<S>(R));
@@ -316,11 +239,17 @@ impl Tile {
         for line in (2 * slice..2 * slice + 2).step_by(width) {
             let at = line / 2 * slice_bytes + line % 2 * VECTOR_BYTES;
             let mut sums = [[S::zero(); 2]; R];
+            for r in 0..if is_first { 0 } else { R } {
+                for v in 0..width {
+                    // SAFETY: the caller's.
+                    sums[r][v] = unsafe { S::load(partials[r].add(line + v).cast()) };
+                }
+            }
             for page in pages.clone() {
                 let values = self.pages[page].wrapping_add(shape.values_at() + at);
                 let weights =
                     work.weights.as_ptr().cast::<u8>().wrapping_add(row * P::ROW_BYTES + page * PAGE * P::BYTES);
-                let next = self.next_pages[page].wrapping_add(shape.values_at() + line * slice_bytes / 2 + offset);
+                let next = fetches[page].wrapping_add(line * slice_bytes / 2 + offset);
                 let mut ahead =
                     [Prefetch { next, stride }, Prefetch { next: next.wrapping_add(slice_bytes / 2), stride }];
                 let right = [values, values.wrapping_add(VECTOR_BYTES)];
@@ -332,47 +261,12 @@ impl Tile {
             for r in 0..R {
                 for v in 0..width {
                     // SAFETY: the caller's.
-                    unsafe { P::to_f32(sums[r][v]).store(partials[r].add(line + v).cast()) };
+                    unsafe {
+                        (if is_last { P::to_f32(sums[r][v]) } else { sums[r][v] })
+                            .store(partials[r].add(line + v).cast())
+                    };
                 }
             }
         }
     }
-}
-
-/// Makes `state` the result of no keys.
-#[inline(always)]
-pub fn clear(state: &mut [Line]) {
-    state.fill(Line::default());
-    state[state.len() - 1].0[EXPONENT] = f32::MIN;
-}
-
-/// Adds the next tile's partial result to `state`.
-#[inline(always)]
-pub fn merge<S: Simd>(partial: &[Line], state: &mut [Line]) {
-    let ([values @ .., weights, own], [sums @ .., total, merged]) = (partial, state) else {
-        unreachable!("a partial result has at least two lines")
-    };
-    let exponent = own.0[EXPONENT].max(merged.0[EXPONENT]);
-    let power = |from: f32| f32::from_bits(((from - exponent + 127.0) as u32) << 23);
-    let (old, new) = (S::splat(power(merged.0[EXPONENT])), power(own.0[EXPONENT]));
-    merged.0[EXPONENT] = exponent;
-    S::read(&weights.0).fma(S::splat(new), S::read(&total.0).mul(old)).write(&mut total.0);
-    for (values, sum) in values.iter().zip(sums) {
-        S::read(&values.0).fma(S::splat(new * own.0[STEP]), S::read(&sum.0).mul(old)).write(&mut sum.0);
-    }
-}
-
-/// Writes the weighted mean of the values, times `scale`.
-#[inline(always)]
-pub fn finish<S: Simd>(state: &mut [Line], scale: f32, out: &mut [f32]) {
-    let [sums @ .., total, _] = state else { unreachable!("a partial result has at least two lines") };
-    let factor = scale / S::read(&total.0).sum();
-    out.iter_mut().zip(cast_slice_mut::<_, f32>(sums)).for_each(|(out, sum)| *out = *sum * factor);
-}
-
-/// Adds a key that has no value, and this base-2 score.
-#[inline(always)]
-pub fn add_sink(state: &mut [Line], score: f32) {
-    let [.., total, merged] = state else { unreachable!("a partial result has at least two lines") };
-    total.0[0] += (score - merged.0[EXPONENT]).exp2();
 }

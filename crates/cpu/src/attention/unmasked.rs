@@ -7,8 +7,10 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 use tokenmill_backend::{Keys, MAX_ENCODER_HEAD_SIZE, Scoring, Span};
 
-use super::cache::{PAGE, PageShape};
-use super::tile::{self, Bias, MAX_BLOCK_ROWS, Queries, TILE, TILE_PAGES, Tile, partial_lines};
+use super::cache::{MAX_KEY, PAGE, PageShape};
+use super::partial::{self, partial_lines};
+use super::softmax::Bias;
+use super::tile::{self, MAX_BLOCK_ROWS, Queries, TILE, TILE_PAGES, Tile};
 use super::{empty_heads, pages_seen};
 use crate::memory::{Buffer, Line};
 use crate::pool::SharedMut;
@@ -169,13 +171,13 @@ impl Pass<'_> {
         for (r, row) in task.rows.clone().enumerate() {
             copy_padded(&self.queries.values(row)[head * size..][..size], query);
             // SAFETY: there is room for each of the task's rows.
-            scales[r] = unsafe { P::quantize::<S>(query, 16_383.0, quantized.add(r * P::ROW_BYTES)) } * factor;
+            scales[r] = unsafe { P::quantize::<S>(query, MAX_KEY, quantized.add(r * P::ROW_BYTES)) } * factor;
         }
 
         let lines = partial_lines(shape.dimensions);
         let results = scratch.states.reserve((rows + MAX_BLOCK_ROWS) * lines * size_of::<Line>());
         let (states, later) = results.split_at_mut(rows * lines);
-        states.chunks_exact_mut(lines).for_each(tile::clear);
+        states.chunks_exact_mut(lines).for_each(partial::clear);
         let radius = self.scoring.radius.unwrap_or(usize::MAX);
         let seen =
             |at: usize| at.saturating_sub(radius)..sequence.keys.min(at.saturating_add(radius).saturating_add(1));
@@ -212,14 +214,14 @@ impl Pass<'_> {
                 unsafe { tile.attend(kernels, &queries, pages, &mut scratch.work) };
                 let results = later.chunks_exact(lines).zip(states.chunks_exact_mut(lines).skip(part.start));
                 for ((partial, state), _) in results.zip(visible).filter(|(_, keys)| !keys.is_empty()) {
-                    tile::merge::<S>(partial, state);
+                    partial::merge::<S>(partial, state);
                 }
             }
         }
         for (row, state) in task.rows.clone().zip(states.chunks_exact_mut(lines)) {
             let at = row * padded_lines(self.queries.width()) * LANES + head * size;
             // SAFETY: the output has the queries' shape, and each head of a row belongs to one task.
-            tile::finish::<S>(state, 1.0, unsafe { std::slice::from_raw_parts_mut(self.out.get().add(at), size) });
+            partial::finish::<S>(state, 1.0, unsafe { std::slice::from_raw_parts_mut(self.out.get().add(at), size) });
         }
     }
 }

@@ -58,5 +58,5 @@ pub unsafe fn widen<S: Simd>(words: *const u8, step: usize) -> S {
         }
         own => (word[own], word[own]),
     };
-    mantissa.sar16(7).shl16_each(shift.and(S::splat16(7)))
+    mantissa.shifted_top16(shift)
 }

@@ -24,6 +24,9 @@ pub const MIN_SPAN: usize = 16;
 /// The steps in that many inputs.
 const STEPS: usize = MIN_SPAN / 2;
 
+/// For more rows than this, only [heavy](Compact::is_heavy) weights are widened in registers.
+pub const FEW_ROWS: usize = 4;
+
 /// The sum of a row's activations up to each place in a group where a span can begin or end.
 pub type PrefixSums = [i32; GROUP / MIN_SPAN + 1];
 
@@ -106,16 +109,27 @@ impl Compact {
         (span >= MIN_SPAN).then_some(Self { is_factored: isa.is_factored() && factored::fits(form), ..form })
     }
 
-    /// How far ahead of the codes in use to prefetch, in bytes. Narrow codes leave the core less time to wait in.
+    /// Whether it has so many bits that even a whole tile of rows waits for memory, and no faster product.
     #[inline(always)]
-    pub fn lookahead(self) -> usize {
-        if self.code.bits() > 8 { 4096 } else { 8192 }
+    pub fn is_heavy(self) -> bool {
+        self.code.bits() >= 8 && !self.is_narrow && !self.offsets
+    }
+
+    /// How far ahead of the codes in use to prefetch, in bytes. Narrow codes leave the core less time to wait in, and
+    /// with many rows it cannot run ahead by itself.
+    #[inline(always)]
+    pub fn lookahead(self, rows: usize) -> usize {
+        match rows {
+            FEW_ROWS.. if self.is_heavy() => 12_288,
+            _ if self.code.bits() > 8 => 4096,
+            _ => 8192,
+        }
     }
 
     /// A group that prefetches what follows it.
     #[inline(always)]
     fn packed(self, start: *const u8, inputs: usize) -> Packed {
-        Packed { start, inputs, ahead: start.wrapping_add(self.lookahead()) }
+        Packed { start, inputs, ahead: start.wrapping_add(self.lookahead(1)) }
     }
 
     /// Whether a factor is one byte, and not two.
@@ -231,16 +245,16 @@ impl Compact {
         // The constant guards keep a sink from being compiled for forms that it never meets.
         match (self.code, self.offsets && K::ADDS_OFFSETS) {
             (Code::Int4, true) if const { K::ADDS_OFFSETS } => visit!(Int4, true),
-            (Code::Int4, _) => visit!(Int4, false),
+            (Code::Int4, _) if const { !K::IS_HEAVY } => visit!(Int4, false),
             (Code::Int5, _) if const { K::ADDS_OFFSETS } => visit!(Int5, true),
-            (Code::Int5, _) if const { !K::ADDS_OFFSETS } => visit!(Int5, false),
-            (Code::Int6, _) => visit!(Int6, false),
+            (Code::Int5, _) if const { !K::ADDS_OFFSETS && !K::IS_HEAVY } => visit!(Int5, false),
+            (Code::Int6, _) if const { !K::IS_HEAVY } => visit!(Int6, false),
             (Code::Int8, true) if const { K::ADDS_OFFSETS && !K::IS_NARROW } => visit!(Int8, true),
             (Code::Int8, _) => visit!(Int8, false),
-            (Code::Table, _) => visit!(Table, false),
+            (Code::Table, _) if const { !K::IS_HEAVY } => visit!(Table, false),
             (Code::Fp8, _) if const { !K::IS_NARROW } => visit!(Fp8, false),
             (Code::Bf16, _) if const { !K::IS_NARROW } => visit!(Bf16, false),
-            _ => unreachable!("the values fit a byte"),
+            _ => unreachable!("the sink never meets this form"),
         }
     }
 
@@ -256,7 +270,7 @@ impl Compact {
         let codes = group.start.wrapping_add(head_bytes);
         let levels = S::splat128(self.levels);
         let mut factors = Factors::new(group.start, self.has_byte_factors());
-        let has_offsets = ADDS || (!K::ADDS_OFFSETS && code.may_have_offsets() && self.offsets);
+        let has_offsets = ADDS || (!K::ADDS_OFFSETS && !K::IS_HEAVY && code.may_have_offsets() && self.offsets);
         let (parts, parts_in_span) = (group.inputs / MIN_SPAN, self.span / MIN_SPAN);
         let (mut multipliers, mut offsets) = ([S::zero(); 2], [S::zero(); 2]);
         // Half a unit at a time, since that is where a span can begin.
@@ -424,6 +438,8 @@ trait Sink<S> {
     const ADDS_OFFSETS: bool = true;
     /// Whether it only meets narrow forms.
     const IS_NARROW: bool = false;
+    /// Whether it only meets heavy ones.
+    const IS_HEAVY: bool = false;
 
     /// # Safety
     /// `part` must be one of the group that the sink was made for, `STEP` below 8, and `vector` below 2.
@@ -487,6 +503,7 @@ impl<S: Simd, const R: usize> Dot<S, R> {
 
 impl<S: Simd, const R: usize> Sink<S> for Dot<S, R> {
     const ADDS_OFFSETS: bool = false;
+    const IS_HEAVY: bool = R > FEW_ROWS;
 
     #[inline(always)]
     unsafe fn take<const STEP: usize>(&mut self, part: usize, vector: usize, values: S) {

@@ -14,7 +14,7 @@ use crate::pool::SharedMut;
 use crate::product::{GROUP, Int16, Product, with_product};
 use crate::rows::{gate, normalize, padded_lines};
 use crate::simd::tiles::{SplitRow, TILE_ROWS};
-use crate::simd::{LANES, Simd, with_simd};
+use crate::simd::{LANES, Simd, prefetch_to_write, with_simd};
 use crate::{Cpu, Isa, Machine, Precision};
 
 thread_local! {
@@ -28,6 +28,9 @@ pub trait RowSource: Sync {
 
     /// The number of rows, and their width.
     fn shape(&self) -> (usize, usize);
+    /// Asks for what a group of a row is computed from.
+    #[inline(always)]
+    fn prefetch(&self, _row: usize, _group: usize) {}
     /// A padded row, which may be in `scratch`.
     fn compute<'a, S: Simd>(&'a self, row: usize, scratch: &'a mut [Line]) -> &'a [Line];
 }
@@ -161,7 +164,10 @@ impl Slots {
             match self.format.method {
                 _ if !P::INTEGER => {}
                 Method::Plain => {}
-                Method::Paired => extras.cast::<u32>().add(slot).write(pairs::left_term(cast_slice(quads))),
+                Method::Paired => {
+                    let row = std::slice::from_raw_parts(to.cast(), lines.len() / 2);
+                    extras.cast::<u32>().add(slot).write(pairs::left_term::<S>(row))
+                }
                 Method::Bytes => (*extras.cast::<ByteRow>().add(slot)).fill::<S>(quads, outliers),
                 Method::Tiles => (*extras.cast::<SplitRow>().add(slot)).fill(0, quads),
                 Method::Factored if const { S::DOTS_BYTE_PAIRS } => {
@@ -169,6 +175,15 @@ impl Slots {
                 }
                 Method::Factored => unreachable!("no weights are factored"),
             }
+        }
+    }
+
+    /// Asks to own a slot, which other cores have read since it was last written.
+    #[inline(always)]
+    fn prefetch(&self, slot: usize) {
+        let Format { precision, method, .. } = self.format;
+        for (array, bytes) in [(self.values, GROUP * precision.bytes()), (self.extras, method.extra_bytes())] {
+            prefetch_to_write(array.get().wrapping_add(slot * bytes), bytes);
         }
     }
 
@@ -227,6 +242,10 @@ impl Quantized {
                     let computed = source.compute::<S>(row, scratch);
                     for (group, lines) in computed.chunks(GROUP / LANES).enumerate() {
                         let first = group * len + own[0];
+                        source.prefetch(row + 1, group);
+                        if places.is_none() {
+                            slots.prefetch(first + 1);
+                        }
                         // SAFETY: the row's places have this group, and belong to this task alone.
                         unsafe {
                             with_product!(format.precision, P => slots.write::<S, P>(first, lines, 1.0));
@@ -243,6 +262,15 @@ impl RowSource for Input<'_, Cpu> {
     fn shape(&self) -> (usize, usize) {
         let (Input::Plain(rows) | Input::Normed(rows, _) | Input::Gated { up: rows, .. }) = *self;
         (rows.len(), rows.width())
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, row: usize, group: usize) {
+        let (Input::Plain(rows) | Input::Normed(rows, _) | Input::Gated { up: rows, .. }) = *self;
+        rows.prefetch(row, group * GROUP..(group + 1) * GROUP);
+        if let Input::Gated { gate, .. } = *self {
+            gate.prefetch(row, group * GROUP..(group + 1) * GROUP);
+        }
     }
 
     #[inline(always)]

@@ -2,14 +2,18 @@
 
 use tokenmill_backend::AdaptedRows;
 
+use super::forecast::Forecast;
 use super::input::{Format, Method, Quantized, RowSource, Width};
 use super::low_rank::adapt;
 use super::multiply::{Job, multiply};
 use crate::{Machine, Precision};
 
-/// The input at each [`Width`].
 #[derive(Default)]
-pub struct Operands([Quantized; 3]);
+pub struct Operands {
+    /// One at each [`Width`].
+    inputs: [Quantized; 3],
+    forecast: Forecast,
+}
 
 impl Operands {
     /// `places` are as in [`Quantized::fill`].
@@ -21,13 +25,13 @@ impl Operands {
         (precision, machine): (Precision, &Machine),
     ) {
         let width_of = |job: &Job| if R::MAY_NARROW { job.layer.matrix.layout.width() } else { Width::Wide };
-        for (input, width) in self.0.iter_mut().zip([Width::Wide, Width::Narrow, Width::Factored]) {
+        for (input, width) in self.inputs.iter_mut().zip([Width::Wide, Width::Narrow, Width::Factored]) {
             let own = Vec::from_iter(jobs.iter().filter(|job| width_of(job) == width));
             let Some(rows) = own.iter().map(|job| job.rows.len()).max() else { continue };
             let method = Method::best(machine.isa, rows, precision, width);
             let has_sums = own.iter().any(|job| job.needs_sums());
             input.fill(&source, places, Format { precision, width, method, has_sums }, machine);
-            multiply(input, &own, machine);
+            multiply(input, &own, &mut self.forecast, machine);
             adapt(input, &own, adapted, machine);
         }
     }

@@ -7,6 +7,7 @@
 mod bf16;
 mod compact;
 mod factored;
+mod forecast;
 mod input;
 mod layers;
 mod low_rank;
@@ -15,6 +16,8 @@ mod narrow;
 mod pack;
 mod tasks;
 mod transpose;
+
+use std::ops::Range;
 
 pub use input::RowSource;
 pub use layers::Operands;
@@ -125,6 +128,11 @@ impl Matrix {
     fn panel(&self, panel: usize) -> *const u8 {
         assert!(panel < self.layout.panels());
         self.data.base().wrapping_add(panel * self.layout.panel_bytes())
+    }
+
+    fn addresses(&self, panels: Range<usize>) -> Range<usize> {
+        let start = self.panel(panels.start).addr();
+        start..start + panels.len() * self.layout.panel_bytes()
     }
 
     /// Unpacks one output's weights, times `factor`, with padding.

@@ -6,8 +6,9 @@ use std::ops::Range;
 
 use tokenmill_backend::Linear;
 
-use super::compact::{Packed, PrefixSums};
+use super::compact::{FEW_ROWS, Packed, PrefixSums};
 use super::factored::{self, FactoredRow, Factors, MAX_PACKED_ROWS};
+use super::forecast::Forecast;
 use super::input::{Format, Method, Width};
 use super::narrow::{self, ByteRow};
 use super::tasks::{BLOCK_ROWS, Tasks};
@@ -19,18 +20,25 @@ use crate::product::{
 };
 use crate::rows::padded_lines;
 use crate::simd::tiles::{Block, SplitRow, TILE_INPUTS, TILE_ROWS, Tiles, split_steps};
-use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch, with_simd, with_tiles};
+use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch_to_write, with_simd, with_tiles};
 use crate::{Cpu, Isa, Machine, pairs};
 
-const MAX_FUSED_ROWS: usize = 4;
+/// Up to this many rows, tasks are so short that a thread claims several at once.
+const SHORT_TASK_ROWS: usize = 48;
+/// With more, heavy weights are better widened apart from the product.
+const MAX_HEAVY_ROWS: usize = 10;
 /// How far ahead to prefetch when one pass over the weights is all there is, in bytes.
 const STREAM_LOOKAHEAD: usize = 4096;
 
 static ZEROS: [Line; 2] = [Line([0.0; LANES]); 2];
 
 /// Up to this many rows, compact weights are widened in registers.
-const fn fused_rows<S: Simd>() -> usize {
-    if S::WIDE_TILE_ROWS >= MAX_FUSED_ROWS { MAX_FUSED_ROWS } else { 2 }
+const fn fused_rows<S: Simd>(is_heavy: bool) -> usize {
+    match S::WIDE_TILE_ROWS {
+        ..FEW_ROWS => 2,
+        all if is_heavy && all >= MAX_HEAVY_ROWS => MAX_HEAVY_ROWS,
+        _ => FEW_ROWS,
+    }
 }
 
 /// One layer applied to some rows of the input.
@@ -55,12 +63,12 @@ impl<'a> Job<'a> {
     pub(super) fn needs_sums(&self) -> bool {
         let has_offsets =
             matches!(self.layer.matrix.layout.form, Form::Compact(compact) if compact.offsets && !compact.is_factored);
-        has_offsets && self.rows.len() <= MAX_FUSED_ROWS
+        has_offsets && self.rows.len() <= FEW_ROWS
     }
 }
 
 /// Runs all jobs in one parallel region.
-pub fn multiply(input: &Quantized, jobs: &[&Job], machine: &Machine) {
+pub fn multiply(input: &Quantized, jobs: &[&Job], forecast: &mut Forecast, machine: &Machine) {
     for job in jobs {
         let layout = &job.layer.matrix.layout;
         assert!(layout.inputs == input.width && job.rows.end <= input.len, "the input does not fit the layer");
@@ -69,7 +77,7 @@ pub fn multiply(input: &Quantized, jobs: &[&Job], machine: &Machine) {
         assert!(input.format.has_sums || !job.needs_sums());
     }
     let shapes = Vec::from_iter(jobs.iter().map(|job| (job.rows.clone(), job.layer.matrix.layout.panels())));
-    let most_fused = with_simd!(machine.isa, S => fused_rows::<S>());
+    let most_fused = with_simd!(machine.isa, S => [false, true].map(fused_rows::<S>));
     let tasks = Tasks::new(&shapes, machine.pool.nodes());
     let run_tasks = |claimed: Range<usize>| {
         for part in tasks.parts(claimed) {
@@ -78,7 +86,9 @@ pub fn multiply(input: &Quantized, jobs: &[&Job], machine: &Machine) {
             let panels = panel..panel + part.len();
             let is_fused = match task.job.layer.matrix.layout.form {
                 Form::Compact(_) if input.format.width == Width::Factored => rows.len() <= MAX_PACKED_ROWS,
-                Form::Compact(compact) => !compact.is_factored && rows.len() <= most_fused,
+                Form::Compact(compact) => {
+                    !compact.is_factored && rows.len() <= most_fused[usize::from(compact.is_heavy())]
+                }
                 Form::Plain(_) => false,
             };
             if is_fused {
@@ -96,7 +106,16 @@ pub fn multiply(input: &Quantized, jobs: &[&Job], machine: &Machine) {
             }
         }
     };
-    if jobs.iter().all(|job| job.rows.len() <= MAX_FUSED_ROWS) {
+    if jobs.iter().all(|job| job.rows.len() <= SHORT_TASK_ROWS) {
+        let first_weights = |thread| {
+            let own = [thread, thread + 1].map(|thread| machine.pool.first_task(tasks.len, thread));
+            tasks.parts(own[0]..own[1]).next().map_or(0..0, |part| {
+                let (job, _, panel) = tasks.get(part.start);
+                jobs[job].layer.matrix.addresses(panel..panel + part.len())
+            })
+        };
+        let region = jobs[0].layer.matrix.panel(0).addr();
+        machine.pool.expect(forecast.begin(region, machine.pool.threads(), first_weights));
         machine.pool.run_even(tasks.len, &run_tasks);
     } else {
         machine.pool.run(tasks.len, &|task| run_tasks(task..task + 1));
@@ -151,7 +170,7 @@ impl Task<'_> {
 
     #[inline(always)]
     fn prefetch_output(&self, rows: Range<usize>) {
-        rows.flat_map(|row| [0, 1].map(|line| self.out(row).wrapping_add(line))).for_each(|line| prefetch(line.cast()));
+        rows.for_each(|row| prefetch_to_write(self.out(row).cast(), size_of::<[Line; 2]>()));
     }
 
     #[inline(always)]
@@ -203,14 +222,21 @@ impl Task<'_> {
             // All tiles together fetch as much as this group holds, so that memory and arithmetic overlap.
             let bytes = layout.group_bytes(group.inputs);
             let streams = tiles == 1 && matches!(layout.form, Form::Plain(_));
-            let lookahead = if streams { STREAM_LOOKAHEAD } else { layout.group_bytes(GROUP) };
+            let lookahead = if streams {
+                STREAM_LOOKAHEAD * self.rows.len().div_ceil(FEW_ROWS).min(2)
+            } else {
+                layout.group_bytes(GROUP)
+            };
             let stride = bytes.div_ceil(tiles * 2 * P::steps(group.inputs)).min(VECTOR_BYTES);
             let mut ahead = Prefetch { next: group.packed.wrapping_add(lookahead), stride };
-            let terms =
+            let mut terms = [S::zero(); 2];
+            if paired {
+                let right = [values, values.wrapping_add(VECTOR_BYTES)];
                 // SAFETY: `values` has all of the group's steps.
-                if paired { unsafe { pairs::right_terms(values, P::steps(group.inputs)) } } else { [S::zero(); 2] };
+                terms = unsafe { pairs::right_terms(right, WORD_BYTES, P::steps(group.inputs)) };
+            }
             for tile in even_parts(self.rows.len(), tile_rows) {
-                if group.last && tiles > 1 {
+                if group.index == layout.groups().saturating_sub(2) {
                     self.prefetch_output(tile.clone());
                 }
                 // SAFETY: the caller's.
@@ -241,15 +267,23 @@ impl Task<'_> {
         let (left, width) = (self.left::<Int16>(group, row), pairs::tile_width::<S>());
         let pace = pairs::steps_per_fetch::<S>();
         // The next tile's rows follow these. With many inputs they are far from the core, and too strided to be foreseen.
-        let next_rows = Prefetch { next: left.wrapping_add(R * Int16::ROW_BYTES), stride: 2 * R * width * pace };
+        let next_rows =
+            Prefetch { next: left.wrapping_add(R * Int16::ROW_BYTES), stride: 2 * R * pace }.shared_by(width);
         let weights = Prefetch { stride: ahead.stride * pace, ..*ahead }.shared_by(width);
-        let mut walkers = [next_rows, weights[0], weights[1]];
+        let mut walkers = [next_rows[0], weights[0], next_rows[1], weights[1]];
         for vector in (0..2).step_by(width) {
             let mut tile = pairs::start::<S, R>(terms, [right_terms[vector], right_terms[1]]);
-            let operands = (left, values.wrapping_add(vector * VECTOR_BYTES));
+            let right = [values.wrapping_add(vector * VECTOR_BYTES), values.wrapping_add(VECTOR_BYTES)];
             // SAFETY: as in `tile`.
             unsafe {
-                pairs::accumulate::<S, R>(&mut tile, operands, Int16::steps(group.inputs), &mut walkers[..=width]);
+                pairs::accumulate::<S, R>(
+                    &mut tile,
+                    left,
+                    right,
+                    WORD_BYTES,
+                    Int16::steps(group.inputs),
+                    &mut walkers[..2 * width],
+                );
                 self.add_group::<S, Int16, R>(&tile, group, row, vector, width);
             }
         }
@@ -298,7 +332,8 @@ impl Task<'_> {
             // SAFETY: `bytes` has room for any group.
             unsafe { compact.to_bytes::<S, false>(group.packed, group.inputs, bytes) };
             let stride = layout.group_bytes(group.inputs).div_ceil(tiles.len() * quads / 2).min(VECTOR_BYTES);
-            let mut weights = Prefetch { next: group.packed.wrapping_add(layout.group_bytes(GROUP)), stride };
+            // Two groups ahead, since the next would leave `to_bytes` to fetch its own lookahead in one burst.
+            let mut weights = Prefetch { next: group.packed.wrapping_add(2 * layout.group_bytes(GROUP)), stride };
             for tile in tiles.clone() {
                 if group.last {
                     self.prefetch_output(tile.clone());
@@ -430,7 +465,7 @@ impl Task<'_> {
         with_rows!(S, self.rows.len(), R => if const { S::DOTS_BYTE_PAIRS && R <= MAX_PACKED_ROWS } && is_factored {
             // SAFETY: the caller's.
             S::outlined(#[inline(always)] || unsafe { self.fused_tile::<S, R, true>(panels, next_panel) })
-        } else if const { R <= fused_rows::<S>() } {
+        } else if const { R <= fused_rows::<S>(true) } {
             // SAFETY: the caller's.
             S::outlined(#[inline(always)] || unsafe { self.fused_tile::<S, R, false>(panels, next_panel) })
         } else {
@@ -449,13 +484,14 @@ impl Task<'_> {
         let matrix = &self.job.layer.matrix;
         let layout = matrix.layout;
         let Form::Compact(compact) = layout.form else { unreachable!("the weights are compact") };
-        let (stride, lookahead) = (layout.group_bytes(GROUP), compact.lookahead());
+        let (stride, lookahead) = (layout.group_bytes(GROUP), compact.lookahead(R));
         // In whole groups where it can be, so that no group's prefetches straddle the end.
         let lookahead = if stride > lookahead { lookahead } else { (lookahead + stride / 2) / stride * stride };
         let end = matrix.panel(panels.start).addr() + panels.len() * layout.panel_bytes();
-        let mut sums = MaybeUninit::<[[Line; 2]; MAX_FUSED_ROWS]>::uninit();
+        let mut sums = MaybeUninit::<[[Line; 2]; R]>::uninit();
         for panel in panels {
             self.panel = panel;
+            self.prefetch_output(0..R);
             for group in self.groups(sums.as_mut_ptr().cast()) {
                 let ahead = group.packed.wrapping_add(lookahead);
                 let ahead = ahead.addr().checked_sub(end).map_or(ahead, |beyond| next_panel.wrapping_add(beyond));
@@ -512,11 +548,14 @@ impl Task<'_> {
             }
             macro_rules! finish {
                 ($adds:literal) => {
-                    each_row!(ROW < R => for v in 0..width {
-                        let before = S::load(from.0.add(ROW * from.1 + first_vector + v).cast());
-                        let total = P::to_f32(tile.as_slice()[ROW][v]).mul(scales[v]).fma(S::splat(row_scales[ROW]), before);
-                        let to = to.0.add(ROW * to.1 + first_vector + v).cast();
-                        (if $adds { total.add(S::load(to)) } else { total }).store(to);
+                    each_row!(ROW < R => {
+                        let row_scale = S::splat(row_scales[ROW]);
+                        for v in 0..width {
+                            let before = S::load(from.0.add(ROW * from.1 + first_vector + v).cast());
+                            let total = P::to_f32(tile.as_slice()[ROW][v]).mul(scales[v]).fma(row_scale, before);
+                            let to = to.0.add(ROW * to.1 + first_vector + v).cast();
+                            (if $adds { total.add(S::load(to)) } else { total }).store(to);
+                        }
                     })
                 };
             }

@@ -59,7 +59,12 @@ impl Transposer {
             slab.matrix.layout = layout;
             slab.matrix.fill_transposed(matrix, first, self.precision, machine);
             self.gradients.fill_rescaled(d_output, outputs, self.precision, machine);
-            multiply(&self.gradients, &[&Job::new(slab, 0..len, d_input.lines_mut(), true)], machine);
+            multiply(
+                &self.gradients,
+                &[&Job::new(slab, 0..len, d_input.lines_mut(), true)],
+                &mut Default::default(),
+                machine,
+            );
         }
         Ok(())
     }

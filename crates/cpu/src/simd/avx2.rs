@@ -208,12 +208,16 @@ impl<const VNNI: bool> Simd for Pair<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn store_rounded(self, to: *mut u8) {
-        // SAFETY: the caller's.
-        unsafe {
-            let interleaved = _mm256_packs_epi32(_mm256_cvtps_epi32(self.0[0]), _mm256_cvtps_epi32(self.0[1]));
-            _mm256_storeu_si256(to.cast(), _mm256_permute4x64_epi64::<0b11_01_10_00>(interleaved));
+    fn round16(self, next: Self) -> Self {
+        let mut rounded = self.0;
+        for (rounded, [low, high]) in rounded.iter_mut().zip([self.0, next.0]) {
+            // SAFETY: as in `splat32`.
+            *rounded = unsafe {
+                let interleaved = _mm256_packs_epi32(_mm256_cvtps_epi32(low), _mm256_cvtps_epi32(high));
+                _mm256_castsi256_ps(_mm256_permute4x64_epi64::<0b11_01_10_00>(interleaved))
+            };
         }
+        Self(rounded)
     }
 
     #[inline(always)]
@@ -265,6 +269,7 @@ impl<const VNNI: bool> Simd for Pair<VNNI> {
         fn xor(a, b) { _mm256_xor_si256(a, b) }
         fn f32_from32(a) { _mm256_cvtepi32_ps(a) }
         fn add32(a, b) { _mm256_add_epi32(a, b) }
+        fn sub32(a, b) { _mm256_sub_epi32(a, b) }
         fn mul32(a, b) { _mm256_mullo_epi32(a, b) }
         fn shl32(a; count) { _mm256_sll_epi32(a, _mm_cvtsi32_si128(count as i32)) }
         fn shr32(a; count) { _mm256_srl_epi32(a, _mm_cvtsi32_si128(count as i32)) }
@@ -276,7 +281,7 @@ impl<const VNNI: bool> Simd for Pair<VNNI> {
         fn add16(a, b) { _mm256_add_epi16(a, b) }
         fn shl16(a; count) { _mm256_sll_epi16(a, _mm_cvtsi32_si128(count as i32)) }
         fn sar16(a; count) { _mm256_sra_epi16(a, _mm_cvtsi32_si128(count as i32)) }
-        fn shl16_each(a, counts) { _mm256_mullo_epi16(a, doublings(counts)) }
+        fn shifted_top16(a, counts) { _mm256_mullo_epi16(_mm256_srai_epi16::<7>(a), doublings(_mm256_and_si256(counts, _mm256_set1_epi16(7)))) }
         fn scale16(a, b) { _mm256_mulhrs_epi16(a, b) }
         fn shuffle8(a, indices) { _mm256_shuffle_epi8(a, indices) }
         fn halvings16(a) { halvings(a) }

@@ -70,9 +70,15 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn store_rounded(self, to: *mut u8) {
-        // SAFETY: the caller's.
-        unsafe { _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(self.0[0]))) }
+    fn round16(self, next: Self) -> Self {
+        // SAFETY: as in `splat32`.
+        unsafe {
+            let interleaved = _mm512_packs_epi32(_mm512_cvtps_epi32(self.0[0]), _mm512_cvtps_epi32(next.0[0]));
+            Self([_mm512_castsi512_ps(_mm512_permutexvar_epi64(
+                _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7),
+                interleaved,
+            ))])
+        }
     }
 
     #[inline(always)]
@@ -101,6 +107,7 @@ impl Simd for Avx512 {
         fn xor(a, b) { _mm512_xor_si512(a, b) }
         fn f32_from32(a) { _mm512_cvtepi32_ps(a) }
         fn add32(a, b) { _mm512_add_epi32(a, b) }
+        fn sub32(a, b) { _mm512_sub_epi32(a, b) }
         fn mul32(a, b) { _mm512_mullo_epi32(a, b) }
         fn shl32(a; count) { _mm512_sll_epi32(a, _mm_cvtsi32_si128(count as i32)) }
         fn shr32(a; count) { _mm512_srl_epi32(a, _mm_cvtsi32_si128(count as i32)) }
@@ -110,7 +117,8 @@ impl Simd for Avx512 {
         fn add16(a, b) { _mm512_add_epi16(a, b) }
         fn shl16(a; count) { _mm512_sll_epi16(a, _mm_cvtsi32_si128(count as i32)) }
         fn sar16(a; count) { _mm512_sra_epi16(a, _mm_cvtsi32_si128(count as i32)) }
-        fn shl16_each(a, counts) { _mm512_sllv_epi16(a, counts) }
+        // One shift, since only two pipes have them.
+        fn shifted_top16(a, counts) { _mm512_srav_epi16(_mm512_and_si512(a, _mm512_set1_epi16(!0x7F)), _mm512_andnot_si512(counts, _mm512_set1_epi16(7))) }
         fn scale16(a, b) { _mm512_mulhrs_epi16(a, b) }
         fn shuffle8(a, indices) { _mm512_shuffle_epi8(a, indices) }
         fn halvings16(a) { _mm512_srlv_epi16(_mm512_set1_epi16(0x4000), a) }

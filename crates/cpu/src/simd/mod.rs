@@ -62,11 +62,8 @@ pub trait Simd: Copy {
     /// # Safety
     /// 64 bytes must be writable.
     unsafe fn store(self, to: *mut u8);
-    /// Stores each `f32` as the nearest `i16`, ties to even. A value out of range stores anything.
-    ///
-    /// # Safety
-    /// 32 bytes must be writable.
-    unsafe fn store_rounded(self, to: *mut u8);
+    /// The `f32` of `self` and then of `next`, each as the nearest `i16`, ties to even. A value out of range gives anything.
+    fn round16(self, next: Self) -> Self;
 
     fn add(self, other: Self) -> Self;
     fn sub(self, other: Self) -> Self;
@@ -88,6 +85,7 @@ pub trait Simd: Copy {
 
     fn f32_from32(self) -> Self;
     fn add32(self, other: Self) -> Self;
+    fn sub32(self, other: Self) -> Self;
     /// Keeps the low half of each product.
     fn mul32(self, other: Self) -> Self;
     fn shl32(self, count: u32) -> Self;
@@ -100,8 +98,8 @@ pub trait Simd: Copy {
     fn dot8(self, a: Self, b: Self) -> Self;
     fn add16(self, other: Self) -> Self;
     fn shl16(self, count: u32) -> Self;
-    /// Shifts each lane by its own count, from 0 to 7.
-    fn shl16_each(self, counts: Self) -> Self;
+    /// The signed top nine bits of each lane, shifted left by the low three bits of its lane of `counts`.
+    fn shifted_top16(self, counts: Self) -> Self;
     /// Keeps the sign.
     fn sar16(self, count: u32) -> Self;
     /// `(self * other + 0x4000) >> 15`: multiplies by a fraction of 32,768.
@@ -228,6 +226,33 @@ pub fn prefetch(address: *const u8) {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
+}
+
+/// Asks for the cache lines of `bytes` from `start` on.
+#[inline(always)]
+pub fn prefetch_all(start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(VECTOR_BYTES) {
+        prefetch(start.wrapping_add(line * VECTOR_BYTES));
+    }
+}
+
+/// As [`prefetch_all`], and takes the lines from the other cores, so that a store need not wait for that.
+#[inline(always)]
+pub fn prefetch_to_write(start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(VECTOR_BYTES) {
+        let address = start.wrapping_add(line * VECTOR_BYTES);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        }
+        let _ = address;
+    }
 }
 
 /// Implements lane-wise [`Simd`] methods. Each body runs once for every register `a`, `b`, ... of its arguments.

@@ -109,9 +109,9 @@ impl<const DOT: bool> Simd for Quad<DOT> {
     }
 
     #[inline(always)]
-    unsafe fn store_rounded(self, to: *mut u8) {
-        // SAFETY: the caller's.
-        unsafe { to.cast::<[int16x4_t; 4]>().write_unaligned(self.0.map(|four| vmovn_s32(vcvtnq_s32_f32(four)))) }
+    fn round16(self, next: Self) -> Self {
+        // SAFETY: every 64-bit Arm processor has these instructions.
+        Self(bytemuck::cast([self.0, next.0].map(|all| all.map(|four| unsafe { vmovn_s32(vcvtnq_s32_f32(four)) }))))
     }
 
     #[inline(always)]
@@ -152,6 +152,7 @@ impl<const DOT: bool> Simd for Quad<DOT> {
         fn xor(a, b) { veorq_u32(a, b) }
         fn f32_from32(a) { vcvtq_f32_s32(a) }
         fn add32(a, b) { vaddq_u32(a, b) }
+        fn sub32(a, b) { vsubq_u32(a, b) }
         fn mul32(a, b) { vmulq_u32(a, b) }
         fn shl32(a; count) { vshlq_u32(a, vdupq_n_s32(count as i32)) }
         fn shr32(a; count) { vshlq_u32(a, vdupq_n_s32(-(count as i32))) }
@@ -160,7 +161,7 @@ impl<const DOT: bool> Simd for Quad<DOT> {
         fn add16(a, b) { vaddq_s16(a, b) }
         fn shl16(a; count) { vshlq_s16(a, vdupq_n_s16(count as i16)) }
         fn sar16(a; count) { vshlq_s16(a, vdupq_n_s16(-(count as i16))) }
-        fn shl16_each(a, counts) { vshlq_s16(a, counts) }
+        fn shifted_top16(a, counts) { vshlq_s16(vshrq_n_s16::<7>(a), vandq_s16(counts, vdupq_n_s16(7))) }
         fn scale16(a, b) { vqrdmulhq_s16(a, b) }
         fn shuffle8(a, indices) { vqtbl1q_u8(a, indices) }
         fn halvings16(a) { vshlq_s16(vdupq_n_s16(0x4000), vnegq_s16(a)) }

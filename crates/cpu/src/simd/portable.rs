@@ -90,10 +90,8 @@ impl Simd for Portable {
     }
 
     #[inline(never)]
-    unsafe fn store_rounded(self, to: *mut u8) {
-        let rounded = self.0.map(|bits| f32::from_bits(bits).round_ties_even() as i16);
-        // SAFETY: the caller's.
-        unsafe { to.cast::<[i16; LANES]>().write_unaligned(rounded) }
+    fn round16(self, next: Self) -> Self {
+        Self(cast(cast::<_, [f32; 2 * LANES]>([self.0, next.0]).map(|value| value.round_ties_even() as i16)))
     }
 
     fn add(self, other: Self) -> Self {
@@ -154,6 +152,10 @@ impl Simd for Portable {
         self.words(other, u32::wrapping_add)
     }
 
+    fn sub32(self, other: Self) -> Self {
+        self.words(other, u32::wrapping_sub)
+    }
+
     fn mul32(self, other: Self) -> Self {
         self.words(other, u32::wrapping_mul)
     }
@@ -198,8 +200,8 @@ impl Simd for Portable {
         self.shorts(other, |a, b| ((i32::from(a) * i32::from(b) + 0x4000) >> 15) as i16)
     }
 
-    fn shl16_each(self, counts: Self) -> Self {
-        self.shorts(counts, |a, count| a << count)
+    fn shifted_top16(self, counts: Self) -> Self {
+        self.shorts(counts, |a, count| a >> 7 << (count & 7))
     }
 
     #[inline(never)]

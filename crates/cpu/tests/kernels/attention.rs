@@ -182,6 +182,25 @@ fn equal_scores_and_extreme_values_do_not_overflow() {
     assert!(out.iter().all(|value| (value + 7.0).abs() < 5e-3));
 }
 
+/// Paired products add a query's element to a key's, and a weight to a value. One channel far above the rest takes
+/// each to its bound.
+#[test]
+fn outlier_channels_give_every_instruction_set_the_same_bits() {
+    let mut rng = fastrand::Rng::with_seed(7);
+    for (size, format) in [(32, CacheFormat::Native), (32, CacheFormat::Fp8), (288, CacheFormat::Native)] {
+        let mut sequence = Sequence::random(7, [2, 1], size, None, format);
+        for head in sequence.tensors.iter_mut().flat_map(|tensor| tensor.chunks_mut(size)) {
+            head.iter_mut().for_each(|value| *value *= 0.01);
+            head[rng.usize(..4)] = rng.f32() * 60.0 - 30.0;
+        }
+        let twin = sequence.run(&mut cpu(Isa::PORTABLE, 2, Precision::Int16), 16, || LEN);
+        for isa in Isa::available() {
+            let got = sequence.run(&mut cpu(isa, 2, Precision::Int16), 16, || rng.usize(7..120));
+            assert!(bits(&got) == bits(&twin), "{size} dimensions of {format:?} on {isa}");
+        }
+    }
+}
+
 #[test]
 fn nan_reaches_later_tokens_alone_and_does_not_outlive_its_block() {
     for (tensor, precision) in [(1, Precision::Int16), (2, Precision::Int16), (1, Precision::F32), (2, Precision::F32)]
