@@ -41,6 +41,7 @@ fn a_real_model_matches_transformers() {
 
     let (mut found, mut expected) = (Vec::new(), Vec::new());
     let mut routes_agree = Vec::new();
+    let mut greedy_gap = 0.0_f32;
     for Case { prompt, greedy, logprobs, routing } in cases {
         if let Some(expected) = routing {
             let tokens = [&prompt[..], &greedy[..greedy.len() - 1]].concat();
@@ -53,7 +54,9 @@ fn a_real_model_matches_transformers() {
         expected.extend(logprobs);
 
         let continuation = &scores[prompt.len() - 1..];
-        assert!(continuation.iter().all(|scores| scores.top[0].logprob - scores.chosen.logprob < NEAR_TIE));
+        for scores in continuation {
+            greedy_gap = greedy_gap.max(scores.top[0].logprob - scores.chosen.logprob);
+        }
         let agreed = continuation.iter().take_while(|scores| scores.top[0].id == scores.chosen.id).count();
         let output = generate(&engine, &prompt, SamplingParams { temperature: 0.0, ..sampling(0, agreed) });
         assert_eq!(output.samples[0].ids(), greedy[..agreed]);
@@ -65,6 +68,7 @@ fn a_real_model_matches_transformers() {
         println!("the experts differ in {differing} of {} choices", routes_agree.len());
     }
     assert!(errors.within(0.005, 0.05), "{errors:?}");
+    assert!(greedy_gap < NEAR_TIE, "one of Transformers' greedy tokens is {greedy_gap} below our best");
 }
 
 #[test]
