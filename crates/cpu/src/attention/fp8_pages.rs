@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::cache::PAGE;
-use super::tile::{Queries, Tile, Workspace};
+use super::tile::{Pages, Queries, Tile, Workspace};
 use crate::product::{GROUP, Int16, Product, Tile as Sums, even_parts};
 use crate::rows::PADDING;
 use crate::simd::{Simd, VECTOR_BYTES, prefetch, with_simd};
@@ -69,15 +69,20 @@ impl Tile {
         // SAFETY: the caller's.
         with_simd!(isa, S => unsafe {
             let parts = even_parts(queries.visible.len(), part_rows::<S>());
+            let ([after_keys, after_values], value_pages) = self.fetches(pages.clone(), true);
             for page in pages.clone() {
                 for part in parts.clone() {
-                    with_part!(S, part.len(), R => self.fp8_scores::<S, R>(queries, part.start, page, work));
+                    with_part!(S, part.len(), R => self.fp8_scores::<S, R>(queries, part.start, (page, after_keys[page]), work));
                 }
             }
             self.weights::<S, Int16>(queries, pages.clone(), work);
-            for slice in 0..self.shape.dimensions / PADDING {
-                for part in parts.clone() {
-                    with_part!(S, part.len(), R => self.fp8_values::<S, R>(queries, part.start, slice, pages.clone(), work));
+            for first in pages.clone().step_by(value_pages) {
+                let run = first..pages.end.min(first + value_pages);
+                let ends = [first == pages.start, run.end == pages.end];
+                for slice in 0..self.shape.dimensions / PADDING {
+                    for part in parts.clone() {
+                        with_part!(S, part.len(), R => self.fp8_values::<S, R>(queries, part.start, slice, (run.clone(), ends), &after_values, work));
+                    }
                 }
             }
         })
@@ -90,12 +95,12 @@ impl Tile {
         &self,
         queries: &Queries,
         row: usize,
-        page: usize,
+        (page, next): (usize, *const u8),
         work: &mut Workspace,
     ) {
-        let (keys, next) = (self.pages[page], self.next_pages[page]);
+        let keys = self.pages[page];
         let mut sums = [[S::zero(); 2]; R];
-        prefetch(next.wrapping_add(self.shape.scales_at()));
+        prefetch(self.next_pages[page].wrapping_add(self.shape.scales_at()));
         // SAFETY: the caller's.
         unsafe {
             let left = queries.values.add(row * Int16::ROW_BYTES);
@@ -115,21 +120,28 @@ impl Tile {
         queries: &Queries,
         row: usize,
         slice: usize,
-        pages: Range<usize>,
+        (pages, [is_first, is_last]): (Range<usize>, [bool; 2]),
+        fetches: &Pages,
         work: &Workspace,
     ) {
-        let at = self.shape.values_at() + slice * PAGE * PADDING;
+        let at = slice * PAGE * PADDING;
         let mut sums = [[S::zero(); 2]; R];
         // SAFETY: the caller's.
         unsafe {
+            for r in 0..if is_first { 0 } else { R } {
+                for v in 0..2 {
+                    sums[r][v] = S::load(queries.partials[row + r].add(2 * slice + v).cast());
+                }
+            }
             for page in pages {
                 let left = work.weights.as_ptr().cast::<u8>().add(row * Int16::ROW_BYTES + page * PAGE * Int16::BYTES);
-                let right = (self.pages[page].add(at), self.next_pages[page].wrapping_add(at));
+                let right = (self.pages[page].add(self.shape.values_at() + at), fetches[page].wrapping_add(at));
                 accumulate::<S, R, 1>(&mut sums, left, right, Int16::steps(PAGE));
             }
             for r in 0..R {
                 for v in 0..2 {
-                    sums[r][v].f32_from32().store(queries.partials[row + r].add(2 * slice + v).cast());
+                    (if is_last { sums[r][v].f32_from32() } else { sums[r][v] })
+                        .store(queries.partials[row + r].add(2 * slice + v).cast());
                 }
             }
         }

@@ -121,7 +121,7 @@ impl Tile {
         // SAFETY: the caller's.
         with_product!(precision, P => with_simd!(isa, S => unsafe {
             let parts = even_parts(rows, S::TILE_ROWS);
-            let ([after_keys, after_values], value_pages) = self.fetches::<S>(pages.clone());
+            let ([after_keys, after_values], value_pages) = self.fetches(pages.clone(), self.rows <= S::TILE_ROWS);
             for first in pages.clone().step_by(RUN_PAGES) {
                 let run = first..pages.end.min(first + RUN_PAGES);
                 for part in parts.clone() {
@@ -143,10 +143,10 @@ impl Tile {
 
     /// What to fetch while each page's keys are read, and its values; and how many pages' values to read at a time.
     #[inline(always)]
-    fn fetches<S: Simd>(&self, pages: Range<usize>) -> ([Pages; 2], usize) {
+    pub(super) fn fetches(&self, pages: Range<usize>, is_near: bool) -> ([Pages; 2], usize) {
         let values_at = self.shape.values_at();
         let mut fetches = [self.next_pages, self.next_pages.map(|page| page.wrapping_add(values_at))];
-        if self.rows > S::TILE_ROWS {
+        if !is_near {
             return (fetches, TILE_PAGES);
         }
         // So few rows wait for memory. They fetch only a short way ahead, so that it stays in the first-level cache.
