@@ -2,10 +2,11 @@
 
 use tokenmill_backend::AdaptedRows;
 
+use super::Job;
 use super::forecast::Forecast;
 use super::input::{Format, Method, Quantized, RowSource, Width};
 use super::low_rank::adapt;
-use super::multiply::{Job, multiply};
+use super::multiply::multiply;
 use crate::{Machine, Precision};
 
 #[derive(Default)]

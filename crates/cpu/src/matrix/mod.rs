@@ -9,20 +9,22 @@ mod compact;
 mod factored;
 mod forecast;
 mod input;
+mod job;
 mod layers;
 mod low_rank;
 mod multiply;
 mod narrow;
 mod pack;
+mod panel;
 mod tasks;
 mod transpose;
 
 use std::ops::Range;
 
 pub use input::RowSource;
+pub use job::Job;
 pub use layers::Operands;
 pub use low_rank::LowRank;
-pub use multiply::Job;
 use tokenmill_backend::Encoding;
 pub use transpose::Transposer;
 
