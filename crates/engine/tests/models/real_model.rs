@@ -41,7 +41,7 @@ fn a_real_model_matches_transformers() {
 
     let (mut found, mut expected) = (Vec::new(), Vec::new());
     let mut routes_agree = Vec::new();
-    let mut greedy_gap = 0.0_f32;
+    let mut greedy_gaps = Vec::new();
     for Case { prompt, greedy, logprobs, routing } in cases {
         if let Some(expected) = routing {
             let tokens = [&prompt[..], &greedy[..greedy.len() - 1]].concat();
@@ -54,9 +54,7 @@ fn a_real_model_matches_transformers() {
         expected.extend(logprobs);
 
         let continuation = &scores[prompt.len() - 1..];
-        for scores in continuation {
-            greedy_gap = greedy_gap.max(scores.top[0].logprob - scores.chosen.logprob);
-        }
+        greedy_gaps.extend(continuation.iter().map(|scores| scores.top[0].logprob - scores.chosen.logprob));
         let agreed = continuation.iter().take_while(|scores| scores.top[0].id == scores.chosen.id).count();
         let output = generate(&engine, &prompt, SamplingParams { temperature: 0.0, ..sampling(0, agreed) });
         assert_eq!(output.samples[0].ids(), greedy[..agreed]);
@@ -68,7 +66,7 @@ fn a_real_model_matches_transformers() {
         println!("the experts differ in {differing} of {} choices", routes_agree.len());
     }
     assert!(errors.within(0.005, 0.05), "{errors:?}");
-    assert!(greedy_gap < NEAR_TIE, "one of Transformers' greedy tokens is {greedy_gap} below our best");
+    assert!(greedy_gaps.iter().all(|&gap| gap < NEAR_TIE), "our best leads Transformers' greedy by {greedy_gaps:?}");
 }
 
 #[test]
