@@ -19,6 +19,8 @@ const SPARE_DISK_BYTES: u64 = 4 << 30;
 const RECOUNT_SHARE: u64 = 8;
 /// The digests of weights. They are small and slow to make, so they evict nothing and are never evicted.
 pub const DIGESTS: &str = "digests";
+/// One deletion of the cache can interrupt a write at the file and at each folder above it.
+const WRITE_TRIES: usize = 16;
 const FILE_UNIT: u64 = 4096;
 /// As whom NFS stores root's files.
 const NOBODY: u32 = 65_534;
@@ -116,7 +118,19 @@ impl Folder {
         File::open(self.root.join(name)).map(|file| _ = file.set_modified(used)).is_ok()
     }
 
+    /// Starts again if the file or a folder above it is deleted meanwhile, since that is no fault of the disk.
     pub fn write(&mut self, name: &str, content: &[u8], used: SystemTime) -> Result<()> {
+        for _ in 1..WRITE_TRIES {
+            match self.try_write(name, content, used) {
+                // Making a folder fails with `AlreadyExists` if it was there and is then gone.
+                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists) => {}
+                outcome => return outcome,
+            }
+        }
+        self.try_write(name, content, used)
+    }
+
+    fn try_write(&mut self, name: &str, content: &[u8], used: SystemTime) -> Result<()> {
         let path = self.root.join(name);
         make_private(path.parent().expect("a name has a subfolder"))?;
         if !is_private(&self.root)? {
@@ -206,6 +220,31 @@ mod tests {
             fs::write(folder.root.join(name), bytes).unwrap();
             assert!(folder.read(name, 999).is_none() && !folder.has(name));
         }
+    }
+
+    #[test]
+    fn a_deletion_at_any_moment_fails_no_write() {
+        let temporary = tempfile::tempdir().unwrap();
+        let cache = DiskCache { folder: temporary.path().join("kv"), max_bytes: 8 * FILE_UNIT, is_read_only: false };
+        let mut folder = cache.open();
+        for _ in 0..300 {
+            std::thread::scope(|scope| {
+                let deleter = scope.spawn(|| _ = fs::remove_dir_all(&cache.folder));
+                while !deleter.is_finished() {
+                    folder.write("a/b", b"x", SystemTime::now()).unwrap();
+                }
+            });
+            folder.write("a/c", b"y", SystemTime::now()).unwrap();
+            assert_eq!(folder.read("a/c", 1).unwrap(), b"y");
+        }
+    }
+
+    #[test]
+    fn a_file_in_the_place_of_a_subfolder_is_an_error() {
+        let temporary = tempfile::tempdir().unwrap();
+        let mut folder = folder_in(&temporary, 1 << 20);
+        folder.write("a/b", b"x", SystemTime::now()).unwrap();
+        assert_eq!(folder.write("a/b/c", b"x", SystemTime::now()).unwrap_err().kind(), ErrorKind::AlreadyExists);
     }
 
     #[test]
