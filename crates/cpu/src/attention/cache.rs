@@ -148,6 +148,7 @@ impl PageShape {
     ) -> (f32, &'a [u8]) {
         let out: &mut [u8] = &mut cast_slice_mut(out)[..self.dimensions * self.element];
         assert_eq!(head.len() * LANES, self.dimensions);
+        let is_fp8 = P::INTEGER && self.is_fp8();
         let mut step = finest_step::<S>(head, max_element);
         if step.is_nan() {
             out.fill(0);
@@ -155,14 +156,14 @@ impl PageShape {
         }
         if let Some(scale) = fp8_scale {
             cast_slice_mut::<_, f32>(head).iter_mut().for_each(|value| *value = fp8::round(*value / scale));
-            step = finest_step::<S>(head, max_element);
+            step = finest_step::<S>(head, if is_fp8 { max_element.min(fp8::MAX_WIDENED) } else { max_element });
         }
-        if !(P::INTEGER && self.is_fp8()) {
+        if !is_fp8 {
             // SAFETY: `out` has room for the head.
             unsafe { P::store::<S>(head, step, out.as_mut_ptr()) };
             return (if P::INTEGER { step } else { 1.0 }, out);
         }
-        let step = fp8::power_of_two_step(finest_step::<S>(head, max_element.min(fp8::MAX_WIDENED)));
+        let step = fp8::power_of_two_step(step);
         out.iter_mut().zip(cast_slice::<_, f32>(head)).for_each(|(out, value)| *out = fp8::encode(value / step));
         (step, out)
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::cache::PAGE;
-use super::tile::{Pages, Queries, Tile, Workspace};
+use super::tile::{Pages, Queries, Tile, Workspace, runs};
 use crate::product::{GROUP, Int16, Product, Tile as Sums, even_parts};
 use crate::rows::PADDING;
 use crate::simd::{Simd, VECTOR_BYTES, prefetch, with_simd};
@@ -76,12 +76,10 @@ impl Tile {
                 }
             }
             self.weights::<S, Int16>(queries, pages.clone(), work);
-            for first in pages.clone().step_by(value_pages) {
-                let run = first..pages.end.min(first + value_pages);
-                let ends = [first == pages.start, run.end == pages.end];
+            for run in runs(&pages, value_pages) {
                 for slice in 0..self.shape.dimensions / PADDING {
                     for part in parts.clone() {
-                        with_part!(S, part.len(), R => self.fp8_values::<S, R>(queries, part.start, slice, (run.clone(), ends), &after_values, work));
+                        with_part!(S, part.len(), R => self.fp8_values::<S, R>(queries, part.start, slice, run.clone(), &after_values, work));
                     }
                 }
             }

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use super::cache::{MAX_KEY, MAX_VALUE, PAGE};
 use super::softmax::{WEIGHT_NORM, padded};
-use super::tile::{MAX_BLOCK_ROWS, Queries, RUN_PAGES, TILE, TILE_PAGES, Tile, Workspace};
+use super::tile::{MAX_BLOCK_ROWS, Queries, RUN_PAGES, TILE, TILE_PAGES, Tile, Workspace, runs};
 use crate::memory::Line;
 use crate::product::{GROUP, Int16, MAX_TILE_ROWS, Prefetch, Product, even_parts, with_rows};
 use crate::rows::PADDING;
-use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch, with_simd};
+use crate::simd::{LANES, Simd, VECTOR_BYTES, with_simd};
 use crate::{Isa, Precision, pairs};
 
 // A query is bounded as a key is.
@@ -94,13 +94,12 @@ impl Tile {
             }
         }
         let parts = even_parts(rows, MAX_TILE_ROWS);
-        for first in pages.clone().step_by(RUN_PAGES) {
-            let run = first..pages.end.min(first + RUN_PAGES);
+        for (run, _) in runs(&pages, RUN_PAGES) {
             for part in parts.clone() {
                 let left = (part.start, &terms[part.clone()]);
                 // SAFETY: the caller's.
                 with_paired_rows!(S, part.len(), R => unsafe {
-                    self.paired_scores::<S, R>(queries, left, run.clone(), work)
+                    self.scores::<S, Int16, R, true>(queries, left, run.clone(), &self.next_pages, work)
                 });
             }
         }
@@ -120,53 +119,6 @@ impl Tile {
                 with_paired_rows!(S, part.len(), R => unsafe {
                     self.paired_values::<S, R>(queries, left, slice, pages.clone(), work)
                 });
-            }
-        }
-    }
-
-    /// # Safety
-    /// As for [`Self::attend_in_pairs`].
-    #[inline(always)]
-    unsafe fn paired_scores<S: Simd, const R: usize>(
-        &self,
-        queries: &Queries,
-        (row, left_terms): (usize, &[u32]),
-        pages: Range<usize>,
-        work: &mut Workspace,
-    ) {
-        let shape = self.shape;
-        let (scores, terms) = (&mut work.scores[row..][..R], &work.planes.lines()[..TILE_PAGES]);
-        let (offset, stride) = self.share(queries.earlier_rows + row, R, shape.values_at());
-        for first in pages.clone().step_by(2) {
-            let pair = [first % TILE_PAGES, (first + 1).min(pages.end - 1) % TILE_PAGES];
-            let keys = [self.pages[pair[0]], self.pages[pair[1]]];
-            let mut sums = pairs::start::<S, R>(left_terms, [S::read(&terms[pair[0]].0), S::read(&terms[pair[1]].0)]);
-            let mut ahead = [Prefetch { next: keys[0], stride: stride * pairs::steps_per_fetch::<S>() }; 2];
-            for v in 0..2 {
-                let next = self.next_pages[pair[v]];
-                ahead[v].next = next.wrapping_add(offset);
-                prefetch(next.wrapping_add(shape.scales_at()));
-                prefetch(next.wrapping_add(shape.scales_at() + VECTOR_BYTES));
-            }
-            // SAFETY: the caller's.
-            unsafe {
-                for group in 0..shape.dimensions.div_ceil(GROUP) {
-                    let skipped = group * GROUP * PAGE * Int16::BYTES;
-                    pairs::accumulate::<S, R>(
-                        &mut sums,
-                        queries.values.add(group * queries.group_stride + row * Int16::ROW_BYTES),
-                        [keys[0].add(skipped), keys[1].add(skipped)],
-                        VECTOR_BYTES,
-                        Int16::steps(GROUP.min(shape.dimensions - group * GROUP)),
-                        &mut ahead,
-                    );
-                }
-                for v in 0..2 {
-                    let scales = S::load(keys[v].add(shape.scales_at()));
-                    for r in 0..R {
-                        sums[r][v].f32_from32().mul(scales).write(&mut scores[r][pair[v]].0);
-                    }
-                }
             }
         }
     }

@@ -8,7 +8,7 @@ use bytemuck::cast_slice_mut;
 
 use super::cache::PAGE;
 use super::partial::{EXPONENT, STEP};
-use super::tile::{MAX_BLOCK_ROWS, Queries, TILE_PAGES, Tile, Workspace};
+use super::tile::{MAX_BLOCK_ROWS, Queries, RUN_PAGES, TILE_PAGES, Tile, Workspace};
 use crate::memory::Line;
 use crate::product::{MIN_STEP, Product};
 use crate::rows::soft_cap;
@@ -16,8 +16,6 @@ use crate::simd::{LANES, Simd};
 
 /// The norm of a row's quantised weights. Over 256 keys they then sum to at most 16 times this, plus rounding.
 pub const WEIGHT_NORM: f32 = 23_000.0;
-/// The pages of a row that a loop takes at once.
-const RUN: usize = 4;
 
 /// What is added to the scores of queries at consecutive positions.
 #[derive(Clone, Copy)]
@@ -42,7 +40,7 @@ impl Bias<'_> {
 /// The whole runs around `pages`. Their other weights are zero.
 #[inline(always)]
 pub fn padded(pages: &Range<usize>) -> Range<usize> {
-    pages.start / RUN * RUN..pages.end.next_multiple_of(RUN)
+    pages.start / RUN_PAGES * RUN_PAGES..pages.end.next_multiple_of(RUN_PAGES)
 }
 
 impl Tile {
@@ -85,7 +83,7 @@ impl Tile {
         let mut exponents = [0.0; MAX_BLOCK_ROWS];
         for r in 0..rows {
             let mut largest = S::splat(f32::NEG_INFINITY);
-            for [a, b, c, d] in scores[r][span.clone()].as_chunks::<RUN>().0 {
+            for [a, b, c, d] in scores[r][span.clone()].as_chunks::<RUN_PAGES>().0 {
                 largest = largest.max(S::read(&a.0).max(S::read(&b.0)).max(S::read(&c.0).max(S::read(&d.0))));
             }
             exponents[r] = (largest.largest() * scales[r]).ceil().max(f32::MIN);
@@ -95,13 +93,13 @@ impl Tile {
         for r in 0..rows {
             let (scale, shift) = (S::splat(scales[r]), S::splat(-exponents[r]));
             let (mut total, mut squares) = (S::zero(), S::zero());
-            let runs = scores[r][span.clone()].as_chunks_mut::<RUN>().0;
-            for (run, value_scales) in runs.iter_mut().zip(value_scales[span.clone()].as_chunks::<RUN>().0) {
-                let mut weights = [S::zero(); RUN];
-                for page in 0..RUN {
+            let runs = scores[r][span.clone()].as_chunks_mut::<RUN_PAGES>().0;
+            for (run, value_scales) in runs.iter_mut().zip(value_scales[span.clone()].as_chunks::<RUN_PAGES>().0) {
+                let mut weights = [S::zero(); RUN_PAGES];
+                for page in 0..RUN_PAGES {
                     weights[page] = S::read(&run[page].0).fma(scale, shift).exp2_below_128();
                 }
-                for page in 0..RUN {
+                for page in 0..RUN_PAGES {
                     let folded = weights[page].mul(S::read(&value_scales[page].0));
                     total = total.add(weights[page]);
                     squares = folded.fma(folded, squares);

@@ -8,7 +8,7 @@ use crate::memory::{Buffer, Line};
 use crate::product::{GROUP, Prefetch, Product, accumulate, even_parts, tile_width, with_product, with_rows};
 use crate::rows::PADDING;
 use crate::simd::{Simd, VECTOR_BYTES, prefetch, with_simd};
-use crate::{Isa, Precision};
+use crate::{Isa, Precision, pairs};
 
 /// Keys in a tile.
 pub const TILE: usize = GROUP;
@@ -17,7 +17,7 @@ pub const TILE_PAGES: usize = TILE / PAGE;
 const BLOCK_ROWS: usize = 24;
 /// The same on AMX, whose tiles have 16 rows.
 pub const MAX_BLOCK_ROWS: usize = 32;
-/// The pages whose keys are such a part.
+/// The pages whose keys are such a part, and that a loop of the softmax takes at once.
 pub const RUN_PAGES: usize = 4;
 /// How far ahead a few rows fetch.
 const NEAR_BYTES: usize = 8192;
@@ -71,6 +71,13 @@ pub struct Queries<'a> {
     pub earlier_rows: usize,
 }
 
+/// Cuts `pages` into runs of `len`, each with whether it is the first and whether the last.
+#[inline(always)]
+pub fn runs(pages: &Range<usize>, len: usize) -> impl Iterator<Item = (Range<usize>, [bool; 2])> + use<> {
+    let Range { start, end } = *pages;
+    (start..end).step_by(len).map(move |first| (first..end.min(first + len), [first == start, first + len >= end]))
+}
+
 impl Tile {
     /// Readies the tile for rows that see nothing outside `pages`, and returns the blocks in which they are to attend.
     ///
@@ -122,19 +129,17 @@ impl Tile {
         with_product!(precision, P => with_simd!(isa, S => unsafe {
             let parts = even_parts(rows, S::TILE_ROWS);
             let ([after_keys, after_values], value_pages) = self.fetches(pages.clone(), self.rows <= S::TILE_ROWS);
-            for first in pages.clone().step_by(RUN_PAGES) {
-                let run = first..pages.end.min(first + RUN_PAGES);
+            for (run, _) in runs(&pages, RUN_PAGES) {
                 for part in parts.clone() {
-                    with_rows!(S, part.len(), R => self.scores::<S, P, R>(queries, part.start, run.clone(), &after_keys, work));
+                    let left = (part.start, &[][..]);
+                    with_rows!(S, part.len(), R => self.scores::<S, P, R, false>(queries, left, run.clone(), &after_keys, work));
                 }
             }
             self.weights::<S, P>(queries, pages.clone(), work);
-            for first in pages.clone().step_by(value_pages) {
-                let run = first..pages.end.min(first + value_pages);
-                let ends = [first == pages.start, run.end == pages.end];
+            for run in runs(&pages, value_pages) {
                 for slice in 0..self.shape.dimensions / PADDING {
                     for part in parts.clone() {
-                        with_rows!(S, part.len(), R => self.values::<S, P, R>(queries, part.start, slice, (run.clone(), ends), &after_values, work));
+                        with_rows!(S, part.len(), R => self.values::<S, P, R>(queries, part.start, slice, run.clone(), &after_values, work));
                     }
                 }
             }
@@ -168,15 +173,15 @@ impl Tile {
         (bytes * row / self.rows, (VECTOR_BYTES * count).div_ceil(self.rows))
     }
 
-    /// Multiplies `R` query rows by the keys.
+    /// Multiplies `R` query rows by the keys. Only `PAIRED` products need the rows' terms, and the tile's in `work`.
     ///
     /// # Safety
     /// As for [`Self::attend`].
     #[inline(always)]
-    unsafe fn scores<S: Simd, P: Product, const R: usize>(
+    pub(super) unsafe fn scores<S: Simd, P: Product, const R: usize, const PAIRED: bool>(
         &self,
         queries: &Queries,
-        row: usize,
+        (row, left_terms): (usize, &[u32]),
         pages: Range<usize>,
         fetches: &Pages,
         work: &mut Workspace,
@@ -184,10 +189,16 @@ impl Tile {
         let (shape, width) = (self.shape, tile_width::<S>(R));
         let scores = &mut work.scores[row..][..R];
         let (offset, stride) = self.share(queries.earlier_rows + row, R, shape.values_at());
+        let stride = if PAIRED { stride * pairs::steps_per_fetch::<S>() } else { stride };
+        let terms = &work.planes.lines()[..if PAIRED { TILE_PAGES } else { 0 }];
         for first in pages.clone().step_by(width) {
-            let pair = [first, (first + 1).min(pages.end - 1)];
+            let pair = [first % TILE_PAGES, (first + 1).min(pages.end - 1) % TILE_PAGES];
             let keys = [self.pages[pair[0]], self.pages[pair[1]]];
-            let mut sums = [[S::zero(); 2]; R];
+            let mut sums = if PAIRED {
+                pairs::start::<S, R>(left_terms, [S::read(&terms[pair[0]].0), S::read(&terms[pair[1]].0)])
+            } else {
+                [[S::zero(); 2]; R]
+            };
             let mut ahead = [Prefetch { next: keys[0], stride }; 2];
             for v in 0..width {
                 let next = self.next_pages[pair[v]];
@@ -199,19 +210,19 @@ impl Tile {
             unsafe {
                 for group in 0..shape.dimensions.div_ceil(GROUP) {
                     let skipped = group * GROUP * PAGE * P::BYTES;
-                    accumulate::<S, P, R>(
-                        &mut sums,
-                        queries.values.add(group * queries.group_stride + row * P::ROW_BYTES),
-                        [keys[0].add(skipped), keys[1].add(skipped)],
-                        VECTOR_BYTES,
-                        P::steps(GROUP.min(shape.dimensions - group * GROUP)),
-                        &mut ahead,
-                    );
+                    let left = queries.values.add(group * queries.group_stride + row * P::ROW_BYTES);
+                    let right = [keys[0].add(skipped), keys[1].add(skipped)];
+                    let steps = P::steps(GROUP.min(shape.dimensions - group * GROUP));
+                    if PAIRED {
+                        pairs::accumulate::<S, R>(&mut sums, left, right, VECTOR_BYTES, steps, &mut ahead);
+                    } else {
+                        accumulate::<S, P, R>(&mut sums, left, right, VECTOR_BYTES, steps, &mut ahead);
+                    }
                 }
                 for v in 0..width {
                     let scales = S::load(keys[v].add(shape.scales_at()));
                     for r in 0..R {
-                        P::to_f32(sums[r][v]).mul(scales).write(&mut scores[r][pair[v] % TILE_PAGES].0);
+                        P::to_f32(sums[r][v]).mul(scales).write(&mut scores[r][pair[v]].0);
                     }
                 }
             }

@@ -15,7 +15,7 @@ use super::{WORD_BYTES, bf16, factored, narrow};
 use crate::memory::Line;
 use crate::product::{GROUP, Int16, Product, Tile};
 use crate::simd::tiles::{planes, row_offset};
-use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch};
+use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch, prefetch_all};
 use crate::{Isa, fp8};
 
 pub const UNIT: usize = 32;
@@ -264,9 +264,7 @@ impl Compact {
     unsafe fn visit_as<S: Simd, K: Sink<S>, const CODE: u8, const ADDS: bool>(self, group: Packed, sink: &mut K) {
         let (code, bits) = const { (Code::ALL[CODE as usize], Code::ALL[CODE as usize].bits()) };
         let head_bytes = self.head_bytes(group.inputs);
-        for line in (0..head_bytes).step_by(VECTOR_BYTES) {
-            prefetch(group.ahead.wrapping_add(line));
-        }
+        prefetch_all(group.ahead, head_bytes);
         let codes = group.start.wrapping_add(head_bytes);
         let levels = S::splat128(self.levels);
         let mut factors = Factors::new(group.start, self.has_byte_factors());
