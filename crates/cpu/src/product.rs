@@ -213,7 +213,13 @@ pub fn even_parts(len: usize, limit: usize) -> impl ExactSizeIterator<Item = Ran
 #[inline(always)]
 pub fn split(len: usize, parts: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
     let (size, larger) = (len / parts.max(1), len % parts.max(1));
-    (0..parts).map(move |part| part * size + part.min(larger)..(part + 1) * size + (part + 1).min(larger))
+    // Each end follows from the last. LLVM would compute a closed form again in a kernel's inner loop.
+    let mut end = 0;
+    (0..parts).map(move |part| {
+        let start = end;
+        end += size + usize::from(part < larger);
+        start..end
+    })
 }
 
 /// Evaluates `$body` with `$P` as the [`Product`] of a [`Precision`].

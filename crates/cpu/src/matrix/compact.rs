@@ -14,7 +14,7 @@ use tokenmill_backend::{Encoding, Float};
 use super::{WORD_BYTES, bf16, factored, narrow};
 use crate::memory::Line;
 use crate::product::{GROUP, Int16, Product, Tile};
-use crate::simd::tiles::{planes, row_offset};
+use crate::simd::tiles::row_offset;
 use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch, prefetch_all};
 use crate::{Isa, fp8};
 
@@ -200,7 +200,7 @@ impl Compact {
         S::outlined(
             #[inline(always)]
             move || {
-                let sink = &mut StoreBytes::<S, TILES> { to, even: [S::zero(); 2] };
+                let sink = &mut StoreBytes::<S, TILES> { to, even: [S::zero(); 2], bases: [S::splat16(BIASES); 2] };
                 // SAFETY: the caller's.
                 unsafe { self.visit::<S, _>(self.packed(group, inputs), sink) }
             },
@@ -459,13 +459,19 @@ impl<S: Simd> Sink<S> for Store {
     }
 }
 
+/// Makes both bytes of an `i16` unsigned, so that one sum gives both and neither borrows from the other.
+const BIASES: u16 = 0x8080;
+
 struct StoreBytes<S, const TILES: bool> {
     to: *mut u8,
     /// The step before an odd one.
     even: [S; 2],
+    /// The span's offsets in both bytes, plus [`BIASES`].
+    bases: [S; 2],
 }
 
 impl<S: Simd, const TILES: bool> Sink<S> for StoreBytes<S, TILES> {
+    const ADDS_OFFSETS: bool = false;
     const IS_NARROW: bool = true;
 
     #[inline(always)]
@@ -474,14 +480,21 @@ impl<S: Simd, const TILES: bool> Sink<S> for StoreBytes<S, TILES> {
             self.even[vector] = values;
             return;
         }
-        let [_, bytes] = planes(self.even[vector], values);
+        let bytes = self.even[vector].add16(self.bases[vector]).add16(values.shl16(8));
         let quad = (part * STEPS + STEP) / 2;
         let (bias, at) = match TILES {
             true => (0, row_offset(quad, vector)),
             false => (S::BYTE_BIAS, quad * WORD_BYTES + vector * VECTOR_BYTES),
         };
         // SAFETY: `to_bytes`'s caller gave room for the group.
-        unsafe { bytes.xor(S::splat16(u16::from_ne_bytes([bias; 2]))).store(self.to.add(at)) }
+        unsafe { bytes.xor(S::splat16(u16::from_ne_bytes([bias; 2]) ^ BIASES)).store(self.to.add(at)) }
+    }
+
+    #[inline(always)]
+    unsafe fn take_offsets(&mut self, _parts: Range<usize>, offsets: [S; 2]) {
+        for v in 0..2 {
+            self.bases[v] = offsets[v].add16(offsets[v].shl16(8)).add16(S::splat16(BIASES));
+        }
     }
 }
 

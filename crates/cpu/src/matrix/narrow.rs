@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::WORD_BYTES;
 use crate::memory::Line;
-use crate::product::{GROUP, Prefetch, Tile, each_row, finest_step, tile_width};
+use crate::product::{GROUP, Prefetch, Tile, finest_step, tile_width};
 use crate::simd::tiles::low_bytes;
 use crate::simd::{Simd, VECTOR_BYTES};
 
@@ -75,53 +75,60 @@ impl ByteRow {
         let sum: i32 = cast_slice::<_, i16>(quads).iter().map(|&value| i32::from(value)).sum();
         self.correction = -sum * i32::from(S::BYTE_BIAS);
     }
-}
 
-/// The sums of `R` rows for the first [`tile_width`] vectors of `right`. `ahead` advance at every other quad, and at each.
-///
-/// # Safety
-/// `right` must have those vectors for each of `quads`, [`WORD_BYTES`] apart, and the rows as many quads.
-#[inline(always)]
-pub unsafe fn multiply<S: Simd, const R: usize>(
-    left: &[ByteRow; R],
-    right: *const u8,
-    quads: usize,
-    ahead: &mut [Prefetch; 2],
-) -> Tile<S, R> {
-    let width = tile_width::<S>(R);
-    let mut sums = [[S::zero(); 2]; R];
-    each_row!(ROW < R => {
-        let (row, sums) = (&left.as_slice()[ROW], &mut sums.as_mut_slice()[ROW]);
-        for (&high, &offset) in row.high.iter().zip(&row.offsets) {
+    /// What the row's sums lack after [`multiply`], for the first `width` vectors of `right`.
+    ///
+    /// # Safety
+    /// `right` must have those vectors for each of the row's quads, [`WORD_BYTES`] apart.
+    #[inline(always)]
+    pub unsafe fn high_sums<S: Simd>(&self, right: *const u8, width: usize) -> [S; 2] {
+        let mut sums = [S::zero(); 2];
+        for (&high, &offset) in self.high.iter().zip(&self.offsets) {
             for v in 0..width {
                 // SAFETY: an outlier is one of the quads.
-                sums[v] = sums[v].dot8(S::splat32(high), unsafe { S::load(right.add(offset as usize + v * VECTOR_BYTES)) });
+                let weights = unsafe { S::load(right.add(offset as usize + v * VECTOR_BYTES)) };
+                sums[v] = sums[v].dot8(S::splat32(high), weights);
             }
         }
         for v in 0..width {
-            sums[v] = sums[v].shl32(8).add32(S::splat32(row.correction as u32));
+            sums[v] = sums[v].shl32(8).add32(S::splat32(self.correction as u32));
         }
-    });
-    let (mut lanes, mut right) = (left.as_ptr().cast::<u32>(), right);
-    // Two quads a round, since the loop's own instructions compete with a second hardware thread.
-    for _ in 0..quads / 2 {
-        ahead[0].advance();
-        for _ in 0..2 {
-            ahead[1].advance();
-            let mut weights = [S::zero(); 2];
+        sums
+    }
+}
+
+/// The inputs that [`multiply`] takes at once, since a loop's own instructions compete with a second hardware thread.
+pub const ROUND_INPUTS: usize = 8;
+
+/// Adds one round of the low bytes of `R` rows to the first [`tile_width`] vectors of each row of `sums`.
+///
+/// `ahead` advance at each quad.
+///
+/// # Safety
+/// `left` must have `R` rows with this round's quads, and `right` those vectors for each quad, [`WORD_BYTES`] apart.
+#[inline(always)]
+pub unsafe fn multiply<S: Simd, const R: usize>(
+    sums: &mut Tile<S, R>,
+    left: *const ByteRow,
+    right: *const u8,
+    round: usize,
+    ahead: &mut [Prefetch; 2],
+) {
+    let width = tile_width::<S>(R);
+    for quad in 0..ROUND_INPUTS / 4 {
+        let quad = round * ROUND_INPUTS / 4 + quad;
+        ahead.iter_mut().for_each(Prefetch::advance);
+        let mut weights = [S::zero(); 2];
+        for v in 0..width {
+            // SAFETY: the caller's.
+            weights[v] = unsafe { S::load(right.add(quad * WORD_BYTES + v * VECTOR_BYTES)) };
+        }
+        for r in 0..R {
+            // SAFETY: a row starts with its low bytes.
+            let low = S::splat32(unsafe { left.add(r).cast::<u32>().add(quad).read() });
             for v in 0..width {
-                // SAFETY: the caller's.
-                weights[v] = unsafe { S::load(right.add(v * VECTOR_BYTES)) };
+                sums[r][v] = sums[r][v].dot8(low, weights[v]);
             }
-            for r in 0..R {
-                // SAFETY: a row starts with its low bytes.
-                let low = S::splat32(unsafe { lanes.byte_add(r * size_of::<ByteRow>()).read() });
-                for v in 0..width {
-                    sums[r][v] = sums[r][v].dot8(low, weights[v]);
-                }
-            }
-            (lanes, right) = (lanes.wrapping_add(1), right.wrapping_add(WORD_BYTES));
         }
     }
-    sums
 }

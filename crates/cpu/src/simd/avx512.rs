@@ -27,6 +27,18 @@ fn dot(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
     sum
 }
 
+/// In assembly that is not `pure`, which keeps its place. LLVM would load far ahead, and spill sums to make room.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn byte_dot(mut sum: __m512i, signed: __m512i, unsigned: __m512i) -> __m512i {
+    // SAFETY: it only touches its registers.
+    unsafe {
+        asm!("vpdpbusd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) unsigned, in(zmm_reg) signed,
+            options(nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
 impl Simd for Avx512 {
     const DOTS_BYTES: bool = true;
     const PAIRED_ROWS: usize = 12;
@@ -113,7 +125,7 @@ impl Simd for Avx512 {
         fn shr32(a; count) { _mm512_srl_epi32(a, _mm_cvtsi32_si128(count as i32)) }
         fn sar32(a; count) { _mm512_sra_epi32(a, _mm_cvtsi32_si128(count as i32)) }
         fn dot16(sum, a, b) { dot(sum, a, b) }
-        fn dot8(sum, a, b) { _mm512_dpbusd_epi32(sum, b, a) }
+        fn dot8(sum, a, b) { byte_dot(sum, a, b) }
         fn add16(a, b) { _mm512_add_epi16(a, b) }
         fn shl16(a; count) { _mm512_sll_epi16(a, _mm_cvtsi32_si128(count as i32)) }
         fn sar16(a; count) { _mm512_sra_epi16(a, _mm_cvtsi32_si128(count as i32)) }

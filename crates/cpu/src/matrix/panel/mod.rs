@@ -1,5 +1,6 @@
 //! One task of a product: some rows times one panel.
 
+mod bytes;
 mod fused;
 mod tiled;
 
@@ -95,10 +96,25 @@ impl Task<'_> {
         self.job.out.get().wrapping_add((self.rows.start - self.job.rows.start + row) * stride + 2 * self.panel)
     }
 
-    /// Scales a tile's exact sums and adds them to the running ones. After the last group, writes the output.
+    /// Where a group's sums go, for `rows` of this task.
+    #[inline(always)]
+    fn destination(&self, group: Group, rows: Range<usize>) -> Destination<'_> {
+        let layer = self.job.layer;
+        let sums = (group.sums.wrapping_add(rows.start).cast::<Line>(), 2);
+        let bias = layer.bias.as_ref().map_or(ZEROS.as_ptr(), |bias| &bias.lines[2 * self.panel]);
+        Destination {
+            row_scales: &self.input.scales[group.index * self.input.len + self.rows.start + rows.start..][..rows.len()],
+            weight_scales: group.packed,
+            from: if group.index > 0 { sums } else { (bias.cast_mut(), 0) },
+            to: if group.last { (self.out(rows.start), padded_lines(layer.matrix.outputs())) } else { sums },
+            adds: group.last && self.job.add,
+        }
+    }
+
+    /// [`Destination::add`] for a tile from `row` on.
     ///
     /// # Safety
-    /// As for [`Self::tile`], and every earlier group must have been added to these rows.
+    /// As for that.
     #[inline(always)]
     unsafe fn add_group<S: Simd, P: Product, const R: usize>(
         &self,
@@ -108,35 +124,58 @@ impl Task<'_> {
         first_vector: usize,
         width: usize,
     ) {
-        let job = self.job;
-        let row_scales = &self.input.scales[group.index * self.input.len + self.rows.start + row..][..R];
-        let stride = padded_lines(job.layer.matrix.outputs());
-        let sums = (group.sums.wrapping_add(row).cast::<Line>(), 2);
-        let bias = job.layer.bias.as_ref().map_or(ZEROS.as_ptr(), |bias| &bias.lines[2 * self.panel]);
-        // Each is a first line, and the lines from one row to the next.
-        let from = if group.index > 0 { sums } else { (bias.cast_mut(), 0) };
-        let to = if group.last { (self.out(row), stride) } else { sums };
-        // SAFETY: a group starts with its scales; `sums` has this task's rows, written by every earlier group; and the
-        // output has the job's rows, padded to whole panels.
+        // SAFETY: the caller's.
+        unsafe { self.destination(group, row..row + R).add::<S, P, R>(tile, 0, first_vector, width) }
+    }
+}
+
+/// The running sums of some rows, and the scales of the group that is added to them.
+#[derive(Clone, Copy)]
+struct Destination<'a> {
+    row_scales: &'a [f32],
+    weight_scales: *const u8,
+    /// Each is a first line, and the lines from one row to the next.
+    from: (*mut Line, usize),
+    to: (*mut Line, usize),
+    /// Whether `to` already holds something to add to.
+    adds: bool,
+}
+
+impl Destination<'_> {
+    /// Scales a tile's exact sums and adds them to the running ones. After the last group, writes the output.
+    ///
+    /// # Safety
+    /// As for [`Task::tiled`]. It must have `R` rows from `row` on, to which every earlier group has been added.
+    #[inline(always)]
+    unsafe fn add<S: Simd, P: Product, const R: usize>(
+        &self,
+        tile: &Tile<S, R>,
+        row: usize,
+        first_vector: usize,
+        width: usize,
+    ) {
+        let Self { row_scales, weight_scales, from, to, adds } = *self;
+        // SAFETY: a group starts with its scales; the running sums have the task's rows; and the output has the job's
+        // rows, padded to whole panels.
         unsafe {
             let mut scales = [S::zero(); 2];
             for v in 0..width {
-                scales[v] = S::load(group.packed.add((first_vector + v) * VECTOR_BYTES));
+                scales[v] = S::load(weight_scales.add((first_vector + v) * VECTOR_BYTES));
             }
             macro_rules! finish {
                 ($adds:literal) => {
                     each_row!(ROW < R => {
-                        let row_scale = S::splat(row_scales[ROW]);
+                        let row_scale = S::splat(*row_scales.get_unchecked(row + ROW));
                         for v in 0..width {
-                            let before = S::load(from.0.add(ROW * from.1 + first_vector + v).cast());
+                            let before = S::load(from.0.add((row + ROW) * from.1 + first_vector + v).cast());
                             let total = P::to_f32(tile.as_slice()[ROW][v]).mul(scales[v]).fma(row_scale, before);
-                            let to = to.0.add(ROW * to.1 + first_vector + v).cast();
+                            let to = to.0.add((row + ROW) * to.1 + first_vector + v).cast();
                             (if $adds { total.add(S::load(to)) } else { total }).store(to);
                         }
                     })
                 };
             }
-            if group.last && job.add {
+            if adds {
                 finish!(true);
             } else {
                 finish!(false);

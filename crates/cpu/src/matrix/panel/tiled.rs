@@ -6,7 +6,6 @@ use super::{Group, Task};
 use crate::matrix::compact::FEW_ROWS;
 use crate::matrix::factored::{self, FactoredRow, Factors};
 use crate::matrix::input::Method;
-use crate::matrix::narrow::{self, ByteRow};
 use crate::matrix::tasks::BLOCK_ROWS;
 use crate::matrix::{Form, WORD_BYTES, Widened};
 use crate::memory::Line;
@@ -131,44 +130,6 @@ impl Task<'_> {
                 accumulate::<S, P, R>(&mut tile, left, right, WORD_BYTES, P::steps(group.inputs), &mut walkers);
                 ahead.next = walkers[0].next;
                 self.add_group::<S, P, R>(&tile, group, row, vector, width);
-            }
-        }
-    }
-
-    /// # Safety
-    /// As for [`Self::tiled`], with [`Method::Bytes`].
-    #[inline(always)]
-    pub(super) unsafe fn on_bytes<S: Simd>(&self) {
-        let layout = &self.job.layer.matrix.layout;
-        let (Form::Compact(compact), true) = (layout.form, S::DOTS_BYTES) else {
-            unreachable!("the weights are narrow")
-        };
-        let mut sums = MaybeUninit::<[[Line; 2]; BLOCK_ROWS]>::uninit();
-        let mut bytes = MaybeUninit::<Widened>::uninit();
-        let bytes = bytes.as_mut_ptr().cast::<u8>();
-        let tiles = even_parts(self.rows.len(), S::TILE_ROWS);
-        for group in self.groups(sums.as_mut_ptr().cast()) {
-            let quads = group.inputs / 4;
-            // SAFETY: `bytes` has room for any group.
-            unsafe { compact.to_bytes::<S, false>(group.packed, group.inputs, bytes) };
-            let stride = layout.group_bytes(group.inputs).div_ceil(tiles.len() * quads / 2).min(VECTOR_BYTES);
-            // Two groups ahead, since the next would leave `to_bytes` to fetch its own lookahead in one burst.
-            let mut weights = Prefetch { next: group.packed.wrapping_add(2 * layout.group_bytes(GROUP)), stride };
-            for tile in tiles.clone() {
-                if group.last {
-                    self.prefetch_output(tile.clone());
-                }
-                let left = self.extras::<ByteRow>(group, tile.start);
-                with_rows!(S, tile.len(), R => for vector in (0..2).step_by(tile_width::<S>(R)) {
-                    let next_rows = Prefetch { next: left.wrapping_add(R).cast(), stride: R * size_of::<ByteRow>() / 64 };
-                    let mut ahead = [weights, next_rows];
-                    // SAFETY: the input has these rows of this group, and `bytes` all of its quads.
-                    unsafe {
-                        let sums = narrow::multiply::<S, R>(&*left.cast(), bytes.add(vector * VECTOR_BYTES), quads, &mut ahead);
-                        self.add_group::<S, Int16, R>(&sums, group, tile.start, vector, tile_width::<S>(R));
-                    }
-                    weights = ahead[0];
-                });
             }
         }
     }
