@@ -64,6 +64,17 @@ impl Task<'_> {
         self.input.extras.as_ptr().cast::<T>().wrapping_add(group.index * self.input.len + self.rows.start + row)
     }
 
+    /// The input's slot that is read after a group's rows up to `end`. The next panel starts on the same rows again.
+    #[inline(always)]
+    fn slot_after(&self, group: Group, end: usize) -> usize {
+        let (group, row) = match group.last {
+            _ if end < self.rows.len() => (group.index, end),
+            false => (group.index + 1, 0),
+            true => (0, 0),
+        };
+        group * self.input.len + self.rows.start + row
+    }
+
     #[inline(always)]
     fn prefetch_output(&self, rows: Range<usize>) {
         rows.for_each(|row| prefetch_to_write(self.out(row).cast(), size_of::<[Line; 2]>()));
