@@ -264,16 +264,20 @@ impl Compact {
     unsafe fn visit_as<S: Simd, K: Sink<S>, const CODE: u8, const ADDS: bool>(self, group: Packed, sink: &mut K) {
         let (code, bits) = const { (Code::ALL[CODE as usize], Code::ALL[CODE as usize].bits()) };
         let head_bytes = self.head_bytes(group.inputs);
-        prefetch_all(group.ahead, head_bytes);
         let codes = group.start.wrapping_add(head_bytes);
         let levels = S::splat128(self.levels);
         let mut factors = Factors::new(group.start, self.has_byte_factors());
         let has_offsets = ADDS || (!K::ADDS_OFFSETS && !K::IS_HEAVY && code.may_have_offsets() && self.offsets);
         let (parts, parts_in_span) = (group.inputs / MIN_SPAN, self.span / MIN_SPAN);
+        // Each part also fetches up to a line of the factors. In one burst they cost a tenth of the bandwidth.
+        let lines = bits + usize::from(code != Code::Bf16);
+        let share = (head_bytes / (GROUP / MIN_SPAN)).min((lines - bits) * VECTOR_BYTES);
+        let burst = head_bytes - parts * share;
+        prefetch_all(group.ahead, burst);
         let (mut multipliers, mut offsets) = ([S::zero(); 2], [S::zero(); 2]);
         // Half a unit at a time, since that is where a span can begin.
         for part in 0..parts {
-            let ahead = group.ahead.wrapping_add(head_bytes + part * bits * VECTOR_BYTES);
+            let ahead = group.ahead.wrapping_add(burst + part * (bits * VECTOR_BYTES + share));
             if const { CODE != Code::Bf16 as u8 } && part & (parts_in_span - 1) == 0 {
                 // SAFETY: the group has this span's factors, and the sink room for its parts.
                 unsafe {
@@ -287,7 +291,7 @@ impl Compact {
             macro_rules! steps {
                 ($($step:literal)*) => {$(
                     // A few with each step: in one burst they cost Zen 4's AVX-512 a quarter of its bandwidth.
-                    for line in (bits * $step).div_ceil(STEPS)..(bits * ($step + 1)).div_ceil(STEPS) {
+                    for line in (lines * $step).div_ceil(STEPS)..(lines * ($step + 1)).div_ceil(STEPS) {
                         prefetch(ahead.wrapping_add(line * VECTOR_BYTES));
                     }
                     for v in 0..2 {
