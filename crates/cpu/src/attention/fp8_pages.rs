@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::cache::PAGE;
-use super::tile::{Pages, Queries, Tile, Workspace, runs};
+use super::tile::{Fetches, Pages, Queries, Tile, Workspace, runs};
 use crate::product::{GROUP, Int16, Product, Tile as Sums, even_parts};
 use crate::rows::PADDING;
 use crate::simd::{Simd, VECTOR_BYTES, prefetch, with_simd};
@@ -69,17 +69,17 @@ impl Tile {
         // SAFETY: the caller's.
         with_simd!(isa, S => unsafe {
             let parts = even_parts(queries.visible.len(), part_rows::<S>());
-            let ([after_keys, after_values], value_pages) = self.fetches(pages.clone(), true);
+            let fetches = self.fetches(pages.clone(), true);
             for page in pages.clone() {
                 for part in parts.clone() {
-                    with_part!(S, part.len(), R => self.fp8_scores::<S, R>(queries, part.start, (page, after_keys[page]), work));
+                    with_part!(S, part.len(), R => self.fp8_scores::<S, R>(queries, part.start, page, &fetches, work));
                 }
             }
             self.weights::<S, Int16>(queries, pages.clone(), work);
-            for run in runs(&pages, value_pages) {
+            for run in runs(&pages, fetches.value_pages) {
                 for slice in 0..self.shape.dimensions / PADDING {
                     for part in parts.clone() {
-                        with_part!(S, part.len(), R => self.fp8_values::<S, R>(queries, part.start, slice, run.clone(), &after_values, work));
+                        with_part!(S, part.len(), R => self.fp8_values::<S, R>(queries, part.start, slice, run.clone(), &fetches.with_values, work));
                     }
                 }
             }
@@ -93,16 +93,22 @@ impl Tile {
         &self,
         queries: &Queries,
         row: usize,
-        (page, next): (usize, *const u8),
+        page: usize,
+        fetches: &Fetches,
         work: &mut Workspace,
     ) {
         let keys = self.pages[page];
         let mut sums = [[S::zero(); 2]; R];
-        prefetch(self.next_pages[page].wrapping_add(self.shape.scales_at()));
+        prefetch(fetches.scales[page]);
         // SAFETY: the caller's.
         unsafe {
             let left = queries.values.add(row * Int16::ROW_BYTES);
-            accumulate::<S, R, 2>(&mut sums, left, (keys, next), self.shape.values_at() / VECTOR_BYTES);
+            accumulate::<S, R, 2>(
+                &mut sums,
+                left,
+                (keys, fetches.with_keys[page]),
+                self.shape.values_at() / VECTOR_BYTES,
+            );
             let scales = S::load_bf16(keys.add(self.shape.scales_at()));
             for r in 0..R {
                 sums[r][0].add32(sums[r][1]).f32_from32().mul(scales).write(&mut work.scores[row + r][page].0);

@@ -93,13 +93,13 @@ impl Tile {
                 terms[r] = terms[r].wrapping_add(pairs::left_term::<S>(query));
             }
         }
-        let parts = even_parts(rows, MAX_TILE_ROWS);
+        let (parts, fetches) = (even_parts(rows, MAX_TILE_ROWS), self.fetches(pages.clone(), false));
         for (run, _) in runs(&pages, RUN_PAGES) {
             for part in parts.clone() {
                 let left = (part.start, &terms[part.clone()]);
                 // SAFETY: the caller's.
                 with_paired_rows!(S, part.len(), R => unsafe {
-                    self.scores::<S, Int16, R, true>(queries, left, run.clone(), &self.next_pages, work)
+                    self.scores::<S, Int16, R, true>(queries, left, run.clone(), &fetches, work)
                 });
             }
         }

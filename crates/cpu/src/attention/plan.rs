@@ -3,11 +3,12 @@
 //! Keys fall into tiles at fixed positions. A token's result is its tiles' partial results merged in order, whoever
 //! computes them, so the plan affects speed and never bits. A long chunk sweeps its tiles in one task per block of
 //! tokens. A short one gives each tile a task, which it shares with every sequence that has the same blocks there.
+//! That takes another region to merge them, so it too is swept if it shares nothing and the threads have enough work.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use tokenmill_backend::{CacheGroup, Step};
+use tokenmill_backend::{CacheGroup, Chunk, Step};
 
 use super::cache::{Cache, PAGE};
 use super::partial::partial_lines;
@@ -20,6 +21,8 @@ use crate::recurrent::StatePlan;
 const TASK_ROWS: usize = 192;
 /// The longest chunk whose tiles get tasks of their own.
 const SHORT_CHUNK: usize = 8;
+/// A short chunk is swept if each thread has work for this many such sweeps, so that they end nearly together.
+const SWEEPS_PER_THREAD: usize = 8;
 /// Once partial results fill this, the other chunks are swept.
 const MAX_PARTIAL_BYTES: usize = 32 << 20;
 
@@ -98,13 +101,20 @@ impl GroupPlan {
             .clamp(1, max_tokens);
         let slot_bytes = heads.query_heads * partial_lines(cache.pages[group].dimensions) * size_of::<Line>();
 
+        let keys_of = |chunk: &Chunk| {
+            chunk.visible(chunk.position, window).start..chunk.visible(chunk.positions().end - 1, window).end
+        };
+        let first_block = |chunk: &Chunk| step.table(chunk, group)[keys_of(chunk).start / layout.block_size];
+        let mut readers = HashMap::<u32, usize>::new();
+        step.chunks().iter().for_each(|chunk| *readers.entry(first_block(chunk)).or_default() += 1);
+        let all_tiles: usize = step.chunks().iter().map(|chunk| tiles_of(&keys_of(chunk)).len() * heads.kv_heads).sum();
+
         let mut plan = Self::default();
         let mut open_tasks = HashMap::new();
         for (index, chunk) in step.chunks().iter().enumerate() {
             let table = step.table(chunk, group);
             let tokens = || chunk.rows.clone().zip(chunk.positions().map(|at| chunk.visible(at, window)));
-            let keys =
-                chunk.visible(chunk.position, window).start..chunk.visible(chunk.positions().end - 1, window).end;
+            let keys = keys_of(chunk);
             let pages = keys.start / PAGE..keys.end.div_ceil(PAGE);
             let offsets: Vec<_> = pages.clone().map(|page| cache.page_offset(group, table, page * PAGE)).collect();
             plan.writes.extend(chunk.positions().map(|at| (offsets[at / PAGE - pages.start], at % PAGE)));
@@ -112,7 +122,8 @@ impl GroupPlan {
 
             let tiles = tiles_of(&keys).len();
             let fits = (plan.slots + tiles * chunk.rows.len()) * slot_bytes <= MAX_PARTIAL_BYTES;
-            if chunk.rows.len() > SHORT_CHUNK || tiles == 1 || !fits {
+            let gains_from_tiles = readers[&first_block(chunk)] > 1 || tiles * threads * SWEEPS_PER_THREAD > all_tiles;
+            if chunk.rows.len() > SHORT_CHUNK || tiles == 1 || !fits || !gains_from_tiles {
                 // Deep sweeps are long, so one more for some thread than for another would keep the other waiting.
                 let fewest = chunk.rows.len().div_ceil(sweep_tokens);
                 let balanced = (fewest..2 * fewest).find(|parts| (parts * heads.kv_heads).is_multiple_of(threads));
@@ -157,21 +168,37 @@ mod tests {
     use super::*;
     use crate::Precision;
 
+    /// The plan for the last `tokens` of each table's blocks.
+    fn plan(kv_heads: usize, tables: &[Vec<u32>], tokens: usize, threads: usize) -> GroupPlan {
+        let heads = HeadShape { query_heads: 32, kv_heads, head_size: 128 };
+        let groups = vec![CacheGroup { layers: 1, window: None, heads }];
+        let layout = CacheLayout { block_size: 16, format: CacheFormat::Native, groups, state: Default::default() };
+        let mut step = Step::default();
+        for table in tables {
+            step.push(&vec![0; tokens], 16 * table.len() - tokens, std::slice::from_ref(table));
+        }
+        GroupPlan::new(&Cache::new(&layout, 256, Precision::Int16).unwrap(), &step, 0, threads)
+    }
+
+    #[test]
+    fn decoding_is_swept_unless_it_shares_tiles_or_leaves_threads_idle() {
+        let own = [Vec::from_iter(0..33), Vec::from_iter(100..133)];
+        let shared = [Vec::from_iter(0..33), Vec::from_iter((0..32).chain([100]))];
+        let counts = [(&own, 2), (&own, 16), (&shared, 2)].map(|(tables, threads)| {
+            let plan = plan(8, tables, 1, threads);
+            (plan.tasks.len(), plan.merges.len())
+        });
+        assert_eq!(counts, [(2, 0), (6, 2), (4, 2)]);
+    }
+
     #[test]
     fn real_shapes_have_tasks_for_64_cores() {
         // Llama 3.1 8B's heads and Qwen3-30B-A3B's, for one user's decode, a crowd's, and a chunk of a prompt.
         for (kv_heads, users, tokens) in [8, 4].into_iter().flat_map(|kv| [(kv, 1, 1), (kv, 16, 1), (kv, 1, 512)]) {
-            let heads = HeadShape { query_heads: 32, kv_heads, head_size: 128 };
-            let groups = vec![CacheGroup { layers: 1, window: None, heads }];
-            let layout = CacheLayout { block_size: 16, format: CacheFormat::Native, groups, state: Default::default() };
             let blocks = 256 / users;
-            let mut step = Step::default();
-            for user in 0..users {
-                let table = Vec::from_iter(user * blocks..(user + 1) * blocks);
-                step.push(&vec![0; tokens], 16 * blocks as usize - tokens, &[table]);
-            }
-            let plan = Plan::new(&Cache::new(&layout, 256, Precision::Int16).unwrap(), &step, 64);
-            let tasks = plan.groups[0].tasks.len() * kv_heads;
+            let tables = Vec::from_iter((0..users).map(|user| Vec::from_iter(user * blocks..(user + 1) * blocks)));
+            let plan = plan(kv_heads, &tables, tokens, 64);
+            let tasks = plan.tasks.len() * kv_heads;
             assert!(tasks > 0 && tasks.is_multiple_of(64), "{tasks} tasks for {users} x {tokens} on {kv_heads} heads");
         }
     }

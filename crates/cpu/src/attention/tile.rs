@@ -7,7 +7,7 @@ use super::softmax::Bias;
 use crate::memory::{Buffer, Line};
 use crate::product::{GROUP, Prefetch, Product, accumulate, even_parts, tile_width, with_product, with_rows};
 use crate::rows::PADDING;
-use crate::simd::{Simd, VECTOR_BYTES, prefetch, with_simd};
+use crate::simd::{Simd, VECTOR_BYTES, prefetch_all, with_simd};
 use crate::{Isa, Precision, pairs};
 
 /// Keys in a tile.
@@ -50,6 +50,16 @@ pub struct Tile {
     pub shape: PageShape,
     /// The rows that will meet the tile. Each fetches its share of the next pages, so that memory keeps an even pace.
     pub rows: usize,
+}
+
+/// What to fetch while each page of a tile is read.
+pub struct Fetches {
+    /// Beside its keys: as many bytes, and some page's scales.
+    pub with_keys: Pages,
+    pub scales: Pages,
+    pub with_values: Pages,
+    /// How many pages' values to read at a time.
+    pub value_pages: usize,
 }
 
 /// A few query rows at a tile.
@@ -128,43 +138,47 @@ impl Tile {
         // SAFETY: the caller's.
         with_product!(precision, P => with_simd!(isa, S => unsafe {
             let parts = even_parts(rows, S::TILE_ROWS);
-            let ([after_keys, after_values], value_pages) = self.fetches(pages.clone(), self.rows <= S::TILE_ROWS);
+            let fetches = self.fetches(pages.clone(), self.rows <= S::TILE_ROWS);
             for (run, _) in runs(&pages, RUN_PAGES) {
                 for part in parts.clone() {
                     let left = (part.start, &[][..]);
-                    with_rows!(S, part.len(), R => self.scores::<S, P, R, false>(queries, left, run.clone(), &after_keys, work));
+                    with_rows!(S, part.len(), R => self.scores::<S, P, R, false>(queries, left, run.clone(), &fetches, work));
                 }
             }
             self.weights::<S, P>(queries, pages.clone(), work);
-            for run in runs(&pages, value_pages) {
+            for run in runs(&pages, fetches.value_pages) {
                 for slice in 0..self.shape.dimensions / PADDING {
                     for part in parts.clone() {
-                        with_rows!(S, part.len(), R => self.values::<S, P, R>(queries, part.start, slice, run.clone(), &after_values, work));
+                        with_rows!(S, part.len(), R => self.values::<S, P, R>(queries, part.start, slice, run.clone(), &fetches.with_values, work));
                     }
                 }
             }
         }))
     }
 
-    /// What to fetch while each page's keys are read, and its values; and how many pages' values to read at a time.
     #[inline(always)]
-    pub(super) fn fetches(&self, pages: Range<usize>, is_near: bool) -> ([Pages; 2], usize) {
-        let values_at = self.shape.values_at();
-        let mut fetches = [self.next_pages, self.next_pages.map(|page| page.wrapping_add(values_at))];
+    pub(super) fn fetches(&self, pages: Range<usize>, is_near: bool) -> Fetches {
+        let (values_at, scales_at) = (self.shape.values_at(), self.shape.scales_at());
+        let [with_keys, with_values, scales] =
+            [0, values_at, scales_at].map(|at| self.next_pages.map(|page| page.wrapping_add(at)));
+        let mut fetches = Fetches { with_keys, scales, with_values, value_pages: TILE_PAGES };
         if !is_near {
-            return (fetches, TILE_PAGES);
+            return fetches;
         }
         // So few rows wait for memory. They fetch only a short way ahead, so that it stays in the first-level cache.
         let (distance, len) = ((NEAR_BYTES / values_at).max(2), pages.len());
-        let in_order = |index: usize| match index {
-            _ if index < len => self.pages[pages.start + index],
-            _ if index < 2 * len => self.pages[pages.start + index - len].wrapping_add(values_at),
-            _ => self.next_pages[index - 2 * len],
-        };
-        for (index, page) in pages.clone().enumerate() {
-            (fetches[0][page], fetches[1][page]) = (in_order(index + distance), in_order(len + index + distance));
+        // Both are in the order of reading, on into the next tile. A page's halves are its keys and its values.
+        let (mut halves, mut scales) = ([self.pages[0]; 3 * TILE_PAGES], [self.pages[0]; 2 * TILE_PAGES]);
+        for (index, &page) in self.pages[pages.clone()].iter().enumerate() {
+            (halves[index], halves[len + index]) = (page, page.wrapping_add(values_at));
+            scales[index] = page.wrapping_add(scales_at);
         }
-        (fetches, distance)
+        halves[2 * len..][..TILE_PAGES].copy_from_slice(&self.next_pages);
+        scales[len..][..TILE_PAGES].copy_from_slice(&fetches.scales);
+        fetches.with_keys[pages.clone()].copy_from_slice(&halves[distance..][..len]);
+        fetches.with_values[pages.clone()].copy_from_slice(&halves[len + distance..][..len]);
+        fetches.scales[pages].copy_from_slice(&scales[distance..][..len]);
+        Fetches { value_pages: distance, ..fetches }
     }
 
     /// Where `count` rows from `row` on start to fetch their share of `bytes`, and their stride, if a step takes a vector.
@@ -183,7 +197,7 @@ impl Tile {
         queries: &Queries,
         (row, left_terms): (usize, &[u32]),
         pages: Range<usize>,
-        fetches: &Pages,
+        fetches: &Fetches,
         work: &mut Workspace,
     ) {
         let (shape, width) = (self.shape, tile_width::<S>(R));
@@ -201,10 +215,8 @@ impl Tile {
             };
             let mut ahead = [Prefetch { next: keys[0], stride }; 2];
             for v in 0..width {
-                let next = self.next_pages[pair[v]];
-                ahead[v].next = fetches[pair[v]].wrapping_add(offset);
-                prefetch(next.wrapping_add(shape.scales_at()));
-                prefetch(next.wrapping_add(shape.scales_at() + VECTOR_BYTES));
+                ahead[v].next = fetches.with_keys[pair[v]].wrapping_add(offset);
+                prefetch_all(fetches.scales[pair[v]], 2 * VECTOR_BYTES);
             }
             // SAFETY: the caller's.
             unsafe {
