@@ -2,6 +2,7 @@
 //!
 //! A file is written under another name and then renamed, and ends in a checksum of its name and content. So nothing
 //! needs a lock or a sync: whatever is wrong with a file makes it a miss. Its time of change is that of its last use.
+//! An empty file counts as missing.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Result, Write};
@@ -53,6 +54,16 @@ fn is_private(folder: &Path) -> Result<bool> {
     Ok((about.uid() == rustix::process::geteuid().as_raw() || is_squashed) && about.mode() & 0o077 == 0)
 }
 
+fn has_content(about: &fs::Metadata) -> bool {
+    about.is_file() && about.len() > 0
+}
+
+/// Empties the file if it is still that inode. Removing it by name could hit one that a writer has just put there.
+fn empty(path: &Path, inode: u64) -> Result<()> {
+    let file = File::options().write(true).open(path)?;
+    if file.metadata()?.ino() == inode { file.set_len(0) } else { Ok(()) }
+}
+
 fn checksum(name: &str, content: &[u8]) -> [u8; 4] {
     let mut hasher = crc32fast::Hasher::new();
     hasher.update(name.as_bytes());
@@ -85,14 +96,14 @@ impl DiskCache {
 
 impl Folder {
     pub fn has(&self, name: &str) -> bool {
-        self.root.join(name).is_file()
+        self.root.join(name).metadata().as_ref().is_ok_and(has_content)
     }
 
-    /// `None` unless the file is sound and has at most `max_len` bytes. A damaged one is removed.
+    /// `None` unless the file is sound and has at most `max_len` bytes. A damaged one is emptied.
     pub fn read(&self, name: &str, max_len: usize) -> Option<Vec<u8>> {
         let path = self.root.join(name);
         let file = File::open(&path).ok()?;
-        let about = file.metadata().ok()?;
+        let about = file.metadata().ok().filter(has_content)?;
         // Somebody else may have made the folder anew after it was deleted.
         if !is_private(&self.root).ok()? || about.uid() != self.root.metadata().ok()?.uid() {
             return None;
@@ -103,10 +114,8 @@ impl Folder {
         let stated = content.split_off(content.len().saturating_sub(4));
         if stated != checksum(name, &content) {
             tracing::warn!("{} is damaged, so it is computed again.", path.display());
-            // A writer may have mended it meanwhile. If it cannot be removed, it is only ever refused again.
-            if path.metadata().is_ok_and(|now| now.ino() == about.ino()) {
-                let _ = fs::remove_file(path);
-            }
+            // If it cannot be emptied, it is only ever refused again.
+            let _ = empty(&path, about.ino());
             return None;
         }
         Some(content)
@@ -114,8 +123,10 @@ impl Folder {
 
     /// Notes a use of the file, and returns whether it exists.
     pub fn touch(&self, name: &str, used: SystemTime) -> bool {
+        let Ok(file) = File::open(self.root.join(name)) else { return false };
         // A read-only cache needs no order.
-        File::open(self.root.join(name)).map(|file| _ = file.set_modified(used)).is_ok()
+        let _ = file.set_modified(used);
+        file.metadata().as_ref().is_ok_and(has_content)
     }
 
     /// Starts again if the file or a folder above it is deleted meanwhile, since that is no fault of the disk.
@@ -218,7 +229,7 @@ mod tests {
                 _ => {}
             }
             fs::write(folder.root.join(name), bytes).unwrap();
-            assert!(folder.read(name, 999).is_none() && !folder.has(name));
+            assert!(folder.read(name, 999).is_none() && !folder.has(name) && !folder.touch(name, SystemTime::now()));
         }
     }
 
@@ -236,6 +247,24 @@ mod tests {
             });
             folder.write("a/c", b"y", SystemTime::now()).unwrap();
             assert_eq!(folder.read("a/c", 1).unwrap(), b"y");
+        }
+    }
+
+    #[test]
+    fn a_reader_of_a_damaged_file_spares_the_one_that_mends_it() {
+        let temporary = tempfile::tempdir().unwrap();
+        let [mut writer, reader] = [(); 2].map(|()| folder_in(&temporary, 1 << 20));
+        writer.write("a/b", b"x", SystemTime::now()).unwrap();
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..500 {
+            fs::write(writer.root.join("a/b"), b"damaged").unwrap();
+            let delay = Duration::from_micros(rng.u64(..100));
+            std::thread::scope(|scope| {
+                scope.spawn(|| writer.write("a/b", b"x", SystemTime::now()).unwrap());
+                std::thread::sleep(delay);
+                reader.read("a/b", 9);
+            });
+            assert_eq!(reader.read("a/b", 9).as_deref(), Some(&b"x"[..]));
         }
     }
 
