@@ -102,7 +102,7 @@ pub const ROUND_INPUTS: usize = 8;
 
 /// Adds one round of the low bytes of `R` rows to the first [`tile_width`] vectors of each row of `sums`.
 ///
-/// `ahead` advance at each quad.
+/// `ahead` advance once for each vector, and so at each quad of a whole tile.
 ///
 /// # Safety
 /// `left` must have `R` rows with this round's quads, and `right` those vectors for each quad, [`WORD_BYTES`] apart.
@@ -115,9 +115,12 @@ pub unsafe fn multiply<S: Simd, const R: usize>(
     ahead: &mut [Prefetch; 2],
 ) {
     let width = tile_width::<S>(R);
+    let left = left.wrapping_byte_add(round * ROUND_INPUTS);
+    let right = right.wrapping_add(round * const { ROUND_INPUTS / 4 * WORD_BYTES });
     for quad in 0..ROUND_INPUTS / 4 {
-        let quad = round * ROUND_INPUTS / 4 + quad;
-        ahead.iter_mut().for_each(Prefetch::advance);
+        if quad < width {
+            ahead.iter_mut().for_each(Prefetch::advance);
+        }
         let mut weights = [S::zero(); 2];
         for v in 0..width {
             // SAFETY: the caller's.

@@ -34,6 +34,18 @@ fn fused_dot(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
     sum
 }
 
+/// In assembly that is not `pure`, which keeps its place. LLVM would load far ahead, and spill sums to make room.
+#[inline]
+#[target_feature(enable = "avx2,avxvnni")]
+fn byte_dot(mut sum: __m256i, signed: __m256i, unsigned: __m256i) -> __m256i {
+    // SAFETY: it only touches its registers.
+    unsafe {
+        asm!("{{vex}} vpdpbusd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) unsigned, in(ymm_reg) signed,
+            options(nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
 /// In assembly, because LLVM would gather the multiplies ahead of the adds and spill accumulators to make room.
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -275,7 +287,7 @@ impl<const VNNI: bool> Simd for Pair<VNNI> {
         fn shr32(a; count) { _mm256_srl_epi32(a, _mm_cvtsi32_si128(count as i32)) }
         fn sar32(a; count) { _mm256_sra_epi32(a, _mm_cvtsi32_si128(count as i32)) }
         fn dot16(sum, a, b) { if VNNI { fused_dot(sum, a, b) } else { split_dot(sum, a, b) } }
-        fn dot8(sum, a, b) { if VNNI { _mm256_dpbusd_avx_epi32(sum, b, a) } else { unreachable!("it takes VNNI") } }
+        fn dot8(sum, a, b) { if VNNI { byte_dot(sum, a, b) } else { unreachable!("it takes VNNI") } }
         fn pair_dot8(a, b) { _mm256_maddubs_epi16(a, b) }
         fn mul_add16(a, b) { _mm256_madd_epi16(a, b) }
         fn add16(a, b) { _mm256_add_epi16(a, b) }

@@ -36,14 +36,14 @@ impl<S: Simd> ByteTile<'_, S> {
     /// # Safety
     /// It must have `R` rows and that many rounds, and `previous` must be as for [`Self::finish`].
     #[inline(always)]
-    unsafe fn begin<const R: usize>(&self, rounds: usize, mut previous: Self, ahead: &mut [Prefetch; 2]) {
+    unsafe fn begin<const R: usize>(&self, rounds: usize, previous: Self, ahead: &mut [Prefetch; 2]) {
         let width = tile_width::<S>(R);
         for vector in (0..2).step_by(width) {
             let (mut sums, right) = ([[S::zero(); 2]; R], self.weights.wrapping_add(vector * VECTOR_BYTES));
             // SAFETY: the caller's.
             unsafe {
                 for round in 0..previous.len {
-                    previous.finish(round);
+                    previous.finish(round, vector, width);
                     narrow::multiply::<S, R>(&mut sums, self.rows, right, round, ahead);
                 }
                 for round in previous.len..rounds {
@@ -55,26 +55,22 @@ impl<S: Simd> ByteTile<'_, S> {
                     }
                 }
             }
-            previous.len = 0;
         }
     }
 
-    /// Adds a row's outliers, and then its sums to the running ones.
+    /// Adds a row's outliers, and then its sums to the running ones, for `width` vectors from `vector` on.
     ///
     /// # Safety
-    /// It must have the row, and be the last tile to have stored its sums. Its weights must still be in their buffer.
+    /// It must have the row, and be the last tile to have stored those sums. Its weights must still be in their buffer.
     #[inline(always)]
-    unsafe fn finish(&self, row: usize) {
-        let width = tile_width::<S>(S::TILE_ROWS);
-        for vector in (0..2).step_by(width) {
-            // SAFETY: the caller's.
-            unsafe {
-                let mut sums = (*self.rows.add(row)).high_sums::<S>(self.weights.add(vector * VECTOR_BYTES), width);
-                for v in 0..width {
-                    sums[v] = sums[v].add32((*self.low_sums.add(row))[vector + v]);
-                }
-                self.destination.add::<S, Int16, 1>(&[sums], row, vector, width);
+    unsafe fn finish(&self, row: usize, vector: usize, width: usize) {
+        // SAFETY: the caller's.
+        unsafe {
+            let mut sums = (*self.rows.add(row)).high_sums::<S>(self.weights.add(vector * VECTOR_BYTES), width);
+            for v in 0..width {
+                sums[v] = sums[v].add32((*self.low_sums.add(row))[vector + v]);
             }
+            self.destination.add::<S, Int16, 1>(&[sums], row, vector, width);
         }
     }
 
@@ -87,7 +83,7 @@ impl<S: Simd> ByteTile<'_, S> {
         while self.len > len {
             self.len -= 1;
             // SAFETY: the caller's.
-            unsafe { self.finish(self.len) };
+            unsafe { self.finish(self.len, 0, 2) };
         }
     }
 }
@@ -107,7 +103,6 @@ impl Task<'_> {
         let mut buffers = MaybeUninit::<[Bytes; 2]>::uninit();
         let (low_sums, buffers) = (low_sums.as_mut_ptr().cast::<[S; 2]>(), buffers.as_mut_ptr().cast::<Bytes>());
         let tiles = even_parts(self.rows.len(), S::TILE_ROWS);
-        let passes = 2 / tile_width::<S>(S::TILE_ROWS);
         // A lone tile has no next rows to fetch, so both of its walkers fetch weights.
         let walkers = if tiles.len() == 1 { 2 } else { 1 };
         let mut unfinished = None;
@@ -115,7 +110,7 @@ impl Task<'_> {
             let (weights, rounds) = (buffers.wrapping_add(group.index % 2).cast::<u8>(), group.inputs / ROUND_INPUTS);
             // SAFETY: a buffer has room for any group.
             unsafe { compact.to_bytes::<S, false>(group.packed, group.inputs, weights) };
-            let stride = layout.group_bytes(group.inputs).div_ceil(tiles.len() * passes * group.inputs / 4);
+            let stride = layout.group_bytes(group.inputs).div_ceil(tiles.len() * group.inputs / 4);
             let stride = stride.min(self.rows.len() * MAX_FETCH_PER_ROW).div_ceil(walkers).min(VECTOR_BYTES);
             // Two groups ahead, since the next would leave `to_bytes` to fetch its own lookahead in one burst.
             let next = group.packed.wrapping_add(2 * layout.group_bytes(GROUP));
@@ -128,7 +123,7 @@ impl Task<'_> {
                 let tile =
                     ByteTile { rows: self.extras(group, rows.start), len: rows.len(), weights, low_sums, destination };
                 if walkers == 1 {
-                    let stride = tile.len * size_of::<ByteRow>() / (passes * GROUP / 4);
+                    let stride = tile.len * size_of::<ByteRow>() / (GROUP / 4);
                     ahead[1] = Prefetch {
                         next: self
                             .input
