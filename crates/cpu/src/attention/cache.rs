@@ -81,7 +81,7 @@ impl PageShape {
         }
     }
 
-    /// Stores one token of one head. `fp8_scales` asks for rounding to FP8.
+    /// Stores one token of one head. `fp8_scales` asks for rounding to FP8, which an FP8 page needs.
     ///
     /// # Safety
     /// `page` must be a page of this shape, whose `token` nobody else reads or writes meanwhile.

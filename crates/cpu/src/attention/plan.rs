@@ -3,12 +3,12 @@
 //! Keys fall into tiles at fixed positions. A token's result is its tiles' partial results merged in order, whoever
 //! computes them, so the plan affects speed and never bits. A long chunk sweeps its tiles in one task per block of
 //! tokens. A short one gives each tile a task, which it shares with every sequence that has the same blocks there.
-//! That takes another region to merge them, so it too is swept if it shares nothing and the threads have enough work.
+//! That takes another region to merge them, so short chunks are swept too if they share no tile and are many enough.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use tokenmill_backend::{CacheGroup, Chunk, Step};
+use tokenmill_backend::{CacheGroup, CacheLayout, Chunk, Step};
 
 use super::cache::{Cache, PAGE};
 use super::partial::partial_lines;
@@ -21,7 +21,7 @@ use crate::recurrent::StatePlan;
 const TASK_ROWS: usize = 192;
 /// The longest chunk whose tiles get tasks of their own.
 const SHORT_CHUNK: usize = 8;
-/// A short chunk is swept if each thread has work for this many such sweeps, so that they end nearly together.
+/// Short chunks are swept if each thread has work for this many of the longest, so that they end nearly together.
 const SWEEPS_PER_THREAD: usize = 8;
 /// Once partial results fill this, the other chunks are swept.
 const MAX_PARTIAL_BYTES: usize = 32 << 20;
@@ -79,6 +79,25 @@ fn tiles_of(keys: &Range<usize>) -> Range<usize> {
     keys.start / TILE..keys.end.div_ceil(TILE)
 }
 
+/// The positions that any token of a chunk sees.
+fn keys_of(chunk: &Chunk, window: Option<usize>) -> Range<usize> {
+    chunk.visible(chunk.position, window).start..chunk.visible(chunk.positions().end - 1, window).end
+}
+
+/// Whether the short chunks share no tile, and are each so small a part of the step that sweeps keep the threads even.
+fn sweeps_all(step: &Step, (layout, group): (&CacheLayout, usize), threads: usize) -> bool {
+    let CacheGroup { window, heads, .. } = layout.groups[group];
+    let tiles = |chunk| tiles_of(&keys_of(chunk, window)).len();
+    let all_tiles = heads.kv_heads * step.chunks().iter().map(tiles).sum::<usize>();
+    let mut seen = HashSet::new();
+    step.chunks().iter().filter(|chunk| chunk.rows.len() <= SHORT_CHUNK).all(|chunk| {
+        let (keys, table) = (keys_of(chunk, window), step.table(chunk, group));
+        let is_new = |tile: usize| seen.insert((tile, table[((tile + 1) * TILE - 1) / layout.block_size]));
+        tiles(chunk) * threads * SWEEPS_PER_THREAD <= all_tiles
+            && (keys.start.div_ceil(TILE)..keys.end / TILE).all(is_new)
+    })
+}
+
 impl Plan {
     pub(crate) fn new(cache: &Cache, step: &Step, threads: usize) -> Self {
         let groups = (0..cache.layout.groups.len()).map(|group| GroupPlan::new(cache, step, group, threads));
@@ -101,20 +120,14 @@ impl GroupPlan {
             .clamp(1, max_tokens);
         let slot_bytes = heads.query_heads * partial_lines(cache.pages[group].dimensions) * size_of::<Line>();
 
-        let keys_of = |chunk: &Chunk| {
-            chunk.visible(chunk.position, window).start..chunk.visible(chunk.positions().end - 1, window).end
-        };
-        let first_block = |chunk: &Chunk| step.table(chunk, group)[keys_of(chunk).start / layout.block_size];
-        let mut readers = HashMap::<u32, usize>::new();
-        step.chunks().iter().for_each(|chunk| *readers.entry(first_block(chunk)).or_default() += 1);
-        let all_tiles: usize = step.chunks().iter().map(|chunk| tiles_of(&keys_of(chunk)).len() * heads.kv_heads).sum();
+        let sweeps_all = sweeps_all(step, (layout, group), threads);
 
         let mut plan = Self::default();
         let mut open_tasks = HashMap::new();
         for (index, chunk) in step.chunks().iter().enumerate() {
             let table = step.table(chunk, group);
             let tokens = || chunk.rows.clone().zip(chunk.positions().map(|at| chunk.visible(at, window)));
-            let keys = keys_of(chunk);
+            let keys = keys_of(chunk, window);
             let pages = keys.start / PAGE..keys.end.div_ceil(PAGE);
             let offsets: Vec<_> = pages.clone().map(|page| cache.page_offset(group, table, page * PAGE)).collect();
             plan.writes.extend(chunk.positions().map(|at| (offsets[at / PAGE - pages.start], at % PAGE)));
@@ -122,8 +135,7 @@ impl GroupPlan {
 
             let tiles = tiles_of(&keys).len();
             let fits = (plan.slots + tiles * chunk.rows.len()) * slot_bytes <= MAX_PARTIAL_BYTES;
-            let gains_from_tiles = readers[&first_block(chunk)] > 1 || tiles * threads * SWEEPS_PER_THREAD > all_tiles;
-            if chunk.rows.len() > SHORT_CHUNK || tiles == 1 || !fits || !gains_from_tiles {
+            if sweeps_all || chunk.rows.len() > SHORT_CHUNK || tiles == 1 || !fits {
                 // Deep sweeps are long, so one more for some thread than for another would keep the other waiting.
                 let fewest = chunk.rows.len().div_ceil(sweep_tokens);
                 let balanced = (fewest..2 * fewest).find(|parts| (parts * heads.kv_heads).is_multiple_of(threads));
@@ -163,7 +175,7 @@ impl GroupPlan {
 
 #[cfg(test)]
 mod tests {
-    use tokenmill_backend::{CacheFormat, CacheLayout, HeadShape};
+    use tokenmill_backend::{CacheFormat, HeadShape};
 
     use super::*;
     use crate::Precision;
@@ -182,7 +194,8 @@ mod tests {
 
     #[test]
     fn decoding_is_swept_unless_it_shares_tiles_or_leaves_threads_idle() {
-        let own = [Vec::from_iter(0..33), Vec::from_iter(100..133)];
+        // These share a short prefix, as the users of one chat template do.
+        let own = [Vec::from_iter(0..33), Vec::from_iter((0..2).chain(102..133))];
         let shared = [Vec::from_iter(0..33), Vec::from_iter((0..32).chain([100]))];
         let counts = [(&own, 2), (&own, 16), (&shared, 2)].map(|(tables, threads)| {
             let plan = plan(8, tables, 1, threads);

@@ -54,8 +54,8 @@ pub struct Tile {
 
 /// What to fetch while each page of a tile is read.
 pub struct Fetches {
-    /// Beside its keys: as many bytes, and some page's scales.
     pub with_keys: Pages,
+    /// They are fetched with the keys too.
     pub scales: Pages,
     pub with_values: Pages,
     /// How many pages' values to read at a time.

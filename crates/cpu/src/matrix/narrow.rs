@@ -102,7 +102,7 @@ pub const ROUND_INPUTS: usize = 8;
 
 /// Adds one round of the low bytes of `R` rows to the first [`tile_width`] vectors of each row of `sums`.
 ///
-/// `ahead` advance once for each vector, and so at each quad of a whole tile.
+/// `ahead` advance once for each of those vectors, so their pace does not depend on the width.
 ///
 /// # Safety
 /// `left` must have `R` rows with this round's quads, and `right` those vectors for each quad, [`WORD_BYTES`] apart.

@@ -127,12 +127,12 @@ fn attention_is_right_and_has_the_same_bits_however_it_is_cut() {
     }
 }
 
-/// With eight heads for one thread, short chunks sweep their tiles too.
+/// With so many heads for one thread, short chunks sweep their tiles too.
 #[test]
 fn swept_decoding_has_the_same_bits() {
     let mut rng = fastrand::Rng::with_seed(8);
     for (window, format) in [(None, CacheFormat::Native), (Some(300), CacheFormat::Fp8)] {
-        let sequence = Sequence::random(8, [8, 8], 32, window, format);
+        let sequence = Sequence::random(8, [16, 16], 32, window, format);
         let mut cpu = cpu(Isa::best(), 1, Precision::Int16);
         let whole = sequence.run(&mut cpu, 16, || LEN);
         assert!(bits(&sequence.run(&mut cpu, 16, || rng.usize(1..4))) == bits(&whole), "{format:?}");

@@ -60,7 +60,7 @@ fn has_content(about: &fs::Metadata) -> bool {
 
 /// Empties the file if it is still that inode. Removing it by name could hit one that a writer has just put there.
 fn empty(path: &Path, inode: u64) -> Result<()> {
-    let file = File::options().write(true).open(path)?;
+    let file = File::options().write(true).custom_flags(rustix::fs::OFlags::NOFOLLOW.bits() as i32).open(path)?;
     if file.metadata()?.ino() == inode { file.set_len(0) } else { Ok(()) }
 }
 
@@ -121,7 +121,7 @@ impl Folder {
         Some(content)
     }
 
-    /// Notes a use of the file, and returns whether it exists.
+    /// Notes a use of the file, and returns whether it has content.
     pub fn touch(&self, name: &str, used: SystemTime) -> bool {
         let Ok(file) = File::open(self.root.join(name)) else { return false };
         // A read-only cache needs no order.
@@ -266,6 +266,17 @@ mod tests {
             });
             assert_eq!(reader.read("a/b", 9).as_deref(), Some(&b"x"[..]));
         }
+    }
+
+    #[test]
+    fn a_links_target_is_never_emptied() {
+        let temporary = tempfile::tempdir().unwrap();
+        let (mut folder, target) = (folder_in(&temporary, 1 << 20), temporary.path().join("notes"));
+        folder.write("a/b", b"x", SystemTime::now()).unwrap();
+        fs::write(&target, b"not a block").unwrap();
+        std::os::unix::fs::symlink(&target, folder.root.join("a/c")).unwrap();
+        assert!(folder.read("a/c", 99).is_none());
+        assert_eq!(fs::read(target).unwrap(), b"not a block");
     }
 
     #[test]

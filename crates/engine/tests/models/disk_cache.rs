@@ -163,7 +163,8 @@ fn damaged_and_deleted_files_are_misses_and_are_mended() {
         let folder = tempdir().unwrap();
         let right = ask(&fixture.start(&on(&folder)), &fixture).samples;
         for round in 0..8 {
-            let files = files_in(folder.path());
+            let mut files = files_in(folder.path());
+            files.retain(|file| file.metadata().unwrap().len() > 0);
             for file in Vec::from_iter(files.iter().filter(|_| round == 0 || rng.u8(..4) == 0)) {
                 let mut bytes = std::fs::read(file).unwrap();
                 let at = rng.usize(..bytes.len());

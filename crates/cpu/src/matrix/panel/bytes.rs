@@ -103,7 +103,7 @@ impl Task<'_> {
         let mut buffers = MaybeUninit::<[Bytes; 2]>::uninit();
         let (low_sums, buffers) = (low_sums.as_mut_ptr().cast::<[S; 2]>(), buffers.as_mut_ptr().cast::<Bytes>());
         let tiles = even_parts(self.rows.len(), S::TILE_ROWS);
-        // A lone tile has no next rows to fetch, so both of its walkers fetch weights.
+        // A lone tile has all of the weights to fetch, and its few rows stay in the cache. So both walkers take weights.
         let walkers = if tiles.len() == 1 { 2 } else { 1 };
         let mut unfinished = None;
         for group in self.groups(sums.as_mut_ptr().cast()) {
