@@ -249,7 +249,7 @@ impl Compact {
             (Code::Int5, _) if const { K::ADDS_OFFSETS } => visit!(Int5, true),
             (Code::Int5, _) if const { !K::ADDS_OFFSETS && !K::IS_HEAVY } => visit!(Int5, false),
             (Code::Int6, _) if const { !K::IS_HEAVY } => visit!(Int6, false),
-            (Code::Int8, true) if const { K::ADDS_OFFSETS && !K::IS_NARROW } => visit!(Int8, true),
+            (Code::Int8, true) if const { K::ADDS_OFFSETS } => visit!(Int8, true),
             (Code::Int8, _) => visit!(Int8, false),
             (Code::Table, _) if const { !K::IS_HEAVY } => visit!(Table, false),
             (Code::Fp8, _) if const { !K::IS_NARROW } => visit!(Fp8, false),

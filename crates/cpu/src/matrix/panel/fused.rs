@@ -80,7 +80,7 @@ impl Task<'_> {
                     continue;
                 }
                 let left = self.left::<Int16>(group, 0);
-                let slot = group.index * self.input.len + self.rows.start;
+                let slot = self.slot(group.index, 0);
                 let prefix_sums = self.input.sums.as_ptr().cast::<PrefixSums>().wrapping_add(slot);
                 // SAFETY: the input has this task's rows of this group, and their sums if the weights have offsets.
                 unsafe { self.add_group::<S, Int16, R>(&compact.multiply(packed, left, prefix_sums), group, 0, 0, 2) }

@@ -58,10 +58,16 @@ impl Task<'_> {
         if self.rows.len() >= method.min_rows() { method } else { Method::Plain }
     }
 
+    /// The input's slot for a group and a row of this task.
+    #[inline(always)]
+    fn slot(&self, group: usize, row: usize) -> usize {
+        group * self.input.len + self.rows.start + row
+    }
+
     /// A group's extras, which must be of this type, from a row of this task on.
     #[inline(always)]
     fn extras<T>(&self, group: Group, row: usize) -> *const T {
-        self.input.extras.as_ptr().cast::<T>().wrapping_add(group.index * self.input.len + self.rows.start + row)
+        self.input.extras.as_ptr().cast::<T>().wrapping_add(self.slot(group.index, row))
     }
 
     /// The input's slot that is read after a group's rows up to `end`. The next panel starts on the same rows again.
@@ -72,7 +78,7 @@ impl Task<'_> {
             false => (group.index + 1, 0),
             true => (0, 0),
         };
-        group * self.input.len + self.rows.start + row
+        self.slot(group, row)
     }
 
     #[inline(always)]
@@ -97,7 +103,7 @@ impl Task<'_> {
     /// A group's quantised activations, from a row of this task on.
     #[inline(always)]
     fn left<P: Product>(&self, group: Group, row: usize) -> *const u8 {
-        self.input.values.as_ptr().wrapping_add((group.index * self.input.len + self.rows.start + row) * P::ROW_BYTES)
+        self.input.values.as_ptr().wrapping_add(self.slot(group.index, row) * P::ROW_BYTES)
     }
 
     /// This panel's two lines of a row of this task's output.
@@ -114,7 +120,7 @@ impl Task<'_> {
         let sums = (group.sums.wrapping_add(rows.start).cast::<Line>(), 2);
         let bias = layer.bias.as_ref().map_or(ZEROS.as_ptr(), |bias| &bias.lines[2 * self.panel]);
         Destination {
-            row_scales: &self.input.scales[group.index * self.input.len + self.rows.start + rows.start..][..rows.len()],
+            row_scales: &self.input.scales[self.slot(group.index, rows.start)..][..rows.len()],
             weight_scales: group.packed,
             from: if group.index > 0 { sums } else { (bias.cast_mut(), 0) },
             to: if group.last { (self.out(rows.start), padded_lines(layer.matrix.outputs())) } else { sums },

@@ -85,12 +85,9 @@ impl Task<'_> {
         let terms = unsafe { std::slice::from_raw_parts(self.extras(group, row), R) };
         let (left, width) = (self.left::<Int16>(group, row), pairs::tile_width::<S>());
         let pace = pairs::steps_per_fetch::<S>();
-        // The next tile's rows follow these. With many inputs they are far from the core, and too strided to be foreseen.
-        let next_rows = Prefetch {
-            next: self.input.values.as_ptr().wrapping_add(self.slot_after(group, row + R) * Int16::ROW_BYTES),
-            stride: 2 * R * pace,
-        }
-        .shared_by(width);
+        // With many inputs, the next tile's rows are far from the core, and too strided to be foreseen.
+        let next = self.input.values.as_ptr().wrapping_add(self.slot_after(group, row + R) * Int16::ROW_BYTES);
+        let next_rows = Prefetch { next, stride: 2 * R * pace }.shared_by(width);
         let weights = Prefetch { stride: ahead.stride * pace, ..*ahead }.shared_by(width);
         let mut walkers = [next_rows[0], weights[0], next_rows[1], weights[1]];
         for vector in (0..2).step_by(width) {
