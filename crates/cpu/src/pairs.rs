@@ -23,15 +23,10 @@ pub fn left_term<S: Simd>(row: &[Line]) -> u32 {
         let steps = S::read(&line.0);
         sums = sums.add32(steps.mul_add16(steps.shuffle8(swap)));
     }
-    // Both lanes of a pair hold its product.
-    sum_of_even_lanes(sums).wrapping_neg()
-}
-
-#[inline(always)]
-pub fn sum_of_even_lanes<S: Simd>(sums: S) -> u32 {
     let mut lanes = [0.0; LANES];
     sums.write(&mut lanes);
-    bytemuck::cast::<_, [u64; LANES / 2]>(lanes).into_iter().fold(0, u64::wrapping_add) as u32
+    // Both lanes of a pair hold its product, so only the lower half of each `u64` counts.
+    bytemuck::cast::<_, [u64; LANES / 2]>(lanes).into_iter().fold(0, u64::wrapping_sub) as u32
 }
 
 /// Minus the sum of `b0·b1` for each output of the right operand.
@@ -77,7 +72,7 @@ pub fn start<S: Simd, const R: usize>(left_terms: &[u32], right_terms: [S; 2]) -
 }
 
 #[inline(always)]
-pub fn is_plain<S: Simd>(row: usize) -> bool {
+fn is_plain<S: Simd>(row: usize) -> bool {
     !S::PAIRS_EVERY_ROW && row % 3 == 1
 }
 

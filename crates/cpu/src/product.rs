@@ -90,12 +90,6 @@ pub trait Product {
         let step = finest_step::<S>(values, max_element);
         // SAFETY: the caller's.
         unsafe { Self::store::<S>(values, step, to) };
-        Self::scale(step)
-    }
-
-    /// The value of one unit of what [`Self::store`] writes with `step`.
-    #[inline(always)]
-    fn scale(step: f32) -> f32 {
         if Self::INTEGER || step.is_nan() { step } else { 1.0 }
     }
 }

@@ -11,8 +11,7 @@ use std::ops::Range;
 
 use tokenmill_backend::{Encoding, Float};
 
-use super::input::Width;
-use super::{WORD_BYTES, bf16, byte_pairs, factored, narrow};
+use super::{WORD_BYTES, bf16, factored, narrow};
 use crate::memory::Line;
 use crate::product::{GROUP, Int16, Product, Tile};
 use crate::simd::tiles::row_offset;
@@ -77,8 +76,10 @@ pub struct Compact {
     /// Inputs that share a multiplier: a power of two.
     pub span: usize,
     pub offsets: bool,
-    /// The activations that it meets. Its values fit a byte unless they are wide, and the bounds that this names.
-    pub width: Width,
+    /// Whether its values fit a byte, and meet [`narrow`] activations.
+    pub is_narrow: bool,
+    /// Whether its codes and offsets are those of [`factored`] products.
+    pub is_factored: bool,
     /// A table's levels, each shifted left by its [`headroom`].
     pub levels: [u8; 16],
 }
@@ -99,34 +100,19 @@ impl Compact {
         let span = if group >= inputs { GROUP } else { GROUP.min(1 << group.trailing_zeros()) };
         // A byte holds codes of up to six bits in a unit that a whole group shares. It would blur those of eight.
         let fits_a_byte = code.bits() <= 6 || (code == Code::Int8 && span == GROUP && !offsets);
-        let width = if fits_a_byte && inputs >= narrow::MIN_INPUTS { Width::Narrow } else { Width::Wide };
+        let is_narrow = fits_a_byte && inputs >= narrow::MIN_INPUTS;
         let levels = match encoding {
             Encoding::Table { levels, .. } => levels.map(|level| (level << headroom(levels)) as u8),
             _ => [0; 16],
         };
-        let mut form = Self { code, span, offsets, width, levels };
-        if isa.is_factored() && factored::fits(form) {
-            form.width = Width::Factored;
-        } else if isa.pairs_bytes() && code == Code::Int4 && inputs >= byte_pairs::MIN_INPUTS {
-            form.width = Width::Paired;
-        }
-        (span >= MIN_SPAN).then_some(form)
-    }
-
-    #[inline(always)]
-    pub fn is_narrow(self) -> bool {
-        self.width != Width::Wide
-    }
-
-    #[inline(always)]
-    pub fn is_factored(self) -> bool {
-        self.width == Width::Factored
+        let form = Self { code, span, offsets, is_narrow, is_factored: false, levels };
+        (span >= MIN_SPAN).then_some(Self { is_factored: isa.is_factored() && factored::fits(form), ..form })
     }
 
     /// Whether it has so many bits that even a whole tile of rows waits for memory, and no faster product.
     #[inline(always)]
     pub fn is_heavy(self) -> bool {
-        self.code.bits() >= 8 && !self.is_narrow() && !self.offsets
+        self.code.bits() >= 8 && !self.is_narrow && !self.offsets
     }
 
     /// How far ahead of the codes in use to prefetch, in bytes. Narrow codes leave the core less time to wait in, and
@@ -149,7 +135,7 @@ impl Compact {
     /// Whether a factor is one byte, and not two.
     #[inline(always)]
     pub fn has_byte_factors(self) -> bool {
-        self.is_narrow() && self.code != Code::Int8
+        self.is_narrow && self.code != Code::Int8
     }
 
     /// Words of a group's factors: each span's multiplier, followed by its offset if there are any.
@@ -175,7 +161,7 @@ impl Compact {
     #[inline(always)]
     pub fn pack_unit(self, codes: &[u8; UNIT], words: &mut [u32]) {
         match self.code.bits() {
-            _ if self.is_factored() => factored::pack_unit(self.code, codes, words),
+            _ if self.is_factored => factored::pack_unit(self.code, codes, words),
             8 => pack_plane::<8>(codes, 0, words),
             4 => pack_plane::<4>(codes, 0, words),
             5 => {
@@ -196,7 +182,7 @@ impl Compact {
             #[inline(always)]
             // SAFETY: the caller's.
             move || unsafe {
-                if const { S::DOTS_BYTE_PAIRS } && self.is_factored() {
+                if const { S::DOTS_BYTE_PAIRS } && self.is_factored {
                     return factored::widen::<S>(self, group, inputs, to);
                 }
                 self.visit::<S, _>(self.packed(group, inputs), &mut Store(to));
@@ -214,9 +200,7 @@ impl Compact {
         S::outlined(
             #[inline(always)]
             move || {
-                let bias = if S::PAIRS_BYTES && self.width == Width::Paired { byte_pairs::WEIGHT_BIAS } else { 128 };
-                let biases = S::splat16(u16::from_ne_bytes([bias; 2]));
-                let sink = &mut StoreBytes::<S, TILES> { to, even: [S::zero(); 2], biases, bases: [biases; 2] };
+                let sink = &mut StoreBytes::<S, TILES> { to, even: [S::zero(); 2], bases: [S::splat16(BIASES); 2] };
                 // SAFETY: the caller's.
                 unsafe { self.visit::<S, _>(self.packed(group, inputs), sink) }
             },
@@ -479,13 +463,14 @@ impl<S: Simd> Sink<S> for Store {
     }
 }
 
+/// Makes both bytes of an `i16` unsigned, so that one sum gives both and neither borrows from the other.
+const BIASES: u16 = 0x8080;
+
 struct StoreBytes<S, const TILES: bool> {
     to: *mut u8,
     /// The step before an odd one.
     even: [S; 2],
-    /// Makes both bytes of an `i16` unsigned, so that one sum gives both and neither borrows from the other.
-    biases: S,
-    /// The span's offsets in both bytes, plus the biases.
+    /// The span's offsets in both bytes, plus [`BIASES`].
     bases: [S; 2],
 }
 
@@ -501,16 +486,18 @@ impl<S: Simd, const TILES: bool> Sink<S> for StoreBytes<S, TILES> {
         }
         let bytes = self.even[vector].add16(self.bases[vector]).add16(values.shl16(8));
         let quad = (part * STEPS + STEP) / 2;
-        let at = if TILES { row_offset(quad, vector) } else { quad * WORD_BYTES + vector * VECTOR_BYTES };
-        let bytes = if TILES || S::BYTE_BIAS == 0 { bytes.xor(self.biases) } else { bytes };
+        let (bias, at) = match TILES {
+            true => (0, row_offset(quad, vector)),
+            false => (S::BYTE_BIAS, quad * WORD_BYTES + vector * VECTOR_BYTES),
+        };
         // SAFETY: `to_bytes`'s caller gave room for the group.
-        unsafe { bytes.store(self.to.add(at)) }
+        unsafe { bytes.xor(S::splat16(u16::from_ne_bytes([bias; 2]) ^ BIASES)).store(self.to.add(at)) }
     }
 
     #[inline(always)]
     unsafe fn take_offsets(&mut self, _parts: Range<usize>, offsets: [S; 2]) {
         for v in 0..2 {
-            self.bases[v] = offsets[v].add16(offsets[v].shl16(8)).add16(self.biases);
+            self.bases[v] = offsets[v].add16(offsets[v].shl16(8)).add16(S::splat16(BIASES));
         }
     }
 }

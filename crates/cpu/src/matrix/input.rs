@@ -5,14 +5,13 @@ use std::cell::RefCell;
 use bytemuck::cast_slice;
 use tokenmill_backend::Input;
 
-use super::byte_pairs;
 use super::compact::{MIN_SPAN, PrefixSums};
 use super::factored::{self, FactoredRow};
-use super::narrow::{self, ByteRow, Unit};
+use super::narrow::{self, ByteRow};
 use crate::memory::{Buffer, Line};
 use crate::pairs::{self, MAX_INPUT};
 use crate::pool::SharedMut;
-use crate::product::{GROUP, Product, finest_step, with_product};
+use crate::product::{GROUP, Int16, Product, with_product};
 use crate::rows::{gate, normalize, padded_lines};
 use crate::simd::tiles::{SplitRow, TILE_ROWS};
 use crate::simd::{LANES, Simd, prefetch_to_write, with_simd};
@@ -37,7 +36,7 @@ pub trait RowSource: Sync {
 }
 
 /// The form of the activations.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Width {
     #[default]
     Wide,
@@ -45,12 +44,6 @@ pub enum Width {
     Narrow,
     /// Narrow, within the bounds of [`factored`].
     Factored,
-    /// Narrow, within the bounds of [`byte_pairs`].
-    Paired,
-}
-
-impl Width {
-    pub const ALL: [Self; 4] = [Self::Wide, Self::Narrow, Self::Factored, Self::Paired];
 }
 
 /// How a product of many rows is computed. All give the same bits, and each needs its own extra for every slot.
@@ -62,8 +55,6 @@ pub enum Method {
     Paired,
     /// With a [`ByteRow`].
     Bytes,
-    /// With a [`ByteRow`] for [`byte_pairs`].
-    PairedBytes,
     /// With a [`SplitRow`].
     Tiles,
     /// With a [`FactoredRow`], for any number of rows. It is the only one for its [`Width`].
@@ -76,7 +67,6 @@ impl Method {
         let candidates = [
             (Self::Factored, width == Width::Factored),
             (Self::Tiles, isa.tiles.is_some()),
-            (Self::PairedBytes, width == Width::Paired),
             (Self::Bytes, width == Width::Narrow && with_simd!(isa, S => S::DOTS_BYTES)),
             (Self::Paired, isa.pairs()),
         ];
@@ -88,7 +78,7 @@ impl Method {
         match self {
             Self::Plain | Self::Factored => 0,
             Self::Paired => pairs::MIN_ROWS,
-            Self::Bytes | Self::PairedBytes => 5,
+            Self::Bytes => 5,
             Self::Tiles => TILE_ROWS,
         }
     }
@@ -97,7 +87,7 @@ impl Method {
         match self {
             Self::Plain => 0,
             Self::Paired => size_of::<u32>(),
-            Self::Bytes | Self::PairedBytes => size_of::<ByteRow>(),
+            Self::Bytes => size_of::<ByteRow>(),
             Self::Tiles => size_of::<SplitRow>(),
             Self::Factored => size_of::<FactoredRow>(),
         }
@@ -142,34 +132,27 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    /// How to round a group.
-    #[inline(always)]
-    fn unit<S: Simd>(&self, lines: &[Line]) -> Unit {
-        let (max_low, max_element) = match self.format.width {
-            Width::Wide => return Unit { step: finest_step::<S>(lines, MAX_INPUT), ..Unit::default() },
-            Width::Narrow => (127.0, MAX_INPUT),
-            Width::Factored => (127.0, factored::MAX_INPUT),
-            Width::Paired => (byte_pairs::MAX_LOW.into(), byte_pairs::MAX_INPUT),
-        };
-        let mut unit = narrow::unit::<S>(lines, max_low, max_element);
-        if S::DOTS_BYTE_PAIRS && self.format.width == Width::Factored && !unit.step.is_nan() {
-            unit.step = unit.step.max(factored::step_for_sums::<S>(lines));
-        }
-        unit
-    }
-
-    /// Stores `lines * factor`.
+    /// Stores `lines * unit`.
     ///
     /// # Safety
     /// The slot must exist, be no other task's, and be of `P`; and `lines` must be at most a group.
     #[inline(always)]
-    pub unsafe fn write<S: Simd, P: Product>(&self, slot: usize, lines: &[Line], factor: f32) {
-        let Unit { step, outliers } = self.unit::<S>(lines);
+    pub unsafe fn write<S: Simd, P: Product>(&self, slot: usize, lines: &[Line], unit: f32) {
         // SAFETY: the caller's.
         unsafe {
             let to = self.values.get().add(slot * P::ROW_BYTES);
-            P::store::<S>(lines, step, to);
-            self.scales.get().add(slot).write(P::scale(step) * factor);
+            let (step, outliers) = if P::INTEGER && self.format.width != Width::Wide {
+                let is_factored = S::DOTS_BYTE_PAIRS && self.format.width == Width::Factored;
+                let (step, outliers) =
+                    narrow::unit::<S>(lines, if is_factored { factored::MAX_INPUT } else { MAX_INPUT });
+                let step =
+                    if is_factored && !step.is_nan() { step.max(factored::step_for_sums::<S>(lines)) } else { step };
+                Int16::store::<S>(lines, step, to);
+                (step, outliers)
+            } else {
+                (P::quantize::<S>(lines, MAX_INPUT, to), Default::default())
+            };
+            self.scales.get().add(slot).write(step * unit);
             let (quads, extras) = (std::slice::from_raw_parts(to.cast(), lines.len() * LANES / 4), self.extras.get());
             if P::INTEGER && self.format.has_sums {
                 let sums = &mut *self.sums.get().cast::<PrefixSums>().add(slot);
@@ -185,15 +168,12 @@ impl Slots {
                     let row = std::slice::from_raw_parts(to.cast(), lines.len() / 2);
                     extras.cast::<u32>().add(slot).write(pairs::left_term::<S>(row))
                 }
-                Method::Bytes => (*extras.cast::<ByteRow>().add(slot)).fill::<S, false>(quads, outliers),
-                Method::PairedBytes if const { S::PAIRS_BYTES } => {
-                    (*extras.cast::<ByteRow>().add(slot)).fill::<S, true>(quads, outliers)
-                }
+                Method::Bytes => (*extras.cast::<ByteRow>().add(slot)).fill::<S>(quads, outliers),
                 Method::Tiles => (*extras.cast::<SplitRow>().add(slot)).fill(0, quads),
                 Method::Factored if const { S::DOTS_BYTE_PAIRS } => {
                     (*extras.cast::<FactoredRow>().add(slot)).fill(quads, outliers)
                 }
-                Method::Factored | Method::PairedBytes => unreachable!("no weights have that width"),
+                Method::Factored => unreachable!("no weights are factored"),
             }
         }
     }

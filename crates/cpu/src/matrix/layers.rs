@@ -12,7 +12,7 @@ use crate::{Machine, Precision};
 #[derive(Default)]
 pub struct Operands {
     /// One at each [`Width`].
-    inputs: [Quantized; Width::ALL.len()],
+    inputs: [Quantized; 3],
     forecast: Forecast,
 }
 
@@ -26,7 +26,7 @@ impl Operands {
         (precision, machine): (Precision, &Machine),
     ) {
         let width_of = |job: &Job| if R::MAY_NARROW { job.layer.matrix.layout.width() } else { Width::Wide };
-        for (input, width) in self.inputs.iter_mut().zip(Width::ALL) {
+        for (input, width) in self.inputs.iter_mut().zip([Width::Wide, Width::Narrow, Width::Factored]) {
             let own = Vec::from_iter(jobs.iter().filter(|job| width_of(job) == width));
             let Some(rows) = own.iter().map(|job| job.rows.len()).max() else { continue };
             let method = Method::best(machine.isa, rows, precision, width);

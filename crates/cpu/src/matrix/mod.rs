@@ -5,7 +5,6 @@
 //! the values. The bytes hold no pointers.
 
 mod bf16;
-mod byte_pairs;
 mod compact;
 mod factored;
 mod forecast;
@@ -72,8 +71,9 @@ impl Layout {
     /// The narrowest activations that it takes.
     fn width(&self) -> Width {
         match self.form {
-            Form::Compact(compact) => compact.width,
-            Form::Plain(_) => Width::Wide,
+            Form::Compact(compact) if compact.is_factored => Width::Factored,
+            Form::Compact(compact) if compact.is_narrow => Width::Narrow,
+            _ => Width::Wide,
         }
     }
 

@@ -34,7 +34,7 @@ pub fn multiply(input: &Quantized, jobs: &[&Job], forecast: &mut Forecast, machi
             let is_fused = match task.job.layer.matrix.layout.form {
                 Form::Compact(_) if input.format.width == Width::Factored => rows.len() <= MAX_PACKED_ROWS,
                 Form::Compact(compact) => {
-                    !compact.is_factored() && rows.len() <= most_fused[usize::from(compact.is_heavy())]
+                    !compact.is_factored && rows.len() <= most_fused[usize::from(compact.is_heavy())]
                 }
                 Form::Plain(_) => false,
             };

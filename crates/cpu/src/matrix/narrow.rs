@@ -6,7 +6,7 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::{WORD_BYTES, byte_pairs};
+use super::WORD_BYTES;
 use crate::memory::Line;
 use crate::product::{GROUP, Prefetch, Tile, finest_step, tile_width};
 use crate::simd::tiles::low_bytes;
@@ -14,14 +14,13 @@ use crate::simd::{Simd, VECTOR_BYTES};
 
 /// A matrix with fewer inputs gains too little to give up precision.
 pub const MIN_INPUTS: usize = 512;
-/// What rounding a multiplier, an offset and their product can add to a weight.
-pub const ROUNDING: f32 = 1.5;
-pub const MAX_WEIGHT: f32 = 127.0 - ROUNDING;
-pub const QUADS: usize = GROUP / 4;
+/// Leaves room for the rounding of a multiplier, an offset and their product.
+pub const MAX_WEIGHT: f32 = 125.5;
+const QUADS: usize = GROUP / 4;
 /// The quads of a group that may exceed a byte.
 pub const OUTLIERS: usize = 4;
 
-/// One group of one row. Each value is its signed low byte, plus a multiple of a high byte that only outliers have.
+/// One group of one row. Each value is its signed low byte, plus 256 times a high byte that only outliers have.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct ByteRow {
@@ -29,24 +28,14 @@ pub struct ByteRow {
     high: [u32; OUTLIERS],
     /// Where each outlier's weights lie in a group of bytes.
     offsets: [u32; OUTLIERS],
-    /// Takes away what the weights' bias adds to the sums.
+    /// Takes away what [`Simd::BYTE_BIAS`] adds to the sums.
     correction: i32,
-    /// From [`byte_pairs::bias_row`].
-    pub pair_term: i32,
-    padding: [u32; 14 - 2 * OUTLIERS],
+    padding: [u32; 15 - 2 * OUTLIERS],
 }
 
-/// How a group of activations is rounded.
-#[derive(Clone, Copy, Default)]
-pub struct Unit {
-    /// NaN if a value is not finite.
-    pub step: f32,
-    pub outliers: [usize; OUTLIERS],
-}
-
-/// The finest in which all values are within `max_element`, and all but the outliers within `max_low`.
+/// A group's unit, which is NaN if a value is not finite, and its outliers.
 #[inline(always)]
-pub fn unit<S: Simd>(values: &[Line], max_low: f32, max_element: f32) -> Unit {
+pub fn unit<S: Simd>(values: &[Line], max_element: f32) -> (f32, [usize; OUTLIERS]) {
     const INDEX: u32 = QUADS as u32 - 1;
     // A quad's largest magnitude sorts as its bits do. Its index replaces the lowest, so that no two tie.
     let mut keys = [0u32; QUADS];
@@ -68,43 +57,23 @@ pub fn unit<S: Simd>(values: &[Line], max_low: f32, max_element: f32) -> Unit {
     // Adapters multiply the same values by weights that are not narrow, so the bound on the norm holds here too.
     let finest = finest_step::<S>(values, max_element);
     let outliers = std::array::from_fn(|rank| (INDEX - (ranked[rank] & INDEX)) as usize);
-    Unit { step: if finest.is_nan() { finest } else { finest.max(largest_byte / max_low) }, outliers }
-}
-
-/// The power of two that a high byte is worth.
-const fn high_shift(paired: bool) -> u32 {
-    if paired { byte_pairs::HIGH_SHIFT } else { 8 }
-}
-
-/// What is added to each weight's byte.
-pub const fn weight_bias<S: Simd>(paired: bool) -> u8 {
-    if paired { byte_pairs::WEIGHT_BIAS } else { S::BYTE_BIAS }
+    (if finest.is_nan() { finest } else { finest.max(largest_byte / 127.0) }, outliers)
 }
 
 impl ByteRow {
-    /// `quads` are the `i16` values, which exceed a low byte only in `outliers`.
+    /// `quads` are the `i16` values, which exceed a byte only in `outliers`.
     #[inline(always)]
-    pub fn fill<S: Simd, const PAIRED: bool>(&mut self, quads: &[u64], outliers: [usize; OUTLIERS]) {
+    pub fn fill<S: Simd>(&mut self, quads: &[u64], outliers: [usize; OUTLIERS]) {
         for (word, &quad) in self.low.iter_mut().zip(quads) {
             *word = low_bytes(quad);
         }
-        let shift = high_shift(PAIRED);
         for (slot, quad) in outliers.into_iter().enumerate() {
-            let values = bytemuck::cast::<_, [i16; 4]>(quads[quad]);
-            let high = values.map(|value| value.wrapping_add(1 << (shift - 1)) >> shift);
+            let high = bytemuck::cast::<_, [i16; 4]>(quads[quad]).map(|value| value.wrapping_add(128) >> 8);
             self.high[slot] = low_bytes(bytemuck::cast(high));
             self.offsets[slot] = (quad * WORD_BYTES) as u32;
-            if PAIRED {
-                let low: [i16; 4] = std::array::from_fn(|at| values[at].wrapping_sub(high[at] << shift));
-                self.low[quad] = low_bytes(bytemuck::cast(low));
-            }
         }
         let sum: i32 = cast_slice::<_, i16>(quads).iter().map(|&value| i32::from(value)).sum();
-        self.correction = -sum * i32::from(weight_bias::<S>(PAIRED));
-        if PAIRED {
-            self.low[quads.len()..].fill(0);
-            self.pair_term = byte_pairs::bias_row::<S>(&mut self.low);
-        }
+        self.correction = -sum * i32::from(S::BYTE_BIAS);
     }
 
     /// What the row's sums lack after [`multiply`], for the first `width` vectors of `right`.
@@ -112,7 +81,7 @@ impl ByteRow {
     /// # Safety
     /// `right` must have those vectors for each of the row's quads, [`WORD_BYTES`] apart.
     #[inline(always)]
-    pub unsafe fn high_sums<S: Simd, const PAIRED: bool>(&self, right: *const u8, width: usize) -> [S; 2] {
+    pub unsafe fn high_sums<S: Simd>(&self, right: *const u8, width: usize) -> [S; 2] {
         let mut sums = [S::zero(); 2];
         for (&high, &offset) in self.high.iter().zip(&self.offsets) {
             for v in 0..width {
@@ -122,7 +91,7 @@ impl ByteRow {
             }
         }
         for v in 0..width {
-            sums[v] = sums[v].shl32(high_shift(PAIRED)).add32(S::splat32(self.correction as u32));
+            sums[v] = sums[v].shl32(8).add32(S::splat32(self.correction as u32));
         }
         sums
     }

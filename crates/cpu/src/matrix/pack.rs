@@ -8,8 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock, decode_fp8};
 
 use super::compact::{UNIT, headroom};
-use super::input::Width;
-use super::{Code, Compact, Form, Layout, Matrix, PANEL, WORD_BYTES, bf16, byte_pairs, factored, narrow};
+use super::{Code, Compact, Form, Layout, Matrix, PANEL, WORD_BYTES, bf16, factored, narrow};
 use crate::memory::{Arena, Line};
 use crate::pairs::MAX_WEIGHT;
 use crate::product::{GROUP, MIN_STEP, Product, finest_step, with_product};
@@ -144,12 +143,7 @@ impl SourceRows<'_> {
     /// Writes a group's factors and codes, and returns its scale.
     #[inline(always)]
     fn compact<S: Simd>(&self, form: Compact, row: usize, start: usize, values: &[Line], words: &mut [u32]) -> f32 {
-        let max_element = match form.width {
-            Width::Wide => MAX_COMPACT_ELEMENT,
-            Width::Narrow | Width::Factored => narrow::MAX_WEIGHT,
-            Width::Paired => byte_pairs::MAX_WEIGHT,
-        };
-        let mut step = finest_step::<S>(values, max_element);
+        let mut step = finest_step::<S>(values, if form.is_narrow { narrow::MAX_WEIGHT } else { MAX_COMPACT_ELEMENT });
         if step.is_nan() {
             return step;
         }
@@ -157,8 +151,8 @@ impl SourceRows<'_> {
         let present = inputs.min(self.inputs - start);
         let mut codes = [0; GROUP];
         codes[..present].copy_from_slice(&self.block.bytes[row * self.inputs + start..][..present]);
-        if form.code == Code::Table || form.width == Width::Paired {
-            // A paired product adds padding to one of the last inputs, and code 0 may be out of bounds.
+        if form.code == Code::Table {
+            // A paired product adds padding to one of the last inputs, and code 0 may have any level.
             let last = codes[present - 1];
             codes[present..inputs].fill(last);
         }
@@ -184,16 +178,16 @@ impl SourceRows<'_> {
         }
 
         let centre = (1 << (factored::bits(form.code) - 1)) as f32;
-        if form.is_factored() {
+        if form.is_factored {
             // A drop must fit a byte, and the finer unit must keep the bound on the norm, with room for rounding.
             let drops = factors.iter().map(|[multiplier, offset]| (multiplier - offset).abs() / 126.0);
             step = drops.fold(step, f32::max).max(finest_step::<S>(values, f32::INFINITY) * centre * 1.03);
         }
-        if form.is_narrow() && form.code == Code::Int8 {
+        if form.is_narrow && form.code == Code::Int8 {
             // The codes are the values.
             step = self.factors(row, start).0;
         }
-        if form.is_narrow() && form.code == Code::Table {
+        if form.is_narrow && form.code == Code::Table {
             // The largest multiplier becomes -128, the one byte that leaves levels as they are. MXFP4's scales are powers
             // of two, so its weights stay exact in every span whose scale is at least an eighth of the largest.
             let multipliers = factors.iter().map(|[multiplier, _]| *multiplier);
@@ -206,7 +200,7 @@ impl SourceRows<'_> {
             let pair = factors[index >> usize::from(form.offsets)];
             let [multiplier, offset] = pair.map(|real| (real / step).round_ties_even() as i16);
             match form.offsets && index % 2 == 1 {
-                true if form.is_factored() => multiplier - offset,
+                true if form.is_factored => multiplier - offset,
                 true => offset,
                 false => multiplier,
             }
@@ -226,7 +220,7 @@ impl SourceRows<'_> {
         for (codes, words) in units.iter().zip(code_words.chunks_exact_mut(form.code.bits())) {
             form.pack_unit(codes, words);
         }
-        if form.is_factored() { step / centre } else { step }
+        if form.is_factored { step / centre } else { step }
     }
 }
 

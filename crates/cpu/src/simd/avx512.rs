@@ -41,7 +41,6 @@ fn byte_dot(mut sum: __m512i, signed: __m512i, unsigned: __m512i) -> __m512i {
 
 impl Simd for Avx512 {
     const DOTS_BYTES: bool = true;
-    const PAIRS_BYTES: bool = true;
     const PAIRED_ROWS: usize = 12;
     const TILE_ROWS: usize = 12;
     const WIDE_TILE_ROWS: usize = 12;
@@ -127,7 +126,6 @@ impl Simd for Avx512 {
         fn sar32(a; count) { _mm512_sra_epi32(a, _mm_cvtsi32_si128(count as i32)) }
         fn dot16(sum, a, b) { dot(sum, a, b) }
         fn dot8(sum, a, b) { byte_dot(sum, a, b) }
-        fn add8(a, b) { _mm512_add_epi8(a, b) }
         fn add16(a, b) { _mm512_add_epi16(a, b) }
         fn shl16(a; count) { _mm512_sll_epi16(a, _mm_cvtsi32_si128(count as i32)) }
         fn sar16(a; count) { _mm512_sra_epi16(a, _mm_cvtsi32_si128(count as i32)) }

@@ -83,15 +83,7 @@ impl Isa {
         false
     }
 
-    /// Whether it rounds 4-bit weights and their activations so that they add within a byte, for bits of its own.
-    pub fn pairs_bytes(self) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        return self.kind == Kind::Avx512Vnni { pairs: true } && self.tiles.is_none();
-        #[cfg(not(target_arch = "x86_64"))]
-        false
-    }
-
-    /// Whether it multiplies narrow weights without rounding them to bytes, for bits of its own.
+    /// Whether it multiplies narrow weights without rounding them to bytes. No other has bits of its own.
     pub fn is_factored(self) -> bool {
         #[cfg(target_arch = "x86_64")]
         return self.kind == Kind::Avx2 { factors: true };

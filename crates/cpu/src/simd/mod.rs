@@ -42,9 +42,6 @@ pub trait Simd: Copy {
     /// What [`Self::dot8`] needs added to each signed byte of its right operand.
     const BYTE_BIAS: u8 = 128;
 
-    /// Whether it has [`Self::add8`], and the registers to pair both vectors of a tile of bytes.
-    const PAIRS_BYTES: bool = false;
-
     /// Whether it has [`Self::pair_dot8`] and the like, for factored products.
     const DOTS_BYTE_PAIRS: bool = false;
 
@@ -131,11 +128,6 @@ pub trait Simd: Copy {
         // SAFETY: the caller's.
         let a = unsafe { lanes.add(AT).cast::<[u32; 2]>().read() };
         self.dot16(Self::splat32(a[0]).add16(b[1]), Self::splat32(a[1]).add16(b[0]))
-    }
-
-    #[inline(always)]
-    fn add8(self, _other: Self) -> Self {
-        unreachable!("it does not pair bytes")
     }
 
     /// Sums both byte products of each 16-bit lane, which must not overflow. The bytes of `self` are unsigned.

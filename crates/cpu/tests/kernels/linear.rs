@@ -29,7 +29,6 @@ pub const ENCODINGS: [Encoding; 17] = [
 /// Of a product with the default precision. From 512 inputs on, codes that fit a byte meet narrow activations.
 pub fn error_limit(encoding: Encoding, inputs: usize) -> f64 {
     match encoding {
-        Encoding::Int { bits: ..=4, group: 16.., .. } if inputs >= 2048 => 2.5e-2,
         Encoding::Int { bits: ..=6, group: 16.., .. } | Encoding::Int { group: 1000, .. } if inputs >= 512 => 1.5e-2,
         Encoding::Table { .. } if inputs >= 512 => 1.5e-2,
         _ => 4e-4,
@@ -38,7 +37,7 @@ pub fn error_limit(encoding: Encoding, inputs: usize) -> f64 {
 
 /// Whether products with that many inputs may differ from those of the other instruction sets.
 pub fn has_own_bits(isa: Isa, inputs: usize) -> bool {
-    (isa.is_factored() && inputs >= 512) || (isa.pairs_bytes() && inputs >= 2048)
+    isa.is_factored() && inputs >= 512
 }
 
 pub struct Weights {
@@ -128,10 +127,7 @@ fn products_are_right_and_have_the_same_bits_everywhere() {
     let mut rng = fastrand::Rng::with_seed(1);
     for precision in [Precision::Int16, Precision::F32] {
         for encoding in ENCODINGS {
-            let shapes = [(33, 7, 200), (70, 600, 35), (rng.usize(8..99), rng.usize(1..800), 14)];
-            let may_pair = precision == Precision::Int16 && matches!(encoding, Encoding::Int { bits: 4, .. });
-            let long = may_pair.then(|| (33, rng.usize(2048..2304), 26));
-            for (outputs, inputs, rows) in shapes.into_iter().chain(long) {
+            for (outputs, inputs, rows) in [(33, 7, 200), (70, 600, 35), (rng.usize(8..99), rng.usize(1..800), 14)] {
                 let weights = Weights::random(&mut rng, (outputs, inputs), encoding);
                 let input = uniform(&mut rng, rows * inputs, 3.0);
                 let case = format!("{precision:?} {encoding:?} {outputs}x{inputs}");
@@ -204,32 +200,6 @@ fn narrow_products_of_whole_numbers_are_those_of_the_packed_weights() {
                 let error = relative_error(&apply(&mut cpu, &layer, input, inputs), &weights.times(input));
                 assert!(error < 1e-5, "{encoding:?}, {len} rows on {isa}: {error}");
             }
-        }
-    }
-}
-
-#[test]
-fn the_largest_paired_bytes_do_not_overflow() {
-    let mut rng = fastrand::Rng::with_seed(10);
-    let (outputs, rows) = (32, 14);
-    for (inputs, group, offsets) in [(2048, 32, false), (2052, 32, true), (2301, 16, true), (2060, 128, true)] {
-        let mut weights = Weights::random(&mut rng, (outputs, inputs), Encoding::Int { bits: 4, group, offsets });
-        // A row's weights are all of one size, so each is at the bound. With offsets, padding would be far beyond it.
-        weights.stored.bytes.fill_with(|| if offsets { 7 } else { [7, -7i8 as u8][rng.usize(..2)] });
-        weights.stored.scales.fill(1.0);
-        for (index, row) in weights.stored.offsets.chunks_mut(inputs.div_ceil(group)).enumerate() {
-            row.fill(if offsets { -(index as f32) } else { 0.0 });
-        }
-        let mut input = Vec::from_iter((0..rows * inputs).map(|_| [1.0, -1.0][rng.usize(..2)]));
-        // Half of the rows have outliers, from ones that barely need a high byte to ones that fill it.
-        for group in input[rows / 2 * inputs..].chunks_mut(100) {
-            group[0] *= 1.7f32.powi(rng.i32(0..12));
-        }
-        for isa in Isa::available() {
-            let mut cpu = cpu(isa, 1, Precision::Int16);
-            let layer = weights.load(&mut cpu);
-            let alone = Vec::from_iter(input.chunks(inputs).flat_map(|row| apply(&mut cpu, &layer, row, inputs)));
-            assert!(bits(&apply(&mut cpu, &layer, &input, inputs)) == bits(&alone), "{inputs} inputs on {isa}");
         }
     }
 }

@@ -8,9 +8,9 @@ use std::mem::MaybeUninit;
 use super::{Destination, Task};
 use crate::matrix::narrow::{self, ByteRow, ROUND_INPUTS};
 use crate::matrix::tasks::BLOCK_ROWS;
-use crate::matrix::{Form, PANEL, byte_pairs};
+use crate::matrix::{Form, PANEL};
 use crate::memory::Line;
-use crate::product::{GROUP, Int16, MAX_TILE_ROWS, Prefetch, Tile, even_parts, tile_width, with_rows};
+use crate::product::{GROUP, Int16, MAX_TILE_ROWS, Prefetch, even_parts, tile_width, with_rows};
 use crate::simd::{Simd, VECTOR_BYTES};
 
 /// Bytes of weights to prefetch for each row and quad. More would stall a short tile, so `to_bytes` fetches the rest.
@@ -21,7 +21,7 @@ type Bytes = [Line; GROUP * PANEL / VECTOR_BYTES];
 
 /// One group of some rows, and its weights as bytes.
 #[derive(Clone, Copy)]
-struct ByteTile<'a, S, const PAIRED: bool> {
+struct ByteTile<'a, S> {
     rows: *const ByteRow,
     len: usize,
     weights: *const u8,
@@ -30,56 +30,30 @@ struct ByteTile<'a, S, const PAIRED: bool> {
     destination: Destination<'a>,
 }
 
-impl<S: Simd, const PAIRED: bool> ByteTile<'_, S, PAIRED> {
+impl<S: Simd> ByteTile<'_, S> {
     /// Stores the sums of the low bytes, and meanwhile finishes `previous`, which has at most `rounds` rows.
     ///
     /// # Safety
     /// It must have `R` rows and that many rounds, and `previous` must be as for [`Self::finish`].
     #[inline(always)]
-    unsafe fn begin<const R: usize>(
-        &self,
-        rounds: usize,
-        terms: &[[S; 2]; 2],
-        previous: Self,
-        ahead: &mut [Prefetch; 2],
-    ) {
+    unsafe fn begin<const R: usize>(&self, rounds: usize, previous: Self, ahead: &mut [Prefetch; 2]) {
         let width = tile_width::<S>(R);
         for vector in (0..2).step_by(width) {
-            let right = self.weights.wrapping_add(vector * VECTOR_BYTES);
+            let (mut sums, right) = ([[S::zero(); 2]; R], self.weights.wrapping_add(vector * VECTOR_BYTES));
             // SAFETY: the caller's.
             unsafe {
-                let mut sums = if PAIRED { byte_pairs::start::<S, R>(self.rows, terms) } else { [[S::zero(); 2]; R] };
                 for round in 0..previous.len {
                     previous.finish(round, vector, width);
-                    self.multiply(&mut sums, right, round, ahead);
+                    narrow::multiply::<S, R>(&mut sums, self.rows, right, round, ahead);
                 }
                 for round in previous.len..rounds {
-                    self.multiply(&mut sums, right, round, ahead);
+                    narrow::multiply::<S, R>(&mut sums, self.rows, right, round, ahead);
                 }
                 for r in 0..R {
                     for v in 0..width {
                         (*self.low_sums.add(r))[vector + v] = sums[r][v];
                     }
                 }
-            }
-        }
-    }
-
-    /// # Safety
-    /// As for [`narrow::multiply`].
-    #[inline(always)]
-    unsafe fn multiply<const R: usize>(
-        &self,
-        sums: &mut Tile<S, R>,
-        right: *const u8,
-        round: usize,
-        ahead: &mut [Prefetch; 2],
-    ) {
-        // SAFETY: the caller's.
-        unsafe {
-            match PAIRED {
-                true => byte_pairs::multiply(sums, self.rows, right, round, ahead),
-                false => narrow::multiply(sums, self.rows, right, round, ahead),
             }
         }
     }
@@ -92,7 +66,7 @@ impl<S: Simd, const PAIRED: bool> ByteTile<'_, S, PAIRED> {
     unsafe fn finish(&self, row: usize, vector: usize, width: usize) {
         // SAFETY: the caller's.
         unsafe {
-            let mut sums = (*self.rows.add(row)).high_sums::<S, PAIRED>(self.weights.add(vector * VECTOR_BYTES), width);
+            let mut sums = (*self.rows.add(row)).high_sums::<S>(self.weights.add(vector * VECTOR_BYTES), width);
             for v in 0..width {
                 sums[v] = sums[v].add32((*self.low_sums.add(row))[vector + v]);
             }
@@ -118,11 +92,9 @@ impl Task<'_> {
     /// # Safety
     /// As for [`Self::tiled`], with [`Method::Bytes`](crate::matrix::input::Method::Bytes).
     #[inline(always)]
-    pub(super) unsafe fn on_bytes<S: Simd, const PAIRED: bool>(&self) {
+    pub(super) unsafe fn on_bytes<S: Simd>(&self) {
         let layout = &self.job.layer.matrix.layout;
-        let (Form::Compact(compact), true) =
-            (layout.form, const { if PAIRED { S::PAIRS_BYTES } else { S::DOTS_BYTES } })
-        else {
+        let (Form::Compact(compact), true) = (layout.form, S::DOTS_BYTES) else {
             unreachable!("the weights are narrow")
         };
         let mut sums = MaybeUninit::<[[Line; 2]; BLOCK_ROWS]>::uninit();
@@ -138,12 +110,8 @@ impl Task<'_> {
             let (weights, rounds) = (buffers.wrapping_add(group.index % 2).cast::<u8>(), group.inputs / ROUND_INPUTS);
             // SAFETY: a buffer has room for any group.
             unsafe { compact.to_bytes::<S, false>(group.packed, group.inputs, weights) };
-            // SAFETY: the buffer has been filled.
-            let terms = if PAIRED { unsafe { byte_pairs::right_terms(weights, rounds) } } else { [[S::zero(); 2]; 2] };
-            // A paired round advances the walkers once, and not at each quad.
-            let pace = if PAIRED { ROUND_INPUTS } else { 4 };
-            let stride = layout.group_bytes(group.inputs).div_ceil(tiles.len() * group.inputs / pace);
-            let stride = stride.min(self.rows.len() * MAX_FETCH_PER_ROW * pace / 4).div_ceil(walkers).min(VECTOR_BYTES);
+            let stride = layout.group_bytes(group.inputs).div_ceil(tiles.len() * group.inputs / 4);
+            let stride = stride.min(self.rows.len() * MAX_FETCH_PER_ROW).div_ceil(walkers).min(VECTOR_BYTES);
             // Two groups ahead, since the next would leave `to_bytes` to fetch its own lookahead in one burst.
             let next = group.packed.wrapping_add(2 * layout.group_bytes(GROUP));
             let mut ahead = Prefetch { next, stride }.shared_by(walkers);
@@ -152,23 +120,18 @@ impl Task<'_> {
                     self.prefetch_output(rows.clone());
                 }
                 let destination = self.destination(group, rows.clone());
-                let tile = ByteTile::<S, PAIRED> {
-                    rows: self.extras(group, rows.start),
-                    len: rows.len(),
-                    weights,
-                    low_sums,
-                    destination,
-                };
+                let tile =
+                    ByteTile { rows: self.extras(group, rows.start), len: rows.len(), weights, low_sums, destination };
                 if walkers == 1 {
                     let offset = self.slot_after(group, rows.end) * size_of::<ByteRow>();
-                    let stride = tile.len * size_of::<ByteRow>() / (GROUP / pace);
+                    let stride = tile.len * size_of::<ByteRow>() / (GROUP / 4);
                     ahead[1] = Prefetch { next: self.input.extras.as_ptr().wrapping_add(offset), stride };
                 }
                 let mut previous = unfinished.replace(tile).unwrap_or(ByteTile { len: 0, ..tile });
                 // SAFETY: the input has these rows of this group, and the tiles are begun and finished in order.
                 unsafe {
                     previous.finish_down_to(rounds);
-                    with_rows!(S, tile.len, R => tile.begin::<R>(rounds, &terms, previous, &mut ahead));
+                    with_rows!(S, tile.len, R => tile.begin::<R>(rounds, previous, &mut ahead));
                 }
             }
         }

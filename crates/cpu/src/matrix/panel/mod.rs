@@ -45,8 +45,7 @@ impl Task<'_> {
             match self.method() {
                 Method::Tiles if width == Width::Narrow => with_tiles!(isa, S, T => self.on_tiles::<S, T, true>()),
                 Method::Tiles => with_tiles!(isa, S, T => self.on_tiles::<S, T, false>()),
-                Method::Bytes => with_simd!(isa, S => self.on_bytes::<S, false>()),
-                Method::PairedBytes => with_simd!(isa, S => self.on_bytes::<S, true>()),
+                Method::Bytes => with_simd!(isa, S => self.on_bytes::<S>()),
                 Method::Factored => with_simd!(isa, S => self.on_codes::<S>()),
                 _ => with_product!(precision, P => with_simd!(isa, S => self.tiled::<S, P>())),
             }
