@@ -46,6 +46,7 @@ def cased(tail: str, digits: str, after_marks: str, excluded: str = "") -> str:
 PATTERNS = {
     "llama-bpe": ([TikTokenConverter().pattern], True),
     "glm4": ([TikTokenConverter().pattern], False),
+    "smaug-bpe": ([TikTokenConverter().pattern], False),
     "pixtral": ([cased("", "", "/")], True),
     "gpt-4o": ([cased(CONTRACTION, "{1,3}", "/")], False),
     "kimi-k2": ([r"\p{Han}+|" + cased(CONTRACTION, "{1,3}", "", r"&&[^\p{Han}]")], False),

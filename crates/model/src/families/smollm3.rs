@@ -3,12 +3,15 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::{Builder, Family};
+use super::{Builder, Family, gguf};
 use crate::ModelSpec;
 use crate::config::{Fields, Rope};
 
-pub const FAMILY: Family =
-    Family { special_keys: &["no_rope_layers"], ..Family::new(&[("SmolLM3ForCausalLM", "smollm3")], defaults, spec) };
+pub const FAMILY: Family = Family {
+    gguf: Some(gguf::llama::SMOLLM3),
+    special_keys: &["no_rope_layers"],
+    ..Family::new(&[("SmolLM3ForCausalLM", "smollm3")], defaults, spec)
+};
 
 fn defaults() -> Value {
     json!({

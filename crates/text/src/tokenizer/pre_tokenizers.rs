@@ -27,7 +27,9 @@ impl ByteLevelScheme {
         let is_tekken = matches!(name, "tekken" | "pixtral");
         Ok(Self {
             splitters: splitters(name)?,
-            keeps_known_words: is_llama3 || is_tekken || matches!(name, "lfm2" | "glm4" | "gpt-4o" | "kimi-k2"),
+            keeps_known_words: is_llama3
+                || is_tekken
+                || matches!(name, "lfm2" | "glm4" | "smaug-bpe" | "gpt-4o" | "kimi-k2"),
             composes: matches!(name, "qwen2" | "qwen35" | "minimax-m2"),
             usually_starts: is_llama3 || is_tekken || name == "lfm2",
         })
@@ -45,7 +47,9 @@ fn splitters(name: &str) -> Result<Vec<Value>> {
         "smollm" | "refact" | "starcoder" => {
             return Ok(vec![json!({"type": "Digits", "individual_digits": true}), byte_level(true)]);
         }
-        "llama3" | "llama-v3" | "llama-bpe" | "lfm2" | "glm4" | "dbrx" => vec![plain(r"\p{L}", THREE_DIGITS)],
+        "llama3" | "llama-v3" | "llama-bpe" | "lfm2" | "glm4" | "dbrx" | "smaug-bpe" => {
+            vec![plain(r"\p{L}", THREE_DIGITS)]
+        }
         "qwen2" | "deepseek-r1-qwen" => vec![plain(r"\p{L}", ONE_DIGIT)],
         "qwen35" => vec![plain(r"\p{L}\p{M}", ONE_DIGIT)],
         "tekken" | "pixtral" => vec![cased("", "", ONE_DIGIT, "/")],

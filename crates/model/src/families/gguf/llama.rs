@@ -23,6 +23,13 @@ pub const OLMO2: GgufFamily = GgufFamily {
     ..GgufFamily::new("olmo2")
 };
 
+pub const SMOLLM3: GgufFamily = GgufFamily {
+    interleaves_pairs: true,
+    renamed_keys: &[&[("attention.rope_pattern", "no_rope_layers")]],
+    complete: smollm3,
+    ..GgufFamily::new("smollm3")
+};
+
 pub const GPT_OSS: GgufFamily = GgufFamily { complete: gpt_oss, ..GgufFamily::new("gpt-oss") };
 
 /// Mistral and Mixtral share the architecture's name.
@@ -44,6 +51,14 @@ fn mistral3(config: &mut Translation) -> Result<()> {
 fn olmo(config: &mut Translation) -> Result<()> {
     if config.fields().is_set("sliding_window") {
         config.set("model_type", "olmo3");
+    }
+    Ok(())
+}
+
+/// Older files have no pattern, and take the family's default.
+fn smollm3(config: &mut Translation) -> Result<()> {
+    if let Some(rotates) = config.fields().get::<Vec<bool>>("no_rope_layers")? {
+        config.set("no_rope_layers", Vec::from_iter(rotates.into_iter().map(u8::from)));
     }
     Ok(())
 }
