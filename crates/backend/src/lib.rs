@@ -29,7 +29,7 @@ pub use sampler::{
     SamplingMode, TokenMask, TokenScores,
 };
 pub use step::{Chunk, ChunkStates, Step};
-pub use weights::{Encoding, Float, MatrixSource, RowBlock, decode_e8m0, decode_fp8};
+pub use weights::{Encoding, Float, MatrixInfo, MatrixSource, RowBlock, decode_e8m0, decode_fp8};
 
 /// Where weights are loaded to.
 pub trait Storage: Sized {
@@ -62,7 +62,7 @@ pub trait Backend: Storage + Send + 'static {
     type Memory: Default + Send + Sync;
 
     /// The memory that [`Storage::load_matrix`] would take.
-    fn matrix_bytes(&self, shape: (usize, usize), encoding: Encoding) -> usize;
+    fn matrix_bytes(&self, matrix: MatrixInfo) -> usize;
     /// Packs an update without holding up other users of the device. Fails if it is not finite.
     fn load_low_rank(&self, source: LowRankSource) -> Result<Self::LowRank>;
     /// The memory of one cache block.

@@ -72,6 +72,16 @@ pub struct RowBlock {
     pub offsets: Vec<f32>,
 }
 
+/// All that a back end knows of a matrix before it reads the values.
+#[derive(Clone, Copy, Debug)]
+pub struct MatrixInfo {
+    /// Outputs and inputs.
+    pub shape: (usize, usize),
+    pub encoding: Encoding,
+    /// Whether it is a decoder's output layer, whose errors reach the logits undamped.
+    pub is_head: bool,
+}
+
 /// A matrix in a checkpoint. Many threads read it at once, a few rows each.
 pub trait MatrixSource: Sync {
     /// Outputs (rows) and inputs (columns).
@@ -79,6 +89,10 @@ pub trait MatrixSource: Sync {
     fn encoding(&self) -> Encoding;
     /// Replaces the contents of `block`.
     fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()>;
+
+    fn info(&self) -> MatrixInfo {
+        MatrixInfo { shape: self.shape(), encoding: self.encoding(), is_head: false }
+    }
 
     /// As [`Self::read`], with a table's levels in place of its codes. It is for back ends that look up no tables.
     fn read_levels(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {

@@ -75,7 +75,7 @@ impl Bench {
 
     fn linear(&self, name: &str, encoding: Encoding, wanted: impl Fn(&str) -> bool) -> Result<()> {
         let mut cpu = Cpu::new(self.machine.clone(), Precision::Int16);
-        let bytes = cpu.matrix_bytes(SHAPE, encoding);
+        let bytes = cpu.matrix_bytes(Noise(encoding).info());
         let load = |_| Ok(Linear { id: 0, matrix: cpu.load_matrix(&Noise(encoding))?, bias: None });
         let layers: Vec<Linear<Cpu>> = (0..WORKING_SET / bytes).map(load).collect::<Result<_>>()?;
         for rows in ROWS {

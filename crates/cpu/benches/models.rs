@@ -35,7 +35,7 @@ impl Storage for Sizes<'_> {
 
     fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<[f64; 2]> {
         let (outputs, inputs) = source.shape();
-        Ok([self.0.matrix_bytes((outputs, inputs), source.encoding()) as f64, (outputs * inputs) as f64])
+        Ok([self.0.matrix_bytes(source.info()) as f64, (outputs * inputs) as f64])
     }
 
     fn load_vector(&mut self, _: &[f32]) {}

@@ -41,8 +41,8 @@ pub use product::Precision;
 pub use rows::{Rows, Vector};
 pub use simd::Isa;
 use tokenmill_backend::{
-    Activation, AdaptedRows, Attention, Backend, CacheLayout, Columns, Convolution, EncoderInput, Encoding, Experts,
-    Input, Keys, LayerNorm, Linear, LowRankSource, Map, MatrixSource, Norm, Output, Scan, ScanInput, Scoring, Span,
+    Activation, AdaptedRows, Attention, Backend, CacheLayout, Columns, Convolution, EncoderInput, Experts, Input, Keys,
+    LayerNorm, Linear, LowRankSource, Map, MatrixInfo, MatrixSource, Norm, Output, Scan, ScanInput, Scoring, Span,
     Step, Storage,
 };
 pub use turns::{Turn, Turns};
@@ -160,8 +160,8 @@ impl Backend for Cpu {
     type LowRank = LowRank;
     type Memory = Memory;
 
-    fn matrix_bytes(&self, shape: (usize, usize), encoding: Encoding) -> usize {
-        Layout::new(shape, encoding, self.precision, self.machine.isa).bytes()
+    fn matrix_bytes(&self, matrix: MatrixInfo) -> usize {
+        Layout::new(matrix, self.precision, self.machine.isa).bytes()
     }
 
     fn load_low_rank(&self, source: LowRankSource) -> Result<LowRank> {

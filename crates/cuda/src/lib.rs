@@ -37,8 +37,8 @@ pub use matrix::Matrix;
 pub use memory::Vector;
 pub use rows::Rows;
 use tokenmill_backend::{
-    Activation, AdaptedRows, Attention, Backend, CacheLayout, Collective, Columns, Convolution, EncoderInput, Encoding,
-    Experts, Input, Keys, LayerNorm, Linear, LowRankSource, Map, MatrixSource, Norm, Output, Router, Sampler, Scan,
+    Activation, AdaptedRows, Attention, Backend, CacheLayout, Collective, Columns, Convolution, EncoderInput, Experts,
+    Input, Keys, LayerNorm, Linear, LowRankSource, Map, MatrixInfo, MatrixSource, Norm, Output, Router, Sampler, Scan,
     ScanInput, Scoring, Span, Step, Storage,
 };
 use tokenmill_common::or_unwind;
@@ -102,7 +102,7 @@ impl Backend for Cuda {
     type LowRank = LowRank;
     type Memory = Memory;
 
-    fn matrix_bytes(&self, (outputs, inputs): (usize, usize), encoding: Encoding) -> usize {
+    fn matrix_bytes(&self, MatrixInfo { shape: (outputs, inputs), encoding, .. }: MatrixInfo) -> usize {
         matrix::Layout::new(inputs, encoding, self.settings.products).bytes(outputs)
     }
 

@@ -32,7 +32,7 @@ pub use matrix::Matrix;
 pub use rows::Rows;
 pub use tables::Vector;
 use tokenmill_backend::{
-    Activation, AdaptedRows, Attention, Backend, CacheLayout, Encoding, Experts, Input, LowRankSource, MatrixSource,
+    Activation, AdaptedRows, Attention, Backend, CacheLayout, Experts, Input, LowRankSource, MatrixInfo, MatrixSource,
     Norm, Output, Router, Sampler, Step, Storage,
 };
 use tokenmill_common::lock;
@@ -95,7 +95,7 @@ impl Backend for Gpu {
     type LowRank = LowRank;
     type Memory = ();
 
-    fn matrix_bytes(&self, (outputs, inputs): (usize, usize), encoding: Encoding) -> usize {
+    fn matrix_bytes(&self, MatrixInfo { shape: (outputs, inputs), encoding, .. }: MatrixInfo) -> usize {
         matrix::Layout::new(inputs, encoding).bytes(outputs)
     }
 

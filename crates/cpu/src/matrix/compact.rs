@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use tokenmill_backend::{Encoding, Float};
+use tokenmill_backend::{Encoding, Float, MatrixInfo};
 
 use super::{WORD_BYTES, bf16, factored, narrow};
 use crate::memory::Line;
@@ -86,7 +86,8 @@ pub struct Compact {
 
 impl Compact {
     /// `None` for wider weights, and for groups too small or odd to share multipliers.
-    pub fn new(encoding: Encoding, inputs: usize, isa: Isa) -> Option<Self> {
+    pub fn new(matrix: MatrixInfo, isa: Isa) -> Option<Self> {
+        let MatrixInfo { shape: (_, inputs), encoding, is_head } = matrix;
         let (code, group, offsets) = match encoding {
             Encoding::Dense(Float::Bf16) => (Code::Bf16, inputs, false),
             Encoding::Dense(_) => return None,
@@ -106,7 +107,10 @@ impl Compact {
             _ => [0; 16],
         };
         let form = Self { code, span, offsets, is_narrow, is_factored: false, levels };
-        (span >= MIN_SPAN).then_some(Self { is_factored: isa.is_factored() && factored::fits(form), ..form })
+        let is_factored = isa.is_factored() && factored::fits(form);
+        // Rounding the output layer to bytes can add more error than rounding all other layers.
+        let is_narrow = is_narrow && !(is_head && form.has_byte_factors() && !is_factored);
+        (span >= MIN_SPAN).then_some(Self { is_narrow, is_factored, ..form })
     }
 
     /// Whether it has so many bits that even a whole tile of rows waits for memory, and no faster product.

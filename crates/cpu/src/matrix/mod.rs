@@ -25,7 +25,7 @@ pub use input::RowSource;
 pub use job::Job;
 pub use layers::Operands;
 pub use low_rank::LowRank;
-use tokenmill_backend::Encoding;
+use tokenmill_backend::MatrixInfo;
 pub use transpose::Transposer;
 
 use self::compact::{Code, Compact};
@@ -59,8 +59,9 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new((outputs, inputs): (usize, usize), encoding: Encoding, precision: Precision, isa: Isa) -> Self {
-        let compact = Compact::new(encoding, inputs, isa).filter(|_| precision == Precision::Int16);
+    pub fn new(matrix: MatrixInfo, precision: Precision, isa: Isa) -> Self {
+        let (outputs, inputs) = matrix.shape;
+        let compact = Compact::new(matrix, isa).filter(|_| precision == Precision::Int16);
         Self { outputs, inputs, form: compact.map_or(Form::Plain(precision), Form::Compact) }
     }
 

@@ -33,7 +33,7 @@ impl Matrix {
         machine: &Machine,
     ) -> Result<Self> {
         let encoding = source.encoding();
-        let layout = Layout::new(source.shape(), encoding, precision, machine.isa);
+        let layout = Layout::new(source.info(), precision, machine.isa);
         ensure!(layout.outputs > 0 && layout.inputs > 0, "the matrix is empty");
         let matrix = Self { layout, data: arena.allocate(layout.bytes(), &machine.pool)? };
         if arena.is_filled() {

@@ -1,7 +1,9 @@
 use std::ops::Range;
 
 use half::{bf16, f16};
-use tokenmill_backend::{Backend, Encoding, Float, Input, Linear, MatrixSource, RowBlock, Storage, decode_fp8};
+use tokenmill_backend::{
+    Backend, Encoding, Float, Input, Linear, MatrixInfo, MatrixSource, RowBlock, Storage, decode_fp8,
+};
 use tokenmill_cpu::{Cpu, Isa, Precision, Rows};
 
 use crate::{bits, cpu, relative_error, uniform, upload};
@@ -43,6 +45,7 @@ pub fn has_own_bits(isa: Isa, inputs: usize) -> bool {
 pub struct Weights {
     shape: (usize, usize),
     encoding: Encoding,
+    is_head: bool,
     stored: RowBlock,
     pub real: Vec<f32>,
 }
@@ -55,7 +58,13 @@ impl Weights {
             Float::F32 => value.to_le_bytes().to_vec(),
         };
         let stored = RowBlock { bytes: values.iter().flat_map(encode).collect(), ..RowBlock::default() };
-        Self { shape, encoding: Encoding::Dense(float), real: float.decode(&stored.bytes).collect(), stored }
+        Self {
+            shape,
+            encoding: Encoding::Dense(float),
+            is_head: false,
+            real: float.decode(&stored.bytes).collect(),
+            stored,
+        }
     }
 
     pub fn random(rng: &mut fastrand::Rng, (outputs, inputs): (usize, usize), encoding: Encoding) -> Self {
@@ -84,7 +93,13 @@ impl Weights {
             let index = at / inputs * groups + at % inputs / group;
             level(code) * scales[index] + offsets[index]
         });
-        Self { shape: (outputs, inputs), encoding, real: real.collect(), stored: RowBlock { bytes, scales, offsets } }
+        Self {
+            shape: (outputs, inputs),
+            encoding,
+            is_head: false,
+            real: real.collect(),
+            stored: RowBlock { bytes, scales, offsets },
+        }
     }
 
     pub fn times(&self, input: &[f32]) -> Vec<f64> {
@@ -104,6 +119,10 @@ impl MatrixSource for Weights {
 
     fn encoding(&self) -> Encoding {
         self.encoding
+    }
+
+    fn info(&self) -> MatrixInfo {
+        MatrixInfo { shape: self.shape, encoding: self.encoding, is_head: self.is_head }
     }
 
     fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> anyhow::Result<()> {
@@ -200,6 +219,25 @@ fn narrow_products_of_whole_numbers_are_those_of_the_packed_weights() {
                 let error = relative_error(&apply(&mut cpu, &layer, input, inputs), &weights.times(input));
                 assert!(error < 1e-5, "{encoding:?}, {len} rows on {isa}: {error}");
             }
+        }
+    }
+}
+
+#[test]
+fn the_output_layer_is_not_rounded_to_bytes() {
+    let mut rng = fastrand::Rng::with_seed(10);
+    let (outputs, inputs, rows) = (40, 608, 15);
+    // Int8 codes are bytes already.
+    for encoding in ENCODINGS.into_iter().filter(|encoding| !matches!(encoding, Encoding::Int { bits: 8, .. })) {
+        let weights = Weights { is_head: true, ..Weights::random(&mut rng, (outputs, inputs), encoding) };
+        let input = uniform(&mut rng, rows * inputs, 3.0);
+        for isa in Isa::available() {
+            let mut cpu = cpu(isa, 1, Precision::Int16);
+            let layer = weights.load(&mut cpu);
+            assert_eq!(layer.matrix.bytes(), cpu.matrix_bytes(weights.info()));
+            let error = relative_error(&apply(&mut cpu, &layer, &input, inputs), &weights.times(&input));
+            let limit = if isa.is_factored() { error_limit(encoding, inputs) } else { 4e-4 };
+            assert!(error < limit, "{encoding:?} on {isa}: {error}");
         }
     }
 }

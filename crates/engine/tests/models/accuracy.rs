@@ -1,6 +1,7 @@
 //! Every family and format against Transformers in float32.
 
 use serde_json::json;
+use tokenmill_backend::{MatrixSource, Storage};
 use tokenmill_engine::{CacheFormat, Checkpoint, CheckpointOptions, Engine, EngineOptions, MaxModelLen, Precision};
 
 use crate::support::{Errors, Fixture, options, overriding, score};
@@ -112,4 +113,28 @@ fn longrope_chooses_its_table_by_the_servers_context() {
 fn every_end_of_sequence_id_is_found() {
     let ends = |name| Fixture::named(name).checkpoint().spec.eos_token_ids;
     assert_eq!(["llama3", "gemma3-vision", "gguf-gemma3"].map(ends), [vec![1], vec![1, 6], vec![1, 2]]);
+}
+
+/// Each matrix is whether it was loaded as the output layer.
+struct Heads(usize);
+
+impl Storage for Heads {
+    type Matrix = bool;
+    type Vector = ();
+
+    fn load_matrix(&mut self, source: &dyn MatrixSource) -> anyhow::Result<bool> {
+        self.0 += usize::from(source.info().is_head);
+        Ok(source.info().is_head)
+    }
+
+    fn load_vector(&mut self, _: &[f32]) {}
+}
+
+#[test]
+fn back_ends_are_told_which_matrix_is_the_output_layer() {
+    for fixture in Fixture::all() {
+        let mut heads = Heads(0);
+        let layers = fixture.checkpoint().load(&mut heads).unwrap();
+        assert!(layers.head.matrix && heads.0 == 1, "{}", fixture.name);
+    }
 }

@@ -26,7 +26,7 @@ impl<B: Backend> Storage for Measure<'_, B> {
     type Vector = ();
 
     fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<()> {
-        let bytes = self.backend.matrix_bytes(source.shape(), source.encoding());
+        let bytes = self.backend.matrix_bytes(source.info());
         let kind = (source.shape().1, source.encoding());
         self.encodings.extend((!self.encodings.contains(&kind)).then_some(kind));
         self.matrix_bytes = self.matrix_bytes.saturating_add(bytes);

@@ -1,9 +1,11 @@
 //! Loading layers by name. It is all that a model needs if it takes no adapters.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use tokenmill_backend::{LayerNorm, Linear, Storage};
 
-use crate::weights::{Quantizer, Source, Weights, require_sound};
+use crate::weights::{Head, Quantizer, Source, Weights, require_sound};
 
 pub struct PlainLoader<'a, B> {
     pub storage: &'a mut B,
@@ -34,15 +36,22 @@ impl<'a, B: Storage> PlainLoader<'a, B> {
         self.pack(name, &self.weights.matrix(name, shape)?)
     }
 
+    /// As [`Self::matrix`], for a decoder's output layer.
+    pub fn head(&mut self, name: &str, shape: (usize, usize)) -> Result<B::Matrix> {
+        let source: Source = Arc::new(Head(self.quantized(name, &self.weights.matrix(name, shape)?)));
+        self.pack_unrounded(name, &source)
+    }
+
     pub fn pack(&mut self, name: &str, source: &Source) -> Result<B::Matrix> {
-        self.pack_unrounded(
-            name,
-            &self.quantizer.map_or_else(|| source.clone(), |quantizer| quantizer.apply(name, source.clone())),
-        )
+        self.pack_unrounded(name, &self.quantized(name, source))
+    }
+
+    fn quantized(&self, name: &str, source: &Source) -> Source {
+        self.quantizer.map_or_else(|| source.clone(), |quantizer| quantizer.apply(name, source.clone()))
     }
 
     pub fn pack_unrounded(&mut self, name: &str, source: &Source) -> Result<B::Matrix> {
-        self.matrices += &format!("{name} {:?} {:?}\n", source.shape(), source.encoding());
+        self.matrices += &format!("{name} {:?}\n", source.info());
         self.storage.load_matrix(&**source).with_context(|| format!("cannot load `{name}`"))
     }
 

@@ -1,10 +1,10 @@
-//! Matrices that are another's rows in some order, or its transpose, or that were computed.
+//! Matrices that are another's rows in some order, its transpose or its use as the output layer, or that were computed.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
-use tokenmill_backend::{Encoding, Float, MatrixSource, RowBlock, decode_fp8};
+use tokenmill_backend::{Encoding, Float, MatrixInfo, MatrixSource, RowBlock, decode_fp8};
 
 use super::Source;
 
@@ -175,6 +175,27 @@ fn transpose<const BYTES: usize>(matrix: &[u8], width: usize, columns: Range<usi
         for (column, element) in elements[columns.clone()].iter().enumerate() {
             out[column * height + row] = *element;
         }
+    }
+}
+
+/// A decoder's output layer.
+pub struct Head(pub Source);
+
+impl MatrixSource for Head {
+    fn shape(&self) -> (usize, usize) {
+        self.0.shape()
+    }
+
+    fn encoding(&self) -> Encoding {
+        self.0.encoding()
+    }
+
+    fn info(&self) -> MatrixInfo {
+        MatrixInfo { is_head: true, ..self.0.info() }
+    }
+
+    fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
+        self.0.read(rows, block)
     }
 }
 

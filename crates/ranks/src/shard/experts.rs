@@ -101,7 +101,7 @@ impl<B: Backend> Shard<B> {
     /// Adds all ranks' weighted results to `total`, which with `replaces` starts as zeros.
     fn sum_experts(&mut self, layer: &Experts<Self>, choices: Vec<Choice>, total: &mut B::Rows, replaces: bool) {
         let Self { inner, exchange, host, scratch: [out, ..], .. } = self;
-        let width = layer.experts[0].down.matrix.shape.0;
+        let width = layer.experts[0].down.matrix.info.shape.0;
         if replaces {
             inner.write(&vec![0.0; choices.len() / layer.routing.per_token * width], width, total);
         }

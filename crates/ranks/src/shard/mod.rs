@@ -19,8 +19,8 @@ pub use cuts::part;
 pub use outline::Outline;
 pub use share::Share;
 use tokenmill_backend::{
-    Activation, AdaptedRows, Attention, Backend, CacheLayout, Columns, Convolution, Encoding, Experts, Input, Linear,
-    LowRankSource, Map, MatrixSource, Norm, Output, Sampler, Scan, ScanInput, Step, Storage,
+    Activation, AdaptedRows, Attention, Backend, CacheLayout, Columns, Convolution, Experts, Input, Linear,
+    LowRankSource, Map, MatrixInfo, MatrixSource, Norm, Output, Sampler, Scan, ScanInput, Step, Storage,
 };
 use tokenmill_common::or_unwind;
 
@@ -125,7 +125,7 @@ impl<B: Backend> Storage for Shard<B> {
 
     fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<Numbered> {
         self.matrices += 1;
-        Ok(Numbered { number: self.matrices - 1, shape: source.shape(), encoding: source.encoding() })
+        Ok(Numbered { number: self.matrices - 1, info: source.info() })
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Values {
@@ -141,8 +141,8 @@ impl<B: Backend> Backend for Shard<B> {
     type LowRank = B::LowRank;
     type Memory = ();
 
-    fn matrix_bytes(&self, shape: (usize, usize), encoding: Encoding) -> usize {
-        self.inner.matrix_bytes(shape, encoding)
+    fn matrix_bytes(&self, matrix: MatrixInfo) -> usize {
+        self.inner.matrix_bytes(matrix)
     }
 
     fn load_low_rank(&self, source: LowRankSource) -> Result<B::LowRank> {
@@ -193,7 +193,7 @@ impl<B: Backend> Backend for Shard<B> {
     fn embed(&mut self, table: &Numbered, tokens: &[u32], scale: f32, out: &mut Rows<B>) {
         let Self { inner, share, exchange, host, scratch: [found, ..], .. } = self;
         let part = share.part(table);
-        let width = table.shape.1;
+        let width = table.info.shape.1;
         let rank = exchange.group.rank();
         let mut places = vec![Vec::new(); part.cuts.len()];
         for (place, &token) in tokens.iter().enumerate() {
@@ -336,7 +336,7 @@ impl<B: Backend> Backend for Shard<B> {
     }
 
     fn linear_by_head(&mut self, input: Columns<Self>, layers: &[&Linear<Self>], out: &mut Rows<B>) {
-        let (own, cuts) = self.divide_heads(layers.len(), layers[0].matrix.shape.0);
+        let (own, cuts) = self.divide_heads(layers.len(), layers[0].matrix.info.shape.0);
         let layers = Vec::from_iter(layers[own].iter().map(|layer| &self.share.part(&layer.matrix).linear));
         self.inner.linear_by_head(inner_columns(&input), &layers, out.replace(Some(&cuts)));
     }

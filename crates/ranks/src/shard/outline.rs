@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use tokenmill_backend::{Backend, CacheLayout, Encoding, MatrixSource, RowBlock, Storage};
+use tokenmill_backend::{Backend, CacheLayout, Encoding, MatrixInfo, MatrixSource, RowBlock, Storage};
 use tokenmill_model::{Checkpoint, Layers, Part, Role};
 
 use super::Shard;
@@ -14,8 +14,7 @@ use super::cuts::{Cuts, Heads, evenly, layout_of_rank, part, scaled};
 /// A matrix, by its place in the order of loading.
 pub struct Numbered {
     pub number: usize,
-    pub shape: (usize, usize),
-    pub encoding: Encoding,
+    pub info: MatrixInfo,
 }
 
 /// A norm's weights or a bias, and its place in the order of loading.
@@ -41,8 +40,7 @@ pub struct Placement {
     /// Each rank's outputs.
     pub cuts: Cuts,
     /// This rank's.
-    pub shape: (usize, usize),
-    pub encoding: Encoding,
+    pub info: MatrixInfo,
     pub bias: Option<Vec<f32>>,
 }
 
@@ -54,15 +52,14 @@ impl<B: Backend> Outline<B> {
         let place = |matrix: &Numbered, cuts: Cuts| Placement {
             number: matrix.number,
             linear_id: None,
-            shape: (cuts[rank].len(), matrix.shape.1),
-            encoding: matrix.encoding,
+            info: MatrixInfo { shape: (cuts[rank].len(), matrix.info.shape.1), ..matrix.info },
             bias: None,
             cuts,
         };
         let mut placements = Vec::new();
         for part in layers.parts() {
             let Part::Linear(linear) = part else { continue };
-            let cuts = cuts_for(layers.roles[linear.id], linear.matrix.shape.0, ranks)?;
+            let cuts = cuts_for(layers.roles[linear.id], linear.matrix.info.shape.0, ranks)?;
             placements.push(Placement {
                 linear_id: Some(linear.id),
                 bias: linear.bias.as_ref().map(|bias| bias.values[cuts[rank].clone()].to_vec()),
@@ -70,7 +67,7 @@ impl<B: Backend> Outline<B> {
             });
         }
         for table in layers.tables() {
-            placements.push(place(table, evenly(table.shape.0, ranks)));
+            placements.push(place(table, evenly(table.info.shape.0, ranks)));
         }
         placements.sort_by_key(|placement| placement.number);
         assert!(placements.iter().enumerate().all(|(index, at)| at.number == index), "a matrix has no place");
@@ -84,8 +81,8 @@ impl<B: Backend> Outline<B> {
 
     /// The memory of this rank's matrices, and of its biases.
     pub fn bytes(&self, backend: &B) -> (usize, usize) {
-        let held = self.placements.iter().filter(|placement| placement.shape.0 > 0);
-        let matrices = held.clone().map(|placement| backend.matrix_bytes(placement.shape, placement.encoding)).sum();
+        let held = self.placements.iter().filter(|placement| placement.info.shape.0 > 0);
+        let matrices = held.clone().map(|placement| backend.matrix_bytes(placement.info)).sum();
         (matrices, held.filter_map(|placement| placement.bias.as_deref()).map(size_of_val).sum())
     }
 
@@ -162,7 +159,42 @@ impl MatrixSource for Slice<'_> {
         self.whole.encoding()
     }
 
+    fn info(&self) -> MatrixInfo {
+        MatrixInfo { shape: self.shape(), ..self.whole.info() }
+    }
+
     fn read(&self, Range { start, end }: Range<usize>, block: &mut RowBlock) -> Result<()> {
         self.whole.read(self.rows.start + start..self.rows.start + end, block)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Head;
+
+    impl MatrixSource for Head {
+        fn shape(&self) -> (usize, usize) {
+            (100, 512)
+        }
+
+        fn encoding(&self) -> Encoding {
+            Encoding::Int { bits: 6, group: 16, offsets: false }
+        }
+
+        fn info(&self) -> MatrixInfo {
+            MatrixInfo { shape: self.shape(), encoding: self.encoding(), is_head: true }
+        }
+
+        fn read(&self, _: Range<usize>, _: &mut RowBlock) -> Result<()> {
+            unreachable!("no values are needed")
+        }
+    }
+
+    #[test]
+    fn a_rank_packs_its_share_of_the_output_layer_as_one_process_would() {
+        let info = Slice { whole: &Head, rows: &(50..80) }.info();
+        assert_eq!((info.shape, info.encoding, info.is_head), ((30, 512), Head.encoding(), true));
     }
 }
