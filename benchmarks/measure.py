@@ -116,10 +116,11 @@ def speculation(flags: list[str]) -> None:
 
 
 def divergence(flags: list[str]) -> None:
-    """The KL divergence from float32, over the later half of each 512 tokens of TEXT, as llama-perplexity takes it."""
+    """The KL divergence from ORIGINAL (by default MODEL) in float32, over the later half of each 512 tokens of TEXT."""
     text = Path(os.environ.get("TEXT", ROOT / "docs/reference/vllm-differences.md")).read_text()
     wide = ["--max-logprobs", "1000"]
-    with TimedServer(MODEL, "--dtype", "float32", *wide) as exact, TimedServer(MODEL, *flags, *wide) as tested:
+    original = os.environ.get("ORIGINAL", MODEL)
+    with TimedServer(original, "--dtype", "float32", *wide) as exact, TimedServer(MODEL, *flags, *wide) as tested:
         tokens, terms = exact.complete(text[:12000], 0, return_token_ids=True)["prompt_token_ids"], []
         for start in range(0, 2048, 512):
             prompt = tokens[start : start + 512]

@@ -78,8 +78,8 @@ pub struct MatrixInfo {
     /// Outputs and inputs.
     pub shape: (usize, usize),
     pub encoding: Encoding,
-    /// Whether it is a decoder's output layer, whose errors reach the logits undamped.
-    pub is_head: bool,
+    /// Whether it is a decoder's embedding or output layer, where rounding costs the most accuracy.
+    pub is_vocabulary: bool,
 }
 
 /// A matrix in a checkpoint. Many threads read it at once, a few rows each.
@@ -91,7 +91,7 @@ pub trait MatrixSource: Sync {
     fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()>;
 
     fn info(&self) -> MatrixInfo {
-        MatrixInfo { shape: self.shape(), encoding: self.encoding(), is_head: false }
+        MatrixInfo { shape: self.shape(), encoding: self.encoding(), is_vocabulary: false }
     }
 
     /// As [`Self::read`], with a table's levels in place of its codes. It is for back ends that look up no tables.

@@ -85,7 +85,7 @@ fn products(device: &CudaDevice, sizes: &Sizes) -> Result<Vec<Value>> {
     for (name, encoding) in ENCODINGS {
         for &(outputs, inputs) in sizes.matrices {
             let mut backend = device.backend();
-            let bytes = backend.matrix_bytes(MatrixInfo { shape: (outputs, inputs), encoding, is_head: false });
+            let bytes = backend.matrix_bytes(MatrixInfo { shape: (outputs, inputs), encoding, is_vocabulary: false });
             let mut layers = Vec::new();
             for id in 0..sizes.rotated_bytes.div_ceil(bytes).max(2) {
                 let matrix = backend.load_matrix(&MadeUp { seed: id as u64, shape: (outputs, inputs), encoding })?;

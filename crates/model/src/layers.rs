@@ -32,11 +32,8 @@ impl<B: Storage> Layers<B> {
         let table = spec.table_shape();
         let weights = plain.weights;
         // A tied pair may be saved under either of its names.
-        let is_saved_as_head = !weights.has_matrix(EMBEDDING) && weights.has_matrix(HEAD);
-        let embedding = match spec.tied_embeddings {
-            true => plain.head(if is_saved_as_head { HEAD } else { EMBEDDING }, table)?,
-            false => plain.matrix(EMBEDDING, table)?,
-        };
+        let is_saved_as_head = spec.tied_embeddings && !weights.has_matrix(EMBEDDING) && weights.has_matrix(HEAD);
+        let embedding = plain.vocabulary(if is_saved_as_head { HEAD } else { EMBEDDING }, table)?;
         let mut loader = Loader::new(plain, spec.hidden_size, spec.ropes(), spec.cache_groups().1);
         let layer_embedding = spec.layer_embedding.map(|spec| spec.load(&mut loader)).transpose()?;
         let mut blocks = Vec::new();
@@ -49,7 +46,7 @@ impl<B: Storage> Layers<B> {
         let head_norm = loader.scaled_norm("model", spec.final_norm, spec.hidden_size, spec.logit_scale)?;
         let (matrix, embedding) = match spec.tied_embeddings {
             true => (embedding, None),
-            false => (loader.plain.head(HEAD, table)?, Some(embedding)),
+            false => (loader.plain.vocabulary(HEAD, table)?, Some(embedding)),
         };
         let head =
             Linear { id: loader.register(HEAD, table.1, RowMap::range(0..table.0), Role::Head), matrix, bias: None };

@@ -87,7 +87,7 @@ pub struct Compact {
 impl Compact {
     /// `None` for wider weights, and for groups too small or odd to share multipliers.
     pub fn new(matrix: MatrixInfo, isa: Isa) -> Option<Self> {
-        let MatrixInfo { shape: (_, inputs), encoding, is_head } = matrix;
+        let MatrixInfo { shape: (_, inputs), encoding, is_vocabulary } = matrix;
         let (code, group, offsets) = match encoding {
             Encoding::Dense(Float::Bf16) => (Code::Bf16, inputs, false),
             Encoding::Dense(_) => return None,
@@ -108,8 +108,8 @@ impl Compact {
         };
         let form = Self { code, span, offsets, is_narrow, is_factored: false, levels };
         let is_factored = isa.is_factored() && factored::fits(form);
-        // Rounding the output layer to bytes can add more error than rounding all other layers.
-        let is_narrow = is_narrow && !(is_head && form.has_byte_factors() && !is_factored);
+        // Rounding the vocabulary to bytes can add more error than rounding all other layers.
+        let is_narrow = is_narrow && !(is_vocabulary && form.has_byte_factors() && !is_factored);
         (span >= MIN_SPAN).then_some(Self { is_narrow, is_factored, ..form })
     }
 

@@ -45,7 +45,7 @@ pub fn has_own_bits(isa: Isa, inputs: usize) -> bool {
 pub struct Weights {
     shape: (usize, usize),
     encoding: Encoding,
-    is_head: bool,
+    is_vocabulary: bool,
     stored: RowBlock,
     pub real: Vec<f32>,
 }
@@ -61,7 +61,7 @@ impl Weights {
         Self {
             shape,
             encoding: Encoding::Dense(float),
-            is_head: false,
+            is_vocabulary: false,
             real: float.decode(&stored.bytes).collect(),
             stored,
         }
@@ -96,7 +96,7 @@ impl Weights {
         Self {
             shape: (outputs, inputs),
             encoding,
-            is_head: false,
+            is_vocabulary: false,
             real: real.collect(),
             stored: RowBlock { bytes, scales, offsets },
         }
@@ -122,7 +122,7 @@ impl MatrixSource for Weights {
     }
 
     fn info(&self) -> MatrixInfo {
-        MatrixInfo { shape: self.shape, encoding: self.encoding, is_head: self.is_head }
+        MatrixInfo { shape: self.shape, encoding: self.encoding, is_vocabulary: self.is_vocabulary }
     }
 
     fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> anyhow::Result<()> {
@@ -224,20 +224,27 @@ fn narrow_products_of_whole_numbers_are_those_of_the_packed_weights() {
 }
 
 #[test]
-fn the_output_layer_is_not_rounded_to_bytes() {
+fn the_vocabulary_is_not_rounded_to_bytes() {
     let mut rng = fastrand::Rng::with_seed(10);
-    let (outputs, inputs, rows) = (40, 608, 15);
+    let (outputs, inputs, rows) = (40, 608, 17);
     // Int8 codes are bytes already.
     for encoding in ENCODINGS.into_iter().filter(|encoding| !matches!(encoding, Encoding::Int { bits: 8, .. })) {
-        let weights = Weights { is_head: true, ..Weights::random(&mut rng, (outputs, inputs), encoding) };
+        let weights = Weights { is_vocabulary: true, ..Weights::random(&mut rng, (outputs, inputs), encoding) };
         let input = uniform(&mut rng, rows * inputs, 3.0);
         for isa in Isa::available() {
             let mut cpu = cpu(isa, 1, Precision::Int16);
             let layer = weights.load(&mut cpu);
             assert_eq!(layer.matrix.bytes(), cpu.matrix_bytes(weights.info()));
-            let error = relative_error(&apply(&mut cpu, &layer, &input, inputs), &weights.times(&input));
+            let (found, mut embedded) = (apply(&mut cpu, &layer, &input, inputs), Rows::default());
+            cpu.embed(&layer.matrix, &Vec::from_iter(0..outputs as u32), 1.0, &mut embedded);
+            let real = Vec::from_iter(weights.real.iter().copied().map(f64::from));
             let limit = if isa.is_factored() { error_limit(encoding, inputs) } else { 4e-4 };
-            assert!(error < limit, "{encoding:?} on {isa}: {error}");
+            assert!(relative_error(&found, &weights.times(&input)) < limit, "{encoding:?} on {isa}");
+            assert!(relative_error(&cpu.read(&embedded).concat(), &real) < limit, "{encoding:?} on {isa}");
+            for len in [1, 4, 6] {
+                let few = apply(&mut cpu, &layer, &input[..len * inputs], inputs);
+                assert_eq!(bits(&few), bits(&found[..len * outputs]), "{encoding:?}: {len} rows on {isa}");
+            }
         }
     }
 }

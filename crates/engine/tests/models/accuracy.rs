@@ -115,26 +115,27 @@ fn every_end_of_sequence_id_is_found() {
     assert_eq!(["llama3", "gemma3-vision", "gguf-gemma3"].map(ends), [vec![1], vec![1, 6], vec![1, 2]]);
 }
 
-/// Each matrix is whether it was loaded as the output layer.
-struct Heads(usize);
+/// Counts the matrices that are marked as the vocabulary, and loads each matrix as its mark.
+struct Marks(usize);
 
-impl Storage for Heads {
+impl Storage for Marks {
     type Matrix = bool;
     type Vector = ();
 
     fn load_matrix(&mut self, source: &dyn MatrixSource) -> anyhow::Result<bool> {
-        self.0 += usize::from(source.info().is_head);
-        Ok(source.info().is_head)
+        self.0 += usize::from(source.info().is_vocabulary);
+        Ok(source.info().is_vocabulary)
     }
 
     fn load_vector(&mut self, _: &[f32]) {}
 }
 
 #[test]
-fn back_ends_are_told_which_matrix_is_the_output_layer() {
+fn back_ends_are_told_which_matrices_are_the_vocabulary() {
     for fixture in Fixture::all() {
-        let mut heads = Heads(0);
-        let layers = fixture.checkpoint().load(&mut heads).unwrap();
-        assert!(layers.head.matrix && heads.0 == 1, "{}", fixture.name);
+        let mut marks = Marks(0);
+        let layers = fixture.checkpoint().load(&mut marks).unwrap();
+        assert!(layers.head.matrix && layers.embedding != Some(false), "{}", fixture.name);
+        assert_eq!(marks.0, 1 + usize::from(layers.embedding.is_some()), "{}", fixture.name);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tokenmill_backend::{LayerNorm, Linear, Storage};
 
-use crate::weights::{Head, Quantizer, Source, Weights, require_sound};
+use crate::weights::{Quantizer, Source, Vocabulary, Weights, require_sound};
 
 pub struct PlainLoader<'a, B> {
     pub storage: &'a mut B,
@@ -36,9 +36,9 @@ impl<'a, B: Storage> PlainLoader<'a, B> {
         self.pack(name, &self.weights.matrix(name, shape)?)
     }
 
-    /// As [`Self::matrix`], for a decoder's output layer.
-    pub fn head(&mut self, name: &str, shape: (usize, usize)) -> Result<B::Matrix> {
-        let source: Source = Arc::new(Head(self.quantized(name, &self.weights.matrix(name, shape)?)));
+    /// As [`Self::matrix`], for a decoder's embedding or output layer.
+    pub fn vocabulary(&mut self, name: &str, shape: (usize, usize)) -> Result<B::Matrix> {
+        let source: Source = Arc::new(Vocabulary(self.quantized(name, &self.weights.matrix(name, shape)?)));
         self.pack_unrounded(name, &source)
     }
 

@@ -25,7 +25,7 @@ pub use quantize::Quantizer;
 pub use safetensors::{Safetensors, Tensor as SafeTensor, read_tensors};
 pub use scheme::Scheme;
 use tokenmill_backend::MatrixSource;
-pub use views::{Head, InMemory, RowMap, Transposed};
+pub use views::{InMemory, RowMap, Transposed, Vocabulary};
 
 use crate::Role;
 use crate::files::DataFile;

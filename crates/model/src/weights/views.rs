@@ -1,4 +1,4 @@
-//! Matrices that are another's rows in some order, its transpose or its use as the output layer, or that were computed.
+//! Matrices that are another's rows in some order, or its transpose, or that were computed or marked.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -178,10 +178,10 @@ fn transpose<const BYTES: usize>(matrix: &[u8], width: usize, columns: Range<usi
     }
 }
 
-/// A decoder's output layer.
-pub struct Head(pub Source);
+/// A decoder's embedding or output layer.
+pub struct Vocabulary(pub Source);
 
-impl MatrixSource for Head {
+impl MatrixSource for Vocabulary {
     fn shape(&self) -> (usize, usize) {
         self.0.shape()
     }
@@ -191,7 +191,7 @@ impl MatrixSource for Head {
     }
 
     fn info(&self) -> MatrixInfo {
-        MatrixInfo { is_head: true, ..self.0.info() }
+        MatrixInfo { is_vocabulary: true, ..self.0.info() }
     }
 
     fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {

@@ -184,7 +184,7 @@ mod tests {
         }
 
         fn info(&self) -> MatrixInfo {
-            MatrixInfo { shape: self.shape(), encoding: self.encoding(), is_head: true }
+            MatrixInfo { shape: self.shape(), encoding: self.encoding(), is_vocabulary: true }
         }
 
         fn read(&self, _: Range<usize>, _: &mut RowBlock) -> Result<()> {
@@ -195,6 +195,6 @@ mod tests {
     #[test]
     fn a_rank_packs_its_share_of_the_output_layer_as_one_process_would() {
         let info = Slice { whole: &Head, rows: &(50..80) }.info();
-        assert_eq!((info.shape, info.encoding, info.is_head), ((30, 512), Head.encoding(), true));
+        assert_eq!((info.shape, info.encoding, info.is_vocabulary), ((30, 512), Head.encoding(), true));
     }
 }
