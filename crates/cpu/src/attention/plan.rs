@@ -84,6 +84,12 @@ fn keys_of(chunk: &Chunk, window: Option<usize>) -> Range<usize> {
     chunk.visible(chunk.position, window).start..chunk.visible(chunk.positions().end - 1, window).end
 }
 
+/// The blocks of a tile that `keys` cover. Only such a tile is shared, so that one sequence's pages serve all.
+fn whole_tile<'a>(tile: usize, keys: &Range<usize>, table: &'a [u32], block_size: usize) -> Option<&'a [u32]> {
+    let (start, end) = (tile * TILE, (tile + 1) * TILE);
+    (keys.start <= start && end <= keys.end).then(|| &table[start / block_size..end.div_ceil(block_size)])
+}
+
 /// Whether the short chunks share no tile, and are each so small a part of the step that sweeps keep the threads even.
 fn sweeps_all(step: &Step, (layout, group): (&CacheLayout, usize), threads: usize) -> bool {
     let CacheGroup { window, heads, .. } = layout.groups[group];
@@ -92,9 +98,9 @@ fn sweeps_all(step: &Step, (layout, group): (&CacheLayout, usize), threads: usiz
     let mut seen = HashSet::new();
     step.chunks().iter().filter(|chunk| chunk.rows.len() <= SHORT_CHUNK).all(|chunk| {
         let (keys, table) = (keys_of(chunk, window), step.table(chunk, group));
-        let is_new = |tile: usize| seen.insert((tile, table[((tile + 1) * TILE - 1) / layout.block_size]));
-        tiles(chunk) * threads * SWEEPS_PER_THREAD <= all_tiles
-            && (keys.start.div_ceil(TILE)..keys.end / TILE).all(is_new)
+        let is_own =
+            |tile| whole_tile(tile, &keys, table, layout.block_size).is_none_or(|blocks| seen.insert((tile, blocks)));
+        tiles(chunk) * threads * SWEEPS_PER_THREAD <= all_tiles && tiles_of(&keys).all(is_own)
     })
 }
 
@@ -150,10 +156,8 @@ impl GroupPlan {
             for (row, token_keys) in tokens() {
                 let first_slot = plan.slots;
                 for tile in tiles_of(&token_keys) {
-                    // Only whole tiles are shared, so that the first sequence's pages cover what the others see.
-                    let whole = keys.start <= tile * TILE && (tile + 1) * TILE <= keys.end;
-                    let blocks = tile * TILE / layout.block_size..((tile + 1) * TILE).div_ceil(layout.block_size);
-                    let identity = if whole { Pages::Shared(&table[blocks]) } else { Pages::Own(index) };
+                    let identity =
+                        whole_tile(tile, &keys, table, layout.block_size).map_or(Pages::Own(index), Pages::Shared);
                     let fresh = plan.tasks.len();
                     let task = open_tasks.entry((tile, identity)).or_insert(fresh);
                     if plan.tasks.get(*task).is_none_or(|task| task.tokens.len() >= max_tokens) {
