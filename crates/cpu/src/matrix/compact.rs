@@ -49,14 +49,21 @@ pub enum Code {
     Table,
     /// It has no multipliers, and a layout of its own.
     Bf16,
+    /// Narrow int8. It has no multipliers either, and is stored as [`Simd::dot8`] takes it.
+    Byte,
 }
 
 impl Code {
     /// By discriminant, which is how a constant parameter names one.
-    pub const ALL: [Self; 7] = [Self::Int4, Self::Int5, Self::Int6, Self::Int8, Self::Fp8, Self::Table, Self::Bf16];
+    pub const ALL: [Self; 8] =
+        [Self::Int4, Self::Int5, Self::Int6, Self::Int8, Self::Fp8, Self::Table, Self::Bf16, Self::Byte];
 
     const fn may_have_offsets(self) -> bool {
         matches!(self, Self::Int4 | Self::Int5 | Self::Int8)
+    }
+
+    const fn has_factors(self) -> bool {
+        !matches!(self, Self::Bf16 | Self::Byte)
     }
 
     pub const fn bits(self) -> usize {
@@ -64,7 +71,7 @@ impl Code {
             Self::Int4 | Self::Table => 4,
             Self::Int5 => 5,
             Self::Int6 => 6,
-            Self::Int8 | Self::Fp8 => 8,
+            Self::Int8 | Self::Fp8 | Self::Byte => 8,
             Self::Bf16 => bf16::BITS,
         }
     }
@@ -102,6 +109,7 @@ impl Compact {
         // A byte holds codes of up to six bits in a unit that a whole group shares. It would blur those of eight.
         let fits_a_byte = code.bits() <= 6 || (code == Code::Int8 && span == GROUP && !offsets);
         let is_narrow = fits_a_byte && inputs >= narrow::MIN_INPUTS;
+        let code = if is_narrow && code == Code::Int8 { Code::Byte } else { code };
         let levels = match encoding {
             Encoding::Table { levels, .. } => levels.map(|level| (level << headroom(levels)) as u8),
             _ => [0; 16],
@@ -139,14 +147,14 @@ impl Compact {
     /// Whether a factor is one byte, and not two.
     #[inline(always)]
     pub fn has_byte_factors(self) -> bool {
-        self.is_narrow && self.code != Code::Int8
+        self.is_narrow && self.code.has_factors()
     }
 
     /// Words of a group's factors: each span's multiplier, followed by its offset if there are any.
     #[inline(always)]
     pub fn factor_words(self, inputs: usize) -> usize {
         let spans = (inputs + self.span - 1) >> self.span.trailing_zeros();
-        let factors = if self.code == Code::Bf16 { 0 } else { spans << usize::from(self.offsets) };
+        let factors = if self.code.has_factors() { spans << usize::from(self.offsets) } else { 0 };
         if self.has_byte_factors() { factors.div_ceil(4) } else { factors.div_ceil(2) }
     }
 
@@ -163,9 +171,10 @@ impl Compact {
 
     /// Packs one unit's codes into `words`.
     #[inline(always)]
-    pub fn pack_unit(self, codes: &[u8; UNIT], words: &mut [u32]) {
+    pub fn pack_unit<S: Simd>(self, codes: &[u8; UNIT], words: &mut [u32]) {
         match self.code.bits() {
             _ if self.is_factored => factored::pack_unit(self.code, codes, words),
+            _ if self.code == Code::Byte => pack_bytes::<S>(codes, words),
             8 => pack_plane::<8>(codes, 0, words),
             4 => pack_plane::<4>(codes, 0, words),
             5 => {
@@ -254,7 +263,8 @@ impl Compact {
             (Code::Int5, _) if const { !K::ADDS_OFFSETS && !K::IS_HEAVY } => visit!(Int5, false),
             (Code::Int6, _) if const { !K::IS_HEAVY } => visit!(Int6, false),
             (Code::Int8, true) if const { K::ADDS_OFFSETS } => visit!(Int8, true),
-            (Code::Int8, _) => visit!(Int8, false),
+            (Code::Int8, _) if const { !K::IS_NARROW } => visit!(Int8, false),
+            (Code::Byte, _) if const { !K::IS_HEAVY } => visit!(Byte, false),
             (Code::Table, _) if const { !K::IS_HEAVY } => visit!(Table, false),
             (Code::Fp8, _) if const { !K::IS_NARROW } => visit!(Fp8, false),
             (Code::Bf16, _) if const { !K::IS_NARROW } => visit!(Bf16, false),
@@ -274,7 +284,7 @@ impl Compact {
         let has_offsets = ADDS || (!K::ADDS_OFFSETS && !K::IS_HEAVY && code.may_have_offsets() && self.offsets);
         let (parts, parts_in_span) = (group.inputs / MIN_SPAN, self.span / MIN_SPAN);
         // Each part also fetches up to a line of the factors. In one burst they cost a tenth of the bandwidth.
-        let lines = bits + usize::from(code != Code::Bf16);
+        let lines = bits + usize::from(code.has_factors());
         let share = (head_bytes / (GROUP / MIN_SPAN)).min((lines - bits) * VECTOR_BYTES);
         let burst = head_bytes - parts * share;
         prefetch_all(group.ahead, burst);
@@ -282,7 +292,7 @@ impl Compact {
         // Half a unit at a time, since that is where a span can begin.
         for part in 0..parts {
             let ahead = group.ahead.wrapping_add(burst + part * (bits * VECTOR_BYTES + share));
-            if const { CODE != Code::Bf16 as u8 } && part & (parts_in_span - 1) == 0 {
+            if const { Code::ALL[CODE as usize].has_factors() } && part & (parts_in_span - 1) == 0 {
                 // SAFETY: the group has this span's factors, and the sink room for its parts.
                 unsafe {
                     multipliers = factors.next();
@@ -304,6 +314,8 @@ impl Compact {
                             let codes = codes.add(v * VECTOR_BYTES);
                             let scaled = if const { CODE == Code::Bf16 as u8 } {
                                 bf16::widen(codes.add(part * bits / 2 * WORD_BYTES), $step)
+                            } else if const { CODE == Code::Byte as u8 } {
+                                widen_bytes(S::load(codes.add((part * STEPS + $step) / 2 * WORD_BYTES)), $step)
                             } else {
                                 top_aligned::<S, CODE, $step>(codes, part, levels).scale16(multipliers[v])
                             };
@@ -377,6 +389,21 @@ fn pack_plane<const BITS: usize>(codes: &[u8; UNIT], low: usize, words: &mut [u3
             word << BITS | both & (((1 << BITS) - 1) * 0x1_0001)
         });
     }
+}
+
+/// A word holds two steps, the even one in the low byte of each half.
+#[inline(always)]
+fn pack_bytes<S: Simd>(codes: &[u8; UNIT], words: &mut [u32]) {
+    for (word, &[a, b, c, d]) in words.iter_mut().zip(codes.as_chunks().0) {
+        *word = u32::from_le_bytes([a, c, b, d].map(|code| code ^ S::BYTE_BIAS));
+    }
+}
+
+/// One step's values, from its word of [`pack_bytes`].
+#[inline(always)]
+fn widen_bytes<S: Simd>(word: S, step: usize) -> S {
+    let signed = word.xor(S::splat16(u16::from_ne_bytes([S::BYTE_BIAS; 2])));
+    (if step.is_multiple_of(2) { signed.shl16(8) } else { signed }).sar16(8)
 }
 
 /// Three words hold eight steps. Each half of a word has one code in its top six bits and one in its low six.

@@ -183,7 +183,7 @@ impl SourceRows<'_> {
             let drops = factors.iter().map(|[multiplier, offset]| (multiplier - offset).abs() / 126.0);
             step = drops.fold(step, f32::max).max(finest_step::<S>(values, f32::INFINITY) * centre * 1.03);
         }
-        if form.is_narrow && form.code == Code::Int8 {
+        if form.code == Code::Byte {
             // The codes are the values.
             step = self.factors(row, start).0;
         }
@@ -218,7 +218,7 @@ impl SourceRows<'_> {
         }
         let units: &[[u8; UNIT]] = cast_slice(&codes[..inputs]);
         for (codes, words) in units.iter().zip(code_words.chunks_exact_mut(form.code.bits())) {
-            form.pack_unit(codes, words);
+            form.pack_unit::<S>(codes, words);
         }
         if form.is_factored { step / centre } else { step }
     }

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use super::{Destination, Task};
 use crate::matrix::narrow::{self, ByteRow, ROUND_INPUTS};
 use crate::matrix::tasks::BLOCK_ROWS;
-use crate::matrix::{Form, PANEL};
+use crate::matrix::{Code, Form, PANEL, WORD_BYTES};
 use crate::memory::Line;
 use crate::product::{GROUP, Int16, MAX_TILE_ROWS, Prefetch, even_parts, tile_width, with_rows};
 use crate::simd::{Simd, VECTOR_BYTES};
@@ -107,11 +107,17 @@ impl Task<'_> {
         let walkers = if tiles.len() == 1 { 2 } else { 1 };
         let mut unfinished = None;
         for group in self.groups(sums.as_mut_ptr().cast()) {
-            let (weights, rounds) = (buffers.wrapping_add(group.index % 2).cast::<u8>(), group.inputs / ROUND_INPUTS);
-            // SAFETY: a buffer has room for any group.
-            unsafe { compact.to_bytes::<S, false>(group.packed, group.inputs, weights) };
-            let stride = layout.group_bytes(group.inputs).div_ceil(tiles.len() * group.inputs / 4);
-            let stride = stride.min(self.rows.len() * MAX_FETCH_PER_ROW).div_ceil(walkers).min(VECTOR_BYTES);
+            let rounds = group.inputs / ROUND_INPUTS;
+            let mut stride = layout.group_bytes(group.inputs).div_ceil(tiles.len() * group.inputs / 4);
+            let mut weights = group.packed.wrapping_add(WORD_BYTES);
+            if compact.code != Code::Byte {
+                let buffer = buffers.wrapping_add(group.index % 2).cast::<u8>();
+                // SAFETY: a buffer has room for any group.
+                unsafe { compact.to_bytes::<S, false>(group.packed, group.inputs, buffer) };
+                weights = buffer;
+                stride = stride.min(self.rows.len() * MAX_FETCH_PER_ROW);
+            }
+            let stride = stride.div_ceil(walkers).min(VECTOR_BYTES);
             // Two groups ahead, since the next would leave `to_bytes` to fetch its own lookahead in one burst.
             let next = group.packed.wrapping_add(2 * layout.group_bytes(GROUP));
             let mut ahead = Prefetch { next, stride }.shared_by(walkers);
