@@ -1,6 +1,7 @@
 //! The left operand of a linear layer: activations, computed and quantised in one pass.
 
 use std::cell::RefCell;
+use std::mem::MaybeUninit;
 
 use bytemuck::cast_slice;
 use tokenmill_backend::Input;
@@ -102,9 +103,15 @@ pub struct Format {
     pub method: Method,
     /// Whether each slot gets its [`PrefixSums`].
     pub has_sums: bool,
+    /// Whether nothing reads the values but through the method's extras, so that they are not kept.
+    pub drops_values: bool,
 }
 
 impl Format {
+    fn value_bytes(self) -> usize {
+        if self.drops_values { 0 } else { GROUP * self.precision.bytes() }
+    }
+
     fn sum_bytes(self) -> usize {
         if self.has_sums { size_of::<PrefixSums>() } else { 0 }
     }
@@ -140,7 +147,11 @@ impl Slots {
     pub unsafe fn write<S: Simd, P: Product>(&self, slot: usize, lines: &[Line], unit: f32) {
         // SAFETY: the caller's.
         unsafe {
-            let to = self.values.get().add(slot * P::ROW_BYTES);
+            let mut dropped = MaybeUninit::<[Line; GROUP / LANES]>::uninit();
+            let to = match self.format.drops_values {
+                true => dropped.as_mut_ptr().cast(),
+                false => self.values.get().add(slot * P::ROW_BYTES),
+            };
             let (step, outliers) = if P::INTEGER && self.format.width != Width::Wide {
                 let is_factored = S::DOTS_BYTE_PAIRS && self.format.width == Width::Factored;
                 let (step, outliers) =
@@ -181,8 +192,8 @@ impl Slots {
     /// Asks to own a slot, which other cores have read since it was last written.
     #[inline(always)]
     fn prefetch(&self, slot: usize) {
-        let Format { precision, method, .. } = self.format;
-        for (array, bytes) in [(self.values, GROUP * precision.bytes()), (self.extras, method.extra_bytes())] {
+        let format = self.format;
+        for (array, bytes) in [(self.values, format.value_bytes()), (self.extras, format.method.extra_bytes())] {
             prefetch_to_write(array.get().wrapping_add(slot * bytes), bytes);
         }
     }
@@ -191,11 +202,10 @@ impl Slots {
     /// Both slots must exist and be no other task's, and they must differ.
     #[inline(always)]
     unsafe fn copy(&self, from: usize, to: usize) {
-        let Format { precision, method, .. } = self.format;
         let arrays = [
-            (self.values.get(), GROUP * precision.bytes()),
+            (self.values.get(), self.format.value_bytes()),
             (self.scales.get().cast(), size_of::<f32>()),
-            (self.extras.get(), method.extra_bytes()),
+            (self.extras.get(), self.format.method.extra_bytes()),
             (self.sums.get(), self.format.sum_bytes()),
         ];
         for (array, bytes) in arrays {
@@ -213,7 +223,7 @@ impl Quantized {
         self.scales.resize(slots, 0.0);
         let bytes = |buffer: &mut Buffer, bytes| SharedMut::new(buffer.reserve(bytes).as_mut_ptr().cast::<u8>());
         Slots {
-            values: bytes(&mut self.values, slots * GROUP * format.precision.bytes()),
+            values: bytes(&mut self.values, slots * format.value_bytes()),
             scales: SharedMut::new(self.scales.as_mut_ptr()),
             // A tile reads 16 rows, however few are left.
             extras: bytes(&mut self.extras, (slots + TILE_ROWS) * format.method.extra_bytes()),

@@ -7,6 +7,7 @@ use tokenmill_backend::Linear;
 
 use super::Form;
 use super::compact::FEW_ROWS;
+use super::input::Method;
 use crate::Cpu;
 use crate::memory::Line;
 use crate::pool::SharedMut;
@@ -28,6 +29,11 @@ impl<'a> Job<'a> {
         assert_eq!(out.len(), rows.len() * padded_lines(outputs));
         assert!(layer.bias.as_ref().is_none_or(|bias| bias.len == outputs));
         Self { layer, rows, out: SharedMut::new(out.as_mut_ptr()), add, borrow: PhantomData }
+    }
+
+    /// Whether all of its tasks are byte products, given the input's `method`.
+    pub(super) fn reads_only_bytes(&self, method: Method) -> bool {
+        method == Method::Bytes && self.rows.len() >= method.min_rows()
     }
 
     /// Whether it may apply offsets to the sums of the activations.

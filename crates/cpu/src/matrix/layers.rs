@@ -31,7 +31,8 @@ impl Operands {
             let Some(rows) = own.iter().map(|job| job.rows.len()).max() else { continue };
             let method = Method::best(machine.isa, rows, precision, width);
             let has_sums = own.iter().any(|job| job.needs_sums());
-            input.fill(&source, places, Format { precision, width, method, has_sums }, machine);
+            let drops_values = adapted.groups().is_empty() && own.iter().all(|job| job.reads_only_bytes(method));
+            input.fill(&source, places, Format { precision, width, method, has_sums, drops_values }, machine);
             multiply(input, &own, &mut self.forecast, machine);
             adapt(input, &own, adapted, machine);
         }

@@ -22,6 +22,7 @@ pub fn multiply(input: &Quantized, jobs: &[&Job], forecast: &mut Forecast, machi
         assert!(matches!(layout.form, Form::Compact(_)) || layout.form == Form::Plain(input.format.precision));
         assert!([layout.width(), Width::Wide].contains(&input.format.width), "narrow activations meet narrow weights");
         assert!(input.format.has_sums || !job.needs_sums());
+        assert!(!input.format.drops_values || job.reads_only_bytes(input.format.method));
     }
     let shapes = Vec::from_iter(jobs.iter().map(|job| (job.rows.clone(), job.layer.matrix.layout.panels())));
     let most_fused = with_simd!(machine.isa, S => [false, true].map(fused_rows::<S>));
