@@ -129,9 +129,8 @@ impl Task<'_> {
                 let tile =
                     ByteTile { rows: self.extras(group, rows.start), len: rows.len(), weights, low_sums, destination };
                 if walkers == 1 {
-                    let offset = self.slot_after(group, rows.end) * size_of::<ByteRow>();
                     let stride = tile.len * size_of::<ByteRow>() / (GROUP / 4);
-                    ahead[1] = Prefetch { next: self.input.extras.as_ptr().wrapping_add(offset), stride };
+                    ahead[1] = Prefetch { next: self.extras_after::<ByteRow>(group, rows.end), stride };
                 }
                 let mut previous = unfinished.replace(tile).unwrap_or(ByteTile { len: 0, ..tile });
                 // SAFETY: the input has these rows of this group, and the tiles are begun and finished in order.

@@ -81,6 +81,12 @@ impl Task<'_> {
         self.slot(group, row)
     }
 
+    /// The extras of [`Self::slot_after`], which must be of this type.
+    #[inline(always)]
+    fn extras_after<T>(&self, group: Group, end: usize) -> *const u8 {
+        self.input.extras.as_ptr().wrapping_add(self.slot_after(group, end) * size_of::<T>())
+    }
+
     #[inline(always)]
     fn prefetch_output(&self, rows: Range<usize>) {
         rows.for_each(|row| prefetch_to_write(self.out(row).cast(), size_of::<[Line; 2]>()));

@@ -161,7 +161,7 @@ impl Task<'_> {
                 }
                 let left = self.extras::<FactoredRow>(group, tile.start);
                 let stride = tile.len() * size_of::<FactoredRow>() / 64;
-                let mut ahead = [weights, Prefetch { next: left.wrapping_add(tile.len()).cast(), stride }];
+                let mut ahead = [weights, Prefetch { next: self.extras_after::<FactoredRow>(group, tile.end), stride }];
                 with_rows!(S, tile.len(), R => for vector in 0..2 {
                     // SAFETY: the input has these rows of this group, and `bytes` all of its quads.
                     unsafe {
