@@ -9,7 +9,7 @@ use super::panel::{Task, fused_rows};
 use super::tasks::Tasks;
 use super::{Form, Job, Quantized};
 use crate::Machine;
-use crate::simd::with_simd;
+use crate::simd::{Simd, with_simd};
 
 /// Up to this many rows, tasks are so short that a thread claims several at once.
 const SHORT_TASK_ROWS: usize = 48;
@@ -26,7 +26,7 @@ pub fn multiply(input: &Quantized, jobs: &[&Job], forecast: &mut Forecast, machi
     }
     let shapes = Vec::from_iter(jobs.iter().map(|job| (job.rows.clone(), job.layer.matrix.layout.panels())));
     let most_fused = with_simd!(machine.isa, S => [false, true].map(fused_rows::<S>));
-    let tasks = Tasks::new(&shapes, machine.pool.nodes());
+    let tasks = Tasks::new(&shapes, with_simd!(machine.isa, S => S::TASK_ROWS), machine.pool.nodes());
     let run_tasks = |claimed: Range<usize>| {
         for part in tasks.parts(claimed) {
             let (job, rows, panel) = tasks.get(part.start);

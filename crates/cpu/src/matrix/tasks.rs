@@ -5,8 +5,8 @@ use std::ops::Range;
 use crate::numa::{self, Node};
 use crate::product::even_parts;
 
-/// The most rows in a task. Their sums stay in the first-level cache beside a group of weights.
-pub const BLOCK_ROWS: usize = 192;
+/// The largest [`Simd::TASK_ROWS`](crate::simd::Simd::TASK_ROWS).
+pub const BLOCK_ROWS: usize = 384;
 
 /// They are ordered by NUMA node, as the pool's threads are, so a thread starts on the panels that lie near it.
 pub struct Tasks {
@@ -24,12 +24,13 @@ struct Run {
 
 impl Tasks {
     /// `jobs` are each one's rows and number of panels.
-    pub fn new(jobs: &[(Range<usize>, usize)], nodes: &[Node]) -> Self {
+    pub fn new(jobs: &[(Range<usize>, usize)], task_rows: usize, nodes: &[Node]) -> Self {
+        assert!(task_rows <= BLOCK_ROWS);
         let (mut runs, mut len) = (Vec::new(), 0);
         for node in 0..nodes.len() {
             for (job, (rows, panels)) in jobs.iter().enumerate() {
                 let panels = numa::shares(nodes, *panels).nth(node).expect("each node has a share");
-                for part in even_parts(rows.len(), BLOCK_ROWS) {
+                for part in even_parts(rows.len(), task_rows) {
                     let rows = rows.start + part.start..rows.start + part.end;
                     runs.push(Run { first_task: len, first_panel: panels.start, job, rows });
                     len += panels.len();
@@ -74,7 +75,7 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..50 {
             let jobs = Vec::from_iter((0..rng.usize(1..5)).map(|_| (3..rng.usize(3..500), rng.usize(1..9))));
-            let tasks = Tasks::new(&jobs, &nodes(rng.usize(1..5), 7));
+            let tasks = Tasks::new(&jobs, rng.usize(50..=BLOCK_ROWS), &nodes(rng.usize(1..5), 7));
             let cells = |(job, rows, panel): (_, &Range<usize>, _)| rows.clone().map(move |row| (job, panel, row));
             let mut found = Vec::from_iter((0..tasks.len).flat_map(|task| cells(tasks.get(task))));
             found.sort_unstable();
@@ -121,7 +122,7 @@ mod tests {
             let (mut work, mut span) = (0, 0);
             for (inputs, outputs, share) in regions {
                 let jobs = Vec::from_iter(outputs.iter().map(|outputs| (0..tokens / share, outputs / PANEL)));
-                let tasks = Tasks::new(&jobs, &nodes(2, 64));
+                let tasks = Tasks::new(&jobs, BLOCK_ROWS, &nodes(2, 64));
                 let task_work = inputs * tasks.get(0).1.len();
                 work += tasks.len * task_work;
                 span += tasks.len.next_multiple_of(64) * task_work;

@@ -42,6 +42,7 @@ fn byte_dot(mut sum: __m512i, signed: __m512i, unsigned: __m512i) -> __m512i {
 impl Simd for Avx512 {
     const DOTS_BYTES: bool = true;
     const PAIRED_ROWS: usize = 12;
+    const TASK_ROWS: usize = 384;
     const TILE_ROWS: usize = 12;
     const WIDE_TILE_ROWS: usize = 12;
 

@@ -32,6 +32,9 @@ pub trait Simd: Copy {
     /// The same at two vectors a row.
     const WIDE_TILE_ROWS: usize;
 
+    /// The most rows that share one widening of the weights. More pay where the second-level cache has 1 MiB.
+    const TASK_ROWS: usize = 192;
+
     /// The most rows of a product in [`crate::pairs`], or 0 where those never pay.
     const PAIRED_ROWS: usize = 0;
     /// Whether it takes two instructions to multiply and add, so that no row of a paired product is better left plain.

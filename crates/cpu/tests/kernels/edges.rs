@@ -68,8 +68,11 @@ fn products_and_their_gradients() {
         let (encoding, inputs) = (ENCODINGS[case.index % ENCODINGS.len()], WIDTHS[case.index / ENCODINGS.len()]);
         case.has_own_bits = has_own_bits(case.machine.isa, inputs);
         let outputs = case.pick(if inputs < 100 { &[1, 16, 31, 32, 33, 257] } else { &[1, 31, 32, 33] });
-        let len =
-            case.pick(if inputs.max(outputs) < 100 { &[1, 2, 3, 13, 25, 192, 193] } else { &[1, 2, 3, 6, 13, 17] });
+        let len = case.pick(if inputs.max(outputs) < 100 {
+            &[1, 2, 3, 13, 25, 192, 193, 384, 385]
+        } else {
+            &[1, 2, 3, 6, 13, 17]
+        });
         let mut layer = Weights::random(&mut case.rng, (outputs, inputs), encoding).load(&mut case.cpu);
         layer.bias = Some(case.norm(outputs).weight);
         let rank = case.pick(&[1, 15, 16, 17]);

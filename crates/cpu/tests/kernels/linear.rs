@@ -146,7 +146,7 @@ fn products_are_right_and_have_the_same_bits_everywhere() {
     let mut rng = fastrand::Rng::with_seed(1);
     for precision in [Precision::Int16, Precision::F32] {
         for encoding in ENCODINGS {
-            for (outputs, inputs, rows) in [(33, 7, 200), (70, 600, 35), (rng.usize(8..99), rng.usize(1..800), 14)] {
+            for (outputs, inputs, rows) in [(33, 7, 400), (70, 600, 35), (rng.usize(8..99), rng.usize(1..800), 14)] {
                 let weights = Weights::random(&mut rng, (outputs, inputs), encoding);
                 let input = uniform(&mut rng, rows * inputs, 3.0);
                 let case = format!("{precision:?} {encoding:?} {outputs}x{inputs}");
@@ -220,6 +220,20 @@ fn narrow_products_of_whole_numbers_are_those_of_the_packed_weights() {
                 assert!(error < 1e-5, "{encoding:?}, {len} rows on {isa}: {error}");
             }
         }
+    }
+}
+
+#[test]
+fn the_largest_tasks_sum_several_groups() {
+    let mut rng = fastrand::Rng::with_seed(11);
+    let (inputs, rows) = (520, 384);
+    let input = uniform(&mut rng, rows * inputs, 3.0);
+    for encoding in [ENCODINGS[0], ENCODINGS[3], ENCODINGS[10]] {
+        let weights = Weights::random(&mut rng, (3, inputs), encoding);
+        let mut cpu = cpu(Isa::best(), 1, Precision::Int16);
+        let layer = weights.load(&mut cpu);
+        let alone = Vec::from_iter(input.chunks(inputs).flat_map(|row| apply(&mut cpu, &layer, row, inputs)));
+        assert!(bits(&apply(&mut cpu, &layer, &input, inputs)) == bits(&alone), "{encoding:?}");
     }
 }
 
