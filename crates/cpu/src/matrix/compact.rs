@@ -315,7 +315,7 @@ impl Compact {
                             let scaled = if const { CODE == Code::Bf16 as u8 } {
                                 bf16::widen(codes.add(part * bits / 2 * WORD_BYTES), $step)
                             } else if const { CODE == Code::Byte as u8 } {
-                                widen_bytes(S::load(codes.add((part * STEPS + $step) / 2 * WORD_BYTES)), $step)
+                                widen_bytes(codes.add(part * bits / 2 * WORD_BYTES), $step)
                             } else {
                                 top_aligned::<S, CODE, $step>(codes, part, levels).scale16(multipliers[v])
                             };
@@ -399,9 +399,14 @@ fn pack_bytes<S: Simd>(codes: &[u8; UNIT], words: &mut [u32]) {
     }
 }
 
-/// One step's values, from its word of [`pack_bytes`].
+/// One step's values, from [`pack_bytes`].
+///
+/// # Safety
+/// `codes` must be a vector of the first word of a part that has this step.
 #[inline(always)]
-fn widen_bytes<S: Simd>(word: S, step: usize) -> S {
+unsafe fn widen_bytes<S: Simd>(codes: *const u8, step: usize) -> S {
+    // SAFETY: the caller's.
+    let word = unsafe { S::load(codes.add(step / 2 * WORD_BYTES)) };
     let signed = word.xor(S::splat16(u16::from_ne_bytes([S::BYTE_BIAS; 2])));
     (if step.is_multiple_of(2) { signed.shl16(8) } else { signed }).sar16(8)
 }
