@@ -108,17 +108,17 @@ impl Compact {
         let span = if group >= inputs { GROUP } else { GROUP.min(1 << group.trailing_zeros()) };
         // A byte holds codes of up to six bits in a unit that a whole group shares. It would blur those of eight.
         let fits_a_byte = code.bits() <= 6 || (code == Code::Int8 && span == GROUP && !offsets);
-        let is_narrow = fits_a_byte && inputs >= narrow::MIN_INPUTS;
-        let code = if is_narrow && code == Code::Int8 { Code::Byte } else { code };
+        let may_narrow = fits_a_byte && inputs >= narrow::MIN_INPUTS;
+        let code = if may_narrow && code == Code::Int8 { Code::Byte } else { code };
         let levels = match encoding {
             Encoding::Table { levels, .. } => levels.map(|level| (level << headroom(levels)) as u8),
             _ => [0; 16],
         };
-        let form = Self { code, span, offsets, is_narrow, is_factored: false, levels };
-        let is_factored = isa.is_factored() && factored::fits(form);
+        let is_factored = may_narrow && isa.is_factored() && factored::fits(code, levels);
         // Rounding the vocabulary to bytes can add more error than rounding all other layers.
-        let is_narrow = is_narrow && !(is_vocabulary && form.has_byte_factors() && !is_factored);
-        (span >= MIN_SPAN).then_some(Self { is_narrow, is_factored, ..form })
+        let bytes_would_round = code.has_factors() && !is_factored;
+        let is_narrow = may_narrow && !(is_vocabulary && bytes_would_round);
+        (span >= MIN_SPAN).then_some(Self { code, span, offsets, is_narrow, is_factored, levels })
     }
 
     /// Whether it has so many bits that even a whole tile of rows waits for memory, and no faster product.

@@ -185,7 +185,8 @@ pub fn adapt(input: &Quantized, jobs: &[&Job], adapted: &AdaptedRows, machine: &
             let Some(update) = adapter.update(job.layer) else { continue };
             let fits = (update.shrink.inputs, update.expand.outputs) == (input.width, job.layer.matrix.outputs());
             assert!(fits && update.precision == input.format.precision, "the adapter does not fit the layer");
-            assert!(job.rows.end <= input.len && !input.format.drops_values, "the input lacks the job's rows");
+            assert!(job.rows.end <= input.len, "the input lacks the job's rows");
+            assert!(!input.format.drops_values, "an adapter reads the input's values");
             let before = |end: usize| rows.partition_point(|&row| row < end);
             let rows = &rows[before(job.rows.start)..before(job.rows.end)];
             tasks.extend(even_parts(rows.len(), TASK_ROWS).map(|part| (update, job, &rows[part])));

@@ -6,7 +6,7 @@ use crate::numa::{self, Node};
 use crate::product::even_parts;
 
 /// The largest [`Simd::TASK_ROWS`](crate::simd::Simd::TASK_ROWS).
-pub const BLOCK_ROWS: usize = 384;
+pub const MAX_TASK_ROWS: usize = 384;
 
 /// They are ordered by NUMA node, as the pool's threads are, so a thread starts on the panels that lie near it.
 pub struct Tasks {
@@ -25,7 +25,7 @@ struct Run {
 impl Tasks {
     /// `jobs` are each one's rows and number of panels.
     pub fn new(jobs: &[(Range<usize>, usize)], task_rows: usize, nodes: &[Node]) -> Self {
-        assert!(task_rows <= BLOCK_ROWS);
+        assert!(task_rows <= MAX_TASK_ROWS);
         let (mut runs, mut len) = (Vec::new(), 0);
         for node in 0..nodes.len() {
             for (job, (rows, panels)) in jobs.iter().enumerate() {
@@ -65,6 +65,8 @@ impl Tasks {
 mod tests {
     use super::*;
     use crate::matrix::PANEL;
+    use crate::simd::Simd;
+    use crate::simd::portable::Portable;
 
     fn nodes(count: usize, threads: usize) -> Vec<Node> {
         numa::divide((0..threads).map(|core| (core % count, core)), threads)
@@ -75,7 +77,7 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..50 {
             let jobs = Vec::from_iter((0..rng.usize(1..5)).map(|_| (3..rng.usize(3..500), rng.usize(1..9))));
-            let tasks = Tasks::new(&jobs, rng.usize(50..=BLOCK_ROWS), &nodes(rng.usize(1..5), 7));
+            let tasks = Tasks::new(&jobs, rng.usize(50..=MAX_TASK_ROWS), &nodes(rng.usize(1..5), 7));
             let cells = |(job, rows, panel): (_, &Range<usize>, _)| rows.clone().map(move |row| (job, panel, row));
             let mut found = Vec::from_iter((0..tasks.len).flat_map(|task| cells(tasks.get(task))));
             found.sort_unstable();
@@ -119,16 +121,18 @@ mod tests {
             ("Qwen3-30B-A3B", 1, experts(8, 1)),
             ("Qwen3-30B-A3B", 512, experts(128, 16)),
         ] {
-            let (mut work, mut span) = (0, 0);
-            for (inputs, outputs, share) in regions {
-                let jobs = Vec::from_iter(outputs.iter().map(|outputs| (0..tokens / share, outputs / PANEL)));
-                let tasks = Tasks::new(&jobs, BLOCK_ROWS, &nodes(2, 64));
-                let task_work = inputs * tasks.get(0).1.len();
-                work += tasks.len * task_work;
-                span += tasks.len.next_multiple_of(64) * task_work;
+            for task_rows in [Portable::TASK_ROWS, MAX_TASK_ROWS] {
+                let (mut work, mut span) = (0, 0);
+                for (inputs, outputs, share) in &regions {
+                    let jobs = Vec::from_iter(outputs.iter().map(|outputs| (0..tokens / share, outputs / PANEL)));
+                    let tasks = Tasks::new(&jobs, task_rows, &nodes(2, 64));
+                    let task_work = inputs * tasks.get(0).1.len();
+                    work += tasks.len * task_work;
+                    span += tasks.len.next_multiple_of(64) * task_work;
+                }
+                println!("{name}, {tokens} rows in tasks of {task_rows}: {}%", 100 * work / span);
+                assert!(100 * work / span >= 88);
             }
-            println!("{name}, {tokens} rows: {}%", 100 * work / span);
-            assert!(100 * work / span >= 88);
         }
     }
 }

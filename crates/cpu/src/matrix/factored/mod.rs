@@ -15,7 +15,7 @@ pub use codes::{pack_unit, unpack, widen};
 pub use kernel::{Factors, MAX_PACKED_ROWS};
 pub use row::{FactoredRow, MAX_INPUT, step_for_sums};
 
-use super::compact::{Code, Compact};
+use super::compact::Code;
 
 /// Quads in a unit.
 const QUADS: usize = 8;
@@ -25,7 +25,7 @@ pub const fn bits(code: Code) -> u32 {
     if matches!(code, Code::Table) { 5 } else { code.bits() as u32 }
 }
 
-/// Whether a form's codes, or its table's levels, are small enough.
-pub fn fits(form: Compact) -> bool {
-    form.has_byte_factors() && form.levels.iter().all(|level| level % 8 == 0)
+/// Whether the codes, or a table's levels, are small enough.
+pub fn fits(code: Code, levels: [u8; 16]) -> bool {
+    code.bits() <= 6 && levels.iter().all(|level| level % 8 == 0)
 }

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 
 use super::{Destination, Task};
 use crate::matrix::narrow::{self, ByteRow, ROUND_INPUTS};
-use crate::matrix::tasks::BLOCK_ROWS;
+use crate::matrix::tasks::MAX_TASK_ROWS;
 use crate::matrix::{Code, Form, PANEL, WORD_BYTES};
 use crate::memory::Line;
 use crate::product::{GROUP, Int16, MAX_TILE_ROWS, Prefetch, even_parts, tile_width, with_rows};
@@ -97,7 +97,7 @@ impl Task<'_> {
         let (Form::Compact(compact), true) = (layout.form, S::DOTS_BYTES) else {
             unreachable!("the weights are narrow")
         };
-        let mut sums = MaybeUninit::<[[Line; 2]; BLOCK_ROWS]>::uninit();
+        let mut sums = MaybeUninit::<[[Line; 2]; MAX_TASK_ROWS]>::uninit();
         let mut low_sums = MaybeUninit::<[[S; 2]; MAX_TILE_ROWS]>::uninit();
         // Groups take turns at two buffers, since a group's last tile is finished during the next group.
         let mut buffers = MaybeUninit::<[Bytes; 2]>::uninit();

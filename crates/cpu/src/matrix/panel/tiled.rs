@@ -6,7 +6,7 @@ use super::{Group, Task};
 use crate::matrix::compact::FEW_ROWS;
 use crate::matrix::factored::{self, FactoredRow, Factors};
 use crate::matrix::input::Method;
-use crate::matrix::tasks::BLOCK_ROWS;
+use crate::matrix::tasks::MAX_TASK_ROWS;
 use crate::matrix::{Form, WORD_BYTES, Widened};
 use crate::memory::Line;
 use crate::pairs;
@@ -19,11 +19,11 @@ const STREAM_LOOKAHEAD: usize = 4096;
 
 impl Task<'_> {
     /// # Safety
-    /// The input must be in `P`, fit the layer and have the task's rows, which are at most [`BLOCK_ROWS`] and of this
+    /// The input must be in `P`, fit the layer and have the task's rows, which are at most [`MAX_TASK_ROWS`] and of this
     /// panel no other task's.
     #[inline(always)]
     pub(super) unsafe fn tiled<S: Simd, P: Product>(&self) {
-        let mut sums = MaybeUninit::<[[Line; 2]; BLOCK_ROWS]>::uninit();
+        let mut sums = MaybeUninit::<[[Line; 2]; MAX_TASK_ROWS]>::uninit();
         let mut widened = MaybeUninit::<Widened>::uninit();
         let layout = &self.job.layer.matrix.layout;
         let paired = S::PAIRED_ROWS > 0 && P::INTEGER && self.method() == Method::Paired;
@@ -142,7 +142,7 @@ impl Task<'_> {
         let (Form::Compact(compact), true) = (layout.form, const { S::DOTS_BYTE_PAIRS }) else {
             unreachable!("the weights are factored")
         };
-        let mut sums = MaybeUninit::<[[Line; 2]; BLOCK_ROWS]>::uninit();
+        let mut sums = MaybeUninit::<[[Line; 2]; MAX_TASK_ROWS]>::uninit();
         let mut bytes = MaybeUninit::<Widened>::uninit();
         let bytes = bytes.as_mut_ptr().cast::<u8>();
         let tiles = even_parts(self.rows.len(), S::TILE_ROWS);
@@ -180,7 +180,7 @@ impl Task<'_> {
     pub(super) unsafe fn on_tiles<S: Simd, T: Tiles, const NARROW: bool>(&self) {
         const HALF_BYTES: usize = size_of::<Widened>() / 2;
         let layout = &self.job.layer.matrix.layout;
-        let mut sums = MaybeUninit::<[[Line; 2]; BLOCK_ROWS]>::uninit();
+        let mut sums = MaybeUninit::<[[Line; 2]; MAX_TASK_ROWS]>::uninit();
         let mut widened = MaybeUninit::<Widened>::uninit();
         // Tiles read on to a multiple of 64 inputs, where the activations are zero.
         let mut right: Widened = bytemuck::Zeroable::zeroed();
