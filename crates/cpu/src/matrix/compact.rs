@@ -7,10 +7,12 @@
 //! earliest in the top bits. Five-bit codes keep their top four bits in the first four words. For six-bit codes, see
 //! [`pack_six_bits`].
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use tokenmill_backend::{Encoding, Float, MatrixInfo};
 
+use super::narrow::ByteRow;
 use super::{WORD_BYTES, bf16, factored, narrow};
 use crate::memory::Line;
 use crate::product::{GROUP, Int16, Product, Tile};
@@ -212,12 +214,34 @@ impl Compact {
     pub unsafe fn to_bytes<S: Simd, const TILES: bool>(self, group: *const u8, inputs: usize, to: *mut u8) {
         S::outlined(
             #[inline(always)]
-            move || {
-                let sink = &mut StoreBytes::<S, TILES> { to, even: [S::zero(); 2], bases: [S::splat16(BIASES); 2] };
-                // SAFETY: the caller's.
-                unsafe { self.visit::<S, _>(self.packed(group, inputs), sink) }
-            },
+            // SAFETY: the caller's.
+            move || unsafe { self.visit::<S, _>(self.packed(group, inputs), &mut StoreBytes::<S, TILES>::new(to)) },
         );
+    }
+
+    /// Multiplies `R` rows by a narrow group. Codes become bytes on the pipes that the multiplications leave idle.
+    ///
+    /// # Safety
+    /// `group` must be of this form, and `left` must have `R` rows of its inputs, at most [`Simd::WIDE_TILE_ROWS`].
+    #[inline(always)]
+    pub unsafe fn multiply_bytes<S: Simd, const R: usize>(self, group: Packed, left: *const ByteRow) -> Tile<S, R> {
+        // SAFETY: the caller's, and the buffer has room for any group.
+        unsafe {
+            if self.code == Code::Byte {
+                prefetch_all(group.ahead, WORD_BYTES);
+                return narrow::multiply_group(
+                    left,
+                    group.start.add(WORD_BYTES),
+                    group.inputs,
+                    group.ahead.wrapping_add(WORD_BYTES),
+                );
+            }
+            let mut buffer = MaybeUninit::<narrow::Bytes>::uninit();
+            let weights = buffer.as_mut_ptr().cast();
+            let mut dot = ByteDot { bytes: StoreBytes::new(weights), left, sums: [[S::zero(); 2]; R] };
+            self.visit::<S, _>(group, &mut dot);
+            narrow::add_outliers(dot.sums, left, weights)
+        }
     }
 
     /// Multiplies `R` rows by a group without storing its values.
@@ -264,7 +288,7 @@ impl Compact {
             (Code::Int6, _) if const { !K::IS_HEAVY } => visit!(Int6, false),
             (Code::Int8, true) if const { K::ADDS_OFFSETS } => visit!(Int8, true),
             (Code::Int8, _) if const { !K::IS_NARROW } => visit!(Int8, false),
-            (Code::Byte, _) if const { !K::IS_HEAVY } => visit!(Byte, false),
+            (Code::Byte, _) if const { !K::IS_HEAVY && !K::HAS_FACTORS } => visit!(Byte, false),
             (Code::Table, _) if const { !K::IS_HEAVY } => visit!(Table, false),
             (Code::Fp8, _) if const { !K::IS_NARROW } => visit!(Fp8, false),
             (Code::Bf16, _) if const { !K::IS_NARROW } => visit!(Bf16, false),
@@ -478,6 +502,8 @@ trait Sink<S> {
     const IS_NARROW: bool = false;
     /// Whether it only meets heavy ones.
     const IS_HEAVY: bool = false;
+    /// Whether it only meets those with factors.
+    const HAS_FACTORS: bool = false;
 
     /// # Safety
     /// `part` must be one of the group that the sink was made for, `STEP` below 8, and `vector` below 2.
@@ -506,8 +532,17 @@ struct StoreBytes<S, const TILES: bool> {
     to: *mut u8,
     /// The step before an odd one.
     even: [S; 2],
+    /// The last quad that was stored.
+    quad: [S; 2],
     /// The span's offsets in both bytes, plus [`BIASES`].
     bases: [S; 2],
+}
+
+impl<S: Simd, const TILES: bool> StoreBytes<S, TILES> {
+    #[inline(always)]
+    fn new(to: *mut u8) -> Self {
+        Self { to, even: [S::zero(); 2], quad: [S::zero(); 2], bases: [S::splat16(BIASES); 2] }
+    }
 }
 
 impl<S: Simd, const TILES: bool> Sink<S> for StoreBytes<S, TILES> {
@@ -526,8 +561,9 @@ impl<S: Simd, const TILES: bool> Sink<S> for StoreBytes<S, TILES> {
             true => (0, row_offset(quad, vector)),
             false => (S::BYTE_BIAS, quad * WORD_BYTES + vector * VECTOR_BYTES),
         };
+        self.quad[vector] = bytes.xor(S::splat16(u16::from_ne_bytes([bias; 2]) ^ BIASES));
         // SAFETY: `to_bytes`'s caller gave room for the group.
-        unsafe { bytes.xor(S::splat16(u16::from_ne_bytes([bias; 2]) ^ BIASES)).store(self.to.add(at)) }
+        unsafe { self.quad[vector].store(self.to.add(at)) }
     }
 
     #[inline(always)]
@@ -535,6 +571,36 @@ impl<S: Simd, const TILES: bool> Sink<S> for StoreBytes<S, TILES> {
         for v in 0..2 {
             self.bases[v] = offsets[v].add16(offsets[v].shl16(8)).add16(S::splat16(BIASES));
         }
+    }
+}
+
+struct ByteDot<S, const R: usize> {
+    /// The outliers read them again.
+    bytes: StoreBytes<S, false>,
+    left: *const ByteRow,
+    sums: Tile<S, R>,
+}
+
+impl<S: Simd, const R: usize> Sink<S> for ByteDot<S, R> {
+    const ADDS_OFFSETS: bool = false;
+    const IS_NARROW: bool = true;
+    const HAS_FACTORS: bool = true;
+
+    #[inline(always)]
+    unsafe fn take<const STEP: usize>(&mut self, part: usize, vector: usize, values: S) {
+        // SAFETY: the caller's, and `multiply_bytes`'s caller gave `R` rows.
+        unsafe {
+            self.bytes.take::<STEP>(part, vector, values);
+            if STEP % 2 == 1 && vector == 1 {
+                narrow::add_quad::<S, R>(&mut self.sums, self.left, (part * STEPS + STEP) / 2, self.bytes.quad);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn take_offsets(&mut self, parts: Range<usize>, offsets: [S; 2]) {
+        // SAFETY: the caller's.
+        unsafe { self.bytes.take_offsets(parts, offsets) }
     }
 }
 

@@ -79,7 +79,7 @@ impl Method {
         match self {
             Self::Plain | Self::Factored => 0,
             Self::Paired => pairs::MIN_ROWS,
-            Self::Bytes => 5,
+            Self::Bytes => narrow::MIN_ROWS,
             Self::Tiles => TILE_ROWS,
         }
     }

@@ -37,9 +37,9 @@ impl<'a> Job<'a> {
     }
 
     /// Whether it may apply offsets to the sums of the activations.
-    pub(super) fn needs_sums(&self) -> bool {
+    pub(super) fn needs_sums(&self, method: Method) -> bool {
         let has_offsets =
             matches!(self.layer.matrix.layout.form, Form::Compact(compact) if compact.offsets && !compact.is_factored);
-        has_offsets && self.rows.len() <= FEW_ROWS
+        has_offsets && self.rows.len() <= FEW_ROWS && !self.reads_only_bytes(method)
     }
 }

@@ -30,7 +30,7 @@ impl Operands {
             let own = Vec::from_iter(jobs.iter().filter(|job| width_of(job) == width));
             let Some(rows) = own.iter().map(|job| job.rows.len()).max() else { continue };
             let method = Method::best(machine.isa, rows, precision, width);
-            let has_sums = own.iter().any(|job| job.needs_sums());
+            let has_sums = own.iter().any(|job| job.needs_sums(method));
             let drops_values = adapted.groups().is_empty() && own.iter().all(|job| job.reads_only_bytes(method));
             input.fill(&source, places, Format { precision, width, method, has_sums, drops_values }, machine);
             multiply(input, &own, &mut self.forecast, machine);

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use super::factored::MAX_PACKED_ROWS;
 use super::forecast::Forecast;
 use super::input::Width;
-use super::panel::{Task, fused_rows};
+use super::panel::Task;
 use super::tasks::Tasks;
 use super::{Form, Job, Quantized};
 use crate::Machine;
@@ -21,25 +20,17 @@ pub fn multiply(input: &Quantized, jobs: &[&Job], forecast: &mut Forecast, machi
         assert!(layout.inputs == input.width && job.rows.end <= input.len, "the input does not fit the layer");
         assert!(matches!(layout.form, Form::Compact(_)) || layout.form == Form::Plain(input.format.precision));
         assert!([layout.width(), Width::Wide].contains(&input.format.width), "narrow activations meet narrow weights");
-        assert!(input.format.has_sums || !job.needs_sums());
+        assert!(input.format.has_sums || !job.needs_sums(input.format.method));
         assert!(!input.format.drops_values || job.reads_only_bytes(input.format.method));
     }
     let shapes = Vec::from_iter(jobs.iter().map(|job| (job.rows.clone(), job.layer.matrix.layout.panels())));
-    let most_fused = with_simd!(machine.isa, S => [false, true].map(fused_rows::<S>));
     let tasks = Tasks::new(&shapes, with_simd!(machine.isa, S => S::TASK_ROWS), machine.pool.nodes());
     let run_tasks = |claimed: Range<usize>| {
         for part in tasks.parts(claimed) {
             let (job, rows, panel) = tasks.get(part.start);
             let mut task = Task { input, job: jobs[job], rows: rows.clone(), panel };
             let panels = panel..panel + part.len();
-            let is_fused = match task.job.layer.matrix.layout.form {
-                Form::Compact(_) if input.format.width == Width::Factored => rows.len() <= MAX_PACKED_ROWS,
-                Form::Compact(compact) => {
-                    !compact.is_factored && rows.len() <= most_fused[usize::from(compact.is_heavy())]
-                }
-                Form::Plain(_) => false,
-            };
-            if is_fused {
+            if with_simd!(machine.isa, S => task.is_fused::<S>()) {
                 // The thread is likely to go on with the next task, which may be another expert's.
                 let (job, _, panel) = tasks.get(part.end % tasks.len);
                 let next_panel = jobs[job].layer.matrix.panel(panel);

@@ -6,19 +6,24 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::WORD_BYTES;
+use super::{PANEL, WORD_BYTES};
 use crate::memory::Line;
-use crate::product::{GROUP, Prefetch, Tile, finest_step, tile_width};
+use crate::product::{GROUP, Prefetch, Tile, each_row, finest_step, tile_width};
 use crate::simd::tiles::low_bytes;
 use crate::simd::{Simd, VECTOR_BYTES};
 
 /// A matrix with fewer inputs gains too little to give up precision.
 pub const MIN_INPUTS: usize = 512;
+/// With fewer rows, the int16 kernel is faster.
+pub const MIN_ROWS: usize = 3;
 /// Leaves room for the rounding of a multiplier, an offset and their product.
 pub const MAX_WEIGHT: f32 = 125.5;
 const QUADS: usize = GROUP / 4;
 /// The quads of a group that may exceed a byte.
 pub const OUTLIERS: usize = 4;
+
+/// A buffer for one group of a panel's weights as bytes.
+pub type Bytes = [Line; GROUP * PANEL / VECTOR_BYTES];
 
 /// One group of one row. Each value is its signed low byte, plus 256 times a high byte that only outliers have.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -126,12 +131,67 @@ pub unsafe fn multiply<S: Simd, const R: usize>(
             // SAFETY: the caller's.
             weights[v] = unsafe { S::load(right.add(quad * WORD_BYTES + v * VECTOR_BYTES)) };
         }
-        for r in 0..R {
-            // SAFETY: a row starts with its low bytes.
-            let low = S::splat32(unsafe { left.add(r).cast::<u32>().add(quad).read() });
-            for v in 0..width {
-                sums[r][v] = sums[r][v].dot8(low, weights[v]);
-            }
+        // SAFETY: the caller's.
+        unsafe { add_quad::<S, R>(sums, left, quad, weights) };
+    }
+}
+
+/// Adds one quad of the low bytes of `R` rows to the first [`tile_width`] vectors of each row of `sums`.
+///
+/// # Safety
+/// `left` must have `R` rows with that quad.
+#[inline(always)]
+pub unsafe fn add_quad<S: Simd, const R: usize>(
+    sums: &mut Tile<S, R>,
+    left: *const ByteRow,
+    quad: usize,
+    weights: [S; 2],
+) {
+    for r in 0..R {
+        // SAFETY: a row starts with its low bytes.
+        let low = S::splat32(unsafe { left.add(r).cast::<u32>().add(quad).read() });
+        for v in 0..tile_width::<S>(R) {
+            sums[r][v] = sums[r][v].dot8(low, weights[v]);
         }
     }
+}
+
+/// Multiplies `R` rows by a group of weights that are stored as bytes, and prefetches as many from `ahead` on.
+///
+/// # Safety
+/// `left` must have `R` rows of `inputs`, at most [`Simd::WIDE_TILE_ROWS`], and `right` their weights.
+#[inline(always)]
+pub unsafe fn multiply_group<S: Simd, const R: usize>(
+    left: *const ByteRow,
+    right: *const u8,
+    inputs: usize,
+    ahead: *const u8,
+) -> Tile<S, R> {
+    let (mut sums, mut ahead) = ([[S::zero(); 2]; R], Prefetch { next: ahead, stride: VECTOR_BYTES }.shared_by(2));
+    // SAFETY: the caller's.
+    unsafe {
+        for round in 0..inputs / ROUND_INPUTS {
+            multiply::<S, R>(&mut sums, left, right, round, &mut ahead);
+        }
+        add_outliers(sums, left, right)
+    }
+}
+
+/// Completes the sums of the low bytes of `R` rows.
+///
+/// # Safety
+/// `left` must have `R` rows, and `right` both vectors for each of their quads.
+#[inline(always)]
+pub unsafe fn add_outliers<S: Simd, const R: usize>(
+    mut sums: Tile<S, R>,
+    left: *const ByteRow,
+    right: *const u8,
+) -> Tile<S, R> {
+    each_row!(ROW < R => {
+        // SAFETY: the caller's.
+        let high_sums = unsafe { (*left.add(ROW)).high_sums::<S>(right, 2) };
+        let row = &mut sums.as_mut_slice()[ROW];
+        *row = [row[0].add32(high_sums[0]), row[1].add32(high_sums[1])];
+    });
+    sums
 }

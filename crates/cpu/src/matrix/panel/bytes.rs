@@ -6,18 +6,15 @@
 use std::mem::MaybeUninit;
 
 use super::{Destination, Task};
-use crate::matrix::narrow::{self, ByteRow, ROUND_INPUTS};
+use crate::matrix::narrow::{self, ByteRow, Bytes, ROUND_INPUTS};
 use crate::matrix::tasks::MAX_TASK_ROWS;
-use crate::matrix::{Code, Form, PANEL, WORD_BYTES};
+use crate::matrix::{Code, Form, WORD_BYTES};
 use crate::memory::Line;
 use crate::product::{GROUP, Int16, MAX_TILE_ROWS, Prefetch, even_parts, tile_width, with_rows};
 use crate::simd::{Simd, VECTOR_BYTES};
 
 /// Bytes of weights to prefetch for each row and quad. More would stall a short tile, so `to_bytes` fetches the rest.
 const MAX_FETCH_PER_ROW: usize = 8;
-
-/// A buffer for one group's values as bytes.
-type Bytes = [Line; GROUP * PANEL / VECTOR_BYTES];
 
 /// One group of some rows, and its weights as bytes.
 #[derive(Clone, Copy)]

@@ -1,4 +1,4 @@
-//! Products of a few rows, whose weights widen in registers.
+//! Products of a few rows, whose weights are unpacked in registers.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -7,7 +7,8 @@ use super::Task;
 use crate::matrix::Form;
 use crate::matrix::compact::{FEW_ROWS, Packed, PrefixSums};
 use crate::matrix::factored::{FactoredRow, Factors, MAX_PACKED_ROWS};
-use crate::matrix::input::Width;
+use crate::matrix::input::Method;
+use crate::matrix::narrow;
 use crate::memory::Line;
 use crate::product::{GROUP, Int16, with_rows};
 use crate::simd::Simd;
@@ -15,8 +16,8 @@ use crate::simd::Simd;
 /// With more, heavy weights are better widened apart from the product.
 const MAX_HEAVY_ROWS: usize = 10;
 
-/// Up to this many rows, compact weights are widened in registers.
-pub const fn fused_rows<S: Simd>(is_heavy: bool) -> usize {
+/// The most rows whose compact weights are widened in registers.
+const fn max_wide_rows<S: Simd>(is_heavy: bool) -> usize {
     match S::WIDE_TILE_ROWS {
         ..FEW_ROWS => 2,
         all if is_heavy && all >= MAX_HEAVY_ROWS => MAX_HEAVY_ROWS,
@@ -25,28 +26,46 @@ pub const fn fused_rows<S: Simd>(is_heavy: bool) -> usize {
 }
 
 impl Task<'_> {
+    /// Whether it has few enough rows for [`Self::fused`].
+    #[inline(always)]
+    pub fn is_fused<S: Simd>(&self) -> bool {
+        let Form::Compact(compact) = self.job.layer.matrix.layout.form else { return false };
+        let max_rows = match self.method() {
+            Method::Factored => MAX_PACKED_ROWS,
+            Method::Bytes => S::WIDE_TILE_ROWS,
+            _ if compact.is_factored => 0,
+            _ => max_wide_rows::<S>(compact.is_heavy()),
+        };
+        self.rows.len() <= max_rows
+    }
+
     /// Takes a run of panels at once, since memory idles during whatever is done between two.
     ///
     /// # Safety
-    /// As for [`Self::tiled`] with each of `panels`, and with at most [`fused_rows`].
+    /// As for [`Self::tiled`] with each of `panels`, and it must be [`Self::is_fused`].
     #[inline(always)]
     pub unsafe fn fused<S: Simd>(&mut self, panels: Range<usize>, next_panel: *const u8) {
-        let is_factored = self.input.format.width == Width::Factored;
-        with_rows!(S, self.rows.len(), R => if const { S::DOTS_BYTE_PAIRS && R <= MAX_PACKED_ROWS } && is_factored {
-            // SAFETY: the caller's.
-            S::outlined(#[inline(always)] || unsafe { self.fused_tile::<S, R, true>(panels, next_panel) })
-        } else if const { R <= fused_rows::<S>(true) } {
-            // SAFETY: the caller's.
-            S::outlined(#[inline(always)] || unsafe { self.fused_tile::<S, R, false>(panels, next_panel) })
-        } else {
-            unreachable!("too many rows to fuse")
+        macro_rules! tile {
+            ($R:ident, $method:ident) => {
+                // SAFETY: the caller's.
+                S::outlined(
+                    #[inline(always)]
+                    || unsafe { self.fused_tile::<S, $R, { Method::$method as u8 }>(panels, next_panel) },
+                )
+            };
+        }
+        with_rows!(S, self.rows.len(), R => match self.method() {
+            Method::Factored if const { S::DOTS_BYTE_PAIRS && R <= MAX_PACKED_ROWS } => tile!(R, Factored),
+            Method::Bytes if const { narrow::MIN_ROWS <= R && R <= S::WIDE_TILE_ROWS } => tile!(R, Bytes),
+            _ if const { R <= max_wide_rows::<S>(true) } => tile!(R, Plain),
+            _ => unreachable!("too many rows to fuse"),
         });
     }
 
     /// # Safety
-    /// As for [`Self::fused`], with `R` rows.
+    /// As for [`Self::fused`], with `R` rows, and the [`Method`] whose extras it is to read.
     #[inline(always)]
-    unsafe fn fused_tile<S: Simd, const R: usize, const FACTORED: bool>(
+    unsafe fn fused_tile<S: Simd, const R: usize, const METHOD: u8>(
         &mut self,
         panels: Range<usize>,
         next_panel: *const u8,
@@ -66,7 +85,7 @@ impl Task<'_> {
                 let ahead = group.packed.wrapping_add(lookahead);
                 let ahead = ahead.addr().checked_sub(end).map_or(ahead, |beyond| next_panel.wrapping_add(beyond));
                 let packed = Packed { start: group.packed, inputs: group.inputs, ahead };
-                if FACTORED {
+                if const { METHOD == Method::Factored as u8 } {
                     let (mut factors, left) =
                         (Factors::new(compact, group.inputs), self.extras::<FactoredRow>(group, 0));
                     // SAFETY: the input has this task's rows of this group.
@@ -76,6 +95,14 @@ impl Task<'_> {
                             let sums = factors.multiply_packed::<S, R>(&*left.cast(), packed, vector);
                             self.add_group::<S, Int16, R>(&sums.map(|sum| [sum; 2]), group, 0, vector, 1);
                         }
+                    }
+                    continue;
+                }
+                if const { METHOD == Method::Bytes as u8 } {
+                    // SAFETY: the input has this task's rows of this group, and the weights are narrow.
+                    unsafe {
+                        let sums = compact.multiply_bytes::<S, R>(packed, self.extras(group, 0));
+                        self.add_group::<S, Int16, R>(&sums, group, 0, 0, 2);
                     }
                     continue;
                 }

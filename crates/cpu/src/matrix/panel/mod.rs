@@ -6,8 +6,6 @@ mod tiled;
 
 use std::ops::Range;
 
-pub use fused::fused_rows;
-
 use super::input::{Format, Method, Width};
 use super::{Job, Quantized};
 use crate::Isa;
