@@ -47,9 +47,9 @@ impl Task<'_> {
     pub unsafe fn fused<S: Simd>(&mut self, panels: Range<usize>, next_panel: *const u8) {
         macro_rules! tile {
             ($R:ident, $method:ident) => {
-                // SAFETY: the caller's.
                 S::outlined(
                     #[inline(always)]
+                    // SAFETY: the caller's.
                     || unsafe { self.fused_tile::<S, $R, { Method::$method as u8 }>(panels, next_panel) },
                 )
             };

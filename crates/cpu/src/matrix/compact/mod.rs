@@ -2,23 +2,21 @@
 //!
 //! A code, or its level in a table, moves to the top of an `i16`, is scaled by its span's multiplier and gains its span's
 //! offset. So every format shares one kernel and one form of activations, and both routes give the same integers.
-//!
-//! Codes come in units of 32 inputs, which take one word per bit of the code. A word's halves hold even and odd inputs,
-//! earliest in the top bits. Five-bit codes keep their top four bits in the first four words. For six-bit codes, see
-//! [`pack_six_bits`].
+
+mod codes;
+mod sinks;
 
 use std::mem::MaybeUninit;
-use std::ops::Range;
 
 use tokenmill_backend::{Encoding, Float, MatrixInfo};
 
+use self::codes::{Factors, pack_bytes, pack_plane, pack_six_bits, top_aligned, widen_bytes};
+use self::sinks::{ByteDot, Dot, Sink, Store, StoreBytes};
 use super::narrow::ByteRow;
 use super::{WORD_BYTES, bf16, factored, narrow};
-use crate::memory::Line;
-use crate::product::{GROUP, Int16, Product, Tile};
-use crate::simd::tiles::row_offset;
-use crate::simd::{LANES, Simd, VECTOR_BYTES, prefetch, prefetch_all};
-use crate::{Isa, fp8};
+use crate::Isa;
+use crate::product::{GROUP, Tile};
+use crate::simd::{Simd, VECTOR_BYTES, prefetch, prefetch_all};
 
 pub const UNIT: usize = 32;
 /// The fewest inputs that can share a multiplier.
@@ -255,18 +253,10 @@ impl Compact {
         left: *const u8,
         prefix_sums: *const PrefixSums,
     ) -> Tile<S, R> {
-        let mut dot = Dot { left, prefix_sums, sums: [[[S::zero(); 2]; R]; MAX_CHAINS] };
+        let mut dot = Dot::new(left, prefix_sums);
         // SAFETY: the caller's.
         unsafe { self.visit::<S, _>(group, &mut dot) };
-        let mut sums = dot.sums[0];
-        for chain in 1..Dot::<S, R>::CHAINS {
-            for r in 0..R {
-                for v in 0..2 {
-                    sums[r][v] = sums[r][v].add32(dot.sums[chain][r][v]);
-                }
-            }
-        }
-        sums
+        dot.total()
     }
 
     /// # Safety
@@ -358,292 +348,4 @@ pub fn headroom(levels: &[i8; 16]) -> u32 {
     let largest = levels.iter().fold(1, |largest, level| level.unsigned_abs().max(largest));
     assert!(largest <= 127, "a table's levels can be negated");
     largest.leading_zeros() - 1
-}
-
-/// Reads a group's factors in turn.
-struct Factors {
-    words: *const u8,
-    /// Where the next one lies among an output's own bytes.
-    at: usize,
-    is_byte: bool,
-}
-
-impl Factors {
-    #[inline(always)]
-    fn new(group: *const u8, is_byte: bool) -> Self {
-        Self { words: group.wrapping_add(WORD_BYTES), at: 0, is_byte }
-    }
-
-    /// The next factor of each output, in both halves of its lane.
-    ///
-    /// # Safety
-    /// The group must have another.
-    #[inline(always)]
-    unsafe fn next<S: Simd>(&mut self) -> [S; 2] {
-        /// For each byte of a word: the shuffle that takes it and the byte below it to both halves.
-        static PICKS: [Line; 4] = {
-            let mut picks = [Line([0.0; LANES]); 4];
-            let mut index = 0;
-            while index < 4 * LANES {
-                let (byte, lane) = (index / LANES, index % LANES);
-                let half = (byte << 8 | byte.saturating_sub(1)) + lane % 4 * 0x0404;
-                picks[byte].0[lane] = f32::from_bits(half as u32 * 0x1_0001);
-                index += 1;
-            }
-            picks
-        };
-        let top_byte = self.at + usize::from(!self.is_byte);
-        self.at = top_byte + 1;
-        let word = self.words.wrapping_add(top_byte / 4 * WORD_BYTES);
-        let shift = 8 * u32::from(self.is_byte);
-        let pick = S::read(&PICKS[top_byte % 4].0);
-        // SAFETY: the caller's.
-        unsafe {
-            [S::load(word).shuffle8(pick).sar16(shift), S::load(word.add(VECTOR_BYTES)).shuffle8(pick).sar16(shift)]
-        }
-    }
-}
-
-/// Packs `BITS` bits of each code, from bit `low` up.
-#[inline(always)]
-fn pack_plane<const BITS: usize>(codes: &[u8; UNIT], low: usize, words: &mut [u32]) {
-    for (word, codes) in words[..BITS].iter_mut().zip(codes.chunks_exact(UNIT / BITS)) {
-        *word = codes.chunks_exact(2).fold(0, |word, pair| {
-            let both = (u32::from(pair[0]) | u32::from(pair[1]) << 16) >> low;
-            word << BITS | both & (((1 << BITS) - 1) * 0x1_0001)
-        });
-    }
-}
-
-/// A word holds two steps, the even one in the low byte of each half.
-#[inline(always)]
-fn pack_bytes<S: Simd>(codes: &[u8; UNIT], words: &mut [u32]) {
-    for (word, &[a, b, c, d]) in words.iter_mut().zip(codes.as_chunks().0) {
-        *word = u32::from_le_bytes([a, c, b, d].map(|code| code ^ S::BYTE_BIAS));
-    }
-}
-
-/// One step's values, from [`pack_bytes`].
-///
-/// # Safety
-/// `codes` must be a vector of the first word of a part that has this step.
-#[inline(always)]
-unsafe fn widen_bytes<S: Simd>(codes: *const u8, step: usize) -> S {
-    // SAFETY: the caller's.
-    let word = unsafe { S::load(codes.add(step / 2 * WORD_BYTES)) };
-    let signed = word.xor(S::splat16(u16::from_ne_bytes([S::BYTE_BIAS; 2])));
-    (if step.is_multiple_of(2) { signed.shl16(8) } else { signed }).sar16(8)
-}
-
-/// Three words hold eight steps. Each half of a word has one code in its top six bits and one in its low six.
-/// The four bits between are the top bits of the seventh step, those of the eighth, and the low bits of both.
-#[inline(always)]
-fn pack_six_bits(codes: &[u8; UNIT], words: &mut [u32]) {
-    for (words, codes) in words.as_chunks_mut::<3>().0.iter_mut().zip(codes.as_chunks::<MIN_SPAN>().0) {
-        let step = |step: usize| (u32::from(codes[2 * step]) | u32::from(codes[2 * step + 1]) << 16) & 0x003F_003F;
-        let low_bits = (step(6) & 0x0003_0003) << 2 | step(7) & 0x0003_0003;
-        for (word, middle) in [step(6) >> 2, step(7) >> 2, low_bits].into_iter().enumerate() {
-            words[word] = step(2 * word) << 10 | (middle & 0x000F_000F) << 6 | step(2 * word + 1);
-        }
-    }
-}
-
-/// The codes of one of the eight steps in a `part` of a group, as fractions of 32,768.
-///
-/// # Safety
-/// `codes` must be a vector of the first word of a group's codes, which must have this part.
-#[inline(always)]
-unsafe fn top_aligned<S: Simd, const CODE: u8, const STEP: usize>(codes: *const u8, part: usize, levels: S) -> S {
-    let bits = const { Code::ALL[CODE as usize].bits() };
-    macro_rules! word {
-        ($index:expr) => {
-            // SAFETY: the caller's.
-            unsafe { S::load(codes.add($index * WORD_BYTES)) }
-        };
-    }
-    if const { CODE == Code::Int6 as u8 } {
-        return if const { STEP >= 6 } {
-            let top = word!(3 * part + STEP % 2).shl16(6).and(S::splat16(0xF000));
-            top.or(word!(3 * part + 2).shl16(2 + 2 * (STEP % 2) as u32).and(S::splat16(0x0C00)))
-        } else if const { STEP.is_multiple_of(2) } {
-            word!(3 * part + STEP / 2).and(S::splat16(0xFC00))
-        } else {
-            word!(3 * part + STEP / 2).shl16(10)
-        };
-    }
-    if const { CODE == Code::Table as u8 } {
-        // A lookup serves two steps, one in each byte.
-        let word = word!(2 * part + STEP / 4);
-        let nibbles = if const { STEP.is_multiple_of(2) } { word.shr32(4) } else { word };
-        let both = levels.shuffle8(nibbles.and(S::splat16(0x0F0F)));
-        return if const { STEP % 4 < 2 } { both.and(S::splat16(0xFF00)) } else { both.shl16(8) };
-    }
-    let plane = if bits == 8 { 8 } else { 4 };
-    let first = if bits == 5 { part / 2 * 5 + part % 2 * 2 } else { part * plane / 2 };
-    let place = STEP * plane % 16;
-    let shifted = word!(first + STEP * plane / 16).shl16(place as u32);
-    if const { CODE == Code::Fp8 as u8 } {
-        return fp8::widen(shifted);
-    }
-    let top = if place + plane == 16 { shifted } else { shifted.and(S::splat16(!(0xFFFF >> plane))) };
-    if const { CODE != Code::Int5 as u8 } {
-        return top;
-    }
-    let fifths = word!(part / 2 * 5 + 4).shl16(8 * (part % 2) as u32);
-    let moved = if const { STEP < 4 } { fifths.sar16(4 - STEP as u32 % 4) } else { fifths.shl16(STEP as u32 % 4) };
-    top.or(moved.and(S::splat16(0x0800)))
-}
-
-/// Receives a group's int16 values, a vector at a time.
-trait Sink<S> {
-    /// Whether its values include their offsets. Otherwise it applies those itself, in [`Self::take_offsets`].
-    const ADDS_OFFSETS: bool = true;
-    /// Whether it only meets narrow forms.
-    const IS_NARROW: bool = false;
-    /// Whether it only meets heavy ones.
-    const IS_HEAVY: bool = false;
-    /// Whether it only meets those with factors.
-    const HAS_FACTORS: bool = false;
-
-    /// # Safety
-    /// `part` must be one of the group that the sink was made for, `STEP` below 8, and `vector` below 2.
-    unsafe fn take<const STEP: usize>(&mut self, part: usize, vector: usize, values: S);
-
-    /// # Safety
-    /// `parts` must be of that group.
-    #[inline(always)]
-    unsafe fn take_offsets(&mut self, _parts: Range<usize>, _offsets: [S; 2]) {}
-}
-
-struct Store(*mut u8);
-
-impl<S: Simd> Sink<S> for Store {
-    #[inline(always)]
-    unsafe fn take<const STEP: usize>(&mut self, part: usize, vector: usize, values: S) {
-        // SAFETY: `widen`'s caller gave room for the group.
-        unsafe { values.store(self.0.add((part * STEPS + STEP) * WORD_BYTES + vector * VECTOR_BYTES)) }
-    }
-}
-
-/// Makes both bytes of an `i16` unsigned, so that one sum gives both and neither borrows from the other.
-const BIASES: u16 = 0x8080;
-
-struct StoreBytes<S, const TILES: bool> {
-    to: *mut u8,
-    /// The step before an odd one.
-    even: [S; 2],
-    /// The last quad that was stored.
-    quad: [S; 2],
-    /// The span's offsets in both bytes, plus [`BIASES`].
-    bases: [S; 2],
-}
-
-impl<S: Simd, const TILES: bool> StoreBytes<S, TILES> {
-    #[inline(always)]
-    fn new(to: *mut u8) -> Self {
-        Self { to, even: [S::zero(); 2], quad: [S::zero(); 2], bases: [S::splat16(BIASES); 2] }
-    }
-}
-
-impl<S: Simd, const TILES: bool> Sink<S> for StoreBytes<S, TILES> {
-    const ADDS_OFFSETS: bool = false;
-    const IS_NARROW: bool = true;
-
-    #[inline(always)]
-    unsafe fn take<const STEP: usize>(&mut self, part: usize, vector: usize, values: S) {
-        if const { STEP.is_multiple_of(2) } {
-            self.even[vector] = values;
-            return;
-        }
-        let bytes = self.even[vector].add16(self.bases[vector]).add16(values.shl16(8));
-        let quad = (part * STEPS + STEP) / 2;
-        let (bias, at) = match TILES {
-            true => (0, row_offset(quad, vector)),
-            false => (S::BYTE_BIAS, quad * WORD_BYTES + vector * VECTOR_BYTES),
-        };
-        self.quad[vector] = bytes.xor(S::splat16(u16::from_ne_bytes([bias; 2]) ^ BIASES));
-        // SAFETY: `to_bytes`'s caller gave room for the group.
-        unsafe { self.quad[vector].store(self.to.add(at)) }
-    }
-
-    #[inline(always)]
-    unsafe fn take_offsets(&mut self, _parts: Range<usize>, offsets: [S; 2]) {
-        for v in 0..2 {
-            self.bases[v] = offsets[v].add16(offsets[v].shl16(8)).add16(S::splat16(BIASES));
-        }
-    }
-}
-
-struct ByteDot<S, const R: usize> {
-    /// The outliers read them again.
-    bytes: StoreBytes<S, false>,
-    left: *const ByteRow,
-    sums: Tile<S, R>,
-}
-
-impl<S: Simd, const R: usize> Sink<S> for ByteDot<S, R> {
-    const ADDS_OFFSETS: bool = false;
-    const IS_NARROW: bool = true;
-    const HAS_FACTORS: bool = true;
-
-    #[inline(always)]
-    unsafe fn take<const STEP: usize>(&mut self, part: usize, vector: usize, values: S) {
-        // SAFETY: the caller's, and `multiply_bytes`'s caller gave `R` rows.
-        unsafe {
-            self.bytes.take::<STEP>(part, vector, values);
-            if STEP % 2 == 1 && vector == 1 {
-                narrow::add_quad::<S, R>(&mut self.sums, self.left, (part * STEPS + STEP) / 2, self.bytes.quad);
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn take_offsets(&mut self, parts: Range<usize>, offsets: [S; 2]) {
-        // SAFETY: the caller's.
-        unsafe { self.bytes.take_offsets(parts, offsets) }
-    }
-}
-
-const MAX_CHAINS: usize = 4;
-
-struct Dot<S, const R: usize> {
-    left: *const u8,
-    prefix_sums: *const PrefixSums,
-    sums: [Tile<S, R>; MAX_CHAINS],
-}
-
-impl<S: Simd, const R: usize> Dot<S, R> {
-    /// Steps take turns at this many sums, so that none waits for the last multiplication.
-    const CHAINS: usize =
-        if S::WIDE_TILE_ROWS >= MAX_CHAINS * 2 { MAX_CHAINS.div_ceil(R.next_power_of_two()) } else { 1 };
-}
-
-impl<S: Simd, const R: usize> Sink<S> for Dot<S, R> {
-    const ADDS_OFFSETS: bool = false;
-    const IS_HEAVY: bool = R > FEW_ROWS;
-
-    #[inline(always)]
-    unsafe fn take<const STEP: usize>(&mut self, part: usize, vector: usize, values: S) {
-        for r in 0..R {
-            let lane = self.left.wrapping_add(r * Int16::ROW_BYTES + (part * STEPS + STEP) * 4);
-            // SAFETY: `multiply`'s caller gave `R` rows.
-            let a = S::splat32(unsafe { lane.cast::<u32>().read() });
-            let sum = &mut self.sums[STEP % Self::CHAINS][r][vector];
-            *sum = sum.dot16(a, values);
-        }
-    }
-
-    /// An offset multiplies the sum of its span's activations, which is exact and saves an addition at each step.
-    #[inline(always)]
-    unsafe fn take_offsets(&mut self, parts: Range<usize>, offsets: [S; 2]) {
-        for r in 0..R {
-            let prefix_sums = self.prefix_sums.wrapping_add(r).cast::<i32>();
-            // SAFETY: `multiply`'s caller gave sums for `R` rows.
-            let total = unsafe { prefix_sums.add(parts.end).read() - prefix_sums.add(parts.start).read() };
-            for v in 0..2 {
-                let sum = &mut self.sums[Self::CHAINS - 1][r][v];
-                *sum = sum.add32(offsets[v].sar32(16).mul32(S::splat32(total as u32)));
-            }
-        }
-    }
 }
