@@ -5,7 +5,6 @@ Further flags go to the server.
 
 import itertools
 import json
-import math
 import os
 import statistics
 import subprocess
@@ -18,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from adapters import write_adapter
-from support import ROOT, TimedServer, random_prompt
+from support import ROOT, TimedServer, mean_divergence, random_prompt
 
 MODEL = os.environ.get("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 GIB = 1 << 30
@@ -121,18 +120,13 @@ def divergence(flags: list[str]) -> None:
     wide = ["--max-logprobs", "1000"]
     original = os.environ.get("ORIGINAL", MODEL)
     with TimedServer(original, "--dtype", "float32", *wide) as exact, TimedServer(MODEL, *flags, *wide) as tested:
-        tokens, terms = exact.complete(text[:12000], 0, return_token_ids=True)["prompt_token_ids"], []
-        for start in range(0, 2048, 512):
-            prompt = tokens[start : start + 512]
-            rows = [
-                server.complete(prompt, 0, prompt_logprobs=1000)["prompt_logprobs"][257:] for server in (exact, tested)
-            ]
-            for wanted, found in zip(*rows, strict=True):
-                pairs = [(wanted[key]["logprob"], found[key]["logprob"]) for key in wanted.keys() & found.keys()]
-                # All other tokens count as one.
-                rest = [math.log(max(1 - sum(map(math.exp, side)), 1e-7)) for side in zip(*pairs, strict=True)]
-                terms.append(sum(math.exp(p) * (p - q) for p, q in [*pairs, rest]))
-    print(f"mean KL divergence {statistics.mean(terms):.6f} over {len(terms)} positions")
+        tokens = exact.complete(text[:12000], 0, return_token_ids=True)["prompt_token_ids"]
+        prompts = [tokens[start : start + 512] for start in range(0, 2048, 512)]
+        wanted, found = (
+            [row for own in prompts for row in server.complete(own, 0, prompt_logprobs=1000)["prompt_logprobs"][257:]]
+            for server in (exact, tested)
+        )
+    print(f"mean KL divergence {mean_divergence(wanted, found):.6f} over {len(found)} positions")
 
 
 def lora(flags: list[str]) -> None:

@@ -16,9 +16,9 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 import tensors
 import toy
 import whispers
-from harness import BINARY, COMPLETIONS, ROOT, Server, at_once
+from harness import BINARY, COMPLETIONS, ROOT, Server, at_once, mean_divergence
 
-__all__ = ["BINARY", "ROOT", "TimedServer", "at_once", "random_prompt", "tensors", "toy", "whispers"]
+__all__ = ["BINARY", "ROOT", "TimedServer", "at_once", "mean_divergence", "random_prompt", "tensors", "toy", "whispers"]
 
 
 def random_prompt(length: int) -> list[int]:

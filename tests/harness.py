@@ -4,6 +4,7 @@ Packages are imported where they are used, since most benchmarks run with the st
 """
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -95,6 +96,16 @@ def text_of(*choices):
 def body_for(route, fields):
     inputs: dict[str, dict] = {COMPLETIONS: {"prompt": PROMPT}, CHAT: {"messages": MESSAGES}}
     return inputs[route] | {"temperature": 0, "max_tokens": 12} | fields if route in inputs else fields
+
+
+def mean_divergence(wanted: list[dict], found: list[dict]) -> float:
+    """The mean KL divergence between rows of `prompt_logprobs`. The tokens that either row lacks count as one."""
+    total = 0.0
+    for one, other in zip(wanted, found, strict=True):
+        pairs = [(one[token]["logprob"], other[token]["logprob"]) for token in one.keys() & other.keys()]
+        rest = [math.log(max(1 - sum(map(math.exp, side)), 1e-7)) for side in zip(*pairs, strict=True)]
+        total += sum(math.exp(p) * (p - q) for p, q in [*pairs, rest])
+    return total / len(wanted)
 
 
 def memory_bytes(pid: int, field: str) -> int:
