@@ -253,3 +253,61 @@ fn decode_floats<S: Simd>(float: Float, bytes: &[u8], out: &mut [f32]) {
         vector.write(line);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::num::NonZeroUsize;
+    use std::ops::Range;
+
+    use tokenmill_backend::Storage;
+
+    use super::*;
+    use crate::{Cpu, Isa, PACKING_VERSION};
+
+    const INPUTS: usize = 544;
+
+    struct Noise(Encoding);
+
+    impl MatrixSource for Noise {
+        fn shape(&self) -> (usize, usize) {
+            (PANEL, INPUTS)
+        }
+
+        fn encoding(&self) -> Encoding {
+            self.0
+        }
+
+        fn read(&self, _rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
+            let mut rng = fastrand::Rng::with_seed(1);
+            let (Encoding::Int { group, .. } | Encoding::Table { group, .. }) = self.0 else { unreachable!() };
+            let code = |_| match self.0 {
+                Encoding::Int { bits, .. } => (rng.i8(..) >> (8 - bits)) as u8,
+                _ => rng.u8(..16),
+            };
+            block.bytes = (0..PANEL * INPUTS).map(code).collect();
+            block.scales = (0..PANEL * INPUTS.div_ceil(group)).map(|_| rng.f32()).collect();
+            block.offsets = block.scales.iter().map(|_| rng.f32()).collect();
+            Ok(())
+        }
+    }
+
+    /// The engine's test does this for its fixtures, which all have too few inputs for these forms.
+    #[test]
+    fn narrow_weights_pack_as_their_version_says() {
+        let ints = [(4, 32, false), (4, 32, true), (5, 32, true), (6, 16, false), (8, INPUTS, false)];
+        let ints = ints.map(|(bits, group, offsets)| Encoding::Int { bits, group, offsets });
+        let factored = Isa::available().into_iter().find(|isa| isa.is_factored());
+        for isa in factored.into_iter().chain([Isa::PORTABLE]) {
+            let mut cpu = Cpu::new(Machine::new(isa, NonZeroUsize::MIN).unwrap(), Precision::Int16);
+            let mut hasher = blake3::Hasher::new();
+            for encoding in ints.into_iter().chain([Encoding::Table { levels: Encoding::FP4_LEVELS, group: 32 }]) {
+                let matrix = cpu.load_matrix(&Noise(encoding)).unwrap();
+                // SAFETY: the matrix has that many bytes, all written.
+                hasher.update(unsafe { std::slice::from_raw_parts(matrix.panel(0), matrix.bytes()) });
+            }
+            let expected = if isa.is_factored() { "ae1a1f1b37988347" } else { "edb950efe1d37e74" };
+            let found = (PACKING_VERSION, &hasher.finalize().to_hex()[..16]);
+            assert_eq!(found, (5, expected), "on {isa}: unless this test changed, raise PACKING_VERSION");
+        }
+    }
+}
