@@ -84,12 +84,15 @@ fn products_and_their_gradients() {
         let gated = Input::Gated { gate: &rows, up: &rows, activation: Activation::Silu };
         let input = [Input::Plain(&rows), Input::Normed(&rows, &norm), gated].into_iter().nth(case.rng.usize(..3));
         let (mut out, mut embedded, mut d_input) = (Rows::default(), Rows::default(), case.rows(len, inputs));
+        // Without an adapter, byte products keep no `i16` values.
+        let mut plain = Rows::default();
+        case.cpu.linear(Input::Plain(&rows), &mut [layer.store_in(&mut plain)], &Default::default());
         let adapted = AdaptedRows::new((0..len).map(|_| Some(&adapter)));
         case.cpu.linear(input.unwrap(), &mut [layer.store_in(&mut out)], &adapted);
         case.cpu.embed(&layer.matrix, &[0, outputs as u32 - 1], 1.0, &mut embedded);
         Transposer::new(&case.machine, case.precision).multiply_add(&out, &layer.matrix, &mut d_input).unwrap();
         LowRankGradient::new(&a, &b, rank, 0.5).backward(&rows, &out, &mut d_input, &case.machine);
-        vec![out, embedded, d_input]
+        vec![plain, out, embedded, d_input]
     });
 }
 

@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 use tokenmill_backend::{
-    Backend, Encoding, Float, Input, Linear, MatrixInfo, MatrixSource, RowBlock, Storage, decode_fp8,
+    Backend, EncoderInput, Encoding, Float, Input, Linear, MatrixInfo, MatrixSource, RowBlock, Storage, decode_fp8,
 };
 use tokenmill_cpu::{Cpu, Isa, Precision, Rows};
 
@@ -51,7 +51,7 @@ pub struct Weights {
 }
 
 impl Weights {
-    fn dense(shape: (usize, usize), float: Float, values: &[f32]) -> Self {
+    pub fn dense(shape: (usize, usize), float: Float, values: &[f32]) -> Self {
         let encode = |&value: &f32| match float {
             Float::Bf16 => bf16::from_f32(value).to_le_bytes().to_vec(),
             Float::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
@@ -109,6 +109,14 @@ impl Weights {
 
     pub fn load(&self, cpu: &mut Cpu) -> Linear<Cpu> {
         Linear { id: 0, matrix: cpu.load_matrix(self).unwrap(), bias: None }
+    }
+
+    /// Also sets `real` to the weights as they were packed.
+    fn load_rounded(&mut self, cpu: &mut Cpu) -> Linear<Cpu> {
+        let (layer, mut packed) = (self.load(cpu), Rows::default());
+        cpu.embed(&layer.matrix, &Vec::from_iter(0..self.shape.0 as u32), 1.0, &mut packed);
+        self.real = cpu.read(&packed).concat();
+        layer
     }
 }
 
@@ -210,14 +218,33 @@ fn narrow_products_of_whole_numbers_are_those_of_the_packed_weights() {
         weights.stored.bytes.chunks_mut(inputs).zip(extremes).for_each(|(row, code)| row.fill(code));
         let input = whole_rows(&mut rng, rows, inputs);
         for isa in Isa::available() {
-            let (mut cpu, mut packed) = (cpu(isa, 1, Precision::Int16), Rows::default());
-            let layer = weights.load(&mut cpu);
-            cpu.embed(&layer.matrix, &Vec::from_iter(0..outputs as u32), 1.0, &mut packed);
-            weights.real = cpu.read(&packed).concat();
+            let mut cpu = cpu(isa, 1, Precision::Int16);
+            let layer = weights.load_rounded(&mut cpu);
             for len in [1, 3, rows] {
                 let input = &input[..len * inputs];
                 let error = relative_error(&apply(&mut cpu, &layer, input, inputs), &weights.times(input));
                 assert!(error < 1e-5, "{encoding:?}, {len} rows on {isa}: {error}");
+            }
+        }
+    }
+}
+
+#[test]
+fn an_encoders_activations_stay_wide_beside_narrow_weights() {
+    let mut rng = fastrand::Rng::with_seed(12);
+    let (outputs, inputs, rows) = (40, 544, 17);
+    let input = uniform(&mut rng, rows * inputs, 3.0);
+    for encoding in ENCODINGS.into_iter().filter(|&encoding| error_limit(encoding, inputs) > 1e-3) {
+        let mut weights = Weights::random(&mut rng, (outputs, inputs), encoding);
+        for isa in Isa::available() {
+            let mut cpu = cpu(isa, 1, Precision::Int16);
+            let layer = weights.load_rounded(&mut cpu);
+            for len in [1, 3, 4, 6, rows] {
+                let input = &input[..len * inputs];
+                let (uploaded, mut out) = (upload(&mut cpu, input, inputs), Rows::default());
+                cpu.project(EncoderInput::Plain(&uploaded), &mut [layer.store_in(&mut out)]);
+                let error = relative_error(&cpu.read(&out).concat(), &weights.times(input));
+                assert!(error < 4e-4, "{encoding:?}, {len} rows on {isa}: {error}");
             }
         }
     }

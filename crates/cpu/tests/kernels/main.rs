@@ -5,6 +5,7 @@ mod backward;
 mod backward_recurrent;
 mod edges;
 mod encoder;
+mod experts;
 mod guards;
 mod linear;
 mod logits;
