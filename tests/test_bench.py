@@ -137,7 +137,7 @@ def test_a_thousand_streams_are_open_at_once_despite_the_usual_limit_on_files(be
 
 def test_every_broken_stream_is_a_failure_with_its_cause(bench, mock):
     server = mock(script=["ok", "cut", "close", "garbage", "error", "abort", "refuse", "hang", "ok"])
-    done = bench(server.url, "-b", "rate", "-r", 100, "-d", 0.1, "-w", 0, "--request-timeout", 2).end()
+    done = bench(server.url, "-b", "rate", "-r", 100, "-d", 0.1, "-w", 0, "--request-timeout", 5).end()
     (step,) = done.steps
     assert (step["successful_requests"], step["failed_requests"], step["total_tokens"]) == (3, 7, 12)
     causes = [

@@ -62,9 +62,9 @@ def distributions(model, *flags):
 
 def test_narrow_arithmetic_adds_little_to_a_4_bit_files_divergence(tmp_path):
     file = [write_gguf(tmp_path / "model.gguf"), "--tokenizer", SMOL]
-    exact = distributions(*file, "--dtype", "float32")
-    of_the_file = mean_divergence(distributions(SMOL), exact)
-    of_the_arithmetic = mean_divergence(exact, distributions(*file))
-    print(f"KL divergence of the file {of_the_file:.4f}, of the arithmetic {of_the_arithmetic:.4f}")
-    assert 0.05 < of_the_file < 0.5
-    assert 0 < of_the_arithmetic < 0.05 * of_the_file
+    original, exact, narrow = distributions(SMOL), distributions(*file, "--dtype", "float32"), distributions(*file)
+    floor, found = mean_divergence(original, exact), mean_divergence(original, narrow)
+    print(f"KL divergence {found:.4f}, and {floor:.4f} in float32")
+    assert 0.05 < floor < 0.5
+    assert found < 1.05 * floor
+    assert 0 < mean_divergence(exact, narrow) < 0.05 * floor

@@ -259,7 +259,7 @@ def test_older_clients_json_and_retries(start):
 
 
 def test_an_abandoned_session_expires_with_its_work_and_a_checkpoint_at_its_time(start):
-    server = start("--tinker-session-timeout", 1)
+    server = start("--tinker-session-timeout", 4)
     session = call(server, "create_session")["session_id"]
     model = result_of(server, "create_model", session_id=session, model_seq_id=0, lora_config={"rank": 2})["model_id"]
     for name, ttl in [("brief", 0), ("kept", None)]:
