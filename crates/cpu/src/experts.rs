@@ -2,7 +2,7 @@
 
 use tokenmill_backend::{AdaptedRows, Choice, Experts, Input, Linear, Mlp};
 
-use crate::matrix::Job;
+use crate::matrix::{Job, Order};
 use crate::memory::Line;
 use crate::rows::{Rows, add_scaled, padded_lines};
 use crate::simd::with_simd;
@@ -20,10 +20,11 @@ pub struct Scratch {
     places: Vec<usize>,
 }
 
-/// One job for each expert in use. `choices` are sorted by expert, and `out` gets a row for each.
+/// One job for each expert in use. `choices` are sorted by expert, and `out` gets a row for each. So has the input,
+/// unless all share its one row.
 fn jobs<'a>(
     layer: &'a Experts<Cpu>,
-    choices: &[Choice],
+    (choices, shares_row): (&[Choice], bool),
     projection: fn(&Mlp<Cpu>) -> &Linear<Cpu>,
     out: &'a mut Rows,
 ) -> Vec<Job<'a>> {
@@ -32,8 +33,9 @@ fn jobs<'a>(
     let mut row = 0;
     let jobs = choices.chunk_by(|a, b| a.expert == b.expert).map(|run| {
         let out = lines.split_off_mut(..run.len() * padded_lines(width)).expect("there is a row for each choice");
+        let first = if shares_row { 0 } else { row };
         row += run.len();
-        Job::new(projection(&layer.experts[run[0].expert]), row - run.len()..row, out, false)
+        Job::new(projection(&layer.experts[run[0].expert]), first..first + run.len(), out, false)
     });
     jobs.collect()
 }
@@ -53,17 +55,21 @@ impl Scratch {
         for (place, &choice) in order.iter().enumerate() {
             places[choice] = place;
         }
-        let adapted = adapted.gather(&Vec::from_iter(by_expert.iter().map(|choice| choice.token)));
+        let gathered = adapted.gather(&Vec::from_iter(by_expert.iter().map(|choice| choice.token)));
 
         let Cpu { machine, precision, operands, .. } = cpu;
         let has_gate = layer.experts[0].gate.is_some();
-        let mut first = if has_gate { jobs(layer, &by_expert, |mlp| mlp.gated()[0], gate) } else { Vec::new() };
-        first.extend(jobs(layer, &by_expert, |mlp| &mlp.up, up));
-        operands.apply((input, Some(places)), &first, &adapted, (*precision, machine));
+        // A lone token's row needs no copy for each expert.
+        let shares_row = logits.len() == 1;
+        let (places, adapted) = if shares_row { (None, adapted) } else { (Some(&places[..]), &gathered) };
+        let choices = (&by_expert[..], shares_row);
+        let mut first = if has_gate { jobs(layer, choices, |mlp| mlp.gated()[0], gate) } else { Vec::new() };
+        first.extend(jobs(layer, choices, |mlp| &mlp.up, up));
+        let second = jobs(layer, (&by_expert, false), |mlp| &mlp.down, down);
+        operands.apply((input, places), (&first, Order::Routed { next: &second }), adapted, (*precision, machine));
         let gated =
             Input::Gated { gate: if has_gate { gate } else { up }, up, activation: layer.experts[0].activation };
-        let second = jobs(layer, &by_expert, |mlp| &mlp.down, down);
-        operands.apply((gated, None), &second, &adapted, (*precision, machine));
+        operands.apply((gated, None), (&second, Order::Routed { next: &[] }), &gathered, (*precision, machine));
     }
 
     /// Adds each token's weighted results to its row of `sums`, which with `replaces` start as zeros.

@@ -3,7 +3,7 @@
 use bytemuck::cast_slice_mut;
 use tokenmill_backend::{AdaptedRows, Columns, Linear};
 
-use crate::matrix::{Job, RowSource};
+use crate::matrix::{Job, Order, RowSource};
 use crate::memory::Line;
 use crate::rows::{Rows, copy_padded, padded_lines};
 use crate::simd::Simd;
@@ -62,7 +62,12 @@ pub fn linear(cpu: &mut Cpu, columns: Columns<Cpu>, layers: &[&Linear<Cpu>], out
     let results = temporary.reshape(heads * tokens, width).chunks_exact_mut(tokens * padded_lines(width));
     let job = |(head, results)| Job::new(layers[head], head * tokens..(head + 1) * tokens, results, false);
     let jobs = Vec::from_iter(results.enumerate().map(job));
-    operands.apply((ByHead { columns, heads }, None), &jobs, &AdaptedRows::default(), (*precision, machine));
+    operands.apply(
+        (ByHead { columns, heads }, None),
+        (&jobs, Order::Fixed),
+        &AdaptedRows::default(),
+        (*precision, machine),
+    );
 
     out.reshape(tokens, heads * width);
     machine.update_rows(out, 1, &|row, out| join((0..heads).map(|head| temporary.values(head * tokens + row)), out));

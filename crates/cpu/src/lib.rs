@@ -48,7 +48,7 @@ use tokenmill_backend::{
 pub use turns::{Turn, Turns};
 pub use weights::{CachedWeights, CpuWeights, PACKING_VERSION, WeightBuffer, WeightCache};
 
-use crate::matrix::{Job, Layout, Operands, RowSource};
+use crate::matrix::{Job, Layout, Operands, Order, RowSource};
 use crate::memory::{Arena, ArenaKind};
 use crate::simd::with_simd;
 
@@ -119,7 +119,7 @@ impl Cpu {
             Job::new(layer, 0..len, rows.reshape(len, width), *add)
         });
         let jobs: Vec<_> = jobs.collect();
-        self.operands.apply((input, None), &jobs, adapted, (self.precision, &self.machine));
+        self.operands.apply((input, None), (&jobs, Order::Fixed), adapted, (self.precision, &self.machine));
     }
 }
 

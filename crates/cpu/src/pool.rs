@@ -24,6 +24,8 @@ const SPIN: Duration = Duration::from_micros(500);
 const LOOKS_PER_YIELD: usize = 256;
 /// What a waiting worker prefetches between two looks.
 const BYTES_PER_LOOK: usize = 1024;
+/// The most that it prefetches in one wait, which leaves most of its second-level cache alone.
+const MAX_EXPECTED_BYTES: usize = 256 << 10;
 /// A claim of even tasks takes one in this many of a run.
 const CLAIMED_SHARE: usize = 4;
 
@@ -150,9 +152,9 @@ impl Pool {
     }
 
     /// Gives each thread addresses that it may prefetch whenever it waits, from the end of its work in the next region on.
-    pub(crate) fn expect(&self, addresses: &[Range<usize>]) {
+    pub(crate) fn expect(&self, addresses: impl Iterator<Item = Range<usize>>) {
         for (Padded(Run { expected: [start, len], .. }), addresses) in self.shared.runs.iter().zip(addresses) {
-            len.store(addresses.len(), Relaxed);
+            len.store(addresses.len().min(MAX_EXPECTED_BYTES), Relaxed);
             start.store(addresses.start, Release);
         }
     }

@@ -6,9 +6,6 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-/// The most that a thread fetches, which leaves most of its second-level cache alone.
-const MAX_BYTES: usize = 256 << 10;
-
 /// Weights may be replaced by others at new addresses, so all is forgotten beyond this many regions.
 const MAX_REGIONS: usize = 1 << 16;
 
@@ -27,9 +24,8 @@ struct Successor {
 }
 
 impl Forecast {
-    /// Notes that `region` is about to run, where each of `threads` starts on `weights(thread)`. Returns the same for
-    /// the region that is likely to follow, if any is.
-    pub fn begin(&mut self, region: usize, threads: usize, weights: impl Fn(usize) -> Range<usize>) -> &[Range<usize>] {
+    /// Notes that `region` is about to run, where each thread starts on its item of `weights`.
+    pub fn begin(&mut self, region: usize, weights: impl Iterator<Item = Range<usize>>) {
         if self.successors.len() >= MAX_REGIONS {
             self.successors.clear();
         }
@@ -38,10 +34,20 @@ impl Forecast {
             successor.region = region;
             successor.weights.clear();
         } else if successor.weights.is_empty() {
-            let first_part = |all: Range<usize>| all.start..all.end.min(all.start + MAX_BYTES);
-            successor.weights.extend((0..threads).map(weights).map(first_part));
+            successor.weights.extend(weights);
         }
-        self.successors.get(&region).map_or(&[], |next| &next.weights)
+    }
+
+    /// Each thread's likely next weights, if any are. One with no part in the next region, as in a router, looks further.
+    pub fn next(&self) -> impl Iterator<Item = Range<usize>> {
+        let next = self.successors.get(&self.last);
+        let later = next.and_then(|next| self.successors.get(&next.region));
+        let [next, later] = [next, later].map(|successor| successor.map_or(&[][..], |successor| &successor.weights));
+        let choose = move |(thread, own): (usize, &Range<usize>)| match later.get(thread) {
+            Some(later) if own.is_empty() => later.clone(),
+            _ => own.clone(),
+        };
+        next.iter().enumerate().map(choose)
     }
 }
 
@@ -49,13 +55,15 @@ impl Forecast {
 mod tests {
     use super::*;
 
-    /// The region that each of `regions` expects next.
+    const ROUTER: usize = 9;
+
+    /// The region that the second thread expects after each of `regions`.
     fn guesses(regions: &[usize]) -> Vec<Option<usize>> {
         let mut forecast = Forecast::default();
         let mut guess = |&region: &usize| {
-            let weights = forecast.begin(region, 2, |_| region..usize::MAX);
-            assert!(weights.iter().all(|range| range.len() == MAX_BYTES));
-            weights.get(1).map(|range| range.start)
+            let own = if region == ROUTER { 0..0 } else { region..region + 1 };
+            forecast.begin(region, [region..region + 1, own].into_iter());
+            forecast.next().nth(1).map(|range| range.start)
         };
         regions.iter().map(&mut guess).collect()
     }
@@ -68,7 +76,12 @@ mod tests {
     }
 
     #[test]
-    fn changing_experts_are_not_guessed() {
+    fn a_thread_looks_past_a_region_that_has_no_work_for_it() {
+        assert_eq!(guesses(&[1, ROUTER, 3].repeat(3))[6..], [Some(3), Some(3), Some(1)]);
+    }
+
+    #[test]
+    fn a_changing_order_is_not_guessed() {
         assert_eq!(guesses(&[1, 10, 1, 11, 1, 12, 1, 13, 1]), [None; 9]);
     }
 }

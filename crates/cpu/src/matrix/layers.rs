@@ -6,7 +6,7 @@ use super::Job;
 use super::forecast::Forecast;
 use super::input::{Format, Method, Quantized, RowSource, Width};
 use super::low_rank::adapt;
-use super::multiply::multiply;
+use super::multiply::{Order, multiply};
 use crate::{Machine, Precision};
 
 #[derive(Default)]
@@ -21,7 +21,7 @@ impl Operands {
     pub fn apply<R: RowSource>(
         &mut self,
         (source, places): (R, Option<&[usize]>),
-        jobs: &[Job],
+        (jobs, order): (&[Job], Order),
         adapted: &AdaptedRows,
         (precision, machine): (Precision, &Machine),
     ) {
@@ -33,7 +33,7 @@ impl Operands {
             let has_sums = own.iter().any(|job| job.needs_sums(method));
             let drops_values = adapted.groups().is_empty() && own.iter().all(|job| job.reads_only_bytes(method));
             input.fill(&source, places, Format { precision, width, method, has_sums, drops_values }, machine);
-            multiply(input, &own, &mut self.forecast, machine);
+            multiply(input, &own, order, &mut self.forecast, machine);
             adapt(input, &own, adapted, machine);
         }
     }

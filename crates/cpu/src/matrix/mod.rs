@@ -25,6 +25,7 @@ pub use input::RowSource;
 pub use job::Job;
 pub use layers::Operands;
 pub use low_rank::LowRank;
+pub use multiply::Order;
 use tokenmill_backend::MatrixInfo;
 pub use transpose::Transposer;
 

@@ -13,8 +13,17 @@ use crate::simd::{Simd, with_simd};
 /// Up to this many rows, tasks are so short that a thread claims several at once.
 const SHORT_TASK_ROWS: usize = 48;
 
+/// Where a region stands among a step's, which tells threads what to prefetch after it.
+#[derive(Clone, Copy)]
+pub enum Order<'a> {
+    /// Every step runs it at this place.
+    Fixed,
+    /// A router chose it, and any jobs that come `next`.
+    Routed { next: &'a [Job<'a>] },
+}
+
 /// Runs all jobs in one parallel region.
-pub fn multiply(input: &Quantized, jobs: &[&Job], forecast: &mut Forecast, machine: &Machine) {
+pub fn multiply(input: &Quantized, jobs: &[&Job], order: Order, forecast: &mut Forecast, machine: &Machine) {
     for job in jobs {
         let layout = &job.layer.matrix.layout;
         assert!(layout.inputs == input.width && job.rows.end <= input.len, "the input does not fit the layer");
@@ -23,8 +32,7 @@ pub fn multiply(input: &Quantized, jobs: &[&Job], forecast: &mut Forecast, machi
         assert!(input.format.has_sums || !job.needs_sums(input.format.method));
         assert!(!input.format.drops_values || job.reads_only_bytes(input.format.method));
     }
-    let shapes = Vec::from_iter(jobs.iter().map(|job| (job.rows.clone(), job.layer.matrix.layout.panels())));
-    let tasks = Tasks::new(&shapes, with_simd!(machine.isa, S => S::TASK_ROWS), machine.pool.nodes());
+    let tasks = cut(jobs, machine);
     let run_tasks = |claimed: Range<usize>| {
         for part in tasks.parts(claimed) {
             let (job, rows, panel) = tasks.get(part.start);
@@ -46,17 +54,35 @@ pub fn multiply(input: &Quantized, jobs: &[&Job], forecast: &mut Forecast, machi
         }
     };
     if jobs.iter().all(|job| job.rows.len() <= SHORT_TASK_ROWS) {
-        let first_weights = |thread| {
-            let own = [thread, thread + 1].map(|thread| machine.pool.first_task(tasks.len, thread));
-            tasks.parts(own[0]..own[1]).next().map_or(0..0, |part| {
-                let (job, _, panel) = tasks.get(part.start);
-                jobs[job].layer.matrix.addresses(panel..panel + part.len())
-            })
-        };
-        let region = jobs[0].layer.matrix.panel(0).addr();
-        machine.pool.expect(forecast.begin(region, machine.pool.threads(), first_weights));
+        match order {
+            Order::Fixed => {
+                forecast.begin(jobs[0].layer.matrix.panel(0).addr(), first_weights(jobs, &tasks, machine));
+                machine.pool.expect(forecast.next());
+            }
+            Order::Routed { next: [] } => machine.pool.expect(forecast.next()),
+            Order::Routed { next } => {
+                let next = Vec::from_iter(next);
+                machine.pool.expect(first_weights(&next, &cut(&next, machine), machine));
+            }
+        }
         machine.pool.run_even(tasks.len, &run_tasks);
     } else {
         machine.pool.run(tasks.len, &|task| run_tasks(task..task + 1));
     }
+}
+
+fn cut(jobs: &[&Job], machine: &Machine) -> Tasks {
+    let shapes = Vec::from_iter(jobs.iter().map(|job| (job.rows.clone(), job.layer.matrix.layout.panels())));
+    Tasks::new(&shapes, with_simd!(machine.isa, S => S::TASK_ROWS), machine.pool.nodes())
+}
+
+/// The addresses that each thread reads first.
+fn first_weights(jobs: &[&Job], tasks: &Tasks, Machine { pool, .. }: &Machine) -> impl Iterator<Item = Range<usize>> {
+    (0..pool.threads()).map(move |thread| {
+        let own = pool.first_task(tasks.len, thread)..pool.first_task(tasks.len, thread + 1);
+        tasks.parts(own).next().map_or(0..0, |part| {
+            let (job, _, panel) = tasks.get(part.start);
+            jobs[job].layer.matrix.addresses(panel..panel + part.len())
+        })
+    })
 }

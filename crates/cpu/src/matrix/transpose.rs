@@ -10,7 +10,7 @@ use bytemuck::cast_slice_mut;
 use tokenmill_backend::Linear;
 
 use super::input::{Format, Method, Width};
-use super::multiply::multiply;
+use super::multiply::{Order, multiply};
 use super::{Form, Job, Layout, Matrix, PANEL, Quantized, WORD_BYTES, Widened};
 use crate::memory::{Allocation, Buffer, Line};
 use crate::pairs::MAX_WEIGHT;
@@ -62,6 +62,7 @@ impl Transposer {
             multiply(
                 &self.gradients,
                 &[&Job::new(slab, 0..len, d_input.lines_mut(), true)],
+                Order::Fixed,
                 &mut Default::default(),
                 machine,
             );
