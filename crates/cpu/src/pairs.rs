@@ -35,10 +35,12 @@ pub fn left_term<S: Simd>(row: &[Line]) -> u32 {
 /// Each of `right` must have a vector every `stride` bytes for `steps`, a multiple of 8.
 #[inline(always)]
 pub unsafe fn right_terms<S: Simd>(right: [*const u8; 2], stride: usize, steps: usize) -> [S; 2] {
-    // Several sums for each vector, so that none waits for the last multiplication.
+    // Several sums for each vector, so that none waits for the last multiplication. A separate add waits for none.
+    let chains = if S::PAIRS_EVERY_ROW { 1 } else { 4 };
     let mut sums = [[S::zero(); 2]; 4];
     for first in (0..steps).step_by(8) {
-        for (pair, sums) in sums.iter_mut().enumerate() {
+        for pair in 0..4 {
+            let sums = &mut sums[pair % chains];
             for v in 0..2 {
                 let at = right[v].wrapping_add((first + 2 * pair) * stride);
                 // SAFETY: the caller's.
