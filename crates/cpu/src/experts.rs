@@ -20,8 +20,8 @@ pub struct Scratch {
     places: Vec<usize>,
 }
 
-/// One job for each expert in use. `choices` are sorted by expert, and `out` gets a row for each. So has the input,
-/// unless all share its one row.
+/// One job for each expert in use. `choices` are sorted by expert, and `out` gets a row for each. The input has a
+/// row for each too, or with `shares_row` one for all.
 fn jobs<'a>(
     layer: &'a Experts<Cpu>,
     (choices, shares_row): (&[Choice], bool),

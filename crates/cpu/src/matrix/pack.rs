@@ -259,14 +259,17 @@ mod tests {
     use std::num::NonZeroUsize;
     use std::ops::Range;
 
-    use tokenmill_backend::Storage;
+    use tokenmill_backend::{MatrixInfo, Storage};
 
     use super::*;
     use crate::{Cpu, Isa, PACKING_VERSION};
 
     const INPUTS: usize = 544;
 
-    struct Noise(Encoding);
+    struct Noise {
+        encoding: Encoding,
+        is_vocabulary: bool,
+    }
 
     impl MatrixSource for Noise {
         fn shape(&self) -> (usize, usize) {
@@ -274,13 +277,17 @@ mod tests {
         }
 
         fn encoding(&self) -> Encoding {
-            self.0
+            self.encoding
+        }
+
+        fn info(&self) -> MatrixInfo {
+            MatrixInfo { shape: self.shape(), encoding: self.encoding, is_vocabulary: self.is_vocabulary }
         }
 
         fn read(&self, _rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
             let mut rng = fastrand::Rng::with_seed(1);
-            let (Encoding::Int { group, .. } | Encoding::Table { group, .. }) = self.0 else { unreachable!() };
-            let code = |_| match self.0 {
+            let (Encoding::Int { group, .. } | Encoding::Table { group, .. }) = self.encoding else { unreachable!() };
+            let code = |_| match self.encoding {
                 Encoding::Int { bits, .. } => (rng.i8(..) >> (8 - bits)) as u8,
                 _ => rng.u8(..16),
             };
@@ -301,11 +308,13 @@ mod tests {
             let mut cpu = Cpu::new(Machine::new(isa, NonZeroUsize::MIN).unwrap(), Precision::Int16);
             let mut hasher = blake3::Hasher::new();
             for encoding in ints.into_iter().chain([Encoding::Table { levels: Encoding::FP4_LEVELS, group: 32 }]) {
-                let matrix = cpu.load_matrix(&Noise(encoding)).unwrap();
-                // SAFETY: the matrix has that many bytes, all written.
-                hasher.update(unsafe { std::slice::from_raw_parts(matrix.panel(0), matrix.bytes()) });
+                for is_vocabulary in [false, true] {
+                    let matrix = cpu.load_matrix(&Noise { encoding, is_vocabulary }).unwrap();
+                    // SAFETY: the matrix has that many bytes, all written.
+                    hasher.update(unsafe { std::slice::from_raw_parts(matrix.panel(0), matrix.bytes()) });
+                }
             }
-            let expected = if isa.is_factored() { "ae1a1f1b37988347" } else { "edb950efe1d37e74" };
+            let expected = if isa.is_factored() { "ce33be14960d43a7" } else { "bed1cf54410ade7e" };
             let found = (PACKING_VERSION, &hasher.finalize().to_hex()[..16]);
             assert_eq!(found, (5, expected), "on {isa}: unless this test changed, raise PACKING_VERSION");
         }

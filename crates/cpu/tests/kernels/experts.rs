@@ -5,6 +5,7 @@ use crate::linear::Weights;
 use crate::{bits, cpu, uniform, upload};
 
 /// Experts share one input, of which a few rows read the `i16` values and their sums, and more rows only the bytes.
+/// Those of a lone token all read one row.
 #[test]
 fn narrow_experts_with_uneven_rows_give_each_token_its_own_bits() {
     const ROWS: [usize; 5] = [1, 2, 3, 5, 17];
@@ -31,16 +32,19 @@ fn narrow_experts_with_uneven_rows_give_each_token_its_own_bits() {
                 let [gate, up, down] = own.each_ref().map(|weights| weights.load(&mut cpu));
                 Mlp { gate: Some(gate), up, down, activation: Activation::Silu }
             }));
-            let layer = Experts { router: router.load(&mut cpu), experts, routing: Routing::softmax(1, true) };
+            let mut layer = Experts { router: router.load(&mut cpu), experts, routing: Routing::softmax(1, true) };
             let norm = Norm { weight: cpu.load_vector(&vec![1.0; hidden]), eps: 1e-5 };
-            let mut run = |values: &[f32]| {
-                let mut residual = upload(&mut cpu, values, hidden);
-                cpu.experts(&layer, &norm, &mut residual, None, &Default::default());
-                bits(&cpu.read(&residual).concat())
-            };
-            let alone = Vec::from_iter(tokens.iter().flat_map(|token| run(token)));
-            assert!(alone != bits(&tokens.concat()), "the experts add something");
-            assert!(run(&tokens.concat()) == alone, "{encoding:?} on {isa}");
+            for per_token in [1, 3] {
+                layer.routing.per_token = per_token;
+                let mut run = |values: &[f32]| {
+                    let mut residual = upload(&mut cpu, values, hidden);
+                    cpu.experts(&layer, &norm, &mut residual, None, &Default::default());
+                    bits(&cpu.read(&residual).concat())
+                };
+                let alone = Vec::from_iter(tokens.iter().flat_map(|token| run(token)));
+                assert!(alone != bits(&tokens.concat()), "the experts add something");
+                assert!(run(&tokens.concat()) == alone, "{per_token} of {encoding:?} on {isa}");
+            }
         }
     }
 }

@@ -24,7 +24,7 @@ pub const MIN_SPAN: usize = 16;
 /// The steps in that many inputs.
 const STEPS: usize = MIN_SPAN / 2;
 
-/// For more rows than this, only [heavy](Compact::is_heavy) weights are widened in registers.
+/// For more rows than this, only [heavy](Compact::is_heavy) weights are widened to `i16` in registers.
 pub const FEW_ROWS: usize = 4;
 
 /// The sum of a row's activations up to each place in a group where a span can begin or end.

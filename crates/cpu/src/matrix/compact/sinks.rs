@@ -77,7 +77,7 @@ impl<S: Simd, const TILES: bool> Sink<S> for StoreBytes<S, TILES> {
             false => (S::BYTE_BIAS, quad * WORD_BYTES + vector * VECTOR_BYTES),
         };
         self.quad[vector] = bytes.xor(S::splat16(u16::from_ne_bytes([bias; 2]) ^ BIASES));
-        // SAFETY: `to_bytes`'s caller gave room for the group.
+        // SAFETY: `to` has room for the group.
         unsafe { self.quad[vector].store(self.to.add(at)) }
     }
 

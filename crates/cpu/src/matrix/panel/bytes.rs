@@ -1,4 +1,4 @@
-//! Narrow products of many rows.
+//! Narrow products of too many rows to be fused.
 //!
 //! A tile's low bytes keep the multipliers busy, while its outliers and scaling wait for loads and stores. So each tile
 //! is finished a row at a time inside the next one's loop.
