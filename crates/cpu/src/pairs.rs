@@ -35,7 +35,7 @@ pub fn left_term<S: Simd>(row: &[Line]) -> u32 {
 /// Each of `right` must have a vector every `stride` bytes for `steps`, a multiple of 8.
 #[inline(always)]
 pub unsafe fn right_terms<S: Simd>(right: [*const u8; 2], stride: usize, steps: usize) -> [S; 2] {
-    // Several sums for each vector, so that none waits for the last multiplication. A separate add waits for none.
+    // A fused multiply-add waits for the one before, so it gets several sums. With plain AVX2 those would only spill.
     let chains = if S::PAIRS_EVERY_ROW { 1 } else { 4 };
     let mut sums = [[S::zero(); 2]; 4];
     for first in (0..steps).step_by(8) {

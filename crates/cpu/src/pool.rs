@@ -329,6 +329,15 @@ mod tests {
     }
 
     #[test]
+    fn a_thread_expects_only_the_first_part_of_long_weights() {
+        let pool = pool(1);
+        for (given, kept) in [(64..usize::MAX, 64..64 + MAX_EXPECTED_BYTES), (64..128, 64..128)] {
+            pool.expect([given].into_iter());
+            assert_eq!(pool.shared.take_expected(0), Some(kept));
+        }
+    }
+
+    #[test]
     fn a_worker_keeps_to_its_nodes_cores() {
         use tokenmill_common::cores;
         let core = cores::allowed()[0];
