@@ -55,8 +55,8 @@ def served(*flags, env=None):
         ("product.cu", "<S::COUNT - 2>", "<S::COUNT - 1>", "fails its self-test: in ProductCase"),
         (
             "rows.cu",
-            "i < width; i +=",
-            "i < width + 8; i +=",
+            "return at < width ?",
+            "return at < width + 8 ?",
             "kernel `prepare` failed: it accesses memory out of bounds",
         ),
     ],
@@ -67,7 +67,7 @@ def test_a_planted_fault_stops_the_start(plant, file, right, wrong, cause):
 
 
 def test_the_portable_kernels_serve_if_hoppers_are_wrong(plant):
-    answer, log = served(env=plant("product_hopper.cu", "step * 2 * CORE_BYTES", "step * CORE_BYTES"))
+    answer, log = served(env=plant("product_hopper.cuh", "step * 2 * CORE_BYTES", "step * CORE_BYTES"))
     assert re.search("WARNING.*The portable kernels serve on cuda:0 .*Hopper's fail their self-test in Product", log)
     assert "with tensor cores and the portable kernels" in log
     assert answer == served("--no-hopper-kernels")[0]
@@ -111,7 +111,7 @@ def test_a_card_that_cannot_serve_says_why(env, flags, cause):
 
 
 def test_the_fragment_layouts_are_cutes(built):
-    assert subprocess.check_output([built / "cute_check"], text=True).count(": 0 mismatches") == 11
+    assert subprocess.check_output([built / "cute_check"], text=True).count(": 0 mismatches") == 12
 
 
 def test_every_card_has_an_image_and_hopper_multiplies_fp8_natively(built):

@@ -14,7 +14,7 @@ from support import ROOT
 from .stage import PROGRAMS, Run
 
 # Of a probe's largest sum. Hopper keeps about 13 fraction bits in FP8 sums.
-TOLERANCES = {"probe_mma": 1e-5, "probe_wgmma_f16": 1e-5, "probe_wgmma_fp8": 2e-3}
+TOLERANCES = {"probe_mma": 1e-5, "probe_wgmma_f16": 1e-5, "probe_wgmma_transposed": 1e-5, "probe_wgmma_fp8": 2e-3}
 
 
 def probes(run: Run) -> bool:

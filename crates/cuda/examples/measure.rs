@@ -1,4 +1,5 @@
-//! Prints JSON for `benchmarks/gpu_check`: `measure probes`, or `measure timings [small] [portable] [fp8]`.
+//! Prints JSON for `benchmarks/gpu_check`: `measure probes`, or `measure timings [small] [portable] [fp8] [only=NAME,...]`.
+//! The names are those of weights, and `attention`.
 
 use std::time::Instant;
 
@@ -32,7 +33,7 @@ struct Sizes {
 /// Those of Qwen2.5-32B.
 const REAL: Sizes = Sizes {
     matrices: &[(7168, 5120), (5120, 5120), (55296, 5120), (5120, 27648)],
-    rows: &[1, 8, 64, 2048, 8192],
+    rows: &[1, 8, 16, 32, 64, 256, 2048, 8192],
     rotated_bytes: 256 << 20,
     heads: HeadShape { query_heads: 40, kv_heads: 8, head_size: 128 },
     context: 10_000,
@@ -80,9 +81,9 @@ fn has_its_own_bits(backend: &mut Cuda, layer: &Linear<Cuda>, input: &Rows, out:
 }
 
 /// Each time includes the kernel that prepares the input.
-fn products(device: &CudaDevice, sizes: &Sizes) -> Result<Vec<Value>> {
+fn products(device: &CudaDevice, sizes: &Sizes, wants: impl Fn(&str) -> bool) -> Result<Vec<Value>> {
     let mut results = Vec::new();
-    for (name, encoding) in ENCODINGS {
+    for (name, encoding) in ENCODINGS.into_iter().filter(|(name, _)| wants(name)) {
         for &(outputs, inputs) in sizes.matrices {
             let mut backend = device.backend();
             let bytes = backend.matrix_bytes(MatrixInfo { shape: (outputs, inputs), encoding, is_vocabulary: false });
@@ -162,13 +163,15 @@ fn main() -> Result<()> {
     } else if has("timings") {
         let device = CudaDevice::open(0, machine, options)?;
         let sizes = if has("small") { &SMALL } else { &REAL };
+        let only = words.iter().find_map(|word| word.strip_prefix("only="));
+        let wants = |name: &str| only.is_none_or(|names| names.split(',').any(|own| own == name));
         let mut attended = Vec::new();
-        for format in [CacheFormat::Native, CacheFormat::Fp8] {
+        for format in [CacheFormat::Native, CacheFormat::Fp8].into_iter().filter(|_| wants("attention")) {
             for users in [1, 8] {
                 attended.extend(attention(&device, sizes, format, users)?);
             }
         }
-        json!({ "arithmetic": device.arithmetic(), "products": products(&device, sizes)?, "attention": attended })
+        json!({ "arithmetic": device.arithmetic(), "products": products(&device, sizes, wants)?, "attention": attended })
     } else {
         bail!("the first word is `probes` or `timings`");
     };

@@ -1,12 +1,16 @@
 // Every kernel, for one image.
 
 #include "attention.cu"
+#include "attention_decode.cu"
+#include "attention_hopper.cu"
+#include "cache.cu"
 #include "experts.cu"
 #include "heads.cu"
 #include "low_rank.cu"
 #include "probes.cu"
 #include "product.cu"
-#include "product_hopper.cu"
+#include "product_narrow.cu"
+#include "product_wide.cu"
 #include "recurrent.cu"
 #include "rows.cu"
 #include "sampler.cu"

@@ -70,4 +70,11 @@ DEVICE uint64_t ranking(uint32_t key, uint32_t id) { return (uint64_t)key << 32 
 DEVICE uint32_t ranking_key(uint64_t rank) { return rank >> 32; }
 DEVICE uint32_t ranking_id(uint64_t rank) { return ~(uint32_t)rank; }
 
-DEVICE float fp8_to_float(uint8_t code) { return half_to_float((uint16_t)fp8_to_halves(code)); }
+DEVICE float fp8_to_float(uint8_t code) { return half_to_float((uint16_t)fp8_to_halves(code).x); }
+
+// A lane's sums from the tensor cores are of two rows, and each has its factor.
+template <int COUNT>
+DEVICE void scale_rows(float (&sums)[COUNT], float2 scales) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) sums[i] *= i % 4 / 2 ? scales.y : scales.x;
+}

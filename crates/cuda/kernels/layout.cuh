@@ -22,6 +22,7 @@ constexpr int SPAN_BYTES = PANEL * 4;
 template <Code CODE>
 struct Format {
     static constexpr bool IS_INT = CODE == INT8 || CODE == INT4;
+    static constexpr bool IS_FP8 = CODE == FP8 || CODE == FP8_NATIVE;
     static constexpr int BITS = CODE == F16 ? 16 : CODE == INT4 ? 4 : 8;
     static constexpr int CODE_BYTES = PANEL * CHUNK * BITS / 8;
     static constexpr int MAX_TILE_BYTES = CODE_BYTES + (IS_INT ? CHUNK / 16 * SPAN_BYTES : 0);
@@ -47,7 +48,8 @@ struct Layout {
     int scale_chunks;
 };
 
-// A `wgmma` descriptor of inputs at this address in shared memory, whose groups of 8 rows are `group_bytes` apart.
-DEVICE uint64_t describe_inputs(uint32_t address, uint32_t group_bytes) {
-    return (address & 0x3FFFF) >> 4 | (uint64_t)(CORE_BYTES >> 4) << 16 | (uint64_t)(group_bytes >> 4) << 32;
+// A `wgmma` descriptor of the right operand at this address in shared memory. The strides are from one core matrix to the
+// next, along the sum and along the result's columns. Adding one to it moves it by 16 bytes.
+DEVICE uint64_t describe_operand(uint32_t address, uint32_t depth_stride, uint32_t column_stride) {
+    return (address & 0x3FFFF) >> 4 | (uint64_t)(depth_stride >> 4) << 16 | (uint64_t)(column_stride >> 4) << 32;
 }

@@ -21,7 +21,7 @@ KERNEL(probe_conversions, ProbeArgs, 128, 0) {
     float low = half_to_float((uint16_t)in[0]) * 333.3f, high = half_to_float(in[0] >> 16) / 3;
     out[0] = pack_halves(low, high);
     out[1] = pack_fp8(low, high);
-    out[2] = fp8_to_halves((uint16_t)in[1]);
+    out[2] = fp8_to_halves(in[1]).x ^ fp8_to_halves(in[0]).y;
     out[3] = halves_fma(in[2], in[3], in[4]);
     out[4] = halves_subtract(in[2], in[3]);
     out[5] = __byte_perm(in[5], in[6], 0x4172);
@@ -55,7 +55,7 @@ KERNEL(probe_mma, ProbeArgs, 128, 0) {
 #if HAS_WGMMA
 
 // The first 8 columns are the same for every width, so their bits show whether the width matters.
-template <int N, bool IS_FP8>
+template <int N, Operands OPERANDS>
 DEVICE void probe_wgmma(const ProbeArgs& args) {
     begin_kernel();
     uint64_t* barrier = (uint64_t*)(shared_memory() + PROBE_SHARED_BYTES);
@@ -73,17 +73,20 @@ DEVICE void probe_wgmma(const ProbeArgs& args) {
     pin_registers(a);
     pin_registers(sums);
     wgmma_begin();
-    wgmma<N, IS_FP8>(sums, a, describe_inputs(shared_address(shared_memory()), 2 * CORE_BYTES), false);
-    wgmma_finish();
+    wgmma<N, OPERANDS>(sums, a, describe_operand(shared_address(shared_memory()), CORE_BYTES, 2 * CORE_BYTES), false);
+    wgmma_commit();
+    wgmma_wait();
     pin_registers(sums);
 #pragma unroll
     for (int i = 0; i < N / 2; i++) own_outputs(args)[i] = __float_as_uint(sums[i]);
 }
 
-#define PROBE_WGMMA(N)                                                                                        \
-    KERNEL(probe_wgmma_f16_##N, ProbeArgs, 128, PROBE_SHARED_BYTES + 8) { probe_wgmma<N, false>(args); } \
-    KERNEL(probe_wgmma_fp8_##N, ProbeArgs, 128, PROBE_SHARED_BYTES + 8) { probe_wgmma<N, true>(args); }
+#define PROBE_OPERANDS(NAME, N, OPERANDS) \
+    KERNEL(probe_wgmma_##NAME##_##N, ProbeArgs, 128, PROBE_SHARED_BYTES + 8) { probe_wgmma<N, OPERANDS>(args); }
+#define PROBE_WGMMA(N) PROBE_OPERANDS(f16, N, F16_OPERANDS) PROBE_OPERANDS(fp8, N, FP8_OPERANDS)
 
+PROBE_OPERANDS(transposed, 8, F16_TRANSPOSED)
+PROBE_OPERANDS(transposed, 64, F16_TRANSPOSED)
 PROBE_WGMMA(8)
 PROBE_WGMMA(32)
 PROBE_WGMMA(128)

@@ -2,9 +2,20 @@
 
 #include "product.cuh"
 
-// sm_86, sm_89 and sm_120 give a block no more.
+// What one stage of the pipeline holds in shared memory.
 template <Code CODE, int TOKENS, int PANELS>
-using PortableStage = Stage<CODE, TOKENS, PANELS, 99 << 10>;
+struct Stage {
+    static constexpr int TILE = Format<CODE>::MAX_TILE_BYTES;
+    static constexpr int INPUTS_AT = PANELS * TILE;
+    static constexpr int INPUT_BYTES = TOKENS * Format<CODE>::INPUT_BYTES;
+    static constexpr int SCALES_AT = INPUTS_AT + INPUT_BYTES;
+    static constexpr int BYTES = (SCALES_AT + TOKENS * 4 + 127) / 128 * 128;
+    // sm_86, sm_89 and sm_120 give a block no more.
+    static constexpr int COUNT = (99 << 10) / BYTES;
+    static_assert(COUNT >= 2);
+
+    static DEVICE uint8_t* of(int chunk) { return shared_memory() + chunk % COUNT * BYTES; }
+};
 
 DEVICE void copy_together(uint8_t* to, const void* from, int bytes) {
     for (int at = threadIdx.x * 16; at < bytes; at += 128 * 16) copy_async(to + at, (const uint8_t*)from + at);
@@ -12,9 +23,9 @@ DEVICE void copy_together(uint8_t* to, const void* from, int bytes) {
 
 template <Code CODE, int TOKENS, int PANELS>
 DEVICE void portable_product(const ProductArgs& args) {
-    using S = PortableStage<CODE, TOKENS, PANELS>;
+    using S = Stage<CODE, TOKENS, PANELS>;
     begin_kernel();
-    Job job = find_job<TOKENS, PANELS * PANEL>(args);
+    Job job = find_job<TOKENS, PANELS * PANEL>(args, blockIdx.x);
     if (job.rows == 0) return;
 
     // It commits a group even past the last chunk, so that the number to wait for stays the same.
@@ -22,10 +33,10 @@ DEVICE void portable_product(const ProductArgs& args) {
         if (chunk < args.layout.chunks) {
             for (int panel = 0; panel < PANELS; panel++) {
                 int bytes = Format<CODE>::tile_bytes(args.layout.span_shift);
-                copy_together(S::of(chunk) + panel * S::TILE, S::tile(args, job, panel, chunk), bytes);
+                copy_together(S::of(chunk) + panel * S::TILE, weight_tile<CODE>(args, job, panel, chunk), bytes);
             }
-            copy_together(S::of(chunk) + S::INPUTS_AT, S::inputs(args, job, chunk), S::INPUT_BYTES);
-            copy_together(S::of(chunk) + S::SCALES_AT, S::input_scales(args, job, chunk), TOKENS * 4);
+            copy_together(S::of(chunk) + S::INPUTS_AT, input_chunk<CODE>(args, job, chunk), S::INPUT_BYTES);
+            copy_together(S::of(chunk) + S::SCALES_AT, input_scales(args, job, chunk), TOKENS * 4);
         }
         commit_copies();
     };
@@ -34,9 +45,11 @@ DEVICE void portable_product(const ProductArgs& args) {
 
     float totals[PANELS][TOKENS / 2] = {};
     for (int chunk = 0; chunk < args.layout.chunks; chunk++) {
-        float2 scales[PANELS];
+        float2 scales[PANELS] = {};
 #pragma unroll
-        for (int panel = 0; panel < PANELS; panel++) scales[panel] = weight_scales(args, job, panel, chunk);
+        for (int panel = 0; panel < PANELS; panel++) {
+            if (has_chunk_scales<CODE>(args)) scales[panel] = lane_scales(weight_scales(args, job, panel, chunk));
+        }
         wait_for_copies<S::COUNT - 2>();
         __syncthreads();  // This chunk has arrived, and no warp still reads the one before.
         fetch(chunk + S::COUNT - 1);
@@ -63,15 +76,16 @@ DEVICE void portable_product(const ProductArgs& args) {
         }
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++) {
-            add_chunk<TOKENS>(totals[panel], sums[panel], scales[panel], stage + S::SCALES_AT);
+            if (has_chunk_scales<CODE>(args)) scale_rows(sums[panel], scales[panel]);
+            add_chunk(totals[panel], sums[panel], stage + S::SCALES_AT);
         }
     }
 #pragma unroll
-    for (int panel = 0; panel < PANELS; panel++) store_panel<TOKENS>(args, job, panel, totals[panel]);
+    for (int panel = 0; panel < PANELS; panel++) store_panel<CODE>(args, job, panel, totals[panel]);
 }
 
 template <Code CODE, int TOKENS, int PANELS>
-constexpr int PORTABLE_BYTES = PortableStage<CODE, TOKENS, PANELS>::COUNT * PortableStage<CODE, TOKENS, PANELS>::BYTES;
+constexpr int PORTABLE_BYTES = Stage<CODE, TOKENS, PANELS>::COUNT * Stage<CODE, TOKENS, PANELS>::BYTES;
 
 // A kernel's name ends with its tile's rows and outputs.
 #define MMA(NAME, CODE, TOKENS, OUTPUTS)                                                                 \
@@ -88,7 +102,7 @@ MMA_TILES(int4, INT4)
 // The yardstick: a warp for each output, on inputs that are plain rows.
 KERNEL(fma_f32_8x8, ProductArgs, 256, 0) {
     begin_kernel();
-    Job job = find_job<8, 8>(args);
+    Job job = find_job<8, 8>(args, blockIdx.x);
     int output = job.first_output + warp_index();
     if (output >= job.weights.outputs) return;
     size_t width = args.layout.inputs;
@@ -98,6 +112,6 @@ KERNEL(fma_f32_8x8, ProductArgs, 256, 0) {
         float sum = 0;
         for (size_t i = lane_index(); i < width; i += 32) sum = fmaf(weights[i], inputs[i], sum);
         sum = warp_reduce(sum, Sum());
-        if (lane_index() == 0) store_result(args, job, row, output, sum);
+        if (lane_index() == 0) store_result(job, result_row(args, job, row) + output, sum, {1, bias_of(job, output)});
     }
 }

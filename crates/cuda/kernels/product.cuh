@@ -7,6 +7,8 @@
 #include "layout.cuh"
 
 constexpr int MAX_PARTS = 3;
+// Neighbouring jobs share weights, and this many tiles of rows stay in the L2 cache beside them.
+constexpr int ROW_TILES_AT_A_TIME = 16;
 
 // Some rows that use one expert.
 struct ExpertTile {
@@ -21,8 +23,8 @@ struct Part {
     Weights weights;
     float* results;
     int adds;
-    // Of `blockIdx.y`.
-    int first_block;
+    // Among the launch's tiles of outputs.
+    int first_tile;
 };
 
 struct ProductArgs {
@@ -39,9 +41,11 @@ struct ProductArgs {
     int rows;
     int slots;
     int row_tiles;
+    int output_tiles;
+    int padding;
 };
 
-// One block's work.
+// One tile of the results.
 struct Job {
     Weights weights;
     float* results;
@@ -52,13 +56,14 @@ struct Job {
 };
 
 template <int TOKENS, int OUTPUTS>
-DEVICE Job find_job(const ProductArgs& args) {
-    int part = 0;
-    while (part + 1 < args.part_count && args.parts[part + 1].first_block <= (int)blockIdx.y) part++;
+DEVICE Job find_job(const ProductArgs& args, uint32_t index) {
+    uint32_t first_tile = index / (ROW_TILES_AT_A_TIME * args.output_tiles) * ROW_TILES_AT_A_TIME;
+    uint32_t together = min(ROW_TILES_AT_A_TIME, args.row_tiles - (int)first_tile);
+    index -= first_tile * args.output_tiles;
+    int tile = first_tile + index % together, output_tile = index / together, part = 0;
+    while (part + 1 < args.part_count && args.parts[part + 1].first_tile <= output_tile) part++;
     const Part& own = args.parts[part];
-    int tile = blockIdx.z * gridDim.x + blockIdx.x;
-    Job job = {own.weights, own.results, own.adds != 0, ((int)blockIdx.y - own.first_block) * OUTPUTS, tile * TOKENS, 0};
-    if (tile >= args.row_tiles) return job;
+    Job job = {own.weights, own.results, own.adds != 0, (output_tile - own.first_tile) * OUTPUTS, tile * TOKENS, 0};
     if (!args.experts) {
         job.rows = min(TOKENS, args.rows - job.first_slot);
         return job;
@@ -71,36 +76,34 @@ DEVICE Job find_job(const ProductArgs& args) {
 }
 
 // A block that overhangs its matrix repeats the last panel, and stores nothing of it.
-DEVICE size_t panel_index(const Job& job, int panel) {
+DEVICE uint32_t panel_index(const Job& job, int panel) {
     return min(job.first_output / PANEL + panel, ((int)job.weights.outputs - 1) / PANEL);
 }
 
-// What one stage of the pipeline holds in shared memory.
-template <Code CODE, int TOKENS, int PANELS, int BUDGET>
-struct Stage {
-    static constexpr int TILE = Format<CODE>::MAX_TILE_BYTES;
-    static constexpr int INPUTS_AT = PANELS * TILE;
-    static constexpr int INPUT_BYTES = TOKENS * Format<CODE>::INPUT_BYTES;
-    static constexpr int SCALES_AT = INPUTS_AT + INPUT_BYTES;
-    static constexpr int BYTES = (SCALES_AT + TOKENS * 4 + 127) / 128 * 128;
-    static constexpr int COUNT = BUDGET / BYTES;
-    static_assert(COUNT >= 2);
+template <Code CODE>
+DEVICE const uint8_t* weight_tile(const ProductArgs& args, const Job& job, int panel, int chunk) {
+    size_t index = (size_t)panel_index(job, panel) * args.layout.chunks + chunk;
+    return job.weights.tiles + index * Format<CODE>::tile_bytes(args.layout.span_shift);
+}
 
-    static DEVICE uint8_t* of(int chunk) { return shared_memory() + chunk % COUNT * BYTES; }
+DEVICE const float* weight_scales(const ProductArgs& args, const Job& job, int panel, int chunk) {
+    return job.weights.scales + ((size_t)panel_index(job, panel) * args.layout.scale_chunks + chunk) * PANEL;
+}
 
-    static DEVICE const uint8_t* tile(const ProductArgs& args, const Job& job, int panel, int chunk) {
-        size_t index = panel_index(job, panel) * args.layout.chunks + chunk;
-        return job.weights.tiles + index * Format<CODE>::tile_bytes(args.layout.span_shift);
-    }
+// Otherwise an output has one scale, which multiplies its total.
+template <Code CODE>
+DEVICE bool has_chunk_scales(const ProductArgs& args) {
+    return Format<CODE>::IS_FP8 && args.layout.scale_chunks > 1;
+}
 
-    static DEVICE const uint8_t* inputs(const ProductArgs& args, const Job& job, int chunk) {
-        return args.inputs + ((size_t)chunk * args.slots + job.first_slot) * Format<CODE>::INPUT_BYTES;
-    }
+template <Code CODE>
+DEVICE const uint8_t* input_chunk(const ProductArgs& args, const Job& job, int chunk) {
+    return args.inputs + ((size_t)chunk * args.slots + job.first_slot) * Format<CODE>::INPUT_BYTES;
+}
 
-    static DEVICE const float* input_scales(const ProductArgs& args, const Job& job, int chunk) {
-        return args.input_scales + (size_t)chunk * args.slots + job.first_slot;
-    }
-};
+DEVICE const float* input_scales(const ProductArgs& args, const Job& job, int chunk) {
+    return args.input_scales + (size_t)chunk * args.slots + job.first_slot;
+}
 
 // The first of this lane's two outputs within a panel.
 DEVICE int lane_output() { return warp_index() % 4 * 16 + lane_index() / 4; }
@@ -130,7 +133,7 @@ DEVICE void widen(uint32_t (&first)[4], uint32_t (&second)[4], const uint8_t* ti
             for (int i = 0; i < 4; i++) {
                 uint32_t word = i % 2 ? (half ? words.w : words.y) : (half ? words.z : words.x);
                 if constexpr (CODE == FP8) {
-                    a[i] = fp8_to_halves(word >> i / 2 * 16);
+                    a[i] = i / 2 ? fp8_to_halves(word).y : fp8_to_halves(word).x;
                 } else {
                     a[i] = halves_subtract(__byte_perm(word, 0x64, i / 2 ? 0x4342 : 0x4140), 0x64806480);
                 }
@@ -147,39 +150,68 @@ DEVICE void widen(uint32_t (&first)[4], uint32_t (&second)[4], const uint8_t* ti
     }
 }
 
-DEVICE float2 weight_scales(const ProductArgs& args, const Job& job, int panel, int chunk) {
-    int count = args.layout.scale_chunks;
-    const float* scales = job.weights.scales + (panel_index(job, panel) * count + min(chunk, count - 1)) * PANEL;
-    return make_float2(scales[lane_output()], scales[lane_output() + 8]);
-}
+DEVICE float2 lane_scales(const float* panel) { return make_float2(panel[lane_output()], panel[lane_output() + 8]); }
 
 // Adds one chunk's sums to the totals.
-template <int TOKENS>
-DEVICE void add_chunk(float (&totals)[TOKENS / 2], const float (&sums)[TOKENS / 2], float2 weights, const uint8_t* input_scales) {
+template <int COUNT>
+DEVICE void add_chunk(float (&totals)[COUNT], const float (&sums)[COUNT], const uint8_t* input_scales) {
 #pragma unroll
-    for (int group = 0; group < TOKENS / 8; group++) {
-        float2 inputs = ((const float2*)input_scales)[group * 4 + lane_index() % 4];
+    for (int group = 0; group < COUNT / 4; group++) {
+        float2 scales = ((const float2*)input_scales)[group * 4 + lane_index() % 4];
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            float scale = (i % 2 ? inputs.y : inputs.x) * (i / 2 ? weights.y : weights.x);
-            totals[group * 4 + i] = fmaf(sums[group * 4 + i], scale, totals[group * 4 + i]);
-        }
+        for (int i = group * 4; i < group * 4 + 4; i++) totals[i] = fmaf(sums[i], i % 2 ? scales.y : scales.x, totals[i]);
     }
 }
 
-DEVICE void store_result(const ProductArgs& args, const Job& job, int row, int output, float value) {
-    if (row >= job.rows || output >= job.weights.outputs) return;
-    int slot = job.first_slot + row;
-    float* result = job.results + (args.slot_rows ? args.slot_rows[slot] : slot) * job.weights.outputs + output;
-    if (job.weights.bias) value += job.weights.bias[output];
-    *result = job.adds ? *result + value : value;
+// What turns an output's total into its result.
+struct OutputTerms {
+    float scale;
+    float bias;
+};
+
+DEVICE float bias_of(const Job& job, int output) {
+    return job.weights.bias && output < job.weights.outputs ? job.weights.bias[output] : 0;
 }
 
-template <int TOKENS>
-DEVICE void store_panel(const ProductArgs& args, const Job& job, int panel, const float (&totals)[TOKENS / 2]) {
+template <Code CODE>
+DEVICE OutputTerms output_terms(const ProductArgs& args, const Job& job, int panel, int output) {
+    float scale = has_chunk_scales<CODE>(args) ? 1 : weight_scales(args, job, panel, 0)[output];
+    return {scale, bias_of(job, job.first_output + panel * PANEL + output)};
+}
+
+DEVICE float* result_row(const ProductArgs& args, const Job& job, int row) {
+    int slot = job.first_slot + row;
+    return job.results + (args.slot_rows ? args.slot_rows[slot] : slot) * job.weights.outputs;
+}
+
+// No two threads add to one result, so the bits are fixed.
+DEVICE void store_result(const Job& job, float* result, float total, OutputTerms terms) {
+    float value = fmaf(total, terms.scale, terms.bias);
+    if (job.adds) {
+        add_to_global(result, value);
+    } else {
+        *result = value;
+    }
+}
+
+template <Code CODE, int COUNT>
+DEVICE void store_panel(const ProductArgs& args, const Job& job, int panel, const float (&totals)[COUNT]) {
+    int output = job.first_output + panel * PANEL + lane_output(), first_row = lane_index() % 4 * 2;
+    OutputTerms terms[2] = {output_terms<CODE>(args, job, panel, lane_output()), output_terms<CODE>(args, job, panel, lane_output() + 8)};
+    // Most tiles are whole, and need no checks.
+    if (!args.slot_rows && job.rows == 2 * COUNT && output + 8 < job.weights.outputs) {
+        float* first = result_row(args, job, first_row) + output;
+        int stride = job.weights.outputs;
 #pragma unroll
-    for (int i = 0; i < TOKENS / 2; i++) {
-        int row = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-        store_result(args, job, row, job.first_output + panel * PANEL + lane_output() + i % 4 / 2 * 8, totals[i]);
+        for (int i = 0; i < COUNT; i++) store_result(job, first + (i / 4 * 8 + i % 2) * stride + i % 4 / 2 * 8, totals[i], terms[i % 4 / 2]);
+        return;
+    }
+#pragma unroll
+    for (int pair = 0; pair < COUNT / 2; pair++) {
+        int row = first_row + pair / 2 * 8 + pair % 2, i = pair / 2 * 4 + pair % 2;
+        if (row >= job.rows) break;
+        float* results = result_row(args, job, row) + output;
+        if (output < job.weights.outputs) store_result(job, results, totals[i], terms[0]);
+        if (output + 8 < job.weights.outputs) store_result(job, results + 8, totals[i + 2], terms[1]);
     }
 }

@@ -1,6 +1,11 @@
 // All inline PTX. `shim/twin.h` has a twin of each function, with which the same kernels run on a CPU.
 #pragma once
 
+#define KERNEL(NAME, Args, THREADS, SHARED_BYTES) SHARING_KERNEL(NAME, Args, THREADS, SHARED_BYTES, 1)
+
+// Of `wgmma`. With `F16_TRANSPOSED`, a core matrix's 16 bytes run along the result's columns, and not along the sum.
+enum Operands { F16_OPERANDS, F16_TRANSPOSED, FP8_OPERANDS };
+
 #ifndef __CUDACC__
 #include "twin.h"
 #else
@@ -12,12 +17,13 @@
 #define DEVICE __device__ __forceinline__
 #define HAS_WGMMA (__CUDA_ARCH__ == 900)
 
-// The host reads a kernel's block size, shared memory and argument size from `NAME_shape`.
-#define KERNEL(NAME, Args, THREADS, SHARED_BYTES)                                    \
-    extern "C" {                                                                     \
-    __device__ uint32_t NAME##_shape[3] = {THREADS, SHARED_BYTES, sizeof(Args)};     \
-    }                                                                                \
-    extern "C" __global__ void __launch_bounds__(THREADS, 1) NAME(const __grid_constant__ Args args)
+// The host reads a kernel's block size, shared memory and argument size from `NAME_shape`. The compiler leaves registers
+// for `BLOCKS` on a processor.
+#define SHARING_KERNEL(NAME, Args, THREADS, SHARED_BYTES, BLOCKS)                \
+    extern "C" {                                                                 \
+    __device__ uint32_t NAME##_shape[3] = {THREADS, SHARED_BYTES, sizeof(Args)}; \
+    }                                                                            \
+    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) NAME(const __grid_constant__ Args args)
 
 DEVICE uint8_t* shared_memory() {
     extern __shared__ __align__(128) uint8_t bytes[];
@@ -39,6 +45,19 @@ DEVICE void wait_for_predecessors() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// Tells the compiler that a whole warp has this value, so that it can go in a uniform register.
+DEVICE int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
+
+// Results below float32's normal range are zero.
+DEVICE float fast_exp2(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
+// Adds without waiting for the old value. Subnormal numbers count as zero.
+DEVICE void add_to_global(float* sum, float value) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(value)); }
 
 // Two float16 values share a word, the first in its low half.
 DEVICE uint32_t pack_halves(float low, float high) {
@@ -66,15 +85,18 @@ DEVICE uint16_t pack_fp8(float low, float high) {
     return __nv_cvt_float2_to_fp8x2(make_float2(low, high), __NV_SATFINITE, __NV_E4M3);
 }
 
-DEVICE uint32_t fp8_to_halves(uint16_t codes) {
+// Four codes, the first two in `x`.
+DEVICE uint2 fp8_to_halves(uint32_t codes) {
 #if __CUDA_ARCH__ >= 890
-    uint32_t word;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(codes));
-    return word;
+    uint2 words;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(words.x), "=r"(words.y)
+        : "r"(codes));
+    return words;
 #else
     // A code's bits, moved into a float16's fields, give its value divided by 256. NaN becomes 480.
-    uint32_t spread = __byte_perm(codes, 0, 0x1404);
-    return halves_fma((spread & 0x80008000) | (spread >> 1 & 0x3F803F80), 0x5C005C00, 0x80008000);
+    auto widen = [](uint32_t spread) { return halves_fma((spread & 0x80008000) | (spread >> 1 & 0x3F803F80), 0x5C005C00, 0x80008000); };
+    return {widen(__byte_perm(codes, 0, 0x1404)), widen(__byte_perm(codes, 0, 0x3424))};
 #endif
 }
 
@@ -117,12 +139,12 @@ DEVICE void wait_for_copies() {
 
 #if HAS_WGMMA
 
-// Orders this thread's accesses to shared memory before those of later bulk copies.
-DEVICE void fence_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders earlier accesses to shared memory before those of later bulk copies and `wgmma`.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void barrier_init(uint64_t* barrier, uint32_t arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
-    fence_bulk_copies();
+    fence_async_proxy();
 }
 
 DEVICE void barrier_arrive(uint64_t* barrier) {
@@ -164,43 +186,63 @@ DEVICE void pin_registers(uint32_t (&values)[4]) {
     asm volatile("" : "+r"(values[0]), "+r"(values[1]), "+r"(values[2]), "+r"(values[3])::"memory");
 }
 
-DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void pin_register(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-DEVICE void wgmma_finish() {
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+// A warpgroup's threads go down or up to `COUNT` registers each.
+template <int COUNT>
+DEVICE void release_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void claim_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all of this warp's committed groups but the last `PENDING`.
+template <int PENDING = 0>
+DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 #define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS_64 SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48)
-#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define NAMES_64                                                                                          \
-    NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33" \
-             ", %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51" \
-             ", %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define WGMMA(SHAPE, OPERANDS, FLAG, TAIL, ...)                                                                    \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, " FLAG ", 0; wgmma.mma_async.sync.aligned." SHAPE " " OPERANDS    \
-                 ", p, 1, 1" TAIL "; }"                                                                            \
-                 : __VA_ARGS__                                                                                     \
+#define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_32 NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_64                                                                                \
+    NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+             ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA(SHAPE, NAMES, FLAG, TAIL, ...)                                                                                   \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " FLAG ", 0; wgmma.mma_async.sync.aligned." SHAPE " " NAMES ", p, 1, 1" TAIL "; }" \
+                 : __VA_ARGS__                                                                                                 \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)accumulate))
-#define WGMMA_TYPES(N, OPERANDS, FLAG, ...)                                   \
-    if constexpr (IS_FP8) {                                                   \
-        WGMMA("m64n" N "k32.f32.e4m3.e4m3", OPERANDS, FLAG, "", __VA_ARGS__); \
-    } else {                                                                  \
-        WGMMA("m64n" N "k16.f32.f16.f16", OPERANDS, FLAG, ", 0", __VA_ARGS__); \
+#define WGMMA_TYPES(N, NAMES, FLAG, ...)                                    \
+    if constexpr (OPERANDS == FP8_OPERANDS) {                               \
+        WGMMA("m64n" N "k32.f32.e4m3.e4m3", NAMES, FLAG, "", __VA_ARGS__);  \
+    } else if constexpr (OPERANDS == F16_OPERANDS) {                        \
+        WGMMA("m64n" N "k16.f32.f16.f16", NAMES, FLAG, ", 0", __VA_ARGS__); \
+    } else {                                                                \
+        WGMMA("m64n" N "k16.f32.f16.f16", NAMES, FLAG, ", 1", __VA_ARGS__); \
     }
 
 // d[64xN] = a[64xK] * b[KxN], plus d if `accumulate`. K is 32 bytes, and `b` describes shared memory.
-template <int N, bool IS_FP8>
+template <int N, Operands OPERANDS>
 DEVICE void wgmma(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
     if constexpr (N == 8) {
         WGMMA_TYPES("8", "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8", "%9", SUMS_4(0))
+    } else if constexpr (N == 16) {
+        WGMMA_TYPES("16", "{" NAMES_8 "}, {%8, %9, %10, %11}, %12", "%13", SUMS_4(0), SUMS_4(4))
     } else if constexpr (N == 32) {
         WGMMA_TYPES("32", "{" NAMES_16 "}, {%16, %17, %18, %19}, %20", "%21", SUMS_16(0))
+    } else if constexpr (N == 64) {
+        WGMMA_TYPES("64", "{" NAMES_32 "}, {%32, %33, %34, %35}, %36", "%37", SUMS_16(0), SUMS_16(16))
     } else {
         static_assert(N == 128);
-        WGMMA_TYPES("128", "{" NAMES_64 "}, {%64, %65, %66, %67}, %68", "%69", SUMS_64)
+        WGMMA_TYPES("128", "{" NAMES_64 "}, {%64, %65, %66, %67}, %68", "%69", SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48))
     }
 }
 

@@ -2,9 +2,24 @@
 
 #include "layout.cuh"
 
+// Zero past the row's end.
+DEVICE float4 load_four(const float* row, int at, int width) {
+    if (width % 4 == 0) return at < width ? *(const float4*)(row + at) : float4{};
+    auto value = [&](int i) { return at + i < width ? row[at + i] : 0; };
+    return {value(0), value(1), value(2), value(3)};
+}
+
 DEVICE float inverse_rms(const float* row, int width, float eps) {
+    // So many loads start together.
+    constexpr int BATCH = 5;
     float sum = 0;
-    for (int i = threadIdx.x; i < width; i += blockDim.x) sum = fmaf(row[i], row[i], sum);
+    for (int first = threadIdx.x * 4; first < width; first += BATCH * blockDim.x * 4) {
+        float4 fours[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) fours[i] = load_four(row, first + i * blockDim.x * 4, width);
+#pragma unroll
+        for (float4 x : fours) sum = fmaf(x.x, x.x, fmaf(x.y, x.y, fmaf(x.z, x.z, fmaf(x.w, x.w, sum))));
+    }
     return 1 / sqrtf(block_reduce(sum, Sum()) / width + eps);
 }
 
@@ -31,17 +46,6 @@ DEVICE float gated(const Gating& gating, float gate, float up) {
         argument = gating.alpha * gate;
     }
     return times_sigmoid(gating.activation == SIGMOID ? 1 : gate, argument) * up;
-}
-
-// Zero past the row's end.
-DEVICE void load_four(float (&out)[4], const float* row, int at, int width) {
-    if (width % 4 == 0 && at < width) {
-        float4 values = *(const float4*)(row + at);
-        out[0] = values.x, out[1] = values.y, out[2] = values.z, out[3] = values.w;
-        return;
-    }
-#pragma unroll
-    for (int i = 0; i < 4; i++) out[i] = at + i < width ? row[at + i] : 0;
 }
 
 struct PrepareArgs {
@@ -79,7 +83,8 @@ DEVICE void store_chunk(const PrepareArgs& args, size_t slot, int chunk, const f
     float scale;
     if (args.code == FP8_NATIVE) {
         scale = fmaxf(largest, 1e-30f) / 448;
-        uint32_t word = pack_fp8(x[0] / scale, x[1] / scale) | (uint32_t)pack_fp8(x[2] / scale, x[3] / scale) << 16;
+        float inverse = 1 / scale;
+        uint32_t word = pack_fp8(x[0] * inverse, x[1] * inverse) | (uint32_t)pack_fp8(x[2] * inverse, x[3] * inverse) << 16;
         ((uint32_t*)args.out)[(group * 8 + lane / 4) * 32 + within_core] = word;
     } else {
         // A power of two that puts the largest value between 2^13 and 2^14, where float16 loses least.
@@ -95,20 +100,26 @@ DEVICE void store_chunk(const PrepareArgs& args, size_t slot, int chunk, const f
 }
 
 // Normalises or gates a row, and stores it as a product's input. The blocks along y share the row's chunks.
-KERNEL(prepare, PrepareArgs, 256, REDUCE_BYTES) {
-    begin_kernel();
+SHARING_KERNEL(prepare, PrepareArgs, 256, REDUCE_BYTES, 4) {
+    launch_dependents();
     size_t row = blockIdx.x;
     const float* values = args.values + row * args.width;
+    int first = (blockIdx.y * 8 + warp_index()) * CHUNK + lane_index() * 4, stride = gridDim.y * 8 * CHUNK;
+    // A chunk's loads start a turn early, and a norm's first before the kernel ahead has ended.
+    auto load_others = [&](int at) -> float4 {
+        if (args.gating.has_one_gate) return {args.gates[row], args.gates[row], args.gates[row], args.gates[row]};
+        return args.norm || args.gates ? load_four(args.norm ? args.norm : args.gates + row * args.width, at, args.width) : float4{};
+    };
+    float4 next_others = args.norm ? load_others(first) : float4{};
+    wait_for_predecessors();
+    if (!args.norm) next_others = load_others(first);
+    float4 next = load_four(values, first, args.width);
     float inverse = args.norm ? inverse_rms(values, args.width, args.eps) : 1;
-    for (int chunk = blockIdx.y * 8 + warp_index(); chunk * CHUNK < args.width; chunk += gridDim.y * 8) {
-        int at = chunk * CHUNK + lane_index() * 4;
-        float x[4], other[4] = {};
-        load_four(x, values, at, args.width);
-        if (args.gating.has_one_gate) {
-            other[0] = other[1] = other[2] = other[3] = args.gates[row];
-        } else if (args.norm || args.gates) {
-            load_four(other, args.norm ? args.norm : args.gates + row * args.width, at, args.width);
-        }
+    for (int at = first; at / CHUNK * CHUNK < args.width; at += stride) {
+        int chunk = at / CHUNK;
+        float x[4] = {next.x, next.y, next.z, next.w}, other[4] = {next_others.x, next_others.y, next_others.z, next_others.w};
+        next = load_four(values, at + stride, args.width);
+        next_others = load_others(at + stride);
         float largest = 0;
 #pragma unroll
         for (int i = 0; i < 4; i++) {

@@ -14,6 +14,21 @@ constexpr float FULL_MASS = 1ull << 40;
 // The histogram has this many copies, so that lanes seldom meet on one counter.
 constexpr int COPIES = 16;
 constexpr int DIGITS = 256;
+constexpr int DRAW_THREADS = 1024;
+// Up to so many tokens that may still be drawn are listed, so that further passes need not read the whole row.
+constexpr int MAX_LISTED = 4096;
+
+// What a draw keeps in shared memory, after the space for reductions.
+struct DrawMemory {
+    unsigned long long tallies[DIGITS][COPIES];
+    uint64_t digit_masses[DIGITS];
+    // Of each 16 digits.
+    uint64_t group_masses[DIGITS / 16];
+    uint64_t rankings[MAX_LISTED];
+    int listed;
+};
+
+DEVICE DrawMemory& draw_memory() { return *(DrawMemory*)(shared_memory() + REDUCE_BYTES); }
 
 struct Edit {
     int row;
@@ -90,25 +105,62 @@ struct Logits {
     const float* values;
     const uint32_t* mask;
     int width;
+    // How many tokens are listed in shared memory, or -1 if the row stands for them.
+    int listed = -1;
 
     // Calls `visit` with the id and the sort key of each of this thread's allowed tokens. NaN sorts as infinity.
     template <typename Visit>
     DEVICE void for_each(Visit visit) const {
-#pragma unroll 4
-        for (int id = threadIdx.x; id < width; id += blockDim.x) {
-            float value = values[id];
-            // Adding zero makes the two zeros equal.
-            if (!mask || mask[id / 32] >> id % 32 & 1) visit((uint32_t)id, sort_key(value == value ? value + 0.0f : INFINITY));
+        // Adding zero makes the two zeros equal.
+        auto key = [](float value) { return sort_key(value == value ? value + 0.0f : INFINITY); };
+        if (listed >= 0) {
+            for (int i = threadIdx.x; i < listed; i += DRAW_THREADS) {
+                visit(ranking_id(draw_memory().rankings[i]), ranking_key(draw_memory().rankings[i]));
+            }
+        } else if (width % 4 != 0) {
+            for (uint32_t id = threadIdx.x; id < (uint32_t)width; id += DRAW_THREADS) {
+                if (!mask || mask[id / 32] >> id % 32 & 1) visit(id, key(values[id]));
+            }
+        } else {
+            // The next four are on their way while these are visited.
+            auto load = [&](uint32_t id) { return id < (uint32_t)width ? *(const float4*)(values + id) : float4{}; };
+            float4 next = load(threadIdx.x * 4), after = load((threadIdx.x + DRAW_THREADS) * 4);
+#pragma unroll 1
+            for (uint32_t id = threadIdx.x * 4; id < (uint32_t)width; id += DRAW_THREADS * 4) {
+                float four[4] = {next.x, next.y, next.z, next.w};
+                next = after, after = load(id + 2 * DRAW_THREADS * 4);
+                uint32_t allowed = mask ? mask[id / 32] >> id % 32 : 15;
+#pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    if (allowed >> i & 1) visit(id + i, key(four[i]));
+                }
+            }
         }
     }
 
-    // The best token that ranks below `limit`, or zero.
-    DEVICE uint64_t best_below(uint64_t limit) const {
+    // This thread's best token that ranks below `limit`, or zero.
+    DEVICE uint64_t own_best(uint64_t limit = ~0ull) const {
         uint64_t best = 0;
         for_each([&](uint32_t id, uint32_t key) {
             if (ranking(key, id) < limit) best = Max()(best, ranking(key, id));
         });
-        return block_reduce(best, Max());
+        return best;
+    }
+
+    // Lists the tokens that reach `floor`, if they fit. No result depends on their order.
+    DEVICE void narrow(uint32_t floor) {
+        if (listed >= 0) return;
+        DrawMemory& memory = draw_memory();
+        if (threadIdx.x == 0) memory.listed = 0;
+        __syncthreads();
+        for_each([&](uint32_t id, uint32_t key) {
+            if (key < floor) return;
+            int at = atomicAdd(&memory.listed, 1);
+            if (at < MAX_LISTED) memory.rankings[at] = ranking(key, id);
+        });
+        __syncthreads();
+        if (memory.listed <= MAX_LISTED) listed = memory.listed;
+        __syncthreads();  // A later list may reset the count.
     }
 };
 
@@ -131,26 +183,40 @@ DEVICE uint64_t mass_from(const Logits& logits, Measure measure, uint32_t floor)
 
 // The highest key, from `floor` up, that tokens of mass `wanted` reach. Radix selection finds it a byte at a time.
 DEVICE uint32_t cut(const Logits& logits, Measure measure, uint32_t floor, uint64_t wanted) {
-    unsigned long long* tallies = (unsigned long long*)(shared_memory() + REDUCE_BYTES);
+    DrawMemory& memory = draw_memory();
     uint32_t known = 0;
+#pragma unroll 1
     for (int shift = 24; shift >= 0; shift -= 8) {
-        for (int i = threadIdx.x; i < DIGITS * COPIES; i += blockDim.x) tallies[i] = 0;
+        for (int i = threadIdx.x; i < DIGITS * COPIES; i += DRAW_THREADS) memory.tallies[i / COPIES][i % COPIES] = 0;
         __syncthreads();
+        // Neighbouring tokens often share a digit, and then share one addition.
+        uint32_t last_digit = 0;
+        unsigned long long pending = 0;
+        auto add = [&] {
+            if (pending) atomicAdd(&memory.tallies[last_digit][threadIdx.x % COPIES], pending);
+        };
         logits.for_each([&](uint32_t, uint32_t key) {
             uint32_t digit = (key ^ known) >> shift;
-            uint64_t mass = key >= floor && digit < DIGITS ? measure.mass(key) : 0;
-            if (mass) atomicAdd(&tallies[threadIdx.x % COPIES * DIGITS + digit], (unsigned long long)mass);
+            if (key < floor || digit >= DIGITS) return;
+            if (digit != last_digit) add(), pending = 0, last_digit = digit;
+            pending += measure.mass(key);
         });
+        add();
         __syncthreads();
         if (threadIdx.x < DIGITS) {
-            for (int copy = 1; copy < COPIES; copy++) tallies[threadIdx.x] += tallies[copy * DIGITS + threadIdx.x];
+            uint64_t mass = 0;
+            for (int copy = 0; copy < COPIES; copy++) mass += memory.tallies[threadIdx.x][(threadIdx.x + copy) % COPIES];
+            memory.digit_masses[threadIdx.x] = mass;
+            mass = warp_reduce<16>(mass, Sum());
+            if (threadIdx.x % 16 == 0) memory.group_masses[threadIdx.x / 16] = mass;
         }
         __syncthreads();
         // If all tokens together fall short, every digit is zero and the floor holds.
-        int digit = DIGITS - 1;
-        while (digit > 0 && tallies[digit] < wanted) wanted -= tallies[digit--];
+        int group = DIGITS / 16 - 1;
+        while (group > 0 && memory.group_masses[group] < wanted) wanted -= memory.group_masses[group--];
+        int digit = group * 16 + 15;
+        while (digit > 0 && memory.digit_masses[digit] < wanted) wanted -= memory.digit_masses[digit--];
         known |= (uint32_t)digit << shift;
-        __syncthreads();
     }
     return max(known, floor);
 }
@@ -174,13 +240,24 @@ DEVICE uint32_t race(const Logits& logits, Measure measure, uint32_t floor, cons
     return ranking_id(block_reduce(best, Max()));
 }
 
-DEVICE uint32_t draw_at_random(const Logits& logits, const Draw& draw, float largest) {
+// `own_best` is this thread's best token.
+DEVICE uint32_t draw_at_random(Logits logits, const Draw& draw, float largest, uint64_t own_best) {
     Measure measure = {largest, draw.temperature};
     uint32_t floor = max(sort_key(largest - draw.reach), LOWEST);
+    if (draw.top_k) {
+        // What k threads' best tokens reach, the k best reach too.
+        draw_memory().rankings[threadIdx.x] = own_best;
+        floor = cut({nullptr, nullptr, 0, DRAW_THREADS}, {0, 0}, floor, draw.top_k);
+    }
+    if (floor > LOWEST) logits.narrow(floor);
     if (draw.top_k) floor = cut(logits, {0, 0}, floor, draw.top_k);
     if (draw.top_p < 1) {
-        uint64_t wanted = (uint64_t)((double)draw.top_p * mass_from(logits, measure, floor));
-        floor = cut(logits, measure, floor, Max()(wanted, (uint64_t)1));
+        uint64_t mass = mass_from(logits, measure, floor);
+        // Tokens below this weight have at most half of the mass that is left out.
+        float negligible = (1 - draw.top_p) * (mass / FULL_MASS) / (2.0f * logits.width);
+        floor = max(floor, sort_key(largest + draw.temperature * logf(negligible)));
+        logits.narrow(floor);
+        floor = cut(logits, measure, floor, Max()((uint64_t)((double)draw.top_p * mass), (uint64_t)1));
     }
     return race(logits, measure, floor, draw);
 }
@@ -196,7 +273,7 @@ DEVICE void score(const Logits& logits, uint32_t token, int alternatives, uint64
         result.mass = mass;
     }
     for (int rank = 0; rank < alternatives; rank++) {
-        if (rank > 0) best = logits.best_below(best);
+        if (rank > 0) best = block_reduce(logits.own_best(best), Max());
         if (threadIdx.x == 0) {
             result.best_ids[rank] = ranking_id(best);
             result.best_logits[rank] = logits.values[ranking_id(best)];
@@ -204,22 +281,23 @@ DEVICE void score(const Logits& logits, uint32_t token, int alternatives, uint64
     }
 }
 
-KERNEL(sample, SampleArgs, 512, REDUCE_BYTES + DIGITS * COPIES * sizeof(uint64_t)) {
+KERNEL(sample, SampleArgs, DRAW_THREADS, REDUCE_BYTES + sizeof(DrawMemory)) {
     begin_kernel();
     Draw draw = args.draws[blockIdx.x];
     Logits raw = {args.raw + draw.row * args.width, nullptr, (int)args.width};
     Logits edited = {args.edited + draw.row * args.width, draw.mask < 0 ? nullptr : args.masks + draw.mask, (int)args.width};
-    uint64_t raw_best = raw.best_below(~0ull);
+    uint64_t own_best = raw.own_best(), raw_best = block_reduce(own_best, Max());
     Outcome outcome = ranking_key(raw_best) > HIGHEST || ranking_key(raw_best) < LOWEST ? NOT_FINITE : DRAWN;
 
     // A draw that fails still gives a token that exists, since the next step may already embed it.
     uint32_t token = draw.forced == NOT_FORCED ? 0 : draw.forced;
     if (outcome == DRAWN && draw.forced == NOT_FORCED) {
-        uint64_t best = edited.values == raw.values && !edited.mask ? raw_best : edited.best_below(~0ull);
+        if (edited.values != raw.values || edited.mask) own_best = edited.own_best();
+        uint64_t best = block_reduce(own_best, Max());
         if (ranking_key(best) < LOWEST) {
             outcome = NONE_ALLOWED;
         } else {
-            token = draw.temperature > 0 ? draw_at_random(edited, draw, from_sort_key(ranking_key(best))) : ranking_id(best);
+            token = draw.temperature > 0 ? draw_at_random(edited, draw, from_sort_key(ranking_key(best)), own_best) : ranking_id(best);
         }
     }
     Drawn& result = args.results[blockIdx.x];

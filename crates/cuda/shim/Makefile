@@ -9,7 +9,7 @@ $(shell mkdir -p $(OUT))
 
 # Kernels read the same bytes through several types. A misaligned access traps, as it does on a card.
 FLAGS := -std=c++20 -O2 -fPIC -fno-semantic-interposition -fno-strict-aliasing -ffp-contract=off -fcf-protection=none \
-	-Wall -Wextra -Werror -Wno-unknown-pragmas -I. -I$(CUDA)/include
+	-Wall -Wextra -Werror -Wno-unknown-pragmas -I. -I$(KERNELS) -I$(CUDA)/include
 ifeq ($(shell uname -m),x86_64)
 FLAGS += -march=x86-64-v3
 endif
@@ -29,7 +29,7 @@ $(OUT)/kernels.fatbin: $(wildcard $(KERNELS)/*) ../compile-kernels
 $(OUT)/%.o: $(KERNELS)/%.cu $(HEADERS)
 	$(CXX) $(FLAGS) $(CHECKS) -x c++ -c $< -o $@
 
-$(OUT)/%.o: %.cpp $(wildcard *.h)
+$(OUT)/%.o: %.cpp $(wildcard *.h) $(KERNELS)/ptx.cuh
 	$(CXX) $(FLAGS) -O3 -c $< -o $@
 
 $(OUT)/libcuda.so.1: $(SOURCES:%=$(OUT)/%.o)

@@ -55,6 +55,17 @@ void compare_descriptor(const char* name) {
     report(name, wrong);
 }
 
+// Sixteen keys' values as `attention_hopper.cu` has them.
+void compare_transposed_descriptor(const char* name) {
+    auto layout = make_layout(Shape<Shape<_8, _8>, Shape<_8, _2>>{}, Stride<Stride<_1, _64>, Stride<_8, _512>>{});
+    uint64_t descriptor = SM90::GMMA::make_gmma_desc<GMMA::Major::MN>(make_tensor(make_smem_ptr((half_t*)nullptr), layout));
+    int wrong = descriptor >> 46 != 0;
+    for (int row = 0; row < 64; row++) {
+        for (int key = 0; key < 16; key++) wrong += (int)fragments::described_transposed(descriptor, row, key) != 2 * layout(row, key);
+    }
+    report(name, wrong);
+}
+
 int main() {
     auto halves = [](int lane, int element) { return fragments::left(lane, element, 2); };
     auto bytes = [](int lane, int element) { return fragments::left(lane, element, 4); };
@@ -72,5 +83,6 @@ int main() {
     compare_load<SM75_U16x8_LDSM_T>("ldmatrix, transposed", true);
     compare_descriptor<128>("descriptor, FP8");
     compare_descriptor<256>("descriptor, float16");
+    compare_transposed_descriptor("descriptor, transposed");
     return mismatches != 0;
 }

@@ -35,4 +35,9 @@ constexpr uint32_t described(uint64_t descriptor, int row, int byte) {
     return field(0) + byte / 16 * field(16) + row / 8 * field(32) + row % 8 * 16 + byte % 16;
 }
 
+// The same for a transposed float16 operand, by its place along the sum.
+constexpr uint32_t described_transposed(uint64_t descriptor, int row, int depth) {
+    return described(descriptor, row / 8 * 8 + depth % 8, depth / 8 * 16 + row % 8 * 2);
+}
+
 }  // namespace fragments

@@ -1,4 +1,4 @@
-#include "twin.h"
+#include "ptx.cuh"
 
 #include <array>
 #include <map>
@@ -26,13 +26,18 @@ struct Wgmma {
     uint64_t b;
     int width;
     bool is_fp8;
+    bool is_transposed;
     bool accumulate;
+    int group;
 };
 
 struct Thread {
     std::vector<Copy> copies;
     int committed_groups;
     std::vector<Wgmma> products;
+    int committed_products;
+    // Of the products that the warp now waits for.
+    size_t awaited;
     bool has_fenced;
 };
 
@@ -129,8 +134,11 @@ void finish_wgmma(const Thread* warp, size_t index) {
     for (int column = 0; column < first.width; column++) {
         float right[DEPTH];
         for (int half = 0; half < 2; half++) {
-            const uint8_t* row = shared_memory() + (fragments::described(first.b, column, half * 16) - SHARED_START);
-            for (int k = 0; k < DEPTH / 2; k++) right[half * DEPTH / 2 + k] = element(row, k, DEPTH == 32);
+            uint32_t address = first.is_transposed ? fragments::described_transposed(first.b, column, half * 8)
+                                                   : fragments::described(first.b, column, half * 16);
+            const uint8_t* start = shared_memory() + (address - SHARED_START);
+            int stride = first.is_transposed ? 8 : 1;
+            for (int k = 0; k < DEPTH / 2; k++) right[half * DEPTH / 2 + k] = element(start, k * stride, DEPTH == 32);
         }
         left.multiply(right, sums[column]);
     }
@@ -174,6 +182,7 @@ void simt::begin_block() {
         threads[thread].copies.clear();
         threads[thread].products.clear();
         threads[thread].committed_groups = 0;
+        threads[thread].committed_products = 0;
         threads[thread].has_fenced = false;
     }
     barriers.clear();
@@ -193,15 +202,15 @@ uint32_t __ballot_sync(uint32_t, bool vote) {
     return votes;
 }
 
-uint64_t shuffle_xor(uint64_t bits, int distance) {
+uint64_t shuffle(uint64_t bits, int from) {
     struct Shuffle {
         uint64_t given, taken;
-        int distance;
-    } operands = {bits, 0, distance};
+        int from;
+    } operands = {bits, 0, from};
     simt::meet_warp(&operands, [](void* const* lanes) {
         for (int lane = 0; lane < 32; lane++) {
             auto* own = (Shuffle*)lanes[lane];
-            own->taken = ((Shuffle*)lanes[lane ^ own->distance])->given;
+            own->taken = ((Shuffle*)lanes[own->from])->given;
         }
     });
     return operands.taken;
@@ -218,7 +227,11 @@ uint32_t halves_fma(uint32_t a, uint32_t b, uint32_t c) {
 }
 
 uint16_t pack_fp8(float low, float high) { return round_to_fp8(low) | round_to_fp8(high) << 8; }
-uint32_t fp8_to_halves(uint16_t codes) { return pack_halves(FP8_VALUES[codes & 255], FP8_VALUES[codes >> 8]); }
+
+uint2 fp8_to_halves(uint32_t codes) {
+    auto value = [&](int byte) { return FP8_VALUES[codes >> 8 * byte & 255]; };
+    return {pack_halves(value(0), value(1)), pack_halves(value(2), value(3))};
+}
 
 uint32_t shared_address(const void* pointer) {
     uintptr_t offset = (uintptr_t)pointer - (uintptr_t)shared_memory();
@@ -315,19 +328,24 @@ void barrier_wait(uint64_t* address, uint32_t parity) {
 
 void wgmma_begin() { own().has_fenced = true; }
 
-void start_wgmma(float* d, const uint32_t* a, uint64_t b, int width, bool is_fp8, bool accumulate) {
+void start_wgmma(float* d, const uint32_t* a, uint64_t b, int width, bool is_fp8, bool is_transposed, bool accumulate) {
     if (!own().has_fenced) simt::fail("a `wgmma` has no fence before it");
-    own().products.push_back({d, a, b, width, is_fp8, accumulate});
+    own().products.push_back({d, a, b, width, is_fp8, is_transposed, accumulate, own().committed_products});
 }
 
+void wgmma_commit() { own().committed_products++; }
+
 // A warp's rows depend on no other warp's registers, so the warps of a group need not meet.
-void wgmma_finish() {
-    simt::meet_warp(&own(), [](void* const* lanes) {
+void wait_for_wgmma(int pending) {
+    Thread& thread = own();
+    auto is_awaited = [&](const Wgmma& product) { return product.group < thread.committed_products - pending; };
+    thread.awaited = std::ranges::count_if(thread.products, is_awaited);
+    simt::meet_warp(&thread, [](void* const* lanes) {
         auto* warp = (Thread*)lanes[0];
-        for (size_t index = 0; index < warp->products.size(); index++) {
+        for (size_t index = 0; index < warp->awaited; index++) {
             (warp->products[index].is_fp8 ? finish_wgmma<32> : finish_wgmma<16>)(warp, index);
         }
     });
-    own().products.clear();
-    own().has_fenced = false;
+    std::erase_if(thread.products, is_awaited);
+    thread.has_fenced = false;
 }

@@ -15,7 +15,7 @@
 #define DEVICE inline
 #define HAS_WGMMA 1
 
-#define KERNEL(NAME, Args, THREADS, SHARED_BYTES)                                                      \
+#define SHARING_KERNEL(NAME, Args, THREADS, SHARED_BYTES, BLOCKS)                                      \
     static void NAME(const Args& args);                                                                \
     static bool NAME##_is_registered = simt::register_kernel(                                          \
         {#NAME, [](const void* args) { NAME(*(const Args*)args); }, {THREADS, SHARED_BYTES, sizeof(Args)}}); \
@@ -60,20 +60,29 @@ T atomicAdd(T* sum, T value) {
 
 void __syncwarp();
 uint32_t __ballot_sync(uint32_t lanes, bool vote);
-uint64_t shuffle_xor(uint64_t bits, int distance);
+uint64_t shuffle(uint64_t bits, int from);
 
 template <typename T>
-T __shfl_xor_sync(uint32_t, T value, int distance) {
+T __shfl_sync(uint32_t, T value, int lane) {
     uint64_t bits = 0;
     memcpy(&bits, &value, sizeof value);
-    bits = shuffle_xor(bits, distance);
+    bits = shuffle(bits, lane);
     memcpy(&value, &bits, sizeof value);
     return value;
+}
+
+template <typename T>
+T __shfl_xor_sync(uint32_t lanes, T value, int distance) {
+    return __shfl_sync(lanes, value, threadIdx.x % 32 ^ distance);
 }
 
 // Kernels run one after another here.
 inline void launch_dependents() {}
 inline void wait_for_predecessors() {}
+
+inline int uniform(int value) { return value; }
+inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline void add_to_global(float* sum, float value) { *sum += value; }
 
 inline float half_to_float(uint16_t bits) { return std::bit_cast<_Float16>(bits); }
 
@@ -87,7 +96,7 @@ inline uint32_t halves_subtract(uint32_t a, uint32_t b) {
 
 uint32_t halves_fma(uint32_t a, uint32_t b, uint32_t c);
 uint16_t pack_fp8(float low, float high);
-uint32_t fp8_to_halves(uint16_t codes);
+uint2 fp8_to_halves(uint32_t codes);
 
 uint32_t shared_address(const void* pointer);
 void load_matrices(uint32_t (&out)[4], const void* row);
@@ -103,7 +112,7 @@ void wait_for_copies() {
     wait_for_copies(PENDING);
 }
 
-inline void fence_bulk_copies() {}
+inline void fence_async_proxy() {}
 void barrier_init(uint64_t* barrier, uint32_t arrivals);
 void barrier_arrive(uint64_t* barrier);
 void barrier_expect(uint64_t* barrier, uint32_t bytes);
@@ -113,11 +122,25 @@ void copy_bulk(void* to, const void* from, uint32_t bytes, uint64_t* barrier);
 template <typename T>
 void pin_registers(T&) {}
 
-void wgmma_begin();
-void wgmma_finish();
-void start_wgmma(float* d, const uint32_t* a, uint64_t b, int width, bool is_fp8, bool accumulate);
+inline void pin_register(int&) {}
 
-template <int N, bool IS_FP8>
+template <int COUNT>
+void release_registers() {}
+
+template <int COUNT>
+void claim_registers() {}
+
+void wgmma_begin();
+void wgmma_commit();
+void wait_for_wgmma(int pending);
+void start_wgmma(float* d, const uint32_t* a, uint64_t b, int width, bool is_fp8, bool is_transposed, bool accumulate);
+
+template <int PENDING = 0>
+void wgmma_wait() {
+    wait_for_wgmma(PENDING);
+}
+
+template <int N, Operands OPERANDS>
 void wgmma(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
-    start_wgmma(d, a, b, N, IS_FP8, accumulate);
+    start_wgmma(d, a, b, N, OPERANDS == FP8_OPERANDS, OPERANDS == F16_TRANSPOSED, accumulate);
 }

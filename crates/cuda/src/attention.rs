@@ -1,16 +1,19 @@
 //! The paged cache, and the host's side of `attention.cu`.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
 use tokenmill_backend::{Attention, CacheFormat, CacheGroup, CacheLayout, HeadShape, Step};
 
 use crate::context::Context;
-use crate::kernels::{Kernel, Products, int, records};
+use crate::kernels::{AttentionKernel, Kernel, Products, int, records};
 use crate::memory::{Address, Buffer, Scratch};
 use crate::{Cuda, Rows, Settings};
 
 const SPLIT: usize = 512;
+/// A chunk with so many queries for each KV head still gets a block for each split.
+const MAX_SPLIT_QUERIES: usize = 64;
 /// The head sizes that have kernels. A smaller head is padded to the next.
 const PADDED_SIZES: [usize; 5] = [64, 128, 256, 512, HeadShape::MAX_SIZE];
 /// These bound partial results. Past them the card is full anyway, and a block takes all of a chunk's splits.
@@ -50,9 +53,9 @@ pub(crate) struct StatePlan {
 
 struct GroupPlan {
     buffer: Arc<Buffer>,
-    /// Where the places, the block tables, the items and the merges start in it.
-    starts: [usize; 4],
-    items: usize,
+    /// Where the places, the block tables, the two lists of items and the merges start in it.
+    starts: [usize; 5],
+    items: [usize; 2],
     merges: usize,
     partial_rows: usize,
 }
@@ -142,9 +145,13 @@ pub fn padded_size(heads: HeadShape) -> usize {
     PADDED_SIZES.into_iter().find(|&size| size >= heads.head_size).expect("no head is larger")
 }
 
-/// The queries of one block, by `Division` in the kernels.
-fn block_queries(heads: HeadShape) -> usize {
-    if padded_size(heads) > 256 { 32 } else { 64 }
+/// The kernel for items that take all splits and the one for those that take one, each with a block's queries.
+fn kernels(heads: HeadShape, products: Products) -> [(AttentionKernel, usize); 2] {
+    match padded_size(heads) {
+        257.. => [(AttentionKernel::Mma, 32); 2],
+        ..=128 if products == Products::Wgmma => [(AttentionKernel::Wgmma, 128), (AttentionKernel::Decode, 16)],
+        _ => [(AttentionKernel::Mma, 64), (AttentionKernel::Decode, 16)],
+    }
 }
 
 fn layer_bytes(layout: &CacheLayout, heads: HeadShape, settings: Settings) -> usize {
@@ -175,13 +182,14 @@ impl Cache {
 struct Tables {
     places: Vec<RowPlace>,
     blocks: Vec<u32>,
-    items: Vec<AttentionItem>,
+    /// Those that take all splits, and those that take one.
+    items: [Vec<AttentionItem>; 2],
     merges: Vec<MergeItem>,
     partial_rows: usize,
 }
 
 impl Tables {
-    fn new(cache: &Cache, index: usize, step: &Step) -> Self {
+    fn new(cache: &Cache, index: usize, step: &Step, products: Products) -> Self {
         let CacheGroup { window, heads, .. } = cache.layout.groups[index];
         let block_size = cache.layout.block_size;
         let mut tables = Self::default();
@@ -196,35 +204,39 @@ impl Tables {
             tables.blocks.extend(blocks);
             let place = |at| RowPlace { position: int(at), table, last: int(chunk.visible(at, window).end - 1) };
             tables.places.extend(positions.map(place));
-            tables.add_items(chunk.rows.clone(), heads, keys.start / SPLIT..keys.end.div_ceil(SPLIT));
+            tables.add_items(chunk.rows.clone(), heads, products, keys.start / SPLIT..keys.end.div_ceil(SPLIT));
         }
         // Sizes that change seldom let a decode step replay the graph of the one before.
         tables.blocks.resize(tables.blocks.len().next_power_of_two().max(64), 0);
-        tables.items.resize(tables.items.len().next_power_of_two(), AttentionItem::default());
+        for items in tables.items.iter_mut().filter(|items| !items.is_empty()) {
+            items.resize(items.len().next_multiple_of(items.len().next_power_of_two().div_ceil(8)), Default::default());
+        }
         tables
     }
 
-    fn add_items(&mut self, rows: std::ops::Range<usize>, heads: HeadShape, splits: std::ops::Range<usize>) {
+    fn add_items(&mut self, rows: Range<usize>, heads: HeadShape, products: Products, splits: Range<usize>) {
         let queries = rows.len() * (heads.query_heads / heads.kv_heads);
-        let block_queries = block_queries(heads);
+        let [(_, whole_queries), (split_kernel, split_queries)] = kernels(heads, products);
         // The last queries have the most keys, so they start first.
-        let items = (0..queries).step_by(block_queries).rev().map(|first| AttentionItem {
-            first_row: int(rows.start),
-            first_query: int(first),
-            queries: int(block_queries.min(queries - first)),
-            split: -1,
-            partial_row: 0,
-        });
+        let items = |block_queries: usize, split: i32, partial_row: usize| {
+            (0..queries).step_by(block_queries).rev().map(move |first| AttentionItem {
+                first_row: int(rows.start),
+                first_query: int(first),
+                queries: int(block_queries.min(queries - first)),
+                split,
+                partial_row: int(partial_row),
+            })
+        };
         let partial_rows = rows.len() * splits.len();
         let most_rows = MAX_PARTIAL_ROWS.min(MAX_PARTIAL_VALUES / (heads.query_heads * heads.head_size));
-        // A block must see some key of its split. That holds if it has all of a chunk, or if the chunk has one token.
-        let is_short = queries <= block_queries || rows.len() == 1;
+        // A block of the widest heads must see some key of its split, as it does if it has all of a chunk or one token.
+        let most_queries = if split_kernel == AttentionKernel::Decode { MAX_SPLIT_QUERIES } else { split_queries };
+        let is_short = queries <= most_queries || rows.len() == 1;
         if !is_short || self.partial_rows + partial_rows > most_rows {
-            return self.items.extend(items);
+            return self.items[0].extend(items(whole_queries, -1, 0));
         }
         for (index, split) in splits.clone().enumerate() {
-            let partial_row = int(self.partial_rows + index * rows.len());
-            self.items.extend(items.clone().map(|item| AttentionItem { split: int(split), partial_row, ..item }));
+            self.items[1].extend(items(split_queries, int(split), self.partial_rows + index * rows.len()));
         }
         for (index, row) in rows.clone().enumerate() {
             let partial_row = int(self.partial_rows + index);
@@ -244,12 +256,14 @@ impl Cuda {
         self.attention.plans.resize_with(cache.layout.groups.len(), Scratch::default);
         let mut groups = Vec::new();
         for index in 0..cache.layout.groups.len() {
-            let Tables { places, blocks, items, merges, partial_rows } = Tables::new(cache, index, step);
+            let Tables { places, blocks, items, merges, partial_rows } =
+                Tables::new(cache, index, step, self.settings.products);
             let mut words = Vec::<u32>::new();
             let sections = [
                 bytemuck::cast_slice(&places),
                 &blocks[..],
-                bytemuck::cast_slice(&items),
+                bytemuck::cast_slice(&items[0]),
+                bytemuck::cast_slice(&items[1]),
                 bytemuck::cast_slice(&merges),
             ];
             let starts = sections.map(|section| {
@@ -260,8 +274,16 @@ impl Cuda {
                 self.attention.plans[index].reserve(self.queue.context, (4 * words.len()).next_power_of_two()).clone();
             let address = self.queue.address(&buffer);
             self.write_words(&words, address);
-            groups.push(GroupPlan { buffer, starts, items: items.len(), merges: merges.len(), partial_rows });
+            groups.push(GroupPlan {
+                buffer,
+                starts,
+                items: items.map(|items| items.len()),
+                merges: merges.len(),
+                partial_rows,
+            });
         }
+        // Kernels look up their work while those before them still run.
+        self.queue.batch.push_fence();
         Plan { rows: step.tokens().len(), groups, states: self.plan_states(cache, step) }
     }
 
@@ -274,7 +296,7 @@ impl Cuda {
         cache: &Cache,
         out: &mut Rows,
     ) {
-        let HeadShape { query_heads, kv_heads, head_size } = cache.layout.groups[layer.group].heads;
+        let heads @ HeadShape { query_heads, kv_heads, head_size } = cache.layout.groups[layer.group].heads;
         let args = AttentionArgs {
             out: out.reshape(&mut self.queue, plan.rows, query_heads * head_size),
             ..self.store_heads(layer, plan, inputs, rotations, cache)
@@ -283,8 +305,13 @@ impl Cuda {
         if padded_size == 0 {
             return self.queue.launch("attention_f32", [plan.rows, query_heads, 1], args);
         }
-        let kernel = Kernel::Attention { is_fp8: cache.layout.format == CacheFormat::Fp8, padded_size };
-        self.queue.launch(kernel, [own.items, kv_heads, if padded_size == 256 { 2 } else { 1 }], args);
+        let tables = self.queue.address(&own.buffer);
+        for (list, (kind, _)) in kernels(heads, self.settings.products).into_iter().enumerate() {
+            let kernel = Kernel::Attention { kind, is_fp8: cache.layout.format == CacheFormat::Fp8, padded_size };
+            let value_parts = if kind == AttentionKernel::Mma && padded_size == 256 { 2 } else { 1 };
+            let args = AttentionArgs { items: tables.offset(own.starts[2 + list]), ..args };
+            self.queue.launch(kernel, [own.items[list], kv_heads, value_parts], args);
+        }
         self.queue.launch("merge_splits", [own.merges, query_heads, 1], args);
     }
 
@@ -304,6 +331,7 @@ impl Cuda {
         let used = if layer.reader == 0 { 3 } else { 1 };
         assert_eq!(inputs.map(|rows| (rows.len, rows.width))[..used], shapes[..used], "the inputs have the heads");
         assert!(rotations.width == 0 || rotations.len == rows, "each row has its rotations");
+        assert!(layer.scale > 0.0, "attention's scale is positive");
         assert!(layer.slot < layers && head_size <= HeadShape::MAX_SIZE, "the cache has the layer");
 
         let cache_type = CacheType::of(&cache.layout, self.settings);
@@ -313,7 +341,7 @@ impl Cuda {
         let norms = [&layer.query_norm, &layer.key_norm].map(Option::as_ref);
         let own = &plan.groups[layer.group];
         let tables = self.queue.address(&own.buffer);
-        let [places, tables, items, merges] = own.starts.map(|start| tables.offset(start));
+        let [places, tables, items, _, merges] = own.starts.map(|start| tables.offset(start));
         let query_bytes = rows * query_heads * if uses_tensor_cores { 2 * padded_size } else { 4 * head_size };
         let partial_bytes = 4 * own.partial_rows.next_power_of_two() * query_heads * (head_size + 2);
         let args = AttentionArgs {

@@ -76,7 +76,7 @@ impl CudaDevice {
     pub fn open(index: usize, machine: Machine, options: Options) -> Result<Self> {
         let mut device = Self::untested(index, machine, options)?;
         if device.settings.products == Products::Wgmma
-            && let Err(error) = device.test_products()
+            && let Err(error) = device.test_products().and_then(|()| device.test_hopper_attention())
         {
             device.check().context("Hopper's kernels broke the device, so start with --no-hopper-kernels")?;
             tracing::warn!("The portable kernels serve on {device}, since Hopper's fail their self-test {error}.");
@@ -145,6 +145,7 @@ impl CudaDevice {
         Cuda {
             queue: Queue::new(self.context, self.settings.uses_graphs),
             settings: self.settings,
+            forced_tile: None,
             uploader: self.uploader.clone(),
             machine: self.machine.clone(),
             communicator: self.communicator.clone(),

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokenmill_backend::{AdaptedRows, Choice, DividedExperts, Experts, Input, Linear, Mlp, Norm, Router, Routing};
 use tokenmill_common::or_unwind;
 
-use crate::kernels::{Code, Tile, int, records};
+use crate::kernels::{Tile, int, records};
 use crate::linear::{ProductArgs, layouts};
 use crate::low_rank::{AdaptedLayers, Choices};
 use crate::matrix::{Layout, Part, Weights};
@@ -50,7 +50,7 @@ struct Groups {
     choices: Choices,
     count: usize,
     slots: Slots,
-    tile_rows: usize,
+    tile: Tile,
     args: ProductArgs,
 }
 
@@ -211,7 +211,9 @@ impl Cuda {
         // Each expert in use may end with slots and a tile that are not full.
         let in_use = experts.min(count);
         let slots = (count + 7 * in_use).next_multiple_of(8);
-        let tile_rows = self.tile(Code::F16, count.div_ceil(experts), in_use * outputs).rows;
+        // Experts differ in their rows, and a second tile costs more than one that is partly empty.
+        let tile = self.tile((count + (count - in_use) / 2).div_ceil(in_use.max(1)), &[outputs], in_use);
+        let tile_rows = tile.rows;
         let tile_count = in_use + (count - in_use) / tile_rows;
         let [row_slots, slot_rows, tiles] = self.reserve_groups(count, slots, tile_count);
         let args = GroupArgs {
@@ -231,7 +233,7 @@ impl Cuda {
             choices,
             count,
             slots: Slots { count: slots, of_rows: args.row_slots, copies: choices.per_input },
-            tile_rows,
+            tile,
             args: ProductArgs {
                 expert_tiles: args.tiles,
                 slot_rows: args.slot_rows,
@@ -246,7 +248,8 @@ impl Cuda {
         let heads = layers.len();
         let tokens = input.len / heads;
         let head_slots = tokens.next_multiple_of(8);
-        let tile_rows = self.tile(Code::F16, tokens, heads * layers[0].matrix.outputs).rows;
+        let tile = self.tile(tokens, &[layers[0].matrix.outputs], heads);
+        let tile_rows = tile.rows;
         let tile_count = heads * tokens.div_ceil(tile_rows);
         let [row_slots, slot_rows, tiles] = self.reserve_groups(input.len, heads * head_slots, tile_count);
         let args = HeadGroupArgs {
@@ -265,7 +268,7 @@ impl Cuda {
             choices: Choices::NONE,
             count: input.len,
             slots: Slots { count: heads * head_slots, of_rows: row_slots, copies: 1 },
-            tile_rows,
+            tile,
             args: ProductArgs { expert_tiles: tiles, slot_rows, row_tiles: int(tile_count), ..Default::default() },
         };
         self.multiply_experts(&Input::Plain(input), layers, &groups, &mut [out], &AdaptedRows::default());
@@ -293,11 +296,8 @@ impl Cuda {
         }));
         let tables = self.tables(layers, groups, parts.len());
         for (layout, table) in &tables.by_layout {
-            let tiles = self.settings.products.tiles(self.code(*layout));
-            let tile: Tile =
-                tiles.into_iter().find(|tile| tile.rows == groups.tile_rows).expect("codes share their heights");
             let args = ProductArgs { experts: self.queue.address(table), ..groups.args };
-            self.multiply(input, groups.slots, *layout, tile, &parts, args);
+            self.multiply(input, groups.slots, *layout, groups.tile, &parts, args);
         }
         self.queue.hold(tables);
         let layers =

@@ -47,6 +47,7 @@ impl<P: Clone> Clone for Same<P> {
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Command {
     Launch { function: Same<&'static Function>, grid: [u32; 3], arguments_at: usize },
+    Fence,
     AllGather { communicator: Same<Arc<Communicator>>, own: Address, all: Address, bytes: usize },
 }
 
@@ -63,6 +64,11 @@ impl Batch {
         self.arguments.extend_from_slice(arguments);
     }
 
+    /// No later kernel starts before the earlier ones have ended, so it may read their results at once.
+    pub fn push_fence(&mut self) {
+        self.commands.push(Command::Fence);
+    }
+
     pub fn push_all_gather(&mut self, communicator: Arc<Communicator>, own: Address, all: Address, bytes: usize) {
         self.commands.push(Command::AllGather { communicator: Same(communicator), own, all, bytes });
     }
@@ -75,7 +81,7 @@ impl Batch {
     /// NCCL needs all ranks to capture and replay together, and each rank decides that by itself.
     fn suits_a_graph(&self) -> bool {
         self.commands.len() >= MIN_COMMANDS
-            && self.commands.iter().all(|command| matches!(command, Command::Launch { .. }))
+            && !self.commands.iter().any(|command| matches!(command, Command::AllGather { .. }))
     }
 
     fn run(&self, context: &Context) -> Result<()> {
@@ -90,6 +96,7 @@ impl Batch {
                     let overlaps = follows_kernel && context.architecture >= 90;
                     launch(context, stream, function.0, *grid, &self.arguments[*arguments_at..], overlaps)?;
                 }
+                Command::Fence => {}
                 Command::AllGather { communicator, own, all, bytes } => {
                     communicator.0.all_gather(*own, *all, *bytes, stream)?;
                 }

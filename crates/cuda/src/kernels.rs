@@ -23,7 +23,7 @@ pub enum Products {
     Wgmma,
 }
 
-/// One block's part of a product.
+/// The results of one job of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
     pub rows: usize,
@@ -35,23 +35,36 @@ impl Tile {
 }
 
 impl Products {
-    /// From the narrowest to the widest. Only the outputs depend on the code.
-    pub fn tiles(self, code: Code) -> Vec<Tile> {
-        let sizes: &[_] = match (self, code) {
-            (Self::Fma, _) => &[(8, 8)],
-            (Self::Mma, _) => &[(8, 64), (32, 64), (64, 128)],
-            (Self::Wgmma, Code::Fp8Native) => &[(8, 64), (32, 64), (128, 256)],
-            (Self::Wgmma, _) => &[(8, 64), (32, 64), (128, 128)],
+    /// From the smallest to the largest.
+    pub fn tiles(self) -> impl Iterator<Item = Tile> {
+        let sizes: &[_] = match self {
+            Self::Fma => &[(8, 8)],
+            Self::Mma => &[(8, 64), (32, 64), (64, 128)],
+            Self::Wgmma => &[(8, 64), (16, 64), (32, 64), (64, 64), (128, 128), (128, 256)],
         };
-        sizes.iter().map(|&(rows, outputs)| Tile { rows, outputs }).collect()
+        sizes.iter().map(|&(rows, outputs)| Tile { rows, outputs })
     }
+
+    /// For a kernel whose blocks stay for several jobs, how many of them fit on a processor.
+    pub fn persistent_blocks(self, tile: Tile) -> Option<usize> {
+        (self == Self::Wgmma && tile.rows > 16).then_some(if tile.outputs == 64 { 2 } else { 1 })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum AttentionKernel {
+    /// For prompts, and for all work on the widest heads.
+    Mma,
+    /// For prompts.
+    Wgmma,
+    Decode,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kernel {
     Named(&'static str),
     Product(Products, Code, Tile),
-    Attention { is_fp8: bool, padded_size: usize },
+    Attention { kind: AttentionKernel, is_fp8: bool, padded_size: usize },
 }
 
 impl From<&'static str> for Kernel {
@@ -67,8 +80,9 @@ impl Display for Kernel {
             Self::Product(products, code, Tile { rows, outputs }) => {
                 formatter.write_str(&format!("{products:?}_{code:?}_{rows}x{outputs}").to_lowercase())
             }
-            Self::Attention { is_fp8, padded_size } => {
-                write!(formatter, "attention_{}_{padded_size}", if is_fp8 { "fp8" } else { "f16" })
+            Self::Attention { kind, is_fp8, padded_size } => {
+                let cache = if is_fp8 { "fp8" } else { "f16" };
+                formatter.write_str(&format!("{kind:?}_attention_{cache}_{padded_size}").to_lowercase())
             }
         }
     }

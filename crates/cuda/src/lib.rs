@@ -44,7 +44,7 @@ use tokenmill_backend::{
 use tokenmill_common::or_unwind;
 pub use tower::Memory;
 
-use crate::kernels::Products;
+use crate::kernels::{Products, Tile};
 use crate::memory::{Scratch, Uploader};
 use crate::queue::Queue;
 
@@ -56,13 +56,14 @@ struct Settings {
     /// Whether a cache that is not FP8 is float32.
     wide_cache: bool,
     uses_graphs: bool,
-    /// A product takes wider tiles only while it still has this many blocks.
     processors: usize,
 }
 
 pub struct Cuda {
     queue: Queue,
     settings: Settings,
+    /// For the self-test, which must reach every kernel with small matrices.
+    forced_tile: Option<Tile>,
     uploader: Uploader,
     /// Its threads pack matrices.
     machine: tokenmill_cpu::Machine,

@@ -2,15 +2,12 @@
 
 use tokenmill_backend::{AdaptedRows, Input, Linear, Output};
 
-use crate::Cuda;
 use crate::kernels::{Code, Kernel, Tile, int, records};
 use crate::low_rank::{AdaptedLayers, Choices};
 use crate::matrix::{Layout, LayoutRecord, MAX_PARTS, Part};
 use crate::memory::Address;
 use crate::rows::{Slots, source};
-
-/// Neighbouring blocks share weights, and this many tiles of rows stay in the L2 cache beside them.
-const ROW_TILES_AT_A_TIME: usize = 16;
+use crate::{Cuda, Settings};
 
 records! {
     pub struct ProductArgs {
@@ -25,6 +22,8 @@ records! {
         pub rows: i32,
         pub slots: i32,
         pub row_tiles: i32,
+        pub output_tiles: i32,
+        pub padding: i32,
     }
 }
 
@@ -48,7 +47,7 @@ impl Cuda {
             for layout in layouts(layers.iter().copied()) {
                 let own = parts.iter().zip(&layers).filter(|(_, layer)| layer.matrix.layout == layout);
                 let own = Vec::from_iter(own.map(|(part, _)| *part));
-                let tile = self.tile(self.code(layout), rows, own.iter().map(|part| part.weights.outputs).sum());
+                let tile = self.tile(rows, &Vec::from_iter(own.iter().map(|part| part.weights.outputs)), 1);
                 let args =
                     ProductArgs { rows: int(rows), row_tiles: int(rows.div_ceil(tile.rows)), ..Default::default() };
                 self.multiply(input, Slots::in_order(rows), layout, tile, &own, args);
@@ -64,7 +63,7 @@ impl Cuda {
         let queue = &mut self.queue;
         let results = if *add { rows.modify(queue, len, outputs) } else { rows.reshape(queue, len, outputs) };
         let weights = layer.matrix.weights(queue.address(&layer.matrix.buffer), bias);
-        Part { weights, results, adds: (*add).into(), first_block: 0 }
+        Part { weights, results, adds: (*add).into(), first_tile: 0 }
     }
 
     /// The kernel's code for weights of this layout.
@@ -72,19 +71,15 @@ impl Cuda {
         if layout.code == Code::Fp8 && self.settings.fp8_activations { Code::Fp8Native } else { layout.code }
     }
 
-    /// The narrowest tile that takes all rows, but no wide one that would leave much of the card idle.
-    pub(crate) fn tile(&self, code: Code, rows: usize, outputs: usize) -> Tile {
-        let tiles = self.settings.products.tiles(code);
-        let mut chosen = tiles[0];
-        for &wider in &tiles[1..] {
-            let blocks = rows.div_ceil(wider.rows) * outputs.div_ceil(wider.outputs);
-            let pays =
-                wider.outputs == chosen.outputs || (2 * rows > wider.rows && 2 * blocks >= self.settings.processors);
-            if rows > chosen.rows && pays {
-                chosen = wider;
-            }
-        }
-        chosen
+    /// The tile that should be fastest for `groups` products of so many rows, each with matrices of these outputs.
+    pub(crate) fn tile(&self, rows: usize, outputs: &[usize], groups: usize) -> Tile {
+        let cycles = |tile: &Tile| {
+            let output_tiles: usize = outputs.iter().map(|outputs| outputs.div_ceil(tile.outputs)).sum();
+            let rounds = (groups * rows.div_ceil(tile.rows) * output_tiles).div_ceil(self.settings.processors);
+            // Of one chunk: multiplying it, and moving both operands.
+            rounds * (tile.rows * tile.outputs / 16 + 2 * tile.rows + 2 * tile.outputs)
+        };
+        self.forced_tile.or_else(|| self.settings.products.tiles().min_by_key(cycles)).expect("there is a tile")
     }
 
     /// `args` says which rows each block takes, and this fills in the rest.
@@ -103,13 +98,15 @@ impl Cuda {
         args.layout = layout.record();
         args.slots = int(slots.count);
         args.part_count = int(parts.len());
-        let mut blocks = 0;
+        let mut output_tiles = 0;
         for (own, part) in args.parts.iter_mut().zip(parts) {
-            *own = Part { first_block: int(blocks), ..*part };
-            blocks += part.weights.outputs.div_ceil(tile.outputs);
+            *own = Part { first_tile: int(output_tiles), ..*part };
+            output_tiles += part.weights.outputs.div_ceil(tile.outputs);
         }
-        let row_tiles = args.row_tiles as usize;
-        let grid = [row_tiles.min(ROW_TILES_AT_A_TIME), blocks, row_tiles.div_ceil(ROW_TILES_AT_A_TIME)];
-        self.queue.launch(Kernel::Product(self.settings.products, code, tile), grid, args);
+        args.output_tiles = int(output_tiles);
+        let Settings { products, processors, .. } = self.settings;
+        let jobs = args.row_tiles as usize * output_tiles;
+        let blocks = products.persistent_blocks(tile).map_or(jobs, |each| jobs.min(each * processors));
+        self.queue.launch(Kernel::Product(products, code, tile), [blocks, 1, 1], args);
     }
 }

@@ -49,7 +49,7 @@ records! {
         pub weights: Weights,
         pub results: Address,
         pub adds: i32,
-        pub first_block: i32,
+        pub first_tile: i32,
     }
 
     /// `Layout` in the kernels.

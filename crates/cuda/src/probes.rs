@@ -13,13 +13,15 @@ const THREADS: usize = 128;
 const OUTPUTS: usize = 64;
 
 /// With the words that each thread stores.
-const PROBES: [(&str, usize); 9] = [
+const PROBES: [(&str, usize); 11] = [
     ("probe_conversions", 8),
     ("probe_loads", 8),
     ("probe_mma", 4),
     ("probe_wgmma_f16_8", 4),
     ("probe_wgmma_f16_32", 16),
     ("probe_wgmma_f16_128", 64),
+    ("probe_wgmma_transposed_8", 4),
+    ("probe_wgmma_transposed_64", 32),
     ("probe_wgmma_fp8_8", 4),
     ("probe_wgmma_fp8_32", 16),
     ("probe_wgmma_fp8_128", 64),

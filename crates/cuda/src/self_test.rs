@@ -4,12 +4,14 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
-use tokenmill_backend::{CacheLayout, Encoding, Float, ScanShape};
+use anyhow::{Result, ensure};
+use tokenmill_backend::{
+    AdaptedRows, Backend, CacheFormat, CacheLayout, Encoding, Float, Input, Linear, ScanShape, Storage,
+};
 use tokenmill_common::{caught, lock};
 use tokenmill_conformance::{
-    AttentionCase, Case, ExpertsCase, GatesCase, HeadsCase, ProductCase, RecurrentCase, RoutingCase, RowsCase,
-    SharedKeysCase, draws, examine,
+    AttentionCase, Case, ExpertsCase, GatesCase, HeadsCase, MadeUp, ProductCase, RecurrentCase, RoutingCase, RowsCase,
+    SharedKeysCase, draws, examine, values,
 };
 use tokenmill_cpu::Precision;
 use tokenmill_model::{Feature, KindSpec, ModelSpec};
@@ -17,7 +19,7 @@ use tokenmill_model::{Feature, KindSpec, ModelSpec};
 use crate::attention::padded_size;
 use crate::kernels::Products;
 use crate::recurrent::padded_key_size;
-use crate::{Cuda, CudaDevice};
+use crate::{Cuda, CudaDevice, Rows};
 
 /// One for each code.
 const ENCODINGS: [Encoding; 4] = [
@@ -29,8 +31,26 @@ const ENCODINGS: [Encoding; 4] = [
 /// Of a row's largest value. FP8 rounds each input by up to a sixteenth.
 const FP8_ACTIVATIONS_TOLERANCE: f32 = 0.15;
 
+/// Every tile must give the bits of the first.
+pub fn compare_tiles(backend: &mut Cuda, encoding: Encoding, shape: (usize, usize), rows: usize) -> Result<()> {
+    let layer = Linear { id: 0, matrix: backend.load_matrix(&MadeUp { seed: 1, shape, encoding })?, bias: None };
+    let mut input = Rows::default();
+    backend.write(&values(&mut fastrand::Rng::with_seed(1), rows * shape.1, 1.0), shape.1, &mut input);
+    let mut first = None;
+    for tile in backend.settings.products.tiles() {
+        backend.forced_tile = Some(tile);
+        // What a kernel leaves unwritten must not be an earlier one's result.
+        let mut out = Rows::default();
+        backend.write(&vec![f32::NAN; rows * shape.0], shape.0, &mut out);
+        backend.linear(Input::Plain(&input), &mut [layer.store_in(&mut out)], &AdaptedRows::default());
+        let found = backend.read(&out).concat();
+        ensure!(found == *first.get_or_insert_with(|| found.clone()), "{tile:?} gives other values than the smallest");
+    }
+    Ok(())
+}
+
 impl CudaDevice {
-    /// A back end that takes its widest tiles for small matrices too.
+    /// A back end whose blocks take several jobs with small matrices too.
     pub(crate) fn test_backend(&self) -> Cuda {
         let mut backend = self.backend();
         backend.settings.processors = 1;
@@ -61,13 +81,18 @@ impl CudaDevice {
     pub(crate) fn test_products(&self) -> Result<()> {
         let encodings = if self.settings.products == Products::Fma { &ENCODINGS[..1] } else { &ENCODINGS[..] };
         for &encoding in encodings {
-            // Whole, and in batches of 11 and of 2, these rows take each tile.
-            self.test_product(&ProductCase { encoding, inputs: 300, outputs: [37, 16, 70], rows: 68 })?;
+            self.test_product(&ProductCase { encoding, inputs: 300, outputs: [37, 16, 70], rows: 12 })?;
+            // The longer inputs go round the rings of slots, which all codes share.
+            let inputs = if encoding == ENCODINGS[0] { 1200 } else { 300 };
+            self.once(&format!("tiles of {encoding:?}"), |backend| compare_tiles(backend, encoding, (70, inputs), 9))?;
         }
-        // So many inputs go round each tile's ring of stages, and twice round the longest.
-        self.test_case(&ProductCase { encoding: ENCODINGS[0], inputs: 700, outputs: [20, 20, 20], rows: 68 })?;
-        self.test_case(&ProductCase { encoding: ENCODINGS[3], inputs: 3500, outputs: [20, 20, 20], rows: 2 })?;
         self.test_case(&ExpertsCase { encoding: ENCODINGS[0], experts: 3, per_token: 2, renormalize: true, rows: 28 })
+    }
+
+    /// A prompt must get the bits of decode, though other instructions compute it.
+    pub(crate) fn test_hopper_attention(&self) -> Result<()> {
+        let format = CacheFormat::Fp8;
+        self.test_case(&AttentionCase { head_size: 64, format, heads: [2, 1], window: None, block_size: 16, rows: 70 })
     }
 
     pub(crate) fn test_the_rest(&self, layout: &CacheLayout) -> Result<()> {

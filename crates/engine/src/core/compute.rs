@@ -62,10 +62,11 @@ impl EngineCore {
         !seq.recorded && !self.requests[&seq.id.request].samples[seq.id.sample].finished
     }
 
-    /// Runs the forward pass, and tells for each row whether it stayed finite.
+    /// Runs the forward pass, and tells for each row whether it may have stayed finite.
     fn forward(&mut self, scheduled: &mut [ScheduledSequence]) -> Result<Vec<bool>> {
         if self.reuse_overlapped_step(scheduled) {
-            return model(&mut self.runner).wait();
+            // Each row is sampled, and a draw fails if its row is not finite. Not waiting keeps the host a step ahead.
+            return Ok(vec![true; scheduled.last().map_or(0, |seq| seq.row + 1)]);
         }
         let mut step = Step::default();
         for seq in scheduled.iter_mut() {
@@ -168,6 +169,12 @@ impl EngineCore {
         seq.recorded = true;
         let id = seq.id;
         let end = seq.positions.end;
+        // The row of a draw that failed may not be finite, so its block must not be published.
+        if let Some(Err(finish)) = outputs.first().map(|output| &output.tokens[0])
+            && self.requests[&id.request].prompt_done
+        {
+            return self.end_request(id.request, finish);
+        }
         let next_token = outputs.first().and_then(|output| output.tokens[0].as_ref().ok()).map(|token| token.id);
         self.scheduler.advance(id, end, next_token.as_slice());
         self.cache_experts(id, seq.positions.clone());

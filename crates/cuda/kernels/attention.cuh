@@ -1,0 +1,275 @@
+// What the attention kernels share: their arguments, and the arithmetic that gives all of them the same bits.
+//
+// Keys go in tiles and in splits of 512, both at fixed positions. Each split has a softmax of its own, and splits fold
+// from left to right. A prompt's block folds them as it goes. In decode each has a block, and `merge_splits` folds them
+// by the same formula.
+#pragma once
+
+#include "common.cuh"
+
+constexpr int SPLIT = 512;
+// So many keys are neighbours in the cache, from any multiple of it on.
+constexpr int RUN = 16;
+constexpr int MAX_HEAD_SIZE = 576;
+constexpr float LOG2_E = 1.44269504f;
+
+enum CacheType { CACHE_F16, CACHE_FP8, CACHE_F32 };
+
+struct RowPlace {
+    int position;
+    // Where its block table starts.
+    int table;
+    // The last position that it sees. It is past its own in an image, and ascends within a chunk.
+    int last;
+};
+
+// One block's work for each KV head. A query is one token's head among those that share the KV head.
+struct AttentionItem {
+    // Of the chunk's first token.
+    int first_row;
+    int first_query;
+    int queries;
+    // The one split to compute, or -1 for all.
+    int split;
+    // The row of `partials` for the chunk's first token.
+    int partial_row;
+};
+
+struct MergeItem {
+    int row;
+    int partial_row;
+    // Rows of `partials` from one split to the next.
+    int stride;
+    int splits;
+};
+
+struct AttentionArgs {
+    const float* inputs[3];
+    // The norms of queries and keys, or null.
+    const float* norms[2];
+    const float* rotations;
+    // The key scale and the value scale of each KV head.
+    const float* cache_scales;
+    // A score for each query head that joins its softmax, or null.
+    const float* sinks;
+    // Rotated, padded to `padded_size`, and ordered by `query_place`. They are float32 where tensor cores go unused.
+    void* queries;
+    // This layer's keys within block 0. Its values follow them.
+    uint8_t* cache;
+    const RowPlace* places;
+    const uint32_t* tables;
+    // Those of the kernel that is launched.
+    const AttentionItem* items;
+    const MergeItem* merges;
+    // For each row and head: the unnormalised result, the largest score and the sum of weights.
+    float* partials;
+    float* out;
+    int64_t block_bytes;
+    float eps[2];
+    float scale;
+    // Zero for none.
+    float score_cap;
+    int cache_type;
+    int block_size;
+    // Of one token's head in the cache.
+    int head_bytes;
+    int query_heads;
+    int kv_heads;
+    // Of keys and of values together. Zero for a layer that only reads the cache.
+    int stored_heads;
+    int head_size;
+    // Zero for float32 queries, which have no padding.
+    int padded_size;
+    int rotated;
+    int window;
+};
+
+// `kv_head` counts on through the values' heads.
+DEVICE uint8_t* cached(const AttentionArgs& args, int table, int position, int kv_head) {
+    uint8_t* block = args.cache + args.tables[table + position / args.block_size] * args.block_bytes;
+    return block + ((size_t)kv_head * args.block_size + position % args.block_size) * args.head_bytes;
+}
+
+DEVICE int first_visible(const AttentionArgs& args, int position) { return max(position - args.window + 1, 0); }
+
+// The keys of a tile, by the padded size of a head.
+template <int SIZE>
+constexpr int TILE_KEYS = SIZE > 256 ? 16 : SIZE == 256 ? 32 : 64;
+
+// Tensor cores take two of a lane's four dimensions from each half of a step. With FP8 keys the four are one word, so
+// keys and queries both put each word's first two in the first half. Returns where a query's dimension goes.
+DEVICE int query_place(int at) { return at / 16 * 16 + at % 4 / 2 * 8 + at % 16 / 4 * 2 + at % 2; }
+
+// Sixteen dimensions of an FP8 key or value, as the two halves of a step.
+DEVICE void widen_step(uint4& first, uint4& second, uint4 codes, bool is_key) {
+    uint2 a = fp8_to_halves(codes.x), b = fp8_to_halves(codes.y), c = fp8_to_halves(codes.z), d = fp8_to_halves(codes.w);
+    first = is_key ? uint4{a.x, b.x, c.x, d.x} : uint4{a.x, a.y, b.x, b.y};
+    second = is_key ? uint4{a.y, b.y, c.y, d.y} : uint4{c.x, c.y, d.x, d.y};
+}
+
+// The positions from `low` up to `high` that some query of an item sees, and where their block table starts.
+struct KeyRange {
+    int table;
+    int low;
+    int high;
+
+    DEVICE bool contains(int position) const { return position >= low && position < high; }
+};
+
+DEVICE KeyRange key_range(const AttentionArgs& args, const AttentionItem& item) {
+    int sharing = args.query_heads / args.kv_heads;
+    RowPlace place = args.places[item.first_row];
+    int low = first_visible(args, place.position + item.first_query / sharing);
+    int high = args.places[item.first_row + (item.first_query + item.queries - 1) / sharing].last + 1;
+    if (item.split < 0) return {place.table, low, high};
+    return {place.table, max(low, item.split * SPLIT), min(high, (item.split + 1) * SPLIT)};
+}
+
+// The run of keys from `position` on, or any address in the cache if the range has none of them.
+DEVICE const uint8_t* cached_run(const AttentionArgs& args, KeyRange range, int position) {
+    bool is_seen = position + RUN > range.low && position < range.high && range.low < range.high;
+    return is_seen ? cached(args, range.table, position, blockIdx.y) : args.cache;
+}
+
+// From a key in the cache to its value.
+DEVICE size_t value_offset(const AttentionArgs& args) { return (size_t)args.kv_heads * args.block_size * args.head_bytes; }
+
+// Weights are powers of two, relative to the largest score. It is minus infinity while every key is masked.
+DEVICE float reference_of(float largest) { return largest == -INFINITY ? 0 : largest; }
+
+struct Softmax {
+    float largest = -INFINITY;
+    float total = 0;
+
+    // Takes in the next split, and returns the factors of the old result and of the split's. An empty split changes no bit.
+    DEVICE float2 fold(Softmax split) {
+        float joined = fmaxf(largest, split.largest), reference = reference_of(joined);
+        float2 factors = make_float2(fast_exp2(largest - reference), fast_exp2(split.largest - reference));
+        largest = joined;
+        total = fmaf(split.total, factors.y, total * factors.x);
+        return factors;
+    }
+};
+
+DEVICE float fold_value(float old, float split, float2 factors) { return fmaf(split, factors.y, old * factors.x); }
+
+DEVICE float key_scale(const AttentionArgs& args, int kv_head) {
+    return args.scale * LOG2_E * (args.cache_type == CACHE_FP8 ? args.cache_scales[2 * kv_head] : 1);
+}
+
+DEVICE float value_scale(const AttentionArgs& args, int kv_head) {
+    return args.cache_type == CACHE_FP8 ? args.cache_scales[2 * kv_head + 1] : 1;
+}
+
+// What a head's result is multiplied by, once all of its splits are folded.
+DEVICE float final_factor(const AttentionArgs& args, int head, Softmax folded, float value_scale) {
+    return value_scale / (args.sinks ? folded.total + exp2f(args.sinks[head] * LOG2_E - folded.largest) : folded.total);
+}
+
+// A warp's 16 queries of the KV head `blockIdx.y`. A lane has a part of two of them, 8 apart.
+struct WarpQueries {
+    // The first of this lane's, among those of the item's chunk.
+    int query;
+    // The first and the last position that each sees. The last is minus one for a query that does not exist.
+    int firsts[2];
+    int lasts[2];
+    // Of the current split. A total is this lane's part.
+    Softmax splits[2];
+
+    // `first` counts within the item.
+    DEVICE WarpQueries(const AttentionArgs& args, const AttentionItem& item, int first) {
+        query = item.first_query + first + lane_index() / 4;
+#pragma unroll
+        for (int own = 0; own < 2; own++) {
+            bool exists = query + own * 8 < item.first_query + item.queries;
+            RowPlace place = exists ? args.places[item.first_row + (query + own * 8) / (args.query_heads / args.kv_heads)] : RowPlace{0, 0, -1};
+            firsts[own] = first_visible(args, place.position);
+            lasts[own] = place.last;
+        }
+    }
+
+    DEVICE bool exists(int own) const { return lasts[own] >= 0; }
+
+    DEVICE int head(const AttentionArgs& args, int own) const {
+        int sharing = args.query_heads / args.kv_heads;
+        return blockIdx.y * sharing + (query + own * 8) % sharing;
+    }
+
+    // Among the heads of rows that start at `first_row`.
+    DEVICE size_t head_index(const AttentionArgs& args, int own, size_t first_row) const {
+        return (first_row + (query + own * 8) / (args.query_heads / args.kv_heads)) * args.query_heads + head(args, own);
+    }
+
+    // The left operand of some steps, from dimension `first` on.
+    template <int STEPS>
+    DEVICE void load(uint32_t (&fragments)[STEPS][4], const AttentionArgs& args, const AttentionItem& item, int first = 0) const {
+#pragma unroll
+        for (int own = 0; own < 2; own++) {
+            const uint32_t* words = (const uint32_t*)args.queries + (head_index(args, own, item.first_row) * args.padded_size + first) / 2;
+#pragma unroll
+            for (int i = 0; i < 2 * STEPS; i++) fragments[i / 2][i % 2 * 2 + own] = exists(own) ? words[i * 4 + lane_index() % 4] : 0;
+        }
+    }
+
+    // Turns a tile's scores into weights, and returns the factors of the two results so far. `scale` is positive.
+    // A tile that a query does not see changes no bit of it.
+    template <int COUNT>
+    DEVICE float2 weigh(float (&scores)[COUNT], const AttentionArgs& args, int first_key, float scale) {
+        if (args.score_cap) {
+            float factor = scale / (args.score_cap * LOG2_E);
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) scores[i] = tanhf(scores[i] * factor);
+            scale = args.score_cap * LOG2_E;
+        }
+        // A query that does not exist has no result, and needs no mask.
+        auto needs_mask = [&](int own) { return exists(own) && (first_key < firsts[own] || first_key + 2 * COUNT - 1 > lasts[own]); };
+        if (needs_mask(0) || needs_mask(1)) {
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) {
+                int own = i % 4 / 2, key = first_key + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
+                if (key < firsts[own] || key > lasts[own]) scores[i] = -INFINITY;
+            }
+        }
+
+        float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+        for (int i = 4; i < COUNT; i++) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
+        float references[2], factors[2], sums[4] = {};
+#pragma unroll
+        for (int own = 0; own < 2; own++) {
+            float largest = fmaxf(splits[own].largest, warp_reduce<4>(fmaxf(tops[2 * own], tops[2 * own + 1]), Max()) * scale);
+            references[own] = reference_of(largest);
+            factors[own] = fast_exp2(splits[own].largest - references[own]);
+            splits[own].largest = largest;
+        }
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            scores[i] = fast_exp2(fmaf(scores[i], scale, -references[i % 4 / 2]));
+            sums[i % 4] = i < 4 ? scores[i] : sums[i % 4] + scores[i];
+        }
+#pragma unroll
+        for (int own = 0; own < 2; own++) splits[own].total = fmaf(splits[own].total, factors[own], sums[2 * own] + sums[2 * own + 1]);
+        return make_float2(factors[0], factors[1]);
+    }
+
+    // Returns a query's finished split, and begins its next.
+    DEVICE Softmax end_split(int own) {
+        Softmax split = {splits[own].largest, warp_reduce<4>(splits[own].total, Sum())};
+        splits[own] = Softmax();
+        return split;
+    }
+
+    // Where a split's unnormalised result goes. One thread stores the softmax after it.
+    DEVICE float* begin_partial(const AttentionArgs& args, const AttentionItem& item, int own, Softmax split, bool stores) const {
+        float* partial = args.partials + head_index(args, own, item.partial_row) * (args.head_size + 2);
+        if (stores) partial[args.head_size] = split.largest, partial[args.head_size + 1] = split.total;
+        return partial;
+    }
+};
+
+// The left operand of one step through a tile's values.
+template <int COUNT>
+DEVICE void pack_weights(uint32_t (&words)[4], const float (&weights)[COUNT], int step) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) words[i] = pack_halves(weights[step * 8 + 2 * i], weights[step * 8 + 2 * i + 1]);
+}

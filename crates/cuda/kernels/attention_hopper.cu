@@ -1,0 +1,209 @@
+// Hopper's attention for prompts. It has the bits of the other kernels, since `wgmma` and `mma.sync` round alike.
+//
+// Two warpgroups have 64 queries each. A third copies tiles into a ring as core matrices, and widens them if they are FP8.
+
+#include "attention.cuh"
+#include "layout.cuh"
+#include "ring.cuh"
+
+#if HAS_WGMMA
+
+template <int SIZE, bool IS_FP8>
+struct HopperAttention {
+    static constexpr int KEYS = TILE_KEYS<SIZE>;
+    // Of eight keys.
+    static constexpr int GROUP_BYTES = SIZE / 8 * CORE_BYTES;
+    static constexpr int VALUES_AT = KEYS / 8 * GROUP_BYTES;
+    using Tiles = Ring<4, 2 * VALUES_AT>;
+    // The folded results follow the ring, since they would not fit in registers.
+    static constexpr int BYTES = Tiles::BYTES + 128 * SIZE * 4;
+
+    // A warp copies the keys or the values of every other tile. Those outside the range become zeros.
+    template <bool IS_KEY>
+    static DEVICE void copy(const AttentionArgs& args, KeyRange range, int turn) {
+        constexpr int QUADS = SIZE * (IS_FP8 ? 1 : 2) / 64;
+        int key = lane_index() % 8, piece = lane_index() / 8;
+        Tiles ring = {shared_memory(), turn};
+#pragma unroll 1
+        for (int tile = range.low / KEYS + turn; tile * KEYS < range.high; tile += 2) {
+            // Each lane finds one run, and they share them.
+            uint64_t own_run = (uint64_t)cached_run(args, range, tile * KEYS + lane_index() % (KEYS / RUN) * RUN);
+            uint8_t* to = ring.slot() + (IS_KEY ? 0 : VALUES_AT) + piece * (IS_FP8 ? 2 : 1) * CORE_BYTES + key * 16;
+            uint4 codes[KEYS / 8][QUADS];
+            if (!IS_FP8) ring.wait_until_empty();
+#pragma unroll
+            for (int group = 0; group < KEYS / 8; group++) {
+                const uint8_t* run = (const uint8_t*)__shfl_sync(ALL_LANES, own_run, group / 2) + (IS_KEY ? 0 : value_offset(args));
+                const uint8_t* from = run + (group % 2 * 8 + key) * args.head_bytes + piece * 16;
+#pragma unroll
+                for (int quad = 0; quad < QUADS; quad++) {
+                    bool is_valid = range.contains(tile * KEYS + group * 8 + key) && quad * 64 + piece * 16 < args.head_bytes;
+                    if constexpr (IS_FP8) {
+                        codes[group][quad] = is_valid ? *(const uint4*)(from + quad * 64) : uint4{};
+                    } else {
+                        copy_async(to + group * GROUP_BYTES + quad * 4 * CORE_BYTES, is_valid ? from + quad * 64 : run, is_valid);
+                    }
+                }
+            }
+            if constexpr (IS_FP8) {
+                ring.wait_until_empty();
+#pragma unroll
+                for (int i = 0; i < KEYS / 8 * QUADS; i++) {
+                    uint4 first, second;
+                    widen_step(first, second, codes[i / QUADS][i % QUADS], IS_KEY);
+                    *(uint4*)(to + i * 8 * CORE_BYTES) = first;
+                    *(uint4*)(to + (i * 8 + 1) * CORE_BYTES) = second;
+                }
+            } else {
+                commit_copies();
+                wait_for_copies<0>();
+            }
+            fence_async_proxy();
+            __syncwarp();
+            if (lane_index() == 0) barrier_arrive(ring.filled());
+            ring.advance();
+            ring.advance();
+        }
+    }
+
+    static DEVICE void start_scores(float (&scores)[KEYS / 2], const uint32_t (&queries)[SIZE / 16][4], const uint8_t* slot) {
+        uint64_t keys = describe_operand(shared_address(slot), CORE_BYTES, GROUP_BYTES);
+        pin_registers(scores);
+        wgmma_begin();
+#pragma unroll
+        for (int step = 0; step < SIZE / 16; step++) wgmma<KEYS, F16_OPERANDS>(scores, queries[step], keys + step * 2 * CORE_BYTES / 16, step > 0);
+        wgmma_commit();
+    }
+
+    static DEVICE void start_values(float (&results)[SIZE / 2], uint32_t (&weights)[KEYS / 16][4], const uint8_t* slot) {
+        uint64_t values = describe_operand(shared_address(slot) + VALUES_AT, GROUP_BYTES, CORE_BYTES);
+        pin_registers(results);
+        wgmma_begin();
+#pragma unroll
+        for (int step = 0; step < KEYS / 16; step++) wgmma<SIZE, F16_TRANSPOSED>(results, weights[step], values + step * 2 * GROUP_BYTES / 16, true);
+        wgmma_commit();
+    }
+
+    static DEVICE void attend(const AttentionArgs& args, const AttentionItem& item, KeyRange range) {
+        WarpQueries queries(args, item, warp_index() * 16);
+        float scale = key_scale(args, blockIdx.y);
+        uint32_t fragments[SIZE / 16][4], weights[KEYS / 16][4];
+        queries.load(fragments, args, item);
+#pragma unroll
+        for (int step = 0; step < SIZE / 16; step++) pin_registers(fragments[step]);
+        float4* kept = (float4*)(shared_memory() + Tiles::BYTES) + threadIdx.x;
+#pragma unroll
+        for (int i = 0; i < SIZE / 8; i++) kept[i * 256] = {0, 0, 0, 0};
+
+        float scores[KEYS / 2] = {}, results[SIZE / 2] = {};
+        Softmax folded[2];
+        auto fold = [&](Softmax upper_split, Softmax lower_split) {
+            float2 upper = folded[0].fold(upper_split), lower = folded[1].fold(lower_split);
+#pragma unroll
+            for (int i = 0; i < SIZE / 8; i++) {
+                float4 old = kept[i * 256];
+                float* own = &results[4 * i];
+                kept[i * 256] = {fold_value(old.x, own[0], upper), fold_value(old.y, own[1], upper), fold_value(old.z, own[2], lower),
+                                 fold_value(old.w, own[3], lower)};
+                own[0] = own[1] = own[2] = own[3] = 0;
+            }
+        };
+        auto pack = [&] {
+#pragma unroll
+            for (int step = 0; step < KEYS / 16; step++) {
+                pack_weights(weights[step], scores, step);
+                pin_registers(weights[step]);
+            }
+        };
+
+        Tiles ring = {shared_memory()};
+        int tile = range.low / KEYS;
+        ring.wait_until_filled();
+        start_scores(scores, fragments, ring.slot());
+        wgmma_wait();
+        pin_registers(scores);
+        queries.weigh(scores, args, tile * KEYS, scale);
+        pack();
+        // A tile's softmax runs while the tensor cores sum the values of the one before.
+#pragma unroll 1
+        for (tile++; tile * KEYS < range.high; tile++) {
+            Tiles next = ring;
+            next.advance();
+            next.wait_until_filled();
+            start_scores(scores, fragments, next.slot());
+            start_values(results, weights, ring.slot());
+            bool begins_split = tile * KEYS % SPLIT == 0;
+            Softmax ended[2];
+            if (begins_split) ended[0] = queries.end_split(0), ended[1] = queries.end_split(1);
+            wgmma_wait<1>();
+            pin_registers(scores);
+            float2 factors = queries.weigh(scores, args, tile * KEYS, scale);
+            pin_registers(scores);
+            wgmma_wait();
+            pin_registers(results);
+            ring.release();
+            if (begins_split) {
+                fold(ended[0], ended[1]);
+            } else {
+                scale_rows(results, factors);
+            }
+            pack();
+        }
+        start_values(results, weights, ring.slot());
+        wgmma_wait();
+        pin_registers(results);
+        Softmax upper = queries.end_split(0), lower = queries.end_split(1);
+        fold(upper, lower);
+
+#pragma unroll
+        for (int own = 0; own < 2; own++) {
+            if (!queries.exists(own)) continue;
+            float* out = args.out + queries.head_index(args, own, item.first_row) * args.head_size;
+            float factor = final_factor(args, queries.head(args, own), folded[own], value_scale(args, blockIdx.y));
+#pragma unroll
+            for (int i = 0; i < SIZE / 8; i++) {
+                float2 both = ((const float2*)&kept[i * 256])[own];
+                int at = i * 8 + lane_index() % 4 * 2;
+                if (args.head_size == SIZE) {
+                    *(float2*)(out + at) = make_float2(both.x * factor, both.y * factor);
+                } else {
+                    if (at < args.head_size) out[at] = both.x * factor;
+                    if (at + 1 < args.head_size) out[at + 1] = both.y * factor;
+                }
+            }
+        }
+    }
+
+    static DEVICE void run(const AttentionArgs& args) {
+        launch_dependents();
+        AttentionItem item = args.items[blockIdx.x];
+        if (item.queries == 0) return;
+        KeyRange range = key_range(args, item);
+        if (threadIdx.x == 0) Tiles{shared_memory()}.init(2, 8);
+        __syncthreads();  // The barriers exist.
+        wait_for_predecessors();
+        int warp = uniform(warp_index());
+        if (warp >= 8) {
+            release_registers<104>();
+            if (warp < 10) {
+                copy<true>(args, range, warp % 2);
+            } else {
+                copy<false>(args, range, warp % 2);
+            }
+        } else {
+            claim_registers<200>();
+            attend(args, item, range);
+        }
+    }
+};
+
+#define HOPPER_ATTENTION_OF(NAME, SIZE, IS_FP8)                                                           \
+    KERNEL(wgmma_attention_##NAME##_##SIZE, AttentionArgs, 384, (HopperAttention<SIZE, IS_FP8>::BYTES)) { \
+        HopperAttention<SIZE, IS_FP8>::run(args);                                                         \
+    }
+#define HOPPER_ATTENTION(SIZE) HOPPER_ATTENTION_OF(f16, SIZE, false) HOPPER_ATTENTION_OF(fp8, SIZE, true)
+
+HOPPER_ATTENTION(64)
+HOPPER_ATTENTION(128)
+
+#endif

@@ -1,0 +1,154 @@
+// Hopper's products for many rows. A block stays for several jobs, so that its copies run ahead into the next.
+//
+// Its last warps only copy: one for each warpgroup's weights, and one for the inputs. Weights have rings of their own,
+// since a tile is free as soon as it is in registers.
+
+#include "product_hopper.cuh"
+#include "ring.cuh"
+
+#if HAS_WGMMA
+
+template <Code CODE, int TOKENS, int OUTPUTS>
+struct Wide {
+    using W = WeightSlot<CODE>;
+    using I = InputSlot<CODE, TOKENS>;
+    // Of those that multiply. With one, two blocks share a processor.
+    static constexpr int WARPGROUPS = OUTPUTS == PANEL ? 1 : 2;
+    static constexpr int THREADS = WARPGROUPS == 1 ? 192 : 384;
+    static constexpr int PANELS = OUTPUTS / PANEL / WARPGROUPS;
+    static constexpr int INPUT_SLOTS = TOKENS * Format<CODE>::INPUT_BYTES * 2 / WARPGROUPS < 32 << 10 ? 5 : 3;
+    using Inputs = Ring<INPUT_SLOTS, I::BYTES>;
+    static constexpr int FITTING = (((113 << 10) - Inputs::BYTES / WARPGROUPS) - 128) / W::BYTES;
+    using Tiles = Ring<FITTING < 8 ? FITTING : 8, W::BYTES>;
+    static constexpr int BYTES = Inputs::BYTES + WARPGROUPS * Tiles::BYTES;
+
+    static DEVICE Inputs input_ring() { return {shared_memory()}; }
+    static DEVICE Tiles weight_ring(int warpgroup) { return {shared_memory() + Inputs::BYTES + warpgroup * Tiles::BYTES}; }
+
+    template <typename Visit>
+    static DEVICE void for_each_job(const ProductArgs& args, Visit visit) {
+#pragma unroll 1
+        for (int index = blockIdx.x; index < args.row_tiles * args.output_tiles; index += gridDim.x) {
+            Job job = find_job<TOKENS, OUTPUTS>(args, index);
+            if (job.rows > 0) visit(job, index);
+        }
+    }
+
+    static DEVICE void copy_weights(const ProductArgs& args, int warpgroup) {
+        Tiles ring = weight_ring(warpgroup);
+        for_each_job(args, [&](const Job& job, int) {
+            uint32_t first = panel_index(job, warpgroup * PANELS) * args.layout.chunks;
+            uint32_t last = panel_index(job, warpgroup * PANELS + PANELS - 1) * args.layout.chunks;
+#pragma unroll 1
+            for (uint32_t unit = 0; unit < (uint32_t)args.layout.chunks * PANELS; unit++) {
+                ring.wait_until_empty();
+                fence_async_proxy();
+                W::fetch(ring.slot(), args, job.weights, (unit % PANELS ? last : first) + unit / PANELS, ring.filled());
+                ring.advance();
+            }
+        });
+    }
+
+    static DEVICE void copy_inputs(const ProductArgs& args) {
+        Inputs ring = input_ring();
+        wait_for_predecessors();
+        for_each_job(args, [&](const Job& job, int) {
+#pragma unroll 1
+            for (int chunk = 0; chunk < args.layout.chunks; chunk++) {
+                ring.wait_until_empty();
+                fence_async_proxy();
+                I::fetch(ring.slot(), args, job, chunk, ring.filled());
+                ring.advance();
+            }
+        });
+    }
+
+    static DEVICE void multiply(const ProductArgs& args, int warpgroup) {
+        Inputs inputs = input_ring();
+        Tiles tiles = weight_ring(warpgroup);
+        auto take = [&](Fragments<CODE>& fragments) {
+            tiles.wait_until_filled();
+            fragments.load(args, tiles.slot());
+            tiles.release();
+        };
+        wait_for_predecessors();
+        for_each_job(args, [&](const Job&, int index) {
+            float totals[PANELS][TOKENS / 2] = {};
+            float sums[TOKENS / 2] = {};
+            if constexpr (PANELS == 1) {
+                // Registers are left to widen the next tile while this one multiplies.
+                auto step = [&](Fragments<CODE>& own, Fragments<CODE>& next, bool is_last) {
+                    inputs.wait_until_filled();
+                    own.start(sums, inputs.slot());
+                    if (!is_last) take(next);
+                    own.finish(args, sums);
+                    add_chunk(totals[0], sums, inputs.slot() + I::SCALES_AT);
+                    inputs.release();
+                };
+                Fragments<CODE> even, odd;
+                take(even);
+#pragma unroll 1
+                for (int left = args.layout.chunks; left > 0; left -= 2) {
+                    step(even, odd, left == 1);
+                    if (left > 1) step(odd, even, left == 2);
+                }
+            } else {
+#pragma unroll 1
+                for (int left = args.layout.chunks; left > 0; left--) {
+#pragma unroll
+                    for (int panel = 0; panel < PANELS; panel++) {
+                        Fragments<CODE> fragments;
+                        take(fragments);
+                        if (panel == 0) inputs.wait_until_filled();
+                        fragments.start(sums, inputs.slot());
+                        fragments.finish(args, sums);
+                        add_chunk(totals[panel], sums, inputs.slot() + I::SCALES_AT);
+                    }
+                    inputs.release();
+                }
+            }
+            // The job is found again, since it would not fit in registers beside the sums.
+            pin_register(index);
+            Job job = find_job<TOKENS, OUTPUTS>(args, index);
+#pragma unroll
+            for (int panel = 0; panel < PANELS; panel++) store_panel<CODE>(args, job, warpgroup * PANELS + panel, totals[panel]);
+        });
+    }
+
+    static DEVICE void run(const ProductArgs& args) {
+        launch_dependents();
+        // An earlier kernel chooses the experts.
+        if (args.experts) wait_for_predecessors();
+        if (threadIdx.x == 0) {
+            input_ring().init(1, 4 * WARPGROUPS);
+            for (int warpgroup = 0; warpgroup < WARPGROUPS; warpgroup++) weight_ring(warpgroup).init(1, 4);
+        }
+        __syncthreads();  // The barriers exist.
+        int warp = uniform(warp_index());
+        if (warp >= 4 * WARPGROUPS) {
+            if constexpr (WARPGROUPS == 2) release_registers<24>();
+            int copier = warp - 4 * WARPGROUPS;
+            if (lane_index() == 0 && copier < WARPGROUPS) copy_weights(args, copier);
+            if (lane_index() == 0 && copier == WARPGROUPS) copy_inputs(args);
+        } else {
+            if constexpr (WARPGROUPS == 2) claim_registers<240>();
+            multiply(args, warp / 4);
+        }
+    }
+};
+
+#define WIDE(NAME, CODE, TOKENS, OUTPUTS)                                                                 \
+    SHARING_KERNEL(wgmma_##NAME##_##TOKENS##x##OUTPUTS, ProductArgs, (Wide<CODE, TOKENS, OUTPUTS>::THREADS), \
+                   (Wide<CODE, TOKENS, OUTPUTS>::BYTES), (OUTPUTS == PANEL ? 2 : 1)) {                    \
+        Wide<CODE, TOKENS, OUTPUTS>::run(args);                                                           \
+    }
+#define WIDE_TILES(NAME, CODE) \
+    WIDE(NAME, CODE, 32, 64) WIDE(NAME, CODE, 64, 64) WIDE(NAME, CODE, 128, 128) WIDE(NAME, CODE, 128, 256)
+
+WIDE_TILES(f16, F16)
+WIDE_TILES(fp8, FP8)
+WIDE_TILES(int8, INT8)
+WIDE_TILES(int4, INT4)
+WIDE_TILES(fp8native, FP8_NATIVE)
+
+#endif

@@ -1,0 +1,51 @@
+// A ring of slots in shared memory, which some warps fill and others use.
+#pragma once
+
+#include "common.cuh"
+
+#if HAS_WGMMA
+
+// Each thread has its own, and goes through the slots in order.
+template <int COUNT, int SLOT_BYTES>
+struct Ring {
+    static_assert(COUNT >= 2 && COUNT <= 8 && SLOT_BYTES % 128 == 0);
+    // The barriers follow the slots.
+    static constexpr int BYTES = COUNT * SLOT_BYTES + 128;
+
+    uint8_t* start;
+    int index = 0;
+    uint32_t parity = 0;
+
+    DEVICE uint8_t* slot() const { return start + index * SLOT_BYTES; }
+    DEVICE uint64_t* filled() const { return (uint64_t*)(start + COUNT * SLOT_BYTES) + index; }
+    DEVICE uint64_t* emptied() const { return filled() + COUNT; }
+
+    // One thread calls it, before the block meets.
+    DEVICE void init(int producers, int consumer_warps) const {
+        for (int i = 0; i < COUNT; i++) {
+            barrier_init(filled() + i, producers);
+            barrier_init(emptied() + i, consumer_warps);
+        }
+    }
+
+    DEVICE void advance() {
+        if (++index == COUNT) index = 0, parity ^= 1;
+    }
+
+    // A new barrier counts the phase before its first as ended, so the first round does not wait.
+    DEVICE void wait_until_empty() const { barrier_wait(emptied(), parity ^ 1); }
+
+    DEVICE void wait_until_filled() const {
+        barrier_wait(filled(), parity);
+        __syncwarp();
+    }
+
+    // The whole warp is done with the slot.
+    DEVICE void release() {
+        __syncwarp();
+        if (lane_index() == 0) barrier_arrive(emptied());
+        advance();
+    }
+};
+
+#endif
