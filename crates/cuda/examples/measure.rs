@@ -1,5 +1,6 @@
-//! Prints JSON for `benchmarks/gpu_check`: `measure probes`, or `measure timings [small] [portable] [fp8] [only=NAME,...]`.
-//! The names are those of weights, and `attention`.
+//! Prints JSON for `benchmarks/gpu_check`: `measure probes`, or `measure timings [small] [portable] [fp8] [KEY=A,B...]`.
+//!
+//! The keys keep some cases only: `only` (kinds of weights, and `attention`), `shape` (as in `5120x27648`) and `rows`.
 
 use std::time::Instant;
 
@@ -50,6 +51,12 @@ const SMALL: Sizes = Sizes {
     repeats: 1,
 };
 
+/// Whether the command line lists this value for a key, or lacks the key.
+fn wants(key: &str, value: &str) -> bool {
+    let listed = std::env::args().find_map(|word| Some(word.strip_prefix(key)?.strip_prefix('=')?.to_owned()));
+    listed.is_none_or(|values| values.split(',').any(|own| own == value))
+}
+
 fn random_rows(backend: &mut Cuda, len: usize, width: usize) -> Rows {
     let mut rows = Rows::default();
     backend.write(&values(&mut fastrand::Rng::with_seed(1), len * width, 1.0), width, &mut rows);
@@ -81,10 +88,12 @@ fn has_its_own_bits(backend: &mut Cuda, layer: &Linear<Cuda>, input: &Rows, out:
 }
 
 /// Each time includes the kernel that prepares the input.
-fn products(device: &CudaDevice, sizes: &Sizes, wants: impl Fn(&str) -> bool) -> Result<Vec<Value>> {
+fn products(device: &CudaDevice, sizes: &Sizes) -> Result<Vec<Value>> {
     let mut results = Vec::new();
-    for (name, encoding) in ENCODINGS.into_iter().filter(|(name, _)| wants(name)) {
-        for &(outputs, inputs) in sizes.matrices {
+    for (name, encoding) in ENCODINGS.into_iter().filter(|(name, _)| wants("only", name)) {
+        for &(outputs, inputs) in
+            sizes.matrices.iter().filter(|(outputs, inputs)| wants("shape", &format!("{outputs}x{inputs}")))
+        {
             let mut backend = device.backend();
             let bytes = backend.matrix_bytes(MatrixInfo { shape: (outputs, inputs), encoding, is_vocabulary: false });
             let mut layers = Vec::new();
@@ -92,7 +101,7 @@ fn products(device: &CudaDevice, sizes: &Sizes, wants: impl Fn(&str) -> bool) ->
                 let matrix = backend.load_matrix(&MadeUp { seed: id as u64, shape: (outputs, inputs), encoding })?;
                 layers.push(Linear { id, matrix, bias: None });
             }
-            for &rows in sizes.rows {
+            for &rows in sizes.rows.iter().filter(|rows| wants("rows", &rows.to_string())) {
                 let input = random_rows(&mut backend, rows, inputs);
                 let mut out = Rows::default();
                 let all = time(&mut backend, sizes.repeats, |backend| {
@@ -163,15 +172,13 @@ fn main() -> Result<()> {
     } else if has("timings") {
         let device = CudaDevice::open(0, machine, options)?;
         let sizes = if has("small") { &SMALL } else { &REAL };
-        let only = words.iter().find_map(|word| word.strip_prefix("only="));
-        let wants = |name: &str| only.is_none_or(|names| names.split(',').any(|own| own == name));
         let mut attended = Vec::new();
-        for format in [CacheFormat::Native, CacheFormat::Fp8].into_iter().filter(|_| wants("attention")) {
+        for format in [CacheFormat::Native, CacheFormat::Fp8].into_iter().filter(|_| wants("only", "attention")) {
             for users in [1, 8] {
                 attended.extend(attention(&device, sizes, format, users)?);
             }
         }
-        json!({ "arithmetic": device.arithmetic(), "products": products(&device, sizes, wants)?, "attention": attended })
+        json!({ "arithmetic": device.arithmetic(), "products": products(&device, sizes)?, "attention": attended })
     } else {
         bail!("the first word is `probes` or `timings`");
     };

@@ -202,25 +202,21 @@ DEVICE void attention(const AttentionArgs& args) {
             float* out = is_partial ? queries.begin_partial(args, item, own, split, first_value == 0)
                                     : args.out + queries.head_index(args, own, item.first_row) * args.head_size;
             float2 factors = folded[own].fold(split);
+            float factor = 1;
+            if (tile > last_tile) factor = final_factor(args, queries.head(args, own), folded[own], value_scale(args, kv_head));
+            // All loads come before the first store, or each would wait for the one before.
+            float old[VALUES / 4];
 #pragma unroll
             for (int i = 0; i < VALUES / 4; i++) {
                 int at = first_value + i / 2 * 8 + i % 2;
-                if (at >= args.head_size) break;
-                float value = queries.results[i / 2 * 4 + own * 2 + i % 2];
-                out[at] = is_partial ? value : fold_value(is_first ? 0 : out[at], value, factors);
+                old[i] = !is_first && at < args.head_size ? out[at] : 0;
             }
-        }
-    }
-
 #pragma unroll
-    for (int own = 0; own < 2; own++) {
-        if (is_partial || !queries.exists(own)) continue;
-        float* out = args.out + queries.head_index(args, own, item.first_row) * args.head_size;
-        float factor = final_factor(args, queries.head(args, own), folded[own], value_scale(args, kv_head));
-#pragma unroll 8
-        for (int i = 0; i < VALUES / 4; i++) {
-            int at = first_value + i / 2 * 8 + i % 2;
-            if (at < args.head_size) out[at] *= factor;
+            for (int i = 0; i < VALUES / 4; i++) {
+                int at = first_value + i / 2 * 8 + i % 2;
+                float value = queries.results[i / 2 * 4 + own * 2 + i % 2];
+                if (at < args.head_size) out[at] = is_partial ? value : fold_value(old[i], value, factors) * factor;
+            }
         }
     }
 }

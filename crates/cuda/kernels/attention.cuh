@@ -166,6 +166,15 @@ DEVICE float final_factor(const AttentionArgs& args, int head, Softmax folded, f
     return value_scale / (args.sinks ? folded.total + exp2f(args.sinks[head] * LOG2_E - folded.largest) : folded.total);
 }
 
+// The largest scaled score of each of a lane's two queries. `scale` is positive.
+template <int COUNT>
+DEVICE float2 top_scores(const float (&scores)[COUNT], float scale) {
+    float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int i = 4; i < COUNT; i++) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
+    return make_float2(warp_reduce<4>(fmaxf(tops[0], tops[1]), Max()) * scale, warp_reduce<4>(fmaxf(tops[2], tops[3]), Max()) * scale);
+}
+
 // A warp's 16 queries of the KV head `blockIdx.y`. A lane has a part of two of them, 8 apart.
 struct WarpQueries {
     // The first of this lane's, among those of the item's chunk.
@@ -173,6 +182,9 @@ struct WarpQueries {
     // The first and the last position that each sees. The last is minus one for a query that does not exist.
     int firsts[2];
     int lasts[2];
+    // What all of the warp's queries see, which needs no mask. Those that do not exist have no result, and do not count.
+    int shared_first;
+    int shared_last;
     // Of the current split. A total is this lane's part.
     Softmax splits[2];
 
@@ -186,6 +198,8 @@ struct WarpQueries {
             firsts[own] = first_visible(args, place.position);
             lasts[own] = place.last;
         }
+        shared_first = uniform(warp_reduce(max(firsts[0], firsts[1]), Max()));
+        shared_last = uniform(-warp_reduce(max(exists(0) ? -lasts[0] : -INT32_MAX, exists(1) ? -lasts[1] : -INT32_MAX), Max()));
     }
 
     DEVICE bool exists(int own) const { return lasts[own] >= 0; }
@@ -211,45 +225,70 @@ struct WarpQueries {
         }
     }
 
-    // Turns a tile's scores into weights, and returns the factors of the two results so far. `scale` is positive.
-    // A tile that a query does not see changes no bit of it.
+    // Caps and masks the scores of the keys from `first_key` on. Returns the factor that they still lack.
     template <int COUNT>
-    DEVICE float2 weigh(float (&scores)[COUNT], const AttentionArgs& args, int first_key, float scale) {
+    DEVICE float cap_and_mask(float (&scores)[COUNT], const AttentionArgs& args, int first_key, float scale) const {
         if (args.score_cap) {
             float factor = scale / (args.score_cap * LOG2_E);
 #pragma unroll
             for (int i = 0; i < COUNT; i++) scores[i] = tanhf(scores[i] * factor);
             scale = args.score_cap * LOG2_E;
         }
-        // A query that does not exist has no result, and needs no mask.
-        auto needs_mask = [&](int own) { return exists(own) && (first_key < firsts[own] || first_key + 2 * COUNT - 1 > lasts[own]); };
-        if (needs_mask(0) || needs_mask(1)) {
+        if (first_key < shared_first || first_key + 2 * COUNT - 1 > shared_last) {
 #pragma unroll
             for (int i = 0; i < COUNT; i++) {
                 int own = i % 4 / 2, key = first_key + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
                 if (key < firsts[own] || key > lasts[own]) scores[i] = -INFINITY;
             }
         }
+        return scale;
+    }
 
-        float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
-#pragma unroll
-        for (int i = 4; i < COUNT; i++) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
-        float references[2], factors[2], sums[4] = {};
+    // Takes in each query's largest scaled score of a tile, and returns the factors of the two results so far.
+    DEVICE float2 raise(float2 tops) {
+        float factors[2];
 #pragma unroll
         for (int own = 0; own < 2; own++) {
-            float largest = fmaxf(splits[own].largest, warp_reduce<4>(fmaxf(tops[2 * own], tops[2 * own + 1]), Max()) * scale);
-            references[own] = reference_of(largest);
-            factors[own] = fast_exp2(splits[own].largest - references[own]);
+            float largest = fmaxf(splits[own].largest, own ? tops.y : tops.x);
+            factors[own] = fast_exp2(splits[own].largest - reference_of(largest));
             splits[own].largest = largest;
         }
+        return make_float2(factors[0], factors[1]);
+    }
+
+    // Turns the scores of a quarter of a tile into weights, and returns this lane's sums of them.
+    template <int COUNT>
+    DEVICE float2 exponentiate(float* scores, float scale) const {
+        float sums[2];
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            scores[i] = fast_exp2(fmaf(scores[i], scale, -references[i % 4 / 2]));
-            sums[i % 4] = i < 4 ? scores[i] : sums[i % 4] + scores[i];
+            int own = i % 4 / 2;
+            scores[i] = fast_exp2(fmaf(scores[i], scale, -reference_of(splits[own].largest)));
+            sums[own] = i == 2 * own ? scores[i] : sums[own] + scores[i];
         }
+        return make_float2(sums[0], sums[1]);
+    }
+
+    template <int PARTS>
+    DEVICE void add_weights(float2 factors, const float2 (&sums)[PARTS]) {
+        float2 sum = sums[0];
 #pragma unroll
-        for (int own = 0; own < 2; own++) splits[own].total = fmaf(splits[own].total, factors[own], sums[2 * own] + sums[2 * own + 1]);
-        return make_float2(factors[0], factors[1]);
+        for (int part = 1; part < PARTS; part++) sum.x += sums[part].x, sum.y += sums[part].y;
+        splits[0].total = fmaf(splits[0].total, factors.x, sum.x);
+        splits[1].total = fmaf(splits[1].total, factors.y, sum.y);
+    }
+
+    // Turns a whole tile's scores into weights, and returns the factors of the two results so far. A tile that a query
+    // does not see changes no bit of it.
+    template <int COUNT>
+    DEVICE float2 weigh(float (&scores)[COUNT], const AttentionArgs& args, int first_key, float scale) {
+        constexpr int PARTS = COUNT < 16 ? 1 : 4;
+        scale = cap_and_mask(scores, args, first_key, scale);
+        float2 factors = raise(top_scores(scores, scale)), sums[PARTS];
+#pragma unroll
+        for (int part = 0; part < PARTS; part++) sums[part] = exponentiate<COUNT / PARTS>(scores + part * COUNT / PARTS, scale);
+        add_weights(factors, sums);
+        return factors;
     }
 
     // Returns a query's finished split, and begins its next.

@@ -1,6 +1,6 @@
 // Attention for a few queries, which memory limits: a block for each split, and a kernel that folds their results.
 //
-// A block's four warps all have the same queries. Each scores a quarter of a tile's keys, and then sums a quarter of the
+// A block's four warps all have the same queries. Each weighs a quarter of a tile's keys, and then sums a quarter of the
 // dimensions of its values. FP8 widens in registers.
 
 #include "attention.cuh"
@@ -13,36 +13,55 @@ struct Decode {
     static constexpr int ROW = 16 * PIECES + 16;
     // A stage has a tile's keys and then its values. Three blocks fit on Hopper's processors.
     static constexpr int STAGE_BYTES = 2 * KEYS * ROW;
-    static constexpr int STAGES = (70 << 10) / STAGE_BYTES < 2 ? 2 : (70 << 10) / STAGE_BYTES > 4 ? 4 : (70 << 10) / STAGE_BYTES;
-    static constexpr int SCORES_AT = STAGES * STAGE_BYTES;
-    static constexpr int RUNS_AT = SCORES_AT + 16 * KEYS * 4;
-    static constexpr int BYTES = RUNS_AT + SPLIT / RUN * 8;
+    static constexpr int STAGES = STAGE_BYTES < 12 << 10 ? 4 : STAGE_BYTES < 24 << 10 ? 3 : 2;
 
-    static DEVICE uint8_t* stage(int tile) { return shared_memory() + tile % STAGES * STAGE_BYTES; }
-    // Where each run of the split's keys starts.
-    static DEVICE const uint8_t** runs() { return (const uint8_t**)(shared_memory() + RUNS_AT); }
+    // What the warps exchange, after the stages.
+    struct Exchange {
+        // Where each run of the split's keys starts.
+        const uint8_t* runs[SPLIT / RUN];
+        // By the lane's queries, and by warp.
+        float2 tops[8][4];
+        // By warp, and by lane.
+        float2 sums[4][32];
+        // By step, and by lane.
+        uint4 weights[KEYS / 16][32];
+    };
+    static constexpr int BYTES = STAGES * STAGE_BYTES + sizeof(Exchange);
 
-    // Keys outside the range become zeros, since their slots may hold anything. It commits a group even past the last
-    // tile, so that the number to wait for stays the same.
+    static DEVICE uint8_t* stage(uint32_t tile) { return shared_memory() + tile % STAGES * STAGE_BYTES; }
+    static DEVICE Exchange& exchange() { return *(Exchange*)(shared_memory() + STAGES * STAGE_BYTES); }
+
+    // Each warp copies its own keys, and their values. Those outside the range become zeros, since their slots may hold
+    // anything. It commits a group even past the last tile, so that the number to wait for stays the same.
     static DEVICE void fetch(const AttentionArgs& args, KeyRange range, int tile) {
-        if (tile * KEYS < range.high) {
-            uint32_t first = threadIdx.x / PIECES, at = threadIdx.x % PIECES * 16;
+        constexpr int KEYS_A_TURN = 32 / PIECES, TURNS = KEYS / 4 / KEYS_A_TURN;
+        uint32_t first = threadIdx.x / 32 * (KEYS / 4) + threadIdx.x % 32 / PIECES, at = threadIdx.x % PIECES * 16;
+        uint8_t* to = stage(tile) + first * ROW + at;
+        const uint8_t* run = exchange().runs[(tile * KEYS + first) % SPLIT / RUN];
+        if (tile * KEYS >= range.low && (tile + 1) * KEYS <= range.high && args.head_bytes == 16 * PIECES) {
+            const uint8_t* keys = run + first % RUN * 16 * PIECES + at;
+            const uint8_t* values = keys + value_offset(args);
 #pragma unroll
-            for (uint32_t key = first, turn = 0; turn < KEYS * PIECES / 128; turn++, key += 128 / PIECES) {
+            for (int turn = 0; turn < TURNS; turn++) {
+                copy_async(to + turn * KEYS_A_TURN * ROW, keys + turn * 512);
+                copy_async(to + (KEYS + turn * KEYS_A_TURN) * ROW, values + turn * 512);
+            }
+        } else if (tile * KEYS < range.high) {
+#pragma unroll 1
+            for (uint32_t key = first; key < first + KEYS / 4; key += KEYS_A_TURN, to += KEYS_A_TURN * ROW) {
                 bool is_valid = range.contains(tile * KEYS + key) && (int)at < args.head_bytes;
-                const uint8_t* from = runs()[(tile * KEYS + key) % SPLIT / RUN] + (is_valid ? key % RUN * args.head_bytes + at : 0);
-                copy_async(stage(tile) + key * ROW + at, from, is_valid);
-                copy_async(stage(tile) + (KEYS + key) * ROW + at, from + value_offset(args), is_valid);
+                const uint8_t* from = run + (is_valid ? key % RUN * args.head_bytes + at : 0);
+                copy_async(to, from, is_valid);
+                copy_async(to + KEYS * ROW, from + value_offset(args), is_valid);
             }
         }
         commit_copies();
     }
 
-    // Stores the scores of this warp's keys.
-    static DEVICE void score(const uint32_t (&queries)[SIZE / 16][4], const uint8_t* keys) {
+    // Of this warp's keys.
+    static DEVICE void score(float (&scores)[KEYS / 8], const uint32_t (&queries)[SIZE / 16][4], const uint8_t* keys) {
         constexpr int GROUPS = KEYS / 32;
         int lane = lane_index(), first_group = warp_index() * GROUPS;
-        float scores[GROUPS][4] = {};
 #pragma unroll
         for (int quad = 0; quad < PIECES / 4; quad++) {
 #pragma unroll
@@ -52,23 +71,38 @@ struct Decode {
 #pragma unroll
                 for (int i = 0; i < (IS_FP8 ? 4 : 2); i++) {
                     uint2 step = IS_FP8 ? fp8_to_halves(b[i]) : uint2{b[2 * i % 4], b[2 * i % 4 + 1]};
-                    mma(scores[group], queries[quad * (IS_FP8 ? 4 : 2) + i], step.x, step.y);
+                    mma(&scores[group * 4], queries[quad * (IS_FP8 ? 4 : 2) + i], step.x, step.y);
                 }
             }
         }
-#pragma unroll
-        for (int group = 0; group < GROUPS; group++) {
-            const float(&own)[4] = scores[group];
-            ((float4*)(shared_memory() + SCORES_AT))[(first_group + group) * 32 + lane] = {own[0], own[1], own[2], own[3]};
-        }
     }
 
-    static DEVICE void add_values(float (&results)[SIZE / 8], const float (&weights)[KEYS / 2], const uint8_t* values) {
+    // `WarpQueries::weigh` for a warp that has a quarter of the scores. It leaves the weights in the exchange.
+    static DEVICE float2 weigh(WarpQueries& queries, float (&scores)[KEYS / 8], const AttentionArgs& args, int tile, float scale) {
+        Exchange& shared = exchange();
+        int warp = warp_index(), lane = lane_index();
+        scale = queries.cap_and_mask(scores, args, tile * KEYS + warp * (KEYS / 4), scale);
+        float2 tops = top_scores(scores, scale);
+        if (lane % 4 == 0) shared.tops[lane / 4][warp] = tops;
+        __syncthreads();  // Every warp's largest scores are stored, and its values have arrived.
+#pragma unroll
+        for (float2 other : shared.tops[lane / 4]) tops = make_float2(fmaxf(tops.x, other.x), fmaxf(tops.y, other.y));
+        float2 factors = queries.raise(tops);
+        shared.sums[warp][lane] = queries.exponentiate<KEYS / 8>(scores, scale);
+#pragma unroll
+        for (int group = 0; group < KEYS / 32; group++) {
+            int index = warp * (KEYS / 32) + group;
+            const float* own = &scores[group * 4];
+            ((uint2*)&shared.weights[index / 2][lane])[index % 2] = {pack_halves(own[0], own[1]), pack_halves(own[2], own[3])};
+        }
+        return factors;
+    }
+
+    static DEVICE void add_values(float (&results)[SIZE / 8], const uint8_t* values) {
 #pragma unroll
         for (int pair = 0; pair < KEYS / 32; pair++) {
-            uint32_t words[2][4];
-            pack_weights(words[0], weights, 2 * pair);
-            pack_weights(words[1], weights, 2 * pair + 1);
+            uint4 first = exchange().weights[2 * pair][lane_index()], second = exchange().weights[2 * pair + 1][lane_index()];
+            uint32_t words[2][4] = {{first.x, first.y, first.z, first.w}, {second.x, second.y, second.z, second.w}};
 #pragma unroll
             for (int piece = 0; piece < PIECES / 4; piece++) {
                 uint32_t b[4];
@@ -100,7 +134,7 @@ struct Decode {
         AttentionItem item = args.items[blockIdx.x];
         if (item.queries == 0) return;
         KeyRange range = key_range(args, item);
-        if (threadIdx.x < SPLIT / RUN) runs()[threadIdx.x] = cached_run(args, range, item.split * SPLIT + threadIdx.x * RUN);
+        if (threadIdx.x < SPLIT / RUN) exchange().runs[threadIdx.x] = cached_run(args, range, item.split * SPLIT + threadIdx.x * RUN);
         WarpQueries queries(args, item, 0);
         float scale = key_scale(args, blockIdx.y);
         __syncthreads();  // The runs are found.
@@ -114,18 +148,17 @@ struct Decode {
         float results[SIZE / 8] = {};
         for (int tile = first_tile; tile * KEYS < range.high; tile++) {
             wait_for_copies<STAGES - 2>();
-            __syncthreads();  // This tile has arrived, and no warp still reads the one before or its scores.
+            __syncwarp();
+            float scores[KEYS / 8] = {};
+            score(scores, fragments, stage(tile));
+            float2 factors = weigh(queries, scores, args, tile, scale);
+            // Every warp has left the tile before, or it would not have stored its scores.
             fetch(args, range, tile + STAGES - 1);
-            score(fragments, stage(tile));
-            __syncthreads();  // Every warp's scores are stored.
-            float scores[KEYS / 2];
-#pragma unroll
-            for (int i = 0; i < KEYS / 2; i += 4) {
-                float4 group = ((const float4*)(shared_memory() + SCORES_AT))[i / 4 * 32 + lane_index()];
-                scores[i] = group.x, scores[i + 1] = group.y, scores[i + 2] = group.z, scores[i + 3] = group.w;
-            }
-            scale_rows(results, queries.weigh(scores, args, tile * KEYS, scale));
-            add_values(results, scores, stage(tile) + KEYS * ROW);
+            __syncthreads();  // Every warp's weights are stored.
+            const auto& sums = exchange().sums;
+            queries.add_weights<4>(factors, {sums[0][lane_index()], sums[1][lane_index()], sums[2][lane_index()], sums[3][lane_index()]});
+            scale_rows(results, factors);
+            add_values(results, stage(tile) + KEYS * ROW);
         }
 
 #pragma unroll
@@ -151,33 +184,40 @@ DECODE(64)
 DECODE(128)
 DECODE(256)
 
-KERNEL(merge_splits, AttentionArgs, 128, 0) {
-    // So many splits' loads start together.
-    constexpr int BATCH = 12;
+// A thread for each dimension of a head. Of each 32 splits, a lane finds the factors of one, and shares them.
+SHARING_KERNEL(merge_splits, AttentionArgs, 128, 0, 8) {
     launch_dependents();
     MergeItem item = args.merges[blockIdx.x];
-    int head = blockIdx.y, size = args.head_size, kv_head = head / (args.query_heads / args.kv_heads);
-    float scale = value_scale(args, kv_head);
+    int head = blockIdx.y, size = args.head_size, lane = lane_index();
+    float scale = value_scale(args, head / (args.query_heads / args.kv_heads));
+    size_t stride = (size_t)item.stride * args.query_heads * (size + 2);
+    const float* partials = args.partials + ((size_t)item.partial_row * args.query_heads + head) * (size + 2);
+    int at = blockIdx.z * blockDim.x + threadIdx.x;
     wait_for_predecessors();
-    for (int at = threadIdx.x; at < size; at += blockDim.x) {
-        Softmax folded;
-        float value = 0;
-        for (int first = 0; first < item.splits; first += BATCH) {
-            Softmax splits[BATCH];
-            float values[BATCH];
+    if (at - lane >= size) return;
+
+    Softmax folded;
+    float value = 0;
+    for (int first = 0; first < item.splits; first += 32) {
+        // All loads start together.
+        const float* own = partials + (first + lane) * stride + size;
+        Softmax split = first + lane < item.splits ? Softmax{own[0], own[1]} : Softmax();
+        float values[32];
 #pragma unroll
-            for (int i = 0; i < BATCH; i++) {
-                size_t row = item.partial_row + min(first + i, item.splits - 1) * item.stride;
-                const float* partial = args.partials + (row * args.query_heads + head) * (size + 2);
-                values[i] = partial[at];
-                splits[i] = {partial[size], partial[size + 1]};
-            }
+        for (int i = 0; i < 32; i++) values[i] = first + i < item.splits && at < size ? partials[(first + i) * stride + at] : 0;
+
+        float joined = fmaxf(folded.largest, split.largest);
 #pragma unroll
-            for (int i = 0; i < BATCH; i++) {
-                bool exists = first + i < item.splits;
-                value = fold_value(value, exists ? values[i] : 0, folded.fold(exists ? splits[i] : Softmax()));
-            }
+        for (int distance = 1; distance < 32; distance *= 2) joined = fmaxf(joined, __shfl_sync(ALL_LANES, joined, max(lane - distance, 0)));
+        float before = __shfl_sync(ALL_LANES, joined, max(lane - 1, 0));
+        float2 own_factors = Softmax{lane ? before : folded.largest, 0}.fold(split);
+#pragma unroll
+        for (int i = 0; i < 32; i++) {
+            float2 factors = make_float2(__shfl_sync(ALL_LANES, own_factors.x, i), __shfl_sync(ALL_LANES, own_factors.y, i));
+            folded.total = fold_value(folded.total, __shfl_sync(ALL_LANES, split.total, i), factors);
+            value = fold_value(value, values[i], factors);
         }
-        args.out[((size_t)item.row * args.query_heads + head) * size + at] = value * final_factor(args, head, folded, scale);
+        folded.largest = __shfl_sync(ALL_LANES, joined, 31);
     }
+    if (at < size) args.out[((size_t)item.row * args.query_heads + head) * size + at] = value * final_factor(args, head, folded, scale);
 }

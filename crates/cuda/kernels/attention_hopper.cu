@@ -21,48 +21,58 @@ struct HopperAttention {
     // A warp copies the keys or the values of every other tile. Those outside the range become zeros.
     template <bool IS_KEY>
     static DEVICE void copy(const AttentionArgs& args, KeyRange range, int turn) {
-        constexpr int QUADS = SIZE * (IS_FP8 ? 1 : 2) / 64;
+        // A lane has 16 loads in flight at most, so a large tile takes two passes.
+        constexpr int QUADS = SIZE * (IS_FP8 ? 1 : 2) / 64, GROUPS = QUADS > 2 ? 4 : 8;
         int key = lane_index() % 8, piece = lane_index() / 8;
         Tiles ring = {shared_memory(), turn};
+        // Each lane finds one run, a tile early, and they share them.
+        auto find_run = [&](int tile) {
+            const uint8_t* run = cached_run(args, range, tile * KEYS + lane_index() % (KEYS / RUN) * RUN);
+            return run - args.cache + (IS_KEY ? 0 : value_offset(args));
+        };
+        uint64_t next_run = find_run(range.low / KEYS + turn);
 #pragma unroll 1
         for (int tile = range.low / KEYS + turn; tile * KEYS < range.high; tile += 2) {
-            // Each lane finds one run, and they share them.
-            uint64_t own_run = (uint64_t)cached_run(args, range, tile * KEYS + lane_index() % (KEYS / RUN) * RUN);
-            uint8_t* to = ring.slot() + (IS_KEY ? 0 : VALUES_AT) + piece * (IS_FP8 ? 2 : 1) * CORE_BYTES + key * 16;
-            uint4 codes[KEYS / 8][QUADS];
-            if (!IS_FP8) ring.wait_until_empty();
+            uint64_t own_run = next_run;
+            bool is_whole = tile * KEYS >= range.low && (tile + 1) * KEYS <= range.high && args.head_bytes == QUADS * 64;
+#pragma unroll 1
+            for (int first = 0; first < KEYS / 8; first += GROUPS) {
+                uint4 words[GROUPS * QUADS];
+                auto load = [&](auto is_valid, int head_bytes) {
 #pragma unroll
-            for (int group = 0; group < KEYS / 8; group++) {
-                const uint8_t* run = (const uint8_t*)__shfl_sync(ALL_LANES, own_run, group / 2) + (IS_KEY ? 0 : value_offset(args));
-                const uint8_t* from = run + (group % 2 * 8 + key) * args.head_bytes + piece * 16;
+                    for (int i = 0; i < GROUPS * QUADS; i += 2 * QUADS) {
+                        int group = first + i / QUADS;
+                        const uint8_t* from = args.cache + __shfl_sync(ALL_LANES, own_run, group / 2) + key * head_bytes + piece * 16;
 #pragma unroll
-                for (int quad = 0; quad < QUADS; quad++) {
-                    bool is_valid = range.contains(tile * KEYS + group * 8 + key) && quad * 64 + piece * 16 < args.head_bytes;
+                        for (int j = 0; j < 2 * QUADS; j++) {
+                            bool exists = is_valid(tile * KEYS + (group + j / QUADS) * 8 + key, j % QUADS * 64 + piece * 16);
+                            words[i + j] = exists ? *(const uint4*)(from + j / QUADS * 8 * head_bytes + j % QUADS * 64) : uint4{};
+                        }
+                    }
+                };
+                if (is_whole) {
+                    load([](int, int) { return true; }, QUADS * 64);
+                } else {
+                    load([&](int position, int at) { return range.contains(position) && at < args.head_bytes; }, args.head_bytes);
+                }
+                if (first == 0) {
+                    next_run = find_run(tile + 2);
+                    ring.wait_until_empty();
+                }
+                uint8_t* to = ring.slot() + (IS_KEY ? 0 : VALUES_AT) + first * GROUP_BYTES + piece * (IS_FP8 ? 2 : 1) * CORE_BYTES + key * 16;
+#pragma unroll
+                for (int i = 0; i < GROUPS * QUADS; i++) {
                     if constexpr (IS_FP8) {
-                        codes[group][quad] = is_valid ? *(const uint4*)(from + quad * 64) : uint4{};
+                        widen_step(*(uint4*)(to + i * 8 * CORE_BYTES), *(uint4*)(to + (i * 8 + 1) * CORE_BYTES), words[i], IS_KEY);
                     } else {
-                        copy_async(to + group * GROUP_BYTES + quad * 4 * CORE_BYTES, is_valid ? from + quad * 64 : run, is_valid);
+                        *(uint4*)(to + i * 4 * CORE_BYTES) = words[i];
                     }
                 }
-            }
-            if constexpr (IS_FP8) {
-                ring.wait_until_empty();
-#pragma unroll
-                for (int i = 0; i < KEYS / 8 * QUADS; i++) {
-                    uint4 first, second;
-                    widen_step(first, second, codes[i / QUADS][i % QUADS], IS_KEY);
-                    *(uint4*)(to + i * 8 * CORE_BYTES) = first;
-                    *(uint4*)(to + (i * 8 + 1) * CORE_BYTES) = second;
-                }
-            } else {
-                commit_copies();
-                wait_for_copies<0>();
             }
             fence_async_proxy();
             __syncwarp();
             if (lane_index() == 0) barrier_arrive(ring.filled());
-            ring.advance();
-            ring.advance();
+            ring = ring.next().next();
         }
     }
 
@@ -127,8 +137,7 @@ struct HopperAttention {
         // A tile's softmax runs while the tensor cores sum the values of the one before.
 #pragma unroll 1
         for (tile++; tile * KEYS < range.high; tile++) {
-            Tiles next = ring;
-            next.advance();
+            Tiles next = ring.next();
             next.wait_until_filled();
             start_scores(scores, fragments, next.slot());
             start_values(results, weights, ring.slot());

@@ -4,7 +4,6 @@
 
 // A warp for each head, which it normalises and rotates. A lane takes four neighbouring dimensions at a time.
 SHARING_KERNEL(rotate_and_store, AttentionArgs, 128, 0, 8) {
-    launch_dependents();
     size_t row = blockIdx.x;
     int head = blockIdx.y * 4 + warp_index(), size = args.head_size;
     int kv_head = head - args.query_heads;
@@ -18,6 +17,8 @@ SHARING_KERNEL(rotate_and_store, AttentionArgs, 128, 0, 8) {
     uint8_t* out = kind > 0 ? cached(args, place.table, place.position, kv_head) : (uint8_t*)args.queries + index * len * element_bytes;
     float cache_scale = type == CACHE_FP8 ? args.cache_scales[kv_head % args.kv_heads * 2 + kind - 1] : 1;
     wait_for_predecessors();
+    // Only now, since attention's blocks would crowd on the few processors that a product leaves free.
+    launch_dependents();
 
     const float* values = args.inputs[kind] + index * size;
     const float* norm = kind < 2 ? args.norms[kind] : nullptr;

@@ -22,7 +22,9 @@ struct Sum {
 
 struct Max {
     DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
-    DEVICE uint64_t operator()(uint64_t a, uint64_t b) const { return a > b ? a : b; }
+
+    template <typename T>
+    DEVICE T operator()(T a, T b) const { return a > b ? a : b; }
 };
 
 // Over each run of `LANES` lanes, all of which get the result.

@@ -14,11 +14,16 @@ struct Stage {
     static constexpr int COUNT = (99 << 10) / BYTES;
     static_assert(COUNT >= 2);
 
-    static DEVICE uint8_t* of(int chunk) { return shared_memory() + chunk % COUNT * BYTES; }
+    static DEVICE uint8_t* of(uint32_t chunk) { return shared_memory() + chunk % COUNT * BYTES; }
 };
 
-DEVICE void copy_together(uint8_t* to, const void* from, int bytes) {
-    for (int at = threadIdx.x * 16; at < bytes; at += 128 * 16) copy_async(to + at, (const uint8_t*)from + at);
+template <int MAX_BYTES>
+DEVICE void copy_together(uint8_t* to, const void* from, uint32_t bytes = MAX_BYTES) {
+#pragma unroll
+    for (uint32_t first = 0; first < MAX_BYTES; first += 128 * 16) {
+        uint32_t at = threadIdx.x % 128 * 16;
+        if (first + at < bytes) copy_async(to + at + first, (const uint8_t*)from + at + first);
+    }
 }
 
 template <Code CODE, int TOKENS, int PANELS>
@@ -31,12 +36,13 @@ DEVICE void portable_product(const ProductArgs& args) {
     // It commits a group even past the last chunk, so that the number to wait for stays the same.
     auto fetch = [&](int chunk) {
         if (chunk < args.layout.chunks) {
+#pragma unroll
             for (int panel = 0; panel < PANELS; panel++) {
                 int bytes = Format<CODE>::tile_bytes(args.layout.span_shift);
-                copy_together(S::of(chunk) + panel * S::TILE, weight_tile<CODE>(args, job, panel, chunk), bytes);
+                copy_together<S::TILE>(S::of(chunk) + panel * S::TILE, weight_tile<CODE>(args, job, panel, chunk), bytes);
             }
-            copy_together(S::of(chunk) + S::INPUTS_AT, input_chunk<CODE>(args, job, chunk), S::INPUT_BYTES);
-            copy_together(S::of(chunk) + S::SCALES_AT, input_scales(args, job, chunk), TOKENS * 4);
+            copy_together<S::INPUT_BYTES>(S::of(chunk) + S::INPUTS_AT, input_chunk<CODE>(args, job, chunk));
+            copy_together<TOKENS * 4>(S::of(chunk) + S::SCALES_AT, input_scales(args, job, chunk));
         }
         commit_copies();
     };

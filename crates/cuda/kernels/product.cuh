@@ -124,8 +124,9 @@ DEVICE void widen(uint32_t (&first)[4], uint32_t (&second)[4], const uint8_t* ti
             uint32_t word = half ? words.y : words.x;
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                // In a float16 of 1024, the low bits count in ones. Codes are stored plus 8.
-                a[i] = halves_subtract((word >> 4 * i & 0x000F000F) | 0x64006400, 0x64086408);
+                // The lowest four bits of a float16 of 1024 count in ones, as do the next four of 64. Codes are stored plus 8.
+                uint32_t biased = mask_and_set(word >> i / 2 * 8, i % 2 ? 0x00F000F0 : 0x000F000F, i % 2 ? 0x54005400 : 0x64006400);
+                a[i] = halves_subtract(biased, i % 2 ? 0x54805480 : 0x64086408);
             }
         } else {
             uint4 words = ((const uint4*)codes)[pair * 32 + lane_index()];
@@ -142,10 +143,7 @@ DEVICE void widen(uint32_t (&first)[4], uint32_t (&second)[4], const uint8_t* ti
         if constexpr (Format<CODE>::IS_INT) {
             const uint32_t* span = (const uint32_t*)(tile + Format<CODE>::CODE_BYTES) + (step * 16 >> span_shift) * PANEL;
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                uint32_t both = span[lane_output() + i % 2 * 8];
-                a[i] = halves_fma(a[i], __byte_perm(both, 0, 0x1010), __byte_perm(both, 0, 0x3232));
-            }
+            for (int i = 0; i < 4; i++) a[i] = halves_affine(a[i], span[lane_output() + i % 2 * 8]);
         }
     }
 }

@@ -12,7 +12,7 @@ template <Code CODE, int TOKENS>
 struct Narrow {
     using W = WeightSlot<CODE>;
     using I = InputSlot<CODE, TOKENS>;
-    static constexpr int WARPGROUPS = CODE == F16 || TOKENS > 8 ? 2 : 4;
+    static constexpr int WARPGROUPS = CODE == F16 ? 2 : 4;
     static constexpr int THREADS = 128 * WARPGROUPS;
     // A chunk's sums in the order of their registers, and then its rows' scales.
     static constexpr int SUMS = TOKENS * PANEL;
@@ -20,8 +20,8 @@ struct Narrow {
     // Rounds use two buffers in turn.
     static constexpr int EXCHANGE_BYTES = 2 * WARPGROUPS * EXCHANGED * 4;
     static constexpr int SLOT_BYTES = W::BYTES + I::BYTES;
-    // Two blocks share a processor, so that one fetches while the other starts or ends.
-    static constexpr int FITTING = ((200 << 10) - EXCHANGE_BYTES - 256) / (WARPGROUPS * SLOT_BYTES);
+    // A block takes a whole processor. Otherwise those that start early would crowd on the few that are free.
+    static constexpr int FITTING = ((226 << 10) - EXCHANGE_BYTES - 256) / (WARPGROUPS * SLOT_BYTES);
     static constexpr int DEPTH = FITTING < 2 ? 2 : FITTING;
     static constexpr int EXCHANGE_AT = DEPTH * WARPGROUPS * SLOT_BYTES;
     static constexpr int BARRIERS_AT = EXCHANGE_AT + EXCHANGE_BYTES;
@@ -87,7 +87,6 @@ DEVICE void narrow_product(const ProductArgs& args) {
             for (int i = 0; i < TOKENS / 2; i += 4) ((float4*)own)[i * 32 + thread] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
         }
         __syncthreads();  // The round's sums are stored, and its slots are free.
-        if (thread == 0 || thread == 32) fence_async_proxy();
         fetch_weights(slot, first + N::DEPTH * WARPGROUPS + warpgroup);
         fetch_inputs(slot, first + N::DEPTH * WARPGROUPS + warpgroup);
         if (++slot == N::DEPTH) slot = 0, parity ^= 1;
@@ -111,7 +110,7 @@ DEVICE void narrow_product(const ProductArgs& args) {
 }
 
 #define NARROW(NAME, CODE, TOKENS)                                                                                        \
-    SHARING_KERNEL(wgmma_##NAME##_##TOKENS##x64, ProductArgs, (Narrow<CODE, TOKENS>::THREADS), (Narrow<CODE, TOKENS>::BYTES), 1) { \
+    KERNEL(wgmma_##NAME##_##TOKENS##x64, ProductArgs, (Narrow<CODE, TOKENS>::THREADS), (Narrow<CODE, TOKENS>::BYTES)) { \
         narrow_product<CODE, TOKENS>(args);                                                                               \
     }
 #define NARROW_TILES(NAME, CODE) NARROW(NAME, CODE, 8) NARROW(NAME, CODE, 16)

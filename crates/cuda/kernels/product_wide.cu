@@ -1,7 +1,7 @@
 // Hopper's products for many rows. A block stays for several jobs, so that its copies run ahead into the next.
 //
 // Its last warps only copy: one for each warpgroup's weights, and one for the inputs. Weights have rings of their own,
-// since a tile is free as soon as it is in registers.
+// whose slots are smaller than a whole chunk's, and so are free sooner.
 
 #include "product_hopper.cuh"
 #include "ring.cuh"
@@ -12,14 +12,14 @@ template <Code CODE, int TOKENS, int OUTPUTS>
 struct Wide {
     using W = WeightSlot<CODE>;
     using I = InputSlot<CODE, TOKENS>;
-    // Of those that multiply. With one, two blocks share a processor.
+    // Of those that multiply.
     static constexpr int WARPGROUPS = OUTPUTS == PANEL ? 1 : 2;
     static constexpr int THREADS = WARPGROUPS == 1 ? 192 : 384;
     static constexpr int PANELS = OUTPUTS / PANEL / WARPGROUPS;
-    static constexpr int INPUT_SLOTS = TOKENS * Format<CODE>::INPUT_BYTES * 2 / WARPGROUPS < 32 << 10 ? 5 : 3;
+    static constexpr int INPUT_SLOTS = I::BYTES > 32 << 10 ? 3 : I::BYTES > 16 << 10 ? 6 : 8;
     using Inputs = Ring<INPUT_SLOTS, I::BYTES>;
-    static constexpr int FITTING = (((113 << 10) - Inputs::BYTES / WARPGROUPS) - 128) / W::BYTES;
-    using Tiles = Ring<FITTING < 8 ? FITTING : 8, W::BYTES>;
+    static constexpr int FITTING = (((227 << 10) - Inputs::BYTES) / WARPGROUPS - 256) / W::BYTES;
+    using Tiles = Ring<FITTING < 16 ? FITTING : 16, W::BYTES>;
     static constexpr int BYTES = Inputs::BYTES + WARPGROUPS * Tiles::BYTES;
 
     static DEVICE Inputs input_ring() { return {shared_memory()}; }
@@ -42,7 +42,6 @@ struct Wide {
 #pragma unroll 1
             for (uint32_t unit = 0; unit < (uint32_t)args.layout.chunks * PANELS; unit++) {
                 ring.wait_until_empty();
-                fence_async_proxy();
                 W::fetch(ring.slot(), args, job.weights, (unit % PANELS ? last : first) + unit / PANELS, ring.filled());
                 ring.advance();
             }
@@ -56,7 +55,6 @@ struct Wide {
 #pragma unroll 1
             for (int chunk = 0; chunk < args.layout.chunks; chunk++) {
                 ring.wait_until_empty();
-                fence_async_proxy();
                 I::fetch(ring.slot(), args, job, chunk, ring.filled());
                 ring.advance();
             }
@@ -66,10 +64,9 @@ struct Wide {
     static DEVICE void multiply(const ProductArgs& args, int warpgroup) {
         Inputs inputs = input_ring();
         Tiles tiles = weight_ring(warpgroup);
-        auto take = [&](Fragments<CODE>& fragments) {
-            tiles.wait_until_filled();
-            fragments.load(args, tiles.slot());
-            tiles.release();
+        auto take = [&](Fragments<CODE>& fragments, const Tiles& from) {
+            from.wait_until_filled();
+            fragments.load(args, from.slot());
         };
         wait_for_predecessors();
         for_each_job(args, [&](const Job&, int index) {
@@ -80,13 +77,15 @@ struct Wide {
                 auto step = [&](Fragments<CODE>& own, Fragments<CODE>& next, bool is_last) {
                     inputs.wait_until_filled();
                     own.start(sums, inputs.slot());
-                    if (!is_last) take(next);
+                    if (!is_last) take(next, tiles.next());
                     own.finish(args, sums);
+                    tiles.release();
                     add_chunk(totals[0], sums, inputs.slot() + I::SCALES_AT);
+                    fence_async_proxy();
                     inputs.release();
                 };
                 Fragments<CODE> even, odd;
-                take(even);
+                take(even, tiles);
 #pragma unroll 1
                 for (int left = args.layout.chunks; left > 0; left -= 2) {
                     step(even, odd, left == 1);
@@ -98,12 +97,14 @@ struct Wide {
 #pragma unroll
                     for (int panel = 0; panel < PANELS; panel++) {
                         Fragments<CODE> fragments;
-                        take(fragments);
+                        take(fragments, tiles);
                         if (panel == 0) inputs.wait_until_filled();
                         fragments.start(sums, inputs.slot());
                         fragments.finish(args, sums);
+                        tiles.release();
                         add_chunk(totals[panel], sums, inputs.slot() + I::SCALES_AT);
                     }
+                    fence_async_proxy();
                     inputs.release();
                 }
             }
@@ -138,8 +139,8 @@ struct Wide {
 };
 
 #define WIDE(NAME, CODE, TOKENS, OUTPUTS)                                                                 \
-    SHARING_KERNEL(wgmma_##NAME##_##TOKENS##x##OUTPUTS, ProductArgs, (Wide<CODE, TOKENS, OUTPUTS>::THREADS), \
-                   (Wide<CODE, TOKENS, OUTPUTS>::BYTES), (OUTPUTS == PANEL ? 2 : 1)) {                    \
+    KERNEL(wgmma_##NAME##_##TOKENS##x##OUTPUTS, ProductArgs, (Wide<CODE, TOKENS, OUTPUTS>::THREADS), \
+                   (Wide<CODE, TOKENS, OUTPUTS>::BYTES)) {                    \
         Wide<CODE, TOKENS, OUTPUTS>::run(args);                                                           \
     }
 #define WIDE_TILES(NAME, CODE) \

@@ -74,6 +74,22 @@ DEVICE uint32_t halves_fma(uint32_t a, uint32_t b, uint32_t c) {
     return word;
 }
 
+// Multiplies both halves by the low one of `terms`, and adds the high one.
+DEVICE uint32_t halves_affine(uint32_t halves, uint32_t terms) {
+    uint32_t word;
+    asm("{ .reg .b16 low, high; .reg .b32 factor, term; mov.b32 {low, high}, %2; mov.b32 factor, {low, low};"
+        "mov.b32 term, {high, high}; fma.rn.f16x2 %0, %1, factor, term; }"
+        : "=r"(word)
+        : "r"(halves), "r"(terms));
+    return word;
+}
+
+// `word & mask | bits`, which the compiler would make two instructions.
+DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
+    return word;
+}
+
 DEVICE uint32_t halves_subtract(uint32_t a, uint32_t b) {
     uint32_t word;
     asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(word) : "r"(a), "r"(b));

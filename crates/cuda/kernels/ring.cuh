@@ -8,9 +8,9 @@
 // Each thread has its own, and goes through the slots in order.
 template <int COUNT, int SLOT_BYTES>
 struct Ring {
-    static_assert(COUNT >= 2 && COUNT <= 8 && SLOT_BYTES % 128 == 0);
+    static_assert(COUNT >= 2 && COUNT <= 16 && SLOT_BYTES % 128 == 0);
     // The barriers follow the slots.
-    static constexpr int BYTES = COUNT * SLOT_BYTES + 128;
+    static constexpr int BYTES = COUNT * SLOT_BYTES + 256;
 
     uint8_t* start;
     int index = 0;
@@ -32,6 +32,12 @@ struct Ring {
         if (++index == COUNT) index = 0, parity ^= 1;
     }
 
+    DEVICE Ring next() const {
+        Ring ahead = *this;
+        ahead.advance();
+        return ahead;
+    }
+
     // A new barrier counts the phase before its first as ended, so the first round does not wait.
     DEVICE void wait_until_empty() const { barrier_wait(emptied(), parity ^ 1); }
 
@@ -40,7 +46,8 @@ struct Ring {
         __syncwarp();
     }
 
-    // The whole warp is done with the slot.
+    // The whole warp is done with the slot. An arrival can overtake loads from shared memory, so their values must have
+    // been used, or `fence_async_proxy` must follow them.
     DEVICE void release() {
         __syncwarp();
         if (lane_index() == 0) barrier_arrive(emptied());

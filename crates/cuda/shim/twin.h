@@ -95,6 +95,10 @@ inline uint32_t halves_subtract(uint32_t a, uint32_t b) {
 }
 
 uint32_t halves_fma(uint32_t a, uint32_t b, uint32_t c);
+inline uint32_t halves_affine(uint32_t halves, uint32_t terms) {
+    return halves_fma(halves, __byte_perm(terms, 0, 0x1010), __byte_perm(terms, 0, 0x3232));
+}
+inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
 uint16_t pack_fp8(float low, float high);
 uint2 fp8_to_halves(uint32_t codes);
 

@@ -312,7 +312,7 @@ impl Cuda {
             let args = AttentionArgs { items: tables.offset(own.starts[2 + list]), ..args };
             self.queue.launch(kernel, [own.items[list], kv_heads, value_parts], args);
         }
-        self.queue.launch("merge_splits", [own.merges, query_heads, 1], args);
+        self.queue.launch("merge_splits", [own.merges, query_heads, head_size.div_ceil(128)], args);
     }
 
     /// Readies the queries and stores the keys and values. The arguments that it returns lack only the output.

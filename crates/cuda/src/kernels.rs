@@ -45,9 +45,9 @@ impl Products {
         sizes.iter().map(|&(rows, outputs)| Tile { rows, outputs })
     }
 
-    /// For a kernel whose blocks stay for several jobs, how many of them fit on a processor.
-    pub fn persistent_blocks(self, tile: Tile) -> Option<usize> {
-        (self == Self::Wgmma && tile.rows > 16).then_some(if tile.outputs == 64 { 2 } else { 1 })
+    /// Whether a block for each processor does all of a launch's jobs.
+    pub fn is_persistent(self, tile: Tile) -> bool {
+        self == Self::Wgmma && tile.rows > 16
     }
 }
 

@@ -106,7 +106,7 @@ impl Cuda {
         args.output_tiles = int(output_tiles);
         let Settings { products, processors, .. } = self.settings;
         let jobs = args.row_tiles as usize * output_tiles;
-        let blocks = products.persistent_blocks(tile).map_or(jobs, |each| jobs.min(each * processors));
+        let blocks = if products.is_persistent(tile) { jobs.min(processors) } else { jobs };
         self.queue.launch(Kernel::Product(products, code, tile), [blocks, 1, 1], args);
     }
 }
