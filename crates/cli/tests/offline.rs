@@ -45,7 +45,7 @@ fn settings_fill_the_typed_configuration() {
     let options = options.set("enable_prefix_caching", false).set("no_tensor_cores", "yes");
     let config = options.set("enable_log_requests", true).set("disable_log_requests", true).config().unwrap();
     assert_eq!(config.model.hf_overrides.unwrap()["a"], serde_json::json!({"c": 1, "b": 2000}));
-    assert_eq!((config.engine.max_num_batched_tokens, config.engine.seed), (1024, None));
+    assert_eq!((config.engine.max_num_batched_tokens, config.engine.seed), (Some(1024), None));
     assert_eq!(config.api.served_model_name, ["a", "--seed=1"]);
     assert!(config.engine.no_enable_prefix_caching && config.device.no_tensor_cores && !config.log.enable_log_requests);
 }

@@ -140,7 +140,7 @@ struct Queries : WarpQueries {
         } else {
             score(scores, keys);
         }
-        scale_rows(results, weigh(scores, args, first_key, scale));
+        rescale(results, weigh(scores, args, first_key, scale));
 
         const uint8_t* values = keys + KEYS * ROW + D::first_value() * 2;
 #pragma unroll

@@ -12,6 +12,8 @@ constexpr int SPLIT = 512;
 constexpr int RUN = 16;
 constexpr int MAX_HEAD_SIZE = 576;
 constexpr float LOG2_E = 1.44269504f;
+// A weight may be up to 2^8 before its softmax takes a new reference. Most tiles then need no rescaling.
+constexpr float HEADROOM = 8;
 
 enum CacheType { CACHE_F16, CACHE_FP8, CACHE_F32 };
 
@@ -134,7 +136,7 @@ DEVICE const uint8_t* cached_run(const AttentionArgs& args, KeyRange range, int 
 // From a key in the cache to its value.
 DEVICE size_t value_offset(const AttentionArgs& args) { return (size_t)args.kv_heads * args.block_size * args.head_bytes; }
 
-// Weights are powers of two, relative to the largest score. It is minus infinity while every key is masked.
+// Weights are powers of two, relative to a score that is within `HEADROOM` of the largest. It is minus infinity while every key is masked.
 DEVICE float reference_of(float largest) { return largest == -INFINITY ? 0 : largest; }
 
 struct Softmax {
@@ -166,14 +168,17 @@ DEVICE float final_factor(const AttentionArgs& args, int head, Softmax folded, f
     return value_scale / (args.sinks ? folded.total + exp2f(args.sinks[head] * LOG2_E - folded.largest) : folded.total);
 }
 
-// The largest scaled score of each of a lane's two queries. `scale` is positive.
+// This lane's largest scaled score of each of its two queries. `scale` is positive.
 template <int COUNT>
 DEVICE float2 top_scores(const float (&scores)[COUNT], float scale) {
     float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
     for (int i = 4; i < COUNT; i++) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
-    return make_float2(warp_reduce<4>(fmaxf(tops[0], tops[1]), Max()) * scale, warp_reduce<4>(fmaxf(tops[2], tops[3]), Max()) * scale);
+    return make_float2(fmaxf(tops[0], tops[1]) * scale, fmaxf(tops[2], tops[3]) * scale);
 }
+
+// Over the four lanes that share two queries.
+DEVICE float2 shared_tops(float2 tops) { return make_float2(warp_reduce<4>(tops.x, Max()), warp_reduce<4>(tops.y, Max())); }
 
 // A warp's 16 queries of the KV head `blockIdx.y`. A lane has a part of two of them, 8 apart.
 struct WarpQueries {
@@ -249,8 +254,8 @@ struct WarpQueries {
         float factors[2];
 #pragma unroll
         for (int own = 0; own < 2; own++) {
-            float largest = fmaxf(splits[own].largest, own ? tops.y : tops.x);
-            factors[own] = fast_exp2(splits[own].largest - reference_of(largest));
+            float top = own ? tops.y : tops.x, largest = top > splits[own].largest + HEADROOM ? top : splits[own].largest;
+            factors[own] = largest == splits[own].largest ? 1 : fast_exp2(splits[own].largest - largest);
             splits[own].largest = largest;
         }
         return make_float2(factors[0], factors[1]);
@@ -284,7 +289,10 @@ struct WarpQueries {
     DEVICE float2 weigh(float (&scores)[COUNT], const AttentionArgs& args, int first_key, float scale) {
         constexpr int PARTS = COUNT < 16 ? 1 : 4;
         scale = cap_and_mask(scores, args, first_key, scale);
-        float2 factors = raise(top_scores(scores, scale)), sums[PARTS];
+        float2 tops = top_scores(scores, scale), factors = make_float2(1, 1), sums[PARTS];
+        if (__any_sync(ALL_LANES, tops.x > splits[0].largest + HEADROOM || tops.y > splits[1].largest + HEADROOM)) {
+            factors = raise(shared_tops(tops));
+        }
 #pragma unroll
         for (int part = 0; part < PARTS; part++) sums[part] = exponentiate<COUNT / PARTS>(scores + part * COUNT / PARTS, scale);
         add_weights(factors, sums);
@@ -305,6 +313,11 @@ struct WarpQueries {
         return partial;
     }
 };
+
+template <int COUNT>
+DEVICE void rescale(float (&results)[COUNT], float2 factors) {
+    if (__any_sync(ALL_LANES, factors.x != 1 || factors.y != 1)) scale_rows(results, factors);
+}
 
 // The left operand of one step through a tile's values.
 template <int COUNT>

@@ -82,7 +82,7 @@ struct Decode {
         Exchange& shared = exchange();
         int warp = warp_index(), lane = lane_index();
         scale = queries.cap_and_mask(scores, args, tile * KEYS + warp * (KEYS / 4), scale);
-        float2 tops = top_scores(scores, scale);
+        float2 tops = shared_tops(top_scores(scores, scale));
         if (lane % 4 == 0) shared.tops[lane / 4][warp] = tops;
         __syncthreads();  // Every warp's largest scores are stored, and its values have arrived.
 #pragma unroll

@@ -70,8 +70,7 @@ struct HopperAttention {
                 }
             }
             fence_async_proxy();
-            __syncwarp();
-            if (lane_index() == 0) barrier_arrive(ring.filled());
+            ring.report_filled();
             ring = ring.next().next();
         }
     }
@@ -81,7 +80,7 @@ struct HopperAttention {
         pin_registers(scores);
         wgmma_begin();
 #pragma unroll
-        for (int step = 0; step < SIZE / 16; step++) wgmma<KEYS, F16_OPERANDS>(scores, queries[step], keys + step * 2 * CORE_BYTES / 16, step > 0);
+        for (int step = 0; step < SIZE / 16; step++) wgmma<KEYS, F16_OPERANDS>(scores, queries[step], advance_operand(keys, step * 2 * CORE_BYTES), step > 0);
         wgmma_commit();
     }
 
@@ -90,7 +89,7 @@ struct HopperAttention {
         pin_registers(results);
         wgmma_begin();
 #pragma unroll
-        for (int step = 0; step < KEYS / 16; step++) wgmma<SIZE, F16_TRANSPOSED>(results, weights[step], values + step * 2 * GROUP_BYTES / 16, true);
+        for (int step = 0; step < KEYS / 16; step++) wgmma<SIZE, F16_TRANSPOSED>(results, weights[step], advance_operand(values, step * 2 * GROUP_BYTES), true);
         wgmma_commit();
     }
 
@@ -134,11 +133,11 @@ struct HopperAttention {
         pin_registers(scores);
         queries.weigh(scores, args, tile * KEYS, scale);
         pack();
+        if ((tile + 1) * KEYS < range.high) ring.next().wait_until_filled();
         // A tile's softmax runs while the tensor cores sum the values of the one before.
 #pragma unroll 1
         for (tile++; tile * KEYS < range.high; tile++) {
             Tiles next = ring.next();
-            next.wait_until_filled();
             start_scores(scores, fragments, next.slot());
             start_values(results, weights, ring.slot());
             bool begins_split = tile * KEYS % SPLIT == 0;
@@ -148,13 +147,15 @@ struct HopperAttention {
             pin_registers(scores);
             float2 factors = queries.weigh(scores, args, tile * KEYS, scale);
             pin_registers(scores);
+            if ((tile + 1) * KEYS < range.high) next.next().wait_until_filled();
             wgmma_wait();
             pin_registers(results);
             ring.release();
+            ring = next;
             if (begins_split) {
                 fold(ended[0], ended[1]);
             } else {
-                scale_rows(results, factors);
+                rescale(results, factors);
             }
             pack();
         }
@@ -188,7 +189,7 @@ struct HopperAttention {
         AttentionItem item = args.items[blockIdx.x];
         if (item.queries == 0) return;
         KeyRange range = key_range(args, item);
-        if (threadIdx.x == 0) Tiles{shared_memory()}.init(2, 8);
+        if (warp_index() == 0) Tiles{shared_memory()}.init(2, 8);
         __syncthreads();  // The barriers exist.
         wait_for_predecessors();
         int warp = uniform(warp_index());

@@ -49,7 +49,12 @@ struct Layout {
 };
 
 // A `wgmma` descriptor of the right operand at this address in shared memory. The strides are from one core matrix to the
-// next, along the sum and along the result's columns. Adding one to it moves it by 16 bytes.
+// next, along the sum and along the result's columns.
 DEVICE uint64_t describe_operand(uint32_t address, uint32_t depth_stride, uint32_t column_stride) {
     return (address & 0x3FFFF) >> 4 | (uint64_t)(depth_stride >> 4) << 16 | (uint64_t)(column_stride >> 4) << 32;
+}
+
+// The same operand from so many bytes on. Only the low word changes, which spares a carry.
+DEVICE uint64_t advance_operand(uint64_t described, uint32_t bytes) {
+    return (described & 0xFFFFFFFF00000000) | ((uint32_t)described + bytes / 16);
 }

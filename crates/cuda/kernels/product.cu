@@ -87,7 +87,7 @@ DEVICE void portable_product(const ProductArgs& args) {
         }
     }
 #pragma unroll
-    for (int panel = 0; panel < PANELS; panel++) store_panel<CODE>(args, job, panel, totals[panel]);
+    for (int panel = 0; panel < PANELS; panel++) store_panel(args, job, panel, totals[panel], panel_terms<CODE>(args, job, panel));
 }
 
 template <Code CODE, int TOKENS, int PANELS>
@@ -118,6 +118,6 @@ KERNEL(fma_f32_8x8, ProductArgs, 256, 0) {
         float sum = 0;
         for (size_t i = lane_index(); i < width; i += 32) sum = fmaf(weights[i], inputs[i], sum);
         sum = warp_reduce(sum, Sum());
-        if (lane_index() == 0) store_result(job, result_row(args, job, row) + output, sum, {1, bias_of(job, output)});
+        if (lane_index() == 0) store_result(result_row(args, job, row) + output, sum + bias_of(job, output), job.adds);
     }
 }

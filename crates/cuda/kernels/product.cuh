@@ -152,7 +152,7 @@ DEVICE float2 lane_scales(const float* panel) { return make_float2(panel[lane_ou
 
 // Adds one chunk's sums to the totals.
 template <int COUNT>
-DEVICE void add_chunk(float (&totals)[COUNT], const float (&sums)[COUNT], const uint8_t* input_scales) {
+DEVICE void add_chunk(float* totals, const float (&sums)[COUNT], const uint8_t* input_scales) {
 #pragma unroll
     for (int group = 0; group < COUNT / 4; group++) {
         float2 scales = ((const float2*)input_scales)[group * 4 + lane_index() % 4];
@@ -161,20 +161,21 @@ DEVICE void add_chunk(float (&totals)[COUNT], const float (&sums)[COUNT], const 
     }
 }
 
-// What turns an output's total into its result.
-struct OutputTerms {
-    float scale;
-    float bias;
-};
-
 DEVICE float bias_of(const Job& job, int output) {
     return job.weights.bias && output < job.weights.outputs ? job.weights.bias[output] : 0;
 }
 
+// What turns the totals of this lane's two outputs into results.
+struct PanelTerms {
+    float2 scales;
+    float2 biases;
+};
+
 template <Code CODE>
-DEVICE OutputTerms output_terms(const ProductArgs& args, const Job& job, int panel, int output) {
-    float scale = has_chunk_scales<CODE>(args) ? 1 : weight_scales(args, job, panel, 0)[output];
-    return {scale, bias_of(job, job.first_output + panel * PANEL + output)};
+DEVICE PanelTerms panel_terms(const ProductArgs& args, const Job& job, int panel) {
+    int output = job.first_output + panel * PANEL + lane_output();
+    float2 scales = has_chunk_scales<CODE>(args) ? make_float2(1, 1) : lane_scales(weight_scales(args, job, panel, 0));
+    return {scales, make_float2(bias_of(job, output), bias_of(job, output + 8))};
 }
 
 DEVICE float* result_row(const ProductArgs& args, const Job& job, int row) {
@@ -183,33 +184,40 @@ DEVICE float* result_row(const ProductArgs& args, const Job& job, int row) {
 }
 
 // No two threads add to one result, so the bits are fixed.
-DEVICE void store_result(const Job& job, float* result, float total, OutputTerms terms) {
-    float value = fmaf(total, terms.scale, terms.bias);
-    if (job.adds) {
+DEVICE void store_result(float* result, float value, bool adds) {
+    if (adds) {
         add_to_global(result, value);
     } else {
         *result = value;
     }
 }
 
-template <Code CODE, int COUNT>
-DEVICE void store_panel(const ProductArgs& args, const Job& job, int panel, const float (&totals)[COUNT]) {
+template <int COUNT>
+DEVICE void store_panel(const ProductArgs& args, const Job& job, int panel, const float (&totals)[COUNT], PanelTerms terms) {
     int output = job.first_output + panel * PANEL + lane_output(), first_row = lane_index() % 4 * 2;
-    OutputTerms terms[2] = {output_terms<CODE>(args, job, panel, lane_output()), output_terms<CODE>(args, job, panel, lane_output() + 8)};
+    // A lane has two outputs in each of its rows, and two rows in each group of 8.
+    auto upper = [&](int row) { return fmaf(totals[row / 2 * 4 + row % 2], terms.scales.x, terms.biases.x); };
+    auto lower = [&](int row) { return fmaf(totals[row / 2 * 4 + row % 2 + 2], terms.scales.y, terms.biases.y); };
     // Most tiles are whole, and need no checks.
     if (!args.slot_rows && job.rows == 2 * COUNT && output + 8 < job.weights.outputs) {
-        float* first = result_row(args, job, first_row) + output;
-        int stride = job.weights.outputs;
+        auto store_all = [&](bool adds) {
+            char* first = (char*)(result_row(args, job, first_row) + output);
+            uint32_t stride = job.weights.outputs * 4;
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) store_result(job, first + (i / 4 * 8 + i % 2) * stride + i % 4 / 2 * 8, totals[i], terms[i % 4 / 2]);
-        return;
+            for (uint32_t row = 0; row < COUNT / 2; row++) {
+                float* results = (float*)(first + (size_t)(row / 2 * 8 + row % 2) * stride);
+                store_result(results, upper(row), adds);
+                store_result(results + 8, lower(row), adds);
+            }
+        };
+        return job.adds ? store_all(true) : store_all(false);
     }
 #pragma unroll
-    for (int pair = 0; pair < COUNT / 2; pair++) {
-        int row = first_row + pair / 2 * 8 + pair % 2, i = pair / 2 * 4 + pair % 2;
+    for (int own = 0; own < COUNT / 2; own++) {
+        int row = first_row + own / 2 * 8 + own % 2;
         if (row >= job.rows) break;
         float* results = result_row(args, job, row) + output;
-        if (output < job.weights.outputs) store_result(job, results, totals[i], terms[0]);
-        if (output + 8 < job.weights.outputs) store_result(job, results + 8, totals[i + 2], terms[1]);
+        if (output < job.weights.outputs) store_result(results, upper(own), job.adds);
+        if (output + 8 < job.weights.outputs) store_result(results + 8, lower(own), job.adds);
     }
 }

@@ -5,19 +5,23 @@
 
 #if HAS_WGMMA
 
-// A tile in shared memory, and then its outputs' scales if each chunk has its own.
-template <Code CODE>
+// Some of a panel's tiles in shared memory, and then their outputs' scales if each chunk has its own.
+template <Code CODE, int CHUNKS = 1>
 struct WeightSlot {
-    static constexpr int SCALES_AT = Format<CODE>::MAX_TILE_BYTES;
-    static constexpr int BYTES = SCALES_AT + (Format<CODE>::IS_FP8 ? PANEL * 4 : 0);
+    static constexpr int SCALES_AT = CHUNKS * Format<CODE>::MAX_TILE_BYTES;
+    static constexpr int BYTES = SCALES_AT + (Format<CODE>::IS_FP8 ? CHUNKS * PANEL * 4 : 0);
 
-    // `index` counts the matrix's tiles, by panel and then by chunk.
-    static DEVICE void fetch(uint8_t* slot, const ProductArgs& args, const Weights& weights, uint32_t index, uint64_t* barrier) {
+    static DEVICE uint8_t* tile(uint8_t* slot, const ProductArgs& args, int chunk) {
+        return slot + chunk * Format<CODE>::tile_bytes(args.layout.span_shift);
+    }
+
+    // `first` counts the matrix's tiles, by panel and then by chunk.
+    static DEVICE void fetch(uint8_t* slot, const ProductArgs& args, const Weights& weights, uint32_t first, int count, uint64_t* barrier) {
         uint32_t bytes = Format<CODE>::tile_bytes(args.layout.span_shift);
         bool has_scales = has_chunk_scales<CODE>(args);
-        barrier_expect(barrier, bytes + (has_scales ? PANEL * 4 : 0));
-        copy_bulk(slot, weights.tiles + (size_t)index * bytes, bytes, barrier);
-        if (has_scales) copy_bulk(slot + SCALES_AT, weights.scales + (size_t)index * PANEL, PANEL * 4, barrier);
+        barrier_expect(barrier, count * (bytes + (has_scales ? PANEL * 4 : 0)));
+        copy_bulk(slot, weights.tiles + (size_t)first * bytes, count * bytes, barrier);
+        if (has_scales) copy_bulk(slot + SCALES_AT, weights.scales + (size_t)first * PANEL, count * PANEL * 4, barrier);
     }
 };
 
@@ -41,17 +45,20 @@ struct Fragments {
     static constexpr int STEPS = IS_NATIVE ? 4 : 8;
 
     uint32_t words[STEPS][4];
-    float2 chunk_scales;
+    float2 chunk_scales = {};
 
-    DEVICE void load(const ProductArgs& args, const uint8_t* slot) {
-        if (has_chunk_scales<CODE>(args)) chunk_scales = lane_scales((const float*)(slot + WeightSlot<CODE>::SCALES_AT));
+    template <int CHUNKS = 1>
+    DEVICE void load(const ProductArgs& args, uint8_t* slot, int chunk = 0) {
+        using W = WeightSlot<CODE, CHUNKS>;
+        if (has_chunk_scales<CODE>(args)) chunk_scales = lane_scales((const float*)(slot + W::SCALES_AT) + chunk * PANEL);
+        const uint8_t* tile = W::tile(slot, args, chunk);
 #pragma unroll
         for (int pair = 0; pair < 4; pair++) {
             if constexpr (IS_NATIVE) {
-                uint4 codes = ((const uint4*)slot)[(warp_index() % 4 * 4 + pair) * 32 + lane_index()];
+                uint4 codes = ((const uint4*)tile)[(warp_index() % 4 * 4 + pair) * 32 + lane_index()];
                 words[pair][0] = codes.x, words[pair][1] = codes.y, words[pair][2] = codes.z, words[pair][3] = codes.w;
             } else {
-                widen<CODE>(words[2 * pair], words[2 * pair + 1], slot, pair, args.layout.span_shift);
+                widen<CODE>(words[2 * pair], words[2 * pair + 1], tile, pair, args.layout.span_shift);
             }
         }
 #pragma unroll
@@ -66,14 +73,15 @@ struct Fragments {
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
-            wgmma<2 * COUNT, IS_NATIVE ? FP8_OPERANDS : F16_OPERANDS>(sums, words[step], described + step * 2 * CORE_BYTES / 16, step > 0);
+            wgmma<2 * COUNT, IS_NATIVE ? FP8_OPERANDS : F16_OPERANDS>(sums, words[step], advance_operand(described, step * 2 * CORE_BYTES), step > 0);
         }
         wgmma_commit();
     }
 
-    template <int COUNT>
+    // `PENDING` sums were started after these, and may go on.
+    template <int PENDING = 0, int COUNT>
     DEVICE void finish(const ProductArgs& args, float (&sums)[COUNT]) {
-        wgmma_wait();
+        wgmma_wait<PENDING>();
         pin_registers(sums);
         if (has_chunk_scales<CODE>(args)) scale_rows(sums, chunk_scales);
     }

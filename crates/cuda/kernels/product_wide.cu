@@ -42,7 +42,7 @@ struct Wide {
 #pragma unroll 1
             for (uint32_t unit = 0; unit < (uint32_t)args.layout.chunks * PANELS; unit++) {
                 ring.wait_until_empty();
-                W::fetch(ring.slot(), args, job.weights, (unit % PANELS ? last : first) + unit / PANELS, ring.filled());
+                W::fetch(ring.slot(), args, job.weights, (unit % PANELS ? last : first) + unit / PANELS, 1, ring.filled());
                 ring.advance();
             }
         });
@@ -61,58 +61,51 @@ struct Wide {
         });
     }
 
+    // While a tile multiplies, the warpgroup waits for the next one's slots, and loads it if registers are left.
     static DEVICE void multiply(const ProductArgs& args, int warpgroup) {
+        constexpr bool LOADS_EARLY = PANELS == 1 || CODE == FP8_NATIVE;
         Inputs inputs = input_ring();
         Tiles tiles = weight_ring(warpgroup);
-        auto take = [&](Fragments<CODE>& fragments, const Tiles& from) {
-            from.wait_until_filled();
-            fragments.load(args, from.slot());
-        };
         wait_for_predecessors();
         for_each_job(args, [&](const Job&, int index) {
             float totals[PANELS][TOKENS / 2] = {};
             float sums[TOKENS / 2] = {};
-            if constexpr (PANELS == 1) {
-                // Registers are left to widen the next tile while this one multiplies.
-                auto step = [&](Fragments<CODE>& own, Fragments<CODE>& next, bool is_last) {
-                    inputs.wait_until_filled();
-                    own.start(sums, inputs.slot());
-                    if (!is_last) take(next, tiles.next());
-                    own.finish(args, sums);
-                    tiles.release();
-                    add_chunk(totals[0], sums, inputs.slot() + I::SCALES_AT);
-                    fence_async_proxy();
-                    inputs.release();
-                };
-                Fragments<CODE> even, odd;
-                take(even, tiles);
+            Inputs before = inputs;
+            auto step = [&](Fragments<CODE>& own, Fragments<CODE>& next, int panel, int chunk) {
+                bool ends_chunk = panel == PANELS - 1, has_next = !ends_chunk || chunk + 1 < args.layout.chunks;
+                if (!LOADS_EARLY) own.load(args, tiles.slot());
+                /*A*/ own.start(sums, inputs.slot()); /*B*/
+                if (has_next) tiles.next().wait_until_filled();
+                if (has_next && ends_chunk) inputs.next().wait_until_filled();
+                if (has_next && LOADS_EARLY) next.load(args, tiles.next().slot());
+                own.finish(args, sums);
+                // The last chunk's scales have surely been loaded only now that their sums are overwritten.
+                if (panel == 0 && chunk > 0) before.release();
+                tiles.release();
+                tiles.advance();
+                add_chunk(totals[panel], sums, inputs.slot() + I::SCALES_AT);
+                if (ends_chunk) before = inputs, inputs.advance();
+            };
+            Fragments<CODE> even, odd;
+            tiles.wait_until_filled();
+            inputs.wait_until_filled();
+            if (LOADS_EARLY) even.load(args, tiles.slot());
 #pragma unroll 1
-                for (int left = args.layout.chunks; left > 0; left -= 2) {
-                    step(even, odd, left == 1);
-                    if (left > 1) step(odd, even, left == 2);
-                }
-            } else {
-#pragma unroll 1
-                for (int left = args.layout.chunks; left > 0; left--) {
-#pragma unroll
-                    for (int panel = 0; panel < PANELS; panel++) {
-                        Fragments<CODE> fragments;
-                        take(fragments, tiles);
-                        if (panel == 0) inputs.wait_until_filled();
-                        fragments.start(sums, inputs.slot());
-                        fragments.finish(args, sums);
-                        tiles.release();
-                        add_chunk(totals[panel], sums, inputs.slot() + I::SCALES_AT);
-                    }
-                    fence_async_proxy();
-                    inputs.release();
-                }
+            for (int chunk = 0; chunk < args.layout.chunks; chunk += 2 / PANELS) {
+                step(even, odd, 0, chunk);
+                if (PANELS == 2 || chunk + 1 < args.layout.chunks) step(odd, even, PANELS - 1, chunk + 2 - PANELS);
             }
+            fence_async_proxy();
+            before.release();
+
             // The job is found again, since it would not fit in registers beside the sums.
             pin_register(index);
             Job job = find_job<TOKENS, OUTPUTS>(args, index);
+            PanelTerms terms[PANELS];
 #pragma unroll
-            for (int panel = 0; panel < PANELS; panel++) store_panel<CODE>(args, job, warpgroup * PANELS + panel, totals[panel]);
+            for (int panel = 0; panel < PANELS; panel++) terms[panel] = panel_terms<CODE>(args, job, warpgroup * PANELS + panel);
+#pragma unroll
+            for (int panel = 0; panel < PANELS; panel++) store_panel(args, job, warpgroup * PANELS + panel, totals[panel], terms[panel]);
         });
     }
 
@@ -120,12 +113,10 @@ struct Wide {
         launch_dependents();
         // An earlier kernel chooses the experts.
         if (args.experts) wait_for_predecessors();
-        if (threadIdx.x == 0) {
-            input_ring().init(1, 4 * WARPGROUPS);
-            for (int warpgroup = 0; warpgroup < WARPGROUPS; warpgroup++) weight_ring(warpgroup).init(1, 4);
-        }
-        __syncthreads();  // The barriers exist.
         int warp = uniform(warp_index());
+        if (warp < WARPGROUPS) weight_ring(warp).init(1, 4);
+        if (warp == WARPGROUPS) input_ring().init(1, 4 * WARPGROUPS);
+        __syncthreads();  // The barriers exist.
         if (warp >= 4 * WARPGROUPS) {
             if constexpr (WARPGROUPS == 2) release_registers<24>();
             int copier = warp - 4 * WARPGROUPS;

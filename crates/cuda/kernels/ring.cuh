@@ -20,12 +20,9 @@ struct Ring {
     DEVICE uint64_t* filled() const { return (uint64_t*)(start + COUNT * SLOT_BYTES) + index; }
     DEVICE uint64_t* emptied() const { return filled() + COUNT; }
 
-    // One thread calls it, before the block meets.
+    // One warp calls it, before the block meets.
     DEVICE void init(int producers, int consumer_warps) const {
-        for (int i = 0; i < COUNT; i++) {
-            barrier_init(filled() + i, producers);
-            barrier_init(emptied() + i, consumer_warps);
-        }
+        if (lane_index() < 2 * COUNT) barrier_init(filled() + lane_index(), lane_index() < COUNT ? producers : consumer_warps);
     }
 
     DEVICE void advance() {
@@ -41,6 +38,12 @@ struct Ring {
     // A new barrier counts the phase before its first as ended, so the first round does not wait.
     DEVICE void wait_until_empty() const { barrier_wait(emptied(), parity ^ 1); }
 
+    // The whole warp has stored its part.
+    DEVICE void report_filled() const {
+        __syncwarp();
+        if (lane_index() == 0) barrier_arrive(filled());
+    }
+
     DEVICE void wait_until_filled() const {
         barrier_wait(filled(), parity);
         __syncwarp();
@@ -48,10 +51,9 @@ struct Ring {
 
     // The whole warp is done with the slot. An arrival can overtake loads from shared memory, so their values must have
     // been used, or `fence_async_proxy` must follow them.
-    DEVICE void release() {
+    DEVICE void release() const {
         __syncwarp();
         if (lane_index() == 0) barrier_arrive(emptied());
-        advance();
     }
 };
 

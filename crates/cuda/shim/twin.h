@@ -60,6 +60,7 @@ T atomicAdd(T* sum, T value) {
 
 void __syncwarp();
 uint32_t __ballot_sync(uint32_t lanes, bool vote);
+inline bool __any_sync(uint32_t lanes, bool vote) { return __ballot_sync(lanes, vote) != 0; }
 uint64_t shuffle(uint64_t bits, int from);
 
 template <typename T>

@@ -48,6 +48,8 @@ const FEATURES: &[Feature] = &[
 
 /// A slice of an image's encoding then takes about a tenth of a second on a modest card.
 const SLICE_MULTIPLIES: f64 = 2e12;
+/// From this size on, vLLM too takes longer steps.
+const LARGE_CARD_BYTES: usize = 70 << 30;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -209,6 +211,11 @@ impl Device for CudaDevice {
     /// Longer steps would only take more memory for activations.
     fn useful_step_tokens(&self) -> usize {
         8192
+    }
+
+    /// Long steps leave fewer processors idle at the end of each product, but a small card needs its memory for the cache.
+    fn efficient_step_tokens(&self) -> usize {
+        if self.context.memory().is_ok_and(|memory| memory.total >= LARGE_CARD_BYTES) { 8192 } else { 2048 }
     }
 
     fn block_bytes(&self, layout: &CacheLayout) -> usize {

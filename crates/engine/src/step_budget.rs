@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use crate::shared::SharedModel;
+
 /// Streams and cancellations wait about this long for another request's prompt.
 const STEP_SECONDS: f64 = 0.2;
 /// Below this many tokens a step is mostly spent reading weights.
 const MIN_WORK: f64 = 32.0;
-/// Up to this many tokens, a longer step computes each of them faster.
-const EFFICIENT_WORK: f64 = 384.0;
 /// How many times longer a step may be while no other request waits for it.
 const MAX_STRETCH: f64 = 4.0;
 /// A guess for the first step, in multiply-adds a second on each thread.
@@ -15,11 +15,16 @@ const FIRST_RATE: f64 = 60e9;
 
 pub struct StepBudget {
     work_per_second: f64,
+    /// Up to this many tokens, a longer step computes each of them faster.
+    efficient_work: f64,
 }
 
 impl StepBudget {
-    pub fn new(token_multiplies: f64, threads: usize) -> Self {
-        Self { work_per_second: FIRST_RATE * threads as f64 / token_multiplies }
+    pub fn new(model: &SharedModel, threads: usize) -> Self {
+        Self {
+            work_per_second: FIRST_RATE * threads as f64 / model.spec.token_multiplies(),
+            efficient_work: model.devices.serving.efficient_step_tokens() as f64,
+        }
     }
 
     pub fn work(&self) -> f64 {
@@ -28,7 +33,7 @@ impl StepBudget {
 
     /// For a request that has the cores to itself.
     pub fn work_alone(&self) -> f64 {
-        EFFICIENT_WORK.min(MAX_STRETCH * STEP_SECONDS * self.work_per_second).max(self.work())
+        self.efficient_work.min(MAX_STRETCH * STEP_SECONDS * self.work_per_second).max(self.work())
     }
 
     pub fn record(&mut self, prefill_work: f64, total_work: f64, took: Duration) {

@@ -47,6 +47,10 @@ pub trait Device: std::fmt::Debug + std::fmt::Display + Send + Sync + 'static {
     fn useful_step_tokens(&self) -> usize {
         usize::MAX
     }
+    /// The length that a step gets while no other request waits for it, since shorter ones are slower for each token.
+    fn efficient_step_tokens(&self) -> usize {
+        384
+    }
     fn load(&self, checkpoint: &Checkpoint) -> Result<Arc<dyn ResidentWeights>>;
     /// Surveys a checkpoint that an engine will load and release as it wakes and sleeps.
     ///

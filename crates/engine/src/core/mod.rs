@@ -88,7 +88,7 @@ impl EngineCore {
             runner: None,
             machine: loader.target.devices.cpu.machine.clone(),
             turn: None,
-            step_budget: StepBudget::new(loader.target.spec.token_multiplies(), info.threads),
+            step_budget: StepBudget::new(&loader.target, info.threads),
             image_mask: info.tower.as_ref().map(|tower| tower.mask).unwrap_or_default(),
             with_images: BTreeSet::new(),
             loader,

@@ -49,7 +49,7 @@ impl DraftModel {
             model,
             machine: machine.clone(),
             scheduler: Scheduler::new(draft.config.clone()),
-            step_budget: StepBudget::new(draft.model.spec.token_multiplies(), machine.pool.threads()),
+            step_budget: StepBudget::new(&draft.model, machine.pool.threads()),
             tracked: HashSet::new(),
             max_len: draft.config.longest_sequence(draft.max_model_len),
             token_cost: draft.token_cost,

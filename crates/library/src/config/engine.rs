@@ -37,9 +37,9 @@ pub struct EngineConfig {
     pub max_num_seqs: usize,
     #[arg(long, hide = true, value_parser = values::size)]
     pub max_num_active_seqs: Option<usize>,
-    /// A ceiling on the tokens in one step
-    #[arg(long, alias = "max-num-scheduled-tokens", default_value = "2048", value_parser = values::size, value_name = "N")]
-    pub max_num_batched_tokens: usize,
+    /// A ceiling on the tokens in one step [2048; 8192 with CUDA on a card of 70 GiB or more]
+    #[arg(long, alias = "max-num-scheduled-tokens", value_parser = values::size, value_name = "N")]
+    pub max_num_batched_tokens: Option<usize>,
     /// Waiting requests, past which the answer is 503
     #[arg(long, default_value = "4096", value_parser = values::size, value_name = "N")]
     pub max_num_queued_reqs: usize,
@@ -149,7 +149,9 @@ impl EngineConfig {
             max_model_len: self.max_model_len.unwrap_or_default(),
             allow_long_context: environment::is_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
             max_num_seqs: self.max_num_seqs.min(self.max_num_active_seqs.unwrap_or(usize::MAX)),
-            max_num_batched_tokens: self.max_num_batched_tokens,
+            max_num_batched_tokens: self
+                .max_num_batched_tokens
+                .unwrap_or(EngineOptions::default().max_num_batched_tokens),
             block_size: self.block_size,
             cache_format: match self.kv_cache_dtype {
                 CacheDtype::Auto => None,

@@ -43,6 +43,10 @@ impl Config {
         let generates = architecture == Architecture::Decoder && purpose.is_none();
         ensure!(generates || engine.speculation.is_none(), "--speculative-config needs a decoder that generates text");
         if architecture == Architecture::Decoder {
+            let device = engine.replicas.first().map_or(&engine.device, |replica| &replica.device);
+            if let (None, Some(device)) = (self.engine.max_num_batched_tokens, device) {
+                engine.max_num_batched_tokens = engine.max_num_batched_tokens.max(device.efficient_step_tokens());
+            }
             info!("Chunked prefill is enabled with max_num_batched_tokens={}.", engine.max_num_batched_tokens);
         } else {
             ensure!(
