@@ -11,8 +11,13 @@
 template <int SIZE, bool IS_FP8>
 struct HopperAttention {
     static constexpr int KEYS = TILE_KEYS<SIZE>;
+    // Of 16 bytes, in a head of the cache.
+    static constexpr int PIECES = SIZE * (IS_FP8 ? 1 : 2) / 16;
+    // Neighbouring lanes copy a key's pieces to neighbouring core matrices, and the padding spreads them over the banks.
+    // An FP8 piece widens to two, which go `PIECES` apart.
+    static constexpr int CORE_STRIDE = CORE_BYTES + (PIECES < 8 ? 32 : 16);
     // Of eight keys.
-    static constexpr int GROUP_BYTES = SIZE / 8 * CORE_BYTES;
+    static constexpr int GROUP_BYTES = SIZE / 8 * CORE_STRIDE;
     static constexpr int VALUES_AT = KEYS / 8 * GROUP_BYTES;
     using Tiles = Ring<4, 2 * VALUES_AT>;
     // The folded results follow the ring, since they would not fit in registers.
@@ -22,8 +27,8 @@ struct HopperAttention {
     template <bool IS_KEY>
     static DEVICE void copy(const AttentionArgs& args, KeyRange range, int turn) {
         // A lane has 16 loads in flight at most, so a large tile takes two passes.
-        constexpr int QUADS = SIZE * (IS_FP8 ? 1 : 2) / 64, GROUPS = QUADS > 2 ? 4 : 8;
-        int key = lane_index() % 8, piece = lane_index() / 8;
+        constexpr int KEYS_A_LOAD = 32 / PIECES, LOADS = PIECES < 8 ? 8 : 16;
+        int key = lane_index() / PIECES, piece = lane_index() % PIECES;
         Tiles ring = {shared_memory(), turn};
         // Each lane finds one run, a tile early, and they share them.
         auto find_run = [&](int tile) {
@@ -34,38 +39,36 @@ struct HopperAttention {
 #pragma unroll 1
         for (int tile = range.low / KEYS + turn; tile * KEYS < range.high; tile += 2) {
             uint64_t own_run = next_run;
-            bool is_whole = tile * KEYS >= range.low && (tile + 1) * KEYS <= range.high && args.head_bytes == QUADS * 64;
+            bool is_whole = tile * KEYS >= range.low && (tile + 1) * KEYS <= range.high && args.head_bytes == PIECES * 16;
 #pragma unroll 1
-            for (int first = 0; first < KEYS / 8; first += GROUPS) {
-                uint4 words[GROUPS * QUADS];
+            for (int first = 0; first < KEYS; first += LOADS * KEYS_A_LOAD) {
+                uint4 words[LOADS];
                 auto load = [&](auto is_valid, int head_bytes) {
+                    const uint8_t* from = nullptr;
 #pragma unroll
-                    for (int i = 0; i < GROUPS * QUADS; i += 2 * QUADS) {
-                        int group = first + i / QUADS;
-                        const uint8_t* from = args.cache + __shfl_sync(ALL_LANES, own_run, group / 2) + key * head_bytes + piece * 16;
-#pragma unroll
-                        for (int j = 0; j < 2 * QUADS; j++) {
-                            bool exists = is_valid(tile * KEYS + (group + j / QUADS) * 8 + key, j % QUADS * 64 + piece * 16);
-                            words[i + j] = exists ? *(const uint4*)(from + j / QUADS * 8 * head_bytes + j % QUADS * 64) : uint4{};
-                        }
+                    for (int i = 0; i < LOADS; i++) {
+                        int next = i * KEYS_A_LOAD;
+                        if (next % RUN == 0) from = args.cache + __shfl_sync(ALL_LANES, own_run, (first + next) / RUN) + key * head_bytes + piece * 16;
+                        words[i] = is_valid(tile * KEYS + first + next + key) ? *(const uint4*)(from + next % RUN * head_bytes) : uint4{};
                     }
                 };
                 if (is_whole) {
-                    load([](int, int) { return true; }, QUADS * 64);
+                    load([](int) { return true; }, PIECES * 16);
                 } else {
-                    load([&](int position, int at) { return range.contains(position) && at < args.head_bytes; }, args.head_bytes);
+                    load([&](int position) { return range.contains(position) && piece * 16 < args.head_bytes; }, args.head_bytes);
                 }
                 if (first == 0) {
                     next_run = find_run(tile + 2);
                     ring.wait_until_empty();
                 }
-                uint8_t* to = ring.slot() + (IS_KEY ? 0 : VALUES_AT) + first * GROUP_BYTES + piece * (IS_FP8 ? 2 : 1) * CORE_BYTES + key * 16;
+                uint8_t* own = ring.slot() + (IS_KEY ? 0 : VALUES_AT) + first / 8 * GROUP_BYTES + piece * CORE_STRIDE + key * 16;
 #pragma unroll
-                for (int i = 0; i < GROUPS * QUADS; i++) {
+                for (int i = 0; i < LOADS; i++) {
+                    uint8_t* to = own + i * KEYS_A_LOAD / 8 * GROUP_BYTES + i * KEYS_A_LOAD % 8 * 16;
                     if constexpr (IS_FP8) {
-                        widen_step(*(uint4*)(to + i * 8 * CORE_BYTES), *(uint4*)(to + (i * 8 + 1) * CORE_BYTES), words[i], IS_KEY);
+                        widen_step(*(uint4*)to, *(uint4*)(to + PIECES * CORE_STRIDE), words[i], IS_KEY);
                     } else {
-                        *(uint4*)(to + i * 4 * CORE_BYTES) = words[i];
+                        *(uint4*)to = words[i];
                     }
                 }
             }
@@ -76,16 +79,16 @@ struct HopperAttention {
     }
 
     static DEVICE void start_scores(float (&scores)[KEYS / 2], const uint32_t (&queries)[SIZE / 16][4], const uint8_t* slot) {
-        uint64_t keys = describe_operand(shared_address(slot), CORE_BYTES, GROUP_BYTES);
+        uint64_t keys = describe_operand(shared_address(slot), (IS_FP8 ? PIECES : 1) * CORE_STRIDE, GROUP_BYTES);
         pin_registers(scores);
         wgmma_begin();
 #pragma unroll
-        for (int step = 0; step < SIZE / 16; step++) wgmma<KEYS, F16_OPERANDS>(scores, queries[step], advance_operand(keys, step * 2 * CORE_BYTES), step > 0);
+        for (int step = 0; step < SIZE / 16; step++) wgmma<KEYS, F16_OPERANDS>(scores, queries[step], advance_operand(keys, step * (IS_FP8 ? 1 : 2) * CORE_STRIDE), step > 0);
         wgmma_commit();
     }
 
     static DEVICE void start_values(float (&results)[SIZE / 2], uint32_t (&weights)[KEYS / 16][4], const uint8_t* slot) {
-        uint64_t values = describe_operand(shared_address(slot) + VALUES_AT, GROUP_BYTES, CORE_BYTES);
+        uint64_t values = describe_operand(shared_address(slot) + VALUES_AT, GROUP_BYTES, CORE_STRIDE);
         pin_registers(results);
         wgmma_begin();
 #pragma unroll
@@ -173,7 +176,7 @@ struct HopperAttention {
 #pragma unroll
             for (int i = 0; i < SIZE / 8; i++) {
                 float2 both = ((const float2*)&kept[i * 256])[own];
-                int at = i * 8 + lane_index() % 4 * 2;
+                int at = (IS_FP8 ? i % PIECES * 16 + i / PIECES * 8 : i * 8) + lane_index() % 4 * 2;
                 if (args.head_size == SIZE) {
                     *(float2*)(out + at) = make_float2(both.x * factor, both.y * factor);
                 } else {

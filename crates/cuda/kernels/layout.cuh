@@ -6,7 +6,7 @@
 // offset for each span and output. Each output has a float32 scale too, for the whole row or for each chunk.
 //
 // Inputs are ordered by chunk, by group of 8 rows, and then by core matrix: 16 bytes of each of the 8 rows.
-// Each row has a float32 scale for each chunk.
+// Each row has a bfloat16 scale for each chunk, since loading float32 ones would take a quarter of shared memory's bandwidth.
 #pragma once
 
 #include "common.cuh"
@@ -15,7 +15,8 @@
 enum Code { F16, FP8, INT8, INT4, FP8_NATIVE, F32 };
 
 constexpr int PANEL = 64;
-constexpr int CHUNK = 128;
+constexpr int CHUNK_SHIFT = 7;
+constexpr int CHUNK = 1 << CHUNK_SHIFT;
 constexpr int CORE_BYTES = 128;
 constexpr int SPAN_BYTES = PANEL * 4;
 

@@ -9,7 +9,7 @@ struct Stage {
     static constexpr int INPUTS_AT = PANELS * TILE;
     static constexpr int INPUT_BYTES = TOKENS * Format<CODE>::INPUT_BYTES;
     static constexpr int SCALES_AT = INPUTS_AT + INPUT_BYTES;
-    static constexpr int BYTES = (SCALES_AT + TOKENS * 4 + 127) / 128 * 128;
+    static constexpr int BYTES = (SCALES_AT + TOKENS * 2 + 127) / 128 * 128;
     // sm_86, sm_89 and sm_120 give a block no more.
     static constexpr int COUNT = (99 << 10) / BYTES;
     static_assert(COUNT >= 2);
@@ -42,7 +42,7 @@ DEVICE void portable_product(const ProductArgs& args) {
                 copy_together<S::TILE>(S::of(chunk) + panel * S::TILE, weight_tile<CODE>(args, job, panel, chunk), bytes);
             }
             copy_together<S::INPUT_BYTES>(S::of(chunk) + S::INPUTS_AT, input_chunk<CODE>(args, job, chunk));
-            copy_together<TOKENS * 4>(S::of(chunk) + S::SCALES_AT, input_scales(args, job, chunk));
+            copy_together<TOKENS * 2>(S::of(chunk) + S::SCALES_AT, input_scales(args, job, chunk));
         }
         commit_copies();
     };
@@ -80,10 +80,12 @@ DEVICE void portable_product(const ProductArgs& args) {
                 }
             }
         }
+        RowScales<TOKENS> row_scales;
+        row_scales.load(stage + S::SCALES_AT);
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++) {
             if (has_chunk_scales<CODE>(args)) scale_rows(sums[panel], scales[panel]);
-            add_chunk(totals[panel], sums[panel], stage + S::SCALES_AT);
+            row_scales.add(totals[panel], sums[panel]);
         }
     }
 #pragma unroll

@@ -35,7 +35,7 @@ struct ProductArgs {
     // The row of the results for each slot of the inputs.
     const int* slot_rows;
     const uint8_t* inputs;
-    const float* input_scales;
+    const uint16_t* input_scales;
     Layout layout;
     int part_count;
     int rows;
@@ -101,7 +101,7 @@ DEVICE const uint8_t* input_chunk(const ProductArgs& args, const Job& job, int c
     return args.inputs + ((size_t)chunk * args.slots + job.first_slot) * Format<CODE>::INPUT_BYTES;
 }
 
-DEVICE const float* input_scales(const ProductArgs& args, const Job& job, int chunk) {
+DEVICE const uint16_t* input_scales(const ProductArgs& args, const Job& job, int chunk) {
     return args.input_scales + (size_t)chunk * args.slots + job.first_slot;
 }
 
@@ -150,16 +150,27 @@ DEVICE void widen(uint32_t (&first)[4], uint32_t (&second)[4], const uint8_t* ti
 
 DEVICE float2 lane_scales(const float* panel) { return make_float2(panel[lane_output()], panel[lane_output() + 8]); }
 
-// Adds one chunk's sums to the totals.
-template <int COUNT>
-DEVICE void add_chunk(float* totals, const float (&sums)[COUNT], const uint8_t* input_scales) {
+// A chunk's scales for this lane's rows, two in each group of 8.
+template <int TOKENS>
+struct RowScales {
+    uint32_t pairs[TOKENS / 8];
+
+    DEVICE void load(const uint8_t* scales) {
 #pragma unroll
-    for (int group = 0; group < COUNT / 4; group++) {
-        float2 scales = ((const float2*)input_scales)[group * 4 + lane_index() % 4];
-#pragma unroll
-        for (int i = group * 4; i < group * 4 + 4; i++) totals[i] = fmaf(sums[i], i % 2 ? scales.y : scales.x, totals[i]);
+        for (int group = 0; group < TOKENS / 8; group++) pairs[group] = ((const uint32_t*)scales)[group * 4 + lane_index() % 4];
     }
-}
+
+    // Adds the chunk's sums to the totals. A second use unpacks the scales by other instructions, or the compiler would
+    // keep them unpacked, in twice the registers.
+    DEVICE void add(float (&totals)[TOKENS / 2], const float (&sums)[TOKENS / 2], bool is_second_use = false) const {
+#pragma unroll
+        for (int i = 0; i < TOKENS / 2; i++) {
+            uint32_t pair = pairs[i / 4];
+            uint32_t scale = is_second_use ? __byte_perm(pair, 0, i % 2 ? 0x3244 : 0x1044) : i % 2 ? pair & 0xFFFF0000 : pair << 16;
+            totals[i] = fmaf(sums[i], __uint_as_float(scale), totals[i]);
+        }
+    }
+};
 
 DEVICE float bias_of(const Job& job, int output) {
     return job.weights.bias && output < job.weights.outputs ? job.weights.bias[output] : 0;

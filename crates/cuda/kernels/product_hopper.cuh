@@ -29,12 +29,12 @@ struct WeightSlot {
 template <Code CODE, int TOKENS>
 struct InputSlot {
     static constexpr int SCALES_AT = TOKENS * Format<CODE>::INPUT_BYTES;
-    static constexpr int BYTES = SCALES_AT + (TOKENS * 4 + 127) / 128 * 128;
+    static constexpr int BYTES = SCALES_AT + (TOKENS * 2 + 127) / 128 * 128;
 
     static DEVICE void fetch(uint8_t* slot, const ProductArgs& args, const Job& job, int chunk, uint64_t* barrier) {
-        barrier_expect(barrier, SCALES_AT + TOKENS * 4);
+        barrier_expect(barrier, SCALES_AT + TOKENS * 2);
         copy_bulk(slot, input_chunk<CODE>(args, job, chunk), SCALES_AT, barrier);
-        copy_bulk(slot + SCALES_AT, input_scales(args, job, chunk), TOKENS * 4, barrier);
+        copy_bulk(slot + SCALES_AT, input_scales(args, job, chunk), TOKENS * 2, barrier);
     }
 };
 
@@ -45,20 +45,30 @@ struct Fragments {
     static constexpr int STEPS = IS_NATIVE ? 4 : 8;
 
     uint32_t words[STEPS][4];
-    float2 chunk_scales = {};
+    float2 chunk_scales;
 
     template <int CHUNKS = 1>
     DEVICE void load(const ProductArgs& args, uint8_t* slot, int chunk = 0) {
         using W = WeightSlot<CODE, CHUNKS>;
-        if (has_chunk_scales<CODE>(args)) chunk_scales = lane_scales((const float*)(slot + W::SCALES_AT) + chunk * PANEL);
+        // Whether or not they are used, since a branch would hold back the other loads.
+        if (Format<CODE>::IS_FP8) chunk_scales = lane_scales((const float*)(slot + W::SCALES_AT) + chunk * PANEL);
         const uint8_t* tile = W::tile(slot, args, chunk);
+        // The usual span needs far fewer loads, once the compiler knows it.
+        if (Format<CODE>::IS_INT && args.layout.span_shift != CHUNK_SHIFT) {
+            load_words(tile, args.layout.span_shift);
+        } else {
+            load_words(tile, CHUNK_SHIFT);
+        }
+    }
+
+    DEVICE void load_words(const uint8_t* tile, int span_shift) {
 #pragma unroll
         for (int pair = 0; pair < 4; pair++) {
             if constexpr (IS_NATIVE) {
                 uint4 codes = ((const uint4*)tile)[(warp_index() % 4 * 4 + pair) * 32 + lane_index()];
                 words[pair][0] = codes.x, words[pair][1] = codes.y, words[pair][2] = codes.z, words[pair][3] = codes.w;
             } else {
-                widen<CODE>(words[2 * pair], words[2 * pair + 1], tile, pair, args.layout.span_shift);
+                widen<CODE>(words[2 * pair], words[2 * pair + 1], tile, pair, span_shift);
             }
         }
 #pragma unroll
@@ -78,10 +88,9 @@ struct Fragments {
         wgmma_commit();
     }
 
-    // `PENDING` sums were started after these, and may go on.
-    template <int PENDING = 0, int COUNT>
+    template <int COUNT>
     DEVICE void finish(const ProductArgs& args, float (&sums)[COUNT]) {
-        wgmma_wait<PENDING>();
+        wgmma_wait();
         pin_registers(sums);
         if (has_chunk_scales<CODE>(args)) scale_rows(sums, chunk_scales);
     }

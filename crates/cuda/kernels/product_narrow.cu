@@ -73,7 +73,9 @@ struct Narrow {
                     float4 four = sums_in(args, operands.slot(), chunk)[i * 8];
                     sums[i] = four.x, sums[i + 1] = four.y, sums[i + 2] = four.z, sums[i + 3] = four.w;
                 }
-                if (chunk < count) add_chunk(totals, sums, operands.slot() + W::BYTES + chunk * I::BYTES + I::SCALES_AT);
+                RowScales<TOKENS> scales;
+                scales.load(operands.slot() + W::BYTES + chunk * I::BYTES + I::SCALES_AT);
+                if (chunk < count) scales.add(totals, sums);
             }
             fence_async_proxy();
             operands.release();

@@ -16,7 +16,7 @@ struct Wide {
     static constexpr int WARPGROUPS = OUTPUTS == PANEL ? 1 : 2;
     static constexpr int THREADS = WARPGROUPS == 1 ? 192 : 384;
     static constexpr int PANELS = OUTPUTS / PANEL / WARPGROUPS;
-    static constexpr int INPUT_SLOTS = I::BYTES > 32 << 10 ? 3 : I::BYTES > 16 << 10 ? 6 : 8;
+    static constexpr int INPUT_SLOTS = I::BYTES > 32 << 10 ? (PANELS == 1 && CODE != F16 ? 4 : 3) : I::BYTES > 16 << 10 ? 6 : 8;
     using Inputs = Ring<INPUT_SLOTS, I::BYTES>;
     static constexpr int FITTING = (((227 << 10) - Inputs::BYTES) / WARPGROUPS - 256) / W::BYTES;
     using Tiles = Ring<FITTING < 16 ? FITTING : 16, W::BYTES>;
@@ -61,29 +61,32 @@ struct Wide {
         });
     }
 
-    // While a tile multiplies, the warpgroup waits for the next one's slots, and loads it if registers are left.
+    // While a tile multiplies, the warpgroup waits for the next one's slots, and loads what it has registers for.
     static DEVICE void multiply(const ProductArgs& args, int warpgroup) {
-        constexpr bool LOADS_EARLY = PANELS == 1 || CODE == FP8_NATIVE;
+        constexpr bool LOADS_EARLY = PANELS == 1, KEEPS_SCALES = PANELS == 1 || CODE == FP8_NATIVE;
         Inputs inputs = input_ring();
         Tiles tiles = weight_ring(warpgroup);
         wait_for_predecessors();
         for_each_job(args, [&](const Job&, int index) {
             float totals[PANELS][TOKENS / 2] = {};
             float sums[TOKENS / 2] = {};
+            RowScales<TOKENS> scales;
             Inputs before = inputs;
             auto step = [&](Fragments<CODE>& own, Fragments<CODE>& next, int panel, int chunk) {
                 bool ends_chunk = panel == PANELS - 1, has_next = !ends_chunk || chunk + 1 < args.layout.chunks;
                 if (!LOADS_EARLY) own.load(args, tiles.slot());
-                /*A*/ own.start(sums, inputs.slot()); /*B*/
+                own.start(sums, inputs.slot());
+                // The last chunk's scales have surely been loaded only now that their sums are overwritten.
+                if (panel == 0 && chunk > 0) before.release();
+                if (KEEPS_SCALES && panel == 0) scales.load(inputs.slot() + I::SCALES_AT);
                 if (has_next) tiles.next().wait_until_filled();
                 if (has_next && ends_chunk) inputs.next().wait_until_filled();
                 if (has_next && LOADS_EARLY) next.load(args, tiles.next().slot());
                 own.finish(args, sums);
-                // The last chunk's scales have surely been loaded only now that their sums are overwritten.
-                if (panel == 0 && chunk > 0) before.release();
                 tiles.release();
                 tiles.advance();
-                add_chunk(totals[panel], sums, inputs.slot() + I::SCALES_AT);
+                if (!KEEPS_SCALES) scales.load(inputs.slot() + I::SCALES_AT);
+                scales.add(totals[panel], sums, panel > 0);
                 if (ends_chunk) before = inputs, inputs.advance();
             };
             Fragments<CODE> even, odd;
@@ -135,7 +138,7 @@ struct Wide {
         Wide<CODE, TOKENS, OUTPUTS>::run(args);                                                           \
     }
 #define WIDE_TILES(NAME, CODE) \
-    WIDE(NAME, CODE, 32, 64) WIDE(NAME, CODE, 64, 64) WIDE(NAME, CODE, 128, 128) WIDE(NAME, CODE, 128, 256)
+    WIDE(NAME, CODE, 32, 64) WIDE(NAME, CODE, 64, 64) WIDE(NAME, CODE, 64, 128) WIDE(NAME, CODE, 128, 128) WIDE(NAME, CODE, 128, 256)
 
 WIDE_TILES(f16, F16)
 WIDE_TILES(fp8, FP8)

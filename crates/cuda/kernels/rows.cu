@@ -57,7 +57,7 @@ struct PrepareArgs {
     // For experts, the `copies` slots of each row. Null puts each row in the slot of its own number.
     const int* row_slots;
     uint8_t* out;
-    float* scales;
+    uint16_t* scales;
     Gating gating;
     float eps;
     // Of the weights that the result will meet.
@@ -82,7 +82,8 @@ DEVICE void store_chunk(const PrepareArgs& args, size_t slot, int chunk, const f
     int within_core = slot % 8 * 4 + lane % 4;
     float scale;
     if (args.code == FP8_NATIVE) {
-        scale = fmaxf(largest, 1e-30f) / 448;
+        // Rounded up to a bfloat16.
+        scale = __uint_as_float((__float_as_uint(fmaxf(largest, 1e-30f) * (1.0f / 448)) + 0xFFFF) & 0xFFFF0000);
         float inverse = 1 / scale;
         uint32_t word = pack_fp8(x[0] * inverse, x[1] * inverse) | (uint32_t)pack_fp8(x[2] * inverse, x[3] * inverse) << 16;
         ((uint32_t*)args.out)[(group * 8 + lane / 4) * 32 + within_core] = word;
@@ -96,7 +97,7 @@ DEVICE void store_chunk(const PrepareArgs& args, size_t slot, int chunk, const f
         words[0] = pack_halves(x[0] * inverse, x[1] * inverse);
         words[32] = pack_halves(x[2] * inverse, x[3] * inverse);
     }
-    if (lane == 0) args.scales[(size_t)chunk * args.slots + slot] = scale;
+    if (lane == 0) args.scales[(size_t)chunk * args.slots + slot] = __float_as_uint(scale) >> 16;
 }
 
 // Normalises or gates a row, and stores it as a product's input. The blocks along y share the row's chunks.

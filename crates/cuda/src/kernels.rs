@@ -35,14 +35,22 @@ impl Tile {
 }
 
 impl Products {
-    /// From the smallest to the largest.
-    pub fn tiles(self) -> impl Iterator<Item = Tile> {
+    /// From the smallest to the largest, each with about the cycles that an H100's processor takes for a chunk of it.
+    pub fn tiles(self) -> impl Iterator<Item = (Tile, usize)> {
         let sizes: &[_] = match self {
-            Self::Fma => &[(8, 8)],
-            Self::Mma => &[(8, 64), (32, 64), (64, 128)],
-            Self::Wgmma => &[(8, 64), (16, 64), (32, 64), (64, 64), (128, 128), (128, 256)],
+            Self::Fma => &[(8, 8, 1)],
+            Self::Mma => &[(8, 64, 600), (32, 64, 900), (64, 128, 1800)],
+            Self::Wgmma => &[
+                (8, 64, 320),
+                (16, 64, 360),
+                (32, 64, 560),
+                (64, 64, 690),
+                (64, 128, 950),
+                (128, 128, 1600),
+                (128, 256, 2700),
+            ],
         };
-        sizes.iter().map(|&(rows, outputs)| Tile { rows, outputs })
+        sizes.iter().map(|&(rows, outputs, cycles)| (Tile { rows, outputs }, cycles))
     }
 
     /// Whether a block for each processor does all of a launch's jobs.

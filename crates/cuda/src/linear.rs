@@ -73,13 +73,12 @@ impl Cuda {
 
     /// The tile that should be fastest for `groups` products of so many rows, each with matrices of these outputs.
     pub(crate) fn tile(&self, rows: usize, outputs: &[usize], groups: usize) -> Tile {
-        let cycles = |tile: &Tile| {
+        let cycles = |(tile, cycles): &(Tile, usize)| {
             let output_tiles: usize = outputs.iter().map(|outputs| outputs.div_ceil(tile.outputs)).sum();
-            let rounds = (groups * rows.div_ceil(tile.rows) * output_tiles).div_ceil(self.settings.processors);
-            // Of one chunk: multiplying it, and moving both operands.
-            rounds * (tile.rows * tile.outputs / 16 + 2 * tile.rows + 2 * tile.outputs)
+            (groups * rows.div_ceil(tile.rows) * output_tiles).div_ceil(self.settings.processors) * cycles
         };
-        self.forced_tile.or_else(|| self.settings.products.tiles().min_by_key(cycles)).expect("there is a tile")
+        self.forced_tile
+            .unwrap_or_else(|| self.settings.products.tiles().min_by_key(cycles).expect("there are tiles").0)
     }
 
     /// `args` says which rows each block takes, and this fills in the rest.

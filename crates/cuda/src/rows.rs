@@ -293,7 +293,7 @@ impl Cuda {
             _ => 2 * CHUNK * row_chunks,
         };
         let [values, scales] = &mut self.operand;
-        let operand = [self.queue.reserve(values, bytes), self.queue.reserve(scales, 4 * row_chunks)];
+        let operand = [self.queue.reserve(values, bytes), self.queue.reserve(scales, 2 * row_chunks)];
         self.launch_prepare(input, code, slots, operand);
         operand
     }

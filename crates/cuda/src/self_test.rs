@@ -37,7 +37,7 @@ pub fn compare_tiles(backend: &mut Cuda, encoding: Encoding, shape: (usize, usiz
     let mut input = Rows::default();
     backend.write(&values(&mut fastrand::Rng::with_seed(1), rows * shape.1, 1.0), shape.1, &mut input);
     let mut first = None;
-    for tile in backend.settings.products.tiles() {
+    for (tile, _) in backend.settings.products.tiles() {
         backend.forced_tile = Some(tile);
         // What a kernel leaves unwritten must not be an earlier one's result.
         let mut out = Rows::default();
