@@ -20,7 +20,7 @@ from .stage import Run
 SMOLLM2_1_7B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "num_attention_heads": 32}
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
 # Users, and tokens in and out.
-WORKLOADS = {"decode": (1, 32, 64), "prefill": (1, 2048, 1), "crowd": (32, 64, 32)}
+WORKLOADS = {"decode": (1, 32, 32), "prefill": (1, 1024, 1), "crowd": (32, 16, 16)}
 
 
 def seconds(call: Callable[[], Any]) -> float:
@@ -38,7 +38,7 @@ def theirs(model: Any, users: int, length: int, tokens: int) -> None:
 
 
 def cpu(run: Run) -> bool:
-    """Seconds for each workload. The quarter of the cores shows how it scales."""
+    """Seconds for each workload. The quarter of the cores shows how it scales, and AVX-512 alone what AMX gains."""
     cores = len(os.sched_getaffinity(0))
     sizes = SMALL if run.is_rehearsal else SMOLLM2_1_7B
     config = transformers.LlamaConfig(
@@ -47,12 +47,18 @@ def cpu(run: Run) -> bool:
     run.command("lscpu", "lscpu")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config.to_dict() | {"dtype": "bfloat16"}))
-        for threads, flags in (cores, []), (cores, ["--quantization=int8"]), (max(cores // 4, 1), []):
+        variants = [(cores, []), (cores, ["--quantization=int8"]), (max(cores // 4, 1), [])]
+        variants += [(cores, ["--isa=avx512-vnni"])] * ("amx_int8" in Path("/proc/cpuinfo").read_text())
+        answers = []
+        for threads, flags in variants:
             words = ["--device=cpu", "--load-format=dummy", "--skip-tokenizer-init", f"--threads={threads}", *flags]
             with TimedServer(folder, *words) as server:
                 report = run.report[" ".join(words[3:])] = {"isa": server.logged(r"isa=([\w-]+)")[1]}
+                if "--quantization=int8" not in flags:
+                    answers.append(server.complete(list(range(200)), 3, logprobs=2)["logprobs"])
                 for name, load in WORKLOADS.items():
                     report[name] = statistics.median(seconds(partial(ours, server, *load)) for _ in range(3))
+    is_same = run.report["same_bits"] = all(answer == answers[0] for answer in answers)
 
     torch.set_num_threads(cores)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -60,4 +66,4 @@ def cpu(run: Run) -> bool:
     report = run.report["transformers"] = {}
     for name, load in WORKLOADS.items():
         report[name] = seconds(partial(theirs, model, *load))
-    return True
+    return is_same

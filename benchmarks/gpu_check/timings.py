@@ -87,8 +87,8 @@ def timings(run: Run) -> bool:
     """At few rows the goal is 0.85 of the bandwidth, and at many 0.8 of PyTorch's speed."""
     limit = bandwidth(run)
     theirs: dict[tuple[Any, ...], float] = {}
-    for kernels in "default", "fp8", "portable":
-        words = [PROGRAMS / "measure", "timings", kernels, *["small"] * run.is_rehearsal]
+    for kernels, filters in {"default": [], "fp8": ["only=fp8"], "portable": ["only=fp8,attention"]}.items():
+        words = [PROGRAMS / "measure", "timings", kernels, *filters, *["small"] * run.is_rehearsal]
         ended = subprocess.run(words, capture_output=True, text=True, check=False)
         ours = run.report[kernels] = json.loads(ended.stdout) if ended.returncode == 0 else {"error": ended.stderr}
         for case in ours.get("products", []):

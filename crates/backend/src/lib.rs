@@ -106,6 +106,17 @@ pub trait Backend: Storage + Send + 'static {
     fn activate(&mut self, _gate_up: [&Self::Rows; 2], _activation: Activation, _out: &mut Self::Rows) -> bool {
         false
     }
+    /// [`Self::linear`] without adapters and then [`Self::activate`], to the bit. It returns false, having done nothing,
+    /// unless that is faster in one go.
+    fn gated_linear(
+        &mut self,
+        _input: Input<Self>,
+        _gate_up: [&Linear<Self>; 2],
+        _activation: Activation,
+        _out: &mut Self::Rows,
+    ) -> bool {
+        false
+    }
     /// `residual += norm(rows)`.
     fn add_normed(&mut self, rows: &Self::Rows, norm: &Norm<Self>, residual: &mut Self::Rows);
     /// Adds `experts(norm(residual))` to the residual, or stores it in `out`. Sums run in the order of the experts' ids.

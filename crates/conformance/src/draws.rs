@@ -84,7 +84,7 @@ pub fn examine(gpu: &mut impl Backend, vocabulary: usize) -> Result<()> {
 /// Frequencies, ties, and logits that give no token. It makes too many draws for a start-up.
 pub fn examine_thoroughly(gpu: &mut impl Backend) -> Result<()> {
     const DRAWS: u64 = 3000;
-    for vocabulary in [61, 1024, 5003] {
+    for vocabulary in [61, 1024, 5003, 9000] {
         examine(gpu, vocabulary)?;
     }
     let mut tokens = |logits: &[f32], modes: &[SamplingMode], limits: SamplerBatch| -> Result<Vec<_>> {

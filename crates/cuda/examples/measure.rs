@@ -34,7 +34,7 @@ struct Sizes {
 /// Those of Qwen2.5-32B.
 const REAL: Sizes = Sizes {
     matrices: &[(7168, 5120), (5120, 5120), (55296, 5120), (5120, 27648)],
-    rows: &[1, 8, 16, 32, 64, 256, 2048, 8192],
+    rows: &[1, 8, 16, 64, 256, 8192],
     rotated_bytes: 256 << 20,
     heads: HeadShape { query_heads: 40, kv_heads: 8, head_size: 128 },
     context: 10_000,

@@ -11,7 +11,6 @@ constexpr int SPLIT = 512;
 // So many keys are neighbours in the cache, from any multiple of it on.
 constexpr int RUN = 16;
 constexpr int MAX_HEAD_SIZE = 576;
-constexpr float LOG2_E = 1.44269504f;
 // A weight may be up to 2^8 before its softmax takes a new reference. Most tiles then need no rescaling.
 constexpr float HEADROOM = 8;
 

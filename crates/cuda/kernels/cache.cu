@@ -1,6 +1,17 @@
 // Readies a step's queries, and stores its keys and values in the paged cache.
 
+#include <type_traits>
+
 #include "attention.cuh"
+
+// Neighbouring values that one instruction loads.
+template <int N>
+struct alignas(4 * N) Floats {
+    static constexpr int COUNT = N;
+    float values[N];
+
+    DEVICE float& operator[](int i) { return values[i]; }
+};
 
 // A warp for each head, which it normalises and rotates. A lane takes four neighbouring dimensions at a time.
 SHARING_KERNEL(rotate_and_store, AttentionArgs, 128, 0, 8) {
@@ -28,20 +39,36 @@ SHARING_KERNEL(rotate_and_store, AttentionArgs, 128, 0, 8) {
         for (int i = lane_index(); i < size; i += 32) sum = fmaf(values[i], values[i], sum);
         inverse = 1 / sqrtf(warp_reduce(sum, Sum()) / size + args.eps[kind]);
     }
-    auto normed = [&](int i) { return norm ? values[i] * inverse * norm[i] : values[i]; };
     int pairs = kind < 2 ? args.rotated / 2 : 0;
     const float* cosines = args.rotations + row * args.rotated;
-    // Without branches, so that a lane's loads all start together.
-    auto rotated = [&](int i) {
-        bool turns = i < 2 * pairs, is_first = i < pairs;
-        int pair = is_first ? i : i - pairs;
-        float own = normed(min(i, size - 1)), other = normed(!turns ? 0 : is_first ? i + pairs : pair);
-        float cosine = turns ? cosines[pair] : 0, sine = turns ? cosines[pairs + pair] : 0;
-        return turns ? own * cosine + other * (is_first ? -sine : sine) : i < size ? own : 0;
+    // Of neighbours that are all on one side of each boundary. It has no branches, so that its loads all start together.
+    auto rotate = [&](auto& out, int at) {
+        using Run = std::remove_reference_t<decltype(out)>;
+        bool turns = at < 2 * pairs, is_first = at < pairs;
+        int pair = is_first ? at : at - pairs, own_at = at < size ? at : 0, other_at = !turns ? 0 : is_first ? at + pairs : pair;
+        auto load = [](bool exists, const float* from) { return exists ? *(const Run*)from : Run{}; };
+        Run own = load(true, values + own_at), other = load(true, values + other_at);
+        Run own_norm = load(norm, norm + own_at), other_norm = load(norm, norm + other_at);
+        Run cosine = load(turns, cosines + pair), sine = load(turns, cosines + pairs + pair);
+#pragma unroll
+        for (int i = 0; i < Run::COUNT; i++) {
+            float a = norm ? own[i] * inverse * own_norm[i] : own[i], b = norm ? other[i] * inverse * other_norm[i] : other[i];
+            out[i] = turns ? a * cosine[i] + b * (is_first ? -sine[i] : sine[i]) : at < size ? a : 0;
+        }
     };
 
     for (int at = lane_index() * 4; at < len; at += 128) {
-        float x[4] = {rotated(at), rotated(at + 1), rotated(at + 2), rotated(at + 3)};
+        Floats<4> x;
+        if (size % 4 == 0 && pairs % 4 == 0) {
+            rotate(x, at);
+        } else {
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                Floats<1> one;
+                rotate(one, at + i);
+                x[i] = one[0];
+            }
+        }
         if (type == CACHE_F32) {
 #pragma unroll
             for (int i = 0; i < 4; i++) {

@@ -4,6 +4,7 @@
 #include "ptx.cuh"
 
 constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
+constexpr float LOG2_E = 1.44269504f;
 // Enough for the scratch space of a block's reductions.
 constexpr int REDUCE_BYTES = 32 * sizeof(uint64_t);
 
@@ -50,7 +51,7 @@ DEVICE T block_reduce(T value, Combine combine) {
     return value;
 }
 
-DEVICE float times_sigmoid(float x, float of) { return x / (1 + expf(-of)); }
+DEVICE float times_sigmoid(float x, float of) { return x * fast_reciprocal(1 + fast_exp2(-of * LOG2_E)); }
 DEVICE float soft_cap(float x, float cap) { return cap * tanhf(x / cap); }
 
 // NaN stays NaN.

@@ -42,7 +42,8 @@ struct ProductArgs {
     int slots;
     int row_tiles;
     int output_tiles;
-    int padding;
+    // For a gated product, whose parts are the gate and what it gates.
+    int activation;
 };
 
 // One tile of the results.
@@ -180,6 +181,10 @@ DEVICE float bias_of(const Job& job, int output) {
 struct PanelTerms {
     float2 scales;
     float2 biases;
+
+    DEVICE float result(const float* totals, int i) const {
+        return i % 4 / 2 ? fmaf(totals[i], scales.y, biases.y) : fmaf(totals[i], scales.x, biases.x);
+    }
 };
 
 template <Code CODE>
@@ -207,8 +212,8 @@ template <int COUNT>
 DEVICE void store_panel(const ProductArgs& args, const Job& job, int panel, const float (&totals)[COUNT], PanelTerms terms) {
     int output = job.first_output + panel * PANEL + lane_output(), first_row = lane_index() % 4 * 2;
     // A lane has two outputs in each of its rows, and two rows in each group of 8.
-    auto upper = [&](int row) { return fmaf(totals[row / 2 * 4 + row % 2], terms.scales.x, terms.biases.x); };
-    auto lower = [&](int row) { return fmaf(totals[row / 2 * 4 + row % 2 + 2], terms.scales.y, terms.biases.y); };
+    auto upper = [&](int row) { return terms.result(totals, row / 2 * 4 + row % 2); };
+    auto lower = [&](int row) { return terms.result(totals, row / 2 * 4 + row % 2 + 2); };
     // Most tiles are whole, and need no checks.
     if (!args.slot_rows && job.rows == 2 * COUNT && output + 8 < job.weights.outputs) {
         auto store_all = [&](bool adds) {

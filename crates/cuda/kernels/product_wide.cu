@@ -3,19 +3,21 @@
 // Its last warps only copy: one for each warpgroup's weights, and one for the inputs. Weights have rings of their own,
 // whose slots are smaller than a whole chunk's, and so are free sooner.
 
+#include "gating.cuh"
 #include "product_hopper.cuh"
 #include "ring.cuh"
 
 #if HAS_WGMMA
 
-template <Code CODE, int TOKENS, int OUTPUTS>
+// With `IS_GATED`, a warpgroup has the same panel of two matrices, and stores the second's results gated by the first's.
+template <Code CODE, int TOKENS, int OUTPUTS, bool IS_GATED = false>
 struct Wide {
     using W = WeightSlot<CODE>;
     using I = InputSlot<CODE, TOKENS>;
     // Of those that multiply.
     static constexpr int WARPGROUPS = OUTPUTS == PANEL ? 1 : 2;
     static constexpr int THREADS = WARPGROUPS == 1 ? 192 : 384;
-    static constexpr int PANELS = OUTPUTS / PANEL / WARPGROUPS;
+    static constexpr int PANELS = IS_GATED ? 2 : OUTPUTS / PANEL / WARPGROUPS;
     static constexpr int INPUT_SLOTS = I::BYTES > 32 << 10 ? (PANELS == 1 && CODE != F16 ? 4 : 3) : I::BYTES > 16 << 10 ? 6 : 8;
     using Inputs = Ring<INPUT_SLOTS, I::BYTES>;
     static constexpr int FITTING = (((227 << 10) - Inputs::BYTES) / WARPGROUPS - 256) / W::BYTES;
@@ -24,6 +26,9 @@ struct Wide {
 
     static DEVICE Inputs input_ring() { return {shared_memory()}; }
     static DEVICE Tiles weight_ring(int warpgroup) { return {shared_memory() + Inputs::BYTES + warpgroup * Tiles::BYTES}; }
+
+    // A warpgroup's panel, among those of its job.
+    static DEVICE int panel_of(int warpgroup, int own) { return IS_GATED ? warpgroup : warpgroup * PANELS + own; }
 
     template <typename Visit>
     static DEVICE void for_each_job(const ProductArgs& args, Visit visit) {
@@ -37,12 +42,13 @@ struct Wide {
     static DEVICE void copy_weights(const ProductArgs& args, int warpgroup) {
         Tiles ring = weight_ring(warpgroup);
         for_each_job(args, [&](const Job& job, int) {
-            uint32_t first = panel_index(job, warpgroup * PANELS) * args.layout.chunks;
-            uint32_t last = panel_index(job, warpgroup * PANELS + PANELS - 1) * args.layout.chunks;
+            uint32_t first = panel_index(job, panel_of(warpgroup, 0)) * args.layout.chunks;
+            uint32_t last = panel_index(job, panel_of(warpgroup, PANELS - 1)) * args.layout.chunks;
 #pragma unroll 1
             for (uint32_t unit = 0; unit < (uint32_t)args.layout.chunks * PANELS; unit++) {
                 ring.wait_until_empty();
-                W::fetch(ring.slot(), args, job.weights, (unit % PANELS ? last : first) + unit / PANELS, 1, ring.filled());
+                Weights weights = IS_GATED ? args.parts[unit % PANELS].weights : job.weights;
+                W::fetch(ring.slot(), args, weights, (unit % PANELS ? last : first) + unit / PANELS, 1, ring.filled());
                 ring.advance();
             }
         });
@@ -59,6 +65,28 @@ struct Wide {
                 ring.advance();
             }
         });
+    }
+
+    static DEVICE void store(const ProductArgs& args, Job job, int warpgroup, float (&totals)[PANELS][TOKENS / 2]) {
+        PanelTerms terms[PANELS];
+#pragma unroll
+        for (int own = 0; own < PANELS; own++) {
+            if (IS_GATED) job.weights = args.parts[own].weights;
+            terms[own] = panel_terms<CODE>(args, job, panel_of(warpgroup, own));
+        }
+        if constexpr (IS_GATED) {
+            auto gate_all = [&](Activation activation) {
+#pragma unroll
+                for (int i = 0; i < TOKENS / 2; i++) {
+                    totals[0][i] = gated({activation, 0, 0, 0}, terms[0].result(totals[0], i), terms[1].result(totals[1], i));
+                }
+            };
+            args.activation == SILU ? gate_all(SILU) : gate_all(GELU_TANH);
+            store_panel(args, job, warpgroup, totals[0], {{1, 1}, {-0.0f, -0.0f}});
+        } else {
+#pragma unroll
+            for (int own = 0; own < PANELS; own++) store_panel(args, job, panel_of(warpgroup, own), totals[own], terms[own]);
+        }
     }
 
     // While a tile multiplies, the warpgroup waits for the next one's slots, and loads what it has registers for.
@@ -103,12 +131,7 @@ struct Wide {
 
             // The job is found again, since it would not fit in registers beside the sums.
             pin_register(index);
-            Job job = find_job<TOKENS, OUTPUTS>(args, index);
-            PanelTerms terms[PANELS];
-#pragma unroll
-            for (int panel = 0; panel < PANELS; panel++) terms[panel] = panel_terms<CODE>(args, job, warpgroup * PANELS + panel);
-#pragma unroll
-            for (int panel = 0; panel < PANELS; panel++) store_panel(args, job, warpgroup * PANELS + panel, totals[panel], terms[panel]);
+            store(args, find_job<TOKENS, OUTPUTS>(args, index), warpgroup, totals);
         });
     }
 
@@ -132,13 +155,12 @@ struct Wide {
     }
 };
 
-#define WIDE(NAME, CODE, TOKENS, OUTPUTS)                                                                 \
-    KERNEL(wgmma_##NAME##_##TOKENS##x##OUTPUTS, ProductArgs, (Wide<CODE, TOKENS, OUTPUTS>::THREADS), \
-                   (Wide<CODE, TOKENS, OUTPUTS>::BYTES)) {                    \
-        Wide<CODE, TOKENS, OUTPUTS>::run(args);                                                           \
-    }
-#define WIDE_TILES(NAME, CODE) \
-    WIDE(NAME, CODE, 32, 64) WIDE(NAME, CODE, 64, 64) WIDE(NAME, CODE, 64, 128) WIDE(NAME, CODE, 128, 128) WIDE(NAME, CODE, 128, 256)
+#define WIDE_KERNEL(NAME, ...) \
+    KERNEL(NAME, ProductArgs, (Wide<__VA_ARGS__>::THREADS), (Wide<__VA_ARGS__>::BYTES)) { Wide<__VA_ARGS__>::run(args); }
+#define WIDE(NAME, CODE, TOKENS, OUTPUTS) WIDE_KERNEL(wgmma_##NAME##_##TOKENS##x##OUTPUTS, CODE, TOKENS, OUTPUTS)
+#define WIDE_TILES(NAME, CODE)                                                   \
+    WIDE(NAME, CODE, 32, 64) WIDE(NAME, CODE, 64, 64) WIDE(NAME, CODE, 64, 128) \
+    WIDE(NAME, CODE, 128, 128) WIDE(NAME, CODE, 128, 256) WIDE_KERNEL(wgmma_gated_##NAME, CODE, 128, 128, true)
 
 WIDE_TILES(f16, F16)
 WIDE_TILES(fp8, FP8)

@@ -56,6 +56,12 @@ DEVICE float fast_exp2(float x) {
     return power;
 }
 
+DEVICE float fast_reciprocal(float x) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+    return reciprocal;
+}
+
 // Adds without waiting for the old value. Subnormal numbers count as zero.
 DEVICE void add_to_global(float* sum, float value) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(value)); }
 

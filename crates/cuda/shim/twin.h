@@ -83,6 +83,7 @@ inline void wait_for_predecessors() {}
 
 inline int uniform(int value) { return value; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
 inline void add_to_global(float* sum, float value) { *sum += value; }
 
 inline float half_to_float(uint16_t bits) { return std::bit_cast<_Float16>(bits); }

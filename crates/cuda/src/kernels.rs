@@ -32,6 +32,7 @@ pub struct Tile {
 
 impl Tile {
     pub const MAX_ROWS: usize = 128;
+    pub const GATED: Self = Self { rows: 128, outputs: 128 };
 }
 
 impl Products {
@@ -72,7 +73,13 @@ pub enum AttentionKernel {
 pub enum Kernel {
     Named(&'static str),
     Product(Products, Code, Tile),
-    Attention { kind: AttentionKernel, is_fp8: bool, padded_size: usize },
+    /// Hopper's, for a gate and what it gates. Its tile is [`Tile::GATED`].
+    GatedProduct(Code),
+    Attention {
+        kind: AttentionKernel,
+        is_fp8: bool,
+        padded_size: usize,
+    },
 }
 
 impl From<&'static str> for Kernel {
@@ -88,6 +95,7 @@ impl Display for Kernel {
             Self::Product(products, code, Tile { rows, outputs }) => {
                 formatter.write_str(&format!("{products:?}_{code:?}_{rows}x{outputs}").to_lowercase())
             }
+            Self::GatedProduct(code) => formatter.write_str(&format!("wgmma_gated_{code:?}").to_lowercase()),
             Self::Attention { kind, is_fp8, padded_size } => {
                 let cache = if is_fp8 { "fp8" } else { "f16" };
                 formatter.write_str(&format!("{kind:?}_attention_{cache}_{padded_size}").to_lowercase())

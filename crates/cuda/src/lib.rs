@@ -172,6 +172,16 @@ impl Backend for Cuda {
         self.apply_layers(&input, outputs, adapted);
     }
 
+    fn gated_linear(
+        &mut self,
+        input: Input<Self>,
+        layers: [&Linear<Self>; 2],
+        activation: Activation,
+        out: &mut Rows,
+    ) -> bool {
+        self.apply_gated(&input, layers, activation, out)
+    }
+
     fn activate(&mut self, [gate, up]: [&Rows; 2], activation: Activation, out: &mut Rows) -> bool {
         let values = out.reshape(&mut self.queue, up.len, up.width);
         self.prepare_plain(&Input::Gated { gate, up, activation }, values);

@@ -1,12 +1,12 @@
 //! The host's side of `product.cuh`: which tile a product takes, and its launch.
 
-use tokenmill_backend::{AdaptedRows, Input, Linear, Output};
+use tokenmill_backend::{Activation, AdaptedRows, Input, Linear, Output};
 
-use crate::kernels::{Code, Kernel, Tile, int, records};
+use crate::kernels::{Code, Kernel, Products, Tile, int, records};
 use crate::low_rank::{AdaptedLayers, Choices};
 use crate::matrix::{Layout, LayoutRecord, MAX_PARTS, Part};
 use crate::memory::Address;
-use crate::rows::{Slots, source};
+use crate::rows::{Gating, Rows, Slots, source};
 use crate::{Cuda, Settings};
 
 records! {
@@ -23,7 +23,13 @@ records! {
         pub slots: i32,
         pub row_tiles: i32,
         pub output_tiles: i32,
-        pub padding: i32,
+        pub activation: i32,
+    }
+}
+
+impl ProductArgs {
+    fn jobs(&self) -> usize {
+        self.row_tiles as usize * self.output_tiles as usize
     }
 }
 
@@ -55,6 +61,43 @@ impl Cuda {
             let layers = AdaptedLayers { layers: &layers, first_expert: 0, experts: 1, parts: &parts };
             self.adapt(input, &layers, Choices::NONE, adapted);
         }
+    }
+
+    /// Where the widest tile would serve, one launch gates its results, which halves what it stores and the next reads.
+    pub(crate) fn apply_gated(
+        &mut self,
+        input: &Input<Self>,
+        layers: [&Linear<Self>; 2],
+        activation: Activation,
+        out: &mut Rows,
+    ) -> bool {
+        let (rows, [gate, up]) = (source(input).len, layers.map(|layer| &layer.matrix));
+        let applies = self.settings.products == Products::Wgmma
+            && matches!(activation, Activation::Silu | Activation::GeluTanh)
+            && (gate.layout, gate.outputs) == (up.layout, up.outputs)
+            && self.tile(rows, &[gate.outputs, up.outputs], 1).outputs == 2 * Tile::GATED.outputs;
+        if applies {
+            let mut args = ProductArgs {
+                part_count: 1,
+                rows: int(rows),
+                row_tiles: int(rows.div_ceil(Tile::GATED.rows)),
+                output_tiles: int(gate.outputs.div_ceil(Tile::GATED.outputs)),
+                activation: Gating::new(activation, false).activation,
+                ..self.with_inputs(input, Slots::in_order(rows), gate.layout, ProductArgs::default())
+            };
+            for (part, layer) in args.parts.iter_mut().zip(layers) {
+                *part = self.part(&mut layer.store_in(out), rows);
+            }
+            let blocks = args.jobs().min(self.settings.processors);
+            self.queue.launch(Kernel::GatedProduct(self.code(gate.layout)), [blocks, 1, 1], args);
+        }
+        applies
+    }
+
+    fn with_inputs(&mut self, input: &Input<Self>, slots: Slots, layout: Layout, args: ProductArgs) -> ProductArgs {
+        assert_eq!(source(input).width, layout.inputs, "the input has the matrix's width");
+        let [inputs, input_scales] = self.prepare(input, self.code(layout), slots);
+        ProductArgs { inputs, input_scales, layout: layout.record(), slots: int(slots.count), ..args }
     }
 
     fn part(&mut self, Output { layer, rows, add }: &mut Output<Self>, len: usize) -> Part {
@@ -89,13 +132,9 @@ impl Cuda {
         layout: Layout,
         tile: Tile,
         parts: &[Part],
-        mut args: ProductArgs,
+        args: ProductArgs,
     ) {
-        assert_eq!(source(input).width, layout.inputs, "the input has the matrix's width");
-        let code = self.code(layout);
-        [args.inputs, args.input_scales] = self.prepare(input, code, slots);
-        args.layout = layout.record();
-        args.slots = int(slots.count);
+        let mut args = self.with_inputs(input, slots, layout, args);
         args.part_count = int(parts.len());
         let mut output_tiles = 0;
         for (own, part) in args.parts.iter_mut().zip(parts) {
@@ -104,8 +143,8 @@ impl Cuda {
         }
         args.output_tiles = int(output_tiles);
         let Settings { products, processors, .. } = self.settings;
-        let jobs = args.row_tiles as usize * output_tiles;
+        let jobs = args.jobs();
         let blocks = if products.is_persistent(tile) { jobs.min(processors) } else { jobs };
-        self.queue.launch(Kernel::Product(products, code, tile), [blocks, 1, 1], args);
+        self.queue.launch(Kernel::Product(products, self.code(layout), tile), [blocks, 1, 1], args);
     }
 }

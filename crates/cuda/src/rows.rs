@@ -35,8 +35,8 @@ pub struct Slots {
 }
 
 records! {
-    struct Gating {
-        activation: i32,
+    pub struct Gating {
+        pub activation: i32,
         has_one_gate: i32,
         alpha: f32,
         limit: f32,
@@ -139,7 +139,7 @@ impl Slots {
 }
 
 impl Gating {
-    fn new(activation: Activation, has_one_gate: bool) -> Self {
+    pub fn new(activation: Activation, has_one_gate: bool) -> Self {
         let of = |activation| Self { activation, has_one_gate: has_one_gate.into(), ..Self::default() };
         match activation {
             Activation::Silu => of(0),

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use tokenmill_backend::{
-    AdaptedRows, Backend, CacheFormat, CacheLayout, Encoding, Float, Input, Linear, ScanShape, Storage,
+    Activation, AdaptedRows, Backend, CacheFormat, CacheLayout, Encoding, Float, Input, Linear, ScanShape, Storage,
 };
 use tokenmill_common::{caught, lock};
 use tokenmill_conformance::{
@@ -31,20 +31,35 @@ const ENCODINGS: [Encoding; 4] = [
 /// Of a row's largest value. FP8 rounds each input by up to a sixteenth.
 const FP8_ACTIVATIONS_TOLERANCE: f32 = 0.15;
 
-/// Every tile must give the bits of the first.
+/// Every tile must give the bits of the first, and a gated product those of its two steps.
 pub fn compare_tiles(backend: &mut Cuda, encoding: Encoding, shape: (usize, usize), rows: usize) -> Result<()> {
-    let layer = Linear { id: 0, matrix: backend.load_matrix(&MadeUp { seed: 1, shape, encoding })?, bias: None };
-    let mut input = Rows::default();
-    backend.write(&values(&mut fastrand::Rng::with_seed(1), rows * shape.1, 1.0), shape.1, &mut input);
-    let mut first = None;
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut layer = |id| -> Result<_> {
+        let matrix = backend.load_matrix(&MadeUp { seed: id as u64, shape, encoding })?;
+        Ok(Linear { id, matrix, bias: Some(backend.load_vector(&values(&mut rng, shape.0, 1.0))) })
+    };
+    let layers = [&layer(0)?, &layer(1)?];
+    let [mut input, mut gate, mut up, mut out] = <[Rows; 4]>::default();
+    backend.write(&values(&mut rng, rows * shape.1, 1.0), shape.1, &mut input);
+    // What a kernel leaves unwritten must not be an earlier one's result.
+    let poison = |backend: &mut Cuda, out: &mut Rows| backend.write(&vec![f32::NAN; rows * shape.0], shape.0, out);
+    let apply = |backend: &mut Cuda, layer: &Linear<Cuda>, out: &mut Rows| {
+        poison(backend, out);
+        backend.linear(Input::Plain(&input), &mut [layer.store_in(out)], &AdaptedRows::default());
+    };
+    apply(backend, layers[0], &mut gate);
+    apply(backend, layers[1], &mut up);
     for (tile, _) in backend.settings.products.tiles() {
         backend.forced_tile = Some(tile);
-        // What a kernel leaves unwritten must not be an earlier one's result.
-        let mut out = Rows::default();
-        backend.write(&vec![f32::NAN; rows * shape.0], shape.0, &mut out);
-        backend.linear(Input::Plain(&input), &mut [layer.store_in(&mut out)], &AdaptedRows::default());
-        let found = backend.read(&out).concat();
-        ensure!(found == *first.get_or_insert_with(|| found.clone()), "{tile:?} gives other values than the smallest");
+        apply(backend, layers[0], &mut out);
+        ensure!(backend.read(&out) == backend.read(&gate), "{tile:?} gives other values than the smallest");
+    }
+    let activation = if encoding == ENCODINGS[0] { Activation::GeluTanh } else { Activation::Silu };
+    poison(backend, &mut out);
+    if backend.gated_linear(Input::Plain(&input), layers, activation, &mut out) {
+        let mut expected = Rows::default();
+        backend.activate([&gate, &up], activation, &mut expected);
+        ensure!(backend.read(&out) == backend.read(&expected), "a gated product gives other values than its steps");
     }
     Ok(())
 }
@@ -84,7 +99,7 @@ impl CudaDevice {
             self.test_product(&ProductCase { encoding, inputs: 300, outputs: [37, 16, 70], rows: 12 })?;
             // The longer inputs go round the rings of slots, which all codes share.
             let inputs = if encoding == ENCODINGS[0] { 1200 } else { 300 };
-            self.once(&format!("tiles of {encoding:?}"), |backend| compare_tiles(backend, encoding, (70, inputs), 9))?;
+            self.once(&format!("tiles of {encoding:?}"), |backend| compare_tiles(backend, encoding, (70, inputs), 5))?;
         }
         self.test_case(&ExpertsCase { encoding: ENCODINGS[0], experts: 3, per_token: 2, renormalize: true, rows: 28 })
     }

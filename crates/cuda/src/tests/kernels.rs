@@ -13,6 +13,7 @@ use tokenmill_model::Feature;
 
 use super::{device, devices, share_card};
 use crate::Options;
+use crate::self_test::compare_tiles;
 
 pub const ENCODINGS: [Encoding; 13] = [
     Encoding::Dense(Float::Bf16),
@@ -72,6 +73,17 @@ fn products_of_any_shape() {
                 let outputs = [rng.usize(16..20), rng.usize(20..140), rng.usize(16..300)];
                 device.test_product(&ProductCase { encoding, inputs, outputs, rows: rng.usize(12..140) }).unwrap();
             }
+        }
+    }
+}
+
+#[test]
+fn every_tile_and_the_gated_product_give_the_same_bits() {
+    let _card = share_card();
+    for device in devices() {
+        // Blocks go round their rings, and take whole tiles and ragged ones, several each.
+        for (encoding, shape, rows) in [(ENCODINGS[4], (300, 390), 130), (ENCODINGS[6], (64, 4200), 3)] {
+            compare_tiles(&mut device.test_backend(), encoding, shape, rows).unwrap();
         }
     }
 }

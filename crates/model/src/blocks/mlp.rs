@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tokenmill_backend::{Activation, Backend, Input, Mlp, Storage};
 
-use super::pass::{Pass, Temporaries};
+use super::pass::{Pass, Temporaries, block_input};
 use crate::Role;
 use crate::loading::Loader;
 use crate::weights::RowMap;
@@ -71,6 +71,11 @@ pub(super) fn begin<'a, B: Backend>(
 }
 
 pub(super) fn forward<B: Backend>(mlp: &Mlp<B>, mut pass: Pass<B>, [.., gate, up]: &mut Temporaries<B::Rows>) {
-    let inner = begin(mlp, &mut pass, gate, up);
+    let input = block_input(&pass.rows.residual, pass.norm);
+    let is_fused = mlp.gate.as_ref().is_some_and(|to_gate| {
+        pass.rows.adapted.groups().is_empty()
+            && pass.backend.gated_linear(input, [to_gate, &mlp.up], mlp.activation, up)
+    });
+    let inner = if is_fused { Input::Plain(up) } else { begin(mlp, &mut pass, gate, up) };
     pass.finish(&mlp.down, |_| inner);
 }
