@@ -54,10 +54,10 @@ def served(*flags, env=None):
         ("product.cu", "__syncthreads();", "", "fails its self-test: in ProductCase"),
         ("product.cu", "<S::COUNT - 2>", "<S::COUNT - 1>", "fails its self-test: in ProductCase"),
         (
-            "rows.cu",
+            "norm.cuh",
             "return at < width ?",
             "return at < width + 8 ?",
-            "kernel `prepare` failed: it accesses memory out of bounds",
+            "failed: it accesses memory out of bounds",
         ),
     ],
     ids=["missing barrier", "short wait", "read out of bounds"],

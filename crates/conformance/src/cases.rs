@@ -208,6 +208,10 @@ impl Case for RowsCase {
         }
         let flawed = written(backend, &[1.0, 2.0, f32::NAN, 1.0, 1.0, f32::NEG_INFINITY], 2, &(0..3));
         results.push(backend.finite(&flawed).into_iter().map(f32::from).collect());
+        // A step that overlaps the last has no check but its draws, so a norm must not turn an overflow into zeros.
+        let (huge, mut out) = (written(backend, &vec![1e20; self.width], self.width, &(0..1)), B::Rows::default());
+        backend.linear(Input::Normed(&huge, &norm), &mut [mlp.up.store_in(&mut out)], &Default::default());
+        results.push(backend.finite(&out).into_iter().map(f32::from).collect());
         Ok(results)
     }
 

@@ -7,6 +7,7 @@
 #include "experts.cu"
 #include "heads.cu"
 #include "low_rank.cu"
+#include "prepare.cu"
 #include "probes.cu"
 #include "product.cu"
 #include "product_narrow.cu"

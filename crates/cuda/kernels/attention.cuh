@@ -8,7 +8,7 @@
 #include "common.cuh"
 
 constexpr int SPLIT = 512;
-// So many keys are neighbours in the cache, from any multiple of it on.
+// So many keys are neighbours in the cache, from any multiple of it on. A block has a multiple of it, or is the only one.
 constexpr int RUN = 16;
 constexpr int MAX_HEAD_SIZE = 576;
 // A weight may be up to 2^8 before its softmax takes a new reference. Most tiles then need no rescaling.
@@ -62,7 +62,7 @@ struct AttentionArgs {
     // Those of the kernel that is launched.
     const AttentionItem* items;
     const MergeItem* merges;
-    // For each row and head: the unnormalised result, the largest score and the sum of weights.
+    // For each row and head: the unnormalised result, and then its `Softmax`.
     float* partials;
     float* out;
     int64_t block_bytes;
@@ -135,10 +135,11 @@ DEVICE const uint8_t* cached_run(const AttentionArgs& args, KeyRange range, int 
 // From a key in the cache to its value.
 DEVICE size_t value_offset(const AttentionArgs& args) { return (size_t)args.kv_heads * args.block_size * args.head_bytes; }
 
-// Weights are powers of two, relative to a score that is within `HEADROOM` of the largest. It is minus infinity while every key is masked.
+// What a weight's exponent is measured from. Scores beyond about 2^28 round so coarsely that they give NaN.
 DEVICE float reference_of(float largest) { return largest == -INFINITY ? 0 : largest; }
 
 struct Softmax {
+    // A score within `HEADROOM` of the largest, or minus infinity while every key is masked.
     float largest = -INFINITY;
     float total = 0;
 

@@ -37,7 +37,7 @@ SHARING_KERNEL(rotate_and_store, AttentionArgs, 128, 0, 8) {
     if (norm) {
         float sum = 0;
         for (int i = lane_index(); i < size; i += 32) sum = fmaf(values[i], values[i], sum);
-        inverse = 1 / sqrtf(warp_reduce(sum, Sum()) / size + args.eps[kind]);
+        inverse = inverse_root(warp_reduce(sum, Sum()) / size + args.eps[kind]);
     }
     int pairs = kind < 2 ? args.rotated / 2 : 0;
     const float* cosines = args.rotations + row * args.rotated;

@@ -1,4 +1,4 @@
-// The layouts of a product's operands. `src/matrix.rs` packs the weights, and `prepare` in `rows.cu` the inputs.
+// The layouts of a product's operands. `src/matrix.rs` packs the weights, and `prepare.cu` the inputs.
 //
 // Weights are the tensor cores' left operand, in tiles of 64 outputs (a panel) by 128 inputs (a chunk). A tile is in
 // the order of the registers that it is loaded to. A lane holds outputs `lane / 4` and `lane / 4 + 8` of its warp's 16,

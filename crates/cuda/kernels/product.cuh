@@ -1,7 +1,8 @@
 // What the portable and the Hopper product share: their arguments, widening weights, and storing results.
 //
 // An output's sum runs over the chunks in order. Tensor cores sum each chunk from zero, and the result is scaled and
-// added in float32. So the bits depend neither on the tile nor on the other rows.
+// added in float32. A scale for a whole row of weights multiplies the total. So the bits depend neither on the
+// tile nor on the other rows.
 #pragma once
 
 #include "layout.cuh"

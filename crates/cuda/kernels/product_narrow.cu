@@ -51,6 +51,7 @@ struct Narrow {
                 fragments.template load<CHUNKS>(args, operands.slot(), chunk);
                 fragments.start(sums, operands.slot() + W::BYTES + chunk * I::BYTES);
                 fragments.finish(args, sums);
+                __syncwarp();  // Every lane has read its codes.
                 float4* out = sums_in(args, operands.slot(), chunk);
 #pragma unroll
                 for (int i = 0; i < TOKENS / 2; i += 4) out[i * 8] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};

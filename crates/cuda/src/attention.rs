@@ -1,4 +1,4 @@
-//! The paged cache, and the host's side of `attention.cu`.
+//! The paged cache, and the host's side of `cache.cu` and the attention kernels.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -170,6 +170,7 @@ impl Cache {
         settings: Settings,
         blocks: usize,
     ) -> Result<Self> {
+        assert!(layout.block_size.is_multiple_of(16) || blocks == 1, "the kernels copy runs of 16 keys");
         let state_values = layout.state.blocks * layout.state.block_values;
         ensure!(i32::try_from(state_values).is_ok(), "CUDA takes a recurrent state of up to 8 GiB");
         let buffer = Buffer::new(context, blocks.saturating_mul(block_bytes(layout, settings)));

@@ -1,4 +1,4 @@
-//! Activations, and the host's side of `rows.cu`.
+//! Activations, and the host's side of `rows.cu` and `prepare.cu`.
 
 use std::cell::OnceCell;
 
@@ -54,7 +54,8 @@ records! {
         code: i32,
         width: i32,
         copies: i32,
-        slots: usize,
+        slots: i32,
+        rows: i32,
     }
 
     struct AddNormedArgs {
@@ -308,7 +309,8 @@ impl Cuda {
             code: code as i32,
             width: int(rows.width),
             copies: int(slots.copies),
-            slots: slots.count,
+            slots: int(slots.count),
+            rows: int(rows.len),
             ..Default::default()
         };
         match *input {
@@ -323,8 +325,14 @@ impl Cuda {
                 args.gating = Gating::new(activation, gate.width < rows.width);
             }
         }
-        // Each block of a row sums its squares anew, so a row gets several only while the card has room for them.
-        let blocks = rows.width.div_ceil(8 * CHUNK).min((8 * self.settings.processors).div_ceil(rows.len.max(1)));
-        self.queue.launch("prepare", [rows.len, blocks, 1], args);
+        let (processors, most_blocks) = (self.settings.processors, rows.width.div_ceil(8 * CHUNK));
+        if rows.len > 8 * processors && code != Code::F32 && slots.of_rows == Address::default() {
+            let blocks = if matches!(input, Input::Normed(..)) { 1 } else { most_blocks };
+            self.queue.launch("prepare_groups", [rows.len.div_ceil(8), blocks, 1], args);
+        } else {
+            // Each block of a row sums its squares anew, so a row gets several only while the card has room for them.
+            let blocks = most_blocks.min((8 * processors).div_ceil(rows.len.max(1)));
+            self.queue.launch("prepare", [rows.len, blocks, 1], args);
+        }
     }
 }

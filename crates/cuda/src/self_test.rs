@@ -17,7 +17,7 @@ use tokenmill_cpu::Precision;
 use tokenmill_model::{Feature, KindSpec, ModelSpec};
 
 use crate::attention::padded_size;
-use crate::kernels::Products;
+use crate::kernels::{Products, Tile};
 use crate::recurrent::padded_key_size;
 use crate::{Cuda, CudaDevice, Rows};
 
@@ -31,7 +31,7 @@ const ENCODINGS: [Encoding; 4] = [
 /// Of a row's largest value. FP8 rounds each input by up to a sixteenth.
 const FP8_ACTIVATIONS_TOLERANCE: f32 = 0.15;
 
-/// Every tile must give the bits of the first, and a gated product those of its two steps.
+/// Every tile must give the values of the first, and a gated product those of its two steps.
 pub fn compare_tiles(backend: &mut Cuda, encoding: Encoding, shape: (usize, usize), rows: usize) -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(1);
     let mut layer = |id| -> Result<_> {
@@ -56,7 +56,9 @@ pub fn compare_tiles(backend: &mut Cuda, encoding: Encoding, shape: (usize, usiz
     }
     let activation = if encoding == ENCODINGS[0] { Activation::GeluTanh } else { Activation::Silu };
     poison(backend, &mut out);
-    if backend.gated_linear(Input::Plain(&input), layers, activation, &mut out) {
+    if backend.settings.products == Products::Wgmma {
+        backend.forced_tile = Some(Tile { outputs: 2 * Tile::GATED.outputs, ..Tile::GATED });
+        ensure!(backend.gated_linear(Input::Plain(&input), layers, activation, &mut out), "no gated product runs");
         let mut expected = Rows::default();
         backend.activate([&gate, &up], activation, &mut expected);
         ensure!(backend.read(&out) == backend.read(&expected), "a gated product gives other values than its steps");
@@ -97,21 +99,28 @@ impl CudaDevice {
         let encodings = if self.settings.products == Products::Fma { &ENCODINGS[..1] } else { &ENCODINGS[..] };
         for &encoding in encodings {
             self.test_product(&ProductCase { encoding, inputs: 300, outputs: [37, 16, 70], rows: 12 })?;
-            // The longer inputs go round the rings of slots, which all codes share.
-            let inputs = if encoding == ENCODINGS[0] { 1200 } else { 300 };
-            self.once(&format!("tiles of {encoding:?}"), |backend| compare_tiles(backend, encoding, (70, inputs), 5))?;
+            // All codes share the rest of the kernels, so one goes round the rings of slots, and one fills the tiles.
+            let (inputs, rows) = match encoding {
+                Encoding::Dense(_) => (1400, 5),
+                Encoding::Fp8 { .. } => (130, 128),
+                _ => (130, 5),
+            };
+            self.once(&format!("tiles of {encoding:?}"), |backend| {
+                compare_tiles(backend, encoding, (70, inputs), rows)
+            })?;
         }
         self.test_case(&ExpertsCase { encoding: ENCODINGS[0], experts: 3, per_token: 2, renormalize: true, rows: 28 })
     }
 
     /// A prompt must get the bits of decode, though other instructions compute it.
     pub(crate) fn test_hopper_attention(&self) -> Result<()> {
-        let format = CacheFormat::Fp8;
-        self.test_case(&AttentionCase { head_size: 64, format, heads: [2, 1], window: None, block_size: 16, rows: 70 })
+        [(CacheFormat::Fp8, 64), (CacheFormat::Native, 128)].into_iter().try_for_each(|(format, head_size)| {
+            self.test_case(&AttentionCase { head_size, format, heads: [2, 1], window: None, block_size: 16, rows: 70 })
+        })
     }
 
     pub(crate) fn test_the_rest(&self, layout: &CacheLayout) -> Result<()> {
-        self.test_case(&RowsCase { encoding: ENCODINGS[0], width: 1100, rows: 3 })?;
+        self.test_case(&RowsCase { encoding: ENCODINGS[0], width: 1100, rows: 9 })?;
         for group in &layout.groups {
             let head_size = group.heads.head_size;
             let format = layout.format;

@@ -9,6 +9,8 @@ use crate::{EngineOptions, MaxModelLen, MemoryShare, ReplicaOptions};
 
 /// Device memory that is kept for activations. Buffer sizes round up, so it is about five times a 32B model's need.
 const WORKING_BYTES_PER_TOKEN: usize = 3 << 19;
+/// Tokens beyond these get a third of that, since the first leave enough for rounding.
+const FULLY_RESERVED_TOKENS: usize = 2048;
 
 /// Host memory that is kept for adapters, training and long requests. It is at most a quarter of what is free.
 const WORKING_BYTES: usize = 1 << 30;
@@ -119,7 +121,9 @@ impl EngineOptions {
                 // As in vLLM, the share covers working memory too.
                 (MemoryBudget::Device(_), ..) => {
                     let left = budget - weight_bytes;
-                    left - self.max_num_batched_tokens.saturating_mul(WORKING_BYTES_PER_TOKEN).min(left / 4)
+                    let further = self.max_num_batched_tokens.saturating_sub(FULLY_RESERVED_TOKENS);
+                    let tokens = self.max_num_batched_tokens - further + further / 3;
+                    left - tokens.saturating_mul(WORKING_BYTES_PER_TOKEN).min(left / 4)
                 }
                 (_, Some(used), Some(share)) if share.fair < share.most => {
                     ((share.fair as f64 * used) as usize).saturating_sub(weight_bytes).max(one_sequence * block_bytes)

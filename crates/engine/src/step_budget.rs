@@ -31,7 +31,7 @@ impl StepBudget {
         (self.work_per_second * STEP_SECONDS).max(MIN_WORK)
     }
 
-    /// For a request that has the cores to itself.
+    /// For a request that has the device to itself.
     pub fn work_alone(&self) -> f64 {
         self.efficient_work.min(MAX_STRETCH * STEP_SECONDS * self.work_per_second).max(self.work())
     }

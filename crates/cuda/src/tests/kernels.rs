@@ -82,8 +82,10 @@ fn every_tile_and_the_gated_product_give_the_same_bits() {
     let _card = share_card();
     for device in devices() {
         // Blocks go round their rings, and take whole tiles and ragged ones, several each.
-        for (encoding, shape, rows) in [(ENCODINGS[4], (300, 390), 130), (ENCODINGS[6], (64, 4200), 3)] {
-            compare_tiles(&mut device.test_backend(), encoding, shape, rows).unwrap();
+        for (encoding, shape, rows) in
+            [(4, (300, 390), 130), (6, (64, 4200), 3), (0, (70, 140), 130), (7, (70, 140), 130), (9, (70, 140), 130)]
+        {
+            compare_tiles(&mut device.test_backend(), ENCODINGS[encoding], shape, rows).unwrap();
         }
     }
 }

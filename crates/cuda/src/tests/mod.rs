@@ -4,6 +4,7 @@ mod engine;
 mod float64;
 mod graphs;
 mod kernels;
+mod probes;
 
 use std::num::NonZeroUsize;
 use std::sync::{RwLock, RwLockReadGuard};

@@ -144,6 +144,7 @@ struct Overlapping {
     model: Box<dyn Model>,
     groups: usize,
     sampled: Vec<u32>,
+    are_finite: Vec<bool>,
     waiting: Sender<Sender<()>>,
 }
 
@@ -178,12 +179,17 @@ impl Model for Overlapping {
 
     fn start_sampling(&mut self, rows: &[usize], _: &SamplerBatch) -> Result<()> {
         let best = |logits: &[f32]| (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap() as u32;
-        self.sampled = self.model.logits(rows)?.into_iter().map(best).collect();
+        let logits = self.model.logits(rows)?;
+        self.are_finite = logits.iter().map(|row| row.iter().all(|logit| logit.is_finite())).collect();
+        self.sampled = logits.into_iter().map(best).collect();
         Ok(())
     }
 
     fn finish_sampling(&mut self) -> Result<Vec<Result<SampledToken, SamplerError>>> {
-        Ok(self.sampled.iter().map(|&token| Ok(SampledToken { token, scores: None })).collect())
+        let drawn = |(&token, &is_finite): (&u32, &bool)| {
+            is_finite.then_some(SampledToken { token, scores: None }).ok_or(SamplerError::NotFinite)
+        };
+        Ok(self.sampled.iter().zip(&self.are_finite).map(drawn).collect())
     }
 
     fn sampled_logits(&mut self, _: &[usize]) -> Result<Vec<&[f32]>> {
@@ -191,11 +197,19 @@ impl Model for Overlapping {
     }
 }
 
-/// Each step that starts early waits until the value that it sends is dropped.
-pub fn start_overlapping(fixture: &Fixture, options: &EngineOptions) -> (Engine, Receiver<Sender<()>>) {
+/// Each step that starts early waits until the value that it sends is dropped. The rows that `strikes` picks get
+/// logits that are NaN.
+pub fn start_overlapping(
+    fixture: &Fixture,
+    options: &EngineOptions,
+    strikes: fn(u32, usize) -> bool,
+) -> (Engine, Receiver<Sender<()>>) {
     let (waiting, gate) = channel();
     let groups = fixture.blocks(1, 0);
-    let wrap = |model| Box::new(Overlapping { model, groups, sampled: Vec::new(), waiting }) as _;
+    let wrap = |model| {
+        let model = Box::new(Faulty { model, fault: Fault::NanLogits, strikes, rows: Vec::new(), nans: Vec::new() });
+        Box::new(Overlapping { model, groups, sampled: Vec::new(), are_finite: Vec::new(), waiting }) as _
+    };
     (Engine::start_wrapped(&fixture.checkpoint(), options, wrap).unwrap(), gate)
 }
 

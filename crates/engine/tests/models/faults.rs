@@ -8,8 +8,8 @@ use tokenmill_engine::{
     Precision, PromptReport, Request, SamplingParams, Sink, Token,
 };
 
-use crate::doubles::{Fault, start_faulty};
-use crate::support::{Fixture, NGRAM, adapted, always, draft_model, options, sampling, watch};
+use crate::doubles::{Fault, start_faulty, start_overlapping};
+use crate::support::{Fixture, NGRAM, adapted, always, draft_model, generate, options, sampling, watch};
 
 const PLANTED: &str = "a planted fault";
 
@@ -159,4 +159,18 @@ fn nan_that_is_left_in_freed_blocks_reaches_nobody() {
             assert!(outputs.iter().zip(&healthy).all(|(output, healthy)| output.samples == healthy.samples));
         }
     }
+}
+
+#[test]
+fn an_overlapped_step_whose_draw_fails_publishes_no_block() {
+    let fixture = Fixture::named("llama3");
+    // The last token of the second block fails.
+    let (engine, _) = start_overlapping(&fixture, &options(), |_, position| position == 31);
+    let params = |max_tokens| SamplingParams { logprobs: None, ..sampling(1, max_tokens) };
+    let failed = generate(&engine, &fixture.prompt[..10], params(40)).samples.remove(0);
+    assert!(says(&failed.finish, "NaN"));
+    let known = fixture.prompt[..10].iter().copied().chain(failed.tokens.iter().map(|token| token.id));
+    let longer = Vec::from_iter(known.chain([5]));
+    assert_eq!(longer.len(), 33);
+    assert_eq!(generate(&engine, &longer, params(1)).prompt.cached_tokens, 16);
 }

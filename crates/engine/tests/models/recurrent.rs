@@ -108,7 +108,7 @@ fn a_step_that_starts_early_may_be_used_or_dropped() {
     for fixture in fixtures() {
         let greedy = |max_tokens| SamplingParams { temperature: 0.0, logprobs: None, ..sampling(1, max_tokens) };
         let expected = [9, 30].map(|len| generate(&uncached(&fixture), &fixture.prompt[..len], greedy(40)));
-        let (engine, early_steps) = start_overlapping(&fixture, &options());
+        let (engine, early_steps) = start_overlapping(&fixture, &options(), |_, _| false);
         let first = submit(&engine, &fixture.prompt[..9], greedy(40)).unwrap();
         // A newcomer makes the scheduler decide on another step than the one that is under way.
         let held = early_steps.iter().nth(10).unwrap();

@@ -131,7 +131,10 @@ fn norm_factor(
     shared: &mut SharedMemory<u32>,
 ) -> f32 {
     let eps = norm[(width + 3) / 4][0];
-    1.0f32 / (squares(rows, at, width, shared) / f32::cast_from(width) + eps).sqrt()
+    let sum = squares(rows, at, width, shared);
+    let factor = u32::reinterpret(1.0f32 / (sum / f32::cast_from(width) + eps).sqrt());
+    // An overflow must show as NaN, and not as a row of zeros.
+    f32::reinterpret(select(u32::reinterpret(sum) >= 0x7F80_0000u32, 0x7FC0_0000u32, factor))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

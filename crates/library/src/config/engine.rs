@@ -37,7 +37,7 @@ pub struct EngineConfig {
     pub max_num_seqs: usize,
     #[arg(long, hide = true, value_parser = values::size)]
     pub max_num_active_seqs: Option<usize>,
-    /// A ceiling on the tokens in one step [2048; 8192 with CUDA on a card of 70 GiB or more]
+    /// A ceiling on the tokens in one step [2048; 8192 on a CUDA card of 70 GiB or more, without tensor parallelism]
     #[arg(long, alias = "max-num-scheduled-tokens", value_parser = values::size, value_name = "N")]
     pub max_num_batched_tokens: Option<usize>,
     /// Waiting requests, past which the answer is 503

@@ -78,7 +78,9 @@ pub fn serve<H: Hardware>(group: Arc<dyn Group>, engine: Option<UnixStream>, har
             (Command::Sample { decoder, rows, batch }, Ok(state)) => {
                 let decoder = state.decoder(decoder);
                 decoder.start_sampling(&rows, &batch)?;
-                answer(&[&encode(&decoder.finish_sampling()?)]);
+                let sampled = decoder.finish_sampling()?;
+                state.check()?;
+                answer(&[&encode(&sampled)]);
             }
             (Command::Read { decoder, kind, rows }, Ok(state)) => {
                 let decoder = state.decoder(decoder);

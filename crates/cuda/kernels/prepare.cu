@@ -1,0 +1,134 @@
+// Normalises or gates rows, and stores them as a product's input. Both kernels give the same bits.
+
+#include "gating.cuh"
+#include "layout.cuh"
+#include "norm.cuh"
+
+struct PrepareArgs {
+    const float* values;
+    // What gates the values, or null.
+    const float* gates;
+    // The weights of an RMS norm, or null.
+    const float* norm;
+    // For experts, the `copies` slots of each row. Null puts each row in the slot of its own number.
+    const int* row_slots;
+    uint8_t* out;
+    uint16_t* scales;
+    Gating gating;
+    float eps;
+    // Of the weights that the result will meet.
+    int code;
+    int width;
+    int copies;
+    int slots;
+    int rows;
+};
+
+// The norm's weights or the gates of four values.
+DEVICE float4 load_others(const PrepareArgs& args, size_t row, int at) {
+    if (args.gating.has_one_gate) return {args.gates[row], args.gates[row], args.gates[row], args.gates[row]};
+    return args.norm || args.gates ? load_four(args.norm ? args.norm : args.gates + row * args.width, at, args.width) : float4{};
+}
+
+DEVICE float4 transform(const PrepareArgs& args, float4 x, float4 other, float inverse) {
+    if (args.norm) return {x.x * inverse * other.x, x.y * inverse * other.y, x.z * inverse * other.z, x.w * inverse * other.w};
+    if (!args.gates) return x;
+    const Gating& gating = args.gating;
+    return {gated(gating, other.x, x.x), gated(gating, other.y, x.y), gated(gating, other.z, x.z), gated(gating, other.w, x.w)};
+}
+
+DEVICE float largest_of(float4 x) { return fmaxf(fmaxf(0, fabsf(x.x)), fmaxf(fabsf(x.y), fmaxf(fabsf(x.z), fabsf(x.w)))); }
+
+// Rounds one row's chunk to the tensor cores' type.
+struct ChunkWriter {
+    float scale;
+    float inverse;
+
+    DEVICE ChunkWriter(const PrepareArgs& args, float largest) {
+        if (args.code == FP8_NATIVE) {
+            // Rounded up to a bfloat16.
+            scale = __uint_as_float((__float_as_uint(fmaxf(largest, 1e-30f) * (1.0f / 448)) + 0xFFFF) & 0xFFFF0000);
+            inverse = 1 / scale;
+        } else {
+            // A power of two that puts the largest value between 2^13 and 2^14, where float16 loses least.
+            uint32_t exponent = max(__float_as_uint(largest) >> 23, 64u) - 13;
+            scale = __uint_as_float(exponent << 23);
+            inverse = __uint_as_float((254 - exponent) << 23);
+        }
+    }
+
+    // Stores the chunk's values from `4 * four` on, and with the first of them its scale.
+    DEVICE void store(const PrepareArgs& args, size_t slot, int chunk, int four, float4 x) const {
+        size_t index = (size_t)chunk * args.slots + slot;
+        int within_core = slot % 8 * 4 + four % 4;
+        if (args.code == FP8_NATIVE) {
+            uint32_t word = pack_fp8(x.x * inverse, x.y * inverse) | (uint32_t)pack_fp8(x.z * inverse, x.w * inverse) << 16;
+            ((uint32_t*)args.out)[(index / 8 * 8 + four / 4) * 32 + within_core] = word;
+        } else {
+            // A lane's weights are four neighbours, and the tensor core takes two from each half of a step.
+            uint32_t* words = (uint32_t*)args.out + (index / 8 * 16 + four / 4 * 2) * 32 + within_core;
+            words[0] = pack_halves(x.x * inverse, x.y * inverse);
+            words[32] = pack_halves(x.z * inverse, x.w * inverse);
+        }
+        if (four == 0) args.scales[index] = __float_as_uint(scale) >> 16;
+    }
+};
+
+// A block takes a row, and a warp a chunk of it at a time. The blocks along y share the row's chunks.
+SHARING_KERNEL(prepare, PrepareArgs, 256, REDUCE_BYTES, 4) {
+    launch_dependents();
+    size_t row = blockIdx.x;
+    const float* values = args.values + row * args.width;
+    int first = (blockIdx.y * 8 + warp_index()) * CHUNK + lane_index() * 4, stride = gridDim.y * 8 * CHUNK;
+    // A chunk's loads start a turn early, and a norm's first before the kernel ahead has ended.
+    float4 next_others = args.norm ? load_others(args, row, first) : float4{};
+    wait_for_predecessors();
+    if (!args.norm) next_others = load_others(args, row, first);
+    float4 next = load_four(values, first, args.width);
+    float inverse = args.norm ? inverse_rms(values, args.width, args.eps) : 1;
+    for (int at = first; at / CHUNK * CHUNK < args.width; at += stride) {
+        float4 own = next, others = next_others;
+        next = load_four(values, at + stride, args.width);
+        next_others = load_others(args, row, at + stride);
+        float4 x = transform(args, own, others, inverse);
+        ChunkWriter writer(args, warp_reduce(largest_of(x), Max()));
+        for (int copy = 0; copy < args.copies; copy++) {
+            size_t slot = args.row_slots ? args.row_slots[row * args.copies + copy] : row;
+            if (args.code != F32) {
+                writer.store(args, slot, at / CHUNK, lane_index(), x);
+                continue;
+            }
+            float plain[4] = {x.x, x.y, x.z, x.w};
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                if (at + i < args.width) ((float*)args.out)[slot * args.width + at + i] = plain[i];
+            }
+        }
+    }
+}
+
+// For many rows in their own slots. A block takes a group of 8, and a warp a chunk of all 8, so that it stores whole lines.
+SHARING_KERNEL(prepare_groups, PrepareArgs, 256, REDUCE_BYTES, 3) {
+    begin_kernel();
+    size_t first_row = blockIdx.x * 8, row = min(first_row + lane_index() / 4, (size_t)args.rows - 1);
+    float inverse = 1;
+    for (size_t other = first_row; args.norm && other < min(first_row + 8, (size_t)args.rows); other++) {
+        float found = inverse_rms(args.values + other * args.width, args.width, args.eps);
+        if (other == row) inverse = found;
+    }
+    for (int chunk = blockIdx.y * 8 + warp_index(); chunk * CHUNK < args.width; chunk += gridDim.y * 8) {
+        int at = chunk * CHUNK + lane_index() % 4 * 4;
+        float4 x[8];
+        float largest = 0;
+#pragma unroll
+        for (int step = 0; step < 8; step++) x[step] = load_four(args.values + row * args.width, at + step * 16, args.width);
+#pragma unroll
+        for (int step = 0; step < 8; step++) {
+            x[step] = transform(args, x[step], load_others(args, row, at + step * 16), inverse);
+            largest = fmaxf(largest, largest_of(x[step]));
+        }
+        ChunkWriter writer(args, warp_reduce<4>(largest, Max()));
+#pragma unroll
+        for (int step = 0; step < 8; step++) writer.store(args, first_row + lane_index() / 4, chunk, step * 4 + lane_index() % 4, x[step]);
+    }
+}
