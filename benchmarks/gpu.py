@@ -21,6 +21,7 @@ PROMPT_TOKENS = int(os.environ.get("PROMPT_TOKENS", 10_000))
 OUTPUT_TOKENS = 256
 # As in vLLM's published run.
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
+PUBLISHED_SHAPE = "qwen2.5-32b-fp8"
 PUBLISHED = {"first_token_seconds": 1.3, "milliseconds_a_token": {1: 16.7, 8: 23.5}}
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 30_000}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -57,12 +58,12 @@ def greedy(flags: list[str]) -> None:
         raise SystemExit("the limits are 0.005 and 0.05")
 
 
-def speed(flags: list[str], is_small: bool = False) -> dict[str, Any]:
-    """Made-up weights in the shape of Qwen2.5-32B in FP8, with an FP8 cache, as in vLLM's published run on an H100."""
+def speed(flags: list[str], is_small: bool = False, shape: str = PUBLISHED_SHAPE) -> dict[str, Any]:
+    """Made-up weights and an FP8 cache. The default shape is that of vLLM's published run on an H100."""
     dummy = ["--load-format", "dummy", "--skip-tokenizer-init", "--kv-cache-dtype", "fp8"]
     dummy += ["--hf-overrides", json.dumps(SMALL), "--num-gpu-blocks-override", "512"] * is_small
     length, tokens, crowd = (40, 3, 9) if is_small else (PROMPT_TOKENS, OUTPUT_TOKENS, 64)
-    with TimedServer(str(RECORDINGS / "shapes/qwen2.5-32b-fp8"), *dummy, *flags) as server:
+    with TimedServer(str(RECORDINGS / "shapes" / shape), *dummy, *flags) as server:
         report: dict[str, Any] = {"device": device_of(server), "loading": server.logged(r"Model loading took .*")[0]}
 
         def milliseconds_a_token(prompts: list[list[int]]) -> float:
@@ -74,7 +75,7 @@ def speed(flags: list[str], is_small: bool = False) -> dict[str, Any]:
         first_token = statistics.median(server.time(prompt, 1) for prompt in prompts)
         gaps = {users: milliseconds_a_token((prompts * 8)[:users]) for users in (1, 8, crowd)}
     report |= {"prompt_tokens": length, "first_token_seconds": first_token, "milliseconds_a_token": gaps}
-    return report | {"vllm_published": PUBLISHED}
+    return report | ({"vllm_published": PUBLISHED} if shape == PUBLISHED_SHAPE else {})
 
 
 if __name__ == "__main__":

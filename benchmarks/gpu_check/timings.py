@@ -106,4 +106,6 @@ def timings(run: Run) -> bool:
 def serving(run: Run) -> bool:
     for name, flags in {"default": [], "fp8_activations": ["--fp8-activations"]}.items():
         run.report[name] = gpu.speed(["--device", "cuda", *flags, *run.server_flags], is_small=run.is_rehearsal)
+    for shape in [] if run.is_rehearsal else ["qwen3-30b-a3b-w4a16", "qwen3.5-4b-w4a16"]:
+        run.report[shape] = gpu.speed(["--device", "cuda", *run.server_flags], shape=shape)
     return True

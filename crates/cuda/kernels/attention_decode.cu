@@ -185,12 +185,12 @@ DECODE(128)
 DECODE(256)
 
 // A thread for each dimension of a head. Of each 32 splits, a lane finds the factors of one, and shares them.
-SHARING_KERNEL(merge_splits, AttentionArgs, 128, 0, 8) {
+SHARING_KERNEL(merge_splits, AttentionArgs, 128, 0, 5) {
     launch_dependents();
     MergeItem item = args.merges[blockIdx.x];
     int head = blockIdx.y, size = args.head_size, lane = lane_index();
     float scale = value_scale(args, head / (args.query_heads / args.kv_heads));
-    size_t stride = (size_t)item.stride * args.query_heads * (size + 2);
+    uint32_t stride = item.stride * args.query_heads * (size + 2);
     const float* partials = args.partials + ((size_t)item.partial_row * args.query_heads + head) * (size + 2);
     int at = blockIdx.z * blockDim.x + threadIdx.x;
     wait_for_predecessors();

@@ -192,7 +192,7 @@ struct HopperAttention {
         AttentionItem item = args.items[blockIdx.x];
         if (item.queries == 0) return;
         KeyRange range = key_range(args, item);
-        if (warp_index() == 0) Tiles{shared_memory()}.init(2, 8);
+        if (warp_index() == 0) Tiles{shared_memory()}.init(64, 256);
         __syncthreads();  // The barriers exist.
         wait_for_predecessors();
         int warp = uniform(warp_index());

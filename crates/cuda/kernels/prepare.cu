@@ -92,8 +92,11 @@ SHARING_KERNEL(prepare, PrepareArgs, 256, REDUCE_BYTES, 4) {
         next_others = load_others(args, row, at + stride);
         float4 x = transform(args, own, others, inverse);
         ChunkWriter writer(args, warp_reduce(largest_of(x), Max()));
+        int own_slot = row;
         for (int copy = 0; copy < args.copies; copy++) {
-            size_t slot = args.row_slots ? args.row_slots[row * args.copies + copy] : row;
+            // Lanes load the slots together, or each load would wait for the store before it.
+            if (args.row_slots && copy % 32 == 0) own_slot = args.row_slots[row * args.copies + min(copy + lane_index(), args.copies - 1)];
+            size_t slot = __shfl_sync(ALL_LANES, own_slot, copy % 32);
             if (args.code != F32) {
                 writer.store(args, slot, at / CHUNK, lane_index(), x);
                 continue;
@@ -107,28 +110,22 @@ SHARING_KERNEL(prepare, PrepareArgs, 256, REDUCE_BYTES, 4) {
     }
 }
 
-// For many rows in their own slots. A block takes a group of 8, and a warp a chunk of all 8, so that it stores whole lines.
-SHARING_KERNEL(prepare_groups, PrepareArgs, 256, REDUCE_BYTES, 3) {
+// For many rows in their own slots, without a norm. A warp takes a chunk of 8 rows, so that it stores whole lines.
+SHARING_KERNEL(prepare_groups, PrepareArgs, 256, 0, 4) {
     begin_kernel();
     size_t first_row = blockIdx.x * 8, row = min(first_row + lane_index() / 4, (size_t)args.rows - 1);
-    float inverse = 1;
-    for (size_t other = first_row; args.norm && other < min(first_row + 8, (size_t)args.rows); other++) {
-        float found = inverse_rms(args.values + other * args.width, args.width, args.eps);
-        if (other == row) inverse = found;
+    int chunk = blockIdx.y * 8 + warp_index(), at = chunk * CHUNK + lane_index() % 4 * 4;
+    if (chunk * CHUNK >= args.width) return;
+    float4 x[8];
+    float largest = 0;
+#pragma unroll
+    for (int step = 0; step < 8; step++) x[step] = load_four(args.values + row * args.width, at + step * 16, args.width);
+#pragma unroll
+    for (int step = 0; step < 8; step++) {
+        x[step] = transform(args, x[step], load_others(args, row, at + step * 16), 1);
+        largest = fmaxf(largest, largest_of(x[step]));
     }
-    for (int chunk = blockIdx.y * 8 + warp_index(); chunk * CHUNK < args.width; chunk += gridDim.y * 8) {
-        int at = chunk * CHUNK + lane_index() % 4 * 4;
-        float4 x[8];
-        float largest = 0;
+    ChunkWriter writer(args, warp_reduce<4>(largest, Max()));
 #pragma unroll
-        for (int step = 0; step < 8; step++) x[step] = load_four(args.values + row * args.width, at + step * 16, args.width);
-#pragma unroll
-        for (int step = 0; step < 8; step++) {
-            x[step] = transform(args, x[step], load_others(args, row, at + step * 16), inverse);
-            largest = fmaxf(largest, largest_of(x[step]));
-        }
-        ChunkWriter writer(args, warp_reduce<4>(largest, Max()));
-#pragma unroll
-        for (int step = 0; step < 8; step++) writer.store(args, first_row + lane_index() / 4, chunk, step * 4 + lane_index() % 4, x[step]);
-    }
+    for (int step = 0; step < 8; step++) writer.store(args, first_row + lane_index() / 4, chunk, step * 4 + lane_index() % 4, x[step]);
 }

@@ -57,6 +57,7 @@ struct Narrow {
                 for (int i = 0; i < TOKENS / 2; i += 4) out[i * 8] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
             }
             summed.report_filled();
+            operands.release();
         });
     }
 
@@ -65,6 +66,7 @@ struct Narrow {
         float totals[TOKENS / 2] = {};
         wait_for_predecessors();
         for_each_slot(args, [&](const Operands& operands, const Sums& summed, int, int count) {
+            operands.wait_until_filled();
             summed.wait_until_filled();
 #pragma unroll
             for (int chunk = 0; chunk < CHUNKS; chunk++) {
@@ -92,8 +94,8 @@ struct Narrow {
         if (job.rows == 0) return;
         int warp = uniform(warp_index());
         if (warp == 0) {
-            Operands{shared_memory()}.init(1 + CHUNKS, 4);
-            Sums{shared_memory() + Operands::BYTES}.init(4 * CHUNKS, 1);
+            Operands{shared_memory()}.init(1 + CHUNKS, 128 * (CHUNKS + 1));
+            Sums{shared_memory() + Operands::BYTES}.init(128 * CHUNKS, 1);
         }
         __syncthreads();  // The barriers exist.
         if (warp < 4 * CHUNKS) {

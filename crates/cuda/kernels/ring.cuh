@@ -20,9 +20,9 @@ struct Ring {
     DEVICE uint64_t* filled() const { return (uint64_t*)(start + COUNT * SLOT_BYTES) + index; }
     DEVICE uint64_t* emptied() const { return filled() + COUNT; }
 
-    // One warp calls it, before the block meets.
-    DEVICE void init(int producers, int consumer_warps) const {
-        if (lane_index() < 2 * COUNT) barrier_init(filled() + lane_index(), lane_index() < COUNT ? producers : consumer_warps);
+    // One warp calls it, before the block meets. Each thread arrives for itself, which racecheck can follow.
+    DEVICE void init(int producers, int consumers) const {
+        if (lane_index() < 2 * COUNT) barrier_init(filled() + lane_index(), lane_index() < COUNT ? producers : consumers);
     }
 
     DEVICE void advance() {
@@ -36,25 +36,21 @@ struct Ring {
     }
 
     // A new barrier counts the phase before its first as ended, so the first round does not wait.
-    DEVICE void wait_until_empty() const { barrier_wait(emptied(), parity ^ 1); }
-
-    // The whole warp has stored its part.
-    DEVICE void report_filled() const {
-        __syncwarp();
-        if (lane_index() == 0) barrier_arrive(filled());
+    DEVICE void wait_until_empty() const {
+        barrier_wait(emptied(), parity ^ 1);
+        fence_async_proxy();
     }
+
+    DEVICE void report_filled() const { barrier_arrive(filled()); }
 
     DEVICE void wait_until_filled() const {
         barrier_wait(filled(), parity);
         __syncwarp();
     }
 
-    // The whole warp is done with the slot. An arrival can overtake loads from shared memory, so their values must have
-    // been used, or `fence_async_proxy` must follow them.
-    DEVICE void release() const {
-        __syncwarp();
-        if (lane_index() == 0) barrier_arrive(emptied());
-    }
+    // An arrival can overtake this thread's loads from shared memory, so their values must have been used, or
+    // `fence_async_proxy` must follow them.
+    DEVICE void release() const { barrier_arrive(emptied()); }
 };
 
 #endif

@@ -326,9 +326,8 @@ impl Cuda {
             }
         }
         let (processors, most_blocks) = (self.settings.processors, rows.width.div_ceil(8 * CHUNK));
-        if rows.len > 8 * processors && code != Code::F32 && slots.of_rows == Address::default() {
-            let blocks = if matches!(input, Input::Normed(..)) { 1 } else { most_blocks };
-            self.queue.launch("prepare_groups", [rows.len.div_ceil(8), blocks, 1], args);
+        if rows.len > 8 * processors && code != Code::F32 && [slots.of_rows, args.norm] == [Address::default(); 2] {
+            self.queue.launch("prepare_groups", [rows.len.div_ceil(8), most_blocks, 1], args);
         } else {
             // Each block of a row sums its squares anew, so a row gets several only while the card has room for them.
             let blocks = most_blocks.min((8 * processors).div_ceil(rows.len.max(1)));
