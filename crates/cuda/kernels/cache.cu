@@ -14,7 +14,7 @@ struct alignas(4 * N) Floats {
 };
 
 // A warp for each head, which it normalises and rotates. A lane takes four neighbouring dimensions at a time.
-SHARING_KERNEL(rotate_and_store, AttentionArgs, 128, 0, 8) {
+SHARING_KERNEL(rotate_and_store, AttentionArgs, 128, 0, 7) {
     size_t row = blockIdx.x;
     int head = blockIdx.y * 4 + warp_index(), size = args.head_size;
     int kv_head = head - args.query_heads;
