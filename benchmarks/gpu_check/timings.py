@@ -69,14 +69,14 @@ def attention_seconds(run: Run, case: Report) -> float:
 
 
 def bandwidth(run: Run) -> float:
-    """Bytes read and written a second, in a copy."""
+    """Bytes read and written a second. A kernel moves them, since a graph's plain copy is a fifth slower."""
     source = random(run, 1 << (16 if run.is_rehearsal else 30))
-    return 2 * source.nbytes / seconds(run, [partial(torch.empty_like(source).copy_, source)])
+    return 2 * source.nbytes / seconds(run, [partial(torch.neg, source, out=torch.empty_like(source))])
 
 
 def card(run: Run) -> bool:
     size = 128 if run.is_rehearsal else 8192
-    run.report |= {"torch": torch.__version__, "copy_bytes_a_second": bandwidth(run)}
+    run.report |= {"torch": torch.__version__, "bytes_a_second": bandwidth(run)}
     for name in "bf16", "fp8":
         run.report[f"{name}_flops"] = 2 * size**3 / product_seconds(run, size, size, size, name == "fp8")
     query = "--query-gpu=name,driver_version,memory.total,power.limit,clocks.max.sm"
