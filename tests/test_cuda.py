@@ -54,10 +54,10 @@ def served(*flags, env=None):
         ("product.cu", "__syncthreads();", "", "fails its self-test: in ProductCase"),
         ("product.cu", "<S::COUNT - 2>", "<S::COUNT - 1>", "fails its self-test: in ProductCase"),
         (
-            "norm.cuh",
-            "return at < width ?",
-            "return at < width + 8 ?",
-            "failed: it accesses memory out of bounds",
+            "prepare.cu",
+            "at + stride, args.width)",
+            "at + stride, args.width + stride)",
+            "kernel `prepare` failed: it accesses memory out of bounds",
         ),
     ],
     ids=["missing barrier", "short wait", "read out of bounds"],
@@ -67,7 +67,7 @@ def test_a_planted_fault_stops_the_start(plant, file, right, wrong, cause):
 
 
 def test_the_portable_kernels_serve_if_hoppers_are_wrong(plant):
-    answer, log = served(env=plant("product_hopper.cuh", "step * 2 * CORE_BYTES", "step * CORE_BYTES"))
+    answer, log = served(env=plant("product_narrow.cu", "chunk * I::BYTES);", "chunk * CORE_BYTES);"))
     assert re.search("WARNING.*The portable kernels serve on cuda:0 .*Hopper's fail their self-test in Product", log)
     assert "with tensor cores and the portable kernels" in log
     assert answer == served("--no-hopper-kernels")[0]

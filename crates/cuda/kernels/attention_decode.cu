@@ -206,6 +206,7 @@ SHARING_KERNEL(merge_splits, AttentionArgs, 128, 0, 5) {
 #pragma unroll
         for (int i = 0; i < 32; i++) values[i] = first + i < item.splits && at < size ? partials[(first + i) * stride + at] : 0;
 
+        // The largest reference up to each lane's split.
         float joined = fmaxf(folded.largest, split.largest);
 #pragma unroll
         for (int distance = 1; distance < 32; distance *= 2) joined = fmaxf(joined, __shfl_sync(ALL_LANES, joined, max(lane - distance, 0)));

@@ -48,8 +48,11 @@ struct HopperAttention {
 #pragma unroll
                     for (int i = 0; i < LOADS; i++) {
                         int next = i * KEYS_A_LOAD;
-                        if (next % RUN == 0) from = args.cache + __shfl_sync(ALL_LANES, own_run, (first + next) / RUN) + key * head_bytes + piece * 16;
-                        words[i] = is_valid(tile * KEYS + first + next + key) ? *(const uint4*)(from + next % RUN * head_bytes) : uint4{};
+                        if (next % RUN == 0) {
+                            from = args.cache + __shfl_sync(ALL_LANES, own_run, (first + next) / RUN) + key * head_bytes + piece * 16;
+                        }
+                        bool exists = is_valid(tile * KEYS + first + next + key);
+                        words[i] = exists ? *(const uint4*)(from + next % RUN * head_bytes) : uint4{};
                     }
                 };
                 if (is_whole) {
@@ -83,7 +86,9 @@ struct HopperAttention {
         pin_registers(scores);
         wgmma_begin();
 #pragma unroll
-        for (int step = 0; step < SIZE / 16; step++) wgmma<KEYS, F16_OPERANDS>(scores, queries[step], advance_operand(keys, step * (IS_FP8 ? 1 : 2) * CORE_STRIDE), step > 0);
+        for (int step = 0; step < SIZE / 16; step++) {
+            wgmma<KEYS, F16_OPERANDS>(scores, queries[step], advance_operand(keys, step * (IS_FP8 ? 1 : 2) * CORE_STRIDE), step > 0);
+        }
         wgmma_commit();
     }
 
@@ -92,7 +97,9 @@ struct HopperAttention {
         pin_registers(results);
         wgmma_begin();
 #pragma unroll
-        for (int step = 0; step < KEYS / 16; step++) wgmma<SIZE, F16_TRANSPOSED>(results, weights[step], advance_operand(values, step * 2 * GROUP_BYTES), true);
+        for (int step = 0; step < KEYS / 16; step++) {
+            wgmma<SIZE, F16_TRANSPOSED>(results, weights[step], advance_operand(values, step * 2 * GROUP_BYTES), true);
+        }
         wgmma_commit();
     }
 
@@ -150,6 +157,7 @@ struct HopperAttention {
             pin_registers(scores);
             float2 factors = queries.weigh(scores, args, tile * KEYS, scale);
             pin_registers(scores);
+            // This loop also keeps the compiler from moving the wait below it above the softmax.
             if ((tile + 1) * KEYS < range.high) next.next().wait_until_filled();
             wgmma_wait();
             pin_registers(results);

@@ -83,7 +83,8 @@ struct Fragments {
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
-            wgmma<2 * COUNT, IS_NATIVE ? FP8_OPERANDS : F16_OPERANDS>(sums, words[step], advance_operand(described, step * 2 * CORE_BYTES), step > 0);
+            uint64_t right = advance_operand(described, step * 2 * CORE_BYTES);
+            wgmma<2 * COUNT, IS_NATIVE ? FP8_OPERANDS : F16_OPERANDS>(sums, words[step], right, step > 0);
         }
         wgmma_commit();
     }

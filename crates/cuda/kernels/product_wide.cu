@@ -18,7 +18,9 @@ struct Wide {
     static constexpr int WARPGROUPS = OUTPUTS == PANEL ? 1 : 2;
     static constexpr int THREADS = WARPGROUPS == 1 ? 192 : 384;
     static constexpr int PANELS = IS_GATED ? 2 : OUTPUTS / PANEL / WARPGROUPS;
-    static constexpr int INPUT_SLOTS = I::BYTES > 32 << 10 ? (PANELS == 1 && CODE != F16 ? 4 : 3) : I::BYTES > 16 << 10 ? 6 : 8;
+    // The inputs get about half of the shared memory, and the weights the rest.
+    static constexpr int LARGEST_INPUT_SLOTS = PANELS == 1 && CODE != F16 ? 4 : 3;
+    static constexpr int INPUT_SLOTS = I::BYTES > 32 << 10 ? LARGEST_INPUT_SLOTS : I::BYTES > 16 << 10 ? 6 : 8;
     using Inputs = Ring<INPUT_SLOTS, I::BYTES>;
     static constexpr int FITTING = (((227 << 10) - Inputs::BYTES) / WARPGROUPS - 256) / W::BYTES;
     using Tiles = Ring<FITTING < 16 ? FITTING : 16, W::BYTES>;
@@ -82,6 +84,7 @@ struct Wide {
                 }
             };
             args.activation == SILU ? gate_all(SILU) : gate_all(GELU_TANH);
+            // These terms change no bit.
             store_panel(args, job, warpgroup, totals[0], {{1, 1}, {-0.0f, -0.0f}});
         } else {
 #pragma unroll
@@ -117,6 +120,7 @@ struct Wide {
                 scales.add(totals[panel], sums, panel > 0);
                 if (ends_chunk) before = inputs, inputs.advance();
             };
+            // Two steps a turn, so that the two sets of fragments swap roles without a copy.
             Fragments<CODE> even, odd;
             tiles.wait_until_filled();
             inputs.wait_until_filled();
@@ -144,6 +148,7 @@ struct Wide {
         if (warp == WARPGROUPS) input_ring().init(1, 128 * WARPGROUPS);
         __syncthreads();  // The barriers exist.
         if (warp >= 4 * WARPGROUPS) {
+            // Three warpgroups start with 168 registers a thread, too few for two panels' sums.
             if constexpr (WARPGROUPS == 2) release_registers<24>();
             int copier = warp - 4 * WARPGROUPS;
             if (lane_index() == 0 && copier < WARPGROUPS) copy_weights(args, copier);
