@@ -88,7 +88,7 @@ def timings(run: Run) -> bool:
     limit = bandwidth(run)
     theirs: dict[tuple[Any, ...], float] = {}
     for kernels, filters in {"default": [], "fp8": ["only=fp8"], "portable": ["only=fp8,attention"]}.items():
-        words = [PROGRAMS / "measure", "timings", kernels, *filters, *["small"] * run.is_rehearsal]
+        words = [str(PROGRAMS / "measure"), "timings", kernels, *filters, *["small"] * run.is_rehearsal]
         ended = subprocess.run(words, capture_output=True, text=True, check=False)
         ours = run.report[kernels] = json.loads(ended.stdout) if ended.returncode == 0 else {"error": ended.stderr}
         for case in ours.get("products", []):
