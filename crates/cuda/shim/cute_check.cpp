@@ -55,7 +55,7 @@ void compare_descriptor(const char* name) {
     report(name, wrong);
 }
 
-// Sixteen keys' values as `attention_hopper.cu` has them.
+// Sixteen keys' values, whose core matrices have 8 dimensions of 8 keys.
 void compare_transposed_descriptor(const char* name) {
     auto layout = make_layout(Shape<Shape<_8, _8>, Shape<_8, _2>>{}, Stride<Stride<_1, _64>, Stride<_8, _512>>{});
     uint64_t descriptor = SM90::GMMA::make_gmma_desc<GMMA::Major::MN>(make_tensor(make_smem_ptr((half_t*)nullptr), layout));

@@ -316,7 +316,7 @@ impl Cuda {
         self.queue.launch("merge_splits", [own.merges, query_heads, head_size.div_ceil(128)], args);
     }
 
-    /// Readies the queries and stores the keys and values. The arguments that it returns lack only the output.
+    /// Readies the queries and stores the keys and values. The arguments that it returns lack the items and the output.
     pub(crate) fn store_heads(
         &mut self,
         layer: &Attention<Self>,
@@ -342,7 +342,7 @@ impl Cuda {
         let norms = [&layer.query_norm, &layer.key_norm].map(Option::as_ref);
         let own = &plan.groups[layer.group];
         let tables = self.queue.address(&own.buffer);
-        let [places, tables, items, _, merges] = own.starts.map(|start| tables.offset(start));
+        let [places, tables, .., merges] = own.starts.map(|start| tables.offset(start));
         let query_bytes = rows * query_heads * if uses_tensor_cores { 2 * padded_size } else { 4 * head_size };
         let partial_bytes = 4 * own.partial_rows.next_power_of_two() * query_heads * (head_size + 2);
         let args = AttentionArgs {
@@ -360,7 +360,7 @@ impl Cuda {
                 .offset(layer.slot * layer_bytes(&cache.layout, heads, self.settings)),
             places,
             tables,
-            items,
+            items: Address::default(),
             merges,
             partials: self.queue.reserve(&mut self.attention.partials, partial_bytes),
             out: Address::default(),

@@ -76,22 +76,23 @@ impl Cuda {
             && matches!(activation, Activation::Silu | Activation::GeluTanh)
             && (gate.layout, gate.outputs) == (up.layout, up.outputs)
             && self.tile(rows, &[gate.outputs, up.outputs], 1).outputs == 2 * Tile::GATED.outputs;
-        if applies {
-            let mut args = ProductArgs {
-                part_count: 1,
-                rows: int(rows),
-                row_tiles: int(rows.div_ceil(Tile::GATED.rows)),
-                output_tiles: int(gate.outputs.div_ceil(Tile::GATED.outputs)),
-                activation: Gating::new(activation, false).activation,
-                ..self.with_inputs(input, Slots::in_order(rows), gate.layout, ProductArgs::default())
-            };
-            for (part, layer) in args.parts.iter_mut().zip(layers) {
-                *part = self.part(&mut layer.store_in(out), rows);
-            }
-            let blocks = args.jobs().min(self.settings.processors);
-            self.queue.launch(Kernel::GatedProduct(self.code(gate.layout)), [blocks, 1, 1], args);
+        if !applies {
+            return false;
         }
-        applies
+        let mut args = ProductArgs {
+            part_count: 1,
+            rows: int(rows),
+            row_tiles: int(rows.div_ceil(Tile::GATED.rows)),
+            output_tiles: int(gate.outputs.div_ceil(Tile::GATED.outputs)),
+            activation: Gating::new(activation, false).activation,
+            ..self.with_inputs(input, Slots::in_order(rows), gate.layout, ProductArgs::default())
+        };
+        for (part, layer) in args.parts.iter_mut().zip(layers) {
+            *part = self.part(&mut layer.store_in(out), rows);
+        }
+        let blocks = args.jobs().min(self.settings.processors);
+        self.queue.launch(Kernel::GatedProduct(self.code(gate.layout)), [blocks, 1, 1], args);
+        true
     }
 
     fn with_inputs(&mut self, input: &Input<Self>, slots: Slots, layout: Layout, args: ProductArgs) -> ProductArgs {

@@ -31,7 +31,7 @@ const ENCODINGS: [Encoding; 4] = [
 /// Of a row's largest value. FP8 rounds each input by up to a sixteenth.
 const FP8_ACTIVATIONS_TOLERANCE: f32 = 0.15;
 
-/// Every tile must give the values of the first, and a gated product those of its two steps.
+/// Every tile must give the values of the one that is chosen, and a gated product those of its two steps.
 pub fn compare_tiles(backend: &mut Cuda, encoding: Encoding, shape: (usize, usize), rows: usize) -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(1);
     let mut layer = |id| -> Result<_> {
@@ -52,7 +52,7 @@ pub fn compare_tiles(backend: &mut Cuda, encoding: Encoding, shape: (usize, usiz
     for (tile, _) in backend.settings.products.tiles() {
         backend.forced_tile = Some(tile);
         apply(backend, layers[0], &mut out);
-        ensure!(backend.read(&out) == backend.read(&gate), "{tile:?} gives other values than the smallest");
+        ensure!(backend.read(&out) == backend.read(&gate), "{tile:?} gives other values than the chosen tile");
     }
     let activation = if encoding == ENCODINGS[0] { Activation::GeluTanh } else { Activation::Silu };
     poison(backend, &mut out);
@@ -109,6 +109,8 @@ impl CudaDevice {
                 compare_tiles(backend, encoding, (70, inputs), rows)
             })?;
         }
+        // So many inputs go twice round the portable kernels' longest ring.
+        self.test_case(&ProductCase { encoding: ENCODINGS[3], inputs: 3500, outputs: [20, 20, 20], rows: 2 })?;
         self.test_case(&ExpertsCase { encoding: ENCODINGS[0], experts: 3, per_token: 2, renormalize: true, rows: 28 })
     }
 
