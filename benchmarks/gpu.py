@@ -6,10 +6,13 @@ Further flags go to the server. scripts/check-gpu builds it.
 import itertools
 import json
 import os
+import random
 import re
 import statistics
+import struct
 import sys
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from support import ROOT, TimedServer, at_once, random_prompt
@@ -56,6 +59,32 @@ def greedy(flags: list[str]) -> None:
     print(f"logprob error over {len(errors)} positions: mean {mean:.4f}, p99 {p99:.4f}")
     if mean > 0.005 or p99 > 0.05:
         raise SystemExit("the limits are 0.005 and 0.05")
+
+
+def write_adapter(folder: Path, config: dict[str, Any], rank: int = 16) -> None:
+    """For every linear layer of a Qwen shape's attention and MLPs or experts. All matrices share one run of values."""
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    size = config.get("head_dim", hidden // heads)
+    queries, keys = heads * size, config["num_key_value_heads"] * size
+    shapes = {f"self_attn.{x}_proj": (outputs, hidden) for x, outputs in zip("qkv", [queries, keys, keys], strict=True)}
+    shapes["self_attn.o_proj"] = (hidden, queries)
+    width = config.get("moe_intermediate_size", config["intermediate_size"])
+    for mlp in [f"mlp.experts.{index}" for index in range(config.get("num_experts", 0))] or ["mlp"]:
+        shapes |= {f"{mlp}.{x}_proj": (width, hidden) for x in ("gate", "up")} | {f"{mlp}.down_proj": (hidden, width)}
+
+    header, sizes, end = {}, [], 0
+    for layer, (name, (outputs, inputs)) in itertools.product(range(config["num_hidden_layers"]), shapes.items()):
+        for side, shape in {"A": (rank, inputs), "B": (outputs, rank)}.items():
+            sizes.append(2 * shape[0] * shape[1])
+            entry = {"dtype": "F16", "shape": shape, "data_offsets": [end, end := end + sizes[-1]]}
+            header[f"base_model.model.model.layers.{layer}.{name}.lora_{side}.weight"] = entry
+    values = b"".join(struct.pack("<e", random.gauss(0, 0.01)) for _ in range(max(sizes) // 2))
+    text = json.dumps(header).encode()
+    folder.mkdir(exist_ok=True)
+    with (folder / "adapter_model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.writelines(values[:size] for size in sizes)
+    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
 
 
 def speed(flags: list[str], is_small: bool = False, shape: str = PUBLISHED_SHAPE) -> dict[str, Any]:
