@@ -10,6 +10,7 @@ mod encoder;
 mod images;
 mod layers;
 mod recurrent;
+mod rotations;
 mod routing;
 mod sampler;
 mod step;
@@ -23,10 +24,11 @@ pub use encoder::{EncoderInput, Keys, LayerNorm, MAX_ENCODER_HEAD_SIZE, Scoring,
 pub use images::{ChunkImages, ImageMask, ImageRows, rotary_lag};
 pub use layers::{Activation, Attention, Columns, Experts, Input, Linear, Map, Mlp, Norm, Output};
 pub use recurrent::{Convolution, Scan, ScanInput, ScanRule, ScanShape, convolution_state};
+pub use rotations::Rotations;
 pub use routing::{Choice, Router, Routing};
 pub use sampler::{
-    LogitEdit, PENDING_TOKEN, RandomParams, SampledToken, Sampler, SamplerBatch, SamplerError, SamplerInput,
-    SamplingMode, TokenMask, TokenScores,
+    LogitEdit, PENDING_TOKEN, RandomParams, RepetitionPenalty, SampledToken, Sampler, SamplerBatch, SamplerError,
+    SamplerInput, SamplingMode, TokenMask, TokenScores, TokenSet,
 };
 pub use step::{Chunk, ChunkStates, Step};
 pub use weights::{Encoding, Float, MatrixInfo, MatrixSource, RowBlock, decode_e8m0, decode_fp8};
@@ -96,6 +98,11 @@ pub trait Backend: Storage + Send + 'static {
             *old = if adds { *old + new } else { *new };
         }
         self.write(&all, width, rows);
+    }
+
+    /// Stores the rotations of tokens at these times, rows and columns.
+    fn write_rotations(&mut self, rotations: &Rotations, places: &[[u32; 3]], out: &mut Self::Rows) {
+        self.write(&rotations.table(places), rotations.width(), out);
     }
 
     /// `out[i] = table[tokens[i]] * scale`.

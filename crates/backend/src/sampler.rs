@@ -17,25 +17,73 @@ pub trait Sampler<Rows> {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SamplerBatch {
     pub inputs: Vec<SamplerInput>,
-    /// No two are for the same logit.
+    /// No two are for the same row.
+    pub penalties: Vec<RepetitionPenalty>,
+    /// No two are for the same logit, and each takes the place of its token's repetition penalty.
     pub edits: Vec<LogitEdit>,
     /// No two are for the same row.
     pub masks: Vec<TokenMask>,
+}
+
+impl SamplerBatch {
+    pub fn changes_logits(&self) -> bool {
+        !(self.penalties.is_empty() && self.edits.is_empty() && self.masks.is_empty())
+    }
+}
+
+/// A bit for each token, lowest first. Tokens past the end are not in it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TokenSet(pub Vec<u32>);
+
+impl TokenSet {
+    pub fn contains(&self, token: u32) -> bool {
+        self.0.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
+    }
+
+    pub fn tokens(&self) -> impl Iterator<Item = u32> {
+        let words = (0..).step_by(32).zip(&self.0).filter(|(_, word)| **word != 0);
+        words.flat_map(|(first, _)| first..first + 32).filter(|&token| self.contains(token))
+    }
+
+    /// Exactly as many words as a vocabulary takes.
+    pub fn words(&self, vocabulary: usize) -> impl Iterator<Item = u32> {
+        self.0.iter().copied().chain(std::iter::repeat(0)).take(vocabulary.div_ceil(32))
+    }
+}
+
+impl Extend<u32> for TokenSet {
+    fn extend<I: IntoIterator<Item = u32>>(&mut self, tokens: I) {
+        for token in tokens {
+            let at = token as usize / 32;
+            if at >= self.0.len() {
+                self.0.resize(at + 1, 0);
+            }
+            self.0[at] |= 1 << (token % 32);
+        }
+    }
+}
+
+impl FromIterator<u32> for TokenSet {
+    fn from_iter<I: IntoIterator<Item = u32>>(tokens: I) -> Self {
+        let mut set = Self::default();
+        set.extend(tokens);
+        set
+    }
 }
 
 /// Limits what is drawn from a row, and not what is reported.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TokenMask {
     pub row: usize,
-    /// A bit for each token, lowest first, set if it may be drawn. Tokens past the end may not.
-    pub allowed: Vec<u32>,
+    pub allowed: TokenSet,
 }
 
-impl TokenMask {
-    /// Exactly as many words as a vocabulary takes.
-    pub fn words(&self, vocabulary: usize) -> impl Iterator<Item = u32> {
-        self.allowed.iter().copied().chain(std::iter::repeat(0)).take(vocabulary.div_ceil(32))
-    }
+/// As a [`LogitEdit`] with this penalty alone for each of the tokens.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RepetitionPenalty {
+    pub row: usize,
+    pub penalty: f32,
+    pub seen: TokenSet,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +25,16 @@ impl Float {
             Self::F16 => f16::from_le_bytes([b[0], b[1]]).to_f32(),
             Self::F32 => f32::from_le_bytes([b[0], b[1], b[2], b[3]]),
         })
+    }
+
+    /// As [`Self::decode`], with vector instructions.
+    pub fn decode_all(self, bytes: &[u8]) -> Vec<f32> {
+        let pairs = bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair));
+        match self {
+            Self::Bf16 => pairs.map(|bits| f32::from_bits(u32::from(bits) << 16)).collect(),
+            Self::F16 => Vec::from_iter(pairs.map(f16::from_bits)).to_f32_vec(),
+            Self::F32 => bytes.as_chunks().0.iter().map(|&four| f32::from_le_bytes(four)).collect(),
+        }
     }
 }
 

@@ -245,7 +245,9 @@ impl Case for ExpertsCase {
             let mut alone = written(backend, &input, WIDTH, &rows);
             backend.experts(&layer, &norm, &mut sums, Some(&mut alone), &adapted(&rows));
             backend.experts(&layer, &norm, &mut sums, None, &adapted(&rows));
-            collect(backend, &[&sums, &alone], &mut results);
+            let (mut again, mut unadapted) = (written(backend, &input, WIDTH, &rows), B::Rows::default());
+            backend.experts(&layer, &norm, &mut again, Some(&mut unadapted), &AdaptedRows::default());
+            collect(backend, &[&sums, &alone, &unadapted], &mut results);
         }
         Ok(results)
     }

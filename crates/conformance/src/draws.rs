@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use tokenmill_backend::{
-    Backend, LogitEdit, RandomParams, SampledToken, SamplerBatch, SamplerError, SamplerInput, SamplingMode, TokenMask,
+    Backend, LogitEdit, RandomParams, RepetitionPenalty, SampledToken, SamplerBatch, SamplerError, SamplerInput,
+    SamplingMode, TokenMask, TokenSet,
 };
 
 use crate::cases::values;
@@ -42,6 +43,7 @@ pub fn examine(gpu: &mut impl Backend, vocabulary: usize) -> Result<()> {
         draw(1, SamplingMode::Greedy, None),
         draw(2, SamplingMode::Greedy, None),
         draw(3, SamplingMode::Greedy, Some(1)),
+        draw(4, SamplingMode::Greedy, None),
     ];
     for limit in limits {
         draws.extend(
@@ -50,14 +52,18 @@ pub fn examine(gpu: &mut impl Backend, vocabulary: usize) -> Result<()> {
     }
     let edit =
         |rank: usize, bias, penalty, discount| LogitEdit { row: 1, token: sorted[rank].0, bias, penalty, discount };
-    let edits = [edit(0, f32::NEG_INFINITY, 1.0, 0.0), edit(1, 0.0, 2.0, 0.0), edit(2, 1.0, 1.0, 2.0)];
-    let mut allowed = vec![0; vocabulary.div_ceil(32)];
-    for (id, _) in [sorted[5], sorted[9]] {
-        allowed[id as usize / 32] |= 1 << (id % 32);
-    }
-    let mut all = row.repeat(4);
+    let edits =
+        [edit(0, f32::NEG_INFINITY, 1.0, 0.0), edit(1, 0.0, 2.0, 0.0), edit(2, 1.0, 1.0, 2.0), edit(4, 0.0, 1.0, 0.0)];
+    let of_ranks = |ranks: &[usize]| TokenSet::from_iter(ranks.iter().map(|&rank| sorted[rank].0));
+    let penalty = |row, ranks| RepetitionPenalty { row, penalty: 3.0, seen: of_ranks(ranks) };
+    let mut all = row.repeat(5);
     all[3 * vocabulary - 1] = f32::NAN;
-    let batch = SamplerBatch { inputs: draws, edits: edits.into(), masks: vec![TokenMask { row: 3, allowed }] };
+    let batch = SamplerBatch {
+        inputs: draws,
+        penalties: vec![penalty(4, &[0, 1, 2, 4]), penalty(1, &[3, 4])],
+        edits: edits.into(),
+        masks: vec![TokenMask { row: 3, allowed: of_ranks(&[5, 9]) }],
+    };
     let results = sample(gpu, &all, vocabulary, &batch)?;
 
     let Ok(SampledToken { scores: Some(scores), .. }) = &results[0] else {
@@ -69,11 +75,12 @@ pub fn examine(gpu: &mut impl Backend, vocabulary: usize) -> Result<()> {
         "it gives {scores:?}"
     );
     let token = |result: &Drawn| result.clone().map(|drawn| drawn.token);
-    ensure!(token(&results[1]) == Ok(sorted[3].0), "it ignores edits");
+    ensure!(token(&results[1]) == Ok(sorted[4].0), "it ignores edits");
+    ensure!(token(&results[4]) == Ok(sorted[3].0), "it ignores a repetition penalty");
     ensure!(token(&results[2]) == Err(SamplerError::NotFinite), "it overlooks a NaN");
     let masked = results[3].as_ref().ok().and_then(|drawn| Some((drawn.token, drawn.scores.as_ref()?.better)));
     ensure!(masked == Some((sorted[5].0, 5)), "under a mask it gives {:?}", results[3]);
-    for (limit, results) in limits.iter().zip(results[4..].chunks(TRIES)) {
+    for (limit, results) in limits.iter().zip(results[5..].chunks(TRIES)) {
         let rank = |result| sorted.iter().position(|candidate| Ok(candidate.0) == token(result));
         let ranks = std::collections::BTreeSet::from_iter(results.iter().map(rank));
         ensure!(ranks.iter().copied().eq((0..KEPT).map(Some)), "it draws the ranks {ranks:?} with {limit:?}");
@@ -116,6 +123,10 @@ pub fn examine_thoroughly(gpu: &mut impl Backend) -> Result<()> {
         let drawn = tokens(&[1.0, flaw, 2.0], &modes, unlimited())?;
         ensure!(drawn == [Err(SamplerError::NotFinite); 2], "it overlooks {flaw}");
     }
+    let raise = LogitEdit { row: 0, token: 1, bias: 9.0, penalty: 1.0, discount: 0.0 };
+    let masks = vec![TokenMask { row: 0, allowed: TokenSet(vec![0b01]) }];
+    let drawn = tokens(&[1.0, 2.0], &modes, SamplerBatch { edits: vec![raise], masks, ..unlimited() })?;
+    ensure!(drawn == [Ok(0); 2], "a bias overcomes a mask");
     let ban = |&token: &u32| LogitEdit { row: 0, token, bias: f32::NEG_INFINITY, penalty: 1.5, discount: 1.0 };
     let none = Err(SamplerError::NoneAllowed);
     for (banned, allowed, expected) in [
@@ -125,7 +136,7 @@ pub fn examine_thoroughly(gpu: &mut impl Backend) -> Result<()> {
         (&[0], &[0b01], none),
         (&[], &[], none),
     ] {
-        let masks = vec![TokenMask { row: 0, allowed: allowed.into() }];
+        let masks = vec![TokenMask { row: 0, allowed: TokenSet(allowed.into()) }];
         let limits = SamplerBatch { edits: banned.iter().map(ban).collect(), masks, ..unlimited() };
         let drawn = tokens(&[1.0, 2.0], &modes, limits)?;
         ensure!(drawn == [expected; 2], "it draws {drawn:?} with {banned:?} banned and the mask {allowed:?}");

@@ -1,6 +1,6 @@
 //! Prints JSON for `benchmarks/gpu_check`: `measure probes`, or `measure timings [small] [portable] [fp8] [KEY=A,B...]`.
 //!
-//! The keys keep some cases only: `only` (kinds of weights, and `attention`), `shape` (as in `5120x27648`) and `rows`.
+//! The keys choose the cases: `only` (kinds of weights, and `attention`), `shape` (as in `5120x27648`) and `rows`.
 
 use std::time::Instant;
 
@@ -14,10 +14,11 @@ use tokenmill_conformance::{MadeUp, values};
 use tokenmill_cpu::{Isa, Machine};
 use tokenmill_cuda::{Cuda, CudaDevice, Options, Rows};
 
-const ENCODINGS: [(&str, Encoding); 3] = [
+const ENCODINGS: [(&str, Encoding); 4] = [
     ("bf16", Encoding::Dense(Float::Bf16)),
     ("fp8", Encoding::Fp8 { group: usize::MAX }),
     ("int4", Encoding::Int { bits: 4, group: 128, offsets: true }),
+    ("mxfp4", Encoding::Table { levels: Encoding::FP4_LEVELS, group: 32 }),
 ];
 
 struct Sizes {
@@ -51,10 +52,14 @@ const SMALL: Sizes = Sizes {
     repeats: 1,
 };
 
-/// Whether the command line lists this value for a key, or lacks the key.
-fn wants(key: &str, value: &str) -> bool {
-    let listed = std::env::args().find_map(|word| Some(word.strip_prefix(key)?.strip_prefix('=')?.to_owned()));
-    listed.is_none_or(|values| values.split(',').any(|own| own == value))
+/// What the command line lists for a key.
+fn listed<T>(key: &str, parse: impl Fn(&str) -> Option<T>) -> Option<Vec<T>> {
+    let values = std::env::args().find_map(|word| Some(word.strip_prefix(key)?.strip_prefix('=')?.to_owned()))?;
+    Some(values.split(',').map(|value| parse(value).unwrap_or_else(|| panic!("`{key}` cannot be {value}"))).collect())
+}
+
+fn wants(name: &str) -> bool {
+    listed("only", |own| Some(own == name)).is_none_or(|found| found.contains(&true))
 }
 
 fn random_rows(backend: &mut Cuda, len: usize, width: usize) -> Rows {
@@ -89,11 +94,11 @@ fn has_its_own_bits(backend: &mut Cuda, layer: &Linear<Cuda>, input: &Rows, out:
 
 /// Each time includes the kernel that prepares the input.
 fn products(device: &CudaDevice, sizes: &Sizes) -> Result<Vec<Value>> {
+    let shapes = listed("shape", |shape| shape.split_once('x').and_then(|(a, b)| a.parse().ok().zip(b.parse().ok())));
+    let row_counts = listed("rows", |rows| rows.parse().ok());
     let mut results = Vec::new();
-    for (name, encoding) in ENCODINGS.into_iter().filter(|(name, _)| wants("only", name)) {
-        for &(outputs, inputs) in
-            sizes.matrices.iter().filter(|(outputs, inputs)| wants("shape", &format!("{outputs}x{inputs}")))
-        {
+    for (name, encoding) in ENCODINGS.into_iter().filter(|(name, _)| wants(name)) {
+        for &(outputs, inputs) in shapes.as_deref().unwrap_or(sizes.matrices) {
             let mut backend = device.backend();
             let bytes = backend.matrix_bytes(MatrixInfo { shape: (outputs, inputs), encoding, is_vocabulary: false });
             let mut layers = Vec::new();
@@ -101,7 +106,7 @@ fn products(device: &CudaDevice, sizes: &Sizes) -> Result<Vec<Value>> {
                 let matrix = backend.load_matrix(&MadeUp { seed: id as u64, shape: (outputs, inputs), encoding })?;
                 layers.push(Linear { id, matrix, bias: None });
             }
-            for &rows in sizes.rows.iter().filter(|rows| wants("rows", &rows.to_string())) {
+            for &rows in row_counts.as_deref().unwrap_or(sizes.rows) {
                 let input = random_rows(&mut backend, rows, inputs);
                 let mut out = Rows::default();
                 let all = time(&mut backend, sizes.repeats, |backend| {
@@ -173,7 +178,7 @@ fn main() -> Result<()> {
         let device = CudaDevice::open(0, machine, options)?;
         let sizes = if has("small") { &SMALL } else { &REAL };
         let mut attended = Vec::new();
-        for format in [CacheFormat::Native, CacheFormat::Fp8].into_iter().filter(|_| wants("only", "attention")) {
+        for format in [CacheFormat::Native, CacheFormat::Fp8].into_iter().filter(|_| wants("attention")) {
             for users in [1, 8] {
                 attended.extend(attention(&device, sizes, format, users)?);
             }

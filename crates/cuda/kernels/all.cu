@@ -6,6 +6,7 @@
 #include "cache.cu"
 #include "experts.cu"
 #include "heads.cu"
+#include "logits.cu"
 #include "low_rank.cu"
 #include "prepare.cu"
 #include "probes.cu"

@@ -11,24 +11,38 @@
 template <int SIZE, bool IS_FP8>
 struct HopperAttention {
     static constexpr int KEYS = TILE_KEYS<SIZE>;
-    // Of 16 bytes, in a head of the cache.
-    static constexpr int PIECES = SIZE * (IS_FP8 ? 1 : 2) / 16;
-    // Neighbouring lanes copy a key's pieces to neighbouring core matrices, and the padding spreads them over the banks.
-    // An FP8 piece widens to two, which go `PIECES` apart.
-    static constexpr int CORE_STRIDE = CORE_BYTES + (PIECES < 8 ? 32 : 16);
-    // Of eight keys.
-    static constexpr int GROUP_BYTES = SIZE / 8 * CORE_STRIDE;
-    static constexpr int VALUES_AT = KEYS / 8 * GROUP_BYTES;
-    using Tiles = Ring<4, 2 * VALUES_AT>;
+    // The dimensions of the values that a block sums. Registers hold no more, so the blocks along z share a wider head.
+    static constexpr int VALUES = SIZE < 128 ? SIZE : 128;
+
+    // So many dimensions of a tile's keys or values in shared memory.
+    template <int DIMENSIONS>
+    struct Operand {
+        // Of 16 bytes, in the cache.
+        static constexpr int PIECES = DIMENSIONS * (IS_FP8 ? 1 : 2) / 16;
+        // Neighbouring lanes copy a key's pieces to neighbouring core matrices, and the padding spreads them over the banks.
+        // An FP8 piece widens to two, which go `PIECES` apart.
+        static constexpr int CORE_STRIDE = CORE_BYTES + (PIECES < 8 ? 32 : 16);
+        // Of eight keys.
+        static constexpr int GROUP_BYTES = DIMENSIONS / 8 * CORE_STRIDE;
+        static constexpr int BYTES = KEYS / 8 * GROUP_BYTES;
+    };
+    using K = Operand<SIZE>;
+    using V = Operand<VALUES>;
+    using Tiles = Ring<4, K::BYTES + V::BYTES>;
     // The folded results follow the ring, since they would not fit in registers.
-    static constexpr int BYTES = Tiles::BYTES + 128 * SIZE * 4;
+    static constexpr int BYTES = Tiles::BYTES + 128 * VALUES * 4;
+
+    static DEVICE int first_value() { return VALUES < SIZE ? blockIdx.z * VALUES : 0; }
 
     // A warp copies the keys or the values of every other tile. Those outside the range become zeros.
     template <bool IS_KEY>
     static DEVICE void copy(const AttentionArgs& args, KeyRange range, int turn) {
+        using O = Operand<IS_KEY ? SIZE : VALUES>;
+        constexpr int PIECES = O::PIECES, HEAD_BYTES = K::PIECES * 16;
         // A lane has 16 loads in flight at most, so a large tile takes two passes.
-        constexpr int KEYS_A_LOAD = 32 / PIECES, LOADS = PIECES < 8 ? 8 : 16;
+        constexpr int KEYS_A_LOAD = 32 / PIECES, LOADS = KEYS / KEYS_A_LOAD < 16 ? KEYS / KEYS_A_LOAD : 16;
         int key = lane_index() / PIECES, piece = lane_index() % PIECES;
+        int at = piece * 16 + (IS_KEY ? 0 : first_value() * (IS_FP8 ? 1 : 2));
         Tiles ring = {shared_memory(), turn};
         // Each lane finds one run, a tile early, and they share them.
         auto find_run = [&](int tile) {
@@ -39,7 +53,7 @@ struct HopperAttention {
 #pragma unroll 1
         for (int tile = range.low / KEYS + turn; tile * KEYS < range.high; tile += 2) {
             uint64_t own_run = next_run;
-            bool is_whole = tile * KEYS >= range.low && (tile + 1) * KEYS <= range.high && args.head_bytes == PIECES * 16;
+            bool is_whole = tile * KEYS >= range.low && (tile + 1) * KEYS <= range.high && args.head_bytes == HEAD_BYTES;
 #pragma unroll 1
             for (int first = 0; first < KEYS; first += LOADS * KEYS_A_LOAD) {
                 uint4 words[LOADS];
@@ -49,27 +63,27 @@ struct HopperAttention {
                     for (int i = 0; i < LOADS; i++) {
                         int next = i * KEYS_A_LOAD;
                         if (next % RUN == 0) {
-                            from = args.cache + __shfl_sync(ALL_LANES, own_run, (first + next) / RUN) + key * head_bytes + piece * 16;
+                            from = args.cache + __shfl_sync(ALL_LANES, own_run, (first + next) / RUN) + key * head_bytes + at;
                         }
                         bool exists = is_valid(tile * KEYS + first + next + key);
                         words[i] = exists ? *(const uint4*)(from + next % RUN * head_bytes) : uint4{};
                     }
                 };
                 if (is_whole) {
-                    load([](int) { return true; }, PIECES * 16);
+                    load([](int) { return true; }, HEAD_BYTES);
                 } else {
-                    load([&](int position) { return range.contains(position) && piece * 16 < args.head_bytes; }, args.head_bytes);
+                    load([&](int position) { return range.contains(position) && at < args.head_bytes; }, args.head_bytes);
                 }
                 if (first == 0) {
                     next_run = find_run(tile + 2);
                     ring.wait_until_empty();
                 }
-                uint8_t* own = ring.slot() + (IS_KEY ? 0 : VALUES_AT) + first / 8 * GROUP_BYTES + piece * CORE_STRIDE + key * 16;
+                uint8_t* own = ring.slot() + (IS_KEY ? 0 : K::BYTES) + first / 8 * O::GROUP_BYTES + piece * O::CORE_STRIDE + key * 16;
 #pragma unroll
                 for (int i = 0; i < LOADS; i++) {
-                    uint8_t* to = own + i * KEYS_A_LOAD / 8 * GROUP_BYTES + i * KEYS_A_LOAD % 8 * 16;
+                    uint8_t* to = own + i * KEYS_A_LOAD / 8 * O::GROUP_BYTES + i * KEYS_A_LOAD % 8 * 16;
                     if constexpr (IS_FP8) {
-                        widen_step(*(uint4*)to, *(uint4*)(to + PIECES * CORE_STRIDE), words[i], IS_KEY);
+                        widen_step(*(uint4*)to, *(uint4*)(to + PIECES * O::CORE_STRIDE), words[i], IS_KEY);
                     } else {
                         *(uint4*)to = words[i];
                     }
@@ -82,23 +96,23 @@ struct HopperAttention {
     }
 
     static DEVICE void start_scores(float (&scores)[KEYS / 2], const uint32_t (&queries)[SIZE / 16][4], const uint8_t* slot) {
-        uint64_t keys = describe_operand(shared_address(slot), (IS_FP8 ? PIECES : 1) * CORE_STRIDE, GROUP_BYTES);
+        uint64_t keys = describe_operand(shared_address(slot), (IS_FP8 ? K::PIECES : 1) * K::CORE_STRIDE, K::GROUP_BYTES);
         pin_registers(scores);
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < SIZE / 16; step++) {
-            wgmma<KEYS, F16_OPERANDS>(scores, queries[step], advance_operand(keys, step * (IS_FP8 ? 1 : 2) * CORE_STRIDE), step > 0);
+            wgmma<KEYS, F16_OPERANDS>(scores, queries[step], advance_operand(keys, step * (IS_FP8 ? 1 : 2) * K::CORE_STRIDE), step > 0);
         }
         wgmma_commit();
     }
 
-    static DEVICE void start_values(float (&results)[SIZE / 2], uint32_t (&weights)[KEYS / 16][4], const uint8_t* slot) {
-        uint64_t values = describe_operand(shared_address(slot) + VALUES_AT, GROUP_BYTES, CORE_STRIDE);
+    static DEVICE void start_values(float (&results)[VALUES / 2], uint32_t (&weights)[KEYS / 16][4], const uint8_t* slot) {
+        uint64_t values = describe_operand(shared_address(slot) + K::BYTES, V::GROUP_BYTES, V::CORE_STRIDE);
         pin_registers(results);
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < KEYS / 16; step++) {
-            wgmma<SIZE, F16_TRANSPOSED>(results, weights[step], advance_operand(values, step * 2 * GROUP_BYTES), true);
+            wgmma<VALUES, F16_TRANSPOSED>(results, weights[step], advance_operand(values, step * 2 * V::GROUP_BYTES), true);
         }
         wgmma_commit();
     }
@@ -112,14 +126,14 @@ struct HopperAttention {
         for (int step = 0; step < SIZE / 16; step++) pin_registers(fragments[step]);
         float4* kept = (float4*)(shared_memory() + Tiles::BYTES) + threadIdx.x;
 #pragma unroll
-        for (int i = 0; i < SIZE / 8; i++) kept[i * 256] = {0, 0, 0, 0};
+        for (int i = 0; i < VALUES / 8; i++) kept[i * 256] = {0, 0, 0, 0};
 
-        float scores[KEYS / 2] = {}, results[SIZE / 2] = {};
+        float scores[KEYS / 2] = {}, results[VALUES / 2] = {};
         Softmax folded[2];
         auto fold = [&](Softmax upper_split, Softmax lower_split) {
             float2 upper = folded[0].fold(upper_split), lower = folded[1].fold(lower_split);
 #pragma unroll
-            for (int i = 0; i < SIZE / 8; i++) {
+            for (int i = 0; i < VALUES / 8; i++) {
                 float4 old = kept[i * 256];
                 float* own = &results[4 * i];
                 kept[i * 256] = {fold_value(old.x, own[0], upper), fold_value(old.y, own[1], upper), fold_value(old.z, own[2], lower),
@@ -182,9 +196,9 @@ struct HopperAttention {
             float* out = args.out + queries.head_index(args, own, item.first_row) * args.head_size;
             float factor = final_factor(args, queries.head(args, own), folded[own], value_scale(args, blockIdx.y));
 #pragma unroll
-            for (int i = 0; i < SIZE / 8; i++) {
+            for (int i = 0; i < VALUES / 8; i++) {
                 float2 both = ((const float2*)&kept[i * 256])[own];
-                int at = (IS_FP8 ? i % PIECES * 16 + i / PIECES * 8 : i * 8) + lane_index() % 4 * 2;
+                int at = first_value() + (IS_FP8 ? i % V::PIECES * 16 + i / V::PIECES * 8 : i * 8) + lane_index() % 4 * 2;
                 if (args.head_size == SIZE) {
                     *(float2*)(out + at) = make_float2(both.x * factor, both.y * factor);
                 } else {
@@ -200,19 +214,19 @@ struct HopperAttention {
         AttentionItem item = args.items[blockIdx.x];
         if (item.queries == 0) return;
         KeyRange range = key_range(args, item);
-        if (warp_index() == 0) Tiles{shared_memory()}.init(64, 256);
+        if (warp_index() == 0) Tiles{shared_memory()}.init(2, 8);
         __syncthreads();  // The barriers exist.
         wait_for_predecessors();
         int warp = uniform(warp_index());
         if (warp >= 8) {
-            release_registers<104>();
+            release_registers<SIZE < 256 ? 104 : 88>();
             if (warp < 10) {
                 copy<true>(args, range, warp % 2);
             } else {
                 copy<false>(args, range, warp % 2);
             }
         } else {
-            claim_registers<200>();
+            claim_registers<SIZE < 256 ? 200 : 208>();
             attend(args, item, range);
         }
     }
@@ -226,5 +240,6 @@ struct HopperAttention {
 
 HOPPER_ATTENTION(64)
 HOPPER_ATTENTION(128)
+HOPPER_ATTENTION(256)
 
 #endif

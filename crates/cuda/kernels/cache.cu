@@ -4,21 +4,13 @@
 
 #include "attention.cuh"
 
-// Neighbouring values that one instruction loads.
-template <int N>
-struct alignas(4 * N) Floats {
-    static constexpr int COUNT = N;
-    float values[N];
-
-    DEVICE float& operator[](int i) { return values[i]; }
-};
-
-// A warp for each head, which it normalises and rotates. A lane takes four neighbouring dimensions at a time.
-SHARING_KERNEL(rotate_and_store, AttentionArgs, 128, 0, 7) {
+// `LANES` lanes normalise and rotate a head, each four neighbouring dimensions at a time. Their number changes no bit.
+template <int LANES>
+DEVICE void rotate_and_store(const AttentionArgs& args) {
     size_t row = blockIdx.x;
-    int head = blockIdx.y * 4 + warp_index(), size = args.head_size;
+    int lane = threadIdx.x % LANES, size = args.head_size, last_head = args.query_heads + args.stored_heads - 1;
+    int own_head = (blockIdx.y * blockDim.x + threadIdx.x) / LANES, head = min(own_head, last_head);
     int kv_head = head - args.query_heads;
-    if (kv_head >= args.stored_heads) return;
     int kind = kv_head < 0 ? 0 : 1 + kv_head / args.kv_heads;
     size_t index = kind == 0 ? row * args.query_heads + head : row * args.kv_heads + kv_head % args.kv_heads;
     int type = kind > 0 ? args.cache_type : args.padded_size ? CACHE_F16 : CACHE_F32;
@@ -34,11 +26,21 @@ SHARING_KERNEL(rotate_and_store, AttentionArgs, 128, 0, 7) {
     const float* values = args.inputs[kind] + index * size;
     const float* norm = kind < 2 ? args.norms[kind] : nullptr;
     float inverse = 1;
-    if (norm) {
-        float sum = 0;
-        for (int i = lane_index(); i < size; i += 32) sum = fmaf(values[i], values[i], sum);
-        inverse = inverse_root(warp_reduce(sum, Sum()) / size + args.eps[kind]);
+    if (args.norms[0] || args.norms[1]) {
+        // Each is what one lane of a whole warp would sum.
+        float sums[32 / LANES] = {};
+#pragma unroll 4
+        for (int first = lane; first < size; first += 32) {
+#pragma unroll
+            for (int i = 0; i < 32 / LANES; i++) {
+                float value = first + i * LANES < size ? values[first + i * LANES] : 0;
+                sums[i] = fmaf(value, value, sums[i]);
+            }
+        }
+        if constexpr (LANES == 8) sums[0] = (sums[0] + sums[2]) + (sums[1] + sums[3]);
+        inverse = inverse_root(warp_reduce<LANES>(sums[0], Sum()) / size + args.eps[kind % 2]);
     }
+    if (own_head > last_head) return;
     int pairs = kind < 2 ? args.rotated / 2 : 0;
     const float* cosines = args.rotations + row * args.rotated;
     // Of neighbours that are all on one side of each boundary. It has no branches, so that its loads all start together.
@@ -57,7 +59,7 @@ SHARING_KERNEL(rotate_and_store, AttentionArgs, 128, 0, 7) {
         }
     };
 
-    for (int at = lane_index() * 4; at < len; at += 128) {
+    for (int at = lane * 4; at < len; at += LANES * 4) {
         Floats<4> x;
         if (size % 4 == 0 && pairs % 4 == 0) {
             rotate(x, at);
@@ -84,3 +86,7 @@ SHARING_KERNEL(rotate_and_store, AttentionArgs, 128, 0, 7) {
         }
     }
 }
+
+// A warp for each head ends soonest, and fewer lanes do less work in all.
+SHARING_KERNEL(rotate_and_store_32, AttentionArgs, 128, 0, 7) { rotate_and_store<32>(args); }
+SHARING_KERNEL(rotate_and_store_8, AttentionArgs, 128, 0, 7) { rotate_and_store<8>(args); }

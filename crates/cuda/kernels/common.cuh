@@ -38,6 +38,23 @@ DEVICE T warp_reduce(T value, Combine combine) {
     return value;
 }
 
+// The sums of `warp_reduce` for several values, in fewer shuffles. A run's lanes share them out in order, so that each is
+// left with `COUNT / LANES` of them, or with one that its neighbours have too.
+template <int LANES, int COUNT, int LEFT = COUNT>
+DEVICE void warp_reduce_scatter(float (&values)[COUNT]) {
+    if constexpr (LEFT == 1) {
+        values[0] = warp_reduce<LANES>(values[0], Sum());
+    } else if constexpr (LANES > 1) {
+        bool is_upper = lane_index() & LANES / 2;
+#pragma unroll
+        for (int i = 0; i < LEFT / 2; i++) {
+            float lower = values[i], upper = values[LEFT / 2 + i];
+            values[i] = (is_upper ? upper : lower) + __shfl_xor_sync(ALL_LANES, is_upper ? lower : upper, LANES / 2);
+        }
+        warp_reduce_scatter<LANES / 2, COUNT, LEFT / 2>(values);
+    }
+}
+
 // It uses the first `REDUCE_BYTES` of shared memory.
 template <typename T, typename Combine>
 DEVICE T block_reduce(T value, Combine combine) {
@@ -72,6 +89,20 @@ DEVICE float from_sort_key(uint32_t key) { return __uint_as_float(key >> 31 ? ke
 DEVICE uint64_t ranking(uint32_t key, uint32_t id) { return (uint64_t)key << 32 | ~id; }
 DEVICE uint32_t ranking_key(uint64_t rank) { return rank >> 32; }
 DEVICE uint32_t ranking_id(uint64_t rank) { return ~(uint32_t)rank; }
+
+DEVICE uint64_t warp_best(uint64_t rank) {
+    uint32_t key = __reduce_max_sync(ALL_LANES, ranking_key(rank));
+    return (uint64_t)key << 32 | __reduce_max_sync(ALL_LANES, ranking_key(rank) == key ? (uint32_t)rank : 0);
+}
+
+// Neighbouring values that one instruction loads.
+template <int N>
+struct alignas(4 * N) Floats {
+    static constexpr int COUNT = N;
+    float values[N];
+
+    DEVICE float& operator[](int i) { return values[i]; }
+};
 
 DEVICE float fp8_to_float(uint8_t code) { return half_to_float((uint16_t)fp8_to_halves(code).x); }
 

@@ -12,6 +12,8 @@ struct PrepareArgs {
     const float* norm;
     // For experts, the `copies` slots of each row. Null puts each row in the slot of its own number.
     const int* row_slots;
+    // The same the other way round, as in `ProductArgs`.
+    const int* slot_rows;
     uint8_t* out;
     uint16_t* scales;
     Gating gating;
@@ -20,8 +22,10 @@ struct PrepareArgs {
     int code;
     int width;
     int copies;
-    int slots;
+    // From one chunk to the next and from one group of 8 slots to the next, in chunks of groups.
+    int strides[2];
     int rows;
+    int padding;
 };
 
 // The norm's weights or the gates of four values.
@@ -31,7 +35,7 @@ DEVICE float4 load_others(const PrepareArgs& args, size_t row, int at) {
 }
 
 DEVICE float4 transform(const PrepareArgs& args, float4 x, float4 other, float inverse) {
-    if (args.norm) return {x.x * inverse * other.x, x.y * inverse * other.y, x.z * inverse * other.z, x.w * inverse * other.w};
+    if (args.norm) return normed(x, inverse, other);
     if (!args.gates) return x;
     const Gating& gating = args.gating;
     return {gated(gating, other.x, x.x), gated(gating, other.y, x.y), gated(gating, other.z, x.z), gated(gating, other.w, x.w)};
@@ -59,7 +63,7 @@ struct ChunkWriter {
 
     // Stores the chunk's values from `4 * four` on, and with the first of them its scale.
     DEVICE void store(const PrepareArgs& args, size_t slot, int chunk, int four, float4 x) const {
-        size_t index = (size_t)chunk * args.slots + slot;
+        size_t index = ((size_t)chunk * args.strides[0] + slot / 8 * args.strides[1]) * 8 + slot % 8;
         int within_core = slot % 8 * 4 + four % 4;
         if (args.code == FP8_NATIVE) {
             uint32_t word = pack_fp8(x.x * inverse, x.y * inverse) | (uint32_t)pack_fp8(x.z * inverse, x.w * inverse) << 16;
@@ -97,23 +101,20 @@ SHARING_KERNEL(prepare, PrepareArgs, 256, REDUCE_BYTES, 4) {
             // Lanes load the slots together, or each load would wait for the store before it.
             if (args.row_slots && copy % 32 == 0) own_slot = args.row_slots[row * args.copies + min(copy + lane_index(), args.copies - 1)];
             size_t slot = __shfl_sync(ALL_LANES, own_slot, copy % 32);
-            if (args.code != F32) {
+            if (args.code == F32) {
+                store_four((float*)args.out + slot * args.width, at, args.width, x);
+            } else {
                 writer.store(args, slot, at / CHUNK, lane_index(), x);
-                continue;
-            }
-            float plain[4] = {x.x, x.y, x.z, x.w};
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                if (at + i < args.width) ((float*)args.out)[slot * args.width + at + i] = plain[i];
             }
         }
     }
 }
 
-// For many rows in their own slots, without a norm. A warp takes a chunk of 8 rows, so that it stores whole lines.
+// For many rows, without a norm. A warp takes a chunk of 8 slots, so that it stores whole lines.
 SHARING_KERNEL(prepare_groups, PrepareArgs, 256, 0, 4) {
     begin_kernel();
-    size_t first_row = blockIdx.x * 8, row = min(first_row + lane_index() / 4, (size_t)args.rows - 1);
+    int slot = blockIdx.x * 8 + lane_index() / 4;
+    size_t row = args.slot_rows ? max(args.slot_rows[slot], 0) / args.copies : min(slot, args.rows - 1);
     int chunk = blockIdx.y * 8 + warp_index(), at = chunk * CHUNK + lane_index() % 4 * 4;
     if (chunk * CHUNK >= args.width) return;
     float4 x[8];
@@ -127,5 +128,5 @@ SHARING_KERNEL(prepare_groups, PrepareArgs, 256, 0, 4) {
     }
     ChunkWriter writer(args, warp_reduce<4>(largest, Max()));
 #pragma unroll
-    for (int step = 0; step < 8; step++) writer.store(args, first_row + lane_index() / 4, chunk, step * 4 + lane_index() % 4, x[step]);
+    for (int step = 0; step < 8; step++) writer.store(args, slot, chunk, step * 4 + lane_index() % 4, x[step]);
 }

@@ -106,6 +106,7 @@ MMA_TILES(f16, F16)
 MMA_TILES(fp8, FP8)
 MMA_TILES(int8, INT8)
 MMA_TILES(int4, INT4)
+MMA_TILES(fp4, FP4)
 
 // The yardstick: a warp for each output, on inputs that are plain rows.
 KERNEL(fma_f32_8x8, ProductArgs, 256, 0) {
@@ -116,10 +117,12 @@ KERNEL(fma_f32_8x8, ProductArgs, 256, 0) {
     size_t width = args.layout.inputs;
     const float* weights = (const float*)job.weights.tiles + output * width;
     for (int row = 0; row < job.rows; row++) {
-        const float* inputs = (const float*)args.inputs + (job.first_slot + row) * width;
+        int slot = job.first_slot + row;
+        const float* inputs = (const float*)args.inputs + slot * width;
         float sum = 0;
         for (size_t i = lane_index(); i < width; i += 32) sum = fmaf(weights[i], inputs[i], sum);
         sum = warp_reduce(sum, Sum());
-        if (lane_index() == 0) store_result(result_row(args, job, row) + output, sum + bias_of(job, output), job.adds);
+        float* results = result_row(job, args.slot_rows ? args.slot_rows[slot] : slot);
+        if (lane_index() == 0) store_result(results + output, sum + bias_of(job, output), job.adds);
     }
 }

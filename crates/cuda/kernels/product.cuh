@@ -5,6 +5,7 @@
 // tile nor on the other rows.
 #pragma once
 
+#include "gating.cuh"
 #include "layout.cuh"
 
 constexpr int MAX_PARTS = 3;
@@ -33,7 +34,7 @@ struct ProductArgs {
     // By expert and part, or null. An entry without outputs is left to another launch.
     const Weights* experts;
     const ExpertTile* expert_tiles;
-    // The row of the results for each slot of the inputs.
+    // The row of the results for each slot of the inputs, or -1 for a slot that is not used.
     const int* slot_rows;
     const uint8_t* inputs;
     const uint16_t* input_scales;
@@ -43,8 +44,9 @@ struct ProductArgs {
     int slots;
     int row_tiles;
     int output_tiles;
-    // For a gated product, whose parts are the gate and what it gates.
-    int activation;
+    int padding;
+    // For a gated product, whose parts are the gate and what it gates. They share their tiles, and the first's results.
+    Gating gating;
 };
 
 // One tile of the results.
@@ -55,7 +57,12 @@ struct Job {
     int first_output;
     int first_slot;
     int rows;
+    int expert;
 };
+
+DEVICE Weights weights_of(const ProductArgs& args, int expert, int part) {
+    return args.experts ? args.experts[expert * args.part_count + part] : args.parts[part].weights;
+}
 
 template <int TOKENS, int OUTPUTS>
 DEVICE Job find_job(const ProductArgs& args, uint32_t index) {
@@ -65,13 +72,14 @@ DEVICE Job find_job(const ProductArgs& args, uint32_t index) {
     int tile = first_tile + index % together, output_tile = index / together, part = 0;
     while (part + 1 < args.part_count && args.parts[part + 1].first_tile <= output_tile) part++;
     const Part& own = args.parts[part];
-    Job job = {own.weights, own.results, own.adds != 0, (output_tile - own.first_tile) * OUTPUTS, tile * TOKENS, 0};
+    Job job = {own.weights, own.results, own.adds != 0, (output_tile - own.first_tile) * OUTPUTS, tile * TOKENS, 0, 0};
     if (!args.experts) {
         job.rows = min(TOKENS, args.rows - job.first_slot);
         return job;
     }
     ExpertTile rows = args.expert_tiles[tile];
-    job.weights = args.experts[rows.expert * args.part_count + part];
+    job.expert = rows.expert;
+    job.weights = weights_of(args, job.expert, part);
     job.first_slot = rows.first_slot;
     job.rows = job.weights.outputs ? rows.rows : 0;
     return job;
@@ -130,6 +138,16 @@ DEVICE void widen(uint32_t (&first)[4], uint32_t (&second)[4], const uint8_t* ti
                 uint32_t biased = mask_and_set(word >> i / 2 * 8, i % 2 ? 0x00F000F0 : 0x000F000F, i % 2 ? 0x54005400 : 0x64006400);
                 a[i] = halves_subtract(biased, i % 2 ? 0x54805480 : 0x64086408);
             }
+        } else if constexpr (CODE == FP4) {
+            uint2 words = ((const uint2*)codes)[pair * 32 + lane_index()];
+            uint32_t word = half ? words.y : words.x;
+            const uint32_t* span = (const uint32_t*)(tile + Format<CODE>::CODE_BYTES) + (step * 16 >> span_shift) * (PANEL / 2);
+            uint32_t scales = span[threadIdx.x % 128 / 4];
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                uint32_t value = (word << fp4_sign_shift(i) & 0x80008000) | (word << fp4_magnitude_shift(i) & 0x0E000E00);
+                a[i] = i % 2 ? halves_scale<1>(value, scales) : halves_scale<0>(value, scales);
+            }
         } else {
             uint4 words = ((const uint4*)codes)[pair * 32 + lane_index()];
 #pragma unroll
@@ -142,7 +160,7 @@ DEVICE void widen(uint32_t (&first)[4], uint32_t (&second)[4], const uint8_t* ti
                 }
             }
         }
-        if constexpr (Format<CODE>::IS_INT) {
+        if constexpr (CODE == INT4 || CODE == INT8) {
             const uint32_t* span = (const uint32_t*)(tile + Format<CODE>::CODE_BYTES) + (step * 16 >> span_shift) * PANEL;
 #pragma unroll
             for (int i = 0; i < 4; i++) a[i] = halves_affine(a[i], span[lane_output() + i % 2 * 8]);
@@ -157,9 +175,9 @@ template <int TOKENS>
 struct RowScales {
     uint32_t pairs[TOKENS / 8];
 
-    DEVICE void load(const uint8_t* scales) {
+    DEVICE void load(const uint8_t* scales, int group_bytes = 16) {
 #pragma unroll
-        for (int group = 0; group < TOKENS / 8; group++) pairs[group] = ((const uint32_t*)scales)[group * 4 + lane_index() % 4];
+        for (int group = 0; group < TOKENS / 8; group++) pairs[group] = ((const uint32_t*)(scales + group * group_bytes))[lane_index() % 4];
     }
 
     // Adds the chunk's sums to the totals. A second use unpacks the scales by other instructions, or the compiler would
@@ -195,10 +213,21 @@ DEVICE PanelTerms panel_terms(const ProductArgs& args, const Job& job, int panel
     return {scales, make_float2(bias_of(job, output), bias_of(job, output + 8))};
 }
 
-DEVICE float* result_row(const ProductArgs& args, const Job& job, int row) {
-    int slot = job.first_slot + row;
-    return job.results + (args.slot_rows ? args.slot_rows[slot] : slot) * job.weights.outputs;
-}
+DEVICE float* result_row(const Job& job, int row) { return job.results + row * job.weights.outputs; }
+
+// The rows of the results for this lane's two slots in each group of 8, or -1 past the job's end.
+template <int TOKENS>
+struct ResultRows {
+    int rows[TOKENS / 4];
+
+    DEVICE ResultRows(const ProductArgs& args, const Job& job) {
+#pragma unroll
+        for (int own = 0; own < TOKENS / 4; own++) {
+            int row = own / 2 * 8 + lane_index() % 4 * 2 + own % 2, slot = job.first_slot + row;
+            rows[own] = row >= job.rows ? -1 : args.slot_rows ? args.slot_rows[slot] : slot;
+        }
+    }
+};
 
 // No two threads add to one result, so the bits are fixed.
 DEVICE void store_result(float* result, float value, bool adds) {
@@ -209,32 +238,38 @@ DEVICE void store_result(float* result, float value, bool adds) {
     }
 }
 
+// A lane has two outputs in each of its rows.
+template <int COUNT>
+DEVICE void store_rows(const Job& job, int panel, const float (&totals)[COUNT], PanelTerms terms, const ResultRows<2 * COUNT>& rows) {
+    int output = job.first_output + panel * PANEL + lane_output();
+    auto store_all = [&](bool adds) {
+#pragma unroll
+        for (int own = 0; own < COUNT / 2; own++) {
+            float* results = job.results + output + (size_t)(uint32_t)rows.rows[own] * (uint32_t)job.weights.outputs;
+            int i = own / 2 * 4 + own % 2;
+            if (rows.rows[own] >= 0 && output < job.weights.outputs) store_result(results, terms.result(totals, i), adds);
+            if (rows.rows[own] >= 0 && output + 8 < job.weights.outputs) store_result(results + 8, terms.result(totals, i + 2), adds);
+        }
+    };
+    job.adds ? store_all(true) : store_all(false);
+}
+
 template <int COUNT>
 DEVICE void store_panel(const ProductArgs& args, const Job& job, int panel, const float (&totals)[COUNT], PanelTerms terms) {
-    int output = job.first_output + panel * PANEL + lane_output(), first_row = lane_index() % 4 * 2;
-    // A lane has two outputs in each of its rows, and two rows in each group of 8.
-    auto upper = [&](int row) { return terms.result(totals, row / 2 * 4 + row % 2); };
-    auto lower = [&](int row) { return terms.result(totals, row / 2 * 4 + row % 2 + 2); };
+    int output = job.first_output + panel * PANEL + lane_output();
+    if (args.slot_rows || job.rows < 2 * COUNT || output + 8 >= job.weights.outputs) {
+        return store_rows(job, panel, totals, terms, {args, job});
+    }
     // Most tiles are whole, and need no checks.
-    if (!args.slot_rows && job.rows == 2 * COUNT && output + 8 < job.weights.outputs) {
-        auto store_all = [&](bool adds) {
-            char* first = (char*)(result_row(args, job, first_row) + output);
-            uint32_t stride = job.weights.outputs * 4;
+    auto store_all = [&](bool adds) {
+        char* first = (char*)(result_row(job, job.first_slot + lane_index() % 4 * 2) + output);
+        uint32_t stride = job.weights.outputs * 4;
 #pragma unroll
-            for (uint32_t row = 0; row < COUNT / 2; row++) {
-                float* results = (float*)(first + (size_t)(row / 2 * 8 + row % 2) * stride);
-                store_result(results, upper(row), adds);
-                store_result(results + 8, lower(row), adds);
-            }
-        };
-        return job.adds ? store_all(true) : store_all(false);
-    }
-#pragma unroll
-    for (int own = 0; own < COUNT / 2; own++) {
-        int row = first_row + own / 2 * 8 + own % 2;
-        if (row >= job.rows) break;
-        float* results = result_row(args, job, row) + output;
-        if (output < job.weights.outputs) store_result(results, upper(own), job.adds);
-        if (output + 8 < job.weights.outputs) store_result(results + 8, lower(own), job.adds);
-    }
+        for (uint32_t own = 0; own < COUNT / 2; own++) {
+            float* results = (float*)(first + (size_t)(own / 2 * 8 + own % 2) * stride);
+            store_result(results, terms.result(totals, own / 2 * 4 + own % 2), adds);
+            store_result(results + 8, terms.result(totals, own / 2 * 4 + own % 2 + 2), adds);
+        }
+    };
+    job.adds ? store_all(true) : store_all(false);
 }

@@ -54,10 +54,11 @@ struct Fragments {
         if (Format<CODE>::IS_FP8) chunk_scales = lane_scales((const float*)(slot + W::SCALES_AT) + chunk * PANEL);
         const uint8_t* tile = W::tile(slot, args, chunk);
         // The usual span needs far fewer loads, once the compiler knows it.
-        if (Format<CODE>::IS_INT && args.layout.span_shift != CHUNK_SHIFT) {
+        constexpr int USUAL_SHIFT = CODE == FP4 ? 5 : CHUNK_SHIFT;
+        if (Format<CODE>::HAS_SPANS && args.layout.span_shift != USUAL_SHIFT) {
             load_words(tile, args.layout.span_shift);
         } else {
-            load_words(tile, CHUNK_SHIFT);
+            load_words(tile, USUAL_SHIFT);
         }
     }
 
@@ -75,10 +76,10 @@ struct Fragments {
         for (int step = 0; step < STEPS; step++) pin_registers(words[step]);
     }
 
-    // Starts to sum a chunk from zero.
+    // Starts to sum a chunk from zero. `group_bytes` is from 8 rows of inputs to the next.
     template <int COUNT>
-    DEVICE void start(float (&sums)[COUNT], const uint8_t* inputs) {
-        uint64_t described = describe_operand(shared_address(inputs), CORE_BYTES, 8 * Format<CODE>::INPUT_BYTES);
+    DEVICE void start(float (&sums)[COUNT], const uint8_t* inputs, int group_bytes = 8 * Format<CODE>::INPUT_BYTES) {
+        uint64_t described = describe_operand(shared_address(inputs), CORE_BYTES, group_bytes);
         pin_registers(sums);
         wgmma_begin();
 #pragma unroll

@@ -3,7 +3,6 @@
 // Its last warps only copy: one for each warpgroup's weights, and one for the inputs. Weights have rings of their own,
 // whose slots are smaller than a whole chunk's, and so are free sooner.
 
-#include "gating.cuh"
 #include "product_hopper.cuh"
 #include "ring.cuh"
 
@@ -48,8 +47,8 @@ struct Wide {
             uint32_t last = panel_index(job, panel_of(warpgroup, PANELS - 1)) * args.layout.chunks;
 #pragma unroll 1
             for (uint32_t unit = 0; unit < (uint32_t)args.layout.chunks * PANELS; unit++) {
+                Weights weights = IS_GATED ? weights_of(args, job.expert, unit % PANELS) : job.weights;
                 ring.wait_until_empty();
-                Weights weights = IS_GATED ? args.parts[unit % PANELS].weights : job.weights;
                 W::fetch(ring.slot(), args, weights, (unit % PANELS ? last : first) + unit / PANELS, 1, ring.filled());
                 ring.advance();
             }
@@ -69,21 +68,24 @@ struct Wide {
         });
     }
 
-    static DEVICE void store(const ProductArgs& args, Job job, int warpgroup, float (&totals)[PANELS][TOKENS / 2]) {
+    static DEVICE void store(const ProductArgs& args, int index, int warpgroup, float (&totals)[PANELS][TOKENS / 2]) {
+        Job job = find_job<TOKENS, OUTPUTS>(args, index);
         PanelTerms terms[PANELS];
 #pragma unroll
         for (int own = 0; own < PANELS; own++) {
-            if (IS_GATED) job.weights = args.parts[own].weights;
+            if (IS_GATED && own) job.weights = weights_of(args, job.expert, 1);
             terms[own] = panel_terms<CODE>(args, job, panel_of(warpgroup, own));
         }
         if constexpr (IS_GATED) {
             auto gate_all = [&](Activation activation) {
+                Gating gating = {activation, 0, args.gating.alpha, args.gating.limit};
 #pragma unroll
                 for (int i = 0; i < TOKENS / 2; i++) {
-                    totals[0][i] = gated({activation, 0, 0, 0}, terms[0].result(totals[0], i), terms[1].result(totals[1], i));
+                    totals[0][i] = gated(gating, terms[0].result(totals[0], i), terms[1].result(totals[1], i));
                 }
             };
-            args.activation == SILU ? gate_all(SILU) : gate_all(GELU_TANH);
+            int activation = args.gating.activation;
+            activation == SILU ? gate_all(SILU) : activation == GELU_TANH ? gate_all(GELU_TANH) : gate_all(CLAMPED_SWIGLU);
             // These terms change no bit.
             store_panel(args, job, warpgroup, totals[0], {{1, 1}, {-0.0f, -0.0f}});
         } else {
@@ -135,7 +137,7 @@ struct Wide {
 
             // The job is found again, since it would not fit in registers beside the sums.
             pin_register(index);
-            store(args, find_job<TOKENS, OUTPUTS>(args, index), warpgroup, totals);
+            store(args, index, warpgroup, totals);
         });
     }
 
@@ -144,8 +146,8 @@ struct Wide {
         // An earlier kernel chooses the experts.
         if (args.experts) wait_for_predecessors();
         int warp = uniform(warp_index());
-        if (warp < WARPGROUPS) weight_ring(warp).init(1, 128);
-        if (warp == WARPGROUPS) input_ring().init(1, 128 * WARPGROUPS);
+        if (warp < WARPGROUPS) weight_ring(warp).init(1, 4);
+        if (warp == WARPGROUPS) input_ring().init(1, 4 * WARPGROUPS);
         __syncthreads();  // The barriers exist.
         if (warp >= 4 * WARPGROUPS) {
             // Three warpgroups start with 168 registers a thread, too few for two panels' sums.
@@ -171,6 +173,7 @@ WIDE_TILES(f16, F16)
 WIDE_TILES(fp8, FP8)
 WIDE_TILES(int8, INT8)
 WIDE_TILES(int4, INT4)
+WIDE_TILES(fp4, FP4)
 WIDE_TILES(fp8native, FP8_NATIVE)
 
 #endif

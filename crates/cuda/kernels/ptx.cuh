@@ -90,6 +90,13 @@ DEVICE uint32_t halves_affine(uint32_t halves, uint32_t terms) {
     return word;
 }
 
+// Multiplies both halves by one half of `factors`.
+template <int HALF>
+DEVICE uint32_t halves_scale(uint32_t halves, uint32_t factors) {
+    __half2 both = *(const __half2*)&factors, product = __hmul2_rn(*(const __half2*)&halves, HALF ? __high2half2(both) : __low2half2(both));
+    return *(const uint32_t*)&product;
+}
+
 // `word & mask | bits`, which the compiler would make two instructions.
 DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
     asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));

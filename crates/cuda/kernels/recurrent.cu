@@ -36,31 +36,60 @@ struct ConvolutionArgs {
     const float* inputs;
     float* out;
     int64_t width;
+    int rows;
+    int block_rows;
     int tap_count;
     int has_silu;
 };
 
-// A thread for each value. The state is a row for each tap but the last, oldest first.
-KERNEL(convolve, ConvolutionArgs, 256, 0) {
-    begin_kernel();
-    int row = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
+// A thread has `N` columns of some rows. The state is a row for each tap but the last, oldest first.
+template <int N>
+DEVICE void convolve(const ConvolutionArgs& args) {
+    // So many taps' loads start together.
+    constexpr int BATCH = 4;
+    using Run = Floats<N>;
+    launch_dependents();
+    int row = blockIdx.x * args.block_rows, end_row = min(row + args.block_rows, args.rows);
+    int column = (blockIdx.y * blockDim.x + threadIdx.x) * N, history = args.tap_count - 1;
     if (column >= args.width) return;
-    StateRow own = args.states.rows[row];
-    int history = args.tap_count - 1;
-    float sum = args.bias ? args.bias[column] : 0;
-    for (int tap = 0; tap <= history; tap++) {
-        int source = row - history + tap;
-        float value = 0;
-        if (source >= own.first_row) {
-            value = args.inputs[source * args.width + column];
-        } else if (own.initial >= 0) {
-            value = *state_value(args.states, own.initial, (row - own.first_row + tap) * args.width + column);
+    auto stored = [&](int state, int tap) { return (Run*)state_value(args.states, state, tap * args.width + column); };
+    StateRow next = args.states.rows[row];
+    wait_for_predecessors();
+#pragma unroll 1
+    for (; row < end_row; row++) {
+        StateRow own = next;
+        next = args.states.rows[min(row + 1, end_row - 1)];
+        Run sum = args.bias ? *(const Run*)(args.bias + column) : Run{};
+#pragma unroll 1
+        for (int first = 0; first <= history; first += BATCH) {
+            const Run* sources[BATCH];
+            Run values[BATCH], weights[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) {
+                int tap = min(first + i, history), source = row - history + tap;
+                weights[i] = *(const Run*)(args.taps[tap] + column);
+                sources[i] = source >= own.first_row ? (const Run*)(args.inputs + source * args.width + column)
+                             : own.initial >= 0      ? stored(own.initial, row - own.first_row + tap)
+                                                     : nullptr;
+            }
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) values[i] = sources[i] ? *sources[i] : Run{};
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) {
+                if (first + i > history) break;
+#pragma unroll
+                for (int at = 0; at < N; at++) sum[at] = fmaf(values[i][at], weights[i][at], sum[at]);
+                if (first + i > 0 && own.output >= 0) *stored(own.output, first + i - 1) = values[i];
+            }
         }
-        sum = fmaf(value, args.taps[tap][column], sum);
-        if (tap > 0 && own.output >= 0) *state_value(args.states, own.output, (tap - 1) * args.width + column) = value;
+#pragma unroll
+        for (int at = 0; at < N; at++) sum[at] = args.has_silu ? times_sigmoid(sum[at], sum[at]) : sum[at];
+        *(Run*)(args.out + row * args.width + column) = sum;
     }
-    args.out[row * args.width + column] = args.has_silu ? times_sigmoid(sum, sum) : sum;
 }
+
+SHARING_KERNEL(convolve_1, ConvolutionArgs, 128, 0, 8) { convolve<1>(args); }
+SHARING_KERNEL(convolve_4, ConvolutionArgs, 128, 0, 6) { convolve<4>(args); }
 
 // A state's columns do not meet, so a warp takes a strip of 8 of one head's. Each half of the warp has four of those,
 // and a lane every 16th key. The cache holds a strip by key, so that a warp's accesses are consecutive.
@@ -127,95 +156,163 @@ KERNEL(prepare_scan, ScanArgs, 128, 0) {
 
 DEVICE void unpack(float* out, float4 values) { out[0] = values.x, out[1] = values.y, out[2] = values.z, out[3] = values.w; }
 
-// One lane's part of a row.
+// A block runs through a chunk token by token, with four strips of a head in its warps' registers.
 template <int KEYS>
-struct ScanToken {
-    float query[KEYS];
-    float key[KEYS];
-    float value[4];
-    float2 gates;
-    int output;
+struct Scan {
+    // So many tokens are fetched while those before them are computed.
+    static constexpr int BATCH = 8;
+    static constexpr int COLUMNS = 4 * STRIP;
+    static constexpr int QUADS = KEYS * KEY_LANES / 4;
 
-    DEVICE void load(const ScanArgs& args, size_t row, int head, int key_head, int column) {
-        const float4* quads = (const float4*)(args.prepared + (row * args.key_heads + key_head) * 2 * args.padded_size);
-#pragma unroll
-        for (int i = 0; i < KEYS; i += 4) {
-            unpack(&query[i], quads[i / 4 * KEY_LANES + lane_index() % KEY_LANES]);
-            unpack(&key[i], quads[(KEYS + i) / 4 * KEY_LANES + lane_index() % KEY_LANES]);
+    struct Token {
+        // The query, and then the key.
+        float4 quads[2 * QUADS];
+        float values[COLUMNS];
+        // The decay, the gain, and the bits of `StateRow::output`.
+        Floats<4> terms;
+    };
+    static constexpr int BYTES = 2 * BATCH * sizeof(Token);
+
+    // This thread's share of a batch's values and terms, on their way to shared memory.
+    struct Share {
+        float values[2];
+        Floats<4> terms;
+    };
+
+    const ScanArgs& args;
+    int head, first_column, end_row;
+    float state[KEYS][4] = {};
+
+    static DEVICE Token* batch(int index) { return (Token*)shared_memory() + index % 2 * BATCH; }
+    static DEVICE int key_lane() { return lane_index() % KEY_LANES; }
+    // The first of this lane's four, among the block's.
+    static DEVICE int lane_column() { return threadIdx.x / KEY_LANES * 4; }
+
+    DEVICE Share fetch(Token* tokens, int first_row) const {
+        int key_head = head / (args.value_heads / args.key_heads), count = min(BATCH, end_row - first_row);
+#pragma unroll 1
+        for (uint32_t i = threadIdx.x; (int)i < count * 2 * QUADS; i += 128) {
+            size_t row = first_row + i / (2 * QUADS);
+            const float4* quads = (const float4*)args.prepared + (row * args.key_heads + key_head) * 2 * QUADS;
+            copy_async(&tokens[i / (2 * QUADS)].quads[i % (2 * QUADS)], quads + i % (2 * QUADS));
         }
-        const float* values = args.inputs[2] + (row * args.value_heads + head) * args.value_size;
+        commit_copies();
+        Share share = {};
 #pragma unroll
-        for (int i = 0; i < 4; i++) value[i] = column + i < args.value_size ? values[column + i] : 0;
-        gates = args.gates[row * args.value_heads + head];
-        output = args.states.rows[row].output;
+        for (int i = 0; i < 2; i++) {
+            int row = first_row + i * 4 + warp_index(), column = first_column + lane_index();
+            if (row < end_row && column < args.value_size) {
+                share.values[i] = args.inputs[2][((size_t)row * args.value_heads + head) * args.value_size + column];
+            }
+        }
+        if ((int)threadIdx.x < count) {
+            size_t row = first_row + threadIdx.x;
+            float2 gates = args.gates[row * args.value_heads + head];
+            share.terms[0] = gates.x, share.terms[1] = gates.y;
+            share.terms[2] = __uint_as_float(args.states.rows[row].output);
+        }
+        return share;
+    }
+
+    static DEVICE void finish_fetch(Token* tokens, const Share& share) {
+#pragma unroll
+        for (int i = 0; i < 2; i++) tokens[i * 4 + warp_index()].values[lane_index()] = share.values[i];
+        if (threadIdx.x < BATCH) tokens[threadIdx.x].terms = share.terms;
+        wait_for_copies<0>();
+        __syncthreads();  // This batch has arrived, and no warp still reads the one before.
+    }
+
+    static DEVICE void load(float (&factors)[KEYS], const float4* quads) {
+#pragma unroll
+        for (int i = 0; i < KEYS; i += 4) unpack(&factors[i], quads[i / 4 * KEY_LANES + key_lane()]);
+    }
+
+    // This lane's part of each column's product with a key or a query.
+    DEVICE void multiply(float (&sums)[4], const float (&factors)[KEYS]) const {
+#pragma unroll
+        for (int i = 0; i < 4 * KEYS; i++) sums[i % 4] = fmaf(state[i / 4][i % 4], factors[i / 4], i < 4 ? 0 : sums[i % 4]);
+    }
+
+    // Calls `visit` with each of this lane's keys, and its four columns in the cache.
+    template <typename Visit>
+    DEVICE void for_each_stored(int stored, Visit visit) {
+        int column = first_column + lane_column(), head_strips = (args.value_size + STRIP - 1) / STRIP;
+        if (stored < 0 || column / STRIP >= head_strips) return;
+        uint32_t first = (head * head_strips + column / STRIP) * args.key_size * STRIP + column % STRIP;
+        // The blocks are all looked up before the first is touched.
+        float4* places[KEYS];
+#pragma unroll
+        for (int i = 0; i < KEYS; i++) {
+            places[i] = (float4*)state_value(args.states, stored, first + min(i * KEY_LANES + key_lane(), args.key_size - 1) * STRIP);
+        }
+#pragma unroll
+        for (int i = 0; i < KEYS; i++) {
+            if (i * KEY_LANES + key_lane() < args.key_size) visit(state[i], *places[i]);
+        }
+    }
+
+    template <bool IS_DELTA>
+    DEVICE void run_tokens(int first_row) {
+        int own_column = lane_column() + key_lane() / 4;
+        bool stores = key_lane() % 4 == 0 && first_column + own_column < args.value_size;
+        int stride = args.value_heads * args.value_size;
+        float* out = args.out + (int64_t)(first_row - 1) * stride + head * args.value_size + first_column + own_column;
+        float skip = IS_DELTA ? 0 : args.skip[head];
+        // A token's result is found beside the next one's update, whose shuffles would otherwise leave the warp idle.
+        float query[KEYS] = {}, skipped = 0;
+        auto result = [&] {
+            float sums[4];
+            multiply(sums, query);
+            warp_reduce_scatter<KEY_LANES>(sums);
+            return fmaf(skipped, skip, sums[0]);
+        };
+
+        Share share = fetch(batch(0), first_row);
+#pragma unroll 1
+        for (int row = first_row, index = 0; row < end_row; index++) {
+            finish_fetch(batch(index), share);
+            share = fetch(batch(index + 1), row + BATCH);
+            Token* token = batch(index);
+            float key[KEYS];
+            load(key, token->quads + QUADS);
+#pragma unroll 1
+            for (int end = min(row + BATCH, end_row); row < end; row++, out += stride) {
+                Floats<4> values = *(const Floats<4>*)&token->values[lane_column()], terms = token->terms;
+                float held[4] = {};
+                if constexpr (IS_DELTA) {
+                    multiply(held, key);
+#pragma unroll
+                    for (float& sum : held) sum = warp_reduce<KEY_LANES>(sum, Sum()) * terms[0];
+                }
+                float last = result();
+#pragma unroll
+                for (int i = 0; i < 4 * KEYS; i++) {
+                    float update = (values[i % 4] - held[i % 4]) * terms[1];
+                    state[i / 4][i % 4] = fmaf(key[i / 4], update, state[i / 4][i % 4] * terms[0]);
+                }
+                load(query, token->quads);
+                skipped = token->values[own_column];
+                token += row + 1 < end;
+                load(key, token->quads + QUADS);
+                if (stores && row > first_row) *out = last;
+                int output = __float_as_uint(terms[2]);
+                if (output >= 0) for_each_stored(output, [](float* own, float4& stored) { stored = {own[0], own[1], own[2], own[3]}; });
+            }
+        }
+        float last = result();
+        if (stores) *out = last;
+    }
+
+    static DEVICE void run(const ScanArgs& args) {
+        launch_dependents();
+        int head_blocks = (args.value_size + COLUMNS - 1) / COLUMNS, first_row = args.chunk_starts[blockIdx.y];
+        Scan scan = {args, (int)blockIdx.x / head_blocks, (int)blockIdx.x % head_blocks * COLUMNS, args.chunk_starts[blockIdx.y + 1]};
+        // An earlier step wrote this state.
+        scan.for_each_stored(args.states.rows[first_row].initial, [](float* own, float4& stored) { unpack(own, stored); });
+        wait_for_predecessors();
+        args.betas ? scan.run_tokens<true>(first_row) : scan.run_tokens<false>(first_row);
     }
 };
 
-template <int KEYS>
-DEVICE float read_column(const float (&state)[KEYS][4], int column, const float (&factors)[KEYS]) {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < KEYS; i++) sum = fmaf(state[i][column], factors[i], sum);
-    return warp_reduce<KEY_LANES>(sum, Sum());
-}
-
-// A warp runs through a chunk token by token, with its strip in registers.
-template <int KEYS>
-DEVICE void scan(const ScanArgs& args) {
-    begin_kernel();
-    int head_strips = (args.value_size + STRIP - 1) / STRIP;
-    int strip = blockIdx.x * 4 + warp_index();
-    int head = strip / head_strips;
-    if (head >= args.value_heads) return;
-    int key_head = head / (args.value_heads / args.key_heads);
-    int key_lane = lane_index() % KEY_LANES;
-    int within_strip = lane_index() / KEY_LANES * 4;
-    int column = strip % head_strips * STRIP + within_strip;
-    auto has_key = [&](int own) { return own * KEY_LANES + key_lane < args.key_size; };
-    auto stored = [&](int state, int own) {
-        uint32_t index = (strip * args.key_size + own * KEY_LANES + key_lane) * STRIP + within_strip;
-        return (float4*)state_value(args.states, state, index);
-    };
-
-    int first_row = args.chunk_starts[blockIdx.y], end_row = args.chunk_starts[blockIdx.y + 1];
-    int initial = args.states.rows[first_row].initial;
-    float state[KEYS][4] = {};
-#pragma unroll
-    for (int i = 0; i < KEYS; i++) {
-        if (initial >= 0 && has_key(i)) unpack(state[i], *stored(initial, i));
-    }
-    float skip = args.skip ? args.skip[head] : 0;
-    ScanToken<KEYS> next;
-    next.load(args, first_row, head, key_head, column);
-#pragma unroll 1
-    for (int row = first_row; row < end_row; row++) {
-        // The next row arrives during this one's arithmetic.
-        ScanToken<KEYS> token = next;
-        next.load(args, min(row + 1, end_row - 1), head, key_head, column);
-        float held[4] = {};
-        if (args.betas) {
-#pragma unroll
-            for (int own = 0; own < 4; own++) held[own] = read_column(state, own, token.key) * token.gates.x;
-        }
-        float result = 0;
-#pragma unroll
-        for (int own = 0; own < 4; own++) {
-            float update = (token.value[own] - held[own]) * token.gates.y;
-#pragma unroll
-            for (int i = 0; i < KEYS; i++) state[i][own] = fmaf(token.key[i], update, state[i][own] * token.gates.x);
-            float sum = fmaf(token.value[own], skip, read_column(state, own, token.query));
-            if (key_lane == own) result = sum;
-        }
-        if (key_lane < 4 && column + key_lane < args.value_size) {
-            args.out[((size_t)row * args.value_heads + head) * args.value_size + column + key_lane] = result;
-        }
-        if (token.output < 0) continue;
-#pragma unroll
-        for (int i = 0; i < KEYS; i++) {
-            if (has_key(i)) *stored(token.output, i) = {state[i][0], state[i][1], state[i][2], state[i][3]};
-        }
-    }
-}
-
-KERNEL(scan_128, ScanArgs, 128, 0) { scan<128 / KEY_LANES>(args); }
-KERNEL(scan_256, ScanArgs, 128, 0) { scan<256 / KEY_LANES>(args); }
+SHARING_KERNEL(scan_128, ScanArgs, 128, Scan<128 / KEY_LANES>::BYTES, 4) { Scan<128 / KEY_LANES>::run(args); }
+KERNEL(scan_256, ScanArgs, 128, Scan<256 / KEY_LANES>::BYTES) { Scan<256 / KEY_LANES>::run(args); }

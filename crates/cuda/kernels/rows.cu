@@ -12,12 +12,18 @@ struct AddNormedArgs {
     int width;
 };
 
-KERNEL(add_normed, AddNormedArgs, 256, REDUCE_BYTES) {
-    begin_kernel();
-    size_t start = (size_t)blockIdx.x * args.width;
-    float inverse = inverse_rms(args.values + start, args.width, args.eps);
-    for (int i = threadIdx.x; i < args.width; i += blockDim.x) {
-        args.sums[start + i] += args.values[start + i] * inverse * args.norm[i];
+SHARING_KERNEL(add_normed, AddNormedArgs, 512, REDUCE_BYTES, 3) {
+    launch_dependents();
+    int first = threadIdx.x * 4;
+    float4 norm = load_four(args.norm, first, args.width);
+    wait_for_predecessors();
+    const float* values = args.values + (size_t)blockIdx.x * args.width;
+    float* sums = args.sums + (size_t)blockIdx.x * args.width;
+    float4 old = load_four(sums, first, args.width);
+    float inverse = inverse_rms<2>(values, args.width, args.eps);
+    for (int at = first; at < args.width; at += blockDim.x * 4) {
+        if (at > first) norm = load_four(args.norm, at, args.width), old = load_four(sums, at, args.width);
+        store_four(sums, at, args.width, add_fours(old, normed(load_four(values, at, args.width), inverse, norm)));
     }
 }
 
@@ -87,16 +93,40 @@ KERNEL(finite_rows, FiniteArgs, 256, REDUCE_BYTES) {
     if (threadIdx.x == 0) args.flags[blockIdx.x] = flaws == 0;
 }
 
+struct RotationArgs {
+    const float* frequencies;
+    // Each token's time, row and column.
+    const uint32_t* places;
+    float* out;
+    int sections[2];
+    int pairs;
+    float amplitude;
+};
+
+KERNEL(compute_rotations, RotationArgs, 64, 0) {
+    begin_kernel();
+    int pair = blockIdx.y * blockDim.x + threadIdx.x, axis = pair % 3;
+    if (pair >= args.pairs) return;
+    if (axis > 0 && pair / 3 >= args.sections[axis - 1]) axis = 0;
+    // The angle is rounded to float32, as in training. Whole turns then leave it in float64.
+    double turns = (float)args.places[blockIdx.x * 3 + axis] * args.frequencies[pair] * (0.5 / M_PI);
+    float sine, cosine;
+    sincospif(2 * (turns - rint(turns)), &sine, &cosine);
+    float* out = args.out + (size_t)blockIdx.x * 2 * args.pairs + pair;
+    out[0] = cosine * args.amplitude;
+    out[args.pairs] = sine * args.amplitude;
+}
+
 // One weight, wherever `layout.cuh` puts it.
 template <Code CODE>
 DEVICE float weight_at(const Weights& weights, const Layout& layout, int output, int input) {
     using F = Format<CODE>;
-    constexpr int UNIT = CODE == INT4 ? 8 : 16;
+    constexpr int UNIT = F::BITS == 4 ? 8 : 16;
     size_t panel = output / PANEL;
     int row = output % PANEL, chunk = input / CHUNK, column = input % CHUNK;
     const uint8_t* tile = weights.tiles + (panel * layout.chunks + chunk) * F::tile_bytes(layout.span_shift);
     int is_lower = row % 16 / 8, neighbour = column % 4;
-    int within_step = CODE == INT4 ? neighbour % 2 * 4 + neighbour / 2 * 2 + is_lower : is_lower * 4 + neighbour;
+    int within_step = CODE == FP4 ? neighbour % 2 * 4 : CODE == INT4 ? neighbour % 2 * 4 + neighbour / 2 * 2 + is_lower : is_lower * 4 + neighbour;
     int bit = (column / 16 * 8 + within_step) * F::BITS;
     int lane = row % 8 * 4 + column % 16 / 4;
     const uint8_t* code = tile + row / 16 * (F::CODE_BYTES / 4) + (bit / 8 / UNIT * 32 + lane) * UNIT + bit / 8 % UNIT;
@@ -106,6 +136,11 @@ DEVICE float weight_at(const Weights& weights, const Layout& layout, int output,
         value = half_to_float(*(const uint16_t*)code);
     } else if constexpr (CODE == FP8) {
         value = fp8_to_float(*code);
+    } else if constexpr (CODE == FP4) {
+        int half = *(const uint16_t*)code, i = neighbour / 2 * 2 + is_lower;
+        const uint16_t* span = (const uint16_t*)(tile + F::CODE_BYTES) + (column >> layout.span_shift) * PANEL;
+        value = half_to_float((half << fp4_sign_shift(i) & 0x8000) | (half << fp4_magnitude_shift(i) & 0x0E00));
+        value *= half_to_float(span[(row / 16 * 8 + row % 8) * 2 + is_lower]);
     } else {
         const uint16_t* span = (const uint16_t*)(tile + F::CODE_BYTES) + ((column >> layout.span_shift) * PANEL + row) * 2;
         int level = CODE == INT4 ? (*code >> bit % 8 & 15) - 8 : *code - 128;
@@ -138,6 +173,7 @@ KERNEL(embed, EmbedArgs, 256, 0) {
                   : args.code == F16  ? weight_at<F16>(args.table, args.layout, token, input)
                   : args.code == INT8 ? weight_at<INT8>(args.table, args.layout, token, input)
                   : args.code == INT4 ? weight_at<INT4>(args.table, args.layout, token, input)
+                  : args.code == FP4  ? weight_at<FP4>(args.table, args.layout, token, input)
                                       : weight_at<FP8>(args.table, args.layout, token, input);
     args.out[blockIdx.x * width + input] = value * args.scale;
 }

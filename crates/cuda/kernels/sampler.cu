@@ -2,7 +2,7 @@
 //
 // Logits are compared by their sort keys. Probability mass is summed in integers, so the order of a sum does not matter.
 
-#include "common.cuh"
+#include "logits.cuh"
 
 constexpr int MAX_ALTERNATIVES = 32;
 constexpr uint32_t NOT_FORCED = 0xFFFFFFFF;
@@ -30,35 +30,6 @@ struct DrawMemory {
 
 DEVICE DrawMemory& draw_memory() { return *(DrawMemory*)(shared_memory() + REDUCE_BYTES); }
 
-struct Edit {
-    int row;
-    int token;
-    float bias;
-    float penalty;
-    float discount;
-};
-
-struct EditArgs {
-    float* logits;
-    // An edit of row -1 is padding.
-    const Edit* edits;
-    int64_t width;
-};
-
-KERNEL(edit_logits, EditArgs, 256, 0) {
-    begin_kernel();
-    Edit edit = args.edits[blockIdx.x * blockDim.x + threadIdx.x];
-    if (edit.row < 0) return;
-    float* logit = args.logits + edit.row * args.width + edit.token;
-    if (edit.bias == -INFINITY) {
-        *logit = -INFINITY;
-        return;
-    }
-    float value = *logit + edit.bias;
-    value = value > 0 ? value / edit.penalty : value * edit.penalty;
-    *logit = fminf(fmaxf(value, -1e30f), 1e30f) - edit.discount;
-}
-
 struct Draw {
     uint32_t row;
     uint32_t forced;
@@ -71,8 +42,6 @@ struct Draw {
     uint32_t noise[2];
     // How many alternatives to score, or -1 for no scores.
     int alternatives;
-    // Where its mask's words start, or -1.
-    int mask;
 };
 
 enum Outcome { DRAWN, NOT_FINITE, NONE_ALLOWED };
@@ -91,10 +60,9 @@ struct Drawn {
 
 struct SampleArgs {
     // Tokens are drawn from `edited`, and scored by `raw`.
-    const float* raw;
-    const float* edited;
+    RankedLogits raw;
+    RankedLogits edited;
     const Draw* draws;
-    const uint32_t* masks;
     Drawn* results;
     // For the next step's `embed`.
     uint32_t* tokens;
@@ -103,24 +71,21 @@ struct SampleArgs {
 
 struct Logits {
     const float* values;
-    const uint32_t* mask;
+    // The best token of each slice.
+    const uint64_t* slices;
     int width;
     // How many tokens are listed in shared memory, or -1 if the row stands for them.
     int listed = -1;
 
-    // Calls `visit` with the id and the sort key of each of this thread's allowed tokens. NaN sorts as infinity.
+    // Calls `visit` with the id and the sort key of each of this thread's tokens.
     template <typename Visit>
     DEVICE void for_each(Visit visit) const {
-        // Adding zero makes the two zeros equal.
-        auto key = [](float value) { return sort_key(value == value ? value + 0.0f : INFINITY); };
         if (listed >= 0) {
             for (int i = threadIdx.x; i < listed; i += DRAW_THREADS) {
                 visit(ranking_id(draw_memory().rankings[i]), ranking_key(draw_memory().rankings[i]));
             }
         } else if (width % 4 != 0) {
-            for (uint32_t id = threadIdx.x; id < (uint32_t)width; id += DRAW_THREADS) {
-                if (!mask || mask[id / 32] >> id % 32 & 1) visit(id, key(values[id]));
-            }
+            for (uint32_t id = threadIdx.x; id < (uint32_t)width; id += DRAW_THREADS) visit(id, logit_key(values[id]));
         } else {
             // The next four are on their way while these are visited.
             auto load = [&](uint32_t id) { return id < (uint32_t)width ? *(const float4*)(values + id) : float4{}; };
@@ -129,22 +94,26 @@ struct Logits {
             for (uint32_t id = threadIdx.x * 4; id < (uint32_t)width; id += DRAW_THREADS * 4) {
                 float four[4] = {next.x, next.y, next.z, next.w};
                 next = after, after = load(id + 2 * DRAW_THREADS * 4);
-                uint32_t allowed = mask ? mask[id / 32] >> id % 32 : 15;
 #pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    if (allowed >> i & 1) visit(id + i, key(four[i]));
-                }
+                for (int i = 0; i < 4; i++) visit(id + i, logit_key(four[i]));
             }
         }
     }
 
-    // This thread's best token that ranks below `limit`, or zero.
-    DEVICE uint64_t own_best(uint64_t limit = ~0ull) const {
+    // The best token of this thread's slices, or zero.
+    DEVICE uint64_t best_of_slices() const {
+        uint64_t best = 0;
+        for (int slice = threadIdx.x; slice * SLICE < width; slice += DRAW_THREADS) best = Max()(best, slices[slice]);
+        return best;
+    }
+
+    // The best token that ranks below `limit`, or zero.
+    DEVICE uint64_t best_below(uint64_t limit) const {
         uint64_t best = 0;
         for_each([&](uint32_t id, uint32_t key) {
             if (ranking(key, id) < limit) best = Max()(best, ranking(key, id));
         });
-        return best;
+        return block_reduce(best, Max());
     }
 
     // Lists the tokens that reach `floor`, if they fit. No result depends on their order.
@@ -153,11 +122,18 @@ struct Logits {
         DrawMemory& memory = draw_memory();
         if (threadIdx.x == 0) memory.listed = 0;
         __syncthreads();
-        for_each([&](uint32_t id, uint32_t key) {
-            if (key < floor) return;
-            int at = atomicAdd(&memory.listed, 1);
-            if (at < MAX_LISTED) memory.rankings[at] = ranking(key, id);
-        });
+        // A warp reads only those of its slices that have such a token.
+        for (int first = warp_index(); first * SLICE < width; first += DRAW_THREADS) {
+            int own = first + lane_index() * 32;
+            uint32_t lanes = __ballot_sync(ALL_LANES, own * SLICE < width && ranking_key(slices[own]) >= floor);
+            for (; lanes; lanes &= lanes - 1) {
+                for_each_in_slice(values, width, first + (__ffs(lanes) - 1) * 32, [&](uint32_t id, float logit) {
+                    if (logit_key(logit) < floor) return;
+                    int at = atomicAdd(&memory.listed, 1);
+                    if (at < MAX_LISTED) memory.rankings[at] = ranking(logit_key(logit), id);
+                });
+            }
+        }
         __syncthreads();
         if (memory.listed <= MAX_LISTED) listed = memory.listed;
         __syncthreads();  // A later list may reset the count.
@@ -240,15 +216,16 @@ DEVICE uint32_t race(const Logits& logits, Measure measure, uint32_t floor, cons
     return ranking_id(block_reduce(best, Max()));
 }
 
-// `own_best` is this thread's best token.
-DEVICE uint32_t draw_at_random(Logits logits, const Draw& draw, float largest, uint64_t own_best) {
+// A key, from `floor` up, that the `count` best tokens reach, since so many threads' best tokens do.
+DEVICE uint32_t floor_of_best(const Logits& logits, uint32_t floor, uint32_t count) {
+    draw_memory().rankings[threadIdx.x] = logits.best_of_slices();
+    return cut({nullptr, nullptr, 0, DRAW_THREADS}, {0, 0}, floor, count);
+}
+
+DEVICE uint32_t draw_at_random(Logits logits, const Draw& draw, float largest) {
     Measure measure = {largest, draw.temperature};
     uint32_t floor = max(sort_key(largest - draw.reach), LOWEST);
-    if (draw.top_k) {
-        // What k threads' best tokens reach, the k best reach too.
-        draw_memory().rankings[threadIdx.x] = own_best;
-        floor = cut({nullptr, nullptr, 0, DRAW_THREADS}, {0, 0}, floor, draw.top_k);
-    }
+    if (draw.top_k) floor = floor_of_best(logits, floor, draw.top_k);
     if (floor > LOWEST) logits.narrow(floor);
     if (draw.top_k) floor = cut(logits, {0, 0}, floor, draw.top_k);
     if (draw.top_p < 1) {
@@ -262,7 +239,7 @@ DEVICE uint32_t draw_at_random(Logits logits, const Draw& draw, float largest, u
     return race(logits, measure, floor, draw);
 }
 
-DEVICE void score(const Logits& logits, uint32_t token, int alternatives, uint64_t best, Drawn& result) {
+DEVICE void score(Logits logits, uint32_t token, int alternatives, uint64_t best, Drawn& result) {
     float largest = from_sort_key(ranking_key(best));
     uint64_t better = mass_from(logits, {0, 0}, sort_key(logits.values[token] + 0.0f) + 1);
     uint64_t mass = mass_from(logits, {largest, 1}, LOWEST);
@@ -272,8 +249,9 @@ DEVICE void score(const Logits& logits, uint32_t token, int alternatives, uint64
         result.largest = largest;
         result.mass = mass;
     }
+    if (alternatives > 2) logits.narrow(floor_of_best(logits, 0, alternatives));
     for (int rank = 0; rank < alternatives; rank++) {
-        if (rank > 0) best = block_reduce(logits.own_best(best), Max());
+        if (rank > 0) best = logits.best_below(best);
         if (threadIdx.x == 0) {
             result.best_ids[rank] = ranking_id(best);
             result.best_logits[rank] = logits.values[ranking_id(best)];
@@ -284,20 +262,21 @@ DEVICE void score(const Logits& logits, uint32_t token, int alternatives, uint64
 KERNEL(sample, SampleArgs, DRAW_THREADS, REDUCE_BYTES + sizeof(DrawMemory)) {
     begin_kernel();
     Draw draw = args.draws[blockIdx.x];
-    Logits raw = {args.raw + draw.row * args.width, nullptr, (int)args.width};
-    Logits edited = {args.edited + draw.row * args.width, draw.mask < 0 ? nullptr : args.masks + draw.mask, (int)args.width};
-    uint64_t own_best = raw.own_best(), raw_best = block_reduce(own_best, Max());
+    auto row_of = [&](RankedLogits all) {
+        return Logits{all.values + draw.row * args.width, all.slices + draw.row * slice_count(args.width), (int)args.width};
+    };
+    Logits raw = row_of(args.raw), edited = row_of(args.edited);
+    uint64_t raw_best = block_reduce(raw.best_of_slices(), Max());
     Outcome outcome = ranking_key(raw_best) > HIGHEST || ranking_key(raw_best) < LOWEST ? NOT_FINITE : DRAWN;
 
     // A draw that fails still gives a token that exists, since the next step may already embed it.
     uint32_t token = draw.forced == NOT_FORCED ? 0 : draw.forced;
     if (outcome == DRAWN && draw.forced == NOT_FORCED) {
-        if (edited.values != raw.values || edited.mask) own_best = edited.own_best();
-        uint64_t best = block_reduce(own_best, Max());
+        uint64_t best = block_reduce(edited.best_of_slices(), Max());
         if (ranking_key(best) < LOWEST) {
             outcome = NONE_ALLOWED;
         } else {
-            token = draw.temperature > 0 ? draw_at_random(edited, draw, from_sort_key(ranking_key(best)), own_best) : ranking_id(best);
+            token = draw.temperature > 0 ? draw_at_random(edited, draw, from_sort_key(ranking_key(best))) : ranking_id(best);
         }
     }
     Drawn& result = args.results[blockIdx.x];

@@ -31,6 +31,9 @@ struct alignas(8) float2 {
 struct alignas(16) float4 {
     float x, y, z, w;
 };
+struct alignas(8) int2 {
+    int x, y;
+};
 struct alignas(8) uint2 {
     uint32_t x, y;
 };
@@ -42,6 +45,8 @@ inline float2 make_float2(float x, float y) { return {x, y}; }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline int __popc(uint32_t bits) { return std::popcount(bits); }
+inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
+inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(x * M_PI), *cosine = cos(x * M_PI); }
 inline void __syncthreads() { simt::sync_block(); }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
@@ -77,6 +82,11 @@ T __shfl_xor_sync(uint32_t lanes, T value, int distance) {
     return __shfl_sync(lanes, value, threadIdx.x % 32 ^ distance);
 }
 
+inline uint32_t __reduce_max_sync(uint32_t lanes, uint32_t value) {
+    for (int distance = 16; distance > 0; distance /= 2) value = max(value, __shfl_xor_sync(lanes, value, distance));
+    return value;
+}
+
 // Kernels run one after another here.
 inline void launch_dependents() {}
 inline void wait_for_predecessors() {}
@@ -99,6 +109,10 @@ inline uint32_t halves_subtract(uint32_t a, uint32_t b) {
 uint32_t halves_fma(uint32_t a, uint32_t b, uint32_t c);
 inline uint32_t halves_affine(uint32_t halves, uint32_t terms) {
     return halves_fma(halves, __byte_perm(terms, 0, 0x1010), __byte_perm(terms, 0, 0x3232));
+}
+template <int HALF>
+uint32_t halves_scale(uint32_t halves, uint32_t factors) {
+    return halves_fma(halves, __byte_perm(factors, 0, HALF ? 0x3232 : 0x1010), 0x80008000);
 }
 inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
 uint16_t pack_fp8(float low, float high);

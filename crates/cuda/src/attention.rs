@@ -149,7 +149,7 @@ pub fn padded_size(heads: HeadShape) -> usize {
 fn kernels(heads: HeadShape, products: Products) -> [(AttentionKernel, usize); 2] {
     match padded_size(heads) {
         257.. => [(AttentionKernel::Mma, 32); 2],
-        ..=128 if products == Products::Wgmma => [(AttentionKernel::Wgmma, 128), (AttentionKernel::Decode, 16)],
+        _ if products == Products::Wgmma => [(AttentionKernel::Wgmma, 128), (AttentionKernel::Decode, 16)],
         _ => [(AttentionKernel::Mma, 64), (AttentionKernel::Decode, 16)],
     }
 }
@@ -283,9 +283,10 @@ impl Cuda {
                 partial_rows,
             });
         }
+        let states = self.plan_states(cache, step);
         // Kernels look up their work while those before them still run.
         self.queue.batch.push_fence();
-        Plan { rows: step.tokens().len(), groups, states: self.plan_states(cache, step) }
+        Plan { rows: step.tokens().len(), groups, states }
     }
 
     pub(crate) fn paged_attention(
@@ -309,7 +310,7 @@ impl Cuda {
         let tables = self.queue.address(&own.buffer);
         for (list, (kind, _)) in kernels(heads, self.settings.products).into_iter().enumerate() {
             let kernel = Kernel::Attention { kind, is_fp8: cache.layout.format == CacheFormat::Fp8, padded_size };
-            let value_parts = if kind == AttentionKernel::Mma && padded_size == 256 { 2 } else { 1 };
+            let value_parts = if kind != AttentionKernel::Decode && padded_size == 256 { 2 } else { 1 };
             let args = AttentionArgs { items: tables.offset(own.starts[2 + list]), ..args };
             self.queue.launch(kernel, [own.items[list], kv_heads, value_parts], args);
         }
@@ -379,7 +380,10 @@ impl Cuda {
             rotated: int(rotations.width),
             window: window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
         };
-        self.queue.launch("rotate_and_store", [rows, (query_heads + stored_heads).div_ceil(4), 1], args);
+        let all_heads = query_heads + stored_heads;
+        let is_full = rows * all_heads > 64 * self.settings.processors;
+        let (kernel, block_heads) = if is_full { ("rotate_and_store_8", 16) } else { ("rotate_and_store_32", 4) };
+        self.queue.launch(kernel, [rows, all_heads.div_ceil(block_heads), 1], args);
         args
     }
 }

@@ -157,6 +157,7 @@ impl CudaDevice {
             attention: Default::default(),
             recurrent: Default::default(),
             temporary: Default::default(),
+            normed: Default::default(),
             experts: Default::default(),
             sampler: Default::default(),
             flags: Default::default(),

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tokenmill_backend::{AdaptedRows, Choice, DividedExperts, Experts, Input, Linear, Mlp, Norm, Router, Routing};
+use tokenmill_backend::{
+    Activation, AdaptedRows, Choice, DividedExperts, Experts, Input, Linear, Mlp, Norm, Router, Routing,
+};
 use tokenmill_common::or_unwind;
 
 use crate::kernels::{Tile, int, records};
@@ -78,6 +80,8 @@ records! {
         experts: i32,
         tile_rows: i32,
         tile_count: i32,
+        slots: i32,
+        padding: i32,
     }
 
     struct HeadGroupArgs {
@@ -148,17 +152,22 @@ impl Cuda {
         if let Some(first) = layer.own.first() {
             let choices = Choices { experts: chosen, per_token, per_input: per_token };
             let mut groups = self.group(choices, count, layer.cuts[rank].start, logits.width, first.matrix.outputs);
-            let inner = &mut [&mut gate, &mut up][usize::from(!layer.has_gates)..];
-            let parts = inner.len();
+            let parts = 1 + usize::from(layer.has_gates);
             let experts = layer.own.chunks_exact(parts + 1);
             let layers = Vec::from_iter(experts.clone().flat_map(|expert| &expert[..parts]).copied());
-            self.multiply_experts(&input, &layers, &groups, inner, adapted);
+            let is_gated = layer.has_gates
+                && adapted.groups().is_empty()
+                && self.multiply_and_gate(&input, &layers, &groups, layer.activation, &mut up);
+            if !is_gated {
+                self.multiply_experts(&input, &layers, &groups, &mut [&mut gate, &mut up][2 - parts..], adapted);
+            }
 
             groups.choices.per_input = 1;
             groups.slots.copies = 1;
             let layers = Vec::from_iter(experts.map(|expert| expert[parts]));
             let gate = if layer.has_gates { &gate } else { &up };
-            let gated = Input::Gated { gate, up: &up, activation: layer.activation };
+            let gated =
+                if is_gated { Input::Plain(&up) } else { Input::Gated { gate, up: &up, activation: layer.activation } };
             self.multiply_experts(&gated, &layers, &groups, &mut [&mut down], adapted);
         }
 
@@ -225,6 +234,8 @@ impl Cuda {
             experts: int(experts),
             tile_rows: int(tile_rows),
             tile_count: int(tile_count),
+            slots: int(slots),
+            padding: 0,
         };
         self.queue.launch("group_by_expert", [1, 1, 1], args);
         Groups {
@@ -232,7 +243,7 @@ impl Cuda {
             experts,
             choices,
             count,
-            slots: Slots { count: slots, of_rows: args.row_slots, copies: choices.per_input },
+            slots: Slots { count: slots, of_rows: row_slots, rows: slot_rows, copies: choices.per_input },
             tile,
             args: ProductArgs {
                 expert_tiles: args.tiles,
@@ -267,7 +278,7 @@ impl Cuda {
             experts: heads,
             choices: Choices::NONE,
             count: input.len,
-            slots: Slots { count: heads * head_slots, of_rows: row_slots, copies: 1 },
+            slots: Slots { count: heads * head_slots, of_rows: row_slots, rows: slot_rows, copies: 1 },
             tile,
             args: ProductArgs { expert_tiles: tiles, slot_rows, row_tiles: int(tile_count), ..Default::default() },
         };
@@ -288,12 +299,7 @@ impl Cuda {
         results: &mut [&mut Rows],
         adapted: &AdaptedRows,
     ) {
-        let outputs = layers[0].matrix.outputs;
-        let parts = Vec::from_iter(results.iter_mut().map(|rows| Part {
-            weights: Weights { outputs, ..Default::default() },
-            results: rows.reshape(&mut self.queue, groups.count, outputs),
-            ..Default::default()
-        }));
+        let parts = Vec::from_iter(results.iter_mut().map(|rows| self.experts_part(layers, groups, rows)));
         let tables = self.tables(layers, groups, parts.len());
         for (layout, table) in &tables.by_layout {
             let args = ProductArgs { experts: self.queue.address(table), ..groups.args };
@@ -302,7 +308,34 @@ impl Cuda {
         self.queue.hold(tables);
         let layers =
             AdaptedLayers { layers, first_expert: groups.first_expert, experts: groups.experts, parts: &parts };
-        self.adapt(input, &layers, groups.choices, adapted);
+        self.adapt(input, &layers, (groups.choices, groups.slots), adapted);
+    }
+
+    /// As [`Self::apply_gated`].
+    fn multiply_and_gate(
+        &mut self,
+        input: &Input<Self>,
+        layers: &[&Linear<Self>],
+        groups: &Groups,
+        activation: Activation,
+        out: &mut Rows,
+    ) -> bool {
+        if !self.can_gate(groups.tile, activation) {
+            return false;
+        }
+        let tables = self.tables(layers, groups, 2);
+        let [(layout, table)] = &tables.by_layout[..] else { return false };
+        let part = self.experts_part(layers, groups, out);
+        let args = ProductArgs { experts: self.queue.address(table), ..groups.args };
+        self.multiply_gated(input, groups.slots, *layout, activation, [part; 2], args);
+        self.queue.hold(tables);
+        true
+    }
+
+    fn experts_part(&mut self, layers: &[&Linear<Self>], groups: &Groups, results: &mut Rows) -> Part {
+        let outputs = layers[0].matrix.outputs;
+        let results = results.reshape(&mut self.queue, groups.count, outputs);
+        Part { weights: Weights { outputs, ..Default::default() }, results, ..Default::default() }
     }
 
     fn tables(&mut self, layers: &[&Linear<Self>], groups: &Groups, parts: usize) -> Arc<Tables> {

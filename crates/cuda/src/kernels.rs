@@ -9,6 +9,7 @@ pub enum Code {
     Fp8,
     Int8,
     Int4,
+    Fp4,
     /// FP8 weights that meet FP8 inputs.
     Fp8Native,
     F32,
@@ -54,9 +55,21 @@ impl Products {
         sizes.iter().map(|&(rows, outputs, cycles)| (Tile { rows, outputs }, cycles))
     }
 
-    /// Whether a block for each processor does all of a launch's jobs.
-    pub fn is_persistent(self, tile: Tile) -> bool {
-        self == Self::Wgmma && tile.rows > 16
+    /// Whether `product_narrow.cu` has the kernel.
+    pub fn is_narrow(self, tile: Tile) -> bool {
+        self == Self::Wgmma && tile.rows <= 16
+    }
+
+    /// Hopper's blocks do several jobs each.
+    pub fn blocks(self, tile: Tile, jobs: usize, processors: usize) -> usize {
+        const MAX_NARROW_JOBS: usize = 64;
+        match self {
+            Self::Wgmma if self.is_narrow(tile) => {
+                jobs.min(jobs.div_ceil(MAX_NARROW_JOBS).next_multiple_of(processors))
+            }
+            Self::Wgmma => jobs.min(processors),
+            Self::Fma | Self::Mma => jobs,
+        }
     }
 }
 

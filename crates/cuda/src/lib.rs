@@ -38,8 +38,8 @@ pub use memory::Vector;
 pub use rows::Rows;
 use tokenmill_backend::{
     Activation, AdaptedRows, Attention, Backend, CacheLayout, Collective, Columns, Convolution, EncoderInput, Experts,
-    Input, Keys, LayerNorm, Linear, LowRankSource, Map, MatrixInfo, MatrixSource, Norm, Output, Router, Sampler, Scan,
-    ScanInput, Scoring, Span, Step, Storage,
+    Input, Keys, LayerNorm, Linear, LowRankSource, Map, MatrixInfo, MatrixSource, Norm, Output, Rotations, Router,
+    Sampler, Scan, ScanInput, Scoring, Span, Step, Storage,
 };
 use tokenmill_common::or_unwind;
 pub use tower::Memory;
@@ -78,6 +78,8 @@ pub struct Cuda {
     recurrent: recurrent::Buffers,
     /// An operation's input, once that is rearranged or computed.
     temporary: Rows,
+    /// The experts' input, before it goes to their slots.
+    normed: Rows,
     experts: experts::Buffers,
     sampler: sampler::Buffers,
     flags: Scratch,
@@ -162,6 +164,10 @@ impl Backend for Cuda {
 
     fn place(&mut self, values: &[f32], first: usize, adds: bool, rows: &mut Rows) {
         self.place_rows(values, first, adds, rows);
+    }
+
+    fn write_rotations(&mut self, rotations: &Rotations, places: &[[u32; 3]], out: &mut Rows) {
+        self.compute_rotations(rotations, places, out);
     }
 
     fn embed(&mut self, table: &Matrix, tokens: &[u32], scale: f32, out: &mut Rows) {

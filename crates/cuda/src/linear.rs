@@ -2,7 +2,7 @@
 
 use tokenmill_backend::{Activation, AdaptedRows, Input, Linear, Output};
 
-use crate::kernels::{Code, Kernel, Products, Tile, int, records};
+use crate::kernels::{Code, Kernel, Tile, int, records};
 use crate::low_rank::{AdaptedLayers, Choices};
 use crate::matrix::{Layout, LayoutRecord, MAX_PARTS, Part};
 use crate::memory::Address;
@@ -23,7 +23,8 @@ records! {
         pub slots: i32,
         pub row_tiles: i32,
         pub output_tiles: i32,
-        pub activation: i32,
+        pub padding: i32,
+        pub gating: Gating,
     }
 }
 
@@ -59,7 +60,7 @@ impl Cuda {
                 self.multiply(input, Slots::in_order(rows), layout, tile, &own, args);
             }
             let layers = AdaptedLayers { layers: &layers, first_expert: 0, experts: 1, parts: &parts };
-            self.adapt(input, &layers, Choices::NONE, adapted);
+            self.adapt(input, &layers, (Choices::NONE, Slots::in_order(rows)), adapted);
         }
     }
 
@@ -72,32 +73,54 @@ impl Cuda {
         out: &mut Rows,
     ) -> bool {
         let (rows, [gate, up]) = (source(input).len, layers.map(|layer| &layer.matrix));
-        let applies = self.settings.products == Products::Wgmma
-            && matches!(activation, Activation::Silu | Activation::GeluTanh)
-            && (gate.layout, gate.outputs) == (up.layout, up.outputs)
-            && self.tile(rows, &[gate.outputs, up.outputs], 1).outputs == 2 * Tile::GATED.outputs;
-        if !applies {
+        let tile = self.tile(rows, &[gate.outputs, up.outputs], 1);
+        if !self.can_gate(tile, activation) || (gate.layout, gate.outputs) != (up.layout, up.outputs) {
             return false;
         }
-        let mut args = ProductArgs {
-            part_count: 1,
-            rows: int(rows),
-            row_tiles: int(rows.div_ceil(Tile::GATED.rows)),
-            output_tiles: int(gate.outputs.div_ceil(Tile::GATED.outputs)),
-            activation: Gating::new(activation, false).activation,
-            ..self.with_inputs(input, Slots::in_order(rows), gate.layout, ProductArgs::default())
-        };
-        for (part, layer) in args.parts.iter_mut().zip(layers) {
-            *part = self.part(&mut layer.store_in(out), rows);
-        }
-        let blocks = args.jobs().min(self.settings.processors);
-        self.queue.launch(Kernel::GatedProduct(self.code(gate.layout)), [blocks, 1, 1], args);
+        let parts = layers.map(|layer| self.part(&mut layer.store_in(out), rows));
+        let args = ProductArgs { rows: int(rows), row_tiles: int(rows.div_ceil(tile.rows)), ..Default::default() };
+        self.multiply_gated(input, Slots::in_order(rows), gate.layout, activation, parts, args);
         true
     }
 
-    fn with_inputs(&mut self, input: &Input<Self>, slots: Slots, layout: Layout, args: ProductArgs) -> ProductArgs {
+    pub(crate) fn can_gate(&self, tile: Tile, activation: Activation) -> bool {
+        matches!(activation, Activation::Silu | Activation::GeluTanh | Activation::ClampedSwiglu { .. })
+            && tile == Tile { outputs: 2 * Tile::GATED.outputs, ..Tile::GATED }
+    }
+
+    /// As [`Self::multiply`].
+    pub(crate) fn multiply_gated(
+        &mut self,
+        input: &Input<Self>,
+        slots: Slots,
+        layout: Layout,
+        activation: Activation,
+        [gate, up]: [Part; 2],
+        args: ProductArgs,
+    ) {
+        let output_tiles = int(gate.weights.outputs.div_ceil(Tile::GATED.outputs));
+        let args = ProductArgs {
+            parts: [gate, Part { first_tile: output_tiles, ..up }, Part::default()],
+            part_count: 2,
+            output_tiles,
+            gating: Gating::new(activation, false),
+            ..self.with_inputs(input, slots, layout, Tile::GATED, args)
+        };
+        let blocks = args.jobs().min(self.settings.processors);
+        self.queue.launch(Kernel::GatedProduct(self.code(layout)), [blocks, 1, 1], args);
+    }
+
+    fn with_inputs(
+        &mut self,
+        input: &Input<Self>,
+        slots: Slots,
+        layout: Layout,
+        tile: Tile,
+        args: ProductArgs,
+    ) -> ProductArgs {
         assert_eq!(source(input).width, layout.inputs, "the input has the matrix's width");
-        let [inputs, input_scales] = self.prepare(input, self.code(layout), slots);
+        let [inputs, input_scales] =
+            self.prepare(input, self.code(layout), slots, self.settings.products.is_narrow(tile));
         ProductArgs { inputs, input_scales, layout: layout.record(), slots: int(slots.count), ..args }
     }
 
@@ -135,7 +158,7 @@ impl Cuda {
         parts: &[Part],
         args: ProductArgs,
     ) {
-        let mut args = self.with_inputs(input, slots, layout, args);
+        let mut args = self.with_inputs(input, slots, layout, tile, args);
         args.part_count = int(parts.len());
         let mut output_tiles = 0;
         for (own, part) in args.parts.iter_mut().zip(parts) {
@@ -144,8 +167,7 @@ impl Cuda {
         }
         args.output_tiles = int(output_tiles);
         let Settings { products, processors, .. } = self.settings;
-        let jobs = args.jobs();
-        let blocks = if products.is_persistent(tile) { jobs.min(processors) } else { jobs };
+        let blocks = products.blocks(tile, args.jobs(), processors);
         self.queue.launch(Kernel::Product(products, self.code(layout), tile), [blocks, 1, 1], args);
     }
 }

@@ -8,12 +8,14 @@ use tokenmill_common::or_unwind;
 
 use crate::Cuda;
 use crate::kernels::{int, records};
-use crate::matrix::{MAX_PARTS, Part};
+use crate::matrix::{MAX_PARTS, NOT_FINITE, Part, largest_magnitude};
 use crate::memory::{Address, Buffer, Uploader};
-use crate::rows::source;
+use crate::rows::{Slots, source};
+
+const SEGMENT: usize = 1024;
 
 pub struct LowRank {
-    /// `a`, and then `b`, transposed and scaled.
+    /// `a`, and from the next multiple of 16 bytes on `b`, transposed and scaled.
     buffer: Arc<Buffer>,
     rank: usize,
     shape: (usize, usize),
@@ -53,6 +55,7 @@ records! {
         updates: Address,
         token_adapters: Address,
         chosen: Address,
+        slot_rows: Address,
         inputs: Address,
         shrunk: Address,
         width: i32,
@@ -61,14 +64,20 @@ records! {
         per_token: i32,
         per_input: i32,
         parts: i32,
+        slots: i32,
+        segments: i32,
     }
 }
 
 impl LowRank {
     pub(crate) fn pack(LowRankSource { rank, a, b, scale }: LowRankSource, uploader: &Uploader) -> Result<Self> {
-        let mut values = a.to_vec();
-        values.extend((0..rank).flat_map(|column| b.iter().skip(column).step_by(rank).map(|value| value * scale)));
-        ensure!(values.iter().all(|value| value.is_finite()), "it has NaN or infinite values");
+        let mut values = Vec::with_capacity(a.len() + 3 + b.len());
+        values.extend_from_slice(a);
+        values.resize(a.len().next_multiple_of(4), 0.0);
+        for column in 0..rank {
+            values.extend(b.chunks_exact(rank).map(|row| row[column] * scale));
+        }
+        ensure!(largest_magnitude(values.iter().copied()).is_finite(), NOT_FINITE);
         Ok(Self { buffer: uploader.upload(&values)?, rank, shape: (b.len() / rank, a.len() / rank) })
     }
 }
@@ -79,7 +88,7 @@ impl Cuda {
         &mut self,
         input: &Input<Self>,
         layers: &AdaptedLayers,
-        choices: Choices,
+        (choices, slots): (Choices, Slots),
         adapted: &AdaptedRows,
     ) {
         if adapted.groups().is_empty() {
@@ -100,7 +109,7 @@ impl Cuda {
                 let Some(&LowRank { ref buffer, rank, shape }) = adapter.update(layer) else { continue };
                 assert_eq!(shape, (layer.matrix.outputs, source.width), "the update has its layer's shape");
                 let a = or_unwind(buffer.address());
-                *update = Update { a, b: a.offset(4 * rank * source.width), rank };
+                *update = Update { a, b: a.offset((4 * rank * source.width).next_multiple_of(16)), rank };
             }
         }
         let max_rank = updates.iter().map(|update| update.rank).max().unwrap_or(0);
@@ -116,23 +125,39 @@ impl Cuda {
             plain
         };
         let part = |index: usize| layers.parts.get(index).copied().unwrap_or_default();
+        let segments = source.width.div_ceil(SEGMENT);
+        // Groups of 8 slots share their loads, but would leave a card with few rows idle.
+        let is_grouped =
+            source.width.is_multiple_of(4) && rows > (2 * self.settings.processors).max(8 * updates.len() / parts);
+        let (slot_rows, slots) = if is_grouped && slots.rows != Address::default() {
+            (slots.rows, slots.count)
+        } else {
+            (Address::default(), rows)
+        };
         let args = LowRankArgs {
             results: std::array::from_fn(|index| part(index).results),
             outputs: std::array::from_fn(|index| part(index).weights.outputs),
             updates: self.queue.stage(&updates),
             token_adapters: self.queue.stage(&token_adapters),
             chosen: choices.experts,
+            slot_rows,
             inputs,
-            shrunk: self.queue.reserve(&mut self.low_rank[1], 4 * rows * parts * max_rank),
+            shrunk: self.queue.reserve(&mut self.low_rank[1], 4 * rows * parts * segments * max_rank),
             width: int(source.width),
             max_rank: int(max_rank),
             experts: int(layers.experts),
             per_token: int(choices.per_token),
             per_input: int(choices.per_input),
             parts: int(parts),
+            slots: int(slots),
+            segments: int(segments),
         };
         let most_outputs = args.outputs.into_iter().max().unwrap_or(0);
-        self.queue.launch("low_rank_shrink", [rows, max_rank.div_ceil(4), parts], args);
-        self.queue.launch("low_rank_expand", [rows, most_outputs.div_ceil(256), parts], args);
+        let (side, shrink, expand) = match is_grouped {
+            true => (8, "low_rank_shrink_8", "low_rank_expand_8"),
+            false => (1, "low_rank_shrink_1", "low_rank_expand_1"),
+        };
+        self.queue.launch(shrink, [slots.div_ceil(2 * side), max_rank.div_ceil(2 * side), parts * segments], args);
+        self.queue.launch(expand, [slots.div_ceil(side), most_outputs.div_ceil(512), parts], args);
     }
 }

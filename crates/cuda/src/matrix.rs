@@ -18,7 +18,7 @@ pub const MAX_PARTS: usize = 3;
 const MIN_SPAN: usize = 16;
 /// Packed on the host at a time.
 const UPLOAD_BYTES: usize = 64 << 20;
-const NOT_FINITE: &str = "it has NaN or infinite values";
+pub const NOT_FINITE: &str = "it has NaN or infinite values";
 
 pub struct Matrix {
     pub(crate) outputs: usize,
@@ -72,7 +72,12 @@ impl Layout {
                 Self { code: Code::Fp8, has_chunk_scales: group < inputs, ..dense }
             }
             Encoding::Int { bits, group, .. } if span_of(group) >= MIN_SPAN => {
-                Self { code: if bits <= 4 { Code::Int4 } else { Code::Int8 }, span: span_of(group), ..dense }
+                let code = match encoding {
+                    Encoding::Table { levels, .. } if levels == Encoding::FP4_LEVELS => Code::Fp4,
+                    _ if bits <= 4 => Code::Int4,
+                    _ => Code::Int8,
+                };
+                Self { code, span: span_of(group), ..dense }
             }
             _ => dense,
         }
@@ -100,7 +105,7 @@ impl Layout {
             Code::F32 => 32,
             Code::F16 => 16,
             Code::Fp8 | Code::Fp8Native | Code::Int8 => 8,
-            Code::Int4 => 4,
+            Code::Int4 | Code::Fp4 => 4,
         }
     }
 
@@ -109,8 +114,12 @@ impl Layout {
     }
 
     fn tile_bytes(&self) -> usize {
-        let spans = if matches!(self.code, Code::Int8 | Code::Int4) { CHUNK / self.span } else { 0 };
-        self.code_bytes() + spans * PANEL * 4
+        let span_bytes = match self.code {
+            Code::Int8 | Code::Int4 => 4,
+            Code::Fp4 => 2,
+            _ => 0,
+        };
+        self.code_bytes() + CHUNK / self.span * PANEL * span_bytes
     }
 
     fn panel_bytes(&self) -> usize {
@@ -121,10 +130,10 @@ impl Layout {
         outputs.div_ceil(PANEL).saturating_mul(self.panel_bytes() + 4 * PANEL * self.scale_chunks())
     }
 
-    /// The place within a tile of a row's four codes from `column` on. The rows 8 apart share an int4 word.
+    /// The place within a tile of a row's four codes from `column` on. The rows 8 apart share a word of 4-bit codes.
     fn place(&self, row: usize, column: usize) -> usize {
-        let unit = if self.code == Code::Int4 { 8 } else { 16 };
-        let is_lower = usize::from(row % 16 >= 8 && self.code != Code::Int4);
+        let unit = if self.bits() == 4 { 8 } else { 16 };
+        let is_lower = usize::from(row % 16 >= 8 && self.bits() != 4);
         let byte = (column / 16 * 8 + is_lower * 4) * self.bits() / 8;
         let lane = row % 8 * 4 + column % 16 / 4;
         row / 16 * (self.code_bytes() / 4) + (byte / unit * 32 + lane) * unit + byte % unit
@@ -185,6 +194,22 @@ impl Layout {
                     }
                 });
             }
+            Code::Fp4 => {
+                scales[row] = self.pack_fp4_spans(source, row, panel)?;
+                // As `fp4_sign_shift` and `fp4_magnitude_shift` undo it.
+                let spread = |i: usize| -> [u32; 16] {
+                    std::array::from_fn(|code| {
+                        (code as u32 >> 3) << (15 - [0, 3, 1, 2][i]) | (code as u32 & 7) << (9 - 3 * i)
+                    })
+                };
+                let [first, second] = [0, 2].map(|pair| spread(pair + row % 16 / 8));
+                self.scatter(row, source.bytes, panel, |to, quad| {
+                    let [a, b, c, d] = quad.map(|code| usize::from(code & 15));
+                    let word = to.first_chunk_mut().expect("the word is in the tile");
+                    *word =
+                        (u32::from_le_bytes(*word) | first[a] | second[c] | (first[b] | second[d]) << 16).to_le_bytes();
+                });
+            }
         }
         Ok(())
     }
@@ -205,10 +230,28 @@ impl Layout {
         Ok(factor)
     }
 
+    /// As [`Self::pack_spans`], for FP4's scales.
+    fn pack_fp4_spans(&self, source: &SourceRow, row: usize, panel: &mut [u8]) -> Result<f32> {
+        let factor = row_scale(largest_magnitude(source.scales.iter().copied()))?;
+        let place = (row / 16 * 8 + row % 8) * 2 + row % 16 / 8;
+        for column in (0..self.inputs).step_by(self.span) {
+            let at = column / CHUNK * self.tile_bytes()
+                + self.code_bytes()
+                + (column % CHUNK / self.span * PANEL + place) * 2;
+            panel[at..][..2]
+                .copy_from_slice(&f16::from_f32(source.scales[column / source.group] / factor).to_le_bytes());
+        }
+        // A widened code is 2^-15 of its level.
+        Ok(factor * 32768.0)
+    }
+
     fn pack_panel(&self, source: &dyn MatrixSource, index: usize, panel: &mut [u8], scales: &mut [f32]) -> Result<()> {
         let outputs = index * PANEL..source.shape().0.min((index + 1) * PANEL);
         let mut block = RowBlock::default();
-        source.read_levels(outputs.clone(), &mut block)?;
+        match self.code {
+            Code::Fp4 => source.read(outputs.clone(), &mut block)?,
+            _ => source.read_levels(outputs.clone(), &mut block)?,
+        }
         for row in 0..outputs.len() {
             self.pack_row(&SourceRow::of(&block, row, outputs.len(), source.encoding()), row, panel, scales)?;
         }
@@ -217,7 +260,7 @@ impl Layout {
 }
 
 /// NaN if any value is.
-fn largest_magnitude(values: impl Iterator<Item = f32>) -> f32 {
+pub fn largest_magnitude(values: impl Iterator<Item = f32>) -> f32 {
     f32::from_bits(values.map(|value| value.abs().to_bits()).max().unwrap_or(0))
 }
 
@@ -228,7 +271,7 @@ fn row_scale(largest: f32) -> Result<f32> {
     Ok(f32::from_bits(((largest.to_bits() >> 23).max(64) - 14) << 23))
 }
 
-/// One row as [`MatrixSource::read_levels`] gives it.
+/// One row as [`MatrixSource::read_levels`] gives it, or with its own codes if it is packed as FP4.
 pub struct SourceRow<'a> {
     encoding: Encoding,
     bytes: &'a [u8],
@@ -263,7 +306,7 @@ impl<'a> SourceRow<'a> {
 
     pub fn values(&self) -> Vec<f32> {
         let level: fn(u8) -> f32 = match self.encoding {
-            Encoding::Dense(float) => return float.decode(self.bytes).collect(),
+            Encoding::Dense(float) => return float.decode_all(self.bytes),
             Encoding::Fp8 { .. } => decode_fp8,
             Encoding::Int { .. } | Encoding::Table { .. } => |code| f32::from(code as i8),
         };

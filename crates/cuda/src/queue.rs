@@ -13,7 +13,9 @@ use crate::graphs::{Batch, Graphs};
 use crate::kernels::Kernel;
 use crate::memory::{Address, Buffer, Pinned, Scratch};
 
-const STAGING_BYTES: usize = 2 << 20;
+/// Staging memory grows between these sizes, since a copy from memory that is not pinned makes the host wait for the card.
+const MIN_STAGING_BYTES: usize = 1 << 20;
+const MAX_STAGING_BYTES: usize = 16 << 20;
 /// The host may be this many flushes ahead of the card without waiting.
 const UPLOADS_IN_FLIGHT: usize = 4;
 
@@ -25,6 +27,9 @@ pub struct Queue {
     held: Vec<Arc<dyn Any + Send + Sync>>,
     staged: Vec<u8>,
     staging: Scratch,
+    staging_bytes: usize,
+    /// What the batch would have staged, had there been room.
+    overflow_bytes: usize,
     uploads: Vec<Pinned>,
     flushes: usize,
     /// The context has them too, but behind a lock.
@@ -40,6 +45,8 @@ impl Queue {
             held: Vec::new(),
             staged: Vec::new(),
             staging: Scratch::default(),
+            staging_bytes: MIN_STAGING_BYTES,
+            overflow_bytes: 0,
             uploads: Vec::new(),
             flushes: 0,
             functions: HashMap::new(),
@@ -65,12 +72,13 @@ impl Queue {
     /// A batch that stages the same sizes as an earlier one gets the same addresses, and so can replay its graph.
     pub fn stage<T: Pod>(&mut self, values: &[T]) -> Address {
         let at = self.staged.len().next_multiple_of(16);
-        if at + size_of_val(values) > STAGING_BYTES {
+        if at + size_of_val(values) > self.staging_bytes {
+            self.overflow_bytes += size_of_val(values).next_multiple_of(16);
             let buffer = or_unwind(Buffer::new(self.context, size_of_val(values)));
             or_unwind(buffer.write(0, values));
             return self.address(&buffer);
         }
-        let staging = or_unwind(self.staging.reserve(self.context, STAGING_BYTES).address());
+        let staging = or_unwind(self.staging.reserve(self.context, self.staging_bytes).address());
         self.staged.resize(at, 0);
         self.staged.extend_from_slice(bytemuck::cast_slice(values));
         staging.offset(at)
@@ -98,6 +106,12 @@ impl Queue {
 
     pub fn flush(&mut self) -> Result<()> {
         let started = self.upload().and_then(|()| self.graphs.run(self.context, &self.batch));
+        let wanted = self.staged.len() + std::mem::take(&mut self.overflow_bytes);
+        if (self.staging_bytes + 1..=MAX_STAGING_BYTES).contains(&wanted) {
+            self.staging_bytes = wanted.next_power_of_two();
+            self.uploads.clear();
+            self.flushes = 0;
+        }
         self.batch.clear();
         self.staged.clear();
         self.held.clear();
@@ -108,7 +122,7 @@ impl Queue {
         let Some(staging) = self.staging.0.as_ref().filter(|_| !self.staged.is_empty()) else { return Ok(()) };
         let turn = self.flushes % UPLOADS_IN_FLIGHT;
         if turn == self.uploads.len() {
-            self.uploads.push(Pinned::new(self.context, STAGING_BYTES)?);
+            self.uploads.push(Pinned::new(self.context, self.staging_bytes)?);
         }
         self.flushes += 1;
         self.uploads[turn].start_upload(staging.address()?, &self.staged)

@@ -8,8 +8,8 @@ use crate::memory::{Address, Scratch};
 use crate::{Cache, Cuda, Plan, Rows};
 
 const MAX_TAPS: usize = 16;
-/// The columns of a state that one warp has.
-const STRIP: usize = 8;
+/// The columns of a state that one block has.
+const BLOCK_COLUMNS: usize = 32;
 const NO_STATE: i32 = -1;
 
 #[derive(Default)]
@@ -42,6 +42,8 @@ records! {
         inputs: Address,
         out: Address,
         width: usize,
+        rows: i32,
+        block_rows: i32,
         tap_count: i32,
         has_silu: i32,
     }
@@ -140,6 +142,8 @@ impl Cuda {
         let plan = plan.states();
         let width = rows.width;
         assert_eq!(rows.len, plan.rows, "the rows are the step's");
+        // Neighbouring rows share inputs, which a block then finds in its L1 cache.
+        let block_rows = if rows.len > 4 * self.settings.processors { 8 } else { 1 };
         let mut args = ConvolutionArgs {
             states: self.states(plan, cache, layer.offset, convolution_state(width, layer.taps.len())),
             taps: Default::default(),
@@ -147,13 +151,17 @@ impl Cuda {
             inputs: rows.address(&mut self.queue),
             out: out.reshape(&mut self.queue, rows.len, width),
             width,
+            rows: int(rows.len),
+            block_rows: int(block_rows),
             tap_count: int(layer.taps.len()),
             has_silu: layer.silu.into(),
         };
         for (index, weights) in layer.taps.iter().enumerate() {
             args.taps[index] = self.vector(weights, width);
         }
-        self.queue.launch("convolve", [rows.len, width.div_ceil(256), 1], args);
+        let is_aligned = [width, layer.offset, cache.layout.state.block_values].iter().all(|count| count % 4 == 0);
+        let (kernel, columns) = if is_aligned { ("convolve_4", 512) } else { ("convolve_1", 128) };
+        self.queue.launch(kernel, [rows.len.div_ceil(block_rows), width.div_ceil(columns), 1], args);
     }
 
     pub(crate) fn run_scan(
@@ -200,8 +208,7 @@ impl Cuda {
         };
         let row_blocks = (2 * key_heads).div_ceil(4).max(value_heads.div_ceil(128));
         self.queue.launch("prepare_scan", [plan.rows, row_blocks, 1], args);
-        let strips = value_heads * value_size.div_ceil(STRIP);
         let kernel = if padded_size == 128 { "scan_128" } else { "scan_256" };
-        self.queue.launch(kernel, [strips.div_ceil(4), plan.chunks, 1], args);
+        self.queue.launch(kernel, [value_heads * value_size.div_ceil(BLOCK_COLUMNS), plan.chunks, 1], args);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 
-use tokenmill_backend::{Activation, Input, Map, Norm, PENDING_TOKEN};
+use tokenmill_backend::{Activation, Input, Map, Norm, PENDING_TOKEN, Rotations};
 
 use crate::Cuda;
 use crate::kernels::{Code, Tile, int, records};
@@ -31,6 +31,8 @@ pub struct Slots {
     pub count: usize,
     /// The `copies` slots of each row, or null if each row has the slot of its own number.
     pub of_rows: Address,
+    /// For each slot, which of all rows' copies it has, or -1. It is null with `of_rows`.
+    pub rows: Address,
     pub copies: usize,
 }
 
@@ -47,6 +49,7 @@ records! {
         gates: Address,
         norm: Address,
         row_slots: Address,
+        slot_rows: Address,
         out: Address,
         scales: Address,
         gating: Gating,
@@ -54,8 +57,9 @@ records! {
         code: i32,
         width: i32,
         copies: i32,
-        slots: i32,
+        strides: [i32; 2],
         rows: i32,
+        padding: i32,
     }
 
     struct AddNormedArgs {
@@ -92,6 +96,15 @@ records! {
         values: Address,
         flags: Address,
         width: usize,
+    }
+
+    struct RotationArgs {
+        frequencies: Address,
+        places: Address,
+        out: Address,
+        sections: [i32; 2],
+        pairs: i32,
+        amplitude: f32,
     }
 
     struct EmbedArgs {
@@ -135,7 +148,7 @@ impl Rows {
 
 impl Slots {
     pub fn in_order(rows: usize) -> Self {
-        Self { count: rows.next_multiple_of(8), of_rows: Address::default(), copies: 1 }
+        Self { count: rows.next_multiple_of(8), of_rows: Address::default(), rows: Address::default(), copies: 1 }
     }
 }
 
@@ -234,6 +247,18 @@ impl Cuda {
         self.queue.launch("embed", [tokens.len(), width.div_ceil(256), 1], args);
     }
 
+    pub(crate) fn compute_rotations(&mut self, rotations: &Rotations, places: &[[u32; 3]], out: &mut Rows) {
+        let args = RotationArgs {
+            frequencies: self.queue.stage(&rotations.frequencies),
+            places: self.queue.stage(places),
+            out: out.reshape(&mut self.queue, places.len(), rotations.width()),
+            sections: rotations.sections.unwrap_or_default().map(int),
+            pairs: int(rotations.frequencies.len()),
+            amplitude: rotations.amplitude,
+        };
+        self.queue.launch("compute_rotations", [places.len(), rotations.frequencies.len().div_ceil(64), 1], args);
+    }
+
     pub(crate) fn add_normed_rows(&mut self, rows: &Rows, norm: &Norm<Self>, residual: &mut Rows) {
         let args = AddNormedArgs {
             values: rows.address(&mut self.queue),
@@ -280,12 +305,21 @@ impl Cuda {
 
     /// Stores an input as plain rows.
     pub(crate) fn prepare_plain(&mut self, input: &Input<Self>, out: Address) {
-        self.launch_prepare(input, Code::F32, Slots::in_order(source(input).len), [out, Address::default()]);
+        self.launch_prepare(input, Code::F32, Slots::in_order(source(input).len), false, [out, Address::default()]);
     }
 
     /// Stores an input for weights of this code, and returns its values and scales.
-    pub(crate) fn prepare(&mut self, input: &Input<Self>, code: Code, slots: Slots) -> [Address; 2] {
-        let width = source(input).width;
+    pub(crate) fn prepare(&mut self, input: &Input<Self>, code: Code, slots: Slots, is_narrow: bool) -> [Address; 2] {
+        let &Rows { len, width, .. } = source(input);
+        // Many rows are gathered into their slots, by a kernel that takes no norm.
+        if slots.copies > 1 && matches!(input, Input::Normed(..)) && self.fills_card(len * slots.copies) {
+            let mut normed = std::mem::take(&mut self.normed);
+            let address = normed.reshape(&mut self.queue, len, width);
+            self.prepare_plain(input, address);
+            let operand = self.prepare(&Input::Plain(&normed), code, slots, is_narrow);
+            self.normed = normed;
+            return operand;
+        }
         // The last tile reads past the last slot.
         let row_chunks = width.div_ceil(CHUNK) * slots.count + Tile::MAX_ROWS;
         let bytes = match code {
@@ -295,21 +329,33 @@ impl Cuda {
         };
         let [values, scales] = &mut self.operand;
         let operand = [self.queue.reserve(values, bytes), self.queue.reserve(scales, 2 * row_chunks)];
-        self.launch_prepare(input, code, slots, operand);
+        self.launch_prepare(input, code, slots, is_narrow, operand);
         operand
     }
 
-    fn launch_prepare(&mut self, input: &Input<Self>, code: Code, slots: Slots, [out, scales]: [Address; 2]) {
+    fn fills_card(&self, rows: usize) -> bool {
+        rows > 8 * self.settings.processors
+    }
+
+    fn launch_prepare(
+        &mut self,
+        input: &Input<Self>,
+        code: Code,
+        slots: Slots,
+        is_narrow: bool,
+        [out, scales]: [Address; 2],
+    ) {
         let rows = source(input);
         let mut args = PrepareArgs {
             values: rows.address(&mut self.queue),
             row_slots: slots.of_rows,
+            slot_rows: slots.rows,
             out,
             scales,
             code: code as i32,
             width: int(rows.width),
             copies: int(slots.copies),
-            slots: int(slots.count),
+            strides: if is_narrow { [1, rows.width.div_ceil(CHUNK)] } else { [slots.count / 8, 1] }.map(int),
             rows: int(rows.len),
             ..Default::default()
         };
@@ -326,8 +372,8 @@ impl Cuda {
             }
         }
         let (processors, most_blocks) = (self.settings.processors, rows.width.div_ceil(8 * CHUNK));
-        if rows.len > 8 * processors && code != Code::F32 && [slots.of_rows, args.norm] == [Address::default(); 2] {
-            self.queue.launch("prepare_groups", [rows.len.div_ceil(8), most_blocks, 1], args);
+        if self.fills_card(rows.len * slots.copies) && code != Code::F32 && args.norm == Address::default() {
+            self.queue.launch("prepare_groups", [slots.count / 8, most_blocks, 1], args);
         } else {
             // Each block of a row sums its squares anew, so a row gets several only while the card has room for them.
             let blocks = most_blocks.min((8 * processors).div_ceil(rows.len.max(1)));

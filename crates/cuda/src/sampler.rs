@@ -1,24 +1,27 @@
-//! The host's side of `sampler.cu`.
+//! The host's side of `logits.cu` and `sampler.cu`.
 
 use tokenmill_backend::{
-    LogitEdit, RandomParams, SampledToken, Sampler, SamplerBatch, SamplerError, SamplerInput, SamplingMode, TokenScores,
+    LogitEdit, RandomParams, SampledToken, Sampler, SamplerBatch, SamplerError, SamplerInput, SamplingMode,
+    TokenScores, TokenSet,
 };
 use tokenmill_common::or_unwind;
 
 use crate::kernels::{int, records};
 use crate::memory::{Address, Pinned, Scratch};
 use crate::queue::Queue;
-use crate::rows::Strided;
 use crate::{Cuda, Rows};
 
 const NOT_FORCED: u32 = u32::MAX;
 /// The mass of the best token.
 const FULL_MASS: f64 = (1u64 << 40) as f64;
 const EDITS_PER_BLOCK: usize = 256;
+const SLICE: usize = 256;
+const SLICES_PER_BLOCK: usize = 8;
 
 #[derive(Default)]
 pub struct Buffers {
     edited: Scratch,
+    slices: Scratch,
     results: Scratch,
     tokens: Scratch,
     download: Option<Pinned>,
@@ -27,6 +30,17 @@ pub struct Buffers {
 }
 
 records! {
+    struct RankedLogits {
+        values: Address,
+        slices: Address,
+    }
+
+    struct RowLimits {
+        seen: i32,
+        allowed: i32,
+        penalty: f32,
+    }
+
     struct Edit {
         row: i32,
         token: u32,
@@ -36,8 +50,16 @@ records! {
     }
 
     struct EditArgs {
-        logits: Address,
+        raw: Address,
+        edited: Address,
+        limits: Address,
+        words: Address,
         edits: Address,
+        width: usize,
+    }
+
+    struct RankArgs {
+        logits: [RankedLogits; 2],
         width: usize,
     }
 
@@ -50,7 +72,6 @@ records! {
         reach: f32,
         noise: [u32; 2],
         alternatives: i32,
-        mask: i32,
     }
 
     struct Drawn {
@@ -66,10 +87,9 @@ records! {
     }
 
     struct SampleArgs {
-        raw: Address,
-        edited: Address,
+        raw: RankedLogits,
+        edited: RankedLogits,
         draws: Address,
-        masks: Address,
         results: Address,
         tokens: Address,
         width: usize,
@@ -84,10 +104,10 @@ impl Buffers {
 }
 
 impl Draw {
-    fn new(input: &SamplerInput, mask: i32, vocabulary: usize) -> Self {
+    fn new(input: &SamplerInput, vocabulary: usize) -> Self {
         let alternatives = input.alternatives.map_or(-1, int);
         assert!(alternatives <= int(vocabulary.min(SamplerInput::MAX_ALTERNATIVES)), "the alternatives exist");
-        let greedy = Self { row: int(input.row), forced: NOT_FORCED, alternatives, mask, ..Default::default() };
+        let greedy = Self { row: int(input.row), forced: NOT_FORCED, alternatives, ..Default::default() };
         match input.mode {
             SamplingMode::Greedy => greedy,
             SamplingMode::Forced(token) => {
@@ -123,41 +143,71 @@ impl Drawn {
 }
 
 impl Cuda {
-    /// A copy of the logits with the edits made.
-    fn edit(&mut self, logits: &Rows, edits: &[LogitEdit]) -> Address {
+    /// A copy of the logits with the batch's changes made.
+    fn edit(&mut self, logits: &Rows, SamplerBatch { penalties, edits, masks, .. }: &SamplerBatch) -> Address {
+        let width = logits.width;
+        let mut words = Vec::with_capacity((penalties.len() + masks.len()) * width.div_ceil(32));
+        let mut add_set = |set: &TokenSet| {
+            let start = int(words.len());
+            words.extend(set.words(width));
+            start
+        };
+        let mut limits = vec![RowLimits { seen: -1, allowed: -1, penalty: 1.0 }; logits.len];
+        for own in penalties {
+            limits[own.row].seen = add_set(&own.seen);
+            limits[own.row].penalty = own.penalty;
+        }
+        for mask in masks {
+            limits[mask.row].allowed = add_set(&mask.allowed);
+        }
         let mut records = Vec::new();
         for &LogitEdit { row, token, bias, penalty, discount } in edits {
-            assert!(row < logits.len && (token as usize) < logits.width, "the logit exists");
+            assert!(row < logits.len && (token as usize) < width, "the logit exists");
             records.push(Edit { row: int(row), token, bias, penalty, discount });
         }
         // Their number grows with the output, and a graph needs it to stay the same for a while.
         let unit = (edits.len().next_power_of_two() / 8).max(EDITS_PER_BLOCK);
         records.resize(edits.len().next_multiple_of(unit), Edit { row: -1, ..Default::default() });
-        let raw = logits.address(&mut self.queue);
-        let edited = self.queue.reserve(&mut self.sampler.edited, 4 * logits.len * logits.width);
-        self.copy_rows(Strided(raw, logits.width), Strided(edited, logits.width), logits.len, logits.width);
-        let args = EditArgs { logits: edited, edits: self.queue.stage(&records), width: logits.width };
+        let args = EditArgs {
+            raw: logits.address(&mut self.queue),
+            edited: self.queue.reserve(&mut self.sampler.edited, 4 * logits.len * width),
+            limits: self.queue.stage(&limits),
+            words: self.queue.stage(&words),
+            edits: self.queue.stage(&records),
+            width,
+        };
+        self.queue.launch("limit_logits", [logits.len, width.div_ceil(SLICES_PER_BLOCK * SLICE), 1], args);
         self.queue.launch("edit_logits", [records.len() / EDITS_PER_BLOCK, 1, 1], args);
-        edited
+        args.edited
+    }
+
+    /// The raw logits, and those to draw from.
+    fn rank(&mut self, logits: &Rows, batch: &SamplerBatch) -> [RankedLogits; 2] {
+        let row_slices = logits.width.div_ceil(SLICE);
+        let bytes = 8 * logits.len * row_slices;
+        let slices = self.queue.reserve(&mut self.sampler.slices, 2 * bytes);
+        let raw = RankedLogits { values: logits.address(&mut self.queue), slices };
+        let edited = batch
+            .changes_logits()
+            .then(|| RankedLogits { values: self.edit(logits, batch), slices: slices.offset(bytes) });
+        let args = RankArgs { logits: [raw, edited.unwrap_or(raw)], width: logits.width };
+        let grid = [logits.len, row_slices.div_ceil(SLICES_PER_BLOCK), 1 + usize::from(edited.is_some())];
+        self.queue.launch("rank_slices", grid, args);
+        args.logits
     }
 }
 
 impl Sampler<Rows> for Cuda {
-    fn start(&mut self, logits: &Rows, SamplerBatch { inputs, edits, masks }: &SamplerBatch) {
-        let mut mask_starts = vec![-1; logits.len];
-        let mut mask_words = Vec::new();
-        for mask in masks {
-            mask_starts[mask.row] = int(mask_words.len());
-            mask_words.extend(mask.words(logits.width));
-        }
-        let draws = Vec::from_iter(inputs.iter().map(|input| Draw::new(input, mask_starts[input.row], logits.width)));
+    fn start(&mut self, logits: &Rows, batch: &SamplerBatch) {
+        let inputs = &batch.inputs;
+        assert!(inputs.iter().all(|input| input.row < logits.len), "the rows exist");
+        let draws = Vec::from_iter(inputs.iter().map(|input| Draw::new(input, logits.width)));
         let bytes = draws.len() * size_of::<Drawn>();
-        let raw = logits.address(&mut self.queue);
+        let [raw, edited] = self.rank(logits, batch);
         let args = SampleArgs {
             raw,
-            edited: if edits.is_empty() { raw } else { self.edit(logits, edits) },
+            edited,
             draws: self.queue.stage(&draws),
-            masks: self.queue.stage(&mask_words),
             results: self.queue.reserve(&mut self.sampler.results, bytes),
             tokens: self.queue.reserve(&mut self.sampler.tokens, 4 * draws.len()),
             width: logits.width,

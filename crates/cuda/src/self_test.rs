@@ -22,11 +22,12 @@ use crate::recurrent::padded_key_size;
 use crate::{Cuda, CudaDevice, Rows};
 
 /// One for each code.
-const ENCODINGS: [Encoding; 4] = [
+const ENCODINGS: [Encoding; 5] = [
     Encoding::Dense(Float::Bf16),
     Encoding::Fp8 { group: 128 },
     Encoding::Int { bits: 8, group: 16, offsets: false },
     Encoding::Int { bits: 4, group: 32, offsets: true },
+    Encoding::Table { levels: Encoding::FP4_LEVELS, group: 32 },
 ];
 /// Of a row's largest value. FP8 rounds each input by up to a sixteenth.
 const FP8_ACTIVATIONS_TOLERANCE: f32 = 0.15;
@@ -54,7 +55,11 @@ pub fn compare_tiles(backend: &mut Cuda, encoding: Encoding, shape: (usize, usiz
         apply(backend, layers[0], &mut out);
         ensure!(backend.read(&out) == backend.read(&gate), "{tile:?} gives other values than the chosen tile");
     }
-    let activation = if encoding == ENCODINGS[0] { Activation::GeluTanh } else { Activation::Silu };
+    let activation = match encoding {
+        Encoding::Dense(_) => Activation::GeluTanh,
+        Encoding::Int { bits: 4, .. } => Activation::ClampedSwiglu { alpha: 1.702, limit: 0.7 },
+        _ => Activation::Silu,
+    };
     poison(backend, &mut out);
     if backend.settings.products == Products::Wgmma {
         backend.forced_tile = Some(Tile { outputs: 2 * Tile::GATED.outputs, ..Tile::GATED });
@@ -63,6 +68,14 @@ pub fn compare_tiles(backend: &mut Cuda, encoding: Encoding, shape: (usize, usiz
         backend.activate([&gate, &up], activation, &mut expected);
         ensure!(backend.read(&out) == backend.read(&expected), "a gated product gives other values than its steps");
     }
+    Ok(())
+}
+
+/// The widest tile, which gates experts' results too, must give the values of those that are chosen.
+pub fn compare_widest_tile(backend: &mut Cuda, case: &impl Case) -> Result<()> {
+    let chosen = case.run(backend, usize::MAX)?;
+    backend.forced_tile = backend.settings.products.tiles().last().map(|(tile, _)| tile);
+    ensure!(case.run(backend, usize::MAX)? == chosen, "the widest tile gives other values than the chosen ones");
     Ok(())
 }
 
@@ -111,14 +124,25 @@ impl CudaDevice {
         }
         // So many inputs go twice round the portable kernels' longest ring.
         self.test_case(&ProductCase { encoding: ENCODINGS[3], inputs: 3500, outputs: [20, 20, 20], rows: 2 })?;
-        self.test_case(&ExpertsCase { encoding: ENCODINGS[0], experts: 3, per_token: 2, renormalize: true, rows: 28 })
+        let experts = ExpertsCase { encoding: ENCODINGS[0], experts: 3, per_token: 2, renormalize: true, rows: 28 };
+        self.test_case(&experts)?;
+        self.once("tiles of experts", |backend| compare_widest_tile(backend, &experts))
     }
 
     /// A prompt must get the bits of decode, though other instructions compute it.
     pub(crate) fn test_hopper_attention(&self) -> Result<()> {
-        [(CacheFormat::Fp8, 64), (CacheFormat::Native, 128)].into_iter().try_for_each(|(format, head_size)| {
-            self.test_case(&AttentionCase { head_size, format, heads: [2, 1], window: None, block_size: 16, rows: 70 })
-        })
+        [(CacheFormat::Fp8, 64), (CacheFormat::Native, 128), (CacheFormat::Native, 256)].into_iter().try_for_each(
+            |(format, head_size)| {
+                self.test_case(&AttentionCase {
+                    head_size,
+                    format,
+                    heads: [2, 1],
+                    window: None,
+                    block_size: 16,
+                    rows: 70,
+                })
+            },
+        )
     }
 
     pub(crate) fn test_the_rest(&self, layout: &CacheLayout) -> Result<()> {

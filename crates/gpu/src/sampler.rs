@@ -1,7 +1,10 @@
 //! The host's side of [`crate::kernels::draw`].
 
+use std::collections::HashSet;
+
 use tokenmill_backend::{
-    LogitEdit, RandomParams, SampledToken, Sampler, SamplerBatch, SamplerError, SamplerInput, SamplingMode, TokenScores,
+    LogitEdit, RandomParams, RepetitionPenalty, SampledToken, Sampler, SamplerBatch, SamplerError, SamplerInput,
+    SamplingMode, TokenScores,
 };
 use tokenmill_common::or_unwind;
 
@@ -67,7 +70,13 @@ fn drawn(words: &[u32], alternatives: Option<usize>) -> Result<SampledToken, Sam
 }
 
 impl Gpu {
-    fn edited(&self, logits: &Rows, SamplerBatch { edits, masks, .. }: &SamplerBatch) -> Rows {
+    fn edited(&self, logits: &Rows, SamplerBatch { penalties, edits, masks, .. }: &SamplerBatch) -> Rows {
+        let edited = HashSet::<_>::from_iter(edits.iter().map(|edit| (edit.row, edit.token)));
+        let mut edits = edits.clone();
+        for &RepetitionPenalty { row, penalty, ref seen } in penalties {
+            let others = seen.tokens().filter(|&token| !edited.contains(&(row, token)));
+            edits.extend(others.map(|token| LogitEdit { row, token, bias: 0.0, penalty, discount: 0.0 }));
+        }
         let mut copy = Rows::default();
         self.gather_rows(logits, &Vec::from_iter(0..logits.len), &mut copy);
         for edits in edits.chunks(MAX_CUBES * THREADS / EDIT_WORDS) {
@@ -81,7 +90,7 @@ impl Gpu {
         for masks in masks.chunks(MAX_CUBES) {
             let words = masks.iter().flat_map(|mask| {
                 assert!(mask.row < logits.len, "the row exists");
-                [(mask.row * copy.stride) as u32].into_iter().chain(mask.words(logits.width))
+                [(mask.row * copy.stride) as u32].into_iter().chain(mask.allowed.words(logits.width))
             });
             let buffers = [&self.queue.upload(words.collect()), copy.buffer()];
             let banned = f32::NEG_INFINITY.to_bits() as usize;
@@ -97,7 +106,7 @@ impl Sampler<Rows> for Gpu {
         assert_eq!(logits.stride, crate::rows::padded(logits.width), "logits have their buffer to themselves");
         let most = draws.iter().filter_map(|draw| draw.alternatives).max().unwrap_or(0);
         assert!(draws.iter().all(|draw| draw.row < logits.len) && most <= logits.width, "the logits exist");
-        let edited = (!batch.edits.is_empty() || !batch.masks.is_empty()).then(|| self.edited(logits, batch));
+        let edited = batch.changes_logits().then(|| self.edited(logits, batch));
         let (queue, stride) = (&self.queue, RESULT_WORDS + 2 * most);
         let orders = queue.upload(draws.iter().flat_map(|draw| order_words(draw, logits.width)).collect());
         let results = queue.scratch(draws.len() * stride);

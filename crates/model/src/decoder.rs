@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
-use tokenmill_backend::{Backend, CacheLayout, Input, Map, SampledToken, SamplerBatch, SamplerError, Step};
+use tokenmill_backend::{Backend, CacheLayout, Input, Map, Rotations, SampledToken, SamplerBatch, SamplerError, Step};
 
 use crate::blocks::{Activations, Context, Scratch};
-use crate::{Block, ExpertShape, HiddenRows, Layers, Model, ModelSpec, MtpHead, NO_SAMPLER, Rotations};
+use crate::{Block, ExpertShape, HiddenRows, Layers, Model, ModelSpec, MtpHead, NO_SAMPLER};
 
 const NO_MTP: &str = "the model was loaded without an MTP head";
 
@@ -183,7 +183,7 @@ fn begin<'a, B: Backend>(
     rotations: &'a mut [B::Rows],
 ) -> Context<'a, B> {
     for (rope, rows) in ropes.iter().zip(&mut *rotations) {
-        rope.write(backend, step, rows);
+        backend.write_rotations(rope, &rope.places(step), rows);
     }
     Context { step, plan: backend.plan(cache, step), cache, rotations }
 }

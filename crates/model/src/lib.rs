@@ -33,7 +33,6 @@ pub use blocks::{
     SharedExpertSpec, ShortConvBlock, ShortConvSpec, SigmoidSpec, Values,
 };
 pub use checkpoint::{Checkpoint, CheckpointOptions, Survey};
-pub use config::Rotations;
 pub use decoder::Decoder;
 pub use device::{Device, DeviceMemory, DeviceWeights, ResidentWeights};
 pub use encoder::{Encoder, EncoderCheckpoint, EncoderConfig};

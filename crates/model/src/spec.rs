@@ -1,9 +1,9 @@
 //! A decoder as plain data. A family makes it from a config, and everything else reads it.
 
-use tokenmill_backend::{CacheFormat, CacheGroup, CacheLayout, HeadShape, StateLayout};
+use tokenmill_backend::{CacheFormat, CacheGroup, CacheLayout, HeadShape, Rotations, StateLayout};
 
 use crate::blocks::{AttentionSpec, BlockSpec, CacheSpec, KindSpec, LayerEmbeddingSpec};
-use crate::config::{Rope, Rotations};
+use crate::config::Rope;
 use crate::loading::{CacheSlot, NormSpec};
 use crate::mtp::MtpSpec;
 use crate::weights::TensorNames;

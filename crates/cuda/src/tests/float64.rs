@@ -46,7 +46,7 @@ fn products() {
     // Trained models have channels that are far larger than float16 can hold.
     input[3] = 1e6;
     for device in devices() {
-        for encoding in [ENCODINGS[0], ENCODINGS[3], ENCODINGS[6], ENCODINGS[9]] {
+        for encoding in [ENCODINGS[0], ENCODINGS[3], ENCODINGS[6], ENCODINGS[9], ENCODINGS[12]] {
             let is_fp8 = matches!(encoding, Encoding::Fp8 { .. });
             let limit = match device.settings.products {
                 Products::Fma if encoding == ENCODINGS[0] => 1e-6,
@@ -67,7 +67,7 @@ fn products() {
             let all = multiply(&input);
 
             let mut block = RowBlock::default();
-            source.read(0..outputs, &mut block).unwrap();
+            source.read_levels(0..outputs, &mut block).unwrap();
             let weights =
                 Vec::from_iter((0..outputs).map(|row| SourceRow::of(&block, row, outputs, encoding).values()));
             let errors = input.chunks(inputs).zip(all.chunks(outputs)).take(CHECKED_ROWS).map(|(row, found)| {

@@ -15,7 +15,7 @@ use super::{device, devices, share_card};
 use crate::Options;
 use crate::self_test::compare_tiles;
 
-pub const ENCODINGS: [Encoding; 13] = [
+pub const ENCODINGS: [Encoding; 15] = [
     Encoding::Dense(Float::Bf16),
     Encoding::Dense(Float::F16),
     Encoding::Dense(Float::F32),
@@ -29,6 +29,8 @@ pub const ENCODINGS: [Encoding; 13] = [
     Encoding::Int { bits: 8, group: 4096, offsets: false },
     Encoding::Int { bits: 8, group: 12, offsets: true },
     Encoding::Table { levels: Encoding::FP4_LEVELS, group: 16 },
+    Encoding::Table { levels: Encoding::FP4_LEVELS, group: 32 },
+    Encoding::Table { levels: &[-127, -99, -80, -60, -45, -30, -17, -5, 1, 9, 20, 33, 50, 70, 90, 113], group: 32 },
 ];
 
 #[test]
@@ -78,13 +80,25 @@ fn products_of_any_shape() {
 }
 
 #[test]
+fn adapters_of_many_inputs_and_outputs() {
+    let _card = share_card();
+    let case = ProductCase { encoding: ENCODINGS[0], inputs: 2100, outputs: [516, 16, 21], rows: 21 };
+    device(Options::default()).test_product(&case).unwrap();
+}
+
+#[test]
 fn every_tile_and_the_gated_product_give_the_same_bits() {
     let _card = share_card();
     for device in devices() {
         // Blocks go round their rings, and take whole tiles and ragged ones, several each.
-        for (encoding, shape, rows) in
-            [(4, (300, 390), 130), (6, (64, 4200), 3), (0, (70, 140), 130), (7, (70, 140), 130), (9, (70, 140), 130)]
-        {
+        for (encoding, shape, rows) in [
+            (4, (300, 390), 130),
+            (6, (64, 4200), 3),
+            (0, (70, 140), 130),
+            (7, (70, 140), 130),
+            (9, (70, 140), 130),
+            (13, (70, 140), 130),
+        ] {
             compare_tiles(&mut device.test_backend(), ENCODINGS[encoding], shape, rows).unwrap();
         }
     }
@@ -119,6 +133,7 @@ fn attention_of_any_shape() {
         (plain, Fp8, 96, [2, 2], Some(257), 32, 600),
         (plain, Fp8, 20, [4, 2], None, 16, 33),
         (plain, Fp8, 160, [3, 1], None, 512, 70),
+        (plain, Fp8, 256, [2, 1], None, 16, 140),
         (single, Native, 6, [3, 3], Some(256), 512, 300),
         (single, Fp8, 256, [2, 1], None, 16, 40),
         (Options { no_tensor_cores: true, ..plain }, Native, 40, [2, 1], None, 16, 40),

@@ -149,6 +149,7 @@ impl EngineCore {
             images,
             encoded_images: 0,
             progress_logged: None,
+            prompt_set: Default::default(),
             noise: Noise::new(params.seed.map_or_else(|| self.seeds.u64(..), |seed| seed as u64)),
             samples,
             prompt_scores: Vec::new(),

@@ -1,8 +1,9 @@
 //! A request from the moment that it is taken until its last sample ends.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
+use tokenmill_backend::TokenSet;
 use tokenmill_scheduler::{BlockKey, ImageSpan, Scheduler, SequenceId};
 
 use crate::guard::{guarded, ignore_panic};
@@ -38,6 +39,8 @@ pub struct RequestState {
     pub load: Option<Load>,
     pub params: SamplingParams,
     pub prompt_len: usize,
+    /// For [`SamplingContext::prompt_set`].
+    pub prompt_set: OnceLock<TokenSet>,
     /// Each with the key of its embeddings.
     pub images: Vec<(Image, BlockKey)>,
     /// How many of them the tower has encoded for this request.
@@ -143,6 +146,7 @@ impl RequestState {
             history,
             drafted: &[],
             prompt_len: self.prompt_len,
+            prompt_set: &self.prompt_set,
         }
     }
 

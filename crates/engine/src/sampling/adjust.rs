@@ -1,8 +1,9 @@
 //! Masks, biases and penalties, in vLLM's order.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 
-use tokenmill_backend::LogitEdit;
+use tokenmill_backend::{LogitEdit, RepetitionPenalty, SamplerBatch, TokenSet};
 
 use super::SamplingContext;
 
@@ -37,42 +38,43 @@ impl SamplingContext<'_> {
         endings.filter(|(_, before)| output.ends_with(before)).map(|ending| ending.0).chain(stops).copied()
     }
 
-    /// Appends what [`Self::adjust`] does without a mask, for a device to do.
-    pub(super) fn edits(&self, row: usize, edits: &mut Vec<LogitEdit>) {
+    /// Adds what [`Self::adjust`] does without a mask, for a device to do.
+    pub(super) fn add_edits(&self, row: usize, batch: &mut SamplerBatch) {
         if !self.has_edits() {
             return;
         }
         let params = self.params;
-        let history = self.whole_history();
-        let output = &history[self.prompt_len..];
-        // For each token id, its index in `edits` plus one, or zero if it has no edit.
-        let mut edit_numbers = Vec::<u32>::new();
+        let (prompt, output) = self.history.split_at(self.prompt_len);
+        let output = [output, self.drafted].concat();
+        let penalty = params.repetition_penalty;
+        let mut seen = TokenSet::default();
+        if penalty != 1.0 {
+            seen.clone_from(self.prompt_set.get_or_init(|| prompt.iter().copied().collect()));
+            seen.extend(output.iter().copied());
+        }
+
+        let mut edits = HashMap::new();
         let mut change = |token: u32, change: &dyn Fn(&mut LogitEdit)| {
-            edit_numbers.resize(edit_numbers.len().max(token as usize + 1), 0);
-            if edit_numbers[token as usize] == 0 {
-                edits.push(LogitEdit { row, token, bias: 0.0, penalty: 1.0, discount: 0.0 });
-                edit_numbers[token as usize] = edits.len() as u32;
-            }
-            change(&mut edits[edit_numbers[token as usize] as usize - 1]);
+            let penalty = if seen.contains(token) { penalty } else { 1.0 };
+            change(edits.entry(token).or_insert(LogitEdit { row, token, bias: 0.0, penalty, discount: 0.0 }));
         };
-        for id in self.banned(output) {
+        if params.presence_penalty != 0.0 || params.frequency_penalty != 0.0 {
+            let mut sorted = output.clone();
+            sorted.sort_unstable();
+            for repeats in sorted.chunk_by(u32::eq) {
+                let discount = repeats.iter().fold(params.presence_penalty, |sum, _| sum + params.frequency_penalty);
+                change(repeats[0], &|edit| edit.discount = discount);
+            }
+        }
+        for id in self.banned(&output) {
             change(id, &|edit| edit.bias = BANNED);
         }
         for &(id, bias) in &params.logit_bias {
             change(id, &|edit| edit.bias += bias);
         }
-        if params.repetition_penalty != 1.0 {
-            for &id in history.iter() {
-                change(id, &|edit| edit.penalty = params.repetition_penalty);
-            }
-        }
-        if self.is_penalized() {
-            for &id in output {
-                change(id, &|edit| edit.discount = params.presence_penalty);
-            }
-            for &id in output {
-                change(id, &|edit| edit.discount += params.frequency_penalty);
-            }
+        batch.edits.extend(edits.into_values());
+        if penalty != 1.0 {
+            batch.penalties.push(RepetitionPenalty { row, penalty, seen });
         }
     }
 

@@ -6,6 +6,7 @@
 use anyhow::Result;
 use tokenmill_backend::{
     RandomParams, SampledToken, SamplerBatch, SamplerError, SamplerInput, SamplingMode, TokenMask, TokenScores,
+    TokenSet,
 };
 use tokenmill_cpu::Isa;
 use tokenmill_model::Model;
@@ -64,16 +65,10 @@ impl SampleRequest<'_> {
     }
 
     /// What its constraint and its list of allowed tokens both allow.
-    fn allowed(&self) -> Option<Vec<u32>> {
-        let constrained = self.mask.and_then(|mask| mask.as_ref().ok());
-        let Some(ids) = &self.context.params.allowed_token_ids else { return constrained.cloned() };
-        let mut words = Vec::new();
-        for &id in ids {
-            let at = id as usize / 32;
-            words.resize(words.len().max(at + 1), 0);
-            words[at] |= 1 << (id % 32) & constrained.map_or(u32::MAX, |mask| mask.get(at).copied().unwrap_or(0));
-        }
-        Some(words)
+    fn allowed(&self) -> Option<TokenSet> {
+        let constrained = self.mask.and_then(|mask| mask.as_ref().ok()).cloned().map(TokenSet);
+        let Some(ids) = &self.context.params.allowed_token_ids else { return constrained };
+        Some(ids.iter().copied().filter(|&id| constrained.as_ref().is_none_or(|set| set.contains(id))).collect())
     }
 
     fn input(&self) -> SamplerInput {
@@ -118,7 +113,7 @@ pub fn fetch_for_sampling<'a>(
         // The samples of one prompt share a row, with its edits and its mask.
         if !is_edited[request.row] {
             is_edited[request.row] = true;
-            request.context.edits(request.row, &mut batch.edits);
+            request.context.add_edits(request.row, &mut batch);
             batch.masks.extend(request.allowed().map(|allowed| TokenMask { row: request.row, allowed }));
         }
     }

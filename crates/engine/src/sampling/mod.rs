@@ -7,8 +7,11 @@ mod draw;
 #[cfg(test)]
 mod tests;
 
+use std::sync::OnceLock;
+
 pub use device::{Mask, RowOutput, SampleRequest, fetch_for_sampling, fetch_for_scoring, masks};
 pub use draw::Noise;
+use tokenmill_backend::TokenSet;
 use tokenmill_cpu::Isa;
 
 use self::distribution::Distribution;
@@ -55,6 +58,7 @@ pub fn draw_token(
         history,
         drafted: &[],
         prompt_len,
+        prompt_set: &OnceLock::new(),
     };
     context.choose(logits, &mut None).map(|token| token.id).map_err(|finish| match finish {
         Finish::Error(cause) | Finish::Unsatisfiable(cause) => cause,
@@ -78,6 +82,8 @@ pub struct SamplingContext<'a> {
     /// Tokens that follow `history` and are not yet part of it.
     pub drafted: &'a [u32],
     pub prompt_len: usize,
+    /// The prompt's tokens, once a device has needed them for a repetition penalty.
+    pub prompt_set: &'a OnceLock<TokenSet>,
 }
 
 impl SamplingContext<'_> {

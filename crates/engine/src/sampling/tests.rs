@@ -13,6 +13,7 @@ fn context<'a>(params: &'a SamplingParams, history: &'a [u32], mode: LogprobsMod
         history,
         drafted: &[],
         prompt_len: 1,
+        prompt_set: Box::leak(Box::default()),
     }
 }
 

@@ -9,6 +9,5 @@ pub(crate) use fields::{Fields, MAX_SIZE};
 pub(crate) use file::{class_name, declared_float, read_config};
 pub(crate) use overrides::apply_overrides;
 pub(crate) use rope::Rope;
-pub use rope::Rotations;
 
 pub(crate) const MAX_LAYERS: usize = 4096;

@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
-use tokenmill_backend::{Backend, Step};
+use tokenmill_backend::Rotations;
 
 use super::Fields;
 
@@ -41,14 +41,6 @@ pub struct Rope {
     sections: Option<[usize; 2]>,
     /// The context that the scaling is meant for, where that is not the config's own.
     pub context: Option<usize>,
-}
-
-/// The cosines and sines of any position.
-#[derive(Debug)]
-pub struct Rotations {
-    frequencies: Vec<f32>,
-    amplitude: f32,
-    sections: Option<[usize; 2]>,
 }
 
 impl Rope {
@@ -241,40 +233,4 @@ impl Rope {
 
 fn yarn_gain(weight: f64, factor: f64) -> f64 {
     1.0 + 0.1 * weight * factor.max(1.0).ln()
-}
-
-impl Rotations {
-    pub fn width(&self) -> usize {
-        2 * self.frequencies.len()
-    }
-
-    /// Gives `rows` a row for each token of the step.
-    pub fn write<B: Backend>(&self, backend: &mut B, step: &Step, rows: &mut B::Rows) {
-        let mut table = Vec::with_capacity(step.tokens().len() * self.width());
-        for (chunk, position) in step.chunks().iter().flat_map(|chunk| chunk.positions().map(move |at| (chunk, at))) {
-            let Some([rows, columns]) = self.sections else {
-                self.append(position, &mut table);
-                continue;
-            };
-            let [time, row, column] = chunk.grid_position(position);
-            let position_of = |pair: usize| match pair % 3 {
-                1 if pair / 3 < rows => row,
-                2 if pair / 3 < columns => column,
-                _ => time,
-            };
-            self.append_by_pair(position_of, &mut table);
-        }
-        backend.write(&table, self.width(), rows);
-    }
-
-    /// Appends a position's cosines and then its sines.
-    pub fn append(&self, position: usize, out: &mut Vec<f32>) {
-        self.append_by_pair(|_| position, out);
-    }
-
-    fn append_by_pair(&self, position_of: impl Fn(usize) -> usize, out: &mut Vec<f32>) {
-        let angles = self.frequencies.iter().enumerate().map(|(pair, frequency)| position_of(pair) as f32 * frequency);
-        out.extend(angles.clone().map(|angle| angle.cos() * self.amplitude));
-        out.extend(angles.map(|angle| angle.sin() * self.amplitude));
-    }
 }

@@ -9,10 +9,9 @@ use std::ops::Range;
 pub use checkpoint::EncoderCheckpoint;
 pub use config::EncoderConfig;
 pub(crate) use families::family;
-use tokenmill_backend::{Backend, Span, Storage};
+use tokenmill_backend::{Backend, Rotations, Span, Storage};
 use tokenmill_common::Passage;
 
-use crate::Rotations;
 use crate::transformer::{self, ALL_HEADS, AnyNorm, KEYS_AND_VALUES, Layer, Pass, QUERIES};
 
 pub struct Encoder<B: Backend> {
@@ -106,9 +105,7 @@ impl<B: Backend> Encoder<B> {
         }
         buffers.rotations.resize_with(rotations.len(), Default::default);
         for (rotations, rows) in rotations.iter().zip(&mut buffers.rotations) {
-            let mut table = Vec::new();
-            positions.iter().for_each(|&position| rotations.append(position as usize, &mut table));
-            backend.write(&table, rotations.width(), rows);
+            backend.write_rotations(rotations, &Vec::from_iter(positions.iter().map(|&at| [at; 3])), rows);
         }
     }
 }

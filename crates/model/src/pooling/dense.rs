@@ -108,7 +108,7 @@ pub fn read_rows(weights: &dyn Weights, name: &str, shape: (usize, usize), rows:
     let len = rows.len() * shape.1;
     let Encoding::Dense(float) = source.encoding() else { bail!("`{name}` is quantised, and a head must not be") };
     source.read(rows, &mut block)?;
-    require_sound(name, float.decode(&block.bytes).collect(), len)
+    require_sound(name, float.decode_all(&block.bytes), len)
 }
 
 /// With several sums at once, so that it becomes vector code.

@@ -70,12 +70,7 @@ impl MatrixSource for Quantized {
 
     fn read(&self, rows: Range<usize>, block: &mut RowBlock) -> Result<()> {
         self.dense.read(rows, block)?;
-        // With the format a constant, each arm compiles to a vector loop.
-        let values: Vec<f32> = match self.float {
-            Float::Bf16 => Float::Bf16.decode(&block.bytes).collect(),
-            Float::F16 => Float::F16.decode(&block.bytes).collect(),
-            Float::F32 => Float::F32.decode(&block.bytes).collect(),
-        };
+        let values = self.float.decode_all(&block.bytes);
         block.bytes.clear();
         block.scales.clear();
         let largest_code = if self.quantizer == Quantizer::Int8 { 127.0 } else { LARGEST_FP8 };

@@ -20,7 +20,7 @@ pub use outline::Outline;
 pub use share::Share;
 use tokenmill_backend::{
     Activation, AdaptedRows, Attention, Backend, CacheLayout, Columns, Convolution, Experts, Input, Linear,
-    LowRankSource, Map, MatrixInfo, MatrixSource, Norm, Output, Sampler, Scan, ScanInput, Step, Storage,
+    LowRankSource, Map, MatrixInfo, MatrixSource, Norm, Output, Rotations, Sampler, Scan, ScanInput, Step, Storage,
 };
 use tokenmill_common::or_unwind;
 
@@ -163,6 +163,10 @@ impl<B: Backend> Backend for Shard<B> {
 
     fn write(&mut self, values: &[f32], width: usize, out: &mut Rows<B>) {
         self.inner.write(values, width, out.replace(None));
+    }
+
+    fn write_rotations(&mut self, rotations: &Rotations, places: &[[u32; 3]], out: &mut Rows<B>) {
+        self.inner.write_rotations(rotations, places, out.replace(None));
     }
 
     /// Only the first rank gets rows that are divided.

@@ -113,7 +113,7 @@ fn even_cuts(len: usize) -> impl Iterator<Item = Range<usize>> {
 fn rotations(model: &SharedModel, cpu: &mut Cpu, step: &Step) -> Vec<Rows> {
     let tables = model.spec.rotations(model.stated_context).map(|rotations| {
         let mut rows = Rows::default();
-        rotations.write(cpu, step, &mut rows);
+        cpu.write_rotations(&rotations, &rotations.places(step), &mut rows);
         rows
     });
     tables.collect()

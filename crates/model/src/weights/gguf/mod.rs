@@ -103,7 +103,7 @@ impl Gguf {
     /// All values of a tensor, by its GGUF name.
     pub fn floats(&self, name: &str) -> Result<Vec<f32>> {
         let tensor = self.tensors.get(name)?;
-        Ok(tensor.float()?.decode(&tensor.bytes()?).collect())
+        Ok(tensor.float()?.decode_all(&tensor.bytes()?))
     }
 }
 

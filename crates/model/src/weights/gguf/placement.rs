@@ -144,7 +144,7 @@ impl Gguf {
             tensor.require_shape(&[count, len])?;
             let mut bytes = Vec::new();
             tensor.read_rows(expert..expert + 1, count, &mut bytes)?;
-            anyhow::Ok(Vec::from_iter(tensor.float()?.decode(&bytes)))
+            anyhow::Ok(tensor.float()?.decode_all(&bytes))
         };
         let stack = self.module_name(module);
         if last_part(module) != "gate_up_proj" {

@@ -97,7 +97,7 @@ impl Safetensors {
         tensor.require_shape(&[count, len])?;
         let mut bytes = Vec::new();
         tensor.read_rows(expert..expert + 1, count, &mut bytes)?;
-        Ok(Some(tensor.float()?.decode(&bytes).collect()))
+        Ok(Some(tensor.float()?.decode_all(&bytes)))
     }
 }
 
@@ -168,7 +168,7 @@ impl Tensor {
         let peak_bytes = self.len + if float == Float::F32 { 0 } else { self.len / float.bytes() * size_of::<f32>() };
         let _reserved = tokenmill_memory::reserve(peak_bytes, format_args!("the tensor `{}`", self.name))?;
         if float != Float::F32 {
-            return Ok(float.decode(&self.bytes()?).collect());
+            return Ok(float.decode_all(&self.bytes()?));
         }
         // Adapters are mostly float32, and a copy would double the time that they take to read.
         let mut values = vec![0.0; self.len / float.bytes()];
