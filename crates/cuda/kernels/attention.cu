@@ -4,11 +4,12 @@
 
 // How a block's warps divide its work. A warp has 16 queries, and its registers hold only a part of a large head's result.
 // At 256, the blocks along z share the values. Beyond that, four warps share each head, and add up their scores.
-template <int SIZE>
+template <int PADDED_SIZE, int QUERIES>
 struct Division {
+    static constexpr int SIZE = PADDED_SIZE;
     static constexpr bool IS_WIDE = SIZE > 256;
     static constexpr int PARTS = IS_WIDE ? 4 : 1;
-    static constexpr int THREADS = IS_WIDE ? 256 : 128;
+    static constexpr int THREADS = QUERIES / 16 * PARTS * 32;
     static constexpr int KEYS = TILE_KEYS<SIZE>;
     // A warp's dimensions of each key, and of each value.
     static constexpr int DEPTH = SIZE / PARTS;
@@ -21,42 +22,64 @@ struct Division {
 
 // Shared memory: two buffers that copies fill in turn, and for an FP8 cache a third with the float16 values.
 // Each has a tile's keys and then its values. The queries follow them, or for a wide head the warps' scores.
-template <int SIZE, bool IS_FP8>
+template <typename D, bool IS_FP8>
 struct KeyTiles {
-    static constexpr int KEYS = Division<SIZE>::KEYS;
-    static constexpr int THREADS = Division<SIZE>::THREADS;
+    static constexpr int SIZE = D::SIZE, KEYS = D::KEYS, THREADS = D::THREADS;
+    // So many tiles are on their way. A buffer of FP8 is free again once it is widened.
+    static constexpr int AHEAD = IS_FP8 ? 2 : 1;
+    // So many threads copy from one run.
+    static constexpr int SHARING = THREADS / (KEYS / RUN);
     // The padding spreads a matrix's rows over the banks.
     static constexpr int WIDE_ROW = 2 * SIZE + 16;
     static constexpr int RAW_ROW = IS_FP8 ? SIZE : WIDE_ROW;
     static constexpr int PIECES = SIZE * (IS_FP8 ? 1 : 2) / 16;
     static constexpr int END = 2 * KEYS * (2 * RAW_ROW + (IS_FP8 ? WIDE_ROW : 0));
-    static constexpr int BYTES = END + (Division<SIZE>::IS_WIDE ? THREADS * KEYS / 2 * 4 : 64 * 2 * SIZE);
+    static constexpr int BYTES = END + (D::IS_WIDE ? THREADS * KEYS / 2 * 4 : 64 * 2 * SIZE);
 
     static DEVICE uint8_t* raw(int tile) { return shared_memory() + tile % 2 * 2 * KEYS * RAW_ROW; }
 
-    // Keys outside the range become zeros, since their slots may hold anything. Each warp copies from one run.
-    static DEVICE void fetch(const AttentionArgs& args, KeyRange range, int tile) {
-        constexpr int SHARING = THREADS / (KEYS / RUN);
+    static DEVICE const uint8_t* find_run(const AttentionArgs& args, KeyRange range, int tile) {
+        return cached_run(args, range, tile * KEYS + threadIdx.x / SHARING * RUN);
+    }
+
+    // Copies from `run`, and finds the next tile's. Keys outside the range become zeros, since their slots may hold
+    // anything. It commits a group even past the last tile, so that the number to wait for stays the same.
+    static DEVICE void fetch(const AttentionArgs& args, KeyRange range, int tile, const uint8_t*& run) {
         int first = threadIdx.x / SHARING * RUN;
-        const uint8_t* run = cached_run(args, range, tile * KEYS + first);
-#pragma unroll 2
-        for (uint32_t i = threadIdx.x % SHARING; i < RUN * PIECES; i += SHARING) {
-            int key = first + i / PIECES, at = i % PIECES * 16;
-            bool is_valid = range.contains(tile * KEYS + key) && at < args.head_bytes;
-            const uint8_t* from = run + (is_valid ? i / PIECES * args.head_bytes + at : 0);
-            copy_async(raw(tile) + key * RAW_ROW + at, from, is_valid);
-            copy_async(raw(tile) + (KEYS + key) * RAW_ROW + at, from + value_offset(args), is_valid);
+        if (tile * KEYS >= range.low && (tile + 1) * KEYS <= range.high && args.head_bytes == 16 * PIECES) {
+            const uint8_t* values = run + value_offset(args);
+#pragma unroll
+            for (uint32_t turn = 0; turn < RUN * PIECES; turn += SHARING) {
+                uint32_t i = turn + threadIdx.x % SHARING;
+                if (RUN * PIECES % SHARING && i >= RUN * PIECES) break;
+                uint8_t* to = raw(tile) + first * RAW_ROW + i * 16 + i / PIECES * (RAW_ROW - 16 * PIECES);
+                copy_async(to, run + i * 16);
+                copy_async(to + KEYS * RAW_ROW, values + i * 16);
+            }
+        } else if (tile * KEYS < range.high) {
+#pragma unroll 1
+            for (uint32_t i = threadIdx.x % SHARING; i < RUN * PIECES; i += SHARING) {
+                int key = first + i / PIECES, at = i % PIECES * 16;
+                bool is_valid = range.contains(tile * KEYS + key) && at < args.head_bytes;
+                const uint8_t* from = run + (is_valid ? i / PIECES * args.head_bytes + at : 0);
+                copy_async(raw(tile) + key * RAW_ROW + at, from, is_valid);
+                copy_async(raw(tile) + (KEYS + key) * RAW_ROW + at, from + value_offset(args), is_valid);
+            }
         }
         commit_copies();
+        run = find_run(args, range, tile + 1);
     }
 
     static DEVICE const uint8_t* widen(int tile) {
         if constexpr (!IS_FP8) return raw(tile);
         uint8_t* wide = shared_memory() + 4 * KEYS * RAW_ROW;
+        // A key's piece and its value's are loaded together.
 #pragma unroll 2
-        for (uint32_t i = threadIdx.x; i < 2 * KEYS * PIECES; i += THREADS) {
+        for (uint32_t i = threadIdx.x; i < KEYS * PIECES; i += THREADS) {
+            uint4 key = ((const uint4*)raw(tile))[i], value = ((const uint4*)raw(tile))[KEYS * PIECES + i];
             uint4* to = (uint4*)(wide + i / PIECES * WIDE_ROW + i % PIECES * 32);
-            widen_step(to[0], to[1], ((const uint4*)raw(tile))[i], i < KEYS * PIECES);
+            widen_step(to[0], to[1], key, true);
+            widen_step(to[KEYS * WIDE_ROW / 16], to[KEYS * WIDE_ROW / 16 + 1], value, false);
         }
         __syncthreads();
         return wide;
@@ -64,11 +87,10 @@ struct KeyTiles {
 };
 
 // A warp's work on its queries.
-template <int SIZE>
+template <typename D>
 struct Queries : WarpQueries {
-    using D = Division<SIZE>;
-    static constexpr int KEYS = D::KEYS;
-    static constexpr int ROW = KeyTiles<SIZE, false>::WIDE_ROW;
+    static constexpr int SIZE = D::SIZE, KEYS = D::KEYS;
+    static constexpr int ROW = KeyTiles<D, false>::WIDE_ROW;
     static constexpr int VALUES = D::VALUES;
 
     // This thread's own, for each step, 128 apart. In registers they would spill.
@@ -158,10 +180,9 @@ struct Queries : WarpQueries {
     }
 };
 
-template <int SIZE, bool IS_FP8>
+template <typename D, bool IS_FP8>
 DEVICE void attention(const AttentionArgs& args) {
-    using Tiles = KeyTiles<SIZE, IS_FP8>;
-    using D = Division<SIZE>;
+    using Tiles = KeyTiles<D, IS_FP8>;
     constexpr int KEYS = D::KEYS, VALUES = D::VALUES;
     begin_kernel();
     AttentionItem item = args.items[blockIdx.x];
@@ -169,8 +190,10 @@ DEVICE void attention(const AttentionArgs& args) {
     int kv_head = blockIdx.y, lane = lane_index();
     KeyRange range = key_range(args, item);
     int first_tile = range.low / KEYS, last_tile = (range.high - 1) / KEYS;
-    Tiles::fetch(args, range, first_tile);
-    Queries<SIZE> queries(args, item, shared_memory() + Tiles::END);
+    const uint8_t* run = Tiles::find_run(args, range, first_tile);
+#pragma unroll 1
+    for (int tile = first_tile; tile < first_tile + Tiles::AHEAD; tile++) Tiles::fetch(args, range, tile, run);
+    Queries<D> queries(args, item, shared_memory() + Tiles::END);
 
     float scale = key_scale(args, kv_head);
     bool is_partial = D::IS_WIDE && item.split >= 0;
@@ -182,10 +205,10 @@ DEVICE void attention(const AttentionArgs& args) {
 #pragma unroll
         for (int i = 0; i < VALUES / 2; i++) queries.results[i] = 0;
         do {
-            wait_for_copies<0>();
+            wait_for_copies<Tiles::AHEAD - 1>();
             __syncthreads();  // This tile has arrived, and no warp still reads the one before.
-            if (tile < last_tile) Tiles::fetch(args, range, tile + 1);
             const uint8_t* keys = Tiles::widen(tile);
+            Tiles::fetch(args, range, tile + Tiles::AHEAD, run);
             if constexpr (D::IS_WIDE) {
                 if (has_queries) queries.score_part(keys);
                 __syncthreads();  // Every part's scores are stored.
@@ -204,34 +227,41 @@ DEVICE void attention(const AttentionArgs& args) {
             float2 factors = folded[own].fold(split);
             float factor = 1;
             if (tile > last_tile) factor = final_factor(args, queries.head(args, own), folded[own], value_scale(args, kv_head));
-            // All loads come before the first store, or each would wait for the one before.
-            float old[VALUES / 4];
+            // A batch's loads come before its first store, or each would wait for the one before.
+            constexpr int BATCH = VALUES == 144 ? 12 : 16;
+            int left = args.head_size - first_value;
+            pin_register(left);
+            out += first_value;
 #pragma unroll
-            for (int i = 0; i < VALUES / 4; i++) {
-                int at = first_value + i / 2 * 8 + i % 2;
-                old[i] = !is_first && at < args.head_size ? out[at] : 0;
-            }
+            for (int first = 0; first < VALUES / 4; first += BATCH) {
+                float old[BATCH];
 #pragma unroll
-            for (int i = 0; i < VALUES / 4; i++) {
-                int at = first_value + i / 2 * 8 + i % 2;
-                float value = queries.results[i / 2 * 4 + own * 2 + i % 2];
-                if (at < args.head_size) out[at] = is_partial ? value : fold_value(old[i], value, factors) * factor;
+                for (int i = first; i < first + BATCH; i++) old[i - first] = !is_first && i / 2 * 8 + i % 2 < left ? out[i / 2 * 8 + i % 2] : 0;
+#pragma unroll
+                for (int i = first; i < first + BATCH; i++) {
+                    float value = queries.results[i / 2 * 4 + own * 2 + i % 2];
+                    if (i / 2 * 8 + i % 2 < left) out[i / 2 * 8 + i % 2] = is_partial ? value : fold_value(old[i - first], value, factors) * factor;
+                }
             }
         }
     }
 }
 
-#define ATTENTION_OF(NAME, SIZE, IS_FP8)                                                                 \
-    KERNEL(mma_attention_##NAME##_##SIZE, AttentionArgs, Division<SIZE>::THREADS, (KeyTiles<SIZE, IS_FP8>::BYTES)) { \
-        attention<SIZE, IS_FP8>(args);                                                                   \
+#define ATTENTION_OF(NAME, SIZE, QUERIES, IS_FP8, BLOCKS)                                                                           \
+    SHARING_KERNEL(NAME, AttentionArgs, (Division<SIZE, QUERIES>::THREADS), (KeyTiles<Division<SIZE, QUERIES>, IS_FP8>::BYTES), BLOCKS) { \
+        attention<Division<SIZE, QUERIES>, IS_FP8>(args);                                                                           \
     }
-#define ATTENTION(SIZE) ATTENTION_OF(f16, SIZE, false) ATTENTION_OF(fp8, SIZE, true)
+#define ATTENTION(KIND, SIZE, QUERIES, BLOCKS)                              \
+    ATTENTION_OF(KIND##_attention_f16_##SIZE, SIZE, QUERIES, false, BLOCKS) \
+    ATTENTION_OF(KIND##_attention_fp8_##SIZE, SIZE, QUERIES, true, BLOCKS)
 
-ATTENTION(64)
-ATTENTION(128)
-ATTENTION(256)
-ATTENTION(512)
-ATTENTION(576)
+ATTENTION(mma, 64, 64, 1)
+ATTENTION(mma, 128, 64, 1)
+ATTENTION(mma, 256, 64, 1)
+ATTENTION(mma, 512, 32, 1)
+ATTENTION(mma, 576, 32, 1)
+// Smaller blocks, more of which share a processor.
+ATTENTION(decode, 512, 16, 3)
 
 DEVICE float cached_value(const AttentionArgs& args, const uint8_t* head, int at) {
     if (args.cache_type == CACHE_F32) return ((const float*)head)[at];

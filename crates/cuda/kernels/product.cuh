@@ -8,7 +8,7 @@
 #include "gating.cuh"
 #include "layout.cuh"
 
-constexpr int MAX_PARTS = 3;
+constexpr int MAX_PARTS = 5;
 // Neighbouring jobs share weights, and this many tiles of rows stay in the L2 cache beside them.
 constexpr int ROW_TILES_AT_A_TIME = 16;
 

@@ -166,6 +166,9 @@ DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// Hides a value from the compiler, which then keeps nothing that follows from it in registers.
+DEVICE void pin_register(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+
 #if HAS_WGMMA
 
 // Orders earlier accesses to shared memory before those of later bulk copies and `wgmma`.
@@ -214,8 +217,6 @@ DEVICE void pin_registers(float (&values)[COUNT]) {
 DEVICE void pin_registers(uint32_t (&values)[4]) {
     asm volatile("" : "+r"(values[0]), "+r"(values[1]), "+r"(values[2]), "+r"(values[3])::"memory");
 }
-
-DEVICE void pin_register(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // A warpgroup's threads go down or up to `COUNT` registers each.
 template <int COUNT>

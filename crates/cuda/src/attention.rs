@@ -148,6 +148,7 @@ pub fn padded_size(heads: HeadShape) -> usize {
 /// The kernel for items that take all splits and the one for those that take one, each with a block's queries.
 fn kernels(heads: HeadShape, products: Products) -> [(AttentionKernel, usize); 2] {
     match padded_size(heads) {
+        512 if heads.query_heads <= 16 * heads.kv_heads => [(AttentionKernel::Mma, 32), (AttentionKernel::Decode, 16)],
         257.. => [(AttentionKernel::Mma, 32); 2],
         _ if products == Products::Wgmma => [(AttentionKernel::Wgmma, 128), (AttentionKernel::Decode, 16)],
         _ => [(AttentionKernel::Mma, 64), (AttentionKernel::Decode, 16)],
@@ -217,7 +218,7 @@ impl Tables {
 
     fn add_items(&mut self, rows: Range<usize>, heads: HeadShape, products: Products, splits: Range<usize>) {
         let queries = rows.len() * (heads.query_heads / heads.kv_heads);
-        let [(_, whole_queries), (split_kernel, split_queries)] = kernels(heads, products);
+        let [(_, whole_queries), (_, split_queries)] = kernels(heads, products);
         // The last queries have the most keys, so they start first.
         let items = |block_queries: usize, split: i32, partial_row: usize| {
             (0..queries).step_by(block_queries).rev().map(move |first| AttentionItem {
@@ -231,7 +232,7 @@ impl Tables {
         let partial_rows = rows.len() * splits.len();
         let most_rows = MAX_PARTIAL_ROWS.min(MAX_PARTIAL_VALUES / (heads.query_heads * heads.head_size));
         // A block of the widest heads must see some key of its split, as it does if it has all of a chunk or one token.
-        let most_queries = if split_kernel == AttentionKernel::Decode { MAX_SPLIT_QUERIES } else { split_queries };
+        let most_queries = if padded_size(heads) <= 256 { MAX_SPLIT_QUERIES } else { split_queries };
         let is_short = queries <= most_queries || rows.len() == 1;
         if !is_short || self.partial_rows + partial_rows > most_rows {
             return self.items[0].extend(items(whole_queries, -1, 0));

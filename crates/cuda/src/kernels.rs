@@ -75,7 +75,7 @@ impl Products {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AttentionKernel {
-    /// For prompts, and for all work on the widest heads.
+    /// For prompts, and for decode with many of the widest heads.
     Mma,
     /// For prompts.
     Wgmma,

@@ -99,13 +99,13 @@ impl Cuda {
         args: ProductArgs,
     ) {
         let output_tiles = int(gate.weights.outputs.div_ceil(Tile::GATED.outputs));
-        let args = ProductArgs {
-            parts: [gate, Part { first_tile: output_tiles, ..up }, Part::default()],
+        let mut args = ProductArgs {
             part_count: 2,
             output_tiles,
             gating: Gating::new(activation, false),
             ..self.with_inputs(input, slots, layout, Tile::GATED, args)
         };
+        args.parts[..2].copy_from_slice(&[gate, Part { first_tile: output_tiles, ..up }]);
         let blocks = args.jobs().min(self.settings.processors);
         self.queue.launch(Kernel::GatedProduct(self.code(layout)), [blocks, 1, 1], args);
     }

@@ -13,7 +13,7 @@ use crate::memory::{Address, Buffer, Uploader};
 
 pub const PANEL: usize = 64;
 pub const CHUNK: usize = 128;
-pub const MAX_PARTS: usize = 3;
+pub const MAX_PARTS: usize = 5;
 /// A scale of integer codes covers at least one step of the tensor cores.
 const MIN_SPAN: usize = 16;
 /// Packed on the host at a time.
