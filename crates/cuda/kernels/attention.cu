@@ -196,7 +196,7 @@ DEVICE void attention(const AttentionArgs& args) {
     Queries<D> queries(args, item, shared_memory() + Tiles::END);
 
     float scale = key_scale(args, kv_head);
-    bool is_partial = D::IS_WIDE && item.split >= 0;
+    bool is_partial = item.splits > 0;
     bool has_queries = D::first_query() < item.queries;
     int first_value = D::first_value() + lane % 4 * 2;
     Softmax folded[2];
@@ -222,8 +222,8 @@ DEVICE void attention(const AttentionArgs& args) {
             Softmax split = queries.end_split(own);
             if (!queries.exists(own)) continue;
             // The folded result waits in the output, which saves as many registers as the split's takes.
-            float* out = is_partial ? queries.begin_partial(args, item, own, split, first_value == 0)
-                                    : args.out + queries.head_index(args, own, item.first_row) * args.head_size;
+            float* out = is_partial ? queries.begin_partial(args, item, own, (tile - 1) * KEYS / SPLIT, split, first_value == 0)
+                                    : args.out + queries.head_index(args, item, own) * args.head_size;
             float2 factors = folded[own].fold(split);
             float factor = 1;
             if (tile > last_tile) factor = final_factor(args, queries.head(args, own), folded[own], value_scale(args, kv_head));
@@ -236,7 +236,7 @@ DEVICE void attention(const AttentionArgs& args) {
             for (int first = 0; first < VALUES / 4; first += BATCH) {
                 float old[BATCH];
 #pragma unroll
-                for (int i = first; i < first + BATCH; i++) old[i - first] = !is_first && i / 2 * 8 + i % 2 < left ? out[i / 2 * 8 + i % 2] : 0;
+                for (int i = first; i < first + BATCH; i++) old[i - first] = !is_first && !is_partial && i / 2 * 8 + i % 2 < left ? out[i / 2 * 8 + i % 2] : 0;
 #pragma unroll
                 for (int i = first; i < first + BATCH; i++) {
                     float value = queries.results[i / 2 * 4 + own * 2 + i % 2];

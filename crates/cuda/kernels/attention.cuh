@@ -2,7 +2,7 @@
 //
 // Keys go in tiles and in splits of 512, both at fixed positions. Each split has a softmax of its own, and splits fold
 // from left to right. A prompt's block folds them as it goes. In decode each has a block, and `merge_splits` folds them
-// by the same formula.
+// by the same formula. Sequences that decode from the same cached prefix go through its splits together, as a prompt's tokens do.
 #pragma once
 
 #include "common.cuh"
@@ -30,10 +30,13 @@ struct AttentionItem {
     int first_row;
     int first_query;
     int queries;
-    // The one split to compute, or -1 for all.
+    // The first split to store in `partials`, and their number. With none, the block folds all splits itself.
     int split;
+    int splits;
     // The row of `partials` for the chunk's first token.
     int partial_row;
+    // Minus one, unless the tokens are of several chunks that share these splits. They are then those of `merges` from here on.
+    int merge;
 };
 
 struct MergeItem {
@@ -120,9 +123,10 @@ struct KeyRange {
 DEVICE KeyRange key_range(const AttentionArgs& args, const AttentionItem& item) {
     int sharing = args.query_heads / args.kv_heads;
     RowPlace place = args.places[item.first_row];
+    if (item.merge >= 0) return {place.table, item.split * SPLIT, (item.split + item.splits) * SPLIT};
     int low = first_visible(args, place.position + item.first_query / sharing);
     int high = args.places[item.first_row + (item.first_query + item.queries - 1) / sharing].last + 1;
-    if (item.split < 0) return {place.table, low, high};
+    if (item.splits == 0) return {place.table, low, high};
     return {place.table, max(low, item.split * SPLIT), min(high, (item.split + 1) * SPLIT)};
 }
 
@@ -199,7 +203,7 @@ struct WarpQueries {
 #pragma unroll
         for (int own = 0; own < 2; own++) {
             bool exists = query + own * 8 < item.first_query + item.queries;
-            RowPlace place = exists ? args.places[item.first_row + (query + own * 8) / (args.query_heads / args.kv_heads)] : RowPlace{0, 0, -1};
+            RowPlace place = exists ? args.places[row(args, item, own)] : RowPlace{0, 0, -1};
             firsts[own] = first_visible(args, place.position);
             lasts[own] = place.last;
         }
@@ -214,9 +218,16 @@ struct WarpQueries {
         return blockIdx.y * sharing + (query + own * 8) % sharing;
     }
 
-    // Among the heads of rows that start at `first_row`.
-    DEVICE size_t head_index(const AttentionArgs& args, int own, size_t first_row) const {
-        return (first_row + (query + own * 8) / (args.query_heads / args.kv_heads)) * args.query_heads + head(args, own);
+    // Among those of the item.
+    DEVICE int token(const AttentionArgs& args, int own) const { return (query + own * 8) / (args.query_heads / args.kv_heads); }
+
+    DEVICE int row(const AttentionArgs& args, const AttentionItem& item, int own) const {
+        return item.merge < 0 ? item.first_row + token(args, own) : args.merges[item.merge + token(args, own)].row;
+    }
+
+    // Among the heads of all rows.
+    DEVICE size_t head_index(const AttentionArgs& args, const AttentionItem& item, int own) const {
+        return (size_t)row(args, item, own) * args.query_heads + head(args, own);
     }
 
     // The left operand of some steps, from dimension `first` on.
@@ -224,7 +235,7 @@ struct WarpQueries {
     DEVICE void load(uint32_t (&fragments)[STEPS][4], const AttentionArgs& args, const AttentionItem& item, int first = 0) const {
 #pragma unroll
         for (int own = 0; own < 2; own++) {
-            const uint32_t* words = (const uint32_t*)args.queries + (head_index(args, own, item.first_row) * args.padded_size + first) / 2;
+            const uint32_t* words = (const uint32_t*)args.queries + ((exists(own) ? head_index(args, item, own) : 0) * args.padded_size + first) / 2;
 #pragma unroll
             for (int i = 0; i < 2 * STEPS; i++) fragments[i / 2][i % 2 * 2 + own] = exists(own) ? words[i * 4 + lane_index() % 4] : 0;
         }
@@ -306,9 +317,14 @@ struct WarpQueries {
         return split;
     }
 
-    // Where a split's unnormalised result goes. One thread stores the softmax after it.
-    DEVICE float* begin_partial(const AttentionArgs& args, const AttentionItem& item, int own, Softmax split, bool stores) const {
-        float* partial = args.partials + head_index(args, own, item.partial_row) * (args.head_size + 2);
+    // Where the unnormalised result of split number `index` goes. One thread stores the softmax after it.
+    DEVICE float* begin_partial(const AttentionArgs& args, const AttentionItem& item, int own, int index, Softmax split, bool stores) const {
+        size_t partial_row = item.partial_row + token(args, own);
+        if (item.merge >= 0) {
+            MergeItem merge = args.merges[item.merge + token(args, own)];
+            partial_row = merge.partial_row + index * merge.stride;
+        }
+        float* partial = args.partials + (partial_row * args.query_heads + head(args, own)) * (args.head_size + 2);
         if (stores) partial[args.head_size] = split.largest, partial[args.head_size + 1] = split.total;
         return partial;
     }

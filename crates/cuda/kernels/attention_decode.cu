@@ -165,7 +165,7 @@ struct Decode {
         for (int own = 0; own < 2; own++) {
             Softmax split = queries.end_split(own);
             if (!queries.exists(own)) continue;
-            float* partial = queries.begin_partial(args, item, own, split, dimension(0) == 0);
+            float* partial = queries.begin_partial(args, item, own, item.split, split, dimension(0) == 0);
 #pragma unroll
             for (int i = 0; i < SIZE / 8; i++) {
                 if (i % 4 / 2 == own && dimension(i) < args.head_size) partial[dimension(i)] = results[i];

@@ -117,6 +117,35 @@ struct HopperAttention {
         wgmma_commit();
     }
 
+    // Stores one query's results, which `pair` gives two at a time.
+    template <typename Pair>
+    static DEVICE void store(const AttentionArgs& args, float* out, Pair pair) {
+        int first = first_value() + lane_index() % 4 * 2, left = args.head_size - first;
+        pin_register(left);
+#pragma unroll
+        for (int i = 0; i < VALUES / 8; i++) {
+            float2 both = pair(i);
+            int at = IS_FP8 ? i % V::PIECES * 16 + i / V::PIECES * 8 : i * 8;
+            if (args.head_size == SIZE) {
+                *(float2*)(out + first + at) = both;
+            } else {
+                if (at < left) out[first + at] = both.x;
+                if (at + 1 < left) out[first + at + 1] = both.y;
+            }
+        }
+    }
+
+    // For a warpgroup without queries.
+    static DEVICE void skip(KeyRange range) {
+        Tiles ring = {shared_memory()};
+#pragma unroll 1
+        for (int tile = range.low / KEYS; tile * KEYS < range.high; tile++, ring.advance()) {
+            ring.wait_until_filled();
+            ring.release();
+        }
+    }
+
+    template <bool IS_PARTIAL>
     static DEVICE void attend(const AttentionArgs& args, const AttentionItem& item, KeyRange range) {
         WarpQueries queries(args, item, warp_index() * 16);
         float scale = key_scale(args, blockIdx.y);
@@ -126,11 +155,24 @@ struct HopperAttention {
         for (int step = 0; step < SIZE / 16; step++) pin_registers(fragments[step]);
         float4* kept = (float4*)(shared_memory() + Tiles::BYTES) + threadIdx.x;
 #pragma unroll
-        for (int i = 0; i < VALUES / 8; i++) kept[i * 256] = {0, 0, 0, 0};
+        for (int i = 0; i < VALUES / 8 && !IS_PARTIAL; i++) kept[i * 256] = {0, 0, 0, 0};
 
         float scores[KEYS / 2] = {}, results[VALUES / 2] = {};
         Softmax folded[2];
-        auto fold = [&](Softmax upper_split, Softmax lower_split) {
+        auto end_split = [&](int end_tile, Softmax upper_split, Softmax lower_split) {
+            if constexpr (IS_PARTIAL) {
+                pin_register(queries.query);
+#pragma unroll
+                for (int own = 0; own < 2; own++) {
+                    if (!queries.exists(own)) continue;
+                    bool is_first = first_value() == 0 && lane_index() % 4 == 0;
+                    float* out = queries.begin_partial(args, args.items[blockIdx.x], own, (end_tile - 1) * KEYS / SPLIT, own ? lower_split : upper_split, is_first);
+                    store(args, out, [&](int i) { return make_float2(results[4 * i + 2 * own], results[4 * i + 2 * own + 1]); });
+                }
+#pragma unroll
+                for (float& result : results) result = 0;
+                return;
+            }
             float2 upper = folded[0].fold(upper_split), lower = folded[1].fold(lower_split);
 #pragma unroll
             for (int i = 0; i < VALUES / 8; i++) {
@@ -178,7 +220,7 @@ struct HopperAttention {
             ring.release();
             ring = next;
             if (begins_split) {
-                fold(ended[0], ended[1]);
+                end_split(tile, ended[0], ended[1]);
             } else {
                 rescale(results, factors);
             }
@@ -188,24 +230,18 @@ struct HopperAttention {
         wgmma_wait();
         pin_registers(results);
         Softmax upper = queries.end_split(0), lower = queries.end_split(1);
-        fold(upper, lower);
+        end_split(tile, upper, lower);
+        if (IS_PARTIAL) return;
+        pin_register(queries.query);
 
 #pragma unroll
         for (int own = 0; own < 2; own++) {
             if (!queries.exists(own)) continue;
-            float* out = args.out + queries.head_index(args, own, item.first_row) * args.head_size;
             float factor = final_factor(args, queries.head(args, own), folded[own], value_scale(args, blockIdx.y));
-#pragma unroll
-            for (int i = 0; i < VALUES / 8; i++) {
+            store(args, args.out + queries.head_index(args, args.items[blockIdx.x], own) * args.head_size, [&](int i) {
                 float2 both = ((const float2*)&kept[i * 256])[own];
-                int at = first_value() + (IS_FP8 ? i % V::PIECES * 16 + i / V::PIECES * 8 : i * 8) + lane_index() % 4 * 2;
-                if (args.head_size == SIZE) {
-                    *(float2*)(out + at) = make_float2(both.x * factor, both.y * factor);
-                } else {
-                    if (at < args.head_size) out[at] = both.x * factor;
-                    if (at + 1 < args.head_size) out[at + 1] = both.y * factor;
-                }
-            }
+                return make_float2(both.x * factor, both.y * factor);
+            });
         }
     }
 
@@ -227,7 +263,8 @@ struct HopperAttention {
             }
         } else {
             claim_registers<SIZE < 256 ? 200 : 208>();
-            attend(args, item, range);
+            if (warp / 4 * 64 >= item.queries) return skip(range);
+            item.splits > 0 ? attend<true>(args, item, range) : attend<false>(args, item, range);
         }
     }
 };

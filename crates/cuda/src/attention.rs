@@ -1,24 +1,18 @@
 //! The paged cache, and the host's side of `cache.cu` and the attention kernels.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
 use tokenmill_backend::{Attention, CacheFormat, CacheGroup, CacheLayout, HeadShape, Step};
 
+use crate::attention_plan::{Tables, kernels};
 use crate::context::Context;
 use crate::kernels::{AttentionKernel, Kernel, Products, int, records};
 use crate::memory::{Address, Buffer, Scratch};
 use crate::{Cuda, Rows, Settings};
 
-const SPLIT: usize = 512;
-/// A chunk with so many queries for each KV head still gets a block for each split.
-const MAX_SPLIT_QUERIES: usize = 64;
 /// The head sizes that have kernels. A smaller head is padded to the next.
 const PADDED_SIZES: [usize; 5] = [64, 128, 256, 512, HeadShape::MAX_SIZE];
-/// These bound partial results. Past them the card is full anyway, and a block takes all of a chunk's splits.
-const MAX_PARTIAL_ROWS: usize = 4096;
-const MAX_PARTIAL_VALUES: usize = 32 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 enum CacheType {
@@ -69,27 +63,6 @@ pub struct Buffers {
 }
 
 records! {
-    struct RowPlace {
-        position: i32,
-        table: i32,
-        last: i32,
-    }
-
-    struct AttentionItem {
-        first_row: i32,
-        first_query: i32,
-        queries: i32,
-        split: i32,
-        partial_row: i32,
-    }
-
-    struct MergeItem {
-        row: i32,
-        partial_row: i32,
-        stride: i32,
-        splits: i32,
-    }
-
     pub struct AttentionArgs {
         inputs: [Address; 3],
         norms: [Address; 2],
@@ -145,16 +118,6 @@ pub fn padded_size(heads: HeadShape) -> usize {
     PADDED_SIZES.into_iter().find(|&size| size >= heads.head_size).expect("no head is larger")
 }
 
-/// The kernel for items that take all splits and the one for those that take one, each with a block's queries.
-fn kernels(heads: HeadShape, products: Products) -> [(AttentionKernel, usize); 2] {
-    match padded_size(heads) {
-        512 if heads.query_heads <= 16 * heads.kv_heads => [(AttentionKernel::Mma, 32), (AttentionKernel::Decode, 16)],
-        257.. => [(AttentionKernel::Mma, 32); 2],
-        _ if products == Products::Wgmma => [(AttentionKernel::Wgmma, 128), (AttentionKernel::Decode, 16)],
-        _ => [(AttentionKernel::Mma, 64), (AttentionKernel::Decode, 16)],
-    }
-}
-
 fn layer_bytes(layout: &CacheLayout, heads: HeadShape, settings: Settings) -> usize {
     2 * heads.kv_heads * layout.block_size * CacheType::of(layout, settings).head_bytes(heads)
 }
@@ -179,87 +142,12 @@ impl Cache {
     }
 }
 
-/// One cache group's plan, on the host.
-#[derive(Default)]
-struct Tables {
-    places: Vec<RowPlace>,
-    blocks: Vec<u32>,
-    /// Those that take all splits, and those that take one.
-    items: [Vec<AttentionItem>; 2],
-    merges: Vec<MergeItem>,
-    partial_rows: usize,
-}
-
-impl Tables {
-    fn new(cache: &Cache, index: usize, step: &Step, products: Products) -> Self {
-        let CacheGroup { window, heads, .. } = cache.layout.groups[index];
-        let block_size = cache.layout.block_size;
-        let mut tables = Self::default();
-        for chunk in step.chunks() {
-            let positions = chunk.positions();
-            let keys = chunk.visible(positions.start, window).start..chunk.visible(positions.end - 1, window).end;
-            let first_block = keys.start / block_size;
-            let blocks = &step.table(chunk, index)[first_block..keys.end.div_ceil(block_size)];
-            assert!(blocks.iter().all(|&block| (block as usize) < cache.blocks), "the blocks exist");
-            // The table is indexed from position zero, though it starts at the window.
-            let table = int(tables.blocks.len()) - int(first_block);
-            tables.blocks.extend(blocks);
-            let place = |at| RowPlace { position: int(at), table, last: int(chunk.visible(at, window).end - 1) };
-            tables.places.extend(positions.map(place));
-            tables.add_items(chunk.rows.clone(), heads, products, keys.start / SPLIT..keys.end.div_ceil(SPLIT));
-        }
-        // Sizes that change seldom let a decode step replay the graph of the one before.
-        tables.blocks.resize(tables.blocks.len().next_power_of_two().max(64), 0);
-        for items in tables.items.iter_mut().filter(|items| !items.is_empty()) {
-            items.resize(items.len().next_multiple_of(items.len().next_power_of_two().div_ceil(8)), Default::default());
-        }
-        tables
-    }
-
-    fn add_items(&mut self, rows: Range<usize>, heads: HeadShape, products: Products, splits: Range<usize>) {
-        let queries = rows.len() * (heads.query_heads / heads.kv_heads);
-        let [(_, whole_queries), (_, split_queries)] = kernels(heads, products);
-        // The last queries have the most keys, so they start first.
-        let items = |block_queries: usize, split: i32, partial_row: usize| {
-            (0..queries).step_by(block_queries).rev().map(move |first| AttentionItem {
-                first_row: int(rows.start),
-                first_query: int(first),
-                queries: int(block_queries.min(queries - first)),
-                split,
-                partial_row: int(partial_row),
-            })
-        };
-        let partial_rows = rows.len() * splits.len();
-        let most_rows = MAX_PARTIAL_ROWS.min(MAX_PARTIAL_VALUES / (heads.query_heads * heads.head_size));
-        // A block of the widest heads must see some key of its split, as it does if it has all of a chunk or one token.
-        let most_queries = if padded_size(heads) <= 256 { MAX_SPLIT_QUERIES } else { split_queries };
-        let is_short = queries <= most_queries || rows.len() == 1;
-        if !is_short || self.partial_rows + partial_rows > most_rows {
-            return self.items[0].extend(items(whole_queries, -1, 0));
-        }
-        for (index, split) in splits.clone().enumerate() {
-            self.items[1].extend(items(split_queries, int(split), self.partial_rows + index * rows.len()));
-        }
-        for (index, row) in rows.clone().enumerate() {
-            let partial_row = int(self.partial_rows + index);
-            self.merges.push(MergeItem {
-                row: int(row),
-                partial_row,
-                stride: int(rows.len()),
-                splits: int(splits.len()),
-            });
-        }
-        self.partial_rows += partial_rows;
-    }
-}
-
 impl Cuda {
     pub(crate) fn plan_attention(&mut self, cache: &Cache, step: &Step) -> Plan {
         self.attention.plans.resize_with(cache.layout.groups.len(), Scratch::default);
         let mut groups = Vec::new();
         for index in 0..cache.layout.groups.len() {
-            let Tables { places, blocks, items, merges, partial_rows } =
-                Tables::new(cache, index, step, self.settings.products);
+            let Tables { places, blocks, items, merges, partial_rows } = Tables::new(cache, index, step, self.settings);
             let mut words = Vec::<u32>::new();
             let sections = [
                 bytemuck::cast_slice(&places),

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod attention;
+mod attention_plan;
 mod collective;
 mod context;
 mod device;

@@ -6,7 +6,8 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use tokenmill_backend::{
-    Activation, AdaptedRows, Backend, CacheFormat, CacheLayout, Encoding, Float, Input, Linear, ScanShape, Storage,
+    Activation, AdaptedRows, Attention, Backend, CacheFormat, CacheGroup, CacheLayout, Encoding, Float, HeadShape,
+    Input, Linear, ScanShape, Step, Storage,
 };
 use tokenmill_common::{caught, lock};
 use tokenmill_conformance::{
@@ -76,6 +77,54 @@ pub fn compare_widest_tile(backend: &mut Cuda, case: &impl Case) -> Result<()> {
     let chosen = case.run(backend, usize::MAX)?;
     backend.forced_tile = backend.settings.products.tiles().last().map(|(tile, _)| tile);
     ensure!(case.run(backend, usize::MAX)? == chosen, "the widest tile gives other values than the chosen ones");
+    Ok(())
+}
+
+/// Sequences that continue one prompt must have together the bits that each has alone.
+fn compare_shared_prefixes(backend: &mut Cuda, layout: &CacheLayout) -> Result<()> {
+    /// Each one's position and tokens. Two share two splits, and one of those with a third.
+    const CHUNKS: [(usize, usize); 4] = [(1056, 1), (20, 1), (530, 1), (1060, 2)];
+    const PROMPT: usize = 1104;
+    let HeadShape { query_heads, kv_heads, head_size } = layout.groups[0].heads;
+    let prompt_blocks = PROMPT.div_ceil(layout.block_size);
+    let mut cache = backend.new_cache(layout, prompt_blocks + CHUNKS.len())?;
+    let layer = Attention { fp8_scales: vec![[0.5, 0.25]; kv_heads], ..Attention::plain(0, 0, 0.1) };
+    let rows_of = |backend: &mut Cuda, seeds: &[usize]| {
+        [query_heads, kv_heads, kv_heads].map(|heads| {
+            let row = |&seed: &usize| values(&mut fastrand::Rng::with_seed(seed as u64), heads * head_size, 1.0);
+            let mut rows = Rows::default();
+            backend.write(&Vec::from_iter(seeds.iter().flat_map(row)), heads * head_size, &mut rows);
+            rows
+        })
+    };
+    let prompt_table = Vec::from_iter(0..prompt_blocks as u32);
+    let mut store = |position: usize, len: usize, table: Vec<u32>| {
+        let mut step = Step::default();
+        step.push(&vec![0; len], position, &[table]);
+        let (plan, rows) = (backend.plan(&cache, &step), rows_of(backend, &Vec::from_iter(position..position + len)));
+        backend.store_heads(&layer, &plan, rows.each_ref(), &Rows::default(), &cache);
+    };
+    store(0, PROMPT, prompt_table.clone());
+    let tables = Vec::from_iter(CHUNKS.iter().zip(prompt_blocks as u32..).map(|(&(position, _), own_block)| {
+        let table = [&prompt_table[..position / layout.block_size], &[own_block]].concat();
+        let start = position - position % layout.block_size;
+        store(start, position - start + 1, table.clone());
+        table
+    }));
+    let mut attend = |chunks: std::ops::Range<usize>| {
+        let (mut step, mut seeds, mut out) = (Step::default(), Vec::new(), Rows::default());
+        for index in chunks {
+            let (position, len) = CHUNKS[index];
+            step.push(&vec![0; len], position, &tables[index..=index]);
+            seeds.extend(PROMPT + position..PROMPT + position + len);
+        }
+        let (plan, rows) = (backend.plan(&cache, &step), rows_of(backend, &seeds));
+        backend.attention(&layer, &plan, rows.each_ref(), &Rows::default(), &mut cache, &mut out);
+        backend.read(&out).concat()
+    };
+    let together = attend(0..CHUNKS.len());
+    let alone = Vec::from_iter((0..CHUNKS.len()).flat_map(|index| attend(index..index + 1)));
+    ensure!(together == alone, "the bits depend on the sharing");
     Ok(())
 }
 
@@ -160,7 +209,16 @@ impl CudaDevice {
                 rows: 530,
             })?;
         }
+        for group in layout.groups.iter().filter(|group| group.window.is_none()) {
+            self.test_shared_prefixes(HeadShape { query_heads: 2, kv_heads: 1, ..group.heads }, layout.format, 16)?;
+        }
         self.once("drawing tokens", |backend| draws::examine(backend, 1500))
+    }
+
+    pub(crate) fn test_shared_prefixes(&self, heads: HeadShape, format: CacheFormat, block_size: usize) -> Result<()> {
+        let groups = vec![CacheGroup { layers: 1, window: None, heads }];
+        let layout = CacheLayout { block_size, format, groups, state: Default::default() };
+        self.once(&format!("shared prefixes of {layout:?}"), |backend| compare_shared_prefixes(backend, &layout))
     }
 
     /// What a model needs beyond Llama's blocks and softmax experts.

@@ -143,6 +143,27 @@ fn attention_of_any_shape() {
 }
 
 #[test]
+fn sequences_that_share_a_prefix_have_their_own_bits() {
+    use CacheFormat::{Fp8, Native};
+    let _card = share_card();
+    for (portable_kernels, format, head_size, [query_heads, kv_heads], block_size) in [
+        (false, Fp8, 128, [10, 2], 16),
+        (false, Native, 64, [31, 1], 48),
+        (false, Fp8, 256, [4, 1], 16),
+        (false, Native, 21, [2, 2], 32),
+        (true, Native, 128, [20, 1], 16),
+        (true, Fp8, 200, [2, 1], 16),
+        (true, Fp8, 512, [4, 1], 16),
+        (true, Native, 576, [11, 1], 16),
+    ] {
+        let heads = HeadShape { query_heads, kv_heads, head_size };
+        device(Options { portable_kernels, ..Options::default() })
+            .test_shared_prefixes(heads, format, block_size)
+            .unwrap();
+    }
+}
+
+#[test]
 fn wide_heads_sinks_score_caps_and_shared_keys() {
     use CacheFormat::{Fp8, Native};
     let _card = share_card();
