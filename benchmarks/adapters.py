@@ -1,33 +1,37 @@
-"""Random PEFT adapters on every projection of SmolLM2-135M."""
+"""Random PEFT adapters on every projection of a model with Llama's or Qwen's names."""
 
+import itertools
 import json
 import random
 import struct
 from pathlib import Path
+from typing import Any
 
-LAYERS, HIDDEN, KEYS, WIDTH = 30, 576, 192, 1536
-SHAPES = {
-    "self_attn.q_proj": (HIDDEN, HIDDEN),
-    "self_attn.k_proj": (KEYS, HIDDEN),
-    "self_attn.v_proj": (KEYS, HIDDEN),
-    "self_attn.o_proj": (HIDDEN, HIDDEN),
-    "mlp.gate_proj": (WIDTH, HIDDEN),
-    "mlp.up_proj": (WIDTH, HIDDEN),
-    "mlp.down_proj": (HIDDEN, WIDTH),
-}
+SMOLLM2_135M = {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536}
+SMOLLM2_135M |= {"num_attention_heads": 9, "num_key_value_heads": 3}
 
 
-def write_adapter(folder: Path, rank: int) -> None:
-    longest = rank * WIDTH
-    noise = struct.pack(f"<{longest}f", *(random.gauss(0, 0.01) for _ in range(longest)))
-    header, data = {}, bytearray()
-    for layer in range(LAYERS):
-        for module, (outputs, inputs) in SHAPES.items():
-            for side, shape in [("A", (rank, inputs)), ("B", (outputs, rank))]:
-                start = len(data)
-                data += noise[: 4 * shape[0] * shape[1]]
-                name = f"base_model.model.model.layers.{layer}.{module}.lora_{side}.weight"
-                header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, len(data)]}
+def write_adapter(folder: Path, config: dict[str, Any], rank: int = 16) -> None:
+    """In float16. All matrices share one run of values."""
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    size = config.get("head_dim", hidden // heads)
+    queries, keys = heads * size, config["num_key_value_heads"] * size
+    shapes = {f"self_attn.{x}_proj": (outputs, hidden) for x, outputs in zip("qkv", [queries, keys, keys], strict=True)}
+    shapes["self_attn.o_proj"] = (hidden, queries)
+    width = config.get("moe_intermediate_size", config["intermediate_size"])
+    for mlp in [f"mlp.experts.{index}" for index in range(config.get("num_experts", 0))] or ["mlp"]:
+        shapes |= {f"{mlp}.{x}_proj": (width, hidden) for x in ("gate", "up")} | {f"{mlp}.down_proj": (hidden, width)}
+
+    header, sizes, end = {}, [], 0
+    for layer, (name, (outputs, inputs)) in itertools.product(range(config["num_hidden_layers"]), shapes.items()):
+        for side, shape in {"A": (rank, inputs), "B": (outputs, rank)}.items():
+            sizes.append(2 * shape[0] * shape[1])
+            entry = {"dtype": "F16", "shape": shape, "data_offsets": [end, end := end + sizes[-1]]}
+            header[f"base_model.model.model.layers.{layer}.{name}.lora_{side}.weight"] = entry
+    values = b"".join(struct.pack("<e", random.gauss(0, 0.01)) for _ in range(max(sizes) // 2))
     text = json.dumps(header).encode()
-    (folder / "adapter_model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
-    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": 2 * rank}))
+    folder.mkdir(exist_ok=True)
+    with (folder / "adapter_model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.writelines(values[:size] for size in sizes)
+    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))

@@ -6,15 +6,16 @@ Further flags go to the server. scripts/check-gpu builds it.
 import itertools
 import json
 import os
-import random
 import re
 import statistics
-import struct
 import sys
+import tempfile
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from adapters import write_adapter
 from support import ROOT, TimedServer, at_once, random_prompt
 
 RECORDINGS = ROOT / "crates/engine/tests"
@@ -61,47 +62,38 @@ def greedy(flags: list[str]) -> None:
         raise SystemExit("the limits are 0.005 and 0.05")
 
 
-def write_adapter(folder: Path, config: dict[str, Any], rank: int = 16) -> None:
-    """For every linear layer of a Qwen shape's attention and MLPs or experts. All matrices share one run of values."""
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
-    size = config.get("head_dim", hidden // heads)
-    queries, keys = heads * size, config["num_key_value_heads"] * size
-    shapes = {f"self_attn.{x}_proj": (outputs, hidden) for x, outputs in zip("qkv", [queries, keys, keys], strict=True)}
-    shapes["self_attn.o_proj"] = (hidden, queries)
-    width = config.get("moe_intermediate_size", config["intermediate_size"])
-    for mlp in [f"mlp.experts.{index}" for index in range(config.get("num_experts", 0))] or ["mlp"]:
-        shapes |= {f"{mlp}.{x}_proj": (width, hidden) for x in ("gate", "up")} | {f"{mlp}.down_proj": (hidden, width)}
-
-    header, sizes, end = {}, [], 0
-    for layer, (name, (outputs, inputs)) in itertools.product(range(config["num_hidden_layers"]), shapes.items()):
-        for side, shape in {"A": (rank, inputs), "B": (outputs, rank)}.items():
-            sizes.append(2 * shape[0] * shape[1])
-            entry = {"dtype": "F16", "shape": shape, "data_offsets": [end, end := end + sizes[-1]]}
-            header[f"base_model.model.model.layers.{layer}.{name}.lora_{side}.weight"] = entry
-    values = b"".join(struct.pack("<e", random.gauss(0, 0.01)) for _ in range(max(sizes) // 2))
-    text = json.dumps(header).encode()
-    folder.mkdir(exist_ok=True)
-    with (folder / "adapter_model.safetensors").open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.writelines(values[:size] for size in sizes)
-    (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
+def add_adapter(server: TimedServer, shape: str, overrides: dict[str, Any]) -> float:
+    """The seconds until it is ready."""
+    config = json.loads((RECORDINGS / "shapes" / shape / "config.json").read_text())
+    with tempfile.TemporaryDirectory() as folder:
+        write_adapter(Path(folder), config | overrides)
+        began = time.perf_counter()
+        server.request("/v1/load_lora_adapter", lora_name="adapter", lora_path=folder).read()
+        return time.perf_counter() - began
 
 
-def speed(flags: list[str], is_small: bool = False, shape: str = PUBLISHED_SHAPE) -> dict[str, Any]:
+def speed(
+    flags: list[str], is_small: bool = False, shape: str = PUBLISHED_SHAPE, is_adapted: bool = False
+) -> dict[str, Any]:
     """Made-up weights and an FP8 cache. The default shape is that of vLLM's published run on an H100."""
     dummy = ["--load-format", "dummy", "--skip-tokenizer-init", "--kv-cache-dtype", "fp8"]
     dummy += ["--hf-overrides", json.dumps(SMALL), "--num-gpu-blocks-override", "512"] * is_small
     length, tokens, crowd = (40, 3, 9) if is_small else (PROMPT_TOKENS, OUTPUT_TOKENS, 64)
+    os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     with TimedServer(str(RECORDINGS / "shapes" / shape), *dummy, *flags) as server:
         report: dict[str, Any] = {"device": device_of(server), "loading": server.logged(r"Model loading took .*")[0]}
+        model = {"model": "adapter"} if is_adapted else {}
+        if is_adapted:
+            report["adapter_seconds"] = add_adapter(server, shape, SMALL if is_small else {})
 
         def milliseconds_a_token(prompts: list[list[int]]) -> float:
-            streams = at_once([partial(list, server.token_times(prompt, tokens, **SAMPLING)) for prompt in prompts])
+            requests = [server.token_times(prompt, tokens, **SAMPLING, **model) for prompt in prompts]
+            streams = at_once([partial(list, request) for request in requests])
             return 1000 * statistics.median(b - a for times in streams for a, b in itertools.pairwise(times))
 
         # These also leave the prompts in the cache, so that the streams below start together.
         prompts = [random_prompt(length) for _ in range(8)]
-        first_token = statistics.median(server.time(prompt, 1) for prompt in prompts)
+        first_token = statistics.median(server.time(prompt, 1, **model) for prompt in prompts)
         gaps = {users: milliseconds_a_token((prompts * 8)[:users]) for users in (1, 8, crowd)}
     report |= {"prompt_tokens": length, "first_token_seconds": first_token, "milliseconds_a_token": gaps}
     return report | ({"vllm_published": PUBLISHED} if shape == PUBLISHED_SHAPE else {})

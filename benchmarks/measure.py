@@ -16,7 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from adapters import write_adapter
+from adapters import SMOLLM2_135M, write_adapter
 from support import ROOT, TimedServer, mean_divergence, random_prompt
 
 MODEL = os.environ.get("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -136,7 +136,7 @@ def lora(flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder, TimedServer(MODEL, *flags) as server, ThreadPoolExecutor(32) as pool:
         loads = []
         for name in names:
-            write_adapter(Path(folder), 16)
+            write_adapter(Path(folder), SMOLLM2_135M)
             began = time.perf_counter()
             server.request("/v1/load_lora_adapter", lora_name=name, lora_path=folder).read()
             loads.append(1000 * (time.perf_counter() - began))

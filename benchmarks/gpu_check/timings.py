@@ -16,6 +16,7 @@ from .stage import PROGRAMS, Report, Run
 # Operands take turns until they are this large together, so that none stays in the L2 cache.
 ROTATED_BYTES = 256 << 20
 FP8 = torch.float8_e4m3fn
+FOUR_BIT_SHAPES = ["qwen3-30b-a3b-w4a16", "qwen3.5-4b-w4a16", "gpt-oss-20b-mxfp4", "gemma4-e4b-w4a16"]
 
 
 def seconds(run: Run, calls: list[Callable[[], Any]]) -> float:
@@ -106,6 +107,9 @@ def timings(run: Run) -> bool:
 def serving(run: Run) -> bool:
     for name, flags in {"default": [], "fp8_activations": ["--fp8-activations"]}.items():
         run.report[name] = gpu.speed(["--device", "cuda", *flags, *run.server_flags], is_small=run.is_rehearsal)
-    for shape in [] if run.is_rehearsal else ["qwen3-30b-a3b-w4a16", "qwen3.5-4b-w4a16"]:
-        run.report[shape] = gpu.speed(["--device", "cuda", *run.server_flags], shape=shape)
+    flags = ["--device", "cuda", *run.server_flags]
+    for shape in [] if run.is_rehearsal else FOUR_BIT_SHAPES:
+        run.report[shape] = gpu.speed(flags, shape=shape)
+    adapted = gpu.PUBLISHED_SHAPE if run.is_rehearsal else FOUR_BIT_SHAPES[0]
+    run.report["adapter"] = gpu.speed(flags, run.is_rehearsal, adapted, is_adapted=True)
     return True

@@ -148,21 +148,20 @@ impl AdapterWeights {
         let moe = base.and_then(|base| base.spec.blocks().find_map(BlockSpec::experts));
         let first = first_parameter(moe.map_or(GateLayout::Separate, |moe| moe.expert.gate));
         let mut weights = Self::default();
-        for (module, pair) in &pairs {
+        for ((module, pair), values) in pairs.iter().zip(read_values(&Vec::from_iter(pairs.values()))) {
             let [Some(a), Some(b)] = pair else { bail!("`{module}` has only one of lora_A and lora_B") };
+            let rank = inner_size(a, b)?;
+            let [a, b] = values?;
+            let found = ModuleWeights { rank, a, b, scale: 1.0 };
             if let Some(experts) = module.strip_suffix(WRAPPED).filter(|inner| inner.ends_with(".experts")) {
-                weights.add_stacked(experts, first, [a, b], config, names)?;
+                weights.add_stacked(experts, first, found, config, names)?;
             } else if module.ends_with(".experts") {
                 let down = config.adapts_stacked_down || pairs.contains_key(&format!("{module}{WRAPPED}"));
-                weights.add_stacked(module, if down { LAST } else { first }, [a, b], config, names)?;
+                weights.add_stacked(module, if down { LAST } else { first }, found, config, names)?;
             } else {
                 let (rank, scale) = config.rank_and_scale(module);
-                ensure!(
-                    inner_size(a, b)? == rank,
-                    "`{module}` has the rank {}, and the config says {rank}",
-                    a.shape[0]
-                );
-                weights.add(module, ModuleWeights { rank, a: a.floats()?, b: b.floats()?, scale }, names)?;
+                ensure!(found.rank == rank, "`{module}` has the rank {}, and the config says {rank}", found.rank);
+                weights.add(module, ModuleWeights { scale, ..found }, names)?;
             }
         }
         Ok(weights)
@@ -172,15 +171,16 @@ impl AdapterWeights {
         &mut self,
         parent: &str,
         (stack, parts): Parameter,
-        [a, b]: [&SafeTensor; 2],
+        found: ModuleWeights,
         config: &Config,
         names: &TensorNames,
     ) -> Result<()> {
         let (rank, scale) = config.rank_and_scale(&format!("{parent}.{stack}"));
-        let fits = inner_size(a, b)?.is_multiple_of(rank) && b.shape[0].is_multiple_of(parts.len());
+        let fits = found.rank.is_multiple_of(rank) && (found.b.len() / found.rank).is_multiple_of(parts.len());
         ensure!(fits, "`{parent}.{stack}` does not divide into experts of the config's rank {rank}");
-        let all = ModuleWeights { rank, a: a.floats()?, b: b.floats()?, scale };
-        for (expert, modules) in stacks::split(&all, a.shape[0] / rank, parts.len()).into_iter().enumerate() {
+        let experts = found.rank / rank;
+        let all = ModuleWeights { rank, scale, ..found };
+        for (expert, modules) in stacks::split(&all, experts, parts.len()).into_iter().enumerate() {
             for (part, module) in parts.iter().zip(modules) {
                 self.add(&format!("{parent}.{expert}.{part}"), module, names)?;
             }
@@ -219,6 +219,22 @@ fn pair_up(tensors: Vec<SafeTensor>, base: Option<&Checkpoint>) -> Result<BTreeM
         pair[side] = Some(tensor);
     }
     Ok(pairs)
+}
+
+/// Each pair's values. Several threads read them, since most of the time goes to faults on the fresh memory.
+fn read_values(pairs: &[&[Option<SafeTensor>; 2]]) -> Vec<Result<[Vec<f32>; 2]>> {
+    const MAX_THREADS: usize = 8;
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
+    let read = |tensor: &Option<SafeTensor>| tensor.as_ref().map_or(Ok(Vec::new()), SafeTensor::floats);
+    let read_all = |pairs: &[&[_; 2]]| Vec::from_iter(pairs.iter().map(|[a, b]| Ok([read(a)?, read(b)?])));
+    std::thread::scope(|scope| {
+        let shares = pairs.chunks(pairs.len().div_ceil(threads).max(1));
+        let readers = Vec::from_iter(shares.map(|share| scope.spawn(move || read_all(share))));
+        readers
+            .into_iter()
+            .flat_map(|reader| reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
 }
 
 /// The rows of A, which must be the columns of B.
