@@ -173,4 +173,4 @@ DEVICE void expand(const LowRankArgs& args) {
 SHARING_KERNEL(low_rank_shrink_1, LowRankArgs, 128, 0, 5) { shrink<1>(args); }
 SHARING_KERNEL(low_rank_shrink_8, LowRankArgs, 128, 0, 3) { shrink<8>(args); }
 SHARING_KERNEL(low_rank_expand_1, LowRankArgs, 128, RANKS_AT_A_TIME * 4, 4) { expand<1>(args); }
-SHARING_KERNEL(low_rank_expand_8, LowRankArgs, 128, RANKS_AT_A_TIME * 8 * 4, 4) { expand<8>(args); }
+SHARING_KERNEL(low_rank_expand_8, LowRankArgs, 128, RANKS_AT_A_TIME * 8 * 4, 3) { expand<8>(args); }
