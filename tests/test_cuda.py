@@ -67,7 +67,7 @@ def test_a_planted_fault_stops_the_start(plant, file, right, wrong, cause):
 
 
 def test_the_portable_kernels_serve_if_hoppers_are_wrong(plant):
-    answer, log = served(env=plant("product_narrow.cu", "chunk * I::BYTES);", "chunk * CORE_BYTES);"))
+    answer, log = served(env=plant("product_narrow.cu", "chunk * INPUT_BYTES,", "chunk * CORE_BYTES,"))
     assert re.search("WARNING.*The portable kernels serve on cuda:0 .*Hopper's fail their self-test in Product", log)
     assert "with tensor cores and the portable kernels" in log
     assert answer == served("--no-hopper-kernels")[0]

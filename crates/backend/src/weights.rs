@@ -29,10 +29,18 @@ impl Float {
 
     /// As [`Self::decode`], with vector instructions.
     pub fn decode_all(self, bytes: &[u8]) -> Vec<f32> {
-        let pairs = bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair));
+        let mut pairs = bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair));
         match self {
             Self::Bf16 => pairs.map(|bits| f32::from_bits(u32::from(bits) << 16)).collect(),
-            Self::F16 => Vec::from_iter(pairs.map(f16::from_bits)).to_f32_vec(),
+            Self::F16 => {
+                let (mut values, mut halves) = (vec![0.0; pairs.len()], Vec::new());
+                for values in values.chunks_mut(4096) {
+                    halves.clear();
+                    halves.extend(pairs.by_ref().take(values.len()).map(f16::from_bits));
+                    halves.convert_to_f32_slice(values);
+                }
+                values
+            }
             Self::F32 => bytes.as_chunks().0.iter().map(|&four| f32::from_le_bytes(four)).collect(),
         }
     }

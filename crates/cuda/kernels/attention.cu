@@ -1,4 +1,4 @@
-// Attention for prompts with `mma.sync`, which also decodes with heads wider than 256, and in plain float32.
+// Attention for prompts and shared prefixes with `mma.sync`, which also decodes with heads wider than 256, and in plain float32.
 
 #include "attention.cuh"
 

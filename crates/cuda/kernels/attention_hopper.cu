@@ -1,4 +1,4 @@
-// Hopper's attention for prompts. It has the bits of the other kernels, since `wgmma` and `mma.sync` round alike.
+// Hopper's attention for prompts and shared prefixes. It has the bits of the other kernels, since `wgmma` and `mma.sync` round alike.
 //
 // Two warpgroups have 64 queries each. A third copies tiles into a ring as core matrices, and widens them if they are FP8.
 
@@ -250,7 +250,7 @@ struct HopperAttention {
         AttentionItem item = args.items[blockIdx.x];
         if (item.queries == 0) return;
         KeyRange range = key_range(args, item);
-        if (warp_index() == 0) Tiles{shared_memory()}.init(2, 8);
+        if (warp_index() == 0) Tiles{shared_memory()}.init(64, 256);
         __syncthreads();  // The barriers exist.
         wait_for_predecessors();
         int warp = uniform(warp_index());

@@ -90,6 +90,7 @@ struct Narrow {
                 for (int i = 0; i < TOKENS / 2; i += 4) sums_of(chunk)[i * 8] = {own[i], own[i + 1], own[i + 2], own[i + 3]};
             }
             sums().report_filled();
+            operands.release();
         });
     }
 
@@ -142,8 +143,8 @@ struct Narrow {
         launch_dependents();
         Narrow narrow = {args, (int)((args.row_tiles * args.output_tiles - blockIdx.x + gridDim.x - 1) / gridDim.x)};
         int warp = uniform(warp_index());
-        if (warp == 2) narrow.operands.init(2, 4);
-        if (warp == 3) narrow.sums().init(4 * CHUNKS, 1);
+        if (warp == 2) narrow.operands.init(2, 128 * (CHUNKS + 1));
+        if (warp == 3) narrow.sums().init(128 * CHUNKS, 1);
         // An earlier kernel chooses the experts.
         if (args.experts) wait_for_predecessors();
         if ((int)threadIdx.x < narrow.job_count) jobs()[threadIdx.x] = find_job<TOKENS, PANEL>(args, blockIdx.x + threadIdx.x * gridDim.x);

@@ -146,8 +146,8 @@ struct Wide {
         // An earlier kernel chooses the experts.
         if (args.experts) wait_for_predecessors();
         int warp = uniform(warp_index());
-        if (warp < WARPGROUPS) weight_ring(warp).init(1, 4);
-        if (warp == WARPGROUPS) input_ring().init(1, 4 * WARPGROUPS);
+        if (warp < WARPGROUPS) weight_ring(warp).init(1, 128);
+        if (warp == WARPGROUPS) input_ring().init(1, 128 * WARPGROUPS);
         __syncthreads();  // The barriers exist.
         if (warp >= 4 * WARPGROUPS) {
             // Three warpgroups start with 168 registers a thread, too few for two panels' sums.

@@ -39,7 +39,8 @@ DEVICE void launch_dependents() {
 #endif
 }
 
-// Until this returns, earlier kernels may still run, and only weights, staged values and the step's plan may be read.
+// Until this returns, earlier kernels may still run, and only weights, staged values, the step's plan and earlier
+// steps' states may be read.
 DEVICE void wait_for_predecessors() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -5,11 +5,6 @@
 
 #if HAS_WGMMA
 
-DEVICE void warp_arrive(uint64_t* barrier) {
-    __syncwarp();
-    if (lane_index() == 0) barrier_arrive(barrier);
-}
-
 // Each thread has its own, and goes through the slots in order.
 template <int COUNT, int SLOT_BYTES>
 struct Ring {
@@ -25,7 +20,7 @@ struct Ring {
     DEVICE uint64_t* filled() const { return (uint64_t*)(start + COUNT * SLOT_BYTES) + index; }
     DEVICE uint64_t* emptied() const { return filled() + COUNT; }
 
-    // One warp calls it, before the block meets. Each of the counts is of warps, or of threads that copy alone.
+    // One warp calls it, before the block meets. Each thread arrives for itself, which racecheck can follow.
     DEVICE void init(int producers, int consumers) const {
         if (lane_index() < 2 * COUNT) barrier_init(filled() + lane_index(), lane_index() < COUNT ? producers : consumers);
     }
@@ -46,7 +41,7 @@ struct Ring {
         fence_async_proxy();
     }
 
-    DEVICE void report_filled() const { warp_arrive(filled()); }
+    DEVICE void report_filled() const { barrier_arrive(filled()); }
 
     DEVICE void wait_until_filled() const {
         barrier_wait(filled(), parity);
@@ -55,7 +50,7 @@ struct Ring {
 
     // An arrival can overtake this thread's loads from shared memory, so their values must have been used, or
     // `fence_async_proxy` must follow them.
-    DEVICE void release() const { warp_arrive(emptied()); }
+    DEVICE void release() const { barrier_arrive(emptied()); }
 };
 
 #endif

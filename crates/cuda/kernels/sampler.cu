@@ -30,6 +30,16 @@ struct DrawMemory {
 
 DEVICE DrawMemory& draw_memory() { return *(DrawMemory*)(shared_memory() + REDUCE_BYTES); }
 
+DEVICE uint64_t block_best(uint64_t rank) {
+    uint64_t* warps = (uint64_t*)shared_memory();
+    rank = warp_best(rank);
+    if (lane_index() == 0) warps[warp_index()] = rank;
+    __syncthreads();  // Every warp's best is stored.
+    rank = warp_best(warps[lane_index()]);
+    __syncthreads();  // The next reduction may overwrite them.
+    return rank;
+}
+
 struct Draw {
     uint32_t row;
     uint32_t forced;
@@ -113,7 +123,7 @@ struct Logits {
         for_each([&](uint32_t id, uint32_t key) {
             if (ranking(key, id) < limit) best = Max()(best, ranking(key, id));
         });
-        return block_reduce(best, Max());
+        return block_best(best);
     }
 
     // Lists the tokens that reach `floor`, if they fit. No result depends on their order.
@@ -213,7 +223,7 @@ DEVICE uint32_t race(const Logits& logits, Measure measure, uint32_t floor, cons
         float uniform = fminf(((float)noise + 0.5f) * 0x1p-32f, 0.9999999f);
         best = Max()(best, ranking(sort_key(fmaxf(measure.log_weight(key), -1e30f) - logf(-log1pf(-uniform))), id));
     });
-    return ranking_id(block_reduce(best, Max()));
+    return ranking_id(block_best(best));
 }
 
 // A key, from `floor` up, that the `count` best tokens reach, since so many threads' best tokens do.
@@ -266,13 +276,13 @@ KERNEL(sample, SampleArgs, DRAW_THREADS, REDUCE_BYTES + sizeof(DrawMemory)) {
         return Logits{all.values + draw.row * args.width, all.slices + draw.row * slice_count(args.width), (int)args.width};
     };
     Logits raw = row_of(args.raw), edited = row_of(args.edited);
-    uint64_t raw_best = block_reduce(raw.best_of_slices(), Max());
+    uint64_t raw_best = block_best(raw.best_of_slices());
     Outcome outcome = ranking_key(raw_best) > HIGHEST || ranking_key(raw_best) < LOWEST ? NOT_FINITE : DRAWN;
 
     // A draw that fails still gives a token that exists, since the next step may already embed it.
     uint32_t token = draw.forced == NOT_FORCED ? 0 : draw.forced;
     if (outcome == DRAWN && draw.forced == NOT_FORCED) {
-        uint64_t best = block_reduce(edited.best_of_slices(), Max());
+        uint64_t best = block_best(edited.best_of_slices());
         if (ranking_key(best) < LOWEST) {
             outcome = NONE_ALLOWED;
         } else {

@@ -75,9 +75,9 @@ impl Products {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AttentionKernel {
-    /// For prompts, and for decode with many of the widest heads.
+    /// For prompts and shared prefixes, and for decode with many of the widest heads.
     Mma,
-    /// For prompts.
+    /// For prompts and shared prefixes.
     Wgmma,
     Decode,
 }

@@ -69,7 +69,7 @@ impl Queue {
 
     /// Gives the card some values, which last until the batch has run.
     ///
-    /// A batch that stages the same sizes as an earlier one gets the same addresses, and so can replay its graph.
+    /// Unless the staging memory has grown, the same sizes get the same addresses, so that a batch can replay its graph.
     pub fn stage<T: Pod>(&mut self, values: &[T]) -> Address {
         let at = self.staged.len().next_multiple_of(16);
         if at + size_of_val(values) > self.staging_bytes {
@@ -106,8 +106,8 @@ impl Queue {
 
     pub fn flush(&mut self) -> Result<()> {
         let started = self.upload().and_then(|()| self.graphs.run(self.context, &self.batch));
-        let wanted = self.staged.len() + std::mem::take(&mut self.overflow_bytes);
-        if (self.staging_bytes + 1..=MAX_STAGING_BYTES).contains(&wanted) {
+        let wanted = MAX_STAGING_BYTES.min(self.staged.len() + std::mem::take(&mut self.overflow_bytes));
+        if wanted > self.staging_bytes {
             self.staging_bytes = wanted.next_power_of_two();
             self.uploads.clear();
             self.flushes = 0;

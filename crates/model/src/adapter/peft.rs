@@ -148,11 +148,12 @@ impl AdapterWeights {
         let moe = base.and_then(|base| base.spec.blocks().find_map(BlockSpec::experts));
         let first = first_parameter(moe.map_or(GateLayout::Separate, |moe| moe.expert.gate));
         let mut weights = Self::default();
-        for ((module, pair), values) in pairs.iter().zip(read_values(&Vec::from_iter(pairs.values()))) {
+        let mut whole_pairs = Vec::new();
+        for (module, pair) in &pairs {
             let [Some(a), Some(b)] = pair else { bail!("`{module}` has only one of lora_A and lora_B") };
-            let rank = inner_size(a, b)?;
-            let [a, b] = values?;
-            let found = ModuleWeights { rank, a, b, scale: 1.0 };
+            whole_pairs.push((inner_size(a, b)?, [a, b]));
+        }
+        for (module, found) in pairs.keys().zip(read_pairs(&whole_pairs)?) {
             if let Some(experts) = module.strip_suffix(WRAPPED).filter(|inner| inner.ends_with(".experts")) {
                 weights.add_stacked(experts, first, found, config, names)?;
             } else if module.ends_with(".experts") {
@@ -221,19 +222,24 @@ fn pair_up(tensors: Vec<SafeTensor>, base: Option<&Checkpoint>) -> Result<BTreeM
     Ok(pairs)
 }
 
-/// Each pair's values. Several threads read them, since most of the time goes to faults on the fresh memory.
-fn read_values(pairs: &[&[Option<SafeTensor>; 2]]) -> Vec<Result<[Vec<f32>; 2]>> {
+/// From each one's rank, A and B, without a scale. Several threads read, since most of the time goes to page faults.
+fn read_pairs(pairs: &[(usize, [&SafeTensor; 2])]) -> Result<Vec<ModuleWeights>> {
     const MAX_THREADS: usize = 8;
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
-    let read = |tensor: &Option<SafeTensor>| tensor.as_ref().map_or(Ok(Vec::new()), SafeTensor::floats);
-    let read_all = |pairs: &[&[_; 2]]| Vec::from_iter(pairs.iter().map(|[a, b]| Ok([read(a)?, read(b)?])));
+    let read = |&(rank, [a, b]): &(usize, [&SafeTensor; 2])| {
+        Ok(ModuleWeights { rank, a: a.floats()?, b: b.floats()?, scale: 1.0 })
+    };
     std::thread::scope(|scope| {
-        let shares = pairs.chunks(pairs.len().div_ceil(threads).max(1));
-        let readers = Vec::from_iter(shares.map(|share| scope.spawn(move || read_all(share))));
-        readers
-            .into_iter()
-            .flat_map(|reader| reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
+        let mut readers = Vec::new();
+        for share in pairs.chunks(pairs.len().div_ceil(threads).max(1)) {
+            let read_all = move || share.iter().map(read).collect::<Result<Vec<_>>>();
+            readers.push(std::thread::Builder::new().spawn_scoped(scope, read_all)?);
+        }
+        let mut modules = Vec::new();
+        for reader in readers {
+            modules.extend(reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+        }
+        Ok(modules)
     })
 }
 
