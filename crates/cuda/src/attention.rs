@@ -5,14 +5,11 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result, ensure};
 use tokenmill_backend::{Attention, CacheFormat, CacheGroup, CacheLayout, HeadShape, Step};
 
-use crate::attention_plan::{Tables, kernels};
+use crate::attention_plan::{Tables, kernels, padded_size};
 use crate::context::Context;
 use crate::kernels::{AttentionKernel, Kernel, Products, int, records};
 use crate::memory::{Address, Buffer, Scratch};
 use crate::{Cuda, Rows, Settings};
-
-/// The head sizes that have kernels. A smaller head is padded to the next.
-const PADDED_SIZES: [usize; 5] = [64, 128, 256, 512, HeadShape::MAX_SIZE];
 
 #[derive(Clone, Copy, PartialEq)]
 enum CacheType {
@@ -114,10 +111,6 @@ impl CacheType {
     }
 }
 
-pub fn padded_size(heads: HeadShape) -> usize {
-    PADDED_SIZES.into_iter().find(|&size| size >= heads.head_size).expect("no head is larger")
-}
-
 fn layer_bytes(layout: &CacheLayout, heads: HeadShape, settings: Settings) -> usize {
     2 * heads.kv_heads * layout.block_size * CacheType::of(layout, settings).head_bytes(heads)
 }
@@ -147,7 +140,8 @@ impl Cuda {
         self.attention.plans.resize_with(cache.layout.groups.len(), Scratch::default);
         let mut groups = Vec::new();
         for index in 0..cache.layout.groups.len() {
-            let Tables { places, blocks, items, merges, partial_rows } = Tables::new(cache, index, step, self.settings);
+            let Tables { places, blocks, items, merges, partial_rows } =
+                Tables::new(&cache.layout, cache.blocks, index, step, self.settings);
             let mut words = Vec::<u32>::new();
             let sections = [
                 bytemuck::cast_slice(&places),

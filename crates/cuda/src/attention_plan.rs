@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use tokenmill_backend::{CacheGroup, Chunk, HeadShape, Step};
+use tokenmill_backend::{CacheGroup, CacheLayout, Chunk, HeadShape, Step};
 
-use crate::attention::padded_size;
+use crate::Settings;
 use crate::kernels::{AttentionKernel, Products, int, records};
-use crate::{Cache, Settings};
 
 const SPLIT: usize = 512;
+/// The head sizes that have kernels. A smaller head is padded to the next.
+const PADDED_SIZES: [usize; 5] = [64, 128, 256, 512, HeadShape::MAX_SIZE];
 /// A chunk with so many queries for each KV head still gets a block for each split.
 const MAX_SPLIT_QUERIES: usize = 64;
 /// Past so many partial results the card is full anyway, and a block takes all of a chunk's splits.
@@ -39,6 +40,10 @@ records! {
         stride: i32,
         splits: i32,
     }
+}
+
+pub fn padded_size(heads: HeadShape) -> usize {
+    PADDED_SIZES.into_iter().find(|&size| size >= heads.head_size).expect("no head is larger")
 }
 
 /// The kernel for items that take several splits and the one for those that take one, each with a block's queries.
@@ -122,9 +127,15 @@ fn whole_item(chunk: &Chunk) -> AttentionItem {
 }
 
 impl Tables {
-    pub(crate) fn new(cache: &Cache, index: usize, step: &Step, settings: Settings) -> Self {
-        let CacheGroup { window, heads, .. } = cache.layout.groups[index];
-        let block_size = cache.layout.block_size;
+    pub(crate) fn new(
+        layout: &CacheLayout,
+        cache_blocks: usize,
+        index: usize,
+        step: &Step,
+        settings: Settings,
+    ) -> Self {
+        let CacheGroup { window, heads, .. } = layout.groups[index];
+        let block_size = layout.block_size;
         let sharing = heads.query_heads / heads.kv_heads;
         let [(_, whole_queries), (_, split_queries)] = kernels(heads, settings.products);
         // A block of the widest heads must see some key of its split, as it does if it has all of a chunk or one token.
@@ -137,7 +148,7 @@ impl Tables {
             let keys = chunk.visible(positions.start, window).start..chunk.visible(positions.end - 1, window).end;
             let first_block = keys.start / block_size;
             let blocks = &table[first_block..keys.end.div_ceil(block_size)];
-            assert!(blocks.iter().all(|&block| (block as usize) < cache.blocks), "the blocks exist");
+            assert!(blocks.iter().all(|&block| (block as usize) < cache_blocks), "the blocks exist");
             // The table is indexed from position zero, though it starts at the window.
             let start = int(tables.blocks.len()) - int(first_block);
             tables.blocks.extend(blocks);

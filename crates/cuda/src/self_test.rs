@@ -17,7 +17,7 @@ use tokenmill_conformance::{
 use tokenmill_cpu::Precision;
 use tokenmill_model::{Feature, KindSpec, ModelSpec};
 
-use crate::attention::padded_size;
+use crate::attention_plan::padded_size;
 use crate::kernels::{Products, Tile};
 use crate::recurrent::padded_key_size;
 use crate::{Cuda, CudaDevice, Rows};

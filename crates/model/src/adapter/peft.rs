@@ -148,21 +148,21 @@ impl AdapterWeights {
         let moe = base.and_then(|base| base.spec.blocks().find_map(BlockSpec::experts));
         let first = first_parameter(moe.map_or(GateLayout::Separate, |moe| moe.expert.gate));
         let mut weights = Self::default();
-        let mut whole_pairs = Vec::new();
         for (module, pair) in &pairs {
             let [Some(a), Some(b)] = pair else { bail!("`{module}` has only one of lora_A and lora_B") };
-            whole_pairs.push((inner_size(a, b)?, [a, b]));
-        }
-        for (module, found) in pairs.keys().zip(read_pairs(&whole_pairs)?) {
             if let Some(experts) = module.strip_suffix(WRAPPED).filter(|inner| inner.ends_with(".experts")) {
-                weights.add_stacked(experts, first, found, config, names)?;
+                weights.add_stacked(experts, first, [a, b], config, names)?;
             } else if module.ends_with(".experts") {
                 let down = config.adapts_stacked_down || pairs.contains_key(&format!("{module}{WRAPPED}"));
-                weights.add_stacked(module, if down { LAST } else { first }, found, config, names)?;
+                weights.add_stacked(module, if down { LAST } else { first }, [a, b], config, names)?;
             } else {
                 let (rank, scale) = config.rank_and_scale(module);
-                ensure!(found.rank == rank, "`{module}` has the rank {}, and the config says {rank}", found.rank);
-                weights.add(module, ModuleWeights { scale, ..found }, names)?;
+                ensure!(
+                    inner_size(a, b)? == rank,
+                    "`{module}` has the rank {}, and the config says {rank}",
+                    a.shape[0]
+                );
+                weights.add(module, ModuleWeights { rank, a: a.floats()?, b: b.floats()?, scale }, names)?;
             }
         }
         Ok(weights)
@@ -172,16 +172,15 @@ impl AdapterWeights {
         &mut self,
         parent: &str,
         (stack, parts): Parameter,
-        found: ModuleWeights,
+        [a, b]: [&SafeTensor; 2],
         config: &Config,
         names: &TensorNames,
     ) -> Result<()> {
         let (rank, scale) = config.rank_and_scale(&format!("{parent}.{stack}"));
-        let fits = found.rank.is_multiple_of(rank) && (found.b.len() / found.rank).is_multiple_of(parts.len());
+        let fits = inner_size(a, b)?.is_multiple_of(rank) && b.shape[0].is_multiple_of(parts.len());
         ensure!(fits, "`{parent}.{stack}` does not divide into experts of the config's rank {rank}");
-        let experts = found.rank / rank;
-        let all = ModuleWeights { rank, scale, ..found };
-        for (expert, modules) in stacks::split(&all, experts, parts.len()).into_iter().enumerate() {
+        let all = ModuleWeights { rank, a: a.floats()?, b: b.floats()?, scale };
+        for (expert, modules) in stacks::split(&all, a.shape[0] / rank, parts.len()).into_iter().enumerate() {
             for (part, module) in parts.iter().zip(modules) {
                 self.add(&format!("{parent}.{expert}.{part}"), module, names)?;
             }
@@ -220,27 +219,6 @@ fn pair_up(tensors: Vec<SafeTensor>, base: Option<&Checkpoint>) -> Result<BTreeM
         pair[side] = Some(tensor);
     }
     Ok(pairs)
-}
-
-/// From each one's rank, A and B, without a scale. Several threads read, since most of the time goes to page faults.
-fn read_pairs(pairs: &[(usize, [&SafeTensor; 2])]) -> Result<Vec<ModuleWeights>> {
-    const MAX_THREADS: usize = 8;
-    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
-    let read = |&(rank, [a, b]): &(usize, [&SafeTensor; 2])| {
-        Ok(ModuleWeights { rank, a: a.floats()?, b: b.floats()?, scale: 1.0 })
-    };
-    std::thread::scope(|scope| {
-        let mut readers = Vec::new();
-        for share in pairs.chunks(pairs.len().div_ceil(threads).max(1)) {
-            let read_all = move || share.iter().map(read).collect::<Result<Vec<_>>>();
-            readers.push(std::thread::Builder::new().spawn_scoped(scope, read_all)?);
-        }
-        let mut modules = Vec::new();
-        for reader in readers {
-            modules.extend(reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
-        }
-        Ok(modules)
-    })
 }
 
 /// The rows of A, which must be the columns of B.
