@@ -234,7 +234,31 @@ impl Tables {
 
 #[cfg(test)]
 mod tests {
+    use tokenmill_backend::CacheFormat;
+
     use super::*;
+
+    #[test]
+    fn samples_of_one_prompt_read_it_once() {
+        let heads = HeadShape { query_heads: 32, kv_heads: 4, head_size: 128 };
+        let groups = vec![CacheGroup { layers: 1, window: None, heads }];
+        let layout = CacheLayout { block_size: 16, format: CacheFormat::Fp8, groups, state: Default::default() };
+        let settings = Settings {
+            products: Products::Wgmma,
+            fp8_activations: false,
+            wide_cache: false,
+            uses_graphs: true,
+            processors: 132,
+        };
+        let mut step = Step::default();
+        for sample in 0..64 {
+            let prompt = sample % 8 * 1000;
+            step.push(&[0], 20 * SPLIT + 3, &[Vec::from_iter((prompt..prompt + 640).chain([8000 + sample]))]);
+        }
+        let Tables { items, .. } = Tables::new(&layout, 9000, 0, &step, settings);
+        let splits_read = items.map(|items| items.iter().map(|item| item.splits).sum::<i32>());
+        assert_eq!(splits_read, [8 * 20, 64]);
+    }
 
     #[test]
     fn a_chunks_prefixes_follow_one_another_and_are_really_shared() {

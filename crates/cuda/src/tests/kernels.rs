@@ -2,18 +2,19 @@
 
 use fastrand::Rng;
 use tokenmill_backend::{
-    CacheFormat, CacheGroup, CacheLayout, Encoding, Float, HeadShape, MatrixSource, RowBlock, ScanShape, Storage,
+    Backend, CacheFormat, CacheGroup, CacheLayout, Encoding, Float, HeadShape, MatrixSource, Rotations, RowBlock,
+    ScanShape, Storage,
 };
 use tokenmill_conformance::{
     AttentionCase, ExpertsCase, GatesCase, HeadsCase, MadeUp, ProductCase, RecurrentCase, RoutingCase, RowsCase,
-    SharedKeysCase, draws,
+    SharedKeysCase, draws, values,
 };
 use tokenmill_cpu::Precision;
 use tokenmill_model::Feature;
 
 use super::{device, devices, share_card};
-use crate::Options;
 use crate::self_test::compare_tiles;
+use crate::{Options, Rows};
 
 pub const ENCODINGS: [Encoding; 15] = [
     Encoding::Dense(Float::Bf16),
@@ -225,6 +226,38 @@ fn recurrences_of_any_shape() {
         let shape = ScanShape { key_heads, value_heads, key_size, value_size };
         for is_delta in [true, false] {
             device.test_case(&RecurrentCase { shape, is_delta, taps, rows }).unwrap();
+        }
+    }
+}
+
+#[test]
+fn rotations_are_the_hosts_at_any_position() {
+    let _card = share_card();
+    let mut backend = device(Options::default()).backend();
+    let mut rng = Rng::with_seed(1);
+    let places = Vec::from_iter((0..24).map(|bits| [(); 3].map(|()| rng.u32(..1 << bits))));
+    for sections in [None, Some([11, 10])] {
+        let frequencies = Vec::from_iter((0..70).map(|pair| 0.8f32.powi(pair)));
+        let (rotations, mut rows) = (Rotations { frequencies, amplitude: 1.25, sections }, Rows::default());
+        backend.write_rotations(&rotations, &places, &mut rows);
+        let (found, expected) = (backend.read(&rows).concat(), rotations.table(&places));
+        assert_eq!(found.len(), expected.len());
+        assert!(found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 1e-6));
+    }
+}
+
+#[test]
+fn values_arrive_whole_as_the_staging_memory_grows() {
+    let _card = share_card();
+    let mut backend = device(Options::default()).backend();
+    for lens in [[10, 20], [200_000, 100_000], [200_000, 100_000], [10, 600_000], [10, 20]] {
+        let written = lens.map(|len| {
+            let (values, mut rows) = (values(&mut Rng::with_seed(len as u64), len, 1.0), Rows::default());
+            backend.write(&values, len, &mut rows);
+            (values, rows)
+        });
+        for (values, rows) in written {
+            assert!(backend.read(&rows) == [values]);
         }
     }
 }

@@ -123,3 +123,43 @@ fn impossible_choices_are_errors() {
     assert!(matches!(sample(&[1.0, 2.0]), crate::Finish::Unsatisfiable(cause) if cause.contains("no next token")));
     assert!(matches!(sample(&[1.0, f32::NAN]), crate::Finish::Error(cause) if cause.contains("NaN")));
 }
+
+#[test]
+fn a_devices_edits_give_the_hosts_logits() {
+    let mut rng = Rng::with_seed(1);
+    for _ in 0..300 {
+        let mut tokens = |len: usize| Vec::from_iter((0..rng.usize(1..len)).map(|_| rng.u32(..70)));
+        let (history, drafted, banned) = (tokens(40), tokens(4), tokens(2));
+        let params = SamplingParams {
+            repetition_penalty: [1.0, 1.5][rng.usize(..2)],
+            presence_penalty: [0.0, 0.5][rng.usize(..2)],
+            frequency_penalty: [0.0, -0.25][rng.usize(..2)],
+            logit_bias: Vec::from_iter((0..rng.usize(..3)).map(|_| (rng.u32(..70), rng.f32() * 8.0 - 4.0))),
+            bad_sequences: vec![banned],
+            ..Default::default()
+        };
+        let context = SamplingContext {
+            prompt_len: rng.usize(1..=history.len()),
+            drafted: &drafted[1..],
+            ..context(&params, &history, LogprobsMode::default(), 0)
+        };
+        let raw = Vec::from_iter((0..70).map(|_| rng.f32() * 8.0 - 4.0));
+        // The second time finds the prompt's set made.
+        for _ in 0..2 {
+            let mut batch = tokenmill_backend::SamplerBatch::default();
+            context.add_edits(0, &mut batch);
+            let penalize = |logit: f32, penalty: f32| if logit > 0.0 { logit / penalty } else { logit * penalty };
+            let mut edited = raw.clone();
+            for own in &batch.penalties {
+                own.seen.tokens().for_each(|id| edited[id as usize] = penalize(raw[id as usize], own.penalty));
+            }
+            for edit in &batch.edits {
+                edited[edit.token as usize] =
+                    penalize(raw[edit.token as usize] + edit.bias, edit.penalty) - edit.discount;
+            }
+            for (found, expected) in edited.into_iter().zip(context.adjust(&raw, None).unwrap()) {
+                assert!(found == expected || (found - expected).abs() < 1e-5, "{found} is not {expected}");
+            }
+        }
+    }
+}
