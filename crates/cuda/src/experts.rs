@@ -245,12 +245,7 @@ impl Cuda {
             count,
             slots: Slots { count: slots, of_rows: row_slots, rows: slot_rows, copies: choices.per_input },
             tile,
-            args: ProductArgs {
-                expert_tiles: args.tiles,
-                slot_rows: args.slot_rows,
-                row_tiles: args.tile_count,
-                ..Default::default()
-            },
+            args: ProductArgs { expert_tiles: args.tiles, row_tiles: args.tile_count, ..Default::default() },
         }
     }
 
@@ -280,7 +275,7 @@ impl Cuda {
             count: input.len,
             slots: Slots { count: heads * head_slots, of_rows: row_slots, rows: slot_rows, copies: 1 },
             tile,
-            args: ProductArgs { expert_tiles: tiles, slot_rows, row_tiles: int(tile_count), ..Default::default() },
+            args: ProductArgs { expert_tiles: tiles, row_tiles: int(tile_count), ..Default::default() },
         };
         self.multiply_experts(&Input::Plain(input), layers, &groups, &mut [out], &AdaptedRows::default());
     }

@@ -33,7 +33,9 @@ pub struct Tile {
 
 impl Tile {
     pub const MAX_ROWS: usize = 128;
-    pub const GATED: Self = Self { rows: 128, outputs: 128 };
+    pub const WIDEST: Self = Self { rows: 128, outputs: 256 };
+    /// The widest tile, with half of its outputs for the gate.
+    pub const GATED: Self = Self { outputs: Self::WIDEST.outputs / 2, ..Self::WIDEST };
 }
 
 impl Products {

@@ -85,7 +85,7 @@ impl Cuda {
 
     pub(crate) fn can_gate(&self, tile: Tile, activation: Activation) -> bool {
         matches!(activation, Activation::Silu | Activation::GeluTanh | Activation::ClampedSwiglu { .. })
-            && tile == Tile { outputs: 2 * Tile::GATED.outputs, ..Tile::GATED }
+            && tile == Tile::WIDEST
     }
 
     /// As [`Self::multiply`].
@@ -106,7 +106,7 @@ impl Cuda {
             ..self.with_inputs(input, slots, layout, Tile::GATED, args)
         };
         args.parts[..2].copy_from_slice(&[gate, Part { first_tile: output_tiles, ..up }]);
-        let blocks = args.jobs().min(self.settings.processors);
+        let blocks = self.settings.products.blocks(Tile::GATED, args.jobs(), self.settings.processors);
         self.queue.launch(Kernel::GatedProduct(self.code(layout)), [blocks, 1, 1], args);
     }
 
@@ -121,7 +121,14 @@ impl Cuda {
         assert_eq!(source(input).width, layout.inputs, "the input has the matrix's width");
         let [inputs, input_scales] =
             self.prepare(input, self.code(layout), slots, self.settings.products.is_narrow(tile));
-        ProductArgs { inputs, input_scales, layout: layout.record(), slots: int(slots.count), ..args }
+        ProductArgs {
+            inputs,
+            input_scales,
+            slot_rows: slots.rows,
+            layout: layout.record(),
+            slots: int(slots.count),
+            ..args
+        }
     }
 
     fn part(&mut self, Output { layer, rows, add }: &mut Output<Self>, len: usize) -> Part {

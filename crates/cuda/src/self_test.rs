@@ -63,7 +63,7 @@ pub fn compare_tiles(backend: &mut Cuda, encoding: Encoding, shape: (usize, usiz
     };
     poison(backend, &mut out);
     if backend.settings.products == Products::Wgmma {
-        backend.forced_tile = Some(Tile { outputs: 2 * Tile::GATED.outputs, ..Tile::GATED });
+        backend.forced_tile = Some(Tile::WIDEST);
         ensure!(backend.gated_linear(Input::Plain(&input), layers, activation, &mut out), "no gated product runs");
         let mut expected = Rows::default();
         backend.activate([&gate, &up], activation, &mut expected);
