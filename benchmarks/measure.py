@@ -151,6 +151,24 @@ def lora(flags: list[str]) -> None:
         print(f"8 adapters take {ratios[3]:.2f}x as long as the base (median of 7; {ratios[0]:.2f} to {ratios[6]:.2f})")
 
 
+def large_adapter(flags: list[str]) -> None:
+    """How soon a rank-16 adapter on all of Qwen3-30B-A3B's experts is ready, and the memory that it takes."""
+    os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    shape = ROOT / "crates/engine/tests/shapes/qwen3-30b-a3b-w4a16"
+    dummy = ["--load-format", "dummy", "--skip-tokenizer-init", "--max-model-len", "512"]
+    small_cache = ["--kv-cache-memory-bytes", "100M"]
+    with tempfile.TemporaryDirectory() as folder, TimedServer(str(shape), *dummy, *small_cache, *flags) as server:
+        write_adapter(Path(folder), json.loads((shape / "config.json").read_text()))
+        before, loads = server.memory_bytes("VmRSS"), []
+        for _ in range(5):
+            began = time.perf_counter()
+            server.request("/v1/load_lora_adapter", lora_name="large", lora_path=folder).read()
+            loads.append(time.perf_counter() - began)
+            server.request("/v1/unload_lora_adapter", lora_name="large").read()
+        print(f"ready after {statistics.median(loads):.2f} s (median of 5; the longest {max(loads):.2f} s)")
+        print(f"memory peaks {(server.memory_bytes('VmHWM') - before) / 1e9:.2f} GB above the model's")
+
+
 def scoring(flags: list[str]) -> None:
     """Prompt logprobs: 8 identical prompts against one, and the memory that they add at 32,000 tokens."""
     with TimedServer(MODEL, *flags) as server, ThreadPoolExecutor(8) as pool:
@@ -179,6 +197,7 @@ MEASUREMENTS: list[Callable[[list[str]], None]] = [
     speculation,
     divergence,
     lora,
+    large_adapter,
     scoring,
 ]
 

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokenmill_backend::{Adapter, Backend, CacheLayout};
 use tokenmill_model::{
-    AdapterWeights, Checkpoint, Device, DeviceMemory, DeviceWeights, Module, ResidentWeights, Slices, Survey, Tower,
-    TowerCheckpoint,
+    AdapterModules, Checkpoint, Device, DeviceMemory, DeviceWeights, Module, ResidentWeights, Slices, Survey, Tower,
+    TowerCheckpoint, pack_adapter,
 };
 
 use crate::{Cpu, CpuDevice, CpuWeights};
@@ -86,7 +86,7 @@ impl Device for CpuDevice {
         Some(packed.map(|(weights, _)| Tower::new(weights, slices, move || device.backend())))
     }
 
-    fn load_adapter(&self, weights: &AdapterWeights, modules: &BTreeMap<String, Module>) -> Result<Adapter> {
-        weights.pack_for(modules, &self.backend())
+    fn load_adapter(&self, adapter: &dyn AdapterModules, modules: &BTreeMap<String, Module>) -> Result<Adapter> {
+        pack_adapter(adapter, modules, &self.backend())
     }
 }

@@ -9,8 +9,8 @@ use tokenmill_backend::{Adapter, Backend, CacheLayout};
 use tokenmill_common::caught;
 use tokenmill_cpu::{Machine, Precision};
 use tokenmill_model::{
-    AdapterWeights, BlockSpec, Checkpoint, Decoder, Device, DeviceMemory, Feature, Layers, Model, ModelSpec, Module,
-    MoeSpec, ResidentWeights, Slices, Survey, Tower, TowerCheckpoint,
+    AdapterModules, BlockSpec, Checkpoint, Decoder, Device, DeviceMemory, Feature, Layers, Model, ModelSpec, Module,
+    MoeSpec, ResidentWeights, Slices, Survey, Tower, TowerCheckpoint, pack_adapter,
 };
 
 use crate::context::Context;
@@ -239,8 +239,8 @@ impl Device for CudaDevice {
         Some(weights.map(|weights| Tower::new(weights, slices, move || device.backend())))
     }
 
-    fn load_adapter(&self, weights: &AdapterWeights, modules: &BTreeMap<String, Module>) -> Result<Adapter> {
-        weights.pack_for(modules, &self.backend())
+    fn load_adapter(&self, adapter: &dyn AdapterModules, modules: &BTreeMap<String, Module>) -> Result<Adapter> {
+        pack_adapter(adapter, modules, &self.backend())
     }
 
     fn trim(&self) {

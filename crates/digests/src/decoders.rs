@@ -57,7 +57,7 @@ fn adapters() {
         let checkpoint = open_fixture(recording["base"].as_str().unwrap());
         for precision in PRECISIONS {
             let engine = Engine::start(&checkpoint, &engine_options(precision)).unwrap();
-            let adapter = engine.load_adapter(&engine.model().read_adapter(&folder).unwrap()).unwrap();
+            let adapter = engine.load_adapter(&engine.model().open_adapter(&folder).unwrap()).unwrap();
             digests.add((&name, precision), results(&engine, 40, Some(adapter)));
         }
     }

@@ -11,7 +11,7 @@ use tokenmill_model::files::DataFile;
 
 use crate::disk::{DIGESTS, DiskCache, Folder, Store};
 use crate::weights::Weights;
-use crate::{AdapterWeights, Pool, SharedModel};
+use crate::{AdapterModules, Pool, SharedModel};
 
 const PIECE_BYTES: u64 = 1 << 20;
 
@@ -43,13 +43,18 @@ fn of_model(model: &SharedModel, weights: &Weights, device: &str, folder: &mut F
     Ok(hasher.finalize())
 }
 
-pub fn adapter_digest(adapter: &AdapterWeights) -> [u8; 32] {
-    let mut hasher = Hasher::new();
-    for (name, module) in &adapter.modules {
+/// The same in whichever order the modules are stored.
+pub fn adapter_digest(adapter: &dyn AdapterModules) -> Result<[u8; 32]> {
+    let mut digests = Vec::<[u8; 32]>::new();
+    adapter.for_each_module(&mut |name, module| {
+        let mut hasher = Hasher::new();
         hasher.update(format!("{:?}", (name, module.rank, module.scale, module.a.len(), module.b.len())).as_bytes());
         hasher.update(cast_slice(&module.a)).update(cast_slice(&module.b));
-    }
-    hasher.finalize().into()
+        digests.push(hasher.finalize().into());
+        Ok(())
+    })?;
+    digests.sort_unstable();
+    Ok(blake3::hash(digests.as_flattened()).into())
 }
 
 /// Samples of the C library's functions that RoPE and routing call, which differ between its releases.

@@ -10,7 +10,7 @@ use crate::driver::Driver;
 use crate::loader::ModelLoader;
 use crate::queue::Queue;
 use crate::router::Router;
-use crate::{Adapter, AdapterWeights, EngineInfo, Refusal, Request, SharedModel, Sink, Submission};
+use crate::{Adapter, AdapterModules, EngineInfo, Refusal, Request, SharedModel, Sink, Submission};
 
 /// Dropping it aborts every request and waits for the threads.
 pub struct Engine {
@@ -65,13 +65,13 @@ impl Engine {
     }
 
     /// Checks and packs an adapter on the calling thread, while requests go on.
-    pub fn load_adapter(&self, weights: &AdapterWeights) -> anyhow::Result<Adapter> {
+    pub fn load_adapter(&self, weights: &dyn AdapterModules) -> anyhow::Result<Adapter> {
         let pack = |model: &SharedModel| model.devices.serving.load_adapter(weights, model.weights().cpu.modules());
         let on_other_devices =
             self.replicas[1..].iter().map(|replica| &replica.loader.target).filter(|model| model.device().is_some());
         let mut adapter =
             pack(self.model())?.with_copies(on_other_devices.map(pack).collect::<anyhow::Result<Vec<_>>>()?);
-        adapter.digest = self.info.has_disk_cache.then(|| adapter_digest(weights));
+        adapter.digest = self.info.has_disk_cache.then(|| adapter_digest(weights)).transpose()?;
         Ok(adapter)
     }
 

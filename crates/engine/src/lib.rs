@@ -72,8 +72,8 @@ pub use tokenmill_backend::{Adapter, CacheFormat};
 pub use tokenmill_common::Constraint;
 pub use tokenmill_cpu::{CachedWeights, Cpu, Isa, Machine, Pool, Precision, WeightCache};
 pub use tokenmill_model::{
-    AdapterWeights, BaseModel, Checkpoint, CheckpointOptions, Device, DeviceMemory, ExpertShape, ModuleWeights,
-    Quantizer,
+    AdapterModules, AdapterWeights, BaseModel, Checkpoint, CheckpointOptions, Device, DeviceMemory, ExpertShape,
+    ModuleVisitor, ModuleWeights, PeftAdapter, Quantizer,
 };
 pub use tokenmill_scheduler::BlockKey;
 pub use tower::TowerSource;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use tokenmill_backend::{Adapter, CacheLayout};
 use tokenmill_common::lock;
 use tokenmill_cpu::Cpu;
-use tokenmill_model::{AdapterWeights, Device, Layers, ModelSpec};
+use tokenmill_model::{AdapterWeights, Device, Layers, ModelSpec, PeftAdapter};
 
 use crate::devices::Devices;
 use crate::weights::Weights;
@@ -50,9 +50,9 @@ impl SharedModel {
         self.devices.cpu.backend()
     }
 
-    /// Reads a PEFT folder. An embedding or output layer in it must be a copy of this model's.
-    pub fn read_adapter(&self, folder: &Path) -> Result<AdapterWeights> {
-        AdapterWeights::read_peft_for(folder, &self.weights().checkpoint)
+    /// Opens a PEFT folder. An embedding or output layer in it must be a copy of this model's.
+    pub fn open_adapter(&self, folder: &Path) -> Result<PeftAdapter> {
+        PeftAdapter::open(folder, Some(&self.weights().checkpoint))
     }
 
     /// Checks and packs an adapter for [`Self::backend`], on the calling thread.

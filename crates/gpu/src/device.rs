@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use tokenmill_backend::{Adapter, Backend, CacheLayout};
 use tokenmill_cpu::{Machine, Precision};
 use tokenmill_model::{
-    AdapterWeights, Checkpoint, Decoder, Device, DeviceMemory, Feature, KindSpec, Layers, Model, ModelSpec, Module,
-    MoeSpec, ResidentWeights, Survey,
+    AdapterModules, Checkpoint, Decoder, Device, DeviceMemory, Feature, KindSpec, Layers, Model, ModelSpec, Module,
+    MoeSpec, ResidentWeights, Survey, pack_adapter,
 };
 
 use crate::Gpu;
@@ -150,12 +150,18 @@ impl Device for GpuDevice {
         Ok(Arc::new(Loaded { device: self.clone(), layers: layers.into(), _reclaim: Reclaim(self.queue.clone()) }))
     }
 
-    fn load_adapter(&self, weights: &AdapterWeights, modules: &BTreeMap<String, Module>) -> Result<Adapter> {
-        let updates = weights.modules.iter().filter_map(|(name, update)| Some((modules.get(name)?, update.rank)));
-        let words = updates.flat_map(|(module, rank)| {
-            module.parts.iter().map(move |(_, outputs)| low_rank_words(rank, (outputs.count(), module.inputs)))
-        });
-        weights.pack_for(modules, &self.backend_for(4 * words.sum::<usize>()))
+    fn load_adapter(&self, adapter: &dyn AdapterModules, modules: &BTreeMap<String, Module>) -> Result<Adapter> {
+        // One allocation holds the whole adapter, so a first pass measures it.
+        let mut words = 0;
+        adapter.for_each_module(&mut |name, update| {
+            if let Some(module) = modules.get(name) {
+                for (_, outputs) in &module.parts {
+                    words += low_rank_words(update.rank, (outputs.count(), module.inputs));
+                }
+            }
+            Ok(())
+        })?;
+        pack_adapter(adapter, modules, &self.backend_for(4 * words))
     }
 
     fn trim(&self) {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use tokenmill_backend::{Adapter, CacheLayout};
 use tokenmill_common::lock;
 
-use crate::{AdapterWeights, Checkpoint, Model, ModelSpec, Module, Survey, Tower, TowerCheckpoint};
+use crate::{AdapterModules, Checkpoint, Model, ModelSpec, Module, Survey, Tower, TowerCheckpoint};
 
 /// One engine's use of a device. It is displayed as a name for people.
 pub trait Device: std::fmt::Debug + std::fmt::Display + Send + Sync + 'static {
@@ -73,7 +73,7 @@ pub trait Device: std::fmt::Debug + std::fmt::Display + Send + Sync + 'static {
     fn load_tower(&self, _checkpoint: &TowerCheckpoint) -> Option<Result<Tower>> {
         None
     }
-    fn load_adapter(&self, weights: &AdapterWeights, modules: &BTreeMap<String, Module>) -> Result<Adapter>;
+    fn load_adapter(&self, adapter: &dyn AdapterModules, modules: &BTreeMap<String, Module>) -> Result<Adapter>;
     /// Gives up what memory it can, once the engine has dropped its decoders. What is still alive stays usable.
     fn trim(&self) {}
     /// Fails with the cause once the device is lost for good.

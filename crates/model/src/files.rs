@@ -66,7 +66,7 @@ impl DataFile {
     pub fn require_unchanged(&self) -> Result<()> {
         let now = self.file.metadata().with_context(|| format!("cannot read {}", self.path.display()))?;
         let same = (now.len(), modified(&now)) == (self.len, modified(&self.opened_as));
-        ensure!(same, "{} was changed on disk after the model was opened", self.path.display());
+        ensure!(same, "{} was changed on disk after it was opened", self.path.display());
         Ok(())
     }
 

@@ -22,7 +22,10 @@ mod vision;
 mod weights;
 mod whisper;
 
-pub use adapter::{AdapterWeights, BaseModel, ModuleWeights};
+pub use adapter::{
+    AdapterModules, AdapterWeights, BaseModel, ModuleVisitor, ModuleWeights, PeftAdapter, pack_adapter,
+    pack_adapter_share,
+};
 use anyhow::{Result, bail};
 pub use architecture::Architecture;
 pub use blocks::BlockRunner;

@@ -11,7 +11,7 @@ use anyhow::Result;
 use tokenmill_backend::{Adapter, Backend, CacheFormat, CacheLayout, ChunkStates, Step};
 use tokenmill_cpu::{Cpu, Isa, Machine, Precision};
 use tokenmill_model::{
-    AdapterWeights, Checkpoint, CheckpointOptions, Decoder, Device, DeviceMemory, Model, ModuleWeights,
+    AdapterWeights, Checkpoint, CheckpointOptions, Decoder, Device, DeviceMemory, Model, ModuleWeights, pack_adapter,
 };
 use tokenmill_ranks::{Audience, FailurePolicy, Group, Hardware, Ranks, serve};
 
@@ -143,7 +143,7 @@ fn assert_same_bits(checkpoint: &Checkpoint, precision: Precision, format: Cache
     let (config, weights) = (&checkpoint.spec, random_adapter(checkpoint));
     let (layout, mut cpu) = (config.cache_layout(16, format), Core(precision).backend(0).unwrap());
     let layers = Arc::new(checkpoint.load(&mut cpu).unwrap());
-    let adapter = weights.pack(&layers, &cpu).unwrap();
+    let adapter = pack_adapter(&weights, &layers.modules, &cpu).unwrap();
     let blocks = 4 * (layout.groups.len() + layout.state.blocks);
     let mut plain = Decoder::new(cpu, layers.clone(), config, &layout, blocks, CONTEXT).unwrap();
     let expected = run(&mut plain, checkpoint, &layout, &adapter);

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 use anyhow::Result;
 use tempfile::TempDir;
 use tokenmill_common::lock;
-use tokenmill_engine::{Adapter, AdapterWeights, Engine};
+use tokenmill_engine::{Adapter, AdapterWeights, Engine, PeftAdapter};
 
 const MAX_RESIDENT: usize = 8;
 
@@ -35,7 +35,7 @@ enum Stored {
 impl Stored {
     fn bytes_in_memory(&self) -> usize {
         let Self::InMemory(weights) = self else { return 0 };
-        weights.modules.values().map(|module| size_of_val(&module.a[..]) + size_of_val(&module.b[..])).sum()
+        weights.modules.values().map(|module| module.bytes()).sum()
     }
 }
 
@@ -84,7 +84,7 @@ impl Snapshots {
                 SnapshotState { adapter: Some(adapter), .. } => adapter.clone(),
                 SnapshotState { weights: Stored::InMemory(weights), .. } => engine.load_adapter(weights)?,
                 SnapshotState { weights: Stored::Spilled(folder), .. } => {
-                    engine.load_adapter(&AdapterWeights::read_peft(folder.path())?)?
+                    engine.load_adapter(&PeftAdapter::open(folder.path(), None)?)?
                 }
             };
             Ok(state.adapter.insert(adapter).clone())

@@ -124,7 +124,7 @@ impl<'a> Reader<'a> {
 
     pub fn weights(&self, engine: &Engine) -> Result<AdapterWeights> {
         PEFT_FILES.into_iter().try_for_each(|name| self.verify(name))?;
-        engine.model().read_adapter(self.folder)
+        AdapterWeights::read(&engine.model().open_adapter(self.folder)?)
     }
 
     /// The state for an adapter of `len` weights.

@@ -5,8 +5,8 @@ use std::fs;
 use std::sync::LazyLock;
 
 use serde_json::Value;
-use tokenmill_engine::{AdapterWeights, Checkpoint, Engine};
-use tokenmill_model::{Module, RowMap};
+use tokenmill_engine::{AdapterWeights, Checkpoint, Engine, PeftAdapter};
+use tokenmill_model::{Module, RowMap, pack_adapter};
 use tokenmill_train::{LoraConfig, Trainer};
 
 use super::models::{cpu, open, start};
@@ -36,7 +36,8 @@ pub fn adapter_seeds() -> Vec<Vec<u8>> {
 
 /// An adapter that fits some model can be written, and from then on reads back the same.
 pub fn adapter(input: &[u8]) -> bool {
-    let read = |folder| BASES.iter().find_map(|base| AdapterWeights::read_peft_for(&folder, base).ok());
+    let read =
+        |folder| BASES.iter().find_map(|base| AdapterWeights::read(&PeftAdapter::open(&folder, Some(base)).ok()?).ok());
     let Some(weights) = ADAPTERS.unpack(input).and_then(read) else { return false };
     let mut modules = BTreeMap::new();
     for (id, (name, module)) in weights.modules.iter().enumerate() {
@@ -46,13 +47,13 @@ pub fn adapter(input: &[u8]) -> bool {
             Module { inputs, outputs, parts: vec![(id, RowMap::range(0..outputs))], is_absorbed: false },
         );
     }
-    if weights.pack_for(&modules, &cpu()).is_err() {
+    if pack_adapter(&weights, &modules, &cpu()).is_err() {
         return false;
     }
     let rewritten = |weights: &AdapterWeights| {
         let copy = tempfile::tempdir().unwrap();
         weights.write_peft(&copy, Default::default()).unwrap();
-        AdapterWeights::read_peft(&copy).unwrap()
+        AdapterWeights::read(&PeftAdapter::open(&copy, None).unwrap()).unwrap()
     };
     let once = rewritten(&weights);
     assert!(rewritten(&once).modules.into_values().eq(once.modules.into_values()));

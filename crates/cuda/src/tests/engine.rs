@@ -24,7 +24,7 @@ fn sleep_gives_all_memory_back() {
     let options = EngineOptions { device: own, machine: Some(machine()), num_blocks: Some(64), ..Default::default() };
     let checkpoint = Checkpoint::open(&recorded("fixtures/llama3"), &Default::default()).unwrap();
     let engine = Engine::start(&checkpoint, &options).unwrap();
-    let adapter = engine.load_adapter(&engine.model().read_adapter(&recorded("adapters/llama-head")).unwrap()).unwrap();
+    let adapter = engine.load_adapter(&engine.model().open_adapter(&recorded("adapters/llama-head")).unwrap()).unwrap();
     let answer = || {
         let params = SamplingParams { max_tokens: 3, seed: Some(1), logprobs: Some(1), ..Default::default() };
         let request = Request { adapter: Some(adapter.clone()), ..Request::new(vec![5; 10], params) };

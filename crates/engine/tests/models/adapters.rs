@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
-use tokenmill_engine::{AdapterWeights, BaseModel, Engine, EngineOptions, Precision, Request, SamplingParams};
+use tokenmill_engine::{
+    AdapterModules, AdapterWeights, BaseModel, Engine, EngineOptions, PeftAdapter, Precision, Request, SamplingParams,
+};
 
 use crate::support::{Errors, Fixture, adapted, options, random_adapter, read_json, sampling, tests_folder, watch};
 
@@ -48,16 +50,16 @@ fn altered(name: &str, changes: Value, (old, new): (&str, &str)) -> TempDir {
 fn read(folder: &Path) -> AdapterWeights {
     let config: Value = read_json(&folder.join(CONFIG));
     let base = Fixture::named(config["base_model_name_or_path"].as_str().unwrap());
-    AdapterWeights::read_peft_for(folder, &base.checkpoint()).unwrap()
+    AdapterWeights::read(&PeftAdapter::open(folder, Some(&base.checkpoint())).unwrap()).unwrap()
 }
 
 #[track_caller]
 fn assert_refused(engine: &Engine, folder: &Path, cause: &str) {
-    let error = engine.model().read_adapter(folder).and_then(|weights| engine.load_adapter(&weights)).unwrap_err();
+    let error = engine.model().open_adapter(folder).and_then(|weights| engine.load_adapter(&weights)).unwrap_err();
     assert!(format!("{error:#}").contains(cause), "{error:#} lacks {cause}");
 }
 
-fn score_with(engine: &Engine, fixture: &Fixture, weights: &AdapterWeights) -> Vec<f32> {
+fn score_with(engine: &Engine, fixture: &Fixture, weights: &dyn AdapterModules) -> Vec<f32> {
     let params = SamplingParams { max_tokens: 0, prompt_logprobs: Some(0), ..Default::default() };
     let request = adapted(&fixture.prompt, params, &engine.load_adapter(weights).unwrap());
     let scores = engine.generate(vec![request]).unwrap().remove(0).prompt.scores.unwrap();
@@ -71,7 +73,7 @@ fn an_adapter_fits_a_gguf_file_of_its_model() {
         let Recording { logprobs, .. } = read_json(&recorded(name).join("expected.json"));
         let fixture = Fixture::named(&format!("gguf-{name}"));
         let engine = fixture.start(&EngineOptions { precision: Precision::F32, ..options() });
-        let weights = AdapterWeights::read_peft_for(recorded(name), &fixture.checkpoint()).unwrap();
+        let weights = PeftAdapter::open(recorded(name), Some(&fixture.checkpoint())).unwrap();
         let errors = Errors::between(&score_with(&engine, &fixture, &weights), &logprobs);
         assert!(errors.within(0.0001, 0.001), "{name}: {errors:?}");
     }
@@ -135,7 +137,10 @@ fn tinkers_name_for_the_head_and_a_byte_order_mark_change_nothing() {
     let config = folder.path().join(CONFIG);
     std::fs::write(&config, format!("\u{feff}{}", std::fs::read_to_string(&config).unwrap())).unwrap();
     let engine = Fixture::named("llama3").start(&options());
-    assert!(engine.model().read_adapter(folder.path()).unwrap() == read(&recorded("llama-head")));
+    assert!(
+        AdapterWeights::read(&engine.model().open_adapter(folder.path()).unwrap()).unwrap()
+            == read(&recorded("llama-head"))
+    );
 }
 
 #[test]
@@ -169,6 +174,30 @@ fn what_we_lack_is_refused_by_name() {
     let folder = altered("llama-head", json!({}), ("", ""));
     std::fs::rename(folder.path().join(TENSORS), folder.path().join("adapter_model.bin")).unwrap();
     assert_refused(&engine, folder.path(), ".bin files are not read");
+}
+
+#[test]
+fn a_file_that_is_saved_over_while_it_loads_is_refused_unless_it_is_replaced_whole() {
+    let engine = Fixture::named("llama3").start(&options());
+    let folder = altered("llama-head", json!({}), ("", ""));
+    let path = folder.path().join(TENSORS);
+    let bytes = std::fs::read(&path).unwrap();
+    // The clock of a file system ticks too slowly to tell two quick writes apart.
+    let age = || std::fs::File::open(&path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    for written in [bytes.len(), bytes.len() / 2] {
+        std::fs::write(&path, &bytes).unwrap();
+        age();
+        let opened = engine.model().open_adapter(folder.path()).unwrap();
+        std::fs::write(&path, &bytes[..written]).unwrap();
+        assert!(format!("{:#}", engine.load_adapter(&opened).unwrap_err()).contains("was changed on disk"));
+    }
+
+    std::fs::write(&path, &bytes).unwrap();
+    let opened = engine.model().open_adapter(folder.path()).unwrap();
+    let replacement = folder.path().join("new");
+    std::fs::write(&replacement, "").unwrap();
+    std::fs::rename(&replacement, &path).unwrap();
+    assert!(AdapterWeights::read(&opened).unwrap() == read(&recorded("llama-head")));
 }
 
 #[test]

@@ -16,7 +16,7 @@ use tokenmill_engine::{
     SamplingParams,
 };
 use tokenmill_model::{
-    AdapterWeights, Decoder, Device, DeviceMemory, HiddenRows, Model, Module, MtpHead, ResidentWeights, Survey,
+    AdapterModules, Decoder, Device, DeviceMemory, HiddenRows, Model, Module, MtpHead, ResidentWeights, Survey,
 };
 
 use crate::doubles::{Chunks, start_spied};
@@ -223,7 +223,7 @@ impl Device for Elsewhere {
         unreachable!()
     }
 
-    fn load_adapter(&self, _: &AdapterWeights, _: &BTreeMap<String, Module>) -> Result<Adapter> {
+    fn load_adapter(&self, _: &dyn AdapterModules, _: &BTreeMap<String, Module>) -> Result<Adapter> {
         unreachable!()
     }
 }

@@ -49,7 +49,7 @@ fn private_device() -> (GpuDevice, Arc<Queue>) {
 fn memory_goes_back_to_the_device_and_a_lost_device_fails_requests() {
     let (device, queue) = private_device();
     let engine = Engine::start(&checkpoint(), &options(&device)).unwrap();
-    let adapter = engine.load_adapter(&engine.model().read_adapter(&recorded("adapters/llama-head")).unwrap()).unwrap();
+    let adapter = engine.load_adapter(&engine.model().open_adapter(&recorded("adapters/llama-head")).unwrap()).unwrap();
     let answer = || engine.generate(vec![Request { adapter: Some(adapter.clone()), ..request(3) }]).unwrap().remove(0);
     let before = answer();
     assert!(queue.reserved_bytes().unwrap() > engine.info().cache_bytes);

@@ -3,6 +3,7 @@
 mod config;
 mod experts;
 mod peft;
+mod read;
 mod stacks;
 mod tables;
 
@@ -12,9 +13,18 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 pub use peft::BaseModel;
+pub use read::PeftAdapter;
 use tokenmill_backend::{Adapter, Backend, LowRankSource};
 
-use crate::{Layers, Module};
+use crate::Module;
+
+/// An adapter's modules, which need not all be in memory at once.
+pub trait AdapterModules {
+    fn for_each_module(&self, visit: &mut ModuleVisitor) -> Result<()>;
+}
+
+/// Takes a module's name, as in [`AdapterWeights::modules`], and its weights.
+pub type ModuleVisitor<'a> = dyn FnMut(&str, Cow<ModuleWeights>) -> Result<()> + 'a;
 
 /// An adapter as plain matrices.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -34,60 +44,89 @@ pub struct ModuleWeights {
     pub scale: f32,
 }
 
+impl ModuleWeights {
+    pub fn bytes(&self) -> usize {
+        (self.a.len() + self.b.len()) * size_of::<f32>()
+    }
+}
+
 impl AdapterWeights {
-    /// The highest rank of any module.
-    pub fn rank(&self) -> usize {
-        self.modules.values().map(|module| module.rank).max().unwrap_or(0)
+    pub fn read(adapter: &dyn AdapterModules) -> Result<Self> {
+        let mut modules = BTreeMap::new();
+        adapter.for_each_module(&mut |name, weights| {
+            modules.insert(name.to_owned(), weights.into_owned());
+            Ok(())
+        })?;
+        Ok(Self { modules })
     }
+}
 
-    /// Checks the adapter against a model and packs it for that model's back end.
-    pub fn pack<B: Backend>(&self, layers: &Layers<B>, backend: &B) -> Result<Adapter> {
-        self.pack_for(&layers.modules, backend)
+impl AdapterModules for AdapterWeights {
+    fn for_each_module(&self, visit: &mut ModuleVisitor) -> Result<()> {
+        self.modules.iter().try_for_each(|(name, weights)| visit(name, Cow::Borrowed(weights)))
     }
+}
 
-    /// As [`Self::pack`], for a model whose weights need not be loaded.
-    pub fn pack_for<B: Backend>(&self, modules: &BTreeMap<String, Module>, backend: &B) -> Result<Adapter> {
-        self.pack_share(modules, backend, |_, outputs| 0..outputs)
-    }
+/// Checks an adapter against a model's `modules`, and packs it for a back end.
+pub fn pack_adapter<B: Backend>(
+    adapter: &dyn AdapterModules,
+    modules: &BTreeMap<String, Module>,
+    backend: &B,
+) -> Result<Adapter> {
+    pack_adapter_share(adapter, modules, backend, |_, outputs| 0..outputs)
+}
 
-    /// For a back end that has only some of each layer's outputs. `share` gives them, from the layer's id and size.
-    pub fn pack_share<B: Backend>(
-        &self,
-        modules: &BTreeMap<String, Module>,
-        backend: &B,
-        share: impl Fn(usize, usize) -> Range<usize>,
-    ) -> Result<Adapter> {
-        ensure!(!self.modules.is_empty(), "the adapter has no LoRA weights for the language model");
-        let linears = modules.values().map(|module| module.parts.len()).sum();
-        let mut updates: Vec<_> = std::iter::repeat_with(|| None).take(linears).collect();
-        for (name, ModuleWeights { rank, a, b, scale }) in &self.modules {
-            let module = modules.get(name).with_context(|| {
-                format!("the adapter is for another model: this one has no linear layer named `{name}`")
-            })?;
-            ensure!(
-                !module.is_absorbed,
-                "`{name}` cannot be adapted, since attention absorbs it; train without it, or merge the adapter"
-            );
-            ensure!(*rank > 0, "the rank of `{name}` is 0");
-            let found = (b.len() / rank, a.len() / rank);
-            let shape = (module.outputs, module.inputs);
-            ensure!(
-                found == shape && b.len().is_multiple_of(*rank),
-                "the adapter is for another model: its `{name}` has the shape {found:?}, and this model's has {shape:?}"
-            );
-            for (id, outputs) in &module.parts {
-                let share = share(*id, outputs.count());
-                if share.is_empty() {
-                    continue;
-                }
-                let b = &match outputs.as_range() {
-                    Some(rows) => Cow::from(&b[(rows.start + share.start) * rank..(rows.start + share.end) * rank]),
-                    None => share.flat_map(|row| &b[outputs.get(row) * rank..][..*rank]).copied().collect(),
-                };
-                let update = backend.load_low_rank(LowRankSource { rank: *rank, a, b, scale: *scale });
-                updates[*id] = Some(update.with_context(|| format!("cannot load the adapter's `{name}`"))?);
+/// For a back end that has only some of each layer's outputs. `share` gives them, from the layer's id and size.
+pub fn pack_adapter_share<B: Backend>(
+    adapter: &dyn AdapterModules,
+    modules: &BTreeMap<String, Module>,
+    backend: &B,
+    share: impl Fn(usize, usize) -> Range<usize>,
+) -> Result<Adapter> {
+    let linears = modules.values().map(|module| module.parts.len()).sum();
+    let mut updates: Vec<_> = std::iter::repeat_with(|| None).take(linears).collect();
+    let mut is_empty = true;
+    adapter.for_each_module(&mut |name, weights| {
+        is_empty = false;
+        let ModuleWeights { rank, ref a, ref b, scale } = *weights;
+        for (id, outputs) in &adapted_module(modules, name, &weights)?.parts {
+            let share = share(*id, outputs.count());
+            if share.is_empty() {
+                continue;
             }
+            let b = &match outputs.as_range() {
+                Some(rows) => Cow::from(&b[(rows.start + share.start) * rank..(rows.start + share.end) * rank]),
+                None => share.flat_map(|row| &b[outputs.get(row) * rank..][..rank]).copied().collect(),
+            };
+            let update = backend.load_low_rank(LowRankSource { rank, a, b, scale });
+            updates[*id] = Some(update.with_context(|| format!("cannot load the adapter's `{name}`"))?);
         }
-        Ok(Adapter::new::<B>(updates))
-    }
+        Ok(())
+    })?;
+    ensure!(!is_empty, "the adapter has no LoRA weights for the language model");
+    Ok(Adapter::new::<B>(updates))
+}
+
+/// The model's module of that name, if `weights` fit it.
+fn adapted_module<'a>(
+    modules: &'a BTreeMap<String, Module>,
+    name: &str,
+    weights: &ModuleWeights,
+) -> Result<&'a Module> {
+    let ModuleWeights { rank, ref a, ref b, .. } = *weights;
+    let module = modules
+        .get(name)
+        .with_context(|| format!("the adapter is for another model: this one has no linear layer named `{name}`"))?;
+    ensure!(
+        !module.is_absorbed,
+        "`{name}` cannot be adapted, since attention absorbs it; train without it, or merge the adapter"
+    );
+    ensure!(rank > 0, "the rank of `{name}` is 0");
+    let found = (b.len() / rank, a.len() / rank);
+    let shape = (module.outputs, module.inputs);
+    ensure!(
+        found == shape && b.len().is_multiple_of(rank),
+        "the adapter is for another model: its `{name}` has the shape {found:?}, and this model's has {shape:?}"
+    );
+    Ok(module)
 }

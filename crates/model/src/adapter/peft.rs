@@ -1,27 +1,24 @@
-//! The folders that PEFT saves.
+//! The layout of PEFT's folders, and writing one.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use safetensors::{Dtype, View};
-use tokenmill_common::files::read_json;
 
-use super::config::{Config, Target, describe};
-use super::stacks::{self, DOWN, LAST, Parameter, Stack, first_parameter};
-use super::tables::{require_copy, table_named};
+use super::config::{Target, describe};
+use super::stacks::{DOWN, Stack};
 use super::{AdapterWeights, ModuleWeights};
-use crate::config::Fields;
-use crate::weights::{SafeTensor, TensorNames, is_for_images, read_tensors, split_expert};
-use crate::{BlockSpec, Checkpoint, GateLayout, ModelSpec, MoeSpec};
+use crate::weights::split_expert;
+use crate::{BlockSpec, ModelSpec, MoeSpec};
 
-const CONFIG_FILE: &str = "adapter_config.json";
-const WEIGHTS_FILE: &str = "adapter_model.safetensors";
-const PREFIX: &str = "base_model.model.";
-const SUFFIXES: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
+pub const CONFIG_FILE: &str = "adapter_config.json";
+pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+pub const PREFIX: &str = "base_model.model.";
+pub const SUFFIXES: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
 /// PEFT wraps the experts' module once for each stacked parameter, so the first is this to the second.
-const WRAPPED: &str = ".base_layer";
+pub const WRAPPED: &str = ".base_layer";
 
 /// The model that an adapter is written for.
 #[derive(Clone, Copy, Debug, Default)]
@@ -73,32 +70,6 @@ impl View for Tensor<'_> {
 }
 
 impl AdapterWeights {
-    /// Refuses an adapter that comes with a whole embedding or output layer. It takes stacked experts to have a module
-    /// for the gate and one for the up projection.
-    pub fn read_peft(folder: impl AsRef<Path>) -> Result<Self> {
-        Self::read(folder.as_ref(), None)
-    }
-
-    /// As [`Self::read_peft`], but accepts copies of `base`'s two tables, and splits stacks into its modules.
-    pub fn read_peft_for(folder: impl AsRef<Path>, base: &Checkpoint) -> Result<Self> {
-        Self::read(folder.as_ref(), Some(base))
-    }
-
-    fn read(folder: &Path, base: Option<&Checkpoint>) -> Result<Self> {
-        let config_path = folder.join(CONFIG_FILE);
-        let weights_path = folder.join(WEIGHTS_FILE);
-        ensure!(config_path.is_file(), "{} has no {CONFIG_FILE}, so it is not an adapter folder", folder.display());
-        let config = Config::parse(Fields(&read_json(&config_path)?))
-            .with_context(|| format!("cannot use {}", config_path.display()))?;
-        if !weights_path.is_file() {
-            let pickled = ["adapter_model.bin", "adapter_model.pt"].iter().any(|name| folder.join(name).exists());
-            let advice = if pickled { "; PyTorch .bin files are not read, so save it again with PEFT" } else { "" };
-            bail!("{} has no {WEIGHTS_FILE}{advice}", folder.display());
-        }
-        Self::from_tensors(read_tensors(&weights_path)?, &config, base)
-            .with_context(|| format!("cannot use {}", weights_path.display()))
-    }
-
     /// Writes float32 tensors into a folder that it makes if need be.
     ///
     /// It reads back to the bit, unless its experts differ in rank, scale or projections. Those are padded with zeros.
@@ -140,91 +111,5 @@ impl AdapterWeights {
             anyhow::Ok(std::fs::write(folder.join(CONFIG_FILE), config + "\n")?)
         };
         write().with_context(|| format!("cannot write the adapter to {}", folder.display()))
-    }
-
-    fn from_tensors(tensors: Vec<SafeTensor>, config: &Config, base: Option<&Checkpoint>) -> Result<Self> {
-        let pairs = pair_up(tensors, base)?;
-        let names = &base.map(|base| base.spec.tensor_names.clone()).unwrap_or_default();
-        let moe = base.and_then(|base| base.spec.blocks().find_map(BlockSpec::experts));
-        let first = first_parameter(moe.map_or(GateLayout::Separate, |moe| moe.expert.gate));
-        let mut weights = Self::default();
-        for (module, pair) in &pairs {
-            let [Some(a), Some(b)] = pair else { bail!("`{module}` has only one of lora_A and lora_B") };
-            if let Some(experts) = module.strip_suffix(WRAPPED).filter(|inner| inner.ends_with(".experts")) {
-                weights.add_stacked(experts, first, [a, b], config, names)?;
-            } else if module.ends_with(".experts") {
-                let down = config.adapts_stacked_down || pairs.contains_key(&format!("{module}{WRAPPED}"));
-                weights.add_stacked(module, if down { LAST } else { first }, [a, b], config, names)?;
-            } else {
-                let (rank, scale) = config.rank_and_scale(module);
-                ensure!(
-                    inner_size(a, b)? == rank,
-                    "`{module}` has the rank {}, and the config says {rank}",
-                    a.shape[0]
-                );
-                weights.add(module, ModuleWeights { rank, a: a.floats()?, b: b.floats()?, scale }, names)?;
-            }
-        }
-        Ok(weights)
-    }
-
-    fn add_stacked(
-        &mut self,
-        parent: &str,
-        (stack, parts): Parameter,
-        [a, b]: [&SafeTensor; 2],
-        config: &Config,
-        names: &TensorNames,
-    ) -> Result<()> {
-        let (rank, scale) = config.rank_and_scale(&format!("{parent}.{stack}"));
-        let fits = inner_size(a, b)?.is_multiple_of(rank) && b.shape[0].is_multiple_of(parts.len());
-        ensure!(fits, "`{parent}.{stack}` does not divide into experts of the config's rank {rank}");
-        let all = ModuleWeights { rank, a: a.floats()?, b: b.floats()?, scale };
-        for (expert, modules) in stacks::split(&all, a.shape[0] / rank, parts.len()).into_iter().enumerate() {
-            for (part, module) in parts.iter().zip(modules) {
-                self.add(&format!("{parent}.{expert}.{part}"), module, names)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn add(&mut self, module: &str, weights: ModuleWeights, names: &TensorNames) -> Result<()> {
-        let tensor = names.canonical(&format!("{module}.weight"));
-        let name = match tensor.trim_end_matches(".weight") {
-            // Tinker's name for the output head.
-            "model.unembed_tokens" => "lm_head".to_owned(),
-            name => name.to_owned(),
-        };
-        ensure!(self.modules.insert(name, weights).is_none(), "`{module}` is adapted twice");
-        Ok(())
-    }
-}
-
-/// A and B by the name of their module. Any other tensor must change nothing in `base`.
-fn pair_up(tensors: Vec<SafeTensor>, base: Option<&Checkpoint>) -> Result<BTreeMap<String, [Option<SafeTensor>; 2]>> {
-    let mut pairs = BTreeMap::<_, [_; 2]>::new();
-    for tensor in tensors {
-        let name = tensor.name.strip_prefix(PREFIX).unwrap_or(&tensor.name);
-        ensure!(!name.contains(".lora_embedding_"), "`{name}` adapts the embedding, which is not supported");
-        if is_for_images(name) {
-            continue;
-        }
-        if let Some(table) = table_named(name) {
-            require_copy(tensor, table, base)?;
-            continue;
-        }
-        let found = SUFFIXES.iter().enumerate().find_map(|(side, suffix)| Some((name.strip_suffix(suffix)?, side)));
-        let (module, side) = found.with_context(|| format!("the tensor `{name}` is neither a lora_A nor a lora_B"))?;
-        let pair = pairs.entry(module.to_owned()).or_default();
-        pair[side] = Some(tensor);
-    }
-    Ok(pairs)
-}
-
-/// The rows of A, which must be the columns of B.
-fn inner_size(a: &SafeTensor, b: &SafeTensor) -> Result<usize> {
-    match (&a.shape[..], &b.shape[..]) {
-        (&[rows, _], &[_, columns]) if rows == columns && !a.shape.contains(&0) && !b.shape.contains(&0) => Ok(rows),
-        (a_shape, b_shape) => bail!("`{}` has the shape {a_shape:?}, which does not fit its B of {b_shape:?}", a.name),
     }
 }

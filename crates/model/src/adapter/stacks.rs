@@ -28,10 +28,10 @@ pub fn first_parameter(gate: GateLayout) -> Parameter {
     }
 }
 
-/// Each expert's `parts`, from a module whose A and B hold all experts'.
+/// Each expert's `parts` in turn, from a module whose A and B hold all experts'.
 ///
 /// Where B is block-diagonal, as a [`Stack`] has it, each part gets only its own share of the rank.
-pub fn split(all: &ModuleWeights, experts: usize, parts: usize) -> Vec<Vec<ModuleWeights>> {
+pub fn split(all: &ModuleWeights, experts: usize, parts: usize) -> Vec<ModuleWeights> {
     let ModuleWeights { rank, scale, .. } = *all;
     let inputs = all.a.len() / experts / rank;
     let part_rows = || all.b.chunks(all.b.len() / parts).map(|rows| rows.chunks(rank * experts)).enumerate();
@@ -43,14 +43,24 @@ pub fn split(all: &ModuleWeights, experts: usize, parts: usize) -> Vec<Vec<Modul
     };
     let is_diagonal =
         rank.is_multiple_of(parts) && part_rows().all(|(part, mut rows)| rows.all(|row| keeps_to(row, part)));
-    let of_expert = |(expert, a): (usize, &[f32])| {
-        Vec::from_iter(part_rows().map(|(part, rows)| {
-            let used = if is_diagonal { share(part) } else { 0..rank };
-            let b = rows.flat_map(|row| used.clone().map(move |at| row[at * experts + expert])).collect();
-            ModuleWeights { rank: used.len(), a: a[used.start * inputs..used.end * inputs].to_vec(), b, scale }
-        }))
-    };
-    all.a.chunks(rank * inputs).enumerate().map(of_expert).collect()
+    let used = |part: usize| if is_diagonal { share(part) } else { 0..rank };
+    let outputs = all.b.len() / parts / (rank * experts);
+    let mut modules = Vec::new();
+    for a in all.a.chunks(rank * inputs) {
+        for used in (0..parts).map(used) {
+            let a = a[used.start * inputs..used.end * inputs].to_vec();
+            modules.push(ModuleWeights { rank: used.len(), a, b: Vec::with_capacity(outputs * used.len()), scale });
+        }
+    }
+    // A row of B holds values of every expert, so each is read once, while it is in the cache.
+    for (part, rows) in part_rows() {
+        for row in rows {
+            for expert in 0..experts {
+                modules[expert * parts + part].b.extend(used(part).map(|at| row[at * experts + expert]));
+            }
+        }
+    }
+    modules
 }
 
 /// One parameter's modules, by expert and then by part. They have one shape, rank and scale.
@@ -131,6 +141,6 @@ fn a_stack_splits_into_the_modules_that_it_was_made_of() {
         let modules = Vec::from_iter((0..experts * parts).map(module));
         let stack = Stack { modules: modules.iter().collect(), parts };
         let all = ModuleWeights { rank: stack.rank(), a: stack.a(), b: stack.b(), scale: stack.scale() };
-        assert_eq!(split(&all, experts, parts).concat(), modules);
+        assert_eq!(split(&all, experts, parts), modules);
     }
 }

@@ -105,7 +105,7 @@ pub fn require_sound(name: &str, values: Vec<f32>, len: usize) -> Result<Vec<f32
 #[derive(Clone)]
 pub struct Tensor<T> {
     pub name: String,
-    file: Arc<DataFile>,
+    pub file: Arc<DataFile>,
     offset: u64,
     len: usize,
     pub shape: Vec<usize>,

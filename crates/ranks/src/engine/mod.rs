@@ -16,7 +16,8 @@ pub use link::FailurePolicy;
 use tokenmill_backend::{Adapter, CacheLayout, MatrixSource, Storage};
 use tokenmill_common::lock;
 use tokenmill_model::{
-    AdapterWeights, Checkpoint, Device, DeviceMemory, Layers, Module, ModuleWeights, ResidentWeights, Survey,
+    AdapterModules, AdapterWeights, Checkpoint, Device, DeviceMemory, Layers, Module, ModuleWeights, ResidentWeights,
+    Survey,
 };
 
 use self::link::Link;
@@ -161,8 +162,8 @@ impl Device for Ranks {
         Ok(Arc::new(RemoteWeights(handle)))
     }
 
-    fn load_adapter(&self, weights: &AdapterWeights, _: &BTreeMap<String, Module>) -> Result<Adapter> {
-        let modules = weights.modules.clone().into_iter();
+    fn load_adapter(&self, adapter: &dyn AdapterModules, _: &BTreeMap<String, Module>) -> Result<Adapter> {
+        let modules = AdapterWeights::read(adapter)?.modules.into_iter();
         let modules =
             modules.map(|(name, ModuleWeights { rank, a, b, scale })| AdapterModule { name, rank, a, b, scale });
         let (handle, ()) = self.link.create(|id| Query::LoadAdapter { id, modules: modules.collect() })?;

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokenmill_backend::{Adapter, Backend, Step};
-use tokenmill_model::{AdapterWeights, Checkpoint, CheckpointOptions, Decoder, Model, ModuleWeights};
+use tokenmill_model::{
+    AdapterWeights, Checkpoint, CheckpointOptions, Decoder, Model, ModuleWeights, pack_adapter_share,
+};
 
 use super::Hardware;
 use super::affinity::host_name;
@@ -130,7 +132,7 @@ impl<H: Hardware> RankState<H> {
         let named = |AdapterModule { name, rank, a, b, scale }| (name, ModuleWeights { rank, a, b, scale });
         let weights = AdapterWeights { modules: modules.into_iter().map(named).collect() };
         let outputs = outline.outputs_by_id();
-        weights.pack_share(&outline.layers.modules, &backend, |id, _| outputs[id].clone())
+        pack_adapter_share(&weights, &outline.layers.modules, &backend, |id, _| outputs[id].clone())
     }
 
     pub fn step(&self, chunks: &[Chunk]) -> Step {

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use anyhow::ensure;
 use serde::Deserialize;
 use tokenmill_common::lock;
-use tokenmill_engine::Adapter;
+use tokenmill_engine::{Adapter, AdapterModules, ModuleVisitor, PeftAdapter};
 use tokenmill_hub::Hub;
 
 use super::Service;
@@ -107,6 +108,25 @@ impl AdapterOptions {
     }
 }
 
+/// The modules of an adapter that `--lora-target-modules` keeps, if `--max-lora-rank` allows them.
+struct Allowed<'a> {
+    folder: PeftAdapter,
+    options: &'a AdapterOptions,
+}
+
+impl AdapterModules for Allowed<'_> {
+    fn for_each_module(&self, visit: &mut ModuleVisitor) -> anyhow::Result<()> {
+        let most = self.options.max_rank.unwrap_or(usize::MAX);
+        self.folder.for_each_module(&mut |name, weights| {
+            if !self.options.targets(name) {
+                return Ok(());
+            }
+            ensure!(weights.rank <= most, "LoRA rank {} is greater than --max-lora-rank {most}", weights.rank);
+            visit(name, weights)
+        })
+    }
+}
+
 fn bad_input(param: &str, message: String) -> ApiError {
     ApiError { kind: "InvalidUserInput", ..ApiError::invalid(param, message) }
 }
@@ -132,16 +152,14 @@ impl Service {
             return Err(already_loaded(&name));
         }
         let engine = self.decoder().ok_or_else(|| bad_input(PATH, "Only decoders take adapters.".into()))?;
-        let mut weights = engine.model().read_adapter(&self.options.adapters.locate(&path)?).map_err(blame(PATH))?;
-        let others = weights.modules.extract_if(.., |module, _| !self.options.adapters.targets(module)).count();
+        let options = &self.options.adapters;
+        let folder = engine.model().open_adapter(&options.locate(&path)?).map_err(blame(PATH))?;
+        let others = folder.names().filter(|module| !options.targets(module)).count();
         if others > 0 {
-            require(!weights.modules.is_empty(), PATH, "The adapter changes none of --lora-target-modules.")?;
+            require(others < folder.names().count(), PATH, "The adapter changes none of --lora-target-modules.")?;
             tracing::warn!("{others} modules of the adapter '{name}' are left out, as --lora-target-modules asks.");
         }
-        let rank = weights.rank();
-        let most = self.options.adapters.max_rank.unwrap_or(usize::MAX);
-        require(rank <= most, PATH, format!("LoRA rank {rank} is greater than --max-lora-rank {most}."))?;
-        let adapter = engine.load_adapter(&weights).map_err(blame(PATH))?;
+        let adapter = engine.load_adapter(&Allowed { folder, options }).map_err(blame(PATH))?;
         let version = adapter.version();
         self.adapters.insert(NamedAdapter { source, adapter }, replace)?;
 

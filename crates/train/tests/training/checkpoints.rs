@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use tokenmill_engine::AdapterWeights;
 use tokenmill_train::{Loss, Trainer, read_config, save_weights};
 
 use crate::{CONFIG, assert_refused, example, start, train, trained};
@@ -20,7 +21,9 @@ fn a_resumed_run_continues_with_the_same_bits() {
         trainer.save(&folder, "tiny").unwrap();
         assert_eq!(fs::read_dir(root.path().join("run")).unwrap().count(), 1);
         assert_eq!(read_config(&folder).unwrap(), CONFIG);
-        assert!(start(name).model().read_adapter(&folder).unwrap() == trainer.weights());
+        assert!(
+            AdapterWeights::read(&start(name).model().open_adapter(&folder).unwrap()).unwrap() == trainer.weights()
+        );
 
         let [mut resumed, mut afresh] = [true, false].map(|all| Trainer::load(&start(name), &folder, all).unwrap());
         assert!(afresh.weights() == trainer.weights());
