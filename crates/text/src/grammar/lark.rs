@@ -181,6 +181,7 @@ impl Writer {
     }
 
     pub fn exact_json(&mut self, mut schema: Value, whitespace: &Whitespace, one_of_is_any_of: bool) -> Result<String> {
+        schema::escape_references(&mut schema);
         schema["x-guidance"] = match whitespace {
             Whitespace::Bounded => json!({"whitespace_pattern": BOUNDED_WHITESPACE}),
             Whitespace::Fixed => json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "}),

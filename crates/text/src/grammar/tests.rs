@@ -81,6 +81,46 @@ fn each_kind_matches_its_language_and_nothing_else() {
 }
 
 #[test]
+fn a_narrow_range_never_gives_a_bound_that_it_excludes() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..200 {
+        let whole = f64::from(rng.i8(-2..=2)) * [1.0, 1e9][rng.usize(..2)];
+        let other = whole + [0.5, 0.99, 0.001, 0.25][rng.usize(..4)] * [1.0, -1.0][rng.usize(..2)];
+        let [near, far] = if other > whole { ["Minimum", "Maximum"] } else { ["Maximum", "Minimum"] };
+        let mut schema = json!({"type": "number", format!("exclusive{near}"): whole});
+        schema[if rng.bool() { format!("exclusive{far}") } else { far.to_lowercase() }] = other.into();
+        let grammar = Grammar::Json(JsonSchema { schema: schema.clone(), whitespace: Whitespace::Fixed });
+        let inside = (whole + (other - whole) / 8.0).to_string();
+        let excluded = ["", ".0"].map(|end| format!("{}{end}", whole + 0.0));
+        check(grammar, &[&inside], &[&excluded[0], &excluded[1], if whole == 0.0 { "-0" } else { "" }]);
+    }
+}
+
+#[test]
+fn javascripts_patterns_and_pydantics_references_compile() {
+    let json = |schema| Grammar::Json(JsonSchema { schema, whitespace: Whitespace::Fixed });
+    check(json(json!({"type": "string", "pattern": r"^[^[\]][\w-\.]$"})), &[r#""a-""#], &[r#""[a""#, r#""a,""#]);
+    check(json(json!({"$ref": "#/$defs/用户", "$defs": {"用户": {"type": "null"}}})), &["null"], &["1"]);
+}
+
+#[test]
+fn arguments_that_are_not_json_keep_their_keys_and_types() {
+    let text_or_count = json!({"anyOf": [{"type": "string"}, {"type": "integer"}]});
+    let headers = json!({"type": "object", "additionalProperties": {"type": "string"}});
+    let parameters = json!({"type": "object", "properties": {"a": text_or_count, "b": text_or_count, "c": headers}});
+    let tools = vec![Tool { name: "get".into(), parameters }];
+    let arguments = json!({"a": "1.5", "b": 2, "c": {"2024": "x", "Content-Type": "y", "first name": "", "城市": "z"}});
+    for format in ["gemma4", "qwen3_coder", "glm47", "minimax_m2"].map(|name| ToolFormat::named(name).unwrap()) {
+        let text = write(&format, "get", &arguments);
+        let grammar = Grammar::Calls(Calls { tools: tools.clone(), required: true, parallel: false });
+        assert!(matches(compile(&grammar, Some(&format), Thinking::Closed).unwrap(), &text), "{text}");
+        let parts = parse(&format, Thinking::Closed, &tools, &text);
+        let [_, Part::Arguments(json), Part::CallEnd] = &parts[..] else { panic!("{parts:?}") };
+        assert_eq!(json.parse::<Value>().unwrap(), arguments, "{text}");
+    }
+}
+
+#[test]
 fn gbnf_is_understood() {
     let source = r#"# Sums. ::= in a comment is not a rule.
         root ::= sum-of ( "=" [^0-9\n/-]{1,2} | )

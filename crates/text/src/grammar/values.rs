@@ -10,6 +10,8 @@ use crate::schema::{Schema, Types, for_subschemas, relax};
 
 /// A key that the schema does not list.
 const FREE_KEY: &str = "/[A-Za-z_][A-Za-z0-9_]{0,63}/";
+/// The same in [`Arguments::Delimited`], where it is also a key of any nested dictionary.
+const FREE_DELIMITED_KEY: &str = r#"/[^\s\x00-\x1F"'<>(){}\[\],:][^\x00-\x1F"'<>(){}\[\],:]{0,63}/"#;
 /// Of schemas inside each other, through references too.
 const MAX_DEPTH: usize = 100;
 /// An array's length is checked afterwards beyond this.
@@ -82,9 +84,10 @@ impl Writer {
 
     /// Without a `key`, any is taken.
     fn field(&mut self, style: &Arguments, key: Option<&str>, schema: Schema, depth: usize) -> Result<String> {
+        let free_key = if let Arguments::Delimited { .. } = style { FREE_DELIMITED_KEY } else { FREE_KEY };
         let spell = |text: String| match key {
             Some(key) => literal(&text.replace('\0', key)),
-            None => Vec::from_iter(text.split('\0').map(literal)).join(&format!(" {FREE_KEY} ")),
+            None => Vec::from_iter(text.split('\0').map(literal)).join(&format!(" {free_key} ")),
         };
         let Arguments::Tags { key: tag, end, is_padded } = style else {
             return Ok(match style {

@@ -165,6 +165,9 @@ impl Tags<'_> {
             held.push(letter);
         };
         if !is_string {
+            // A number of the wrong kind is still a number, unless a string may stand here.
+            let types =
+                if types.has(Types::NUMBER) && !types.has(Types::STRING) { types.with(Types::NUMBER) } else { types };
             let fits = |json: &String| !json.starts_with('"') && types.has(Types::of_json(json));
             if let Some(json) =
                 values::literal(&held).filter(fits).filter(|_| is_whole && !self.schema.lists_string(key, &held))

@@ -1,10 +1,14 @@
 //! Checks finished JSON against its whole schema.
 
 use anyhow::{Context, Result, anyhow, bail};
-use serde_json::Value;
+use fraction::BigFraction;
+use jsonschema::paths::{LazyLocation, Location};
+use jsonschema::{Draft, Keyword, ValidationError};
+use serde_json::{Number, Value, json};
 
-use super::for_subschemas;
-use super::relax::{ANNOTATIONS, in_common_syntax};
+use super::patterns::in_common_syntax;
+use super::relax::{ANNOTATIONS, number_exclusive_bounds};
+use super::{escape_references, for_subschemas};
 use crate::children::{self, Task, TaskResult};
 use crate::stack::with_stack;
 
@@ -25,20 +29,79 @@ pub fn check(schema: &Value, json: Option<&str>) -> Result<()> {
     }
 }
 
-/// Leaves out what constrains nothing, since the validator would refuse a note of the wrong type.
-fn prepare(schema: &mut Value) {
+/// What [`prepare`] knows and learns of a schema's draft.
+struct Dialect {
+    is_draft_4: bool,
+    /// Whether some `items` is a list, as before draft 2020-12.
+    has_item_lists: bool,
+}
+
+/// Respells what a grammar takes and the validator would refuse or misjudge.
+fn prepare(schema: &mut Value, dialect: &mut Dialect) {
     let Some(keywords) = schema.as_object_mut() else { return };
-    keywords.retain(|keyword, _| !ANNOTATIONS.contains(&keyword.as_str()));
+    keywords
+        .retain(|keyword, value| !(ANNOTATIONS.contains(&&**keyword) || keyword == "required" && value.is_boolean()));
     if let Some(Value::String(pattern)) = keywords.get_mut("pattern") {
         *pattern = in_common_syntax(pattern);
     }
-    for_subschemas(keywords, &mut prepare);
+    if !dialect.is_draft_4 {
+        number_exclusive_bounds(keywords);
+    }
+    // The validator compares a `const` as a float, and an `enum` exactly.
+    if let Some(Value::Number(constant)) = keywords.get("const").cloned() {
+        keywords.entry("enum").or_insert(json!([constant]));
+    }
+    if keywords.get("nullable") == Some(&Value::Bool(true))
+        && let Some(name) = keywords.get_mut("type").filter(|name| name.is_string() && *name != "null")
+    {
+        *name = json!([name.take(), "null"]);
+    }
+    dialect.has_item_lists |= keywords.get("items").is_some_and(Value::is_array);
+    for_subschemas(keywords, &mut |inner| prepare(inner, dialect));
 }
 
+/// `multipleOf` in decimals. The validator's own divides floats, by which 19.99 is no multiple of 0.01.
+struct MultipleOf {
+    step: Value,
+    location: Location,
+}
+
+/// The shortest decimal that reads back as this number.
+fn as_fraction(number: &Number) -> Option<BigFraction> {
+    let digits = if number.is_f64() { number.as_f64()?.to_string() } else { number.to_string() };
+    digits.parse().ok()
+}
+
+impl Keyword for MultipleOf {
+    fn is_valid(&self, instance: &Value) -> bool {
+        let [value, step] = [instance, &self.step].map(|value| value.as_number().and_then(as_fraction));
+        value.zip(step).is_none_or(|(value, step)| (value / step).denom() == Some(&1u8.into()))
+    }
+
+    fn validate<'i>(&self, instance: &'i Value, place: &LazyLocation) -> Result<(), ValidationError<'i>> {
+        if self.is_valid(instance) {
+            return Ok(());
+        }
+        let message = format!("value is not a multiple of {}", self.step);
+        Err(ValidationError::custom(self.location.clone(), place.into(), instance, message))
+    }
+}
+
+#[expect(clippy::result_large_err, reason = "the validator's own type")]
 pub(crate) fn check_here(schema: &Value, json: Option<&str>) -> Result<()> {
+    let named_draft = schema["$schema"].as_str();
+    let is_draft_4 = named_draft.is_some_and(|draft| draft.contains("draft-04"));
+    let mut dialect = Dialect { is_draft_4, has_item_lists: false };
     let mut schema = schema.clone();
-    prepare(&mut schema);
-    let (validator, json) = match (jsonschema::options().should_validate_formats(true).build(&schema), json) {
+    prepare(&mut schema, &mut dialect);
+    escape_references(&mut schema);
+    let mut options = jsonschema::options()
+        .should_validate_formats(true)
+        .with_keyword("multipleOf", |_, step, location| Ok(Box::new(MultipleOf { step: step.clone(), location })));
+    if dialect.has_item_lists && named_draft.is_none() {
+        options = options.with_draft(Draft::Draft201909);
+    }
+    let (validator, json) = match (options.build(&schema), json) {
         (Ok(validator), Some(json)) => (validator, json),
         (Err(error), None) => bail!("the schema is not valid: {:.300}", error.to_string()),
         (Ok(_), None) => return Ok(()),

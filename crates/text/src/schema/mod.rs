@@ -1,12 +1,14 @@
 //! JSON schemas: what they say of a value, what of them a grammar can enforce, and the check of the rest.
 
 mod check;
+mod patterns;
 mod relax;
 #[cfg(test)]
 mod tests;
 
 pub use check::check;
 pub(crate) use check::check_here;
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 pub use relax::unenforced;
 pub(crate) use relax::{APPROXIMATE, relax};
 use serde_json::{Map, Value, json};
@@ -18,14 +20,21 @@ pub(crate) struct Types(u8);
 impl Types {
     pub const NULL: Self = Self(1);
     pub const BOOLEAN: Self = Self(2);
-    pub const NUMBER: Self = Self(4);
+    pub const INTEGER: Self = Self(4);
+    /// A number that is written with a point or an exponent.
+    pub const FLOAT: Self = Self(64);
+    pub const NUMBER: Self = Self(4 | 64);
     pub const STRING: Self = Self(8);
     pub const ARRAY: Self = Self(16);
     pub const OBJECT: Self = Self(32);
-    pub const ANY: Self = Self(63);
+    pub const ANY: Self = Self(127);
 
     pub fn has(self, other: Self) -> bool {
         self.0 & other.0 != 0
+    }
+
+    pub fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
     }
 
     pub fn without(self, other: Self) -> Self {
@@ -40,7 +49,8 @@ impl Types {
             b'"' => Self::STRING,
             b'[' => Self::ARRAY,
             b'{' => Self::OBJECT,
-            _ => Self::NUMBER,
+            _ if json.contains(['.', 'e', 'E']) => Self::FLOAT,
+            _ => Self::INTEGER,
         }
     }
 
@@ -48,7 +58,8 @@ impl Types {
         match name {
             "null" => Self::NULL,
             "boolean" => Self::BOOLEAN,
-            "integer" | "number" => Self::NUMBER,
+            "integer" => Self::INTEGER,
+            "number" => Self::NUMBER,
             "string" => Self::STRING,
             "array" => Self::ARRAY,
             "object" => Self::OBJECT,
@@ -217,6 +228,17 @@ impl<'a> Schema<'a> {
         }
         schema
     }
+}
+
+/// A reference must be a URI, and Pydantic writes a class's name into one as it is, in any script.
+pub(crate) fn escape_references(schema: &mut Value) {
+    const NOT_IN_URIS: &AsciiSet = &CONTROLS.add(b' ').add(b'<').add(b'>').add(b'[').add(b']').add(b'|');
+    let Some(keywords) = schema.as_object_mut() else { return };
+    if let Some(Value::String(reference)) = keywords.get_mut("$ref") {
+        *reference = utf8_percent_encode(reference, NOT_IN_URIS).to_string();
+    }
+    keywords.get_mut("propertyNames").into_iter().for_each(escape_references);
+    for_subschemas(keywords, &mut escape_references);
 }
 
 /// Visits the schemas right inside another, and none of its data, such as a `const`.

@@ -1,8 +1,11 @@
 //! The part of a schema that a grammar can enforce. Every value that the whole schema allows is still allowed.
 
+use std::collections::HashMap;
+
 use serde_json::{Map, Value, json};
 
-use super::for_subschemas;
+use super::patterns::{in_common_syntax, without_assertions};
+use super::{for_subschemas, listed};
 
 /// Keywords that llguidance lacks.
 const UNENFORCED: [&str; 16] = [
@@ -36,6 +39,8 @@ const CHECKED_FORMATS: [&str; 7] =
 pub(crate) const APPROXIMATE: [&str; 3] = ["oneOf", "minProperties", "date"];
 /// llguidance cannot count further.
 const LARGEST_BOUND: f64 = (1u64 << 53) as f64;
+/// Of definitions that are copied to where they are named.
+const MAX_INLINED_BYTES: usize = 256 << 10;
 
 /// A keyword of the schema that no grammar enforces, if it has any.
 pub fn unenforced(schema: &Value) -> Option<&'static str> {
@@ -44,13 +49,20 @@ pub fn unenforced(schema: &Value) -> Option<&'static str> {
 
 /// Returns a keyword that is now weaker or gone, if any is, or else one that is [`APPROXIMATE`].
 pub(crate) fn relax(schema: &mut Value) -> Option<&'static str> {
+    inline_key_names(schema);
+    relax_part(schema)
+}
+
+fn relax_part(schema: &mut Value) -> Option<&'static str> {
     if schema["not"] == json!({}) {
         *schema = false.into();
     }
     let keywords = schema.as_object_mut()?;
     keywords.retain(|keyword, _| !ANNOTATIONS.contains(&keyword.as_str()));
     simplify_keys(keywords);
-    let mut lost = None;
+    number_exclusive_bounds(keywords);
+    close_narrow_range(keywords);
+    let mut lost = drop_long_constants(keywords);
     for keyword in UNENFORCED {
         let constrains = |value: Value| keyword != "contentSchema" && (keyword != "uniqueItems" || value == true);
         lost = lost.or(keywords.shift_remove(keyword).is_some_and(constrains).then_some(keyword));
@@ -90,14 +102,86 @@ pub(crate) fn relax(schema: &mut Value) -> Option<&'static str> {
     ];
     lost = lost.or(APPROXIMATE.into_iter().zip(is_approximate).find(|pair| pair.1).map(|pair| pair.0));
     for_subschemas(keywords, &mut |inner| {
-        lost = lost.into_iter().chain(relax(inner)).min_by_key(|lost| APPROXIMATE.contains(lost))
+        lost = lost.into_iter().chain(relax_part(inner)).min_by_key(|lost| APPROXIMATE.contains(lost))
     });
     lost
 }
 
-/// Respells two idioms of JavaScript that Rust's regular expressions lack.
-pub(super) fn in_common_syntax(pattern: &str) -> String {
-    pattern.replace("[^]", r"[\s\S]").replace(r"[^\0]", r"[^\x00]")
+/// llguidance rounds a constant to a float, so an integer past 2^53 would come out as another. Leaves only its type.
+fn drop_long_constants(keywords: &mut Map<String, Value>) -> Option<&'static str> {
+    fn is_long(value: &Value) -> bool {
+        match value {
+            Value::Number(number) => number.as_i128().is_some_and(|whole| whole.abs() > LARGEST_BOUND as i128),
+            Value::Array(items) => items.iter().any(is_long),
+            Value::Object(fields) => fields.values().any(is_long),
+            _ => false,
+        }
+    }
+    let mut lost = None;
+    for keyword in ["const", "enum"] {
+        if !keywords.get(keyword).is_some_and(is_long) {
+            continue;
+        }
+        let given = keywords.shift_remove(keyword)?;
+        let constants = if keyword == "enum" { listed(&given) } else { std::slice::from_ref(&given) };
+        if constants.iter().all(|constant| constant.is_i64() || constant.is_u64()) {
+            keywords.insert("type".into(), "integer".into());
+        }
+        lost = Some(keyword);
+    }
+    lost
+}
+
+/// llguidance allows a whole number that a bound excludes, if the other bound is less than 1 away. This moves such a
+/// bound inwards, by a billionth of the range at most.
+fn close_narrow_range(keywords: &mut Map<String, Value>) {
+    let sides = [["exclusiveMinimum", "minimum"], ["exclusiveMaximum", "maximum"]];
+    for (side, [exclusive, inclusive]) in sides.into_iter().enumerate() {
+        let number = |keyword: &str| keywords.get(keyword).and_then(Value::as_f64);
+        let Some(limit) = number(exclusive).filter(|limit| limit.fract() == 0.0) else { continue };
+        let inwards = if side == 0 { 1.0 } else { -1.0 };
+        let widths = sides[1 - side].into_iter().filter_map(number).map(|other| (other - limit) * inwards);
+        let Some(width) = widths.reduce(f64::min).filter(|&width| width > 0.0 && width < 1.0) else { continue };
+        let step = 10f64.powi(width.log10().floor() as i32 - 9).max(limit.abs() * f64::EPSILON);
+        let moved = limit + step * inwards;
+        let tightest = number(inclusive).filter(|own| (own - moved) * inwards > 0.0).unwrap_or(moved);
+        keywords.shift_remove(exclusive);
+        keywords.insert(inclusive.into(), tightest.into());
+    }
+}
+
+/// Draft 4 and OpenAPI 3.0 make a bound exclusive by a boolean beside it.
+pub(super) fn number_exclusive_bounds(keywords: &mut Map<String, Value>) {
+    for [exclusive, inclusive] in [["exclusiveMinimum", "minimum"], ["exclusiveMaximum", "maximum"]] {
+        let Some(&Value::Bool(is_exclusive)) = keywords.get(exclusive) else { continue };
+        keywords.shift_remove(exclusive);
+        if is_exclusive && let Some(limit) = keywords.shift_remove(inclusive) {
+            keywords.insert(exclusive.into(), limit);
+        }
+    }
+}
+
+/// Pydantic gives the keys of a `dict[SomeEnum, …]` by a reference, and [`simplify_keys`] needs them in place.
+fn inline_key_names(root: &mut Value) {
+    fn inline(schema: &mut Value, enums: &HashMap<String, (Value, usize)>, bytes_left: &mut usize) {
+        let Some(keywords) = schema.as_object_mut() else { return };
+        if let Some(names) = keywords.get_mut("propertyNames")
+            && names.as_object().is_some_and(|names| names.len() == 1)
+            && let Some((target, bytes)) = names["$ref"].as_str().and_then(|reference| enums.get(reference))
+            && let Some(left) = bytes_left.checked_sub(*bytes)
+        {
+            *bytes_left = left;
+            *names = target.clone();
+        }
+        for_subschemas(keywords, &mut |inner| inline(inner, enums, bytes_left));
+    }
+    let mut enums = HashMap::new();
+    for (name, definition) in root["$defs"].as_object().into_iter().flatten() {
+        if definition["enum"].is_array() {
+            enums.insert(format!("#/$defs/{name}"), (definition.clone(), definition.to_string().len()));
+        }
+    }
+    inline(root, &enums, &mut { MAX_INLINED_BYTES });
 }
 
 /// Says a record's `propertyNames` in other keywords, where it is a list of names or a pattern.
@@ -122,47 +206,4 @@ fn simplify_keys(keywords: &mut Map<String, Value>) {
     if let Some((keyword, value)) = replacement {
         keywords.extend([(keyword.into(), value), ("additionalProperties".into(), false.into())]);
     }
-}
-
-/// For a regular expression with look-around, word boundaries or back-references: plain ones that each of its matches
-/// also matches.
-fn without_assertions(pattern: &str) -> Option<Vec<String>> {
-    let (mut kept, mut others) = (String::new(), Vec::new());
-    let (mut depth, mut is_in_class, mut has_choice) = (0, false, false);
-    // The depth and the place of the look-around that is being left out.
-    let mut skipped: Option<(i32, usize)> = None;
-    let mut letters = pattern.char_indices();
-    while let Some((at, letter)) = letters.next() {
-        let mut text = &pattern[at..at + letter.len_utf8()];
-        match letter {
-            '\\' => match letters.next() {
-                Some((_, '1'..='9' | 'k')) if !is_in_class => return Some(Vec::new()),
-                Some((_, 'b' | 'B')) if !is_in_class => text = "",
-                next => text = &pattern[at..at + 1 + next.map_or(0, |next| next.1.len_utf8())],
-            },
-            '[' | ']' => is_in_class = letter == '[',
-            '(' if !is_in_class => {
-                let looks_around = ["(?=", "(?!", "(?<=", "(?<!"].iter().any(|start| pattern[at..].starts_with(start));
-                skipped = skipped.or(looks_around.then_some((depth, at)));
-                depth += 1;
-            }
-            ')' if !is_in_class => {
-                depth -= 1;
-                if let Some((_, start)) = skipped.take_if(|skipped| skipped.0 == depth) {
-                    // A look-ahead from the start is one more pattern to match.
-                    let ahead = pattern[start..at].strip_prefix("(?=").filter(|_| kept == "^");
-                    others.extend(ahead.map(|ahead| format!("^(?:{ahead})")));
-                    text = "";
-                }
-            }
-            '|' if !is_in_class && depth == 0 => has_choice = true,
-            _ => {}
-        }
-        kept += if skipped.is_none() { text } else { "" };
-    }
-    if kept == pattern || skipped.is_some() {
-        return None;
-    }
-    others.retain(|other| !has_choice && regex_syntax::parse(other).is_ok() && !other.contains("\\b"));
-    Some([kept].into_iter().chain(others).collect())
 }
