@@ -76,7 +76,7 @@ def test_help_has_one_line_for_each_flag():
         ("--tokenizer-mode mistral", 1, "--tokenizer-mode mistral is not supported"),
         ("--calculate-kv-scales --kv-cache-dtype fp8", 1, "--calculate-kv-scales is not supported"),
         ("--chat-template missing.jinja", 1, "missing.jinja"),
-        ("--chat-template {%if%}", 1, "chat template is not valid"),
+        ("--chat-template {%if%}messages", 1, "chat template is not valid"),
         ("--ssl-certfile missing.pem", 1, "missing.pem"),
         ("--override-generation-config.top_p 7", 1, "top_p"),
         ("--speculative-config.method eagle", 1, "eagle"),

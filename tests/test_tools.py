@@ -6,7 +6,7 @@ import re
 import pytest
 
 import toy
-from harness import CHAT, MESSAGES, SMOL, choices_of
+from harness import CHAT, MESSAGES, SMOL, choices_of, failure
 from toy import BRIEF, LAMP
 
 BELL = {"type": "function", "function": {"name": "ring"}}
@@ -190,7 +190,7 @@ def test_thousands_of_tools_can_be_required(serve):
         functions = [{"name": f"t{at}", "parameters": schema | {"properties": properties(at)}} for at in range(count)]
         return [{"type": "function", "function": function} for function in functions]
 
-    server = serve("--chat-template", "{{ tools | length }}", "--tool-call-parser", "hermes")
+    server = serve("--chat-template", "{{ messages | length }} {{ tools | length }}", "--tool-call-parser", "hermes")
     fields = {"tool_choice": "required", "parallel_tool_calls": False, "logit_bias": toy.favour("}", "t")}
     alike = tools(3000, lambda at: {"on": {"type": "boolean", "description": f"Lamp {at}."}})
     distinct = tools(3000, lambda at: {f"on{at}": {"type": "boolean"}})
@@ -266,3 +266,19 @@ def test_a_strict_call_that_breaks_its_schema_is_never_whole(server):
     functions = [call["function"] for choice in choices_of(chunks) for call in choice["delta"].get("tool_calls", [])]
     assert "}" not in "".join(function["arguments"] for function in functions)
     assert last == response.json()
+
+
+def test_a_given_template_must_show_the_messages_and_may_be_in_transformers_json(serve, toy_folder, tmp_path):
+    file = tmp_path / "chat_template.json"
+    flags = [toy_folder, "--load-format", "dummy", "--chat-template"]
+    assert "does not exist" in failure(*flags, "${DIR}/chat.jinja")
+    for text in ["", "404: Not Found", "{{ bos_token }}", '{"messages": "{{"}']:
+        file.write_text(text)
+        assert "cannot use --chat-template" in failure(*flags, file)
+    file.write_text(json.dumps({"chat_template": f"Hi {toy.TEMPLATE}"}))
+    assert serve("--chat-template", file).ids(CHAT) == serve("--chat-template", f"Hi {toy.TEMPLATE}").ids(CHAT)
+
+
+def test_a_broken_link_to_a_template_is_an_error(tmp_path):
+    (toy.write(tmp_path) / "chat_template.jinja").symlink_to("missing")
+    assert "chat_template.jinja" in failure(tmp_path, "--load-format", "dummy")

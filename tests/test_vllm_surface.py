@@ -50,7 +50,7 @@ def test_a_stream_may_show_its_prefill(serve, route):
 
 
 def test_flags_mask_tokens_map_efforts_and_bound_tokenising(serve):
-    template = "{{ reasoning_effort }} {{ enable_thinking }}"
+    template = "{% if messages %}{{ reasoning_effort }} {{ enable_thinking }}{% endif %}"
     flags = ["--masked-token-ids", 97, 98, "--max-tokenize-tokens", 20, "--reasoning-effort-map.none", "low"]
     server = serve(*flags, "--chat-template", template, "--override-generation-config.skip_special_tokens", "false")
     assert server.text(logit_bias=toy.favour("a", "b", "<think>"), max_tokens=2) == "<think><think>"

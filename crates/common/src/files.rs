@@ -64,9 +64,14 @@ fn tag_non_finite(text: &str) -> String {
     tagged
 }
 
+/// Also true of a broken link, so that reading it fails and the file is not silently done without.
+pub fn is_there(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
 /// An empty object if the file does not exist.
 pub fn read_optional_json(path: &Path) -> Result<Map<String, Value>> {
-    if path.exists() { read_json(path) } else { Ok(Map::new()) }
+    if is_there(path) { read_json(path) } else { Ok(Map::new()) }
 }
 
 #[test]

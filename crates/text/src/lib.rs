@@ -22,7 +22,7 @@ pub use detokenizer::{Detokenizer, TextOptions};
 pub use json_stats::JsonStats;
 use serde_json::{Map, Value};
 pub use template::{
-    ChatTemplate, ContentFormat, Conversation, Hints, INVALID_ARGUMENTS, Parser, Profile, TemplateFault,
+    ChatTemplate, ContentFormat, Conversation, Hints, INVALID_ARGUMENTS, Parser, Profile, TemplateFault, given_template,
 };
 pub use tokenizer::{Frame, Tokenizer};
 use tokenmill_common::files::read_optional_json;

@@ -8,7 +8,7 @@ use clap::builder::PossibleValuesParser;
 use tokenmill_common::files::read_text;
 use tokenmill_service::ChatOptions;
 use tokenmill_text::format::{ReasoningFormat, ResponseTemplate, ToolFormat, reasoning_formats, tool_formats};
-use tokenmill_text::{ContentFormat, Parser};
+use tokenmill_text::{ContentFormat, Parser, given_template};
 
 use crate::values::{self, Object};
 
@@ -85,15 +85,16 @@ impl ChatConfig {
         let Some(given) = &self.chat_template else { return Ok(None) };
         let path = Path::new(given);
         ensure!(
-            path.exists() || given.contains(['{', '\n']),
+            path.exists() || given.contains("{{") || given.contains("{%"),
             "--chat-template {given} does not exist; without the flag, the model's own is used"
         );
         Ok(path.exists().then_some(path))
     }
 
     pub fn options(&self) -> Result<ChatOptions> {
+        let given = self.template_file()?.map(read_text).transpose()?.or(self.chat_template.clone());
         Ok(ChatOptions {
-            template: self.template_file()?.map(read_text).transpose()?.or(self.chat_template.clone()),
+            template: given.map(given_template).transpose().context("cannot use --chat-template")?,
             content_format: match self.chat_template_content_format {
                 Content::Auto => ContentFormat::Auto,
                 Content::String => ContentFormat::String,

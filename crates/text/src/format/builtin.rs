@@ -85,6 +85,7 @@ fn json_objects() -> Vec<ToolFormat> {
         format("llama3_json llama4_json", [llama(""), llama("<|python_tag|>")]),
         format("granite", [listed("<|tool_call|>", ""), listed("<tool_call>", "")]),
         format("apriel jamba", [listed("<tool_calls>", "</tool_calls>")]),
+        format("nemotron_json", [listed("<TOOLCALL>", "</TOOLCALL>")]),
         format("firefunction phi4_mini_json", [listed("functools", "")]),
         format(
             "gigachat3",

@@ -30,11 +30,17 @@ pub(super) enum Adaptation {
     MergeAssistants,
     /// An empty user message goes before an assistant's greeting.
     UserFirst,
+    /// The same, only in a conversation with tools.
+    UserFirstWithTools,
     /// A user message joins the tool result before it.
     UserInResult,
     DropEmptyAnswers,
     /// A call that the conversation has moved on from gets a result that says so.
     AnswerOpenCalls,
+    /// The assistant's messages between a call and its result join the call.
+    JoinCalls,
+    /// A result that follows no call is the user's.
+    StrayResultsAsUser,
     ShortIds,
     /// A result has its tool's name.
     ResultNames,
@@ -53,6 +59,8 @@ pub(super) enum Adaptation {
     ResultsAsUser,
     /// Each tool has a description and parameters, and so has each parameter.
     CompleteTools,
+    /// A tool's null description or parameters are left out.
+    DropNullFields,
     /// A parameter has one type, and the default of an `enum` is a string.
     SimpleParameters,
     /// The tools are JSON text in the variable `functions`.
@@ -67,6 +75,30 @@ fn tagged(tag: &str, text: &str) -> String {
     format!("<{tag}>\n{text}\n</{tag}>")
 }
 
+fn as_user(tag: &str, message: &Message) -> Message {
+    Message::new("user", &tagged(tag, &message.text()))
+}
+
+/// Makes one message of the assistant's that come before a result, from the first that has calls.
+fn join_calls(messages: Vec<Message>) -> Vec<Message> {
+    let mut joined = Vec::<Message>::new();
+    for message in messages {
+        if message.role == "tool" {
+            let run = joined.iter().enumerate().rev().take_while(|(_, earlier)| earlier.role == "assistant");
+            if let Some(first) = run.filter(|(_, earlier)| !earlier.calls.is_empty()).map(|(index, _)| index).last() {
+                for later in joined.split_off(first + 1) {
+                    let caller = &mut joined[first];
+                    caller.append(&later.text());
+                    caller.reasoning = caller.reasoning.take().or(later.reasoning);
+                    caller.calls.extend(later.calls);
+                }
+            }
+        }
+        joined.push(message);
+    }
+    joined
+}
+
 impl Profile {
     pub(super) fn needs(&self, adaptation: Adaptation) -> bool {
         self.adaptations.contains(&adaptation)
@@ -79,8 +111,13 @@ impl Profile {
 
     pub(super) fn adapt(&self, mut messages: Vec<Message>, tools: &mut [Value]) -> Vec<Message> {
         use Adaptation::*;
-        if self.needs(CompleteTools) {
-            tools.iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut()).for_each(complete_tool);
+        for function in tools.iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut()) {
+            if self.needs(DropNullFields) {
+                function.retain(|_, value| !value.is_null());
+            }
+            if self.needs(CompleteTools) {
+                complete_tool(function);
+            }
         }
         if self.needs(SimpleParameters) {
             tools.iter_mut().filter_map(|tool| tool.pointer_mut("/function/parameters")).for_each(simplify);
@@ -95,6 +132,9 @@ impl Profile {
                 .filter(|message| message.role == "developer")
                 .for_each(|message| message.role = "system".into());
         }
+        if self.needs(JoinCalls) {
+            messages = join_calls(messages);
+        }
         self.link_results(&mut messages);
         let later = messages.split_off(messages.iter().take_while(|message| message.role == "system").count());
         let mut adapted = self.opening(messages, tools);
@@ -105,7 +145,8 @@ impl Profile {
             self.add(&mut adapted, message);
         }
         let greets = adapted.get(first).is_some_and(|message| message.role == "assistant");
-        if greets && self.needs(UserFirst) || system.is_some() && (greets || adapted.len() == first) {
+        let needs_user = self.needs(UserFirst) || has_tools && self.needs(UserFirstWithTools);
+        if greets && needs_user || system.is_some() && (greets || adapted.len() == first) {
             adapted.insert(first, Message::new("user", ""));
         }
         if let Some(system) = system {
@@ -191,7 +232,8 @@ impl Profile {
         let (mut rewritten, mut messages) = (Vec::new(), messages.into_iter().enumerate().peekable());
         while let Some((index, mut message)) = messages.next() {
             if message.calls.is_empty() {
-                rewritten.push(message);
+                let is_stray = message.role == "tool" && self.needs(StrayResultsAsUser);
+                rewritten.push(if is_stray { as_user("tool_response", &message) } else { message });
                 continue;
             }
             // Some clients send a turn's text and its calls as two messages.
@@ -264,8 +306,7 @@ impl Profile {
         use Adaptation::*;
         let is_inline = message.role == "system" && self.needs(InlineSystem);
         if is_inline || message.role == "tool" && self.needs(ResultsAsUser) {
-            message =
-                Message::new("user", &tagged(if is_inline { "system" } else { "tool_response" }, &message.text()));
+            message = as_user(if is_inline { "system" } else { "tool_response" }, &message);
         }
         let joins = |last: &&mut Message| match (&*last.role, &*message.role) {
             ("user", "user") => is_inline || self.needs(MergeUsers),

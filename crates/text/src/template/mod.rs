@@ -24,7 +24,7 @@ pub use probe::{Hints, Parser, Profile};
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use tokenmill_common::files::{read_optional_json, read_text};
+use tokenmill_common::files::{is_there, read_optional_json, read_text};
 
 use self::adapt::Adaptation;
 use self::message::{ContentForm, Message};
@@ -94,20 +94,37 @@ pub(crate) struct Compiled {
 /// The default template and the one for tools, from wherever a model's folder keeps them.
 pub(crate) fn sources(folder: &Path, tokenizer_config: &Map<String, Value>) -> Result<[Option<String>; 2]> {
     let read =
-        |name: &str| Some(folder.join(name)).filter(|path| path.exists()).map(|path| read_text(&path)).transpose();
+        |name: &str| Some(folder.join(name)).filter(|path| is_there(path)).map(|path| read_text(&path)).transpose();
     if let Some(source) = read("chat_template.jinja")? {
         return Ok([Some(source), read("additional_chat_templates/tool_use.jinja")?]);
     }
     let processor = read_optional_json(&folder.join("chat_template.json"))?;
     let found =
         [tokenizer_config, &processor].into_iter().find_map(|config| config.get(NAME).filter(|value| !value.is_null()));
-    Ok(["default", "tool_use"].map(|name| {
-        let source = match found? {
-            Value::Array(named) => &named.iter().find(|entry| entry["name"] == name)?["template"],
-            single => Some(single).filter(|_| name == "default")?,
-        };
-        source.as_str().map(str::to_owned)
-    }))
+    Ok(["default", "tool_use"].map(|name| named_source(found?, name)))
+}
+
+/// `templates` is one, or a list of several with their names.
+fn named_source(templates: &Value, name: &str) -> Option<String> {
+    let source = match templates {
+        Value::Array(named) => &named.iter().find(|entry| entry["name"] == name)?["template"],
+        single => Some(single).filter(|_| name == "default")?,
+    };
+    source.as_str().map(str::to_owned)
+}
+
+/// The template in what an operator gave, which may be one of Transformers' JSON files.
+pub fn given_template(text: String) -> Result<String> {
+    let source = match serde_json::from_str::<Map<String, Value>>(&text) {
+        Ok(config) => {
+            let source = config.get(NAME).and_then(|templates| named_source(templates, "default"));
+            source.context("it is JSON with no `chat_template`")?
+        }
+        Err(_) => text,
+    };
+    let has_tags = source.contains("{{") || source.contains("{%");
+    ensure!(has_tags && source.contains("messages"), "it never shows `messages`, so every chat would get one prompt");
+    Ok(source)
 }
 
 impl Compiled {

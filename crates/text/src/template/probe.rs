@@ -161,7 +161,7 @@ impl Prober<'_> {
         let is_dump = |quote| prompt.contains(&format!("{quote}text{quote}, {quote}text{quote}: {quote}Probe"));
         let is_mangled = is_dump('"') || is_dump('\'') || prompt.contains("{'count'");
         // A call's text may follow the call, and calls their first result.
-        let is_free = shape.contains("cc") || shape.contains("ac");
+        let is_free = ["cc", "ac", "c c", "c a"].iter().any(|calls| shape.contains(calls));
         let is_in_order = |places: Vec<_>| places.is_sorted() || is_free && places.last() == places.iter().max();
         places.is_some_and(is_in_order) && !is_mangled
     }
@@ -185,6 +185,16 @@ impl Prober<'_> {
         self.learn(|prober| prober.shows(script), remedies)
     }
 
+    /// Whether the template closes the assistant's turn after one message, and opens none for a second.
+    fn strands_second_answer(&self) -> bool {
+        let prompt = self.render("u a a u", None).unwrap_or_default();
+        let between = |first| Some(prompt.split_once(&mark(first))?.1.split_once(&mark(first + 1))?.0.trim());
+        let gaps = between(2).zip(between(3));
+        gaps.is_some_and(|(to_second, to_user)| {
+            !to_second.is_empty() && to_second != to_user && to_user.starts_with(to_second)
+        })
+    }
+
     /// The scripts have a message of that role as a string, and as parts.
     fn learn_content(&mut self, role: &str, string: &str, parts: &str) {
         if self.template.format != ContentFormat::Auto || self.shows(parts) && self.shows(string) {
@@ -204,7 +214,7 @@ impl Prober<'_> {
         self.learn_to_show("s u", &[&[MergeSystem, SystemInUser]]);
         self.learn_to_show("s s u", &[&[MergeSystem]]);
         self.learn_to_show("u u", &[&[MergeUsers]]);
-        self.learn_to_show("u a a u", &[&[MergeAssistants]]);
+        self.learn(|prober| prober.shows("u a a u") && !prober.strands_second_answer(), &[&[MergeAssistants]]);
         self.learn_to_show("u r u", &[&[DropEmptyAnswers]]);
         self.learn_to_show("s a u", &[&[UserFirst]]);
         self.learn(|prober| prober.shows("u a s u") && prober.shows("u s"), &[&[InlineSystem]]);
@@ -229,7 +239,10 @@ impl Prober<'_> {
         );
         self.learn_content("tool", TURN, "u c T a u");
         self.learn_to_show("u cc t t a u", &[&[SplitCalls]]);
-        let elsewhere: [&[_]; 2] = [&[TextBeforeCalls], &[TextInResult]];
+        let mut unmerged = Prober { profile: self.profile.clone(), ..*self };
+        unmerged.profile.adaptations.remove(&MergeAssistants);
+        let elsewhere: &[&[_]] =
+            if unmerged.strands_second_answer() { &[&[TextInResult]] } else { &[&[TextBeforeCalls], &[TextInResult]] };
         let shows_text = |prober: &Self| prober.shows("u ac t") && prober.render("u ac t a u", Some(tool())).is_some();
         if self.shows("u ac t") && !self.shows("u rac t") {
             self.learn_to_show("u rac t", &[&[TextInReasoning]]);
@@ -238,11 +251,14 @@ impl Prober<'_> {
                 &[&[AnsweredTextBeforeCalls]],
             );
         }
-        self.learn(shows_text, &elsewhere);
+        self.learn(shows_text, elsewhere);
         self.learn_content("assistant", "u ac t", "u AC t");
         self.learn_to_show("u c t u", &[&[UserInResult]]);
-        self.learn_to_show("u c u", &[&[AnswerOpenCalls]]);
+        self.learn(|prober| prober.shows("u c a t") && prober.shows("u c c t t"), &[&[JoinCalls]]);
+        self.learn_to_show("u c u", &[&[AnswerOpenCalls, JoinCalls]]);
+        self.learn_to_show("u a t", &[&[StrayResultsAsUser]]);
         self.learn_to_show("s u c t", &[&[MergeSystem, SystemInUserWithTools]]);
+        self.learn_to_show("s c t", &[&[UserFirstWithTools]]);
         if !self.profile.needs(InlineSystem) {
             self.learn_to_show("u c t s", &[&[InlineSystem]]);
         }
@@ -261,6 +277,8 @@ impl Prober<'_> {
             |prober| lists(prober, bare(json!({"name": TOOL_NAME}))) && lists(prober, bare(plain.clone())),
             &[&[CompleteTools]],
         );
+        let nulls = json!({"name": TOOL_NAME, "description": null, "parameters": null});
+        self.learn(|prober| lists(prober, bare(nulls.clone())), &[&[DropNullFields]]);
         let mut unusual = tool();
         unusual["function"]["parameters"]["properties"] =
             json!({"text": {"type": ["string", "null"]}, "count": {"type": "integer", "enum": [1, 2], "default": 1}});

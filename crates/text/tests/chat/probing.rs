@@ -199,7 +199,18 @@ fn twists() -> Vec<(String, Vec<Value>)> {
     };
     let refuse = "{{ raise_exception('No.') }}";
     let is_answered = "m.tool_calls and messages[-1].role == 'user' and loop.revindex > 3";
+    let is_stray = "m.role == 'tool' and not (loop.previtem.tool_calls or loop.previtem.role == 'tool')";
     vec![
+        (unless(is_stray, ""), vec![ask.clone(), call("", &["a"]), say("assistant", "Hm."), result("a", "Kept.")]),
+        (unless(is_stray, refuse), vec![ask.clone(), say("assistant", "Hm."), result("a", "Kept.")]),
+        (
+            unless("m.role == 'tool' and loop.previtem.tool_calls and loop.previtem.tool_calls[0].id != m.tool_call_id", ""),
+            vec![ask.clone(), call("", &["a"]), call("", &["b"]), result("a", "Kept."), result("b", "")],
+        ),
+        (
+            unless("tools and loop.index0 == 1 and m.role == 'assistant' and messages[0].role == 'system'", refuse),
+            vec![say("system", "Hm."), call("Kept.", &["a"]), result("a", "")],
+        ),
         (unless("m.role == 'system' and messages[-1].role == 'tool'", ""), vec![say("system", "Kept."), ask.clone(), call("", &["a"]), result("a", "")]),
         (unless("m.role == 'assistant' and not (m.content or m.tool_calls)", refuse), vec![ask.clone(), say("assistant", ""), kept.clone()]),
         (unless("m.tool_calls and loop.nextitem.role != 'tool'", refuse), vec![ask.clone(), call("", &["a"]), kept]),
@@ -221,6 +232,33 @@ fn unusual_turns_lose_nothing_either() {
         let probed = Probed::new(&source, Hints::default()).unwrap();
         assert!(probed.render(&messages).unwrap().contains("Kept."), "{source}");
     }
+}
+
+#[test]
+fn nothing_of_the_assistants_stands_outside_its_turn() {
+    let source = template(
+        "{% if m.role != 'assistant' or loop.first or loop.previtem.role != 'assistant' %}<{{ m.role }}>{% endif %}\
+         {% if m.tool_calls %}CALLS{% else %}{{ m.content }}{% endif %}<end>",
+    );
+    let probed = Probed::new(&source, Hints::default()).unwrap();
+    assert_eq!(probed.fault(true), None);
+    for seed in 0..20 {
+        let prompt = probed.render(&agent_conversation(&mut fastrand::Rng::with_seed(seed)).0).unwrap();
+        assert!(!prompt.contains("<end><tool_call>") && !prompt.contains("<end>Text"), "{prompt}");
+    }
+}
+
+#[test]
+fn a_tools_null_fields_count_as_absent_where_the_template_would_fail() {
+    let source = template("{{ m.content }}CALLS").replace(";", "{{ ':' + tool.function.description | default('') }}");
+    let probed = Probed::new(&source, Hints::default()).unwrap();
+    let conversation = Conversation {
+        messages: serde_json::from_value(json!([{"role": "user", "content": "Go."}])).unwrap(),
+        tools: Some(vec![json!({"type": "function", "function": {"name": "read", "description": null}})]),
+        ..Default::default()
+    };
+    assert!(probed.template.render(conversation.clone(), &Profile::default()).is_err());
+    assert_eq!(probed.template.render(conversation, &probed.profile).unwrap(), "read:Go.<assistant>");
 }
 
 #[test]
