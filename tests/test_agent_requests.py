@@ -196,3 +196,37 @@ def test_hidden_reasoning_does_not_silence_a_stream(serve):
     lines = server.send("/v1/responses", input="Go.", stream=True, **hidden).getresponse()
     events = (line for line in lines if line.startswith(b"event: "))
     assert [next(events) for _ in range(4)][1:] == [b"event: response.in_progress\n"] * 3
+
+
+def test_a_responses_logprobs_are_those_of_its_answer_whole_or_streamed(serve):
+    server = serve("--chat-template", toy.template(thinks=True, opening="<think>"))
+    ask = {"input": "Go.", "include": ["message.output_text.logprobs"], "structured_outputs": {"choice": ["yes"]}}
+    ask |= {"max_output_tokens": 40, "thinking_token_budget": 3}
+    streamed = server.post("/v1/responses", stream=True, **ask).text.strip().rsplit("\ndata: ", 1)[1]
+    for response in [server.answer("/v1/responses", **ask), json.loads(streamed)["response"]]:
+        reasoning, answer = response["output"]
+        assert reasoning["type"] == "reasoning"
+        assert [entry["token"] for entry in answer["content"][0]["logprobs"]] == [*"yes", "<end>"]
+
+
+def test_no_text_or_setting_of_a_message_request_is_dropped(agent_server):
+    server = agent_server()
+    tools = [{"name": "box__run", "input_schema": SHELL, "input_examples": [{"line": "Example."}]}]
+    source = {"type": "content", "content": [{"type": "text", "text": "Page."}]}
+    document = {"type": "document", "source": source, "context": "Context."}
+    call = {"type": "tool_use", "id": "a", "name": "box__run", "input": {}}
+    messages = [
+        {"role": "user", "content": [document]},
+        {"role": "assistant", "content": [call]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "is_error": True}]},
+    ]
+    server.answer("/v1/messages", max_tokens=1, tools=tools, messages=messages)
+    assert all(text in prompt_with(server, "Page.") for text in ["Example.", "Context.", "The call failed."])
+
+    ask = {"max_tokens": 9, "messages": MESSAGES}
+    bash = [{"type": "bash_20250124", "name": "bash"}]
+    assert "needs a `name` and an `input_schema`" in server.post("/v1/messages", tools=bash, **ask).text
+    broken = {"type": "json_schema", "schema": {"type": "strng"}}
+    assert "strng" in server.post("/v1/messages", output_format=broken, **ask).text
+    stored = server.answer("/v1/responses", input="Go.")["id"]
+    assert "cannot be streamed" in server.http.get(f"/v1/responses/{stored}?stream=true").text

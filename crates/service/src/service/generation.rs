@@ -1,5 +1,6 @@
 //! A running job as its dialect reads it. A plain reply is the collected stream.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -68,6 +69,8 @@ pub struct Choice {
     pub preemptions: usize,
     /// When its first and its latest output came.
     pub times: Option<(Instant, Instant)>,
+    /// The tokens before this one are known to belong to some part, or to none.
+    first_unplaced: usize,
     parser: Option<OutputParser>,
     unchecked: Unchecked,
     logged_text: String,
@@ -80,6 +83,8 @@ pub struct Output {
     pub is_first: bool,
     pub parts: Vec<Part>,
     pub tokens: Vec<Token>,
+    /// For each [`Part::Content`], which of all the choice's tokens wrote it.
+    pub content_tokens: Vec<Range<usize>>,
     /// `stop`, `length` or `abort`.
     pub finish: Option<&'static str>,
     pub stop_reason: Option<StopReason>,
@@ -102,6 +107,21 @@ pub fn entries_of(token: &Token) -> usize {
     1 + token.scores.as_ref().map_or(0, |scores| scores.top.len())
 }
 
+impl Choice {
+    /// The tokens of each content among the latest token's `parts`. The parser may have held back earlier ones' text.
+    fn place_tokens(&mut self, parts: &[Part], was_reasoning: bool) -> Vec<Range<usize>> {
+        let mut content_tokens = Vec::new();
+        for _ in parts.iter().filter(|part| matches!(part, Part::Content(_))) {
+            content_tokens.push(self.first_unplaced..self.tokens);
+            self.first_unplaced = self.tokens;
+        }
+        if was_reasoning || !parts.is_empty() {
+            self.first_unplaced = self.tokens;
+        }
+        content_tokens
+    }
+}
+
 impl Output {
     pub fn content(&self) -> String {
         self.parts.iter().filter_map(|part| if let Part::Content(text) = part { Some(&**text) } else { None }).collect()
@@ -112,6 +132,13 @@ impl Output {
     }
 
     fn absorb(&mut self, later: Self) {
+        let mut content_tokens = later.content_tokens.into_iter();
+        if let (Some(Part::Content(_)), Some(Part::Content(_))) = (self.parts.last(), later.parts.first())
+            && let Some((joined, more)) = self.content_tokens.last_mut().zip(content_tokens.next())
+        {
+            joined.end = more.end;
+        }
+        self.content_tokens.extend(content_tokens);
         for part in later.parts {
             append(&mut self.parts, part);
         }
@@ -324,6 +351,7 @@ impl Generation {
             }
         }
         let mut parts = Vec::new();
+        let was_reasoning = choice.parser.as_ref().is_some_and(OutputParser::is_reasoning);
         match &mut choice.parser {
             Some(parser) => {
                 parts = parser.push(&text, finish.is_some());
@@ -338,8 +366,19 @@ impl Generation {
             append(&mut parts, Part::Content(text));
         }
         parts.retain(|part| !(self.hide_reasoning && matches!(part, Part::Reasoning(_))));
+        let content_tokens = choice.place_tokens(&parts, was_reasoning);
         let tokens = token.filter(|_| !self.hide_reasoning).into_iter().collect();
-        Ok(Output { choice: index, is_first, parts, tokens, finish, stop_reason, report, progress: None })
+        Ok(Output {
+            choice: index,
+            is_first,
+            parts,
+            tokens,
+            content_tokens,
+            finish,
+            stop_reason,
+            report,
+            progress: None,
+        })
     }
 }
 

@@ -16,6 +16,8 @@ use crate::api::agents::{leave_out_hosted_tool, text_part, unreadable};
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 /// Starts text that Claude Code adds to a turn by itself.
 const REMINDER: &str = "<system-reminder>";
+/// Start the types of the tools that a client runs. Only Anthropic's models know their schemas by heart.
+const CLIENT_TOOLS: [&str; 5] = ["custom", "bash_", "text_editor_", "memory_", "computer_"];
 
 #[derive(Deserialize, JsonSchema)]
 pub struct MessagesRequest {
@@ -31,6 +33,8 @@ pub struct MessagesRequest {
     thinking: Option<Thinking>,
     #[serde(default)]
     output_config: OutputConfig,
+    /// The older spelling of `output_config.format`.
+    output_format: Option<ResponseFormat>,
     #[serde(default)]
     chat_template_kwargs: Map<String, Value>,
     #[serde(default)]
@@ -46,13 +50,16 @@ struct Message {
 
 #[derive(Deserialize, JsonSchema)]
 struct Tool {
-    /// A tool of any type but `custom` is left out.
+    /// A tool that Anthropic would run is left out. One that the client runs needs its `input_schema`.
     #[serde(rename = "type")]
     kind: Option<String>,
     #[serde(default)]
     name: String,
     description: Option<String>,
     input_schema: Option<Value>,
+    /// They join the description.
+    #[serde(default)]
+    input_examples: Vec<Value>,
     /// Keeps it out of the prompt until a tool's result refers to it.
     #[serde(default)]
     defer_loading: bool,
@@ -149,7 +156,7 @@ impl MessagesRequest {
             deferred_tools: deferred,
             thinking_token_budget: self.thinking.and_then(|thinking| thinking.budget_tokens),
         };
-        let structure = Structure::of_format(self.output_config.format);
+        let structure = Structure::of_format(self.output_config.format.or(self.output_format));
         Ok(ChatRequest { templating, calling, sampling, structure, logprobs: None })
     }
 }
@@ -173,16 +180,19 @@ fn without_billing_header(mut system: Value) -> Option<Value> {
 
 impl Tool {
     fn hosted_type(&self) -> Option<&str> {
-        self.kind.as_deref().filter(|&kind| kind != "custom" && self.input_schema.is_none())
+        let is_clients = |kind: &str| CLIENT_TOOLS.iter().any(|start| kind.starts_with(start));
+        self.kind.as_deref().filter(|&kind| !is_clients(kind) && self.input_schema.is_none())
     }
 
     fn into_chat(self) -> ApiResult<Value> {
         let schema = self.input_schema.filter(|_| !self.name.is_empty());
-        let schema =
-            schema.ok_or_else(|| ApiError::malformed("body.tools", "a tool needs a `name` and an `input_schema`"))?;
+        let cause = "a tool needs a `name` and an `input_schema`, also one whose type Anthropic defines";
+        let schema = schema.ok_or_else(|| ApiError::malformed("body.tools", cause))?;
         let mut function = json!({"name": self.name});
-        if let Some(description) = self.description {
-            function["description"] = description.into();
+        let examples = self.input_examples.iter().map(|example| format!("Example input: {example}"));
+        let lines = Vec::from_iter(self.description.into_iter().chain(examples));
+        if !lines.is_empty() {
+            function["description"] = lines.join("\n").into();
         }
         function["parameters"] = schema;
         if self.strict {
@@ -212,9 +222,17 @@ fn result_part(block: Value, unseen: &mut Unseen) -> Value {
 fn as_text(block: &Value) -> Option<Value> {
     let kind = block["type"].as_str()?;
     if kind == "document" {
-        let text = block["source"]["data"].as_str().filter(|_| block["source"]["type"] == "text");
-        return text
-            .map(|text| text_part(Vec::from_iter(block["title"].as_str().into_iter().chain([text])).join("\n")));
+        let source = &block["source"];
+        let texts = match (source["type"].as_str()?, &source["content"]) {
+            ("text", _) => vec![source["data"].as_str()?],
+            ("content", Value::Array(parts)) => {
+                parts.iter().map(|part| part["text"].as_str()).collect::<Option<_>>()?
+            }
+            ("content", text) => vec![text.as_str()?],
+            _ => return None,
+        };
+        let heading = ["title", "context"].into_iter().filter_map(|key| block[key].as_str());
+        return Some(text_part(Vec::from_iter(heading.chain(texts)).join("\n")));
     }
     // A hosted tool's work, in a conversation that began on another server.
     let is_record =
@@ -242,7 +260,7 @@ impl Message {
                     calls.push(json!({"id": block["id"], "type": "function", "function": function}));
                 }
                 Some("tool_result") => {
-                    let content = match block["content"].take() {
+                    let mut content = match block["content"].take() {
                         Value::Array(blocks) => blocks.into_iter().map(|block| result_part(block, unseen)).collect(),
                         Value::String(text) => vec![text_part(text)],
                         Value::Null => Vec::new(),
@@ -253,6 +271,10 @@ impl Message {
                             ));
                         }
                     };
+                    // No template has a place of its own for this.
+                    if block["is_error"] == true {
+                        content.insert(0, text_part("The call failed."));
+                    }
                     results.push((block["tool_use_id"].take(), content));
                 }
                 // The template refuses by name what is neither text nor an image.

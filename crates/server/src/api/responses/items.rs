@@ -54,8 +54,6 @@ pub struct Items {
     pub finished: Vec<Item>,
     /// Events that have not been sent, without their sequence numbers.
     pub events: Vec<Event>,
-    /// Those of tokens whose text is yet to come.
-    pub scores: Vec<Scores>,
     open: Option<OpenText>,
     call: Option<OpenCall>,
     speller: Speller,
@@ -124,17 +122,16 @@ impl OpenText {
 
 impl Items {
     pub fn new(speller: Speller, style: Style) -> Self {
-        let (finished, events, scores) = Default::default();
-        Self { finished, events, scores, open: None, call: None, speller, style }
+        Self { finished: Vec::new(), events: Vec::new(), open: None, call: None, speller, style }
     }
 
-    pub fn push(&mut self, part: Part) {
+    /// Only content has `scores`.
+    pub fn push(&mut self, part: Part, scores: Vec<Scores>) {
         match part {
-            Part::Content(text) => self.write(false, &text),
-            Part::Reasoning(text) => self.write(true, &text),
+            Part::Content(text) => self.write(false, &text, scores),
+            Part::Reasoning(text) => self.write(true, &text, scores),
             Part::Call(name) => self.begin_call(name),
             Part::Arguments(json) => {
-                self.scores.clear();
                 if let Some(fields) = self.call.as_mut().and_then(|call| call.push(&json)) {
                     self.emit(Event { fields, payload: None });
                 }
@@ -143,11 +140,15 @@ impl Items {
         }
     }
 
-    /// An output with nothing in it is an empty message. `status` is the last item's.
-    pub fn finish(&mut self, status: &str) {
+    /// An output with nothing in it is an empty message. `status` is the last item's, as are the `scores` of the final
+    /// tokens, which wrote no text.
+    pub fn finish(&mut self, status: &str, scores: Vec<Scores>) {
         self.close_call("incomplete");
         if self.finished.is_empty() && self.open.is_none() {
-            self.write(false, "");
+            self.write(false, "", Vec::new());
+        }
+        if let Some(open) = &mut self.open {
+            open.scores.extend(scores);
         }
         self.close(status);
     }
@@ -173,7 +174,7 @@ impl Items {
         self.finished.push(item);
     }
 
-    fn write(&mut self, is_reasoning: bool, text: &str) {
+    fn write(&mut self, is_reasoning: bool, text: &str, scores: Vec<Scores>) {
         let mut open = self.open.take_if(|open| open.is_reasoning == is_reasoning).unwrap_or_else(|| {
             let id = format!("{}_{}", if is_reasoning { "rs" } else { "msg" }, random_hex());
             let open = OpenText { id, is_reasoning, text: String::new(), scores: Vec::new() };
@@ -181,7 +182,6 @@ impl Items {
             self.emit(open.part_event("added", open.part(Some(self.logprobs(Vec::new())))));
             open
         });
-        let scores = std::mem::take(&mut self.scores);
         open.text += text;
         open.scores.extend_from_slice(&scores);
         self.emit(open.text_event("delta", "delta", text, self.logprobs(scores)));
@@ -204,7 +204,6 @@ impl Items {
     fn begin_call(&mut self, name: String) {
         let origin = self.style.origins.get(&name).cloned().unwrap_or(Origin { name, ..Origin::default() });
         let call = OpenCall::new(origin, call_id(self.style.call_ids, "call_"));
-        self.scores.clear();
         self.begin(Item { fields: call.item("in_progress"), content: None });
         self.call = Some(call);
     }

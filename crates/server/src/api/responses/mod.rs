@@ -7,17 +7,22 @@ mod request;
 mod tools;
 mod truncation;
 
+use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{Path, State};
+use axum::http::Uri;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
-use tokenmill_service::error::{ApiError, ApiResult};
+use tokenmill_engine::Scores;
+use tokenmill_service::error::{ApiError, ApiResult, require};
 use tokenmill_service::{ChatJob, Generation, Output};
+use tokenmill_text::parse::Part;
 
 use self::input::Messages;
 use self::items::{Event, Item, Items, Style};
@@ -76,6 +81,7 @@ struct Announcement {
 struct Responses {
     settings: Map<String, Value>,
     items: Items,
+    scores: WaitingScores,
     status: &'static str,
     /// The conversation so far, if the response is to be stored.
     history: Option<Messages>,
@@ -119,6 +125,7 @@ pub fn start(call: Call) -> ApiResult<Reply> {
             Speller::new(service, None),
             Style { call_ids, origins, wants_logprobs: job.params.logprobs.is_some(), encodes_reasoning },
         ),
+        scores: WaitingScores::default(),
         status: "in_progress",
         history: stores.then_some(history),
         sent_events: 0,
@@ -128,7 +135,9 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     Ok(Reply::new(generation, dialect))
 }
 
-pub async fn retrieve(State(models): State<Arc<Models>>, Path(id): Path<String>) -> HttpResult<Response> {
+pub async fn retrieve(State(models): State<Arc<Models>>, Path(id): Path<String>, uri: Uri) -> HttpResult<Response> {
+    let streams = uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "stream=true"));
+    require(!streams, "stream", "A stored response cannot be streamed again. Retrieve it whole.")?;
     let stored = models.services().map(|service| request::stored(&service, &id)).reduce(Result::or);
     let stored = stored.unwrap_or_else(|| Err(ApiError::not_found("No model has loaded yet.")))?;
     Ok(([(CONTENT_TYPE, "application/json")], stored.response.clone()).into_response())
@@ -156,6 +165,22 @@ fn usage(generation: &Generation) -> Value {
     })
 }
 
+/// The scores of the tokens from `first` on, whose text may be yet to come.
+#[derive(Default)]
+struct WaitingScores {
+    first: usize,
+    waiting: VecDeque<Scores>,
+}
+
+impl WaitingScores {
+    /// Drops those before `tokens`. There are none if the request wants no logprobs.
+    fn take(&mut self, tokens: Range<usize>) -> Vec<Scores> {
+        let first = std::mem::replace(&mut self.first, tokens.end);
+        let count = self.waiting.len().min(tokens.end - first);
+        self.waiting.drain(..count).skip(tokens.start - first).collect()
+    }
+}
+
 impl Responses {
     fn object(&self, generation: &Generation) -> ResponseObject {
         ResponseObject {
@@ -173,9 +198,11 @@ impl Responses {
     }
 
     fn take(&mut self, generation: &Generation, output: Output) {
-        self.items.scores.extend(scores_of(output.tokens));
+        self.scores.waiting.extend(scores_of(output.tokens));
+        let mut content_tokens = output.content_tokens.into_iter();
         for part in output.parts {
-            self.items.push(part);
+            let tokens = if let Part::Content(_) = part { content_tokens.next() } else { None };
+            self.items.push(part, tokens.map(|tokens| self.scores.take(tokens)).unwrap_or_default());
         }
         let Some(finish) = output.finish else { return };
         self.status = match finish {
@@ -183,7 +210,8 @@ impl Responses {
             "abort" => "cancelled",
             _ => "completed",
         };
-        self.items.finish(if self.status == "completed" { "completed" } else { "incomplete" });
+        let status = if self.status == "completed" { "completed" } else { "incomplete" };
+        self.items.finish(status, std::mem::take(&mut self.scores.waiting).into());
         if let Some(mut messages) = self.history.take() {
             for item in self.items.finished.iter().map(Item::as_input) {
                 input::append_item(&mut messages, &item).expect("our own items are valid input");
