@@ -52,6 +52,17 @@ def test_a_file_gives_the_requests_and_failures_are_counted(mock, toy_folder, tm
     assert not {"temperature", "ignore_eos"} & bodies[0].keys()
 
 
+def test_a_custom_data_set_is_used_whole_or_refused(mock, toy_folder, tmp_path):
+    server, file = mock(), tmp_path / "prompts.jsonl"
+    flags = f"--base-url {server.url} --model m --tokenizer {toy_folder} --num-prompts 1 --custom-output-len=-1"
+    words = ["bench", "serve", *flags.split(), "--dataset-name", "custom", "--dataset-path", file]
+    words += ["--backend", "openai-chat"]
+    file.write_text('{"prompt": "a", "output_tokens": 3.0}\n')
+    assert run(*words).returncode == 0 and server.seen()[-1]["body"]["max_tokens"] == 3
+    file.write_text('{"prompt": "a", "output_tokens": 3}\n{"text": "b"}\n')
+    assert "entry 2 of" in run(*words).stderr
+
+
 def test_throughput_runs_in_the_process(toy_folder, tmp_path):
     flags = f"--model {toy_folder} --load-format dummy --input-len 40 --output_len 6 --num-prompts 5 --n 2 -tp 1"
     ended = run("bench", "throughput", *flags.split(), "--output-json", tmp_path / "out.json")

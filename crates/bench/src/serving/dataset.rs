@@ -90,6 +90,12 @@ impl DatasetFlags {
                 let entries = file::parse(&read_text(path)?);
                 let mut entries: Vec<Value> =
                     entries.with_context(|| format!("{} is not JSON or JSON Lines", path.display()))?;
+                if self.dataset() == Dataset::Custom {
+                    let faulty = entries.iter().position(|entry| !entry["prompt"].is_string());
+                    if let Some(index) = faulty {
+                        bail!("entry {} of {} has no string as its `prompt`", index + 1, path.display());
+                    }
+                }
                 if !self.disable_shuffle {
                     random.shuffle(&mut entries);
                 }
@@ -125,10 +131,14 @@ impl DatasetFlags {
                 (prompt, self.sharegpt_output_len.map_or_else(|| writer.count(answer), Ok)?)
             }
             (Dataset::Custom, _, Some(prompt)) => {
-                let len = usize::try_from(self.custom_output_len)
-                    .ok()
-                    .or(entry["output_tokens"].as_u64().map(|len| len as usize));
-                (prompt, len.context("with --custom-output-len -1, each entry needs `output_tokens`")?)
+                let len = usize::try_from(self.custom_output_len).ok().or(entry["output_tokens"]
+                    .as_f64()
+                    .filter(|len| *len >= 0.0 && len.fract() == 0.0)
+                    .map(|len| len as usize));
+                (
+                    prompt,
+                    len.context("with --custom-output-len -1, each entry needs a whole number as its `output_tokens`")?,
+                )
             }
             _ => return Ok(None),
         };
