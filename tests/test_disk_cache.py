@@ -56,6 +56,11 @@ def test_a_prompt_outlives_a_stop_and_a_park_and_is_counted(start, folder):
     assert all(not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) for path in [folder, *folder.rglob("*")])
 
 
+def test_a_tilde_that_no_shell_expanded_is_the_home_folder(serve, tmp_path):
+    serve("--kv-cache-dir=~/kv", env={"HOME": str(tmp_path)})
+    assert (tmp_path / "kv/tokenmill-kv").is_dir()
+
+
 def test_a_reset_clears_it_unless_told_otherwise_and_a_pause_does_not(start):
     server = start(env=DEV)
     ask(server, kv_transfer_params={"do_remote_decode": True})

@@ -56,6 +56,7 @@ impl Setting {
                 _ => bail!("`{key}` must be true or false"),
             },
             Value::Array(items) if items.is_empty() => Self::Absent,
+            Value::Array(items) if takes_list && items.contains(&Value::Null) => bail!("an item of `{key}` is empty"),
             Value::Array(items) if takes_list => Self::List(items.iter().map(text).collect()),
             _ => Self::Single(text(value)),
         })

@@ -3,11 +3,11 @@
 use std::any::TypeId;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Command;
 use serde::de::DeserializeSeed;
 use serde_json::Value;
-use serde_saphyr::with_deserializer_from_str_with_options;
+use serde_saphyr::{UserMessageFormatter, with_deserializer_from_str_with_options};
 use tokenmill_common::files::read_text;
 use tokenmill_library::settings::{Setting, find_flag};
 use tokenmill_library::values::Object;
@@ -21,15 +21,17 @@ use super::{CommandLine, respell, split_flag};
 pub fn read(given: &[String], command: &Command) -> Result<CommandLine> {
     let Some(path) = last_value(given, "config") else { return Ok(Default::default()) };
     let text = read_text(path.as_ref())?;
-    // Otherwise a model named `no` would be false, and an error would quote lines that may hold a key.
-    let options = || serde_saphyr::options! { strict_booleans: true, with_snippet: false };
+    // A snippet would quote lines that may hold a key.
+    let options = |strict| serde_saphyr::options! { strict_booleans: strict, with_snippet: false };
+    let for_users = |error: serde_saphyr::Error| anyhow!(error.render_with_formatter(&UserMessageFormatter));
     let read = || {
-        let settings: Option<Object> =
-            serde_saphyr::from_str_with_options(&text, options()).context("it is not a YAML mapping")?;
+        let settings = serde_saphyr::from_str_with_options(&text, options(false)).map_err(for_users);
+        let settings: Option<Object> = settings.context("it is not a YAML mapping")?;
         let Some(document) = settings.map(Value::Object) else { return Ok(Default::default()) };
         let takes_text = |key: &str| takes_text(key, command);
         let spelling = Spelling::of(&document, &takes_text);
-        let document = with_deserializer_from_str_with_options(&text, options(), |yaml| spelling.deserialize(yaml))?;
+        let document =
+            with_deserializer_from_str_with_options(&text, options(true), |yaml| spelling.deserialize(yaml))?;
         let mut settings: Object = serde_json::from_value(document)?;
         let listed = find_flag(command, WITH_MODEL).and_then(|_| settings.shift_remove("models"));
         let words = words_of(&settings, command)?;

@@ -199,10 +199,29 @@ mod tests {
         let config = format!("--config={}", file.path().display());
         let found = parse(&format!(r#"serve m {config} --hf-overrides {{"a":{{"b":2}}}}"#)).unwrap();
         assert_eq!(found["hf_overrides"], json!({"a": {"b": 2}, "c": 1}));
-        for (text, cause) in [("api_key:", "is empty"), ("api-key: []", "is empty"), ("config: a", "name another")] {
+        for (text, cause) in [
+            ("api_key:", "is empty"),
+            ("api-key: []", "is empty"),
+            ("api-key: [a, ~]", "is empty"),
+            ("config: a", "name another"),
+            ("port: 1\nport: 2", "not allowed here"),
+        ] {
             std::fs::write(&file, text).unwrap();
             assert!(format!("{:#}", parse(&format!("serve m {config}")).unwrap_err()).contains(cause), "{text}");
         }
+    }
+
+    #[test]
+    fn a_bare_no_is_false_inside_json_as_in_pyyaml_and_elsewhere_a_name() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(
+            &file,
+            "model: no\nserved-model-name: [on]\nhf-overrides: {a: no, n: [On, 'no', y], off: {b: true}}",
+        )
+        .unwrap();
+        let found = parse(&format!("serve --config={}", file.path().display())).unwrap();
+        assert_eq!(found["hf_overrides"], json!({"a": false, "n": [true, "no", "y"], "off": {"b": true}}));
+        assert_eq!([&found["model"], &found["served_model_name"]], [&json!("no"), &json!(["on"])]);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! YAML reads `1.10` as 1.1 and `007` as 7. A name, a path or a key must stay as it was written.
+//! YAML reads `1.10` as 1.1, `007` as 7 and `no` as false. A name, a path or a key must stay as it was written.
 
 use std::fmt;
 
@@ -8,6 +8,8 @@ use serde_json::Value;
 use tokenmill_library::values::Object;
 
 /// Reads a document a second time, with the numbers under some keys as text.
+///
+/// The first reading must take `yes` and `off` for booleans, and this one for text.
 #[derive(Clone, Copy)]
 pub struct Spelling<'a> {
     /// What the first reading made of this part.
@@ -21,6 +23,8 @@ enum Part {
     /// The document, or its list of models.
     Flags,
     Text,
+    /// Inside a flag's JSON, where PyYAML's booleans are meant.
+    Json,
     Other,
 }
 
@@ -38,6 +42,17 @@ impl<'de> DeserializeSeed<'de> for Spelling<'_> {
             (Part::Flags | Part::Text, Value::Number(_)) => String::deserialize(deserializer).map(Value::String),
             (Part::Flags | Part::Text, Value::Array(_)) => deserializer.deserialize_seq(self),
             (Part::Flags, Value::Object(_)) => deserializer.deserialize_map(self),
+            (Part::Other | Part::Json, Value::Array(_)) => {
+                deserializer.deserialize_seq(Self { part: Part::Json, ..self })
+            }
+            (Part::Other | Part::Json, Value::Object(_)) => {
+                deserializer.deserialize_map(Self { part: Part::Json, ..self })
+            }
+            (Part::Json, Value::Bool(_)) => Value::deserialize(deserializer).map(|text| match text.as_str() {
+                // These are booleans in YAML 1.1, but not in PyYAML.
+                Some("y" | "Y" | "n" | "N") => text,
+                _ => self.value.clone(),
+            }),
             _ => Value::deserialize(deserializer),
         }
     }
@@ -62,6 +77,7 @@ impl<'de> Visitor<'de> for Spelling<'_> {
         let mut entries = Object::new();
         while let Some(key) = map.next_key::<String>()? {
             let part = match key.as_str() {
+                _ if matches!(self.part, Part::Json) => Part::Json,
                 "models" => Part::Flags,
                 flag if (self.takes_text)(flag) => Part::Text,
                 _ => Part::Other,

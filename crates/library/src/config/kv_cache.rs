@@ -18,7 +18,7 @@ const USUAL_DISK_SIZE: usize = 32 << 30;
 #[command(next_help_heading = "KV cache")]
 pub struct KvCacheConfig {
     /// Keep cached prompts in this folder too, which servers may share
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = crate::values::created_path())]
     pub kv_cache_dir: Option<PathBuf>,
     /// The most that it holds [default: 32G]
     #[arg(long, value_parser = values::size, value_name = "SIZE")]
@@ -86,7 +86,11 @@ impl KvCacheConfig {
             transfer.kv_connector_module_path.is_none(),
             "--kv-transfer-config names a Python plug-in, which cannot run here"
         );
-        let Some(folder) = self.kv_cache_dir.clone().or(transfer.kv_connector_extra_config.shared_storage_path) else {
+        let Some(folder) = self
+            .kv_cache_dir
+            .clone()
+            .or(transfer.kv_connector_extra_config.shared_storage_path.map(crate::values::expand_home))
+        else {
             ensure!(
                 self.kv_transfer_config.as_ref().is_none_or(Object::is_empty),
                 "--kv-transfer-config needs --kv-cache-dir: blocks travel through a folder that the servers share"
