@@ -166,7 +166,7 @@ def test_a_run_goes_on_from_where_it_was_stopped(job, stop, status):
 
 def test_results_of_anything_else_are_neither_continued_nor_lost(job):
     job.write([request(0), request(1)]).run()
-    for flags in [["--seed", 8], ["--dtype", "float32"], ["--model", "other"], ["--chat-template", "{{ 1 }}"]]:
+    for flags in [["--seed", 8], ["--dtype", "float32"], ["--model", "other"], ["--chat-template", toy.TEMPLATE]]:
         assert "its line 1 is not for line 1 of the input" in job.refusal(*flags)
     assert "its line 2 is not for line 3 of the input" in job.write([request(0), "", request(2)]).refusal()
     assert "the same file" in job.refusal("-i", job.output, "--overwrite")
@@ -207,6 +207,39 @@ def test_a_run_goes_on_only_with_the_weights_that_began_it(tmp_path):
     job = Job(tensors.weights(model, 1), tmp_path).write([request(0)])
     job.run("--load-format", "auto")
     tensors.weights(model, 2)
+    assert "from other files of this model" in job.refusal("--load-format", "auto")
     assert "from other files of this model" in job.write([request(0), request(1)]).refusal("--load-format", "auto")
     tensors.weights(model, 1)
     assert len(job.run("--load-format", "auto")) == 2
+
+
+@pytest.mark.parametrize(
+    ("flag", "named", "changed", "texts"),
+    [
+        ("--chat-template", "other/t.jinja", "other/t.jinja", [toy.TEMPLATE, f"Hi {toy.TEMPLATE}"]),
+        ("--tokenizer", "other", "other/chat_template.jinja", [toy.TEMPLATE, f"Hi {toy.TEMPLATE}"]),
+        ("--generation-config", "other", "other/generation_config.json", ["{}", '{"max_new_tokens": 1}']),
+        ("--model", "other", "other/1_Pooling/config.json", ["{}", '{"pooling_mode_cls_token": true}']),
+    ],
+)
+def test_a_run_goes_on_only_with_the_same_content_in_the_files_that_flags_name(
+    job, tmp_path, flag, named, changed, texts
+):
+    toy.write(tmp_path / "other")
+    (tmp_path / changed).parent.mkdir(exist_ok=True)
+    (tmp_path / changed).write_text(texts[0])
+    job.write([request(0)]).run(flag, tmp_path / named)
+    (tmp_path / changed).write_text(texts[1])
+    assert "from other files" in job.write([request(0), request(1)]).refusal(flag, tmp_path / named)
+
+
+def test_a_change_to_one_small_tensor_is_noticed(tmp_path):
+    model = tensors.weights(toy.write(tmp_path / "model"), 1)
+    job = Job(model, tmp_path).write([request(0)])
+    job.run("--load-format", "auto")
+    file = tmp_path / "model/model.safetensors"
+    data = bytearray(file.read_bytes())
+    start = 8 + int.from_bytes(data[:8], "little")
+    data[start + sum(json.loads(data[8:start])["model.norm.weight"]["data_offsets"]) // 2] ^= 1
+    file.write_bytes(data)
+    assert "from other files" in job.refusal("--load-format", "auto")

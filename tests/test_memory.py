@@ -137,7 +137,8 @@ def test_adapters_load_until_memory_is_full_and_again_after_an_unload(limited, t
     def load(name, path=folder):
         return server.post("/v1/load_lora_adapter", lora_name=str(name), lora_path=path)
 
-    assert "not enough memory for the tensor" in load("huge", zero_adapter(tmp_path / "huge", 1 << 17)).text
+    assert "not enough memory for the tensor" in load("huge", zero_adapter(tmp_path / "huge", 1 << 21)).text
+    assert "not enough memory for" in load("in part", zero_adapter(tmp_path / "part", 1 << 17)).text
     count, refusal = next((name, reply) for name in range(40) if (reply := load(name)).status_code != 200)
     assert count > 2 and re.search(f"not enough memory for .* within {LIMITS[limit]}", refusal.text)
     assert server.ids() == server.ids(model="0") == usual

@@ -438,4 +438,23 @@ def test_a_checkpoint_is_not_put_on_other_weights_of_the_same_name(serve, tmp_pa
     same = start(1)
     assert "error" not in result_of(same, "load_weights", model_id=new_model(same), path=path)
     other = start(2)
-    assert "other files of" in result_of(other, "load_weights", model_id=new_model(other), path=path)["error"]
+    assert "other weights of" in result_of(other, "load_weights", model_id=new_model(other), path=path)["error"]
+
+
+def test_a_checkpoint_belongs_to_the_weights_of_the_latest_update(serve, tmp_path):
+    def start(seed):
+        model = tensors.weights(toy.write(tmp_path / "model"), seed)
+        (tmp_path / "model/generation_config.json").write_text(json.dumps({"temperature": seed}))
+        flags = ["--load-format", "auto", "--enable-tinker", "--state-dir", tmp_path / "state"]
+        return serve(*flags, model=model, env={"VLLM_SERVER_DEV_MODE": "1"})
+
+    def loads(server, path):
+        return "error" not in result_of(server, "load_weights", model_id=new_model(server), path=path)
+
+    server = start(1)
+    before = result_of(server, "save_weights", model_id=new_model(server), path="a")["path"]
+    server.answer("/update_weights", weight_dir=tensors.weights(tmp_path / "update", 2))
+    tensors.weights(tmp_path / "update", 3)
+    after = result_of(server, "save_weights", model_id=new_model(server), path="b")["path"]
+    assert [loads(server, before), loads(server, after)] == [False, True]
+    assert [loads(start(1), after), loads(start(2), after)] == [False, True]

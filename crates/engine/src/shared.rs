@@ -50,6 +50,11 @@ impl SharedModel {
         self.devices.cpu.backend()
     }
 
+    /// Tells the present weights from others. Call it once before their files can change.
+    pub fn fingerprint(&self) -> Result<String> {
+        Ok(self.weights().fingerprint()?.to_string())
+    }
+
     /// Opens a PEFT folder. An embedding or output layer in it must be a copy of this model's.
     pub fn open_adapter(&self, folder: &Path) -> Result<PeftAdapter> {
         PeftAdapter::open(folder, Some(&self.weights().checkpoint))

@@ -1,12 +1,13 @@
 //! One version of a model's weights: on the device that serves them, and on the CPU for training.
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
+use blake3::Hash;
 use tokenmill_backend::CacheLayout;
 use tokenmill_cpu::{Cpu, CpuWeights};
-use tokenmill_model::{Checkpoint, DeviceWeights, Layers};
+use tokenmill_model::{Checkpoint, DeviceWeights, Layers, fingerprint};
 
 use crate::devices::Devices;
 use crate::disk::Store;
@@ -20,6 +21,7 @@ pub struct Weights {
     pub tower: Option<Arc<LazyTower>>,
     /// Their KV cache on disk.
     pub store: Option<Arc<Store>>,
+    pub fingerprint: OnceLock<Hash>,
 }
 
 impl Weights {
@@ -30,12 +32,35 @@ impl Weights {
             Ok(cpu) => cpu,
             Err(_) => Arc::new(CpuWeights::open(&devices.cpu, checkpoint, is_update)?),
         };
-        Ok(Self { checkpoint: checkpoint.weights_only(), served, cpu, tower: None, store: None })
+        Ok(Self {
+            checkpoint: checkpoint.weights_only(),
+            served,
+            cpu,
+            tower: None,
+            store: None,
+            fingerprint: OnceLock::new(),
+        })
     }
 
     pub fn with_store(&self, store: Arc<Store>) -> Self {
         let (served, cpu, tower) = (self.served.clone(), self.cpu.clone(), self.tower.clone());
-        Self { checkpoint: self.checkpoint.weights_only(), served, cpu, tower, store: Some(store) }
+        Self {
+            checkpoint: self.checkpoint.weights_only(),
+            served,
+            cpu,
+            tower,
+            store: Some(store),
+            fingerprint: self.fingerprint.clone(),
+        }
+    }
+
+    /// The first call reads the files, so it must come before anything writes to them.
+    pub fn fingerprint(&self) -> Result<Hash> {
+        if let Some(&known) = self.fingerprint.get() {
+            return Ok(known);
+        }
+        let found = fingerprint::of_weights(self.checkpoint.files().into_iter().map(|file| &*file.path))?;
+        Ok(*self.fingerprint.get_or_init(|| found))
     }
 
     pub fn has_cpu_copy(&self) -> bool {

@@ -6,27 +6,6 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-/// Bytes that tell a model's or an adapter's versions apart, and that a copy keeps: its settings, and samples of its
-/// weights. `path` is a folder or a GGUF file.
-pub fn fingerprint(path: &Path) -> Result<Vec<u8>> {
-    const SETTINGS: [&str; 3] = ["config.json", "tokenizer.json", "chat_template.jinja"];
-    let mut files = vec![path.to_owned()];
-    if path.is_dir() {
-        files = path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?;
-        files.sort();
-    }
-    let mut bytes = Vec::new();
-    for file in files {
-        let name = file.to_string_lossy();
-        if name.ends_with(".safetensors") || name.ends_with(".gguf") {
-            bytes.extend(DataFile::open(&file)?.samples()?);
-        } else if SETTINGS.iter().any(|end| name.ends_with(end)) {
-            bytes.extend(std::fs::read(&file).with_context(|| format!("cannot read {name}"))?);
-        }
-    }
-    Ok(bytes)
-}
-
 /// An open file that many threads read at once.
 pub struct DataFile {
     pub file: File,
@@ -47,16 +26,15 @@ impl DataFile {
         let about = &self.opened_as;
         let identity = format!("{:?}", (about.ino(), self.len, modified(about), changed(about))).into_bytes();
         // Some file systems make up their numbers and times.
-        Ok([identity, self.samples()?].concat())
+        Ok([identity, self.samples(64)?].concat())
     }
 
     /// Evenly spaced pieces of the content.
-    fn samples(&self) -> Result<Vec<u8>> {
-        const SAMPLES: u64 = 64;
+    pub(crate) fn samples(&self, count: u64) -> Result<Vec<u8>> {
         let mut all = Vec::new();
-        let mut sample = vec![0; (self.len / SAMPLES).min(256) as usize];
-        for index in 0..SAMPLES {
-            self.fill(self.len / SAMPLES * index, &mut sample)?;
+        let mut sample = vec![0; (self.len / count).min(256) as usize];
+        for index in 0..count {
+            self.fill(self.len / count * index, &mut sample)?;
             all.extend(&sample);
         }
         Ok(all)

@@ -11,6 +11,7 @@ mod encoder;
 mod families;
 mod features;
 pub mod files;
+pub mod fingerprint;
 mod layers;
 mod loading;
 mod mtp;

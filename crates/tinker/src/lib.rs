@@ -83,9 +83,10 @@ impl Tinker {
             );
         }
         let fingerprint = std::fs::read_to_string(folder.join(FINGERPRINT)).ok();
+        let served = self.engine().model().fingerprint()?;
         ensure!(
-            names_base || fingerprint.is_none_or(|saved| saved == options.files_hash),
-            "{path} was trained on other files of `{}`; pin them with --revision, or give `base_model` to use these",
+            names_base || fingerprint.is_none_or(|saved| saved == served),
+            "{path} was trained on other weights of `{}`; serve those, or give `base_model` to use these",
             options.root
         );
         Ok(folder)

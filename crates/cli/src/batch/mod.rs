@@ -13,6 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use blake3::Hash;
 use tokenmill_server::LocalApi;
 use tokenmill_service::Service;
 use tokio::sync::{Semaphore, mpsc};
@@ -90,17 +91,24 @@ impl Batch {
         self.progress
     }
 
+    /// Fails if the earlier results name other files than those of `fingerprint`.
+    pub fn check_model(&self, fingerprint: impl FnOnce() -> Result<Hash>) -> Result<()> {
+        let Some(earlier) = &self.output.model else { return Ok(()) };
+        ensure!(
+            *earlier == model_id(fingerprint()?),
+            "the results in {} are from other files of this model, its adapters or its template; name another file, or \
+             pass --overwrite",
+            self.output.name
+        );
+        Ok(())
+    }
+
     /// Calls `report` whenever records were written. It blocks its thread to write them, so give it to `block_on`.
     ///
     /// `model` is a fingerprint of the files that `service` was loaded from.
-    pub async fn run(self, service: &Arc<Service>, model: &[u8], mut report: impl FnMut(Progress)) -> Result<Progress> {
+    pub async fn run(self, service: &Arc<Service>, model: Hash, mut report: impl FnMut(Progress)) -> Result<Progress> {
+        self.check_model(|| Ok(model))?;
         let Self { lines, mut output, options, progress } = self;
-        let model = blake3::hash(model).to_hex()[..8].to_owned();
-        ensure!(
-            output.model.as_ref().is_none_or(|earlier| *earlier == model),
-            "the results in {} are from other files of this model or its adapters; name another file, or pass --overwrite",
-            output.name
-        );
         output.begin()?;
         if let (Some(engine), Some(tokens)) = (service.decoder(), options.idle_cache_tokens) {
             engine.cap_idle_cache(tokens)?;
@@ -111,7 +119,7 @@ impl Batch {
             service: service.clone(),
             api: LocalApi::new(service)?,
             options,
-            model,
+            model: model_id(model),
             recordings: Semaphore::new(MAX_RECORDINGS),
         });
         let mut running = JoinSet::new();
@@ -120,28 +128,33 @@ impl Batch {
             let has_capacity =
                 running.len() < answerer.options.concurrency.max(1) && window.held_bytes < MAX_HELD_BYTES;
             tokio::select! {
-                            line = lines.recv(), if has_more && has_capacity => match line.transpose().context("cannot read the input")? {
-                                Some(line) => {
-            let answerer = answerer.clone();
-            let index = line.index;
-            let len = line.bytes.as_ref().map_or(0, Vec::len);
-                                    window.held_bytes += len;
-                                    running.spawn(async move { (index, len, answerer.answer(line).await) });
-                                }
-                                None => has_more = false,
-                            },
-                            Some(first) = running.join_next() => {
-                                for ended in [first].into_iter().chain(std::iter::from_fn(|| running.try_join_next())) {
-                                    let (index, len, answer) = ended?;
-                                    window.finish(index, len, answer?);
-                                }
-                                output.append(&window.take_ready())?;
-                                report(window.progress);
-                            }
-                            else => return output.sync().map(|()| window.progress),
-                        }
+                line = lines.recv(), if has_more && has_capacity => {
+                    let Some(line) = line.transpose().context("cannot read the input")? else {
+                        has_more = false;
+                        continue;
+                    };
+                    let answerer = answerer.clone();
+                    let len = line.bytes.as_ref().map_or(0, Vec::len);
+                    window.held_bytes += len;
+                    running.spawn(async move { (line.index, len, answerer.answer(line).await) });
+                }
+                Some(first) = running.join_next() => {
+                    for ended in [first].into_iter().chain(std::iter::from_fn(|| running.try_join_next())) {
+                        let (index, len, answer) = ended?;
+                        window.finish(index, len, answer?);
+                    }
+                    output.append(&window.take_ready())?;
+                    report(window.progress);
+                }
+                else => return output.sync().map(|()| window.progress),
+            }
         }
     }
+}
+
+/// Ends each record's `request_id`.
+fn model_id(fingerprint: Hash) -> String {
+    fingerprint.to_hex()[..8].to_owned()
 }
 
 /// A file of results from which a batch of these requests can go on, with empty settings.

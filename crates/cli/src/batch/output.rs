@@ -70,6 +70,10 @@ impl Output {
         let mut reader = BufReader::new(&self.file);
         let mut record = Vec::new();
         while reader.read_until(b'\n', &mut record)? > 0 {
+            // An editor may have added a blank line.
+            if record.trim_ascii().is_empty() && reader.fill_buf()?.is_empty() {
+                break;
+            }
             let place = progress.done + 1;
             let line = lines.read().context("cannot read the input")?;
             let line =
@@ -148,6 +152,12 @@ mod tests {
             let found = resume(&[&all[..len], &vec![0; zeros]].concat(), "").unwrap();
             assert_eq!(found, (all[..len / each * each].to_vec(), 3 - len / each), "{len} bytes");
         }
+    }
+
+    #[test]
+    fn a_blank_last_line_is_no_record() {
+        let all = results_for(INPUT);
+        assert_eq!(resume(&[&all[..], b"\r\n"].concat(), "").unwrap(), (all, 0));
     }
 
     #[test]

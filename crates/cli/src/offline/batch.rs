@@ -9,7 +9,6 @@ use clap::{Arg, Args, Command};
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tokenmill_hub::Refresh;
 use tokenmill_library::values::Object;
-use tokenmill_model::files::fingerprint;
 use tokio::signal::unix::SignalKind;
 use tracing::{info, warn};
 
@@ -25,7 +24,16 @@ const IDLE_FLAGS: [&str; 4] = ["enable_metrics", "host", "port", "output_tmp_dir
 const NEUTRAL_FLAGS: [&str; 8] =
     ["input_file", "output_file", "overwrite", "config", "download_dir", "hf_token", "max_loras", "stream_interval"];
 const NEUTRAL_HEADINGS: [&str; 4] = ["Engine", "KV cache", "Weight cache", "Logs"];
-const EXCEPTIONS: [&str; 6] = ["dtype", "kv_cache_dtype", "seed", "max_model_len", "max_logprobs", "logprobs_mode"];
+const EXCEPTIONS: [&str; 8] = [
+    "enable_return_routed_experts",
+    "fp8_activations",
+    "dtype",
+    "kv_cache_dtype",
+    "seed",
+    "max_model_len",
+    "max_logprobs",
+    "logprobs_mode",
+];
 
 #[derive(clap::Args)]
 #[command(after_help = "If the output has results from a run that stopped, this one goes on after them.")]
@@ -83,23 +91,22 @@ pub fn run(mut flags: BatchFlags, given: &Object, warnings: &[String]) -> Result
     let batch = Batch::open(&flags.input_file, &flags.output_file, options)?;
     let before = batch.progress();
     let output = flags.output_file.display();
-    if before.done > 0 && before.total == Some(before.done) {
-        info!("{output} has all {} results already. --overwrite runs them again.", before.done);
-        return judge(before);
-    } else if before.done > 0 {
-        info!("Going on after the {} results in {output}.", before.done);
+    if before.done > 0 {
         // A newer commit would put two models' results in one file.
         load.model.refresh = Refresh::Never;
+        batch.check_model(|| load.fingerprint())?;
+        if before.total == Some(before.done) {
+            info!("{output} has all {} results already. --overwrite runs them again.", before.done);
+            return judge(before);
+        }
+        info!("Going on after the {} results in {output}.", before.done);
     }
 
     let service = load.load()?;
     load.model.refresh = Refresh::Never;
-    let mut model = fingerprint(&load.model.locate()?.0)?;
-    for adapter in load.service_options(0)?.adapters.initial {
-        model.extend(fingerprint(&adapter.path)?);
-    }
+    let model = load.fingerprint()?;
     let mut display = Display::new(before)?;
-    let after = runtime.block_on(batch.run(&service, &model, |progress| display.show(progress)));
+    let after = runtime.block_on(batch.run(&service, model, |progress| display.show(progress)));
     display.bar.finish_and_clear();
     service.flush();
     // The process is ending: there is no point in freeing memory piece by piece.

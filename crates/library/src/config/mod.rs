@@ -9,6 +9,7 @@ mod chat;
 mod check;
 mod device;
 mod engine;
+mod fingerprint;
 #[doc(hidden)]
 pub mod inert;
 mod kv_cache;

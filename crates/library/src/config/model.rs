@@ -25,7 +25,7 @@ pub struct ModelConfig {
     #[arg(long)]
     pub revision: Option<String>,
     /// Where downloads go, in place of the Hugging Face cache
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = crate::values::created_path())]
     pub download_dir: Option<PathBuf>,
     #[arg(long, hide = true, num_args = 0..=1)]
     pub hf_token: Option<Option<String>>,
@@ -180,12 +180,21 @@ impl ModelConfig {
         if self.skip_tokenizer_init {
             return Ok(None);
         }
-        let Some(other) = self.tokenizer.as_deref().or(self.tokenizer_revision.as_ref().and(self.name().ok())) else {
-            return gguf_metadata.map_or_else(|| ModelText::from_folder(path), ModelText::from_gguf).map(Some);
-        };
+        match (self.locate_tokenizer()?, gguf_metadata) {
+            (Some(folder), _) => ModelText::from_folder(&folder),
+            (None, Some(metadata)) => ModelText::from_gguf(metadata),
+            (None, None) => ModelText::from_folder(path),
+        }
+        .map(Some)
+    }
+
+    /// Downloads what is missing. `None` if the tokenizer is the model's own.
+    pub(super) fn locate_tokenizer(&self) -> Result<Option<PathBuf>> {
+        let other = self.tokenizer.as_deref().or(self.tokenizer_revision.as_ref().and(self.name().ok()));
+        let Some(other) = other.filter(|_| !self.skip_tokenizer_init) else { return Ok(None) };
         let folder = self.hub().resolve(other, self.tokenizer_revision.as_deref(), false)?;
         ensure!(folder.is_dir(), "--tokenizer needs a Hub name or a folder, and {} is a file", folder.display());
-        ModelText::from_folder(&folder).map(Some)
+        Ok(Some(folder))
     }
 
     pub fn sampling_defaults(&self, generation_config: &Object, limits: &Limits) -> Result<SamplingDefaults> {

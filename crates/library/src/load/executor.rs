@@ -88,7 +88,8 @@ impl Launch<'_> {
         let (engine, text) =
             self.beside_text(checkpoint.gguf_metadata.as_ref(), || self.start(&checkpoint, &self.engine))?;
         if options.tinker.is_some() {
-            options.files_hash = blake3::hash(&tokenmill_model::files::fingerprint(self.path)?).to_string();
+            // Its checkpoints keep this, and the files may change while the server runs.
+            engine.model().fingerprint()?;
         }
         options.draft_tokens = self.engine.speculation.as_ref().map_or(0, |speculation| speculation.max_tokens);
         options.sampling = self.config.model.sampling_defaults(&checkpoint.generation_config, &engine.info().limits)?;

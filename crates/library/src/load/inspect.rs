@@ -39,7 +39,7 @@ impl Inspection {
 }
 
 impl Config {
-    /// Fails as loading would, except for a lack of memory and for faults in the tokenizer.
+    /// Fails as loading would, except for a lack of memory and for faults in the tokenizer or sampling defaults.
     pub fn inspect(&self, path: &Path, reading: &CheckpointOptions, machine: &Machine) -> Result<Inspection> {
         let placement = Placement { machine: Some(machine.clone()), ..Placement::default() };
         let mut options = EngineOptions { weight_cache: None, disk_cache: None, ..self.engine_options(&placement)? };

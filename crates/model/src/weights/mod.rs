@@ -113,6 +113,13 @@ pub struct Tensor<T> {
 }
 
 impl<T> Tensor<T> {
+    /// Up to `len` of its bytes.
+    pub fn middle(&self, len: usize) -> Result<Vec<u8>> {
+        let len = len.min(self.len);
+        let mut bytes = Vec::new();
+        self.file.read(self.offset + (self.len - len) as u64 / 2, len, &mut bytes).map(|()| bytes)
+    }
+
     fn require_shape(&self, shape: &[usize]) -> Result<()> {
         let name = &self.name;
         ensure!(

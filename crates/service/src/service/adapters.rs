@@ -95,7 +95,7 @@ impl AdapterOptions {
     }
 
     /// Downloads what is missing.
-    fn locate(&self, path: &Path) -> ApiResult<PathBuf> {
+    pub fn locate(&self, path: &Path) -> ApiResult<PathBuf> {
         let on_hub = self.hub.as_ref().zip(path.to_str()).filter(|_| path.is_relative() && !path.exists());
         let cause = match on_hub.map(|(hub, name)| hub.resolve_adapter(name)) {
             _ if path.is_dir() => return Ok(path.into()),

@@ -23,8 +23,6 @@ pub struct ServiceOptions {
     pub ranks: usize,
     /// Where the model came from.
     pub root: String,
-    /// A hash of the model's files, if Tinker is on. Its checkpoints keep it.
-    pub files_hash: String,
     pub accept_any_model: bool,
     pub sampling: SamplingDefaults,
     pub chat: ChatOptions,

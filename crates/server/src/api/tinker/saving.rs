@@ -88,7 +88,8 @@ impl Save {
         let has_notes = self.ttl_seconds.is_some() || self.user_metadata.is_some();
         let notes = Notes::new(self.ttl_seconds, self.user_metadata);
         let text = serde_json::to_vec(&notes)?;
-        let mut attachments = vec![(FINGERPRINT, tinker.service.options.files_hash.as_bytes())];
+        let fingerprint = tinker.engine().model().fingerprint()?;
+        let mut attachments = vec![(FINGERPRINT, fingerprint.as_bytes())];
         if has_notes {
             attachments.push((NOTES, &text));
         }

@@ -1,0 +1,40 @@
+//! A digest of the files that decide a configuration's results.
+
+use std::path::Path;
+
+use anyhow::Result;
+use blake3::{Hash, Hasher};
+use tokenmill_common::files::read_text;
+use tokenmill_model::fingerprint::{of_model, of_settings};
+use tokenmill_service::AdapterOptions;
+
+use super::Config;
+
+impl Config {
+    /// Downloads what is missing, and loads nothing.
+    pub fn fingerprint(&self) -> Result<Hash> {
+        let mut digests = vec![of_model(&self.model.locate()?.0)?];
+        let adapters = AdapterOptions { hub: Some(self.model.hub()), ..self.adapters.options()? };
+        for adapter in &adapters.initial {
+            digests.push(of_model(&adapters.locate(&adapter.path)?)?);
+        }
+        if let Some(tower) = &self.media.mmproj {
+            digests.push(of_model(tower)?);
+        }
+        if let Some(folder) = self.model.locate_tokenizer()? {
+            digests.push(of_settings(&folder)?);
+        }
+        if !["auto", "vllm"].contains(&&*self.model.generation_config) {
+            digests.push(of_settings(Path::new(&self.model.generation_config))?);
+        }
+        // A pipe can be read only once.
+        if let Some(template) = self.chat.template_file()?.filter(|path| path.is_file()) {
+            digests.push(blake3::hash(read_text(template)?.as_bytes()));
+        }
+        let mut hasher = Hasher::new();
+        for digest in digests {
+            hasher.update(digest.as_bytes());
+        }
+        Ok(hasher.finalize())
+    }
+}
