@@ -30,8 +30,7 @@ pub struct Config {
     rank: Setting<usize>,
     alpha: Setting<f64>,
     rank_stabilized: bool,
-    /// Whether the experts' stacked down projection is a target.
-    pub adapts_stacked_down: bool,
+    target_parameters: Vec<String>,
 }
 
 /// A value, and the exceptions to it by module. The first that matches counts.
@@ -53,10 +52,8 @@ impl<T: Copy> Setting<T> {
         Ok(Self { usual: read(config, key)?, exceptions })
     }
 
-    fn of(&self, module: &str) -> T {
-        // A router is a module in Transformers 4. In 5 it is a parameter, whose name PEFT matches instead.
-        let parameter = is_router(module).then(|| format!("{module}.weight"));
-        let matches = |pattern: &Regex| pattern.is_match(module) || parameter.iter().any(|name| pattern.is_match(name));
+    fn of(&self, names: &[&str]) -> T {
+        let matches = |pattern: &Regex| names.iter().any(|name| pattern.is_match(name));
         self.exceptions.iter().find(|exception| matches(&exception.0)).map_or(self.usual, |found| found.1)
     }
 }
@@ -79,19 +76,32 @@ impl Config {
             !REFUSED_INITIALISATIONS.iter().any(|refused| start.starts_with(refused)),
             "`init_lora_weights` is \"{start}\", which changes the base weights; convert the adapter to plain LoRA"
         );
-        let parameters = config.get::<Vec<String>>("target_parameters")?.unwrap_or_default();
         Ok(Self {
             rank: Setting::parse(config, "r", "rank_pattern", |fields, key| fields.size(key))?,
             alpha: Setting::parse(config, "lora_alpha", "alpha_pattern", |fields, key| fields.required(key))?,
             rank_stabilized: config.flag("use_rslora")?,
-            adapts_stacked_down: parameters.iter().any(|name| name.ends_with("down_proj")),
+            target_parameters: config.get("target_parameters")?.unwrap_or_default(),
         })
     }
 
+    pub fn targets_parameter(&self, name: &str) -> bool {
+        let mut starts = self.target_parameters.iter().filter_map(|target| name.strip_suffix(target));
+        starts.any(|start| start.is_empty() || start.ends_with('.'))
+    }
+
     pub fn rank_and_scale(&self, module: &str) -> (usize, f32) {
-        let rank = self.rank.of(module);
+        let parameter = format!("{module}.weight");
+        let names: &[&str] = if self.targets_parameter(&parameter) {
+            &[&parameter]
+        } else if is_router(module) {
+            // A router was a module in Transformers 4, and PEFT now makes a parameter of it as it loads.
+            &[module, &parameter]
+        } else {
+            &[module]
+        };
+        let rank = self.rank.of(names);
         let divisor = if self.rank_stabilized { (rank as f64).sqrt() } else { rank as f64 };
-        (rank, (self.alpha.of(module) / divisor) as f32)
+        (rank, (self.alpha.of(names) / divisor) as f32)
     }
 }
 
@@ -145,6 +155,21 @@ fn alpha(target: &Target) -> Value {
     let exact = f64::from(target.scale) * target.rank as f64;
     let whole = exact.round() as i64;
     if (whole as f64 / target.rank as f64) as f32 == target.scale { whole.into() } else { exact.into() }
+}
+
+#[test]
+fn a_pattern_matches_a_targeted_parameter_by_its_own_name_as_in_peft() {
+    for (target, pattern, module, scale) in [
+        ("gate.weight", "gate", "model.layers.0.mlp.gate", 2.0),
+        ("gate.weight", "gate.weight", "model.layers.0.mlp.gate", 16.0),
+        ("q_proj.weight", "q_proj", "model.layers.0.self_attn.q_proj", 2.0),
+        ("q_proj.weight", "q_proj.weight", "model.layers.0.self_attn.q_proj", 16.0),
+        ("proj.weight", "q_proj", "model.layers.0.self_attn.q_proj", 16.0),
+    ] {
+        let config = json!({"r": 4, "lora_alpha": 8, "target_parameters": [target], "alpha_pattern": {pattern: 64}});
+        let config = Config::parse(Fields(config.as_object().unwrap())).unwrap();
+        assert_eq!(config.rank_and_scale(module), (4, scale), "{target} {pattern}");
+    }
 }
 
 #[test]

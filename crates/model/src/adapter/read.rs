@@ -9,7 +9,7 @@ use tokenmill_common::files::read_json;
 
 use super::config::Config;
 use super::peft::{CONFIG_FILE, PREFIX, SUFFIXES, WEIGHTS_FILE, WRAPPED};
-use super::stacks::{self, LAST, Parameter, first_parameter};
+use super::stacks::{self, DOWN, LAST, Parameter, first_parameter};
 use super::tables::{require_copy, table_named};
 use super::{AdapterModules, ModuleVisitor, ModuleWeights};
 use crate::config::Fields;
@@ -119,7 +119,7 @@ fn describe_pairs(tensors: Vec<SafeTensor>, config: &Config, base: Option<&Check
         let mut pair = if let Some(experts) = module.strip_suffix(WRAPPED).filter(|inner| inner.ends_with(".experts")) {
             Pair::of_stack(experts, first, [a, b], config)?
         } else if module.ends_with(".experts") {
-            let is_down = config.adapts_stacked_down || wrappers.contains(&module);
+            let is_down = config.targets_parameter(&format!("{module}.{DOWN}")) || wrappers.contains(&module);
             Pair::of_stack(&module, if is_down { LAST } else { first }, [a, b], config)?
         } else {
             Pair::of_module(&module, [a, b], config)?
