@@ -181,6 +181,7 @@ impl Writer {
     }
 
     pub fn exact_json(&mut self, mut schema: Value, whitespace: &Whitespace, one_of_is_any_of: bool) -> Result<String> {
+        schema::respell_numbers(&mut schema);
         schema::escape_references(&mut schema);
         schema["x-guidance"] = match whitespace {
             Whitespace::Bounded => json!({"whitespace_pattern": BOUNDED_WHITESPACE}),

@@ -88,12 +88,33 @@ fn a_narrow_range_never_gives_a_bound_that_it_excludes() {
         let other = whole + [0.5, 0.99, 0.001, 0.25][rng.usize(..4)] * [1.0, -1.0][rng.usize(..2)];
         let [near, far] = if other > whole { ["Minimum", "Maximum"] } else { ["Maximum", "Minimum"] };
         let mut schema = json!({"type": "number", format!("exclusive{near}"): whole});
-        schema[if rng.bool() { format!("exclusive{far}") } else { far.to_lowercase() }] = other.into();
+        let far = if rng.bool() { format!("exclusive{far}") } else { far.to_lowercase() };
+        if rng.bool() {
+            schema[far] = other.into();
+        } else {
+            schema["allOf"] = json!([{far: other}]);
+        }
         let grammar = Grammar::Json(JsonSchema { schema: schema.clone(), whitespace: Whitespace::Fixed });
         let inside = (whole + (other - whole) / 8.0).to_string();
         let excluded = ["", ".0"].map(|end| format!("{}{end}", whole + 0.0));
         check(grammar, &[&inside], &[&excluded[0], &excluded[1], if whole == 0.0 { "-0" } else { "" }]);
     }
+}
+
+#[test]
+fn a_long_integer_among_constants_can_be_written_and_frees_no_other() {
+    let schema = json!({"enum": ["all", 1, 1234567890123456789i64, -9007199254740993i64, i64::MAX]});
+    let good = [r#""all""#, "1", "1234567890123456789", "-9007199254740993", "9223372036854775807"];
+    let bad = [r#""any""#, "2", "1234567890123450000", "9007199254740993"];
+    check(Grammar::Json(JsonSchema { schema: schema.clone(), whitespace: Whitespace::Fixed }), &good, &bad);
+
+    let tools = vec![Tool { name: "get".into(), parameters: json!({"properties": {"id": schema}}) }];
+    let grammar = Grammar::Calls(Calls { tools, required: true, parallel: false });
+    let format = ToolFormat::named("qwen3_coder").unwrap();
+    let allows = |id: i64| {
+        matches(compile(&grammar, Some(&format), Thinking::Closed).unwrap(), &write(&format, "get", &json!({"id": id})))
+    };
+    assert!(allows(1234567890123456789) && !allows(1234567890123456790));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! JSON schemas: what they say of a value, what of them a grammar can enforce, and the check of the rest.
 
 mod check;
+mod numbers;
 mod patterns;
 mod relax;
 #[cfg(test)]
@@ -8,6 +9,7 @@ mod tests;
 
 pub use check::check;
 pub(crate) use check::check_here;
+pub(crate) use numbers::respell_numbers;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 pub use relax::unenforced;
 pub(crate) use relax::{APPROXIMATE, relax};
@@ -237,7 +239,6 @@ pub(crate) fn escape_references(schema: &mut Value) {
     if let Some(Value::String(reference)) = keywords.get_mut("$ref") {
         *reference = utf8_percent_encode(reference, NOT_IN_URIS).to_string();
     }
-    keywords.get_mut("propertyNames").into_iter().for_each(escape_references);
     for_subschemas(keywords, &mut escape_references);
 }
 
@@ -245,13 +246,17 @@ pub(crate) fn escape_references(schema: &mut Value) {
 pub fn for_subschemas(keywords: &mut Map<String, Value>, visit: &mut dyn FnMut(&mut Value)) {
     for (keyword, value) in keywords {
         match (keyword.as_str(), value) {
-            ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
+            (
+                "properties" | "patternProperties" | "dependentSchemas" | "$defs" | "definitions",
+                Value::Object(named),
+            ) => {
                 named.values_mut().for_each(&mut *visit);
             }
             ("anyOf" | "oneOf" | "allOf" | "prefixItems" | "items", Value::Array(list)) => {
                 list.iter_mut().for_each(&mut *visit)
             }
-            ("items" | "additionalItems" | "additionalProperties", inner) => visit(inner),
+            ("items" | "additionalItems" | "additionalProperties" | "propertyNames" | "contains", inner)
+            | ("not" | "if" | "then" | "else" | "unevaluatedItems" | "unevaluatedProperties", inner) => visit(inner),
             _ => {}
         }
     }

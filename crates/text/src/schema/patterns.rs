@@ -1,9 +1,14 @@
 //! A schema's patterns are JavaScript's, and the grammar and the check read Rust's.
 
-/// Respells the idioms of JavaScript that Rust's regular expressions lack, or read otherwise.
+/// Respells the idioms of JavaScript that Rust's regular expressions lack. A pattern that Rust reads is taken as Rust's,
+/// as Pydantic takes it.
 pub(super) fn in_common_syntax(pattern: &str) -> String {
     let pattern = pattern.replace("[^]", r"[\s\S]").replace(r"[^\0]", r"[^\x00]");
-    let is_set = |text: &str| [r"\w", r"\d", r"\s", r"\W", r"\D", r"\S"].iter().any(|set| text.starts_with(set));
+    if regex_syntax::ast::parse::Parser::new().parse(&pattern).is_ok() {
+        return pattern;
+    }
+    let is_set =
+        |text: &str| text.strip_prefix('\\').is_some_and(|name| name.starts_with(|set| "wdspWDSP".contains(set)));
     let mut respelt = String::new();
     let mut rest = &pattern[..];
     let mut previous = "";
@@ -11,6 +16,9 @@ pub(super) fn in_common_syntax(pattern: &str) -> String {
     while !rest.is_empty() {
         let letters = if rest.starts_with('\\') { 2 } else { 1 };
         let mut len = rest.chars().take(letters).map(char::len_utf8).sum();
+        if rest.starts_with(r"\p{") || rest.starts_with(r"\P{") {
+            len = rest.find('}').map_or(rest.len(), |end| end + 1);
+        }
         // Rust has POSIX's classes, such as `[:alpha:]`, and whoever writes one means it.
         if is_in_class && let Some(name) = rest.strip_prefix("[:") {
             let after_name = name.trim_start_matches(|letter: char| letter.is_ascii_lowercase());

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
+use super::for_subschemas;
+use super::numbers::is_rounded;
 use super::patterns::{in_common_syntax, without_assertions};
-use super::{for_subschemas, listed};
 
 /// Keywords that llguidance lacks.
 const UNENFORCED: [&str; 16] = [
@@ -61,8 +62,7 @@ fn relax_part(schema: &mut Value) -> Option<&'static str> {
     keywords.retain(|keyword, _| !ANNOTATIONS.contains(&keyword.as_str()));
     simplify_keys(keywords);
     number_exclusive_bounds(keywords);
-    close_narrow_range(keywords);
-    let mut lost = drop_long_constants(keywords);
+    let mut lost = ["const", "enum"].into_iter().find(|&keyword| keywords.get(keyword).is_some_and(is_rounded));
     for keyword in UNENFORCED {
         let constrains = |value: Value| keyword != "contentSchema" && (keyword != "uniqueItems" || value == true);
         lost = lost.or(keywords.shift_remove(keyword).is_some_and(constrains).then_some(keyword));
@@ -105,49 +105,6 @@ fn relax_part(schema: &mut Value) -> Option<&'static str> {
         lost = lost.into_iter().chain(relax_part(inner)).min_by_key(|lost| APPROXIMATE.contains(lost))
     });
     lost
-}
-
-/// llguidance rounds a constant to a float, so an integer past 2^53 would come out as another. Leaves only its type.
-fn drop_long_constants(keywords: &mut Map<String, Value>) -> Option<&'static str> {
-    fn is_long(value: &Value) -> bool {
-        match value {
-            Value::Number(number) => number.as_i128().is_some_and(|whole| whole.abs() > LARGEST_BOUND as i128),
-            Value::Array(items) => items.iter().any(is_long),
-            Value::Object(fields) => fields.values().any(is_long),
-            _ => false,
-        }
-    }
-    let mut lost = None;
-    for keyword in ["const", "enum"] {
-        if !keywords.get(keyword).is_some_and(is_long) {
-            continue;
-        }
-        let given = keywords.shift_remove(keyword)?;
-        let constants = if keyword == "enum" { listed(&given) } else { std::slice::from_ref(&given) };
-        if constants.iter().all(|constant| constant.is_i64() || constant.is_u64()) {
-            keywords.insert("type".into(), "integer".into());
-        }
-        lost = Some(keyword);
-    }
-    lost
-}
-
-/// llguidance allows a whole number that a bound excludes, if the other bound is less than 1 away. This moves such a
-/// bound inwards, by a billionth of the range at most.
-fn close_narrow_range(keywords: &mut Map<String, Value>) {
-    let sides = [["exclusiveMinimum", "minimum"], ["exclusiveMaximum", "maximum"]];
-    for (side, [exclusive, inclusive]) in sides.into_iter().enumerate() {
-        let number = |keyword: &str| keywords.get(keyword).and_then(Value::as_f64);
-        let Some(limit) = number(exclusive).filter(|limit| limit.fract() == 0.0) else { continue };
-        let inwards = if side == 0 { 1.0 } else { -1.0 };
-        let widths = sides[1 - side].into_iter().filter_map(number).map(|other| (other - limit) * inwards);
-        let Some(width) = widths.reduce(f64::min).filter(|&width| width > 0.0 && width < 1.0) else { continue };
-        let step = 10f64.powi(width.log10().floor() as i32 - 9).max(limit.abs() * f64::EPSILON);
-        let moved = limit + step * inwards;
-        let tightest = number(inclusive).filter(|own| (own - moved) * inwards > 0.0).unwrap_or(moved);
-        keywords.shift_remove(exclusive);
-        keywords.insert(inclusive.into(), tightest.into());
-    }
 }
 
 /// Draft 4 and OpenAPI 3.0 make a bound exclusive by a boolean beside it.

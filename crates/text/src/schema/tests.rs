@@ -42,6 +42,8 @@ fn the_check_takes_every_dialect_that_the_grammar_does() {
             "2",
             "1",
         ),
+        (json!({"pattern": r"^[a-z&&[^aeiou]]$"}), r#""b""#, r#""a""#),
+        (json!({"not": {"pattern": r"^[\p{L}-\.]$"}}), r#""1""#, r#""-""#),
         (json!({"type": "string", "required": true, "nullable": true}), "null", "1"),
         (json!({"$ref": "#/$defs/用户", "$defs": {"用户": {"type": "null"}}}), "null", "1"),
     ];
