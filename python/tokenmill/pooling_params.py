@@ -18,6 +18,8 @@ class PoolingParams:
     dimensions: int | None = None
     # -1 is as many as fit.
     truncate_prompt_tokens: int | None = None
+    # One of the prompts that sentence-transformers saved with the model.
+    prompt_name: str | None = None
 
     def __post_init__(self) -> None:
         self._fields()
@@ -29,4 +31,5 @@ class PoolingParams:
             "use_activation": check.optional(check.switch, "normalize", self.normalize) if asked is None else asked,
             "dimensions": check.optional(check.integer, "dimensions", self.dimensions, 1),
             "truncate_prompt_tokens": keep,
+            "prompt_name": self.prompt_name,
         }

@@ -11,7 +11,8 @@ pub const ADDED_TOKENS: &str = "added_tokens.json";
 /// What may stand in for a `tokenizer.json`.
 pub const VOCABULARIES: [&str; 2] = ["vocab.txt", "tiktoken.model"];
 pub const ADAPTER_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
-const SMALL_FILES: [&str; 15] = [
+const PROMPTS: &str = "config_sentence_transformers.json";
+const SMALL_FILES: [&str; 16] = [
     ADDED_TOKENS,
     "config.json",
     "generation_config.json",
@@ -25,6 +26,7 @@ const SMALL_FILES: [&str; 15] = [
     "quant_config.json",
     "hf_quant_config.json",
     "sentence_bert_config.json",
+    PROMPTS,
     MODULES,
     INDEX,
 ];
@@ -56,6 +58,8 @@ pub fn is_redundant(name: &str, names: &[String]) -> bool {
         ADDED_TOKENS => has("tokenizer.json"),
         "chat_template.json" => has("chat_template.jinja"),
         INDEX => has(WHOLE),
+        // Most have only the library's version there.
+        PROMPTS => true,
         _ => is_for_images(name),
     }
 }

@@ -12,8 +12,11 @@ use crate::weights::read_tensors;
 const SAMPLE_BYTES: usize = 256;
 /// Enough to meet every large matrix of a model with 80 layers.
 const GGUF_SAMPLES: u64 = 4096;
-/// Ends of the names of the files that say how to run a model.
-const SETTINGS: [&str; 5] = ["config.json", "tokenizer.json", "modules.json", "chat_template.json", ".jinja"];
+/// The files that loading reads, besides weights.
+const SETTINGS: &str = "config.json generation_config.json hf_quant_config.json quant_config.json quantize_config.json \
+    tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json vocab.txt tiktoken.model \
+    chat_template.jinja chat_template.json tool_use.jinja preprocessor_config.json processor_config.json \
+    modules.json sentence_bert_config.json config_sentence_transformers.json adapter_config.json";
 
 /// Of a sample from every tensor, however they are divided among the files. Reading all would take minutes.
 pub fn of_weights<'a>(files: impl IntoIterator<Item = &'a Path>) -> Result<Hash> {
@@ -57,7 +60,7 @@ pub fn of_model(path: &Path) -> Result<Hash> {
 pub fn of_settings(folder: &Path) -> Result<Hash> {
     let mut hasher = Hasher::new();
     for file in model_files(folder)? {
-        if SETTINGS.iter().any(|end| file.to_string_lossy().ends_with(end)) {
+        if SETTINGS.split(' ').any(|name| file.ends_with(name)) {
             hasher.update(&std::fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?);
         }
     }

@@ -44,7 +44,7 @@ pub use features::Feature;
 pub use layers::Layers;
 pub use loading::{Module, NormSpec};
 pub use mtp::{HiddenRows, MtpHead, MtpLayer};
-pub use pooling::{Pooler, PoolerConfig, Pooling, Purpose, Reducer, cosine};
+pub use pooling::{Pooler, PoolerConfig, Pooling, Purpose, Reducer, Wording, cosine};
 pub use role::Role;
 pub use spec::{ExpertShape, ModelSpec};
 use tokenmill_backend::{SampledToken, SamplerBatch, SamplerError, Step};

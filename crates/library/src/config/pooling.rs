@@ -19,7 +19,7 @@ pub struct PoolingConfig {
     pub convert: Convert,
     #[arg(long, hide = true, default_value = "auto")]
     pub task: Task,
-    /// `pooling_type` (CLS, MEAN, MAX, LAST), `use_activation` and `dimensions`
+    /// `pooling_type` (CLS, MEAN, MAX, LAST), `use_activation`, `dimensions` and `use_prompts`
     #[arg(long, alias = "override-pooler-config", value_parser = values::object, value_name = "JSON")]
     pub pooler_config: Option<Object>,
     /// Cut inputs to this many tokens, unless a request says otherwise; -1 is as many as fit [default: refuse long ones]

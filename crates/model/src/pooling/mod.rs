@@ -4,6 +4,7 @@ mod decoder;
 mod dense;
 mod modules;
 mod reducer;
+mod saved;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -11,10 +12,12 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 pub(crate) use dense::{Dense, Squash};
 pub use reducer::{Pooling, Reducer};
+pub use saved::Wording;
 use serde::Deserialize;
 use tokenmill_common::files::read_optional_json;
 
 use self::modules::Modules;
+use self::saved::Saved;
 use crate::config::Fields;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +43,8 @@ pub struct PoolerConfig {
     #[serde(alias = "normalize", alias = "softmax", alias = "activation")]
     pub use_activation: Option<bool>,
     pub dimensions: Option<usize>,
+    /// False leaves texts without the saved default prompt and chat template.
+    pub use_prompts: Option<bool>,
 }
 
 /// The model that a pooler follows.
@@ -63,7 +68,7 @@ pub struct Pooler {
     pub labels: BTreeMap<usize, String>,
     /// The longest input that it was trained for.
     pub max_tokens: Option<usize>,
-    pub lowercases: bool,
+    pub wording: Wording,
     state_width: usize,
     layers: Vec<Dense>,
     activation: Squash,
@@ -82,18 +87,22 @@ impl Pooler {
             "--pooler-config cannot have ALL; ask /pooling for the task `token_embed` or `token_classify` instead"
         );
         let labels: BTreeMap<usize, String> = config.get("id2label")?.unwrap_or_default();
+        let saved = Saved::read(folder)?;
         let (modules, activation) = if purpose == Purpose::Embed {
             let usual = || Modules { normalizes: true, ..Modules::default() };
             (Modules::read(folder, width)?.unwrap_or_else(usual), Squash::Normalize)
         } else {
             let count = if labels.is_empty() { config.optional_size("num_labels")?.unwrap_or(2) } else { labels.len() };
             let layers = head(count).context("cannot classify with this checkpoint")?;
-            let activation = class_activation(config, layers.last().map_or(count, |last| last.bias.len()))?;
-            (Modules { pooling: None, layers, normalizes: true }, activation)
+            let activation =
+                class_activation(config, saved.activation, layers.last().map_or(count, |last| last.bias.len()))?;
+            (Modules { layers, normalizes: true, ..Modules::default() }, activation)
         };
-        let training = read_optional_json(&folder.join("sentence_bert_config.json"))?;
-        let training = Fields(&training);
-        let in_training = "in sentence_bert_config.json";
+        let mut wording = Wording { excludes_prompt: modules.excludes_prompt, ..saved.wording };
+        if settings.use_prompts == Some(false) {
+            wording.default_prompt.clear();
+            wording.template_variables = None;
+        }
         // Transformers writes a huge number for a tokenizer that has no limit.
         let tokenizer = read_optional_json(&folder.join("tokenizer_config.json"))?;
         let tokenizer_limit = Fields(&tokenizer).optional_size("model_max_length").unwrap_or(None);
@@ -104,11 +113,11 @@ impl Pooler {
                 _ => settings.pooling_type.or(modules.pooling).unwrap_or(pooling),
             },
             use_activation: settings.use_activation.unwrap_or(modules.normalizes),
-            dimensions: settings.dimensions,
+            dimensions: settings.dimensions.or(saved.dimensions.filter(|_| purpose == Purpose::Embed)),
             trained_dimensions: config.get("matryoshka_dimensions")?,
             labels,
-            max_tokens: training.optional_size("max_seq_length").context(in_training)?.or(tokenizer_limit),
-            lowercases: training.flag("do_lower_case").context(in_training)?,
+            max_tokens: saved.max_tokens.or(tokenizer_limit),
+            wording,
             state_width: width,
             layers: modules.layers,
             activation,
@@ -162,9 +171,9 @@ pub fn cosine(a: &[f32], b: &[f32]) -> f32 {
     dense::dot(a, b) / (dense::dot(a, a).sqrt() * dense::dot(b, b).sqrt()).max(1e-12)
 }
 
-fn class_activation(config: Fields, labels: usize) -> Result<Squash> {
+fn class_activation(config: Fields, saved: Option<String>, labels: usize) -> Result<Squash> {
     let own = config.object("sentence_transformers")?.map(|own| own.get::<String>("activation_fn")).transpose()?;
-    let named = own.flatten().or(config.get("sbert_ce_default_activation_function")?);
+    let named = saved.or(own.flatten()).or(config.get("sbert_ce_default_activation_function")?);
     match (config.get::<String>("problem_type")?.as_deref(), named) {
         (_, Some(class)) => Squash::of_class(&class),
         (Some("regression"), _) => Ok(Squash::None),

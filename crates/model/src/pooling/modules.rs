@@ -29,6 +29,7 @@ pub struct Modules {
     pub pooling: Option<Pooling>,
     pub layers: Vec<Dense>,
     pub normalizes: bool,
+    pub excludes_prompt: bool,
 }
 
 #[derive(Deserialize)]
@@ -75,7 +76,11 @@ impl Modules {
         match short_name(class) {
             "Transformer" | "Dropout" => {}
             "Normalize" => self.normalizes = true,
-            "Pooling" => self.pooling = Some(read_mode(Fields(&read_json(&folder.join("config.json"))?))?),
+            "Pooling" => {
+                let config = read_json(&folder.join("config.json"))?;
+                self.pooling = Some(read_mode(Fields(&config))?);
+                self.excludes_prompt = Fields(&config).get("include_prompt")? == Some(false);
+            }
             "Dense" => {
                 ensure!(self.pooling.is_some() && !self.normalizes, "it must come between Pooling and Normalize");
                 let config = read_json(&folder.join("config.json"))?;

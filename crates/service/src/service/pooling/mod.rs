@@ -37,6 +37,8 @@ pub struct PoolingParams {
     pub use_activation: Option<bool>,
     /// Keeps this many of an embedding's values, before it is normalised.
     pub dimensions: Option<usize>,
+    /// One of the `prompts` that sentence-transformers saved, to lead each text in place of the default.
+    pub prompt_name: Option<String>,
 }
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -241,8 +243,9 @@ impl RunningPooling {
 }
 
 impl ScoreParams {
-    /// A model's own chat template is for conversations, and knows nothing of queries and documents.
+    /// A model's own chat template is for conversations, unless sentence-transformers says that it words pairs.
     fn has_template(&self, service: &Service) -> bool {
-        self.chat_template.is_some() || service.options.chat.template.is_some()
+        let uses_own = service.pooler().is_ok_and(|pooler| pooler.wording.template_variables.is_some());
+        uses_own || self.chat_template.is_some() || service.options.chat.template.is_some()
     }
 }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use serde_json::{Map, json};
-use tokenmill_model::Passage;
+use tokenmill_model::{Passage, Pooling, Wording};
 use tokenmill_text::Frame;
 
 use super::{PoolingParams, ScoreParams};
@@ -18,6 +18,9 @@ pub struct Input {
     pub prompt: Prompt,
 }
 
+/// A message for a template: its role, its input, that input's ids, and the most tokens that were asked for, or 0.
+type Turn<'a> = (&'a str, &'a Input, &'a Part<'a>, usize);
+
 /// An input's ids, or as many as can matter.
 pub struct Part<'a> {
     name: &'a str,
@@ -28,6 +31,9 @@ pub struct Part<'a> {
 pub struct Fitter<'a> {
     service: &'a Service,
     params: &'a PoolingParams,
+    wording: &'a Wording,
+    /// The saved prompt that leads each text, or nothing.
+    prompt: &'a str,
     /// The most tokens in a passage, and whether one that has more is cut or refused.
     limit: usize,
     truncates: bool,
@@ -52,15 +58,31 @@ impl<'a> Fitter<'a> {
             Some(keep) => service.tokens_to_keep(keep)?,
         };
         let from_end = matches!(params.truncation_side, Some(TruncationSide::Left));
-        Ok(Self { service, params, limit, truncates: asked.is_some(), from_end })
+        let pooler = service.pooler()?;
+        let wording = &pooler.wording;
+        let prompt = match &params.prompt_name {
+            None => &wording.default_prompt,
+            Some(name) => wording.prompts.get(name).ok_or_else(|| {
+                let names = Vec::from_iter(wording.prompts.keys());
+                ApiError::invalid("prompt_name", format!("This model's prompts are {names:?}."))
+            })?,
+        };
+        let pools_prompt = pooler.pooling != Pooling::Last && wording.template_variables.is_none();
+        let message = "This model leaves its prompt out of the pooling, which is not supported. Name no prompt, and turn \
+                       its default off with `use_prompts` in --pooler-config.";
+        require(prompt.is_empty() || !(wording.excludes_prompt && pools_prompt), "prompt_name", message)?;
+        Ok(Self { service, params, wording, prompt, limit, truncates: asked.is_some(), from_end })
     }
 
     /// One input by itself, of which `most` tokens are kept if that is not 0.
     pub fn single(&self, input: &Input, most: usize) -> ApiResult<Passage> {
-        let part = self.part(input, most)?;
+        if self.wording.template_variables.is_some() && matches!(input.prompt, Prompt::Text(_)) {
+            return self.templated(&[("user", input, &self.part(input, most)?, most)], &ScoreParams::default());
+        }
+        let part = self.prompted_part(input, most)?;
         let usual = match input.prompt {
             Prompt::Tokens(_) => return self.fit(None, &[&part]),
-            Prompt::Text(_) => true,
+            Prompt::Text(_) => self.wording.add_special_tokens.unwrap_or(true),
             Prompt::Chat(_) | Prompt::Images(_) => false,
         };
         let frame = self.frame(false, usual)?;
@@ -79,58 +101,60 @@ impl<'a> Fitter<'a> {
 
     /// Each pair of a query and a document as one passage.
     pub fn pairs(&self, sides: [&[Input]; 2], pairs: &[[usize; 2]], score: &ScoreParams) -> ApiResult<Vec<Passage>> {
-        let queries =
-            sides[0].iter().map(|input| self.part(input, score.max_tokens_per_query)).collect::<ApiResult<Vec<_>>>()?;
-        let frame = self.frame(true, true)?;
+        let has_template = score.has_template(self.service);
+        let query = |input| match has_template {
+            true => self.part(input, score.max_tokens_per_query),
+            false => self.prompted_part(input, score.max_tokens_per_query),
+        };
+        let queries = sides[0].iter().map(query).collect::<ApiResult<Vec<_>>>()?;
+        let frame = self.frame(true, self.wording.add_special_tokens.unwrap_or(true))?;
         let passage = |&[query, document]: &[usize; 2]| {
-            let inputs = [&sides[0][query], &sides[1][document]];
-            let part = &queries[query];
-            let parts = [part, &self.part(inputs[1], score.max_tokens_per_doc)?];
-            match score.has_template(self.service) {
-                true => self.templated(inputs, parts, score),
-                false => self.fit(Some(&frame), &parts),
+            let part = self.part(&sides[1][document], score.max_tokens_per_doc)?;
+            if !has_template {
+                return self.fit(Some(&frame), &[&queries[query], &part]);
             }
+            let query = ("query", &sides[0][query], &queries[query], score.max_tokens_per_query);
+            self.templated(&[query, ("document", &sides[1][document], &part, score.max_tokens_per_doc)], score)
         };
         pairs.iter().map(passage).collect()
     }
 
-    /// A pair as the operator's template words it. Truncation cuts the texts, and never the template's own words.
-    fn templated(&self, inputs: [&Input; 2], parts: [&Part; 2], score: &ScoreParams) -> ApiResult<Passage> {
-        let tokenizer = &self.service.text("query")?.tokenizer;
-        let limits = [score.max_tokens_per_query, score.max_tokens_per_doc];
-        let mut lens = parts.map(|part| part.ids.len());
+    /// One or two texts as a template words them. Truncation cuts the texts, and never the template's own words.
+    fn templated(&self, turns: &[Turn], score: &ScoreParams) -> ApiResult<Passage> {
+        let parts = Vec::from_iter(turns.iter().map(|&(_, _, part, _)| part));
+        let param = Input::param(parts[0].name);
+        let tokenizer = &self.service.text(param)?.tokenizer;
+        let message =
+            |role: &str, text: &str| Map::from_iter([("role".into(), json!(role)), ("content".into(), json!(text))]);
+        let system = score.instruction.as_deref().or(Some(self.prompt).filter(|prompt| !prompt.is_empty()));
+        let mut variables = self.wording.template_variables.clone().unwrap_or_default();
+        let add_generation_prompt = variables.shift_remove("add_generation_prompt").is_some_and(|adds| adds == true);
+        variables.extend(score.instruction.iter().map(|text| ("instruction".into(), json!(text))));
+        // A model's own template writes its special tokens.
+        let special = self.params.add_special_tokens.unwrap_or(self.wording.template_variables.is_none());
+        let mut lens = [0, 1].map(|at| parts.get(at).map_or(0, |part| part.ids.len()));
         loop {
-            let text = |at: usize| match &inputs[at].prompt {
-                Prompt::Text(text)
-                    if parts[at].is_whole && lens[at] == parts[at].ids.len() && lens[at] != limits[at] =>
-                {
-                    text.clone()
-                }
-                _ => tokenizer.decode(self.keep(&parts[at].ids, lens[at])),
-            };
-            let turns = [("system", score.instruction.clone()), ("query", Some(text(0))), ("document", Some(text(1)))];
-            let turn = |(role, content): (_, Option<_>)| {
-                Some(Map::from_iter([("role".into(), json!(role)), ("content".into(), json!(content?))]))
-            };
+            let mut messages = Vec::from_iter(system.map(|text| message("system", text)));
+            for (&(role, input, part, most), len) in turns.iter().zip(lens) {
+                messages.push(match &input.prompt {
+                    Prompt::Text(text) if part.is_whole && len == part.ids.len() && len != most => message(role, text),
+                    _ => message(role, &tokenizer.decode(self.keep(&part.ids, len))),
+                });
+            }
             let chat = Templating {
-                messages: turns.into_iter().filter_map(turn).collect(),
-                add_generation_prompt: Some(false),
+                messages,
+                add_generation_prompt: Some(add_generation_prompt),
                 chat_template: score.chat_template.clone(),
-                chat_template_kwargs: score
-                    .instruction
-                    .iter()
-                    .map(|text| ("instruction".into(), json!(text)))
-                    .collect(),
+                chat_template_kwargs: variables.clone(),
                 is_verbatim: true,
                 ..Templating::default()
             };
-            let special = self.params.add_special_tokens.unwrap_or(true);
-            let tokens = tokenizer.encode(&chat.render(self.service)?.text_only()?, special).map_err(blame("query"))?;
+            let tokens = tokenizer.encode(&chat.render(self.service)?.text_only()?, special).map_err(blame(param))?;
             let Some(excess @ 1..) = tokens.len().checked_sub(self.limit) else {
                 return Ok(Passage { tokens, types: Vec::new() });
             };
             self.allow_cut(&parts, tokens.len())?;
-            lens = share(lens, self.text_budget(excess, 2, lens[0] + lens[1])?);
+            lens = share(lens, self.text_budget(excess, parts.len(), lens[0] + lens[1])?);
         }
     }
 
@@ -139,11 +163,23 @@ impl<'a> Fitter<'a> {
         self.service.text("input")?.tokenizer.frame(is_pair, special).map_err(blame("add_special_tokens"))
     }
 
+    /// A client that was written for a server without prompts has put one before the text itself.
+    fn prompted_part<'b>(&self, input: &'b Input, most: usize) -> ApiResult<Part<'b>> {
+        let Prompt::Text(text) = &input.prompt else { return self.part(input, most) };
+        let has_one = || self.wording.prompts.values().any(|prompt| !prompt.is_empty() && text.starts_with(prompt));
+        if self.prompt.is_empty() || self.params.prompt_name.is_none() && has_one() {
+            return self.part(input, most);
+        }
+        let prompted = Input { name: input.name.clone(), prompt: Prompt::Text(format!("{}{text}", self.prompt)) };
+        let Part { ids, is_whole, .. } = self.part(&prompted, most)?;
+        Ok(Part { name: &input.name, ids, is_whole })
+    }
+
     fn part<'b>(&self, Input { name, prompt }: &'b Input, most: usize) -> ApiResult<Part<'b>> {
         let service = self.service;
         let param = Input::param(name);
         let encode = |text: &str| {
-            let text = if service.pooler()?.lowercases { Cow::Owned(text.to_lowercase()) } else { text.into() };
+            let text = if self.wording.lowercases { Cow::Owned(text.to_lowercase()) } else { text.into() };
             service.text(param)?.tokenizer.encode_part(&text, self.limit, self.from_end).map_err(blame(param))
         };
         let (ids, is_whole) = match prompt {
