@@ -123,6 +123,10 @@ def test_losses_are_sums(start, connect, loss, config, term):
         datum = lesson(logprobs=[p - 1 for p in now], advantages=[2.0] * len(now))
         result = trainer.forward_backward([datum, datum], loss, config).result()
         assert result.metrics["loss:sum"] == pytest.approx(2 * sum(map(term, now)), rel=1e-5)
+        if loss != "cross_entropy":
+            masked = lesson(logprobs=now, advantages=[2.0] * len(now), weights=[0.0] * len(now))
+            with pytest.raises(tinker.RequestFailedError, match="reads no weights"):
+                trainer.forward_backward([masked], loss, config).result()
 
 
 def test_a_large_batch_is_taken_or_refused_whole(start, connect):

@@ -220,11 +220,23 @@ impl RawBatch {
         }
         let mut values_left = MAX_VALUES;
         let example = |(index, datum): (usize, Datum)| {
-            datum.example(&mut values_left).with_context(|| format!("in example {index}"))
+            let read = datum.example(&mut values_left).with_context(|| format!("in example {index}"))?;
+            ensure!(
+                loss == Loss::CrossEntropy || !masks_by_weights(&read.0),
+                "example {index} has an advantage where its weight is 0, and this loss reads no weights; set that \
+                 advantage to 0"
+            );
+            Ok(read)
         };
         let (examples, widths) = self.data.into_iter().enumerate().map(example).collect::<Result<_>>()?;
         Ok(Batch { examples, widths, loss })
     }
+}
+
+/// Whether its weights are meant to mask some advantage.
+fn masks_by_weights(example: &Example) -> bool {
+    let mut pairs = example.weights.iter().flatten().zip(example.advantages.iter().flatten());
+    pairs.any(|(&weight, &advantage)| weight == 0.0 && advantage != 0.0)
 }
 
 #[cfg(test)]
