@@ -63,6 +63,7 @@ def test_chat_and_python_search_alike_and_one_beam_is_greedy(serve, make_llm):
         chat["prompt_token_ids"] + choice["token_ids"] for choice in chat["choices"]
     ]
     assert found.sequences[0].cum_logprob > found.sequences[2].cum_logprob
+    assert found.sequences[0].text.startswith("user: Describe a garden.")
 
 
 def test_what_it_cannot_do_is_refused_and_it_can_be_aborted(serve):

@@ -104,3 +104,8 @@ def test_replies_and_events_that_are_written_piece_by_piece_are_whole(serve):
     assert chunk["prompt_logprobs"] == server.choice(prompt_logprobs=-1, **scored)["prompt_logprobs"]
     few = server.choice(prompt_logprobs=1, **scored)["prompt_logprobs"]
     assert all(some.items() <= every.items() for some, every in zip(few[1:], chunk["prompt_logprobs"][1:], strict=True))
+
+
+def test_offsets_count_a_character_once_however_many_tokens_it_takes(serve):
+    choice = serve().choice(prompt="😀é a", echo=True, logprobs=0, max_tokens=0)
+    assert choice["logprobs"]["text_offset"] == [0, 1, 1, 1, 1, 2, 2, 3]

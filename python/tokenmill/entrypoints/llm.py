@@ -72,6 +72,9 @@ class LLM(Pooling):
         use_tqdm: bool | Callable[..., Any] = False,
     ) -> list[BeamSearchOutput]:
         outputs = self.generate(prompts, SearchingParams(params), use_tqdm=use_tqdm, lora_request=lora_request)
+        for output in outputs:
+            if output.prompt is None and any(beam.text for beam in output.outputs):
+                output.prompt = self.get_tokenizer().decode(output.prompt_token_ids)
         return [BeamSearchOutput.of(output) for output in outputs]
 
     def chat(

@@ -88,12 +88,20 @@ impl Speller {
         self.decoded(id).filter(|_| !self.as_ids).unwrap_or_else(|| format!("token_id:{id}").into())
     }
 
+    /// How many start in a token, which may hold only part of one.
+    fn characters(&self, id: u32) -> usize {
+        match self.tokenizer.as_ref().filter(|_| !self.as_ids) {
+            Some(tokenizer) => tokenizer.bytes_of(id).iter().filter(|&&byte| byte & 0xC0 != 0x80).count(),
+            None => self.spell(id).len(),
+        }
+    }
+
     /// `offset` is where the first token starts, and moves past the last.
     pub fn completion(&self, echoed: Option<&Prompt>, tokens: Vec<Token>, offset: &mut usize) -> CompletionLogprobs {
         let echoed = echoed.map(|prompt| (prompt.ids.clone(), prompt.report.clone())).unwrap_or_default();
         let run = Arc::new(Run { speller: self.clone(), echoed, generated: tokens });
         let advance = |at| {
-            let end = *offset + self.spell(run.token(at).0).chars().count();
+            let end = *offset + self.characters(run.token(at).0);
             std::mem::replace(offset, end)
         };
         CompletionLogprobs {
