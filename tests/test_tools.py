@@ -272,7 +272,7 @@ def test_a_given_template_must_show_the_messages_and_may_be_in_transformers_json
     file = tmp_path / "chat_template.json"
     flags = [toy_folder, "--load-format", "dummy", "--chat-template"]
     assert "does not exist" in failure(*flags, "${DIR}/chat.jinja")
-    for text in ["", "404: Not Found", "{{ bos_token }}", '{"messages": "{{"}']:
+    for text in ["", "404: Not Found", "{{ bos_token }}", '{"chat_template": "{{ messages }}",}']:
         file.write_text(text)
         assert "cannot use --chat-template" in failure(*flags, file)
     file.write_text(json.dumps({"chat_template": f"Hi {toy.TEMPLATE}"}))

@@ -11,7 +11,7 @@ use tokenmill_library::Options;
 #[derive(clap::Args)]
 pub struct ListFlags {
     /// Where downloads went, in place of the Hugging Face cache
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = tokenmill_library::values::created_path())]
     download_dir: Option<PathBuf>,
 }
 

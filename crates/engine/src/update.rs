@@ -52,7 +52,9 @@ impl Replica {
         let (model, old) = (&self.loader.target, self.loader.target.weights());
         let mut weights = Weights::open(&model.devices, checkpoint, &model.layout, true)?;
         // A trainer soon overwrites the folder.
-        weights.fingerprint()?;
+        if old.fingerprint.get().is_some() {
+            weights.fingerprint()?;
+        }
         weights.tower = old.tower.clone().map(|old| updated_tower(old, checkpoint, &model.devices)).transpose()?;
         weights.store = old.store.as_ref().map(|old| open_store(&old.options, model, &weights)).transpose()?;
         Ok(weights.into())

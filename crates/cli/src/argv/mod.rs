@@ -216,11 +216,11 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(
             &file,
-            "model: no\nserved-model-name: [on]\nhf-overrides: {a: no, n: [On, 'no', y], off: {b: true}}",
+            "model: no\nserved-model-name: [on]\nhf-overrides: {a: no, n: [On, 'no', y], off: {b: true}}\nhf-overrides.c: no",
         )
         .unwrap();
         let found = parse(&format!("serve --config={}", file.path().display())).unwrap();
-        assert_eq!(found["hf_overrides"], json!({"a": false, "n": [true, "no", "y"], "off": {"b": true}}));
+        assert_eq!(found["hf_overrides"], json!({"a": false, "n": [true, "no", "y"], "off": {"b": true}, "c": false}));
         assert_eq!([&found["model"], &found["served_model_name"]], [&json!("no"), &json!(["on"])]);
     }
 

@@ -77,7 +77,7 @@ impl<'de> Visitor<'de> for Spelling<'_> {
         let mut entries = Object::new();
         while let Some(key) = map.next_key::<String>()? {
             let part = match key.as_str() {
-                _ if matches!(self.part, Part::Json) => Part::Json,
+                _ if matches!(self.part, Part::Json) || key.contains('.') => Part::Json,
                 "models" => Part::Flags,
                 flag if (self.takes_text)(flag) => Part::Text,
                 _ => Part::Other,

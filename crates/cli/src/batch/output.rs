@@ -70,9 +70,9 @@ impl Output {
         let mut reader = BufReader::new(&self.file);
         let mut record = Vec::new();
         while reader.read_until(b'\n', &mut record)? > 0 {
-            // An editor may have added a blank line.
-            if record.trim_ascii().is_empty() && reader.fill_buf()?.is_empty() {
-                break;
+            // An editor may have added blank lines, which then lead the next record, if there is any.
+            if record.trim_ascii().is_empty() {
+                continue;
             }
             let place = progress.done + 1;
             let line = lines.read().context("cannot read the input")?;
@@ -155,9 +155,9 @@ mod tests {
     }
 
     #[test]
-    fn a_blank_last_line_is_no_record() {
+    fn blank_last_lines_are_no_records() {
         let all = results_for(INPUT);
-        assert_eq!(resume(&[&all[..], b"\r\n"].concat(), "").unwrap(), (all, 0));
+        assert_eq!(resume(&[&all[..], b"\r\n\n"].concat(), "").unwrap(), (all, 0));
     }
 
     #[test]

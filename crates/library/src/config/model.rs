@@ -227,6 +227,8 @@ impl ModelConfig {
         let masked = limits.check_ids(None, self.masked_token_ids.iter().copied());
         masked.map_err(|refusal| anyhow::anyhow!("cannot use --masked-token-ids: {refusal}"))?;
         defaults.suppress_tokens.extend(&self.masked_token_ids);
+        // Whisper suppresses some ninety tokens, and no request can choose otherwise.
+        config.shift_remove("suppress_tokens");
         if !config.is_empty() {
             tracing::warn!(
                 "Default vLLM sampling parameters have been overridden by the generation config: `{}`. \

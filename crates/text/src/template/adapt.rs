@@ -89,7 +89,12 @@ fn join_calls(messages: Vec<Message>) -> Vec<Message> {
                 for later in joined.split_off(first + 1) {
                     let caller = &mut joined[first];
                     caller.append(&later.text());
-                    caller.reasoning = caller.reasoning.take().or(later.reasoning);
+                    caller.reasoning = match (caller.reasoning.take(), later.reasoning) {
+                        (Some(Value::String(own)), Some(Value::String(more))) => {
+                            Some(format!("{own}\n\n{more}").into())
+                        }
+                        (own, more) => own.or(more),
+                    };
                     caller.calls.extend(later.calls);
                 }
             }

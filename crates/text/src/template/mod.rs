@@ -115,13 +115,17 @@ fn named_source(templates: &Value, name: &str) -> Option<String> {
 
 /// The template in what an operator gave, which may be one of Transformers' JSON files.
 pub fn given_template(text: String) -> Result<String> {
-    let source = match serde_json::from_str::<Map<String, Value>>(&text) {
-        Ok(config) => {
-            let source = config.get(NAME).and_then(|templates| named_source(templates, "default"));
-            source.context("it is JSON with no `chat_template`")?
-        }
-        Err(_) => text,
-    };
+    let mut source = text;
+    if source.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'))
+        && source.contains(&format!("\"{NAME}\""))
+    {
+        let config: Value = serde_json::from_str(&source).context("it is not valid JSON")?;
+        ensure!(
+            named_source(&config[NAME], "tool_use").is_none(),
+            "it has a second template, for tools; name its folder with --tokenizer"
+        );
+        source = named_source(&config[NAME], "default").context("its `chat_template` has no default")?;
+    }
     let has_tags = source.contains("{{") || source.contains("{%");
     ensure!(has_tags && source.contains("messages"), "it never shows `messages`, so every chat would get one prompt");
     Ok(source)

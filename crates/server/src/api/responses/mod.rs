@@ -136,7 +136,8 @@ pub fn start(call: Call) -> ApiResult<Reply> {
 }
 
 pub async fn retrieve(State(models): State<Arc<Models>>, Path(id): Path<String>, uri: Uri) -> HttpResult<Response> {
-    let streams = uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "stream=true"));
+    let query = uri.query().unwrap_or_default().to_lowercase();
+    let streams = query.split('&').any(|pair| matches!(pair, "stream=true" | "stream=1"));
     require(!streams, "stream", "A stored response cannot be streamed again. Retrieve it whole.")?;
     let stored = models.services().map(|service| request::stored(&service, &id)).reduce(Result::or);
     let stored = stored.unwrap_or_else(|| Err(ApiError::not_found("No model has loaded yet.")))?;
