@@ -186,6 +186,7 @@ REQUESTS = {
         "too large",
     ),
     "grammar memory": (COMPLETIONS, {"guided_regex": r"\w" * 200_000}, MEMORY_OR_TIME),
+    "a grammar's schema": (COMPLETIONS, {"guided_grammar": f'start: %json {{"const": {-(2**63)}}}'}, "given up"),
     "the model's loop": (CHAT, said("loop"), "4000000 to 50000000"),
     "the model's doubling": (CHAT, said("double"), "4000000 to 50000000"),
     "the model's recursion": (CHAT, said("recurse"), "recursion limit"),

@@ -56,6 +56,12 @@ def test_any_object_and_json_options(serve):
     loose = {"type": "object", "properties": SWITCH["properties"], "required": ["on"]}
     options = {"json": loose, "disable_any_whitespace": True, "disable_additional_properties": True}
     assert text(structured_outputs=options, **spacious) == '{"on": true}'
+    tested = loose | {
+        "if": {"properties": {"other": {"const": 1}}},
+        "then": {"properties": {"other": {"const": 1}}},
+        "else": False,
+    }
+    assert text(structured_outputs=options | {"json": tested}, **spacious) == '{"on": true}'
     assert text(structured_outputs={"json": SWITCH, "whitespace_pattern": " "}, **spacious) == '{ "on" : true }'
 
 

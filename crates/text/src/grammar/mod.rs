@@ -136,7 +136,9 @@ impl GrammarCompiler {
             let copies = format!("its grammar of {bytes} bytes, once for each of {choices} choices");
             bail!(TooCostly(format!("{copies}, may come to at most {} MiB", MAX_COPIED_BYTES >> 20)));
         }
-        if bytes > UNTRIED_BYTES && children::is_on() {
+        // A user's own Lark may hold a schema that nothing has relaxed, and some of those overflow llguidance's stack.
+        let has_raw_schema = sources[1..].iter().any(|(_, source)| source.contains("%json"));
+        if (bytes > UNTRIED_BYTES || has_raw_schema) && children::is_on() {
             self.check_in_sandbox(&sources)?;
         }
         let _permit = (bytes > LARGE_BYTES && children::is_on()).then(|| LARGE.acquire()).transpose()?;

@@ -104,6 +104,8 @@ fn a_narrow_range_never_gives_a_bound_that_it_excludes() {
 #[test]
 fn a_long_integer_among_constants_can_be_written_and_frees_no_other() {
     let schema = json!({"enum": ["all", 1, 1234567890123456789i64, -9007199254740993i64, i64::MAX]});
+    let lowest = JsonSchema { schema: json!({"const": i64::MIN}), whitespace: Whitespace::Fixed };
+    check(Grammar::Json(lowest), &["-9223372036854775808"], &["null"]);
     let good = [r#""all""#, "1", "1234567890123456789", "-9007199254740993", "9223372036854775807"];
     let bad = [r#""any""#, "2", "1234567890123450000", "9007199254740993"];
     check(Grammar::Json(JsonSchema { schema: schema.clone(), whitespace: Whitespace::Fixed }), &good, &bad);

@@ -8,7 +8,7 @@ use serde_json::{Number, Value, json};
 
 use super::patterns::in_common_syntax;
 use super::relax::{ANNOTATIONS, number_exclusive_bounds};
-use super::{escape_references, for_subschemas};
+use super::{escape_references, for_all_subschemas};
 use crate::children::{self, Task, TaskResult};
 use crate::stack::with_stack;
 
@@ -57,7 +57,7 @@ fn prepare(schema: &mut Value, dialect: &mut Dialect) {
         *name = json!([name.take(), "null"]);
     }
     dialect.has_item_lists |= keywords.get("items").is_some_and(Value::is_array);
-    for_subschemas(keywords, &mut |inner| prepare(inner, dialect));
+    for_all_subschemas(keywords, &mut |inner| prepare(inner, dialect));
 }
 
 /// `multipleOf` in decimals. The validator's own divides floats, by which 19.99 is no multiple of 0.01.

@@ -239,24 +239,33 @@ pub(crate) fn escape_references(schema: &mut Value) {
     if let Some(Value::String(reference)) = keywords.get_mut("$ref") {
         *reference = utf8_percent_encode(reference, NOT_IN_URIS).to_string();
     }
-    for_subschemas(keywords, &mut escape_references);
+    for_all_subschemas(keywords, &mut escape_references);
 }
 
-/// Visits the schemas right inside another, and none of its data, such as a `const`.
+/// As [`for_subschemas`], and also those that only test a value, which no grammar sees.
+fn for_all_subschemas(keywords: &mut Map<String, Value>, visit: &mut dyn FnMut(&mut Value)) {
+    for_subschemas(keywords, visit);
+    for (keyword, value) in keywords {
+        match (keyword.as_str(), value) {
+            ("dependentSchemas", Value::Object(named)) => named.values_mut().for_each(&mut *visit),
+            ("not" | "if" | "then" | "else" | "contains" | "propertyNames", inner) => visit(inner),
+            ("unevaluatedItems" | "unevaluatedProperties", inner) => visit(inner),
+            _ => {}
+        }
+    }
+}
+
+/// Visits the schemas right inside another that describe a value, and none of its data, such as a `const`.
 pub fn for_subschemas(keywords: &mut Map<String, Value>, visit: &mut dyn FnMut(&mut Value)) {
     for (keyword, value) in keywords {
         match (keyword.as_str(), value) {
-            (
-                "properties" | "patternProperties" | "dependentSchemas" | "$defs" | "definitions",
-                Value::Object(named),
-            ) => {
+            ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
                 named.values_mut().for_each(&mut *visit);
             }
             ("anyOf" | "oneOf" | "allOf" | "prefixItems" | "items", Value::Array(list)) => {
                 list.iter_mut().for_each(&mut *visit)
             }
-            ("items" | "additionalItems" | "additionalProperties" | "propertyNames" | "contains", inner)
-            | ("not" | "if" | "then" | "else" | "unevaluatedItems" | "unevaluatedProperties", inner) => visit(inner),
+            ("items" | "additionalItems" | "additionalProperties", inner) => visit(inner),
             _ => {}
         }
     }

@@ -18,10 +18,13 @@ pub(crate) fn respell_numbers(schema: &mut Value) {
     widen_rounded_constants(keywords);
 }
 
-/// Whether it holds an integer that llguidance, which takes constants as floats, would write as another.
+/// Whether it holds an integer that llguidance, which takes constants as floats, would write as another. It
+/// negates `i64::MIN` without end.
 pub(super) fn is_rounded(value: &Value) -> bool {
     match value {
-        Value::Number(number) => number.as_i64().map_or(number.is_u64(), |whole| whole as f64 as i64 != whole),
+        Value::Number(number) => {
+            number.as_i64().map_or(number.is_u64(), |whole| whole as f64 as i64 != whole || whole == i64::MIN)
+        }
         Value::Array(items) => items.iter().any(is_rounded),
         Value::Object(fields) => fields.values().any(is_rounded),
         _ => false,

@@ -4,7 +4,8 @@
 /// as Pydantic takes it.
 pub(super) fn in_common_syntax(pattern: &str) -> String {
     let pattern = pattern.replace("[^]", r"[\s\S]").replace(r"[^\0]", r"[^\x00]");
-    if regex_syntax::ast::parse::Parser::new().parse(&pattern).is_ok() {
+    // Rust reads no look-around, which may stand beside its own intersection of classes.
+    if pattern.contains("&&[") || regex_syntax::ast::parse::Parser::new().parse(&pattern).is_ok() {
         return pattern;
     }
     let is_set =
