@@ -55,6 +55,20 @@ fn int8_shrinks_dense_weights_at_a_small_cost_and_leaves_compact_ones() {
 }
 
 #[test]
+fn bytes_are_not_taken_for_the_four_bits_of_another_group() {
+    let fixture = Fixture::named("w8a8");
+    let start = |widths: &[u8]| {
+        let group =
+            |bits| json!({"weights": {"num_bits": bits, "strategy": "channel", "symmetric": true, "type": "int"}});
+        let groups = widths.iter().enumerate().map(|(index, bits)| (format!("group_{index}"), group(bits)));
+        let overrides = json!({"quantization_config": {"config_groups": serde_json::Value::from_iter(groups)}});
+        Engine::start(&Checkpoint::open(&fixture.folder(), &overriding(overrides))?, &options())
+    };
+    assert!(fixture.errors(&start(&[4, 8]).unwrap()).within(MEAN, P99));
+    assert!(format!("{:#}", start(&[4]).err().unwrap()).contains("more than the config's 4 bits"));
+}
+
+#[test]
 fn a_wrong_detail_shows() {
     let cases = [
         ("llama2-linear-f16", json!({"rms_norm_eps": 1e-6})),

@@ -135,7 +135,7 @@ impl Scheme {
             "MIXED_PRECISION" => vec![Format::fp4(NV_GROUP), fp8],
             other => bail!("ModelOpt's `{other}` is not supported; NVFP4, FP8 and a mix of them are"),
         };
-        let cache = settings.get::<String>("kv_cache_quant_algo")?;
+        let cache = settings.get::<String>("kv_cache_quant_algo")?.filter(|cache| !cache.eq_ignore_ascii_case("none"));
         ensure!(cache.as_ref().is_none_or(|cache| cache == "FP8"), "`kv_cache_quant_algo` must be FP8");
         let fp8_cache = cache.is_some() || has_fp8_cache(settings)?;
         Ok(Self { method: Some(Method::ModelOpt), formats, fp8_cache })

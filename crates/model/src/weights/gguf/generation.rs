@@ -25,7 +25,7 @@ const SAMPLING: [(&str, &str); 7] = [
 /// A file often names only one of its end tokens, so the others are known by their spelling.
 pub fn end_tokens(metadata: Fields) -> Result<Vec<u32>> {
     let mut ids = Vec::new();
-    for end in ["eos", "eot", "eom"] {
+    for end in ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"] {
         ids.extend(metadata.get::<u32>(&format!("tokenizer.ggml.{end}_token_id"))?);
     }
     let list = |key: &str| metadata.0.get(key).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
@@ -69,12 +69,13 @@ fn end_tokens_and_sampling_defaults_are_found() {
     let metadata = serde_json::json!({
         "tokenizer.ggml.tokens": ["</s>", "<|end|>", "<eos>", "<|im_end|>"],
         "tokenizer.ggml.token_type": [1, 4, 3, 1],
+        "tokenizer.ggml.fim_sep_token_id": 7,
         "general.sampling.top_p": 0.95_f32,
         "general.sampling.top_k": 20,
         "tokenizer.ggml.suppress_tokens": [0],
     });
     let metadata = metadata.as_object().unwrap();
-    assert_eq!(end_tokens(Fields(metadata)).unwrap(), [1, 2, 3]);
+    assert_eq!(end_tokens(Fields(metadata)).unwrap(), [7, 1, 2, 3]);
     let expected = serde_json::json!({"top_k": 20, "top_p": 0.95, "suppress_tokens": [0]});
     assert_eq!(Value::from(Gguf::generation_config(metadata)), expected);
 }

@@ -58,7 +58,11 @@ impl Grid {
     /// Reads some outputs' values as signed bytes. Half of their range is taken off unsigned fields.
     fn read(&self, rows: Range<usize>, out: &mut Vec<u8>) -> Result<()> {
         let Packing::Words { along_outputs, outputs_first, awq_order } = self.packing else {
-            return self.tensor.read_rows(rows, self.shape.0, out);
+            self.tensor.read_rows(rows, self.shape.0, out)?;
+            let spare = 8 - self.bits;
+            let fits = spare == 0 || out.iter().all(|&code| (code << spare) as i8 >> spare == code as i8);
+            ensure!(fits, "the tensor `{}` has values of more than the config's {} bits", self.tensor.name, self.bits);
+            return Ok(());
         };
         let bits = self.bits;
         let width = self.shape.1;
@@ -138,6 +142,13 @@ pub fn open(tensors: &Index<Dtype>, scheme: &Scheme, name: &str, shape: (usize, 
     // Formats may differ in nothing but symmetry. Some symmetric layers store their zero points all the same.
     let mut formats = Vec::from_iter(scheme.formats.iter().copied().filter(|format| !format.is_fp4()));
     formats.sort_by_key(|format| format.symmetric == zeros.is_some());
+    // Unpacked codes do not show their width, and the widest holds any of them.
+    if codes.element == Dtype::I8 {
+        let widest = formats.iter().filter(|format| !format.float).map(|format| format.bits).max();
+        for format in &mut formats {
+            format.bits = widest.unwrap_or(format.bits);
+        }
+    }
     let mut first_error = None;
     for format in formats {
         match Quantized::new(method, format, codes.clone(), scales.clone(), zeros.clone(), shape) {
