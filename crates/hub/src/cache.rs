@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::selection::{ADDED_TOKENS, INDEX, Kind, MODULES, VOCABULARIES, WHOLE, Wanted, is_for_images};
+use crate::selection::{ADDED_TOKENS, INDEX, Kind, MODULES, VOCABULARIES, WHOLE, Wanted, is_optional};
 
 pub struct RepoCache {
     folder: PathBuf,
@@ -97,12 +97,12 @@ impl RepoCache {
             needed.extend(shards.values().filter_map(|shard| Some(shard.as_str()?.to_owned())));
         }
         let absent = needed.into_iter().filter(|name| !present.contains(name));
-        let (for_images, missing): (BTreeSet<_>, _) = absent.partition(|name| is_for_images(name));
+        let (optional, missing): (BTreeSet<_>, _) = absent.partition(|name| is_optional(name));
         ensure!(missing.is_empty(), "{} lacks {}", snapshot.display(), Vec::from_iter(missing).join(", "));
         let parts = |name: &String| name.rsplit_once("-of-")?.1.split('.').next()?.parse::<usize>().ok();
         let counts: Vec<_> = choice.files.iter().filter_map(parts).collect();
         ensure!(counts.iter().all(|&count| count <= counts.len()), "{} lacks some shards", snapshot.display());
-        Ok(Snapshot { path: choice.path_in(snapshot), commit, is_listed: listed.is_some() && for_images.is_empty() })
+        Ok(Snapshot { path: choice.path_in(snapshot), commit, is_listed: listed.is_some() && optional.is_empty() })
     }
 
     /// The files whose absence would silently change results, but for those that Python's tools found not to exist.

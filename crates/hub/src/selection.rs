@@ -36,6 +36,11 @@ pub fn is_for_images(name: &str) -> bool {
     ["preprocessor_config.json", "processor_config.json"].contains(&name) || is_projector(name)
 }
 
+/// Whether a snapshot without it still serves. Most models have only the library's version in [`PROMPTS`].
+pub fn is_optional(name: &str) -> bool {
+    is_for_images(name) || name == PROMPTS
+}
+
 pub fn is_projector(name: &str) -> bool {
     name.ends_with(".gguf") && name.to_lowercase().contains("mmproj")
 }
@@ -58,9 +63,7 @@ pub fn is_redundant(name: &str, names: &[String]) -> bool {
         ADDED_TOKENS => has("tokenizer.json"),
         "chat_template.json" => has("chat_template.jinja"),
         INDEX => has(WHOLE),
-        // Most have only the library's version there.
-        PROMPTS => true,
-        _ => is_for_images(name),
+        _ => is_optional(name),
     }
 }
 

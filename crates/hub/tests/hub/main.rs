@@ -289,6 +289,16 @@ fn revisions_live_side_by_side_and_share_their_files() {
 }
 
 #[test]
+fn a_snapshot_without_its_saved_prompts_serves_offline_and_gains_them_online() {
+    const PROMPTS: &str = "config_sentence_transformers.json";
+    let world = World::with(&model().into_iter().chain(files(&[PROMPTS])).collect());
+    let snapshot = world.resolve().unwrap();
+    fs::remove_file(snapshot.join(PROMPTS)).unwrap();
+    assert_eq!(world.offline().resolve(REPO, None, true).unwrap(), snapshot);
+    assert!(world.resolve().unwrap().join(PROMPTS).exists());
+}
+
+#[test]
 fn a_gated_model_names_the_token() {
     for files in [model(), files(&["tiny.gguf"])] {
         let world = World::with(&files);

@@ -51,8 +51,7 @@ impl Saved {
         let prompts: BTreeMap<String, Option<String>> = config.get("prompts")?.unwrap_or_default();
         self.wording.prompts = prompts.into_iter().map(|(name, prompt)| (name, prompt.unwrap_or_default())).collect();
         if let Some(name) = config.get::<String>("default_prompt_name")? {
-            let prompt = self.wording.prompts.get(&name).with_context(|| format!("`prompts` has no `{name}`"))?;
-            self.wording.default_prompt = prompt.clone();
+            self.wording.default_prompt = self.wording.prompts.get(&name).cloned().unwrap_or_default();
         }
         Ok(())
     }
@@ -62,9 +61,6 @@ impl Saved {
         self.wording.lowercases = config.flag("do_lower_case")?;
         let none = Map::new();
         let processing = config.object("processing_kwargs")?.unwrap_or(Fields(&none));
-        if config.object("modality_config")?.is_some_and(|modalities| modalities.is_set("message")) {
-            self.wording.template_variables = Some(processing.get("chat_template")?.unwrap_or_default());
-        }
         for section in ["common", "text"] {
             let Some(settings) = processing.object(section)? else { continue };
             for key in settings.0.keys() {
@@ -72,10 +68,16 @@ impl Saved {
                     "max_length" => self.max_tokens = settings.optional_size(key)?.or(self.max_tokens),
                     "add_special_tokens" => self.wording.add_special_tokens = settings.get(key)?,
                     // These only shape a batch.
-                    "padding" | "padding_side" | "pad_to_multiple_of" | "return_tensors" | "truncation" => {}
+                    "padding" | "padding_side" | "pad_to_multiple_of" | "return_tensors" | "truncation"
+                    | "logits_to_keep" => {}
                     _ => bail!("`{key}` in `processing_kwargs` is not supported"),
                 }
             }
+        }
+        if config.object("modality_config")?.is_some_and(|modalities| modalities.is_set("message")) {
+            let variables: Map<_, _> = processing.get("chat_template")?.unwrap_or_default();
+            self.max_tokens = Fields(&variables).optional_size("max_length")?.or(self.max_tokens);
+            self.wording.template_variables = Some(variables);
         }
         Ok(())
     }

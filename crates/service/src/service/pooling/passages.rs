@@ -58,8 +58,7 @@ impl<'a> Fitter<'a> {
             Some(keep) => service.tokens_to_keep(keep)?,
         };
         let from_end = matches!(params.truncation_side, Some(TruncationSide::Left));
-        let pooler = service.pooler()?;
-        let wording = &pooler.wording;
+        let wording = &service.pooler()?.wording;
         let prompt = match &params.prompt_name {
             None => &wording.default_prompt,
             Some(name) => wording.prompts.get(name).ok_or_else(|| {
@@ -67,10 +66,6 @@ impl<'a> Fitter<'a> {
                 ApiError::invalid("prompt_name", format!("This model's prompts are {names:?}."))
             })?,
         };
-        let pools_prompt = pooler.pooling != Pooling::Last && wording.template_variables.is_none();
-        let message = "This model leaves its prompt out of the pooling, which is not supported. Name no prompt, and turn \
-                       its default off with `use_prompts` in --pooler-config.";
-        require(prompt.is_empty() || !(wording.excludes_prompt && pools_prompt), "prompt_name", message)?;
         Ok(Self { service, params, wording, prompt, limit, truncates: asked.is_some(), from_end })
     }
 
@@ -170,6 +165,10 @@ impl<'a> Fitter<'a> {
         if self.prompt.is_empty() || self.params.prompt_name.is_none() && has_one() {
             return self.part(input, most);
         }
+        let skips_prompt = self.wording.excludes_prompt && self.service.pooler()?.pooling != Pooling::Last;
+        let message = "This model leaves its prompt out of the pooling, which is not supported. Name no prompt, and turn \
+                       its default off with `use_prompts` in --pooler-config.";
+        require(!skips_prompt, "prompt_name", message)?;
         let prompted = Input { name: input.name.clone(), prompt: Prompt::Text(format!("{}{text}", self.prompt)) };
         let Part { ids, is_whole, .. } = self.part(&prompted, most)?;
         Ok(Part { name: &input.name, ids, is_whole })
