@@ -75,7 +75,7 @@ def test_only_listed_origins_are_allowed(serve):
         return answer
 
     ours, theirs = "https://ours.test", "https://theirs.test"
-    listed = serve("--allowed-origins", f'["{ours}"]', "--api-key", "key")
+    listed = serve("--allowed-origins", f'["{ours.upper()}/"]', "--api-key", "key")
     assert (allowed(listed, ours), allowed(listed, theirs), allowed(serve(), ours)) == (ours, None, None)
     assert allowed(serve("--allowed-origins", "*"), theirs) == "*"
     assert allowed(serve("--allowed-origins", "*", "--allow-credentials"), theirs) == theirs
@@ -150,3 +150,10 @@ def test_a_body_that_no_route_reads_does_not_break_the_next_request(serve):
         response.read()
         assert response.status == status
     connection.close()
+
+
+def test_a_key_in_the_query_is_not_logged(serve):
+    server = serve("--api-key", "s3cret")
+    server.http.get("/v1/models?api_key=s3cret&a=b&key=s3cret")
+    server.logged("GET /v1/models")
+    assert "api_key=***&a=b&key=***" in server.log and "s3cret" not in server.log

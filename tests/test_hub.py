@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+import toy
 from harness import PATIENCE
 
 
@@ -43,3 +44,26 @@ def test_a_socks_proxy_is_not_bypassed(launch, hub):
         launch("pull", "a/b", env=env | {"ALL_PROXY": f"socks5://127.0.0.1:{proxy.getsockname()[1]}"})
         with proxy.accept()[0] as connection:
             assert (connection.recv(1), seen) == (b"\x05", [])
+
+
+def test_an_endpoints_password_is_sent_and_never_shown(launch, hub):
+    env, seen = hub
+    endpoint = env["HF_ENDPOINT"].replace("://", "://ada:secret@")
+    pull = launch("pull", "a/b", env=env | {"HF_ENDPOINT": endpoint, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"})
+    assert pull.exit_status() == 1 and set(seen) == {"Basic YWRhOnNlY3JldA=="}
+    assert "is refused" in pull.log and "secret" not in pull.log
+
+
+def test_pull_asks_for_adapters_too(launch, hub, toy_folder, tmp_path):
+    flags = ["--load-format", "dummy", "--weight-cache-dir", tmp_path / "packed", "--lora-modules", "x=a/lora"]
+    pull = launch("pull", toy_folder, *flags, env=hub[0])
+    assert pull.exit_status() == 1 and "`a/lora`" in pull.log
+
+
+def test_the_model_as_its_own_tokenizer_keeps_its_revision(launch, tmp_path):
+    commit, snapshots = "c" * 40, tmp_path / "models--a--b/snapshots"
+    snapshots.mkdir(parents=True)
+    (toy.write(snapshots / commit) / "generation_config.json").write_text("{}")
+    flags = ["--load-format", "dummy", "--port", 0, "--revision", commit, "--tokenizer", "a/b"]
+    server = launch("serve", "a/b", *flags, env={"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"})
+    assert server.ready().tokenize("a") == [97]

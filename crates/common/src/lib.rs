@@ -17,4 +17,4 @@ pub use process::ProcessStats;
 pub use prometheus::MetricSample;
 pub use sized_cache::SizedCache;
 pub use tokens::{Constraint, Passage, is_gguf_turn_end};
-pub use wording::{byte_size, printable};
+pub use wording::{byte_size, printable, split_credentials};

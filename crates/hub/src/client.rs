@@ -7,6 +7,7 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tokenmill_common::split_credentials;
 use ureq::http::{HeaderMap, Response, Uri};
 use ureq::{Agent, Body};
 
@@ -27,6 +28,8 @@ const RATE_LIMIT_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Client<'a> {
     hub: &'a Hub,
+    endpoint: String,
+    credentials: Option<&'a str>,
     repo: &'a str,
     agent: Agent,
 }
@@ -62,11 +65,13 @@ enum Ask {
 
 impl<'a> Client<'a> {
     pub fn new(hub: &'a Hub, repo: &'a str) -> Self {
-        Self { hub, repo, agent: http::config(timeout("HF_HUB_DOWNLOAD_TIMEOUT", READ_TIMEOUT)).build().into() }
+        let (endpoint, credentials) = split_credentials(hub.endpoint.trim_end_matches('/'));
+        let agent = http::config(timeout("HF_HUB_DOWNLOAD_TIMEOUT", READ_TIMEOUT)).build().into();
+        Self { hub, endpoint, credentials, repo, agent }
     }
 
     pub fn endpoint(&self) -> &str {
-        self.hub.endpoint.trim_end_matches('/')
+        &self.endpoint
     }
 
     /// With `quick` there is one attempt, and a short one.
@@ -133,19 +138,24 @@ impl<'a> Client<'a> {
         Ok((value, head.headers))
     }
 
-    /// Follows redirects. The token only goes to the endpoint's own host and port, and never from HTTPS to HTTP.
+    /// Follows redirects. The token and the password only go to the endpoint's own host and port, and never from HTTPS to HTTP.
     fn follow(&self, url: &str, ask: Ask) -> Result<Response<Body>> {
         let home: Uri = url.parse()?;
         let mut url = home.clone();
         for _ in 0..MAX_REDIRECTS {
-            let mut request = match ask {
-                Ask::Headers => self.agent.head(&url),
-                Ask::Within(limit) => self.agent.get(&url).config().timeout_global(Some(limit)).build(),
-                Ask::From(0) => self.agent.get(&url),
-                Ask::From(offset) => self.agent.get(&url).header("range", format!("bytes={offset}-")),
-            };
             let as_secure = url.scheme() == home.scheme() || url.scheme_str() == Some("https");
-            if let Some(token) = self.hub.token.as_ref().filter(|_| as_secure && url.authority() == home.authority()) {
+            let is_home = as_secure && url.authority() == home.authority();
+            let target = match self.credentials.filter(|_| is_home) {
+                Some(credentials) => url.to_string().replacen("://", &format!("://{credentials}@"), 1),
+                None => url.to_string(),
+            };
+            let mut request = match ask {
+                Ask::Headers => self.agent.head(target),
+                Ask::Within(limit) => self.agent.get(target).config().timeout_global(Some(limit)).build(),
+                Ask::From(0) => self.agent.get(target),
+                Ask::From(offset) => self.agent.get(target).header("range", format!("bytes={offset}-")),
+            };
+            if let Some(token) = self.hub.token.as_ref().filter(|_| is_home) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
             let response = request.config().proxy(http::proxy_for(&url)?).build().call()?;

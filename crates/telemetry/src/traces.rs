@@ -95,7 +95,8 @@ impl Tracer {
     pub fn start(endpoint: &str) -> Result<Self> {
         let background = Background::start("traces")?;
         let within = background.runtime().enter();
-        let exporter = exporter(endpoint).with_context(|| format!("cannot use --otlp-traces-endpoint {endpoint}"))?;
+        let (shown, _) = tokenmill_common::split_credentials(endpoint);
+        let exporter = exporter(endpoint).with_context(|| format!("cannot use --otlp-traces-endpoint {shown}"))?;
         let resource =
             Resource::builder().with_attribute(KeyValue::new("vllm.process_id", std::process::id().to_string()));
         let provider = SdkTracerProvider::builder()

@@ -13,6 +13,7 @@ use anyhow::{Result, anyhow};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 use serde_json::Value;
+use tokenmill_common::split_credentials;
 use tokenmill_library::settings::{find_flag, is_switch};
 use tokenmill_library::values::{self, Object};
 
@@ -127,6 +128,7 @@ pub fn given_flags(command: &Command, matches: &ArgMatches) -> Object {
         }
         let typed = |text: &&std::ffi::OsStr| match text.to_string_lossy() {
             _ if flag.get_long().is_some_and(|name| SECRETS.contains(&name)) => "***".into(),
+            text if flag.get_id() == "otlp_traces_endpoint" => split_credentials(&text).0.into(),
             text => values::json(&text).unwrap_or_else(|_| text.into()),
         };
         let mut values: Vec<_> = raw.iter().map(typed).collect();

@@ -114,7 +114,11 @@ impl HttpFlags {
             tls: self.tls()?,
             api_keys: self.api_key.iter().map(|key| key.trim().to_owned()).chain(from_environment).collect(),
             cors: Cors {
-                origins: values::words(&self.allowed_origins),
+                // Browsers send an origin in lower case, and with no slash at its end.
+                origins: values::words(&self.allowed_origins)
+                    .iter()
+                    .map(|origin| origin.trim_end_matches('/').to_lowercase())
+                    .collect(),
                 methods: values::words(&self.allowed_methods),
                 headers: values::words(&self.allowed_headers),
                 credentials: self.allow_credentials,

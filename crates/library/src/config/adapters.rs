@@ -37,6 +37,12 @@ fn source(item: &str) -> Result<AdapterSource> {
 }
 
 impl AdapterConfig {
+    /// The folders of `--lora-modules`. It downloads what is missing.
+    pub(crate) fn locate(&self, hub: tokenmill_hub::Hub) -> Result<Vec<std::path::PathBuf>> {
+        let options = AdapterOptions { hub: Some(hub), ..self.options()? };
+        options.initial.iter().map(|adapter| Ok(options.locate(&adapter.path)?)).collect()
+    }
+
     pub fn options(&self) -> Result<AdapterOptions> {
         let routes = environment::is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING");
         let read = |item: &String| source(item).with_context(|| format!("cannot use --lora-modules {item}"));

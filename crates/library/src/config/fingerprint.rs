@@ -6,7 +6,6 @@ use anyhow::Result;
 use blake3::{Hash, Hasher};
 use tokenmill_common::files::read_text;
 use tokenmill_model::fingerprint::{of_model, of_settings};
-use tokenmill_service::AdapterOptions;
 
 use super::Config;
 
@@ -14,9 +13,8 @@ impl Config {
     /// Downloads what is missing, and loads nothing.
     pub fn fingerprint(&self) -> Result<Hash> {
         let mut digests = vec![of_model(&self.model.locate()?.0)?];
-        let adapters = AdapterOptions { hub: Some(self.model.hub()), ..self.adapters.options()? };
-        for adapter in &adapters.initial {
-            digests.push(of_model(&adapters.locate(&adapter.path)?)?);
+        for folder in self.adapters.locate(self.model.hub())? {
+            digests.push(of_model(&folder)?);
         }
         if let Some(tower) = &self.media.mmproj {
             digests.push(of_model(tower)?);

@@ -192,7 +192,8 @@ impl ModelConfig {
     pub(super) fn locate_tokenizer(&self) -> Result<Option<PathBuf>> {
         let other = self.tokenizer.as_deref().or(self.tokenizer_revision.as_ref().and(self.name().ok()));
         let Some(other) = other.filter(|_| !self.skip_tokenizer_init) else { return Ok(None) };
-        let folder = self.hub().resolve(other, self.tokenizer_revision.as_deref(), false)?;
+        let models_revision = self.revision.as_deref().filter(|_| self.name().is_ok_and(|name| name == other));
+        let folder = self.hub().resolve(other, self.tokenizer_revision.as_deref().or(models_revision), false)?;
         ensure!(folder.is_dir(), "--tokenizer needs a Hub name or a folder, and {} is a file", folder.display());
         Ok(Some(folder))
     }

@@ -106,6 +106,7 @@ impl Config {
             options.weight_cache.is_some(),
             "the weight cache is off; see --weight-cache-size and --weight-cache-dir"
         );
+        self.adapters.locate(self.model.hub())?;
         let loaded = self.start_executor(options, true, &mut ServiceOptions::named(self.model.name()?))?;
         loaded.executor.engine().map_or(Ok(()), |engine| engine.save_weights())
     }

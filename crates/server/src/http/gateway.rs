@@ -122,9 +122,20 @@ impl Gateway {
             response.extensions().get::<RouteName>().map_or(("none", "none"), |name| (name.0, method.as_str()));
         self.models.metrics.record_http(route, verb, status.as_u16(), began.elapsed());
         if logged {
+            let target = self.without_keys(target);
             tracing::info!(target: PLAIN_LINE, "{peer} - \"{method} {target} {version:?}\" {status}");
         }
         response
+    }
+
+    /// Some clients send their key in the query too.
+    fn without_keys(&self, target: &str) -> String {
+        let hide = |piece: &str| {
+            let value = piece.split_once('=').map_or("", |(_, value)| value.trim_end_matches('&'));
+            let is_key = self.options.api_keys.iter().any(|key| key == value);
+            if is_key { piece.replace(&format!("={value}"), "=***") } else { piece.to_owned() }
+        };
+        target.split_inclusive('&').map(hide).collect()
     }
 
     /// A proxy may or may not have removed the prefix.
