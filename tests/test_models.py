@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import time
+from functools import partial
 
 import pytest
 
@@ -81,6 +82,11 @@ def test_each_model_has_its_own_flags_answers_and_engine(host, alone, tmp_path):
     assert server.post(COMPLETIONS, model="z").status_code == 404
     taken = server.refusal("/v1/load_lora_adapter?model=a", lora_name="tuned", lora_path=str(tmp_path))
     assert "names another model" in taken["message"]
+    folder = tensors.adapter(tmp_path / "contested", 1)
+    for name in map(str, range(20)):
+        routes = [f"/v1/load_lora_adapter?model={model}" for model in "abc"]
+        replies = at_once([partial(server.post, route, lora_name=name, lora_path=folder) for route in routes])
+        assert sorted(reply.status_code for reply in replies) == [200, 400, 400]
 
 
 def test_the_model_used_longest_ago_parks_and_a_pinned_one_never_does(host, alone):

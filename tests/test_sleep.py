@@ -79,6 +79,16 @@ def test_a_request_that_waits_too_long_is_told_why(start):
     assert server.tokenize("ab") == [97, 98]
 
 
+def test_a_request_that_waits_for_the_wake_can_be_aborted(start):
+    server = start(env={"VLLM_SERVER_DEV_MODE": "1"})
+    server.answer("/sleep")
+    aborted, kept = (server.send(request_id=name) for name in "ab")
+    until(lambda: server.answer("/abort_requests", request_ids=["a"])["aborted"] == 1)
+    assert aborted.getresponse().status == 499
+    server.answer("/wake_up")
+    assert kept.getresponse().status == 200
+
+
 def test_a_stream_is_aborted_or_kept_and_never_falsely_stopped(start):
     server = start(env={"VLLM_SERVER_DEV_MODE": "1"})
     fields = {"return_token_ids": True, "temperature": 1, "seed": 1, "stream": True} | ENDLESS

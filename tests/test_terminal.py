@@ -32,6 +32,14 @@ def test_a_conversation_is_the_servers(smol):
     assert piped.stdout.decode() == reply("My name is Ada.\n\nWho am I?") + "\n"
 
 
+def test_an_aborted_reply_fails_a_script(serve, launch):
+    server = serve(env={"VLLM_SERVER_DEV_MODE": "1"})
+    server.answer("/pause?mode=keep")
+    client = launch("complete", "--url", f"http://127.0.0.1:{server.port}/v1", "--quick", "Hi")
+    until(lambda: server.answer("/abort_requests", request_ids=[])["aborted"])
+    assert client.exit_status() == 1 and "aborted the reply" in client.log
+
+
 def test_a_message_that_cannot_be_answered_fails_a_script(toy_folder):
     result = run("chat", toy_folder, "--load-format", "dummy", "--max-model-len", 32, "--quick", "long " * 20)
     assert (result.returncode, result.stdout) == (1, "")

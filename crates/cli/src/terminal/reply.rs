@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write, stderr, stdout};
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::Value;
 
@@ -53,6 +53,7 @@ impl Reply {
         let shown = if out.is_terminal() { &printable(content) } else { content };
         out.write_all(shown.as_bytes()).and_then(|()| out.flush()).context("cannot write the reply")?;
         self.content += content;
+        ensure!(choice["finish_reason"] != "abort", "the server aborted the reply");
         self.is_cut_off |= choice["finish_reason"] == "length";
         Ok(())
     }

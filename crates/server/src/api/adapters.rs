@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokenmill_common::lock;
 use tokenmill_service::AdapterSource;
 use tokenmill_service::error::{ApiResult, require};
 
@@ -29,6 +30,8 @@ pub struct UnloadAdapter {
 fn add(call: &Call, always_replace: bool) -> ApiResult<String> {
     let LoadAdapter { lora_name, lora_path, load_inplace } = call.read()?;
     let source = AdapterSource { name: lora_name.clone(), path: lora_path.into(), base_model_name: None };
+    let is_contested = call.models.all().len() > 1 && call.service.adapters.find(&lora_name).is_none();
+    let _naming = is_contested.then(|| lock(&call.models.naming_adapter));
     let owner = call.models.owner_of(&lora_name).filter(|&owner| owner != call.service.options.engine_index);
     require(owner.is_none(), "lora_name", format!("'{lora_name}' names another model, or one of its adapters."))?;
     call.service.load_adapter(source, load_inplace || always_replace)?;

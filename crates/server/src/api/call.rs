@@ -12,7 +12,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokenmill_service::error::{ApiError, ApiResult};
-use tokenmill_service::limits::{Limit, ReplyBound};
+use tokenmill_service::limits::{ID_BYTES, Limit, ReplyBound};
 use tokenmill_service::{
     Envelope, RequestContext, Service, Task, WakeGuard, lenient, names_remote_images, refuse_unsupported,
 };
@@ -112,7 +112,12 @@ impl Call {
             match (is_able && !downloads).then(|| models.try_admit(index, need)).flatten() {
                 Some(admitted) => pending.run(body, permit, admitted?, work).map(Break),
                 // Drop the parsed body and parse it again later: the wait can be long, and others need the permit.
-                None => Ok(Continue((index, pending, downloads))),
+                None => {
+                    let header = pending.head.headers.get(REQUEST_ID).and_then(|id| id.to_str().ok());
+                    let id = header.or(body["request_id"].as_str()).filter(|id| ID_BYTES.check("", id.len()).is_ok());
+                    let id = id.map(str::to_owned);
+                    Ok(Continue((index, pending, downloads, id)))
+                }
             }
         };
         let preprocessor = &models.preprocessor;
@@ -121,13 +126,13 @@ impl Call {
         } else {
             preprocessor.prepare(size, begin).await
         };
-        let (index, pending, downloads) = match begun?? {
+        let (index, pending, downloads, id) = match begun?? {
             Break(answer) => return Ok(answer),
             Continue(waiting) => waiting,
         };
         let admitted = match task {
-            Some(task) => models.admit_for(index, task).await?,
-            None => models.admit(index, need).await?,
+            Some(task) => models.admit_for(index, task, id).await?,
+            None => models.admit_as(index, need, id).await?,
         };
         let permit = pending.measured.acquire_permit().await;
         let resume = move || pending.measured.parse().and_then(|body| pending.run(body, permit, admitted, work));

@@ -68,6 +68,8 @@ pub struct Models {
     /// Set when the one model with `--enable-tinker` opens. That model is never opened again.
     tinker: OnceLock<Arc<Tinker>>,
     pub(crate) registry: Arc<ModelRegistry>,
+    /// Held while an adapter loads under a new name, so that no two models take the same.
+    pub(crate) naming_adapter: Mutex<()>,
     pub(crate) preprocessor: Preprocessor,
     pub(crate) metrics: ServerMetrics,
 }
@@ -154,6 +156,7 @@ impl Models {
             options,
             tinker: OnceLock::new(),
             registry: ModelRegistry::new(entries),
+            naming_adapter: Mutex::default(),
             preprocessor,
             metrics: ServerMetrics::new()?,
         }))
@@ -229,18 +232,23 @@ impl Models {
     }
 
     pub(crate) async fn admit(&self, index: usize, need: Need) -> ApiResult<Admitted> {
+        self.admit_as(index, need, None).await
+    }
+
+    /// A request may be aborted by its `id` while it waits.
+    pub(crate) async fn admit_as(&self, index: usize, need: Need, id: Option<String>) -> ApiResult<Admitted> {
         match self.try_admit(index, need) {
             Some(admitted) => admitted,
-            None => self.admitted(index, self.registry.admit(index, need, self.options.resume_timeout).await),
+            None => self.admitted(index, self.registry.admit(index, need, id, self.options.resume_timeout).await),
         }
     }
 
     /// Waits until the model is awake. One that is known to be unable to do `task` is not woken.
-    pub(crate) async fn admit_for(&self, index: usize, task: Task) -> ApiResult<Admitted> {
+    pub(crate) async fn admit_for(&self, index: usize, task: Task, id: Option<String>) -> ApiResult<Admitted> {
         if let Some(service) = self.slots[index].service() {
             service.require(task)?;
         }
-        let admitted = self.admit(index, Need::Awake).await?;
+        let admitted = self.admit_as(index, Need::Awake, id).await?;
         admitted.0.require(task).map(|()| admitted)
     }
 

@@ -1,6 +1,6 @@
 //! Each model's state, the requests that hold it awake, and those that wait for it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -18,6 +18,8 @@ const HISTORY_LEN: usize = 100;
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// As many as an engine's own queue takes by default.
 const MAX_WAITERS: usize = 4096;
+/// nginx's status for a request that was given up. Clients would send it again after a 503.
+const ABORTED: u16 = 499;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 pub enum State {
@@ -60,6 +62,8 @@ pub type Admission = ApiResult<Option<WakeGuard>>;
 
 struct Waiter {
     need: Need,
+    /// The one that its client chose.
+    id: Option<String>,
     since: Instant,
     reply: oneshot::Sender<Admission>,
 }
@@ -197,7 +201,7 @@ impl ModelRegistry {
         Some(self.admission(index, decision))
     }
 
-    pub async fn admit(self: &Arc<Self>, index: usize, need: Need, timeout: Duration) -> Admission {
+    pub async fn admit(self: &Arc<Self>, index: usize, need: Need, id: Option<String>, timeout: Duration) -> Admission {
         /// Wakes the supervisor when the request stops waiting, since its model may no longer be needed.
         struct Leaving<'a>(&'a ModelRegistry);
         impl Drop for Leaving<'_> {
@@ -213,7 +217,7 @@ impl ModelRegistry {
                 Err(ApiError::unavailable(format!("{MAX_WAITERS} requests already wait for `{}`.", entry.name)))
             }
             entry => {
-                entry.waiters.push(Waiter { need, since: Instant::now(), reply });
+                entry.waiters.push(Waiter { need, id, since: Instant::now(), reply });
                 Ok(())
             }
         })?;
@@ -225,6 +229,16 @@ impl ModelRegistry {
                 ApiError::unavailable(format!("The model `{name}` was not ready within {timeout:?}: {obstacle}."))
             })),
         }
+    }
+
+    /// Ends the requests that wait to run on a model and have one of `ids`, or all. Returns how many that was.
+    pub fn abort_waiters(self: &Arc<Self>, index: usize, ids: Option<&BTreeSet<String>>) -> usize {
+        let is_named = |waiter: &mut Waiter| {
+            waiter.need == Need::Awake && ids.is_none_or(|ids| waiter.id.as_ref().is_some_and(|id| ids.contains(id)))
+        };
+        let aborted = self.change(|entries| Vec::from_iter(entries[index].waiters.extract_if(.., is_named)));
+        let error = || ApiError::new(ABORTED, "Aborted", "The request was aborted while it waited for its model.");
+        aborted.into_iter().filter_map(|waiter| waiter.reply.send(Err(error())).ok()).count()
     }
 
     pub fn reject_waiters(self: &Arc<Self>) {

@@ -67,7 +67,7 @@ impl AudioHandler {
         let asked: AudioRequest = lenient::read("body", &fields)?;
         refuse_other_models_fields(&fields)?;
 
-        let (service, wake_guard) = models.admit_for(index, Task::Transcribe).await?;
+        let (service, wake_guard) = models.admit_for(index, Task::Transcribe, None).await?;
         let prefix = if translate { "translate-" } else { "transcribe-" };
         let context =
             RequestContext { wake_guard, ..read_context(&service, &head.headers, &fields, (prefix, &[]), arrival)? };
