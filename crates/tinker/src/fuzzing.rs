@@ -16,7 +16,7 @@ pub fn training_batch_seeds() -> Vec<Vec<u8>> {
     let inputs = [
         ("target_tokens", dense(proto::INT64, longs(&[1, 2, 3, 4]))),
         ("advantages", dense(proto::BFLOAT16, vec![0x3F; 8])),
-        ("weights", Tensor { sparse_csr: Some(cells), ..dense(proto::FLOAT32, Vec::new()) }),
+        ("logprobs", Tensor { sparse_csr: Some(cells), ..dense(proto::FLOAT32, Vec::new()) }),
     ];
     let model_input = vec![Chunk { encoded_text: Some(EncodedText { tokens: vec![1, 0, 0, 0, 2, 0, 0, 0] }) }];
     let request = ForwardBackwardRequest {
