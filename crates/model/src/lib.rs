@@ -24,8 +24,7 @@ mod weights;
 mod whisper;
 
 pub use adapter::{
-    AdapterModules, AdapterWeights, BaseModel, ModuleVisitor, ModuleWeights, PeftAdapter, pack_adapter,
-    pack_adapter_share,
+    AdapterModules, AdapterPacker, AdapterWeights, BaseModel, ModuleVisitor, ModuleWeights, PeftAdapter, pack_adapter,
 };
 use anyhow::{Result, bail};
 pub use architecture::Architecture;

@@ -12,7 +12,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let modules = vec![AdapterModule { name: "lm_head".into(), rank: 1, a: vec![0.5], b: vec![2.0], scale: 1.0 }];
     let commands = [
         Command::Submit { decoder: 2, chunks, records_experts: true },
-        Command::Query(Query::LoadAdapter { id: 1, modules }),
+        Command::Query(Query::ExtendAdapter { id: 1, modules }),
     ];
     commands.iter().map(encode).collect()
 }

@@ -71,9 +71,16 @@ pub enum Query {
         blocks: usize,
         stated_context: usize,
     },
-    LoadAdapter {
+    NewAdapter {
+        id: Id,
+    },
+    ExtendAdapter {
         id: Id,
         modules: Vec<AdapterModule>,
+    },
+    /// Steps may use it after this.
+    FinishAdapter {
+        id: Id,
     },
 }
 
@@ -123,9 +130,25 @@ pub struct Chunk {
 pub struct AdapterModule {
     pub name: String,
     pub rank: usize,
+    #[serde(with = "raw_floats")]
     pub a: Vec<f32>,
+    #[serde(with = "raw_floats")]
     pub b: Vec<f32>,
     pub scale: f32,
+}
+
+/// Floats as one run of bytes, since serde would visit each.
+mod raw_floats {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(floats: &[f32], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(bytemuck::cast_slice(floats))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<f32>, D::Error> {
+        let bytes = <&[u8]>::deserialize(deserializer)?;
+        Ok(bytes.as_chunks().0.iter().copied().map(f32::from_ne_bytes).collect())
+    }
 }
 
 #[derive(Serialize, Deserialize)]

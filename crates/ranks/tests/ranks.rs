@@ -1,5 +1,6 @@
 //! Ranks against one plain decoder, by exact equality. They are threads here, and processes in `tests/test_ranks.py`.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::num::NonZeroUsize;
 use std::os::unix::net::UnixStream;
@@ -11,7 +12,8 @@ use anyhow::Result;
 use tokenmill_backend::{Adapter, Backend, CacheFormat, CacheLayout, ChunkStates, Step};
 use tokenmill_cpu::{Cpu, Isa, Machine, Precision};
 use tokenmill_model::{
-    AdapterWeights, Checkpoint, CheckpointOptions, Decoder, Device, DeviceMemory, Model, ModuleWeights, pack_adapter,
+    AdapterModules, AdapterWeights, Checkpoint, CheckpointOptions, Decoder, Device, DeviceMemory, Model, ModuleVisitor,
+    ModuleWeights, pack_adapter,
 };
 use tokenmill_ranks::{Audience, FailurePolicy, Group, Hardware, Ranks, serve};
 
@@ -212,6 +214,29 @@ fn a_refusal_names_its_cause_and_leaves_the_ranks_usable() {
     let error = ranks.load_adapter(&weights, &modules).unwrap_err().to_string();
     assert!(error.starts_with("on rank 1: cannot load the adapter's `lm_head`"), "{error}");
     ranks.load_adapter(&sound, &modules).unwrap();
+}
+
+#[test]
+fn an_adapter_of_several_messages_arrives_whole() {
+    /// Each module comes so often that the first and the last are in different messages.
+    struct Repeated(AdapterWeights);
+    impl AdapterModules for Repeated {
+        fn for_each_module(&self, visit: &mut ModuleVisitor) -> Result<()> {
+            let copies = (80 << 20) / self.0.modules.values().map(ModuleWeights::bytes).sum::<usize>();
+            let mut visits = self.0.modules.iter().flat_map(|module| std::iter::repeat_n(module, copies));
+            visits.try_for_each(|(name, weights)| visit(name, Cow::Borrowed(weights)))
+        }
+    }
+
+    let checkpoint = open("llama3");
+    let layout = checkpoint.spec.cache_layout(16, CacheFormat::Native);
+    let (ranks, weights) = (ranks(2, Precision::Int16), random_adapter(&checkpoint));
+    let modules = ranks.survey(&checkpoint, &layout).unwrap().modules;
+    let mut decoder = ranks.load(&checkpoint).unwrap().decoder(&checkpoint.spec, &layout, 4, CONTEXT).unwrap();
+    let mut bits_with = |weights: &dyn AdapterModules| {
+        run(&mut *decoder, &checkpoint, &layout, &ranks.load_adapter(weights, &modules).unwrap())
+    };
+    assert!(bits_with(&weights) == bits_with(&Repeated(weights)));
 }
 
 #[test]

@@ -73,38 +73,55 @@ pub fn pack_adapter<B: Backend>(
     modules: &BTreeMap<String, Module>,
     backend: &B,
 ) -> Result<Adapter> {
-    pack_adapter_share(adapter, modules, backend, |_, outputs| 0..outputs)
+    let mut packer = AdapterPacker::new(modules);
+    packer.add(adapter, modules, backend, |_, outputs| 0..outputs)?;
+    packer.finish()
 }
 
-/// For a back end that has only some of each layer's outputs. `share` gives them, from the layer's id and size.
-pub fn pack_adapter_share<B: Backend>(
-    adapter: &dyn AdapterModules,
-    modules: &BTreeMap<String, Module>,
-    backend: &B,
-    share: impl Fn(usize, usize) -> Range<usize>,
-) -> Result<Adapter> {
-    let linears = modules.values().map(|module| module.parts.len()).sum();
-    let mut updates: Vec<_> = std::iter::repeat_with(|| None).take(linears).collect();
-    let mut is_empty = true;
-    adapter.for_each_module(&mut |name, weights| {
-        is_empty = false;
-        let ModuleWeights { rank, ref a, ref b, scale } = *weights;
-        for (id, outputs) in &adapted_module(modules, name, &weights)?.parts {
-            let share = share(*id, outputs.count());
-            if share.is_empty() {
-                continue;
+/// An adapter that is packed some modules at a time.
+pub struct AdapterPacker<B: Backend> {
+    /// By the layer's id.
+    updates: Vec<Option<B::LowRank>>,
+    is_empty: bool,
+}
+
+impl<B: Backend> AdapterPacker<B> {
+    pub fn new(modules: &BTreeMap<String, Module>) -> Self {
+        let linears = modules.values().map(|module| module.parts.len()).sum();
+        Self { updates: std::iter::repeat_with(|| None).take(linears).collect(), is_empty: true }
+    }
+
+    /// `share` gives the outputs that the back end has of a layer, from that layer's id and size.
+    pub fn add(
+        &mut self,
+        adapter: &dyn AdapterModules,
+        modules: &BTreeMap<String, Module>,
+        backend: &B,
+        share: impl Fn(usize, usize) -> Range<usize>,
+    ) -> Result<()> {
+        adapter.for_each_module(&mut |name, weights| {
+            self.is_empty = false;
+            let ModuleWeights { rank, ref a, ref b, scale } = *weights;
+            for (id, outputs) in &adapted_module(modules, name, &weights)?.parts {
+                let share = share(*id, outputs.count());
+                if share.is_empty() {
+                    continue;
+                }
+                let b = &match outputs.as_range() {
+                    Some(rows) => Cow::from(&b[(rows.start + share.start) * rank..(rows.start + share.end) * rank]),
+                    None => share.flat_map(|row| &b[outputs.get(row) * rank..][..rank]).copied().collect(),
+                };
+                let update = backend.load_low_rank(LowRankSource { rank, a, b, scale });
+                self.updates[*id] = Some(update.with_context(|| format!("cannot load the adapter's `{name}`"))?);
             }
-            let b = &match outputs.as_range() {
-                Some(rows) => Cow::from(&b[(rows.start + share.start) * rank..(rows.start + share.end) * rank]),
-                None => share.flat_map(|row| &b[outputs.get(row) * rank..][..rank]).copied().collect(),
-            };
-            let update = backend.load_low_rank(LowRankSource { rank, a, b, scale });
-            updates[*id] = Some(update.with_context(|| format!("cannot load the adapter's `{name}`"))?);
-        }
-        Ok(())
-    })?;
-    ensure!(!is_empty, "the adapter has no LoRA weights for the language model");
-    Ok(Adapter::new::<B>(updates))
+            Ok(())
+        })
+    }
+
+    pub fn finish(self) -> Result<Adapter> {
+        ensure!(!self.is_empty, "the adapter has no LoRA weights for the language model");
+        Ok(Adapter::new::<B>(self.updates))
+    }
 }
 
 /// The model's module of that name, if `weights` fit it.

@@ -16,13 +16,15 @@ pub use link::FailurePolicy;
 use tokenmill_backend::{Adapter, CacheLayout, MatrixSource, Storage};
 use tokenmill_common::lock;
 use tokenmill_model::{
-    AdapterModules, AdapterWeights, Checkpoint, Device, DeviceMemory, Layers, Module, ModuleWeights, ResidentWeights,
-    Survey,
+    AdapterModules, Checkpoint, Device, DeviceMemory, Layers, Module, ModuleWeights, ResidentWeights, Survey,
 };
 
 use self::link::Link;
 use self::remote::RemoteWeights;
 use crate::protocol::{AdapterModule, CacheShape, CheckpointSource, Command, Query, RankInfo, ShardSizes};
+
+/// An adapter goes to the ranks in messages of about this size, so that none holds all of it and steps run in between.
+const ADAPTER_MESSAGE_BYTES: usize = 64 << 20;
 
 /// The ranks end once this, and all that was loaded through it, is dropped.
 pub struct Ranks {
@@ -163,10 +165,21 @@ impl Device for Ranks {
     }
 
     fn load_adapter(&self, adapter: &dyn AdapterModules, _: &BTreeMap<String, Module>) -> Result<Adapter> {
-        let modules = AdapterWeights::read(adapter)?.modules.into_iter();
-        let modules =
-            modules.map(|(name, ModuleWeights { rank, a, b, scale })| AdapterModule { name, rank, a, b, scale });
-        let (handle, ()) = self.link.create(|id| Query::LoadAdapter { id, modules: modules.collect() })?;
+        let (handle, ()) = self.link.create(|id| Query::NewAdapter { id })?;
+        let send = |modules| self.link.query::<()>(Query::ExtendAdapter { id: handle.id, modules }).map(drop);
+        let (mut modules, mut bytes) = (Vec::new(), 0);
+        adapter.for_each_module(&mut |name, weights| {
+            if bytes >= ADAPTER_MESSAGE_BYTES {
+                send(std::mem::take(&mut modules))?;
+                bytes = 0;
+            }
+            bytes += weights.bytes();
+            let ModuleWeights { rank, a, b, scale } = weights.into_owned();
+            modules.push(AdapterModule { name: name.to_owned(), rank, a, b, scale });
+            Ok(())
+        })?;
+        send(modules)?;
+        self.link.query::<()>(Query::FinishAdapter { id: handle.id })?;
         Ok(Adapter::from_handle(handle))
     }
 

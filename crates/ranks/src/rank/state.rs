@@ -6,9 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokenmill_backend::{Adapter, Backend, Step};
-use tokenmill_model::{
-    AdapterWeights, Checkpoint, CheckpointOptions, Decoder, Model, ModuleWeights, pack_adapter_share,
-};
+use tokenmill_model::{AdapterPacker, AdapterWeights, Checkpoint, CheckpointOptions, Decoder, Model, ModuleWeights};
 
 use super::Hardware;
 use super::affinity::host_name;
@@ -24,6 +22,7 @@ pub struct RankState<H: Hardware> {
     weights: BTreeMap<Id, Weights<H::Backend>>,
     decoders: BTreeMap<Id, Box<dyn Model>>,
     adapters: BTreeMap<Id, Adapter>,
+    loading_adapters: BTreeMap<Id, AdapterPacker<H::Backend>>,
 }
 
 struct Opened<B: Backend> {
@@ -46,6 +45,7 @@ impl<H: Hardware> RankState<H> {
             weights: BTreeMap::new(),
             decoders: BTreeMap::new(),
             adapters: BTreeMap::new(),
+            loading_adapters: BTreeMap::new(),
         }
     }
 
@@ -80,9 +80,14 @@ impl<H: Hardware> RankState<H> {
                 self.decoders.insert(id, Box::new(decoder));
                 return Ok(encode(&has_sampler));
             }
-            Query::LoadAdapter { id, modules } => {
-                let adapter = self.load_adapter(modules)?;
-                self.adapters.insert(id, adapter);
+            Query::NewAdapter { id } => {
+                let outline = &self.opened.first().context("there is no model yet")?.outline;
+                self.loading_adapters.insert(id, AdapterPacker::new(&outline.layers.modules));
+            }
+            Query::ExtendAdapter { id, modules } => self.extend_adapter(id, modules)?,
+            Query::FinishAdapter { id } => {
+                let packer = self.loading_adapters.remove(&id).expect("the engine holds the adapter");
+                self.adapters.insert(id, packer.finish()?);
             }
         }
         Ok(encode(&()))
@@ -125,14 +130,15 @@ impl<H: Hardware> RankState<H> {
         Ok(ShardSizes { matrix_bytes, vector_bytes, block_bytes, max_blocks, digest: outline.digest })
     }
 
-    fn load_adapter(&self, modules: Vec<AdapterModule>) -> Result<Adapter> {
-        let outline = &self.opened.first().context("there is no model yet")?.outline;
+    fn extend_adapter(&mut self, id: Id, modules: Vec<AdapterModule>) -> Result<()> {
+        let packer = self.loading_adapters.get_mut(&id).expect("the engine holds the adapter");
+        let outline = &self.opened[0].outline;
         let floats: usize = modules.iter().map(|module| module.a.len() + module.b.len() / self.group.size()).sum();
         let backend = self.hardware.backend(floats * size_of::<f32>())?;
         let named = |AdapterModule { name, rank, a, b, scale }| (name, ModuleWeights { rank, a, b, scale });
         let weights = AdapterWeights { modules: modules.into_iter().map(named).collect() };
         let outputs = outline.outputs_by_id();
-        pack_adapter_share(&weights, &outline.layers.modules, &backend, |id, _| outputs[id].clone())
+        packer.add(&weights, &outline.layers.modules, &backend, |id, _| outputs[id].clone())
     }
 
     pub fn step(&self, chunks: &[Chunk]) -> Step {
@@ -153,6 +159,7 @@ impl<H: Hardware> RankState<H> {
         self.weights.remove(&id);
         self.decoders.remove(&id);
         self.adapters.remove(&id);
+        self.loading_adapters.remove(&id);
     }
 
     pub fn check(&self) -> Result<()> {
