@@ -168,6 +168,22 @@ def test_a_call_that_is_cut_off_is_not_passed_off_as_whole(agent_server):
 
 
 @pytest.mark.parametrize(
+    ("stop", "finish", "ending"), [("ls", "stop", "stop_sequence"), ("</tool_call>", "tool_calls", "tool_use")]
+)
+def test_a_stop_string_ends_in_a_call_only_if_that_is_whole(agent_server, stop, finish, ending):
+    server = agent_server()
+    tools = [{"type": "function", "function": {"name": "box__run", "parameters": SHELL}}]
+    ask = {"model": "toy", "max_tokens": 9, "messages": MESSAGES}
+    chat = server.openai().chat.completions
+    assert chat.create(**ask, tools=tools, stop=stop).choices[0].finish_reason == finish
+    assert list(chat.create(**ask, tools=tools, stop=stop, stream=True))[-1].choices[0].finish_reason == finish
+    ask |= {"tools": [{"name": "box__run", "input_schema": SHELL}], "stop_sequences": [stop]}
+    assert server.anthropic().messages.create(**ask).stop_reason == ending
+    with server.anthropic().messages.stream(**ask) as stream:
+        assert stream.get_final_message().stop_reason == ending
+
+
+@pytest.mark.parametrize(
     ("route", "fields", "events"),
     [
         ("/v1/messages", {"messages": MESSAGES, "max_tokens": 5}, ["message_start", *["ping"] * 12, "message_delta"]),

@@ -267,7 +267,9 @@ impl Chat {
             delta.content.get_or_insert_default();
         }
         // OpenAI reports a call to a function that the request named as a plain stop.
-        let chose_to_call = self.calls[index] > 0 && self.tool_choice.as_ref().and_then(ToolChoice::name).is_none();
+        let chose_to_call = self.calls[index] > 0
+            && !output.stopped_in_call
+            && self.tool_choice.as_ref().and_then(ToolChoice::name).is_none();
         let calling = if self.is_legacy { "function_call" } else { "tool_calls" };
         DeltaChoice {
             index,

@@ -71,6 +71,8 @@ pub struct Choice {
     pub times: Option<(Instant, Instant)>,
     /// The tokens before this one are known to belong to some part, or to none.
     first_unplaced: usize,
+    /// The latest tool call has not reached its end.
+    is_in_call: bool,
     parser: Option<OutputParser>,
     unchecked: Unchecked,
     logged_text: String,
@@ -88,6 +90,8 @@ pub struct Output {
     /// `stop`, `length` or `abort`.
     pub finish: Option<&'static str>,
     pub stop_reason: Option<StopReason>,
+    /// A stop string cut a tool call short, so the client must not be told to run it.
+    pub stopped_in_call: bool,
     /// With the finish.
     pub report: Option<Box<SampleReport>>,
     /// Only with [`Job::reports_progress`]. Such an output has nothing else.
@@ -145,6 +149,7 @@ impl Output {
         self.tokens.extend(later.tokens);
         self.finish = later.finish;
         self.stop_reason = later.stop_reason;
+        self.stopped_in_call = later.stopped_in_call;
         self.report = later.report;
     }
 }
@@ -359,7 +364,11 @@ impl Generation {
             }
             None => append(&mut parts, Part::Content(text.clone())),
         }
-        let is_whole = finish == Some("stop") && !matches!(stop_reason, Some(StopReason::Text(_)));
+        for part in &parts {
+            choice.is_in_call = matches!(part, Part::Call(_) | Part::Arguments(_));
+        }
+        let has_stop_string = matches!(stop_reason, Some(StopReason::Text(_)));
+        let is_whole = finish == Some("stop") && !has_stop_string;
         self.due.extend(self.checks.due(&mut choice.unchecked, &parts, is_whole));
         if self.is_raw {
             parts.clear();
@@ -376,6 +385,7 @@ impl Generation {
             content_tokens,
             finish,
             stop_reason,
+            stopped_in_call: has_stop_string && choice.is_in_call,
             report,
             progress: None,
         })

@@ -154,10 +154,10 @@ impl Messages {
     }
 
     /// The stop reason and the stop sequence.
-    fn ending(&self, finish: &str, stop: Option<StopReason>) -> (&'static str, Option<String>) {
+    fn ending(&self, finish: &str, stop: Option<StopReason>, stopped_in_call: bool) -> (&'static str, Option<String>) {
         match (finish, stop) {
             ("length", _) => ("max_tokens", None),
-            _ if self.has_calls => ("tool_use", None),
+            _ if self.has_calls && !stopped_in_call => ("tool_use", None),
             (_, Some(StopReason::Text(sequence))) => ("stop_sequence", Some(sequence)),
             _ => ("end_turn", None),
         }
@@ -198,7 +198,7 @@ impl Messages {
 
 impl Dialect for Messages {
     fn whole(&mut self, generation: &Generation, mut outputs: Vec<Output>) -> Response {
-        let Output { parts, finish, stop_reason, .. } = outputs.remove(0);
+        let Output { parts, finish, stop_reason, stopped_in_call, .. } = outputs.remove(0);
         let Some(finish) = finish.filter(|&finish| finish != "abort") else { return refuse(aborted()) };
         let mut content = Vec::new();
         for part in parts {
@@ -217,7 +217,7 @@ impl Dialect for Messages {
         if content.is_empty() {
             content.push(Block::Text { text: String::new() });
         }
-        let (reason, sequence) = self.ending(finish, stop_reason);
+        let (reason, sequence) = self.ending(finish, stop_reason, stopped_in_call);
         let usage = usage(generation, generation.choices[0].tokens);
         let stop_reason = Some(reason);
         let stop_sequence = sequence.map(Some);
@@ -276,13 +276,13 @@ impl Dialect for Messages {
         match output.finish {
             None => {}
             Some("abort") => self.fail(generation, aborted(), events),
-            Some("stop") if self.refuses_broken_call(generation, events) => {}
+            Some("stop") if !output.stopped_in_call && self.refuses_broken_call(generation, events) => {}
             Some(finish) => {
                 if self.open.is_none() && self.closed == 0 {
                     self.enter("text", Block::Text { text: String::new() }, events);
                 }
                 self.close(events);
-                let (reason, sequence) = self.ending(finish, output.stop_reason);
+                let (reason, sequence) = self.ending(finish, output.stop_reason, output.stopped_in_call);
                 let delta = json!({"stop_reason": reason, "stop_sequence": sequence});
                 let usage = usage(generation, generation.choices[0].tokens);
                 events.typed(json!({"type": "message_delta", "delta": delta, "usage": usage}));
