@@ -64,10 +64,21 @@ def test_a_request_waits_until_every_tag_is_woken(start):
     server.answer("/sleep")
     request = server.send()
     until(lambda: status(server)["waiting_requests"])
+    assert server.metric("num_requests_waiting") == 1
     assert server.answer("/wake_up?tags=weights") == {"status": "sleeping", "tags": ["weights"]}
     assert (status(server)["state"], status(server)["waiting_requests"], is_sleeping(server)) == ("Standby", 1, True)
     assert server.answer("/wake_up?tags=kv_cache&tags=weights")["status"] == "awake"
     assert json.load(request.getresponse())["choices"][0]["text"] == expected
+    server.wait_for(running=0, waiting=0)
+
+
+def test_shutdown_does_not_wait_for_a_wake_that_cannot_come(start):
+    server = start("--shutdown-timeout", 1000, "--resume-timeout", 1000)
+    server.answer("/sleep")
+    request = server.send()
+    until(lambda: status(server)["waiting_requests"])
+    server.process.terminate()
+    assert (request.getresponse().status, server.exit_status()) == (503, 0)
 
 
 def test_a_request_that_waits_too_long_is_told_why(start):

@@ -237,10 +237,12 @@ impl Models {
 
     /// A request may be aborted by its `id` while it waits.
     pub(crate) async fn admit_as(&self, index: usize, need: Need, id: Option<String>) -> ApiResult<Admitted> {
-        match self.try_admit(index, need) {
-            Some(admitted) => admitted,
-            None => self.admitted(index, self.registry.admit(index, need, id, self.options.resume_timeout).await),
+        if let Some(admitted) = self.try_admit(index, need) {
+            return admitted;
         }
+        let service = self.slots[index].service().filter(|_| need == Need::Awake);
+        let _counted = service.map(|service| service.metrics.count_deferred());
+        self.admitted(index, self.registry.admit(index, need, id, self.options.resume_timeout).await)
     }
 
     /// Waits until the model is awake. One that is known to be unable to do `task` is not woken.
@@ -262,9 +264,14 @@ impl Models {
         Ok((self.slots[index].service().ok_or_else(gone)?, wake_guard))
     }
 
+    /// For a server that no `/wake_up` can reach any more.
+    pub(crate) fn reject_waiters_of_sleeping(&self) {
+        self.registry.reject_waiters(|entry| entry.status.told_to_sleep);
+    }
+
     /// Ends the requests that run and those that wait.
     pub(crate) fn abort_all(&self) {
-        self.registry.reject_waiters();
+        self.registry.reject_waiters(|_| true);
         for service in self.services() {
             // An engine that has stopped has nothing to abort.
             let _ = service.lifecycle().control(Control::AbortAll);

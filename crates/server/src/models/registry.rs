@@ -241,8 +241,8 @@ impl ModelRegistry {
         aborted.into_iter().filter_map(|waiter| waiter.reply.send(Err(error())).ok()).count()
     }
 
-    pub fn reject_waiters(self: &Arc<Self>) {
-        self.change(|entries| entries.iter_mut().for_each(|entry| entry.waiters.clear()));
+    pub fn reject_waiters(self: &Arc<Self>, of: fn(&ModelEntry) -> bool) {
+        self.change(|entries| entries.iter_mut().filter(|entry| of(entry)).for_each(|entry| entry.waiters.clear()));
     }
 }
 
