@@ -48,3 +48,9 @@ def test_published_models(launch, model):
         assert cosines.min() >= 0.9999
     else:
         assert list(got[:, 0].argsort()) == list(right[:, 0].argsort())
+
+
+def test_modernberts_sliding_window_is_half_of_its_local_attention_and_beats_it(launch):
+    folder, overrides = MODELS / "modernbert-mean", json.dumps({"local_attention": 128, "sliding_window": 12})
+    server = launch("serve", folder, "--port", 0, "--hf-overrides", overrides).ready()
+    check(server, json.loads((folder / "expected.json").read_text()), 3e-3)

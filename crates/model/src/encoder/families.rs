@@ -148,7 +148,8 @@ fn modernbert(config: Fields) -> Result<EncoderConfig> {
     };
     let types: Option<Vec<String>> = config.get("layer_types")?;
     let period = config.optional_size("global_attn_every_n_layers")?.unwrap_or(3);
-    let radius = config.optional_size("local_attention")?.unwrap_or(128) / 2;
+    let window = config.optional_size("local_attention")?.unwrap_or(128);
+    let radius = config.optional_size("sliding_window")?.unwrap_or(window / 2);
     for (index, layer) in transformer.layers.iter_mut().enumerate() {
         let is_sliding = match types.as_ref().map(|types| types.get(index).map(String::as_str)) {
             None => !index.is_multiple_of(period),
