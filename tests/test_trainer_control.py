@@ -77,7 +77,14 @@ def test_a_refused_update_changes_nothing(serve, checkpoints, tmp_path):
     cases = [
         (tensors.weights(tmp_path / "nan", 2, last=math.nan), "NaN"),
         (tensors.weights(tmp_path / "part", 2, without="lm_head"), "no tensor `lm_head.weight`"),
-        (tensors.weights(toy.write(tmp_path / "other", num_hidden_layers=1), 2), "another model"),
+        (
+            tensors.weights(toy.write(tmp_path / "other", num_hidden_layers=1), 2),
+            "its layers number 1, and the served one's 2",
+        ),
+        (
+            tensors.weights(toy.write(tmp_path / "eps", rms_norm_eps=0.5), 2),
+            "another model: its config gives 0.5 for `eps`",
+        ),
         (str(tmp_path), "no .safetensors"),
         (str(tmp_path / "missing"), "not a folder"),
     ]

@@ -99,7 +99,7 @@ impl Checkpoint {
             let eos_token_ids = spec.eos_token_ids.clone();
             let tied_embeddings = spec.tied_embeddings;
             let own = ModelSpec { eos_token_ids, tied_embeddings, ..checkpoint.spec.clone() };
-            ensure!(own == *spec, "{} is another model: its config differs from the served one", folder.display());
+            ensure!(own == *spec, "{} is another model: {}", folder.display(), own.difference_from(spec));
             return checkpoint.untie_own_head();
         }
         let checkpoint = Self {

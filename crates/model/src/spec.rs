@@ -105,6 +105,25 @@ impl ModelSpec {
         scaled.sum()
     }
 
+    /// The first setting in which it is unlike the `served` one, for a message.
+    pub(crate) fn difference_from(&self, served: &Self) -> String {
+        if self.layers.len() != served.layers.len() {
+            return format!("its layers number {}, and the served one's {}", self.layers.len(), served.layers.len());
+        }
+        let [own, served] = [self, served].map(|spec| format!("{spec:#?}"));
+        let mut field = "";
+        for (own, served) in own.lines().zip(served.lines()) {
+            let [own, served] = [own, served].map(|line| line.trim_matches([' ', ',']));
+            let (name, value) = own.split_once(": ").unwrap_or((field, own));
+            if own != served {
+                let served = served.split_once(": ").map_or(served, |(_, value)| value);
+                return format!("its config gives {value} for `{name}`, and the served one {served}");
+            }
+            field = name;
+        }
+        "its config differs from the served one".into()
+    }
+
     /// Of the embedding, and of the output layer.
     pub(crate) fn table_shape(&self) -> (usize, usize) {
         (self.vocab_size, self.hidden_size)
