@@ -76,6 +76,7 @@ fn generation_routes() -> [Route; 9] {
             .takes::<Structure>()
             .gives::<responses::ResponseObject>(),
         Route::get("/v1/responses/{response_id}", "A stored response.", responses::retrieve)
+            .asks::<responses::Retrieve>()
             .gives::<responses::ResponseObject>(),
         Route::generation("/v1/messages", "Anthropic's Messages API.", messages::start, messages::refuse)
             .takes::<messages::MessagesRequest>()

@@ -13,11 +13,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{Path, State};
-use axum::http::Uri;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tokenmill_engine::Scores;
 use tokenmill_service::error::{ApiError, ApiResult, require};
@@ -28,6 +27,7 @@ use self::input::Messages;
 use self::items::{Event, Item, Items, Style};
 use self::request::{Translation, Truncation};
 use super::call::Call;
+use super::control::{AnyQuery, read_query};
 use super::error::HttpResult;
 use super::events::Events;
 use super::logprobs::{Speller, scores_of};
@@ -135,10 +135,19 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     Ok(Reply::new(generation, dialect))
 }
 
-pub async fn retrieve(State(models): State<Arc<Models>>, Path(id): Path<String>, uri: Uri) -> HttpResult<Response> {
-    let query = uri.query().unwrap_or_default().to_lowercase();
-    let streams = query.split('&').any(|pair| matches!(pair, "stream=true" | "stream=1"));
-    require(!streams, "stream", "A stored response cannot be streamed again. Retrieve it whole.")?;
+#[derive(Deserialize, JsonSchema)]
+pub struct Retrieve {
+    /// Must not be true.
+    stream: Option<bool>,
+}
+
+pub async fn retrieve(
+    State(models): State<Arc<Models>>,
+    Path(id): Path<String>,
+    query: AnyQuery,
+) -> HttpResult<Response> {
+    let Retrieve { stream } = read_query(query)?;
+    require(stream != Some(true), "stream", "A stored response cannot be streamed again. Retrieve it whole.")?;
     let stored = models.services().map(|service| request::stored(&service, &id)).reduce(Result::or);
     let stored = stored.unwrap_or_else(|| Err(ApiError::not_found("No model has loaded yet.")))?;
     Ok(([(CONTENT_TYPE, "application/json")], stored.response.clone()).into_response())
