@@ -157,3 +157,7 @@ def test_a_key_in_the_query_is_not_logged(serve):
     server.http.get("/v1/models?api_key=s3cret&a=b&key=s3cret")
     server.logged("GET /v1/models")
     assert "api_key=***&a=b&key=***" in server.log and "s3cret" not in server.log
+    server = serve("--api-key", "s3cret+/ =")
+    server.http.get("/v1/models", params={"key": "s3cret+/ ="})
+    server.logged("GET /v1/models")
+    assert "key=***" in server.log and "s3cret" not in server.log

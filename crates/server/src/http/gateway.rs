@@ -10,6 +10,7 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
 use hyper::body::Incoming;
+use percent_encoding::percent_decode_str;
 use serde_json::json;
 use tokenmill_service::error::ApiError;
 use tokenmill_service::limits::ReplyBound;
@@ -132,7 +133,8 @@ impl Gateway {
     fn without_keys(&self, target: &str) -> String {
         let hide = |piece: &str| {
             let value = piece.split_once('=').map_or("", |(_, value)| value.trim_end_matches('&'));
-            let is_key = self.options.api_keys.iter().any(|key| key == value);
+            let decoded = [value, &value.replace('+', " ")].map(|value| Vec::from_iter(percent_decode_str(value)));
+            let is_key = self.options.api_keys.iter().any(|key| key == value || decoded.contains(&key.clone().into()));
             if is_key { piece.replace(&format!("={value}"), "=***") } else { piece.to_owned() }
         };
         target.split_inclusive('&').map(hide).collect()
