@@ -73,6 +73,16 @@ def test_a_reset_clears_it_unless_told_otherwise_and_a_pause_does_not(start):
         assert ask(server)[0] == cached
 
 
+def test_a_reset_also_clears_what_earlier_weights_wrote(start, folder, tmp_path):
+    server = start(env=DEV)
+    for seed in 1, 2:
+        ask(server, kv_transfer_params={"do_remote_decode": True})
+        server.answer("/update_weights", weight_dir=tensors.weights(tmp_path / str(seed), seed))
+    assert len({block.parent for block in blocks_in(folder)}) == 2
+    server.answer("/reset_prefix_cache")
+    until(lambda: not blocks_in(folder))
+
+
 def test_adapters_and_images_are_known_by_their_content(start, launch, folder, tmp_path):
     def with_adapter(name, seed):
         server = start("--lora-modules", f"{name}={tensors.adapter(tmp_path / name, seed)}")

@@ -1,7 +1,6 @@
 //! Digests of everything that decides a block's bytes besides its key. Names and paths play no part.
 
 use std::hint::black_box;
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
@@ -16,7 +15,7 @@ use crate::{AdapterModules, Pool, SharedModel};
 const PIECE_BYTES: u64 = 1 << 20;
 
 /// For `weights` as `model` runs them. It reads in full each of their files that the folder does not know.
-pub fn open_store(options: &DiskCache, model: &SharedModel, weights: &Weights) -> Result<Arc<Store>> {
+pub fn open_store(options: &DiskCache, model: &SharedModel, weights: &Weights) -> Result<Store> {
     let device = &model.devices.serving;
     let device_identity = device.cache_identity().with_context(|| {
         format!("--kv-cache-dir cannot be used on {device}: it needs the CPU or CUDA, without --tensor-parallel-size")

@@ -96,7 +96,7 @@ impl Replica {
         };
         if let Some(disk_cache) = &options.disk_cache {
             let weights = loader.target.weights();
-            let store = open_store(disk_cache, &loader.target, &weights)?;
+            let store = Arc::new(open_store(disk_cache, &loader.target, &weights)?);
             loader.target.replace_weights(weights.with_store(store).into());
         }
         let ModelPlan { layout, config, .. } = target;

@@ -56,7 +56,9 @@ impl Replica {
             weights.fingerprint()?;
         }
         weights.tower = old.tower.clone().map(|old| updated_tower(old, checkpoint, &model.devices)).transpose()?;
-        weights.store = old.store.as_ref().map(|old| open_store(&old.options, model, &weights)).transpose()?;
+        if let Some(old) = &old.store {
+            weights.store = Some(open_store(&old.options, model, &weights)?.replacing(old).into());
+        }
         Ok(weights.into())
     }
 

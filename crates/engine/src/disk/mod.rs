@@ -2,7 +2,7 @@
 
 mod folder;
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -68,6 +68,8 @@ pub struct Store {
     failure: Arc<Mutex<Option<Instant>>>,
     /// The files count as gone from the call to [`Self::clear`] on.
     pending_clears: Arc<AtomicUsize>,
+    /// Its own, and those of the weights that updates replaced. They hold prompts too.
+    subfolders: BTreeSet<Arc<str>>,
 }
 
 type Task = Box<dyn FnOnce(&mut Disk) + Send>;
@@ -148,11 +150,11 @@ impl DiskThread {
 
 impl Store {
     /// `identity` is the digest that names the model's folder.
-    pub fn open(options: &DiskCache, identity: Hash, block_bytes: usize, state_blocks: usize) -> Result<Arc<Self>> {
+    pub fn open(options: &DiskCache, identity: Hash, block_bytes: usize, state_blocks: usize) -> Result<Self> {
         let subfolder: Arc<str> = identity.to_hex()[..32].into();
         tracing::info!("The KV cache on disk is in {}, as {subfolder}.", options.folder.display());
         let spawn = |name| DiskThread::spawn(name, options.open(), subfolder.clone()).context("cannot start a thread");
-        Ok(Arc::new(Self {
+        Ok(Self {
             options: options.clone(),
             block_bytes,
             state_blocks,
@@ -161,7 +163,14 @@ impl Store {
             unwritten_bytes: Arc::default(),
             failure: Arc::default(),
             pending_clears: Arc::default(),
-        }))
+            subfolders: [subfolder].into(),
+        })
+    }
+
+    /// Makes [`Self::clear`] remove the files of `old` too.
+    pub fn replacing(mut self, old: &Self) -> Self {
+        self.subfolders.extend(old.subfolders.iter().cloned());
+        self
     }
 
     pub fn bytes_of(&self, entry: CacheEntry) -> usize {
@@ -224,8 +233,9 @@ impl Store {
     pub fn clear(&self) {
         let pending = self.pending_clears.clone();
         pending.fetch_add(1, SeqCst);
+        let subfolders = self.subfolders.clone();
         self.writer.run(move |disk| {
-            if let Err(error) = disk.folder.clear(&disk.subfolder) {
+            for error in subfolders.iter().filter_map(|subfolder| disk.folder.clear(subfolder).err()) {
                 tracing::warn!("The KV cache on disk cannot be cleared: {error}.");
             }
             pending.fetch_sub(1, SeqCst);
