@@ -48,9 +48,9 @@ def test_a_socks_proxy_is_not_bypassed(launch, hub):
 
 def test_an_endpoints_password_is_sent_and_never_shown(launch, hub):
     env, seen = hub
-    endpoint = env["HF_ENDPOINT"].replace("://", "://ada:secret@")
+    endpoint = env["HF_ENDPOINT"].replace("://", "://ada:secret%40@")
     pull = launch("pull", "a/b", env=env | {"HF_ENDPOINT": endpoint, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"})
-    assert pull.exit_status() == 1 and set(seen) == {"Basic YWRhOnNlY3JldA=="}
+    assert pull.exit_status() == 1 and set(seen) == {"Basic YWRhOnNlY3JldEA="}
     assert "is refused" in pull.log and "secret" not in pull.log
 
 

@@ -26,12 +26,3 @@ fn a_size_has_the_largest_unit_that_it_fills() {
     let sizes = [0, 1536, 1 << 20, 1023 << 20, 5 << 28].map(byte_size);
     assert_eq!(sizes, ["0.0 KiB", "1.5 KiB", "1.0 MiB", "1023.0 MiB", "1.25 GiB"]);
 }
-
-/// A URL without its user and password, which no message may show, and those if it has any.
-pub fn split_credentials(url: &str) -> (String, Option<&str>) {
-    let parts = url.split_once("://").and_then(|(scheme, rest)| {
-        let (credentials, _) = rest.split('/').next()?.rsplit_once('@')?;
-        Some((format!("{scheme}://{}", &rest[credentials.len() + 1..]), Some(credentials)))
-    });
-    parts.unwrap_or((url.into(), None))
-}

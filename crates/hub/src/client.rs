@@ -7,7 +7,7 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tokenmill_common::split_credentials;
+use tokenmill_common::{basic_authorization, split_credentials};
 use ureq::http::{HeaderMap, Response, Uri};
 use ureq::{Agent, Body};
 
@@ -138,6 +138,11 @@ impl<'a> Client<'a> {
         Ok((value, head.headers))
     }
 
+    fn authorization(&self) -> Option<String> {
+        let bearer = self.hub.token.as_ref().map(|token| format!("Bearer {token}"));
+        bearer.or_else(|| self.credentials.map(basic_authorization))
+    }
+
     /// Follows redirects. The token and the password only go to the endpoint's own host and port, and never from HTTPS to HTTP.
     fn follow(&self, url: &str, ask: Ask) -> Result<Response<Body>> {
         let home: Uri = url.parse()?;
@@ -145,18 +150,15 @@ impl<'a> Client<'a> {
         for _ in 0..MAX_REDIRECTS {
             let as_secure = url.scheme() == home.scheme() || url.scheme_str() == Some("https");
             let is_home = as_secure && url.authority() == home.authority();
-            let target = match self.credentials.filter(|_| is_home) {
-                Some(credentials) => url.to_string().replacen("://", &format!("://{credentials}@"), 1),
-                None => url.to_string(),
-            };
+            let target = url.to_string();
             let mut request = match ask {
                 Ask::Headers => self.agent.head(target),
                 Ask::Within(limit) => self.agent.get(target).config().timeout_global(Some(limit)).build(),
                 Ask::From(0) => self.agent.get(target),
                 Ask::From(offset) => self.agent.get(target).header("range", format!("bytes={offset}-")),
             };
-            if let Some(token) = self.hub.token.as_ref().filter(|_| is_home) {
-                request = request.header("authorization", format!("Bearer {token}"));
+            if let Some(authorization) = self.authorization().filter(|_| is_home) {
+                request = request.header("authorization", authorization);
             }
             let response = request.config().proxy(http::proxy_for(&url)?).build().call()?;
             // A large file's digest is on the redirect to its storage.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use tokenmill_common::{basic_authorization, split_credentials};
 use ureq::Agent;
 use ureq::http::Uri;
 use ureq::tls::{RootCerts, TlsConfig};
@@ -16,11 +17,11 @@ const LARGEST_PAGE: u64 = 64 << 20;
 #[derive(Clone)]
 pub struct Worker {
     url: String,
-    /// The URL without a password or query.
+    /// The URL without its query.
     pub name: String,
     pub host: String,
     agent: Agent,
-    api_key: Option<String>,
+    authorization: Option<String>,
 }
 
 pub struct Answer {
@@ -33,12 +34,12 @@ pub struct Answer {
 impl Worker {
     /// `address` is the server's root, its `/v1` or its `/metrics`.
     pub fn new(address: &str, api_key: Option<&str>, timeout: Duration) -> Result<Self> {
+        let (address, credentials) = split_credentials(address);
         let uri: Uri = address.parse()?;
         let (scheme, authority) = uri.scheme_str().zip(uri.authority()).context("it has no host")?;
         let path = uri.path().trim_end_matches('/');
         let root = path.strip_suffix("/metrics").or(path.strip_suffix("/v1")).unwrap_or(path);
         let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
-        let place = authority.as_str().rsplit('@').next().unwrap_or_default();
 
         let crypto = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
@@ -50,10 +51,10 @@ impl Worker {
             .max_idle_connections(0);
         Ok(Self {
             url: format!("{scheme}://{authority}{root}/metrics{query}"),
-            name: format!("{scheme}://{place}{root}/metrics"),
+            name: format!("{scheme}://{authority}{root}/metrics"),
             host: authority.host().to_ascii_lowercase(),
             agent: config.build().into(),
-            api_key: api_key.map(str::to_owned),
+            authorization: api_key.map(|key| format!("Bearer {key}")).or_else(|| credentials.map(basic_authorization)),
         })
     }
 
@@ -63,8 +64,8 @@ impl Worker {
 
     pub fn ask(&self) -> Answer {
         let mut request = self.agent.get(&self.url);
-        if let Some(key) = &self.api_key {
-            request = request.header("authorization", format!("Bearer {key}"));
+        if let Some(authorization) = &self.authorization {
+            request = request.header("authorization", authorization);
         }
         let response = request.call();
         let at = Instant::now();
