@@ -124,6 +124,28 @@ fn fleet_log(prefix: impl Fn(usize) -> String) -> String {
 }
 
 #[test]
+fn a_json_log_has_the_engines_and_hosts_of_its_prefixes() {
+    let record = |prefix: &str, pid: usize, time: &str| {
+        let text = line("", time, 10.0);
+        let message = text[text.find("Engine").unwrap()..].trim_end();
+        format!(
+            r#"{prefix}{{"time":"2026-{}Z","level":"INFO","pid":{pid},"message":"{message}"}}"#,
+            time.replace(' ', "T")
+        )
+    };
+    let log = |write: &dyn Fn(usize, &str) -> String| {
+        let times = ["01-25 11:26:51", "01-25 11:27:01"];
+        String::from_iter(times.iter().flat_map(|time| [1, 2].map(|worker| write(worker, time) + "\n")))
+    };
+    for prefix in ["vllm-@  | ", "[pod/vllm-@/server] ", "node@: "] {
+        let outcome = stats(10, &[log(&|worker, time| record(&prefix.replace('@', &worker.to_string()), 1, time))]);
+        assert_eq!([outcome.column("n_engines"), outcome.column("unique_ips")], [["2"; 2]; 2], "{prefix}");
+    }
+    let docker = log(&|worker, time| format!(r#"{{"log":{:?},"stream":"stdout"}}"#, record("", worker, time)));
+    assert_eq!(stats(10, &[docker]).column("n_engines"), ["2"; 2]);
+}
+
+#[test]
 fn every_prefix_in_every_form_gives_the_same_rows() {
     let prefixes = [
         "(AsyncVLLMInferenceEngine pid=77, ip=10.0.0.@) ",

@@ -17,7 +17,8 @@ const BEFORE_TIME: usize = 48;
 
 static PID: LazyLock<FinderRev> = LazyLock::new(|| FinderRev::new("pid="));
 static IP: LazyLock<FinderRev> = LazyLock::new(|| FinderRev::new(" ip="));
-static JSON_PID: LazyLock<FinderRev> = LazyLock::new(|| FinderRev::new("\"pid\":"));
+static JSON_PID: LazyLock<FinderRev> = LazyLock::new(|| FinderRev::new("\"pid"));
+static JSON_START: LazyLock<FinderRev> = LazyLock::new(|| FinderRev::new("{\""));
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Origin<'a> {
@@ -54,14 +55,24 @@ pub fn parse<'a>(before: &'a [u8], after: &[u8]) -> Option<(Time, Origin<'a>)> {
     let mut lead = without_level(&head[..at]);
     lead = &lead[..lead.len().min(read_processes(head, at, &mut origin).len())];
     if origin.pids[0].is_empty() {
-        if let Some(start) = JSON_PID.rfind(head) {
-            origin.pids[0] = leading_digits(head[start + "\"pid\":".len()..].trim_ascii_start());
+        if let Some(pid) = json_pid(head) {
+            origin.pids[0] = pid;
         } else if let Some(prefix) = prefix_before_bar(before) {
             lead = read_processes(prefix, prefix.len(), &mut origin);
         }
     }
+    if lead.ends_with(b"\"") {
+        lead = &lead[..JSON_START.rfind(lead).unwrap_or(lead.len())];
+    }
     (origin.label, origin.is_mid_line) = label(lead).filter(|label| is_name(label.0)).unwrap_or_default();
     Some((time, origin))
+}
+
+/// Its quotes are escaped inside Docker's own JSON.
+fn json_pid(head: &[u8]) -> Option<&[u8]> {
+    let rest = &head[JSON_PID.rfind(head)? + "\"pid".len()..];
+    let value = rest.strip_prefix(b"\\").unwrap_or(rest).strip_prefix(b"\":")?;
+    Some(leading_digits(value.trim_ascii_start()))
 }
 
 /// Reads the `(Name pid=1, ip=10.0.0.1)` prefixes that end shortly before `at`, and returns what precedes them.
