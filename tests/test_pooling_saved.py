@@ -46,7 +46,14 @@ def test_a_prompt_that_pooling_should_skip_is_refused(launch, copy):
     config = (folder := copy(EMBEDDER, PROMPTS)) / "1_Pooling/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"include_prompt": False}))
     server = launch("serve", folder, "--port", 0).ready()
-    assert "leaves its prompt out" in server.refusal(EMBEDDINGS, input="a mill")["message"]
+    for text in "a mill", "query: a mill":
+        assert "leaves its prompt out" in server.refusal(EMBEDDINGS, input=text)["message"]
+
+
+def test_a_default_prompt_must_be_saved_or_one_that_every_embedder_has(tiny, launch, copy):
+    assert "`prompts` has no `qurey`" in failure(copy(EMBEDDER, PROMPTS | {"default_prompt_name": "qurey"}))
+    server = launch("serve", copy(EMBEDDER, {"default_prompt_name": "query"}), "--port", 0).ready()
+    assert embed(server, "a mill") == embed(tiny(EMBEDDER), "a mill")
 
 
 def test_a_reranker_has_its_saved_activation_and_prompt(tiny, launch, copy):

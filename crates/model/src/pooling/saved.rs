@@ -51,7 +51,10 @@ impl Saved {
         let prompts: BTreeMap<String, Option<String>> = config.get("prompts")?.unwrap_or_default();
         self.wording.prompts = prompts.into_iter().map(|(name, prompt)| (name, prompt.unwrap_or_default())).collect();
         if let Some(name) = config.get::<String>("default_prompt_name")? {
-            self.wording.default_prompt = self.wording.prompts.get(&name).cloned().unwrap_or_default();
+            let prompt = self.wording.prompts.get(&name).cloned();
+            // An embedder has these two, empty, even if it did not save them.
+            let prompt = prompt.or_else(|| ["query", "document"].contains(&&*name).then(String::new));
+            self.wording.default_prompt = prompt.with_context(|| format!("`prompts` has no `{name}`"))?;
         }
         Ok(())
     }

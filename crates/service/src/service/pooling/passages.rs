@@ -161,14 +161,17 @@ impl<'a> Fitter<'a> {
     /// A client that was written for a server without prompts has put one before the text itself.
     fn prompted_part<'b>(&self, input: &'b Input, most: usize) -> ApiResult<Part<'b>> {
         let Prompt::Text(text) = &input.prompt else { return self.part(input, most) };
-        let has_one = || self.wording.prompts.values().any(|prompt| !prompt.is_empty() && text.starts_with(prompt));
-        if self.prompt.is_empty() || self.params.prompt_name.is_none() && has_one() {
+        if self.prompt.is_empty() {
             return self.part(input, most);
         }
         let skips_prompt = self.wording.excludes_prompt && self.service.pooler()?.pooling != Pooling::Last;
         let message = "This model leaves its prompt out of the pooling, which is not supported. Name no prompt, and turn \
                        its default off with `use_prompts` in --pooler-config.";
         require(!skips_prompt, "prompt_name", message)?;
+        let has_one = self.wording.prompts.values().any(|prompt| !prompt.is_empty() && text.starts_with(prompt));
+        if self.params.prompt_name.is_none() && has_one {
+            return self.part(input, most);
+        }
         let prompted = Input { name: input.name.clone(), prompt: Prompt::Text(format!("{}{text}", self.prompt)) };
         let Part { ids, is_whole, .. } = self.part(&prompted, most)?;
         Ok(Part { name: &input.name, ids, is_whole })
