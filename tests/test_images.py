@@ -214,6 +214,7 @@ def test_flags_limit_and_size_the_images(start, serve):
         assert flags[0] in refusal(start(*flags), "small")
     assert "takes no images: it has no vision tower" in refusal(serve(), "small")
     assert "`max_soft_tokens` is not a setting" in failure(MODEL, "--mm-processor-kwargs", '{"max_soft_tokens": 70}')
+    assert "and not `max_pixels`" in failure(MODEL, "--mm-processor-kwargs", '{"size": {"max_pixels": 4096}}')
 
 
 def test_a_gguf_model_takes_the_mmproj_file_that_fits_it(start, tmp_path):

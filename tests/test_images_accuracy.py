@@ -42,6 +42,46 @@ def test_qwens_experts_load_as_transformers_saves_them_too(launch, tmp_path):
     assert mean_error(launch("serve", folder, *FLAGS).ready(), "qwen3-vl-moe") < 0.004
 
 
+def test_a_decoder_loads_as_transformers_5_5_nested_it(launch, tmp_path):
+    folder = shutil.copytree(FOLDER / "gemma3", tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    nested = {f"model.{name}": one for name, one in tensors.items()}
+    assert "model.language_model.model.norm.weight" in nested
+    save_file(nested, folder / "model.safetensors")
+    assert mean_error(launch("serve", folder, *FLAGS).ready(), "gemma3") < 0.004
+
+
+def without_the_mask(config, _):
+    del config["text_config"]["use_bidirectional_attention"]
+
+
+def normalising_by_nothing(_, processor):
+    processor |= {"do_normalize": True, "image_mean": 0, "image_std": None}
+
+
+@pytest.mark.parametrize(
+    ("name", "respell"),
+    [("gemma4-unified", without_the_mask), ("gemma4-e", normalising_by_nothing)],
+)
+def test_other_spellings_of_a_config_mean_the_same(launch, tmp_path, name, respell):
+    folder = shutil.copytree(FOLDER / name, tmp_path / "model")
+    paths = [folder / "config.json", folder / "processor_config.json"]
+    config, processor = (json.loads(path.read_text()) for path in paths)
+    respell(config, processor["image_processor"])
+    for path, content in zip(paths, [config, processor], strict=True):
+        path.write_text(json.dumps(content))
+    assert mean_error(launch("serve", folder, *FLAGS).ready(), name) < 0.004
+
+
+def test_a_towers_rope_base_may_stand_alone(launch):
+    def answer(vision):
+        server = launch("serve", FOLDER / "gemma4-e", *FLAGS, "--hf-overrides", json.dumps({"vision_config": vision}))
+        return server.ready().choice(CHAT, messages=chat(["small"]), logprobs=True)
+
+    nested = answer({"rope_parameters": {"rope_theta": 30}})
+    assert answer({"rope_parameters": None, "rope_theta": 30}) == nested != answer({})
+
+
 @pytest.mark.parametrize("name", ["gemma3", "gemma4-dense", "qwen3-vl", "qwen3-5"])
 def test_the_bits_depend_on_no_chunk_cache_crowd_or_draft(launch, name):
     first = ["Look: ", "tall", " and ", "small"]

@@ -95,7 +95,7 @@ fn attention(builder: &Builder, layer: usize, is_sliding: bool) -> Result<Attent
         scale: 1.0,
         norms: builder.head_norms(),
         values: Values::Normed { eps: builder.norm_eps, are_keys: !is_sliding && config.flag("attention_k_eq_v")? },
-        ..builder.attention_with(is_sliding, Rope::parse(Fields(&settings), config, heads.head_size, true)?)?
+        ..builder.attention_with(is_sliding, Rope::parse(Fields(&settings), config, heads.head_size, false)?)?
     })
 }
 

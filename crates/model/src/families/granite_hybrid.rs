@@ -1,7 +1,7 @@
 //! Granite 4: Mamba2 or attention, and then an MLP with or without experts beside it.
 
 use anyhow::{Result, ensure};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tokenmill_backend::{Activation, ScanShape};
 
 use super::{Builder, Family, gguf, granite, granite_moe};
@@ -12,6 +12,7 @@ use crate::{BlockSpec, GateLayout, KindSpec, MambaSpec, MlpSpec, ModelSpec, MoeS
 pub const FAMILY: Family = Family {
     ignored_keys: &["mlp_bias"],
     gguf: Some(gguf::hybrids::GRANITE_HYBRID),
+    prepare: rename_layer_types,
     ..Family::new(&[("GraniteMoeHybridForCausalLM", "granitemoehybrid")], defaults, spec)
 };
 
@@ -21,6 +22,13 @@ fn defaults() -> Value {
         "mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4, "mamba_expand": 2,
         "mamba_conv_bias": true, "eos_token_id": 2,
     })
+}
+
+fn rename_layer_types(config: &mut Map<String, Value>) -> Result<()> {
+    if let Some(types) = config.shift_remove("layers_block_type").filter(|types| !types.is_null()) {
+        config.insert("layer_types".into(), types);
+    }
+    Ok(())
 }
 
 fn spec(mut builder: Builder) -> Result<ModelSpec> {

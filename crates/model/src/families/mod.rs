@@ -170,7 +170,10 @@ impl ModelSpec {
         let Value::Object(mut merged) = (family.defaults)() else { unreachable!("the defaults are an object") };
         let text_config = outer.object("text_config")?.filter(|_| family.has_text_config);
         let own = text_config.unwrap_or(outer).0.clone();
-        merged.extend(own.into_iter().filter(|(key, _)| !family.ignored_keys.contains(&key.as_str())));
+        let counts = |(key, value): &(String, Value)| {
+            !(family.ignored_keys.contains(&key.as_str()) || key == "rope_parameters" && value.is_null())
+        };
+        merged.extend(own.into_iter().filter(counts));
         for key in ["eos_token_id", "tie_word_embeddings"] {
             if let Some(value) = outer.get::<Value>(key)? {
                 merged.insert(key.to_owned(), value);
@@ -191,18 +194,41 @@ impl ModelSpec {
 mod tests {
     use std::fmt::Write;
 
+    use serde_json::json;
+
     use super::*;
 
     #[test]
     fn no_scaling_stretches_the_context_past_any_other_size() {
         for kind in ["linear", "yarn"] {
-            let config = serde_json::json!({
+            let config = json!({
                 "model_type": "llama", "vocab_size": 8, "hidden_size": 8, "intermediate_size": 8,
                 "num_hidden_layers": 1, "num_attention_heads": 1, "rope_scaling": {"type": kind, "factor": 1e300},
             });
             let spec = ModelSpec::parse(Fields(config.as_object().unwrap())).unwrap();
             assert_eq!(spec.max_positions, crate::config::MAX_SIZE);
         }
+    }
+
+    #[test]
+    fn other_spellings_of_a_config_give_the_same_spec() {
+        let parse = |model_type: &str, own: Value| {
+            let sizes = json!({
+                "model_type": model_type, "vocab_size": 8, "hidden_size": 64, "intermediate_size": 8,
+                "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 4,
+            });
+            ModelSpec::parse(Fields(merged(sizes, own).as_object().unwrap()))
+        };
+        let kinds = ["mamba", "attention", "mamba", "mamba"];
+        for (model_type, usual, other) in [
+            ("olmo3", json!({"rope_theta": 99}), json!({"rope_parameters": {"rope_theta": 99}})),
+            ("gemma4_text", json!({}), json!({"rope_parameters": null})),
+            ("granitemoehybrid", json!({"layer_types": kinds}), json!({"layers_block_type": kinds})),
+        ] {
+            assert!(parse(model_type, usual).unwrap() == parse(model_type, other).unwrap(), "{model_type}");
+        }
+        let refusal = parse("gemma4_text", json!({"partial_rotary_factor": 0.5})).unwrap_err();
+        assert!(format!("{refusal:#}").contains("no `partial_rotary_factor`"), "{refusal:#}");
     }
 
     /// `TOKENMILL_WRITE_DOCS=1` rewrites the table.

@@ -20,7 +20,9 @@ fn defaults() -> Value {
 fn spec(builder: Builder) -> Result<ModelSpec> {
     olmo2::model(&builder, |layer| {
         let is_sliding = layer.is_listed_sliding.unwrap_or(layer.index % 4 != 3);
-        let settings = Rope::settings(builder.config, "rope_theta", is_sliding, !is_sliding)?;
+        let mut settings = Rope::settings(builder.config, "rope_theta", is_sliding, !is_sliding)?;
+        // All layers have the base of settings that are not given by layer type.
+        settings["rope_theta"] = Rope::settings(builder.config, "rope_theta", is_sliding, true)?["rope_theta"].take();
         builder.attention_with(is_sliding, builder.rope(Fields(&settings))?)
     })
 }

@@ -169,8 +169,12 @@ impl Configs<'_> {
         if !settings.get("do_normalize")?.unwrap_or(is_usual) {
             return Ok([[factor, 0.0]; 3]);
         }
-        let means: [f32; 3] = settings.get("image_mean")?.unwrap_or([0.5; 3]);
-        let deviations: [f32; 3] = settings.get("image_std")?.unwrap_or([0.5; 3]);
+        let by_colour = |key: &str, usual: f32| match settings.0.get(key).and_then(Value::as_f64) {
+            Some(all) => Ok([all as f32; 3]),
+            None => settings.get(key).map(|each| each.unwrap_or([usual; 3])),
+        };
+        let means = by_colour("image_mean", if is_usual { 0.5 } else { 0.0 })?;
+        let deviations = by_colour("image_std", if is_usual { 0.5 } else { 1.0 })?;
         ensure!(deviations.iter().all(|&deviation| deviation > 0.0), "`image_std` must be above zero");
         Ok([0, 1, 2].map(|colour| [factor / deviations[colour], -means[colour] / deviations[colour]]))
     }
@@ -205,8 +209,11 @@ impl Configs<'_> {
 
     /// What both kinds of Gemma 4 share. Their stems differ, and so do their positions.
     fn gemma4(self, transformer: TransformerSpec, patch: usize, token_side: usize) -> Result<TowerSpec> {
-        let text = self.outer.object("text_config")?;
-        let is_bidirectional = text.is_some_and(|text| text.is_set("use_bidirectional_attention"));
+        let key = "use_bidirectional_attention";
+        let is_bidirectional = match self.outer.object("text_config")?.filter(|text| text.0.contains_key(key)) {
+            Some(text) => text.is_set(key),
+            None => self.outer.required::<String>("model_type")? == "gemma4_unified",
+        };
         let projection = Stage::linear("mm.input_projection", self.decoder.hidden_size, false);
         Ok(TowerSpec {
             processor: Processor {
@@ -284,7 +291,7 @@ fn gemma4_defaults() -> Value {
 
 fn rope_theta(vision: Fields, usual: f64) -> Result<Option<f32>> {
     let own = vision.object("rope_parameters")?.map(|rope| rope.positive("rope_theta")).transpose()?;
-    Ok(Some(own.flatten().unwrap_or(usual) as f32))
+    Ok(Some(own.flatten().or(vision.positive("rope_theta")?).unwrap_or(usual) as f32))
 }
 
 fn rotating(transformer: TransformerSpec) -> Result<TransformerSpec> {
@@ -377,6 +384,8 @@ fn qwen(configs: Configs) -> Result<TowerSpec> {
             [vec![Stage::Join, Stage::layer_norm(name("norm"), 1e-6)], mlp([name("fc1"), name("fc2")])].concat();
         heads.push(Head { depth: layer + 1, stages });
     }
+    // The decoder's layers take them in the tower's order.
+    heads[1..].sort_by_key(|head| head.depth);
     Ok(TowerSpec {
         processor: Processor {
             marker: "<|image_pad|>",

@@ -59,6 +59,12 @@ impl Processor {
         if let Some(key) = settings.keys().find(|key| !known.contains(&key.as_str())) {
             bail!("`{key:.100}` is not a setting of this model's images; these are: {}", known.join(", "));
         }
+        let edges = &["longest_edge", "shortest_edge"][..if let Sizing::Area(_) = self.sizing { 2 } else { 1 }];
+        for (name, sizes) in settings.iter().filter_map(|(name, sizes)| Some((name, Fields(sizes.as_object()?)))) {
+            if let Some(key) = sizes.0.keys().find(|key| sizes.is_set(key) && !edges.contains(&key.as_str())) {
+                bail!("`{name}` takes {}, and not `{key:.100}`", edges.join(" and "));
+            }
+        }
         Ok(Self { sizing: self.sizing.with(Fields(&settings))?, ..self.clone() })
     }
 

@@ -61,7 +61,8 @@ pub fn text_model_name(name: &str) -> String {
         return format!("model.{name}");
     }
     match name.strip_prefix("model.language_model.") {
-        Some(rest) => format!("model.{rest}"),
+        // Transformers 5.4 and 5.5 save the nesting more than once.
+        Some(rest) => format!("model.{}", rest.trim_start_matches("language_model.").trim_start_matches("model.")),
         None => name.strip_prefix("language_model.").unwrap_or(name).to_owned(),
     }
 }
