@@ -197,6 +197,15 @@ def test_a_stream_opens_and_stays_alive_before_any_token(agent_server, route, fi
     assert [json.loads(next(data).removeprefix(b"data: "))["type"] for _ in events] == events
 
 
+@pytest.mark.parametrize(("route", "status"), [("/abort_requests", 499), ("/pause?mode=abort", 503)])
+def test_a_message_is_to_be_sent_again_after_a_pause_and_not_after_an_abort(serve, route, status):
+    server = serve(env={"VLLM_SERVER_DEV_MODE": "1"})
+    request = server.send("/v1/messages", messages=MESSAGES, **toy.ENDLESS)
+    until(lambda: server.metric("num_requests_running"))
+    server.answer(route)
+    assert request.getresponse().status == status
+
+
 def test_a_malformed_call_never_reaches_the_client_as_a_valid_one(launch, tmp_path):
     model = scripted.write(tmp_path, ['<tool_call>{"name": "run", "arguments": {"line": "rm "a""}}</tool_call>', "No."])
     messages = launch("serve", model, "--port", 0, "--tool-call-parser", "hermes").ready().anthropic().messages

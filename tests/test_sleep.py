@@ -93,9 +93,10 @@ def test_a_request_that_waits_too_long_is_told_why(start):
 def test_a_request_that_waits_for_the_wake_can_be_aborted(start):
     server = start(env={"VLLM_SERVER_DEV_MODE": "1"})
     server.answer("/sleep")
-    aborted, kept = (server.send(request_id=name) for name in "ab")
-    until(lambda: server.answer("/abort_requests", request_ids=["a"])["aborted"] == 1)
-    assert aborted.getresponse().status == 499
+    *aborted, kept = (server.send(request_id=name) for name in "abc")
+    until(lambda: status(server)["waiting_requests"] == 3)
+    assert server.answer("/abort_requests", request_ids=["a", "cmpl-b", "other-c"])["aborted"] == 2
+    assert [request.getresponse().status for request in aborted] == [499, 499]
     server.answer("/wake_up")
     assert kept.getresponse().status == 200
 

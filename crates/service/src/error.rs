@@ -10,6 +10,7 @@ pub const BAD_REQUEST: u16 = 400;
 pub const NOT_FOUND: u16 = 404;
 pub const REQUEST_TIMEOUT: u16 = 408;
 pub const TOO_MANY_REQUESTS: u16 = 429;
+const CLIENT_CLOSED_REQUEST: u16 = 499;
 pub const INTERNAL_SERVER_ERROR: u16 = 500;
 pub const SERVICE_UNAVAILABLE: u16 = 503;
 
@@ -68,6 +69,11 @@ impl ApiError {
 
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(SERVICE_UNAVAILABLE, "Service Unavailable", message)
+    }
+
+    /// With nginx's status for a request that was given up. Clients would send it again after a 503.
+    pub fn cancelled(message: impl Into<String>) -> Self {
+        Self::new(CLIENT_CLOSED_REQUEST, "Aborted", message)
     }
 
     pub fn internal(message: impl Into<String>) -> Self {

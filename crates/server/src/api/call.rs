@@ -1,5 +1,6 @@
 //! A request with a JSON body.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,6 +28,9 @@ const RANK: &str = "x-data-parallel-rank";
 const PRIORITY: &str = "x-vllm-priority";
 pub const MAX_BODY_BYTES: usize = 64 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(300);
+/// What the routes put before a client's `request_id`, to make a response's id.
+const ID_PREFIXES: &str =
+    "cmpl- chatcmpl- resp_ generate-tokens- embd- pooling- classify- score- transcribe- translate-";
 
 /// As an extension of a request: it is a control request or a poll, which must get through a flood of others.
 #[derive(Clone, Copy)]
@@ -146,6 +150,17 @@ impl Call {
     /// The fields of the body that `T` knows.
     pub fn read<T: DeserializeOwned>(&self) -> ApiResult<T> {
         lenient::read("body", &self.body)
+    }
+
+    /// Ends its model's requests that have one of `ids`, or all, and returns how many that was.
+    pub fn abort(&self, ids: Option<&BTreeSet<String>>) -> usize {
+        // A request that waits for its model has no response yet, and so only its client's id.
+        let own_ids = ids.map(|ids| {
+            let bare = ids.iter().flat_map(|id| ID_PREFIXES.split(' ').filter_map(|prefix| id.strip_prefix(prefix)));
+            bare.map(String::from).chain(ids.iter().cloned()).collect()
+        });
+        let waiting = self.models.registry.abort_waiters(self.service.options.engine_index, own_ids.as_ref());
+        waiting + self.service.in_flight.abort(ids)
     }
 
     /// What every generation route checks first. `prefix` starts the response's id.

@@ -155,9 +155,7 @@ pub async fn reset_prefix_cache(Addressed(service): Addressed, query: AnyQuery) 
 
 pub fn abort(call: Call) -> ApiResult<Value> {
     let Abort { request_ids } = call.read()?;
-    let ids = Some(&request_ids).filter(|ids| !ids.is_empty());
-    let waiting = call.models.owner_of(call.service.name()).map(|index| call.models.registry.abort_waiters(index, ids));
-    let aborted = waiting.unwrap_or(0) + call.service.in_flight.abort(ids);
+    let aborted = call.abort(Some(&request_ids).filter(|ids| !ids.is_empty()));
     Ok(json!({"status": "aborted", "aborted": aborted}))
 }
 

@@ -98,7 +98,7 @@ fn require_flag(call: &Call) -> ApiResult<()> {
 
 pub fn abort(call: Call) -> ApiResult<()> {
     require_flag(&call)?;
-    call.service.in_flight.abort(Some(&call.read::<Abort>()?.request_ids));
+    call.abort(Some(&call.read::<Abort>()?.request_ids));
     Ok(())
 }
 

@@ -42,7 +42,9 @@ impl Tls {
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
             .with_single_cert(certificates(chain)?, private_key)
-            .with_context(|| format!("cannot use {} with the key in {}", chain.display(), key.display()))?;
+            .with_context(|| {
+                format!("{} must be an X.509 version 3 certificate for the key in {}", chain.display(), key.display())
+            })?;
         Ok(Self(Arc::new(config).into()))
     }
 

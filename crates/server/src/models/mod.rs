@@ -275,7 +275,7 @@ impl Models {
         for service in self.services() {
             // An engine that has stopped has nothing to abort.
             let _ = service.lifecycle().control(Control::AbortAll);
-            service.in_flight.abort(None);
+            service.in_flight.interrupt();
         }
     }
 }

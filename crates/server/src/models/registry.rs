@@ -18,8 +18,6 @@ const HISTORY_LEN: usize = 100;
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 /// As many as an engine's own queue takes by default.
 const MAX_WAITERS: usize = 4096;
-/// nginx's status for a request that was given up. Clients would send it again after a 503.
-const ABORTED: u16 = 499;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 pub enum State {
@@ -237,7 +235,7 @@ impl ModelRegistry {
             waiter.need == Need::Awake && ids.is_none_or(|ids| waiter.id.as_ref().is_some_and(|id| ids.contains(id)))
         };
         let aborted = self.change(|entries| Vec::from_iter(entries[index].waiters.extract_if(.., is_named)));
-        let error = || ApiError::new(ABORTED, "Aborted", "The request was aborted while it waited for its model.");
+        let error = || ApiError::cancelled("The request was aborted while it waited for its model.");
         aborted.into_iter().filter_map(|waiter| waiter.reply.send(Err(error())).ok()).count()
     }
 

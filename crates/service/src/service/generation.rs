@@ -226,6 +226,11 @@ impl Generation {
         &self.prompts[self.prompt_index(choice)]
     }
 
+    /// For a dialect that has no finish reason `abort`.
+    pub fn abort_error(&self) -> ApiError {
+        self.entry.abort_error()
+    }
+
     pub fn backlog(&self) -> Backlog {
         self.engine.backlog.clone()
     }

@@ -7,6 +7,7 @@ use tokenmill_common::lock;
 
 use super::RequestContext;
 use super::adapters::NamedAdapter;
+use crate::error::ApiError;
 
 struct InFlightRequest {
     /// The response's id.
@@ -16,6 +17,8 @@ struct InFlightRequest {
     adapter: Option<Arc<NamedAdapter>>,
     /// Dropped to abort it.
     submission: Option<Box<dyn Send>>,
+    /// A client aborted it, and does not want it sent again.
+    is_cancelled: bool,
     /// Set for a beam search, and alive while that runs.
     search: Option<Weak<()>>,
 }
@@ -36,6 +39,7 @@ impl InFlight {
             own_id: context.envelope.request_id.clone(),
             adapter: context.adapter.clone(),
             submission: Some(Box::new(submission)),
+            is_cancelled: false,
             search: None,
         };
         let mut requests = lock(&self.0);
@@ -53,7 +57,16 @@ impl InFlight {
         let is_named = |request: &&mut InFlightRequest| {
             ids.is_none_or(|ids| request.own_id.iter().chain([&request.id]).any(|id| ids.contains(id)))
         };
-        lock(&self.0).values_mut().filter(is_named).filter_map(|request| request.submission.take()).count()
+        let cancel = |request: &mut InFlightRequest| {
+            request.is_cancelled = true;
+            request.submission.take()
+        };
+        lock(&self.0).values_mut().filter(is_named).filter_map(cancel).count()
+    }
+
+    /// For a shutdown, after which clients may send their requests to another server.
+    pub fn interrupt(&self) {
+        lock(&self.0).values_mut().for_each(|request| request.submission = None);
     }
 
     pub(super) fn searches(&self) -> Vec<Weak<()>> {
@@ -76,6 +89,15 @@ impl InFlight {
 }
 
 impl Entry {
+    /// For an aborted request whose API has no finish reason for that.
+    pub(super) fn abort_error(&self) -> ApiError {
+        let message = "The server aborted the request.";
+        match lock(&self.requests)[&self.key].is_cancelled {
+            true => ApiError::cancelled(message),
+            false => ApiError::unavailable(message),
+        }
+    }
+
     pub(super) fn mark_search(&self, lifetime: &Arc<()>) {
         lock(&self.requests).entry(self.key).and_modify(|request| request.search = Some(Arc::downgrade(lifetime)));
     }

@@ -14,7 +14,7 @@ pub struct Results<T> {
     count: usize,
     arrivals: UnboundedReceiver<(usize, Result<T, Finish>)>,
     pub(super) span: RequestSpan,
-    _entry: Entry,
+    entry: Entry,
 }
 
 /// Takes a job's index and its result.
@@ -36,10 +36,11 @@ impl Service {
     /// Runs the `wait` of a request that is not yet in the queue, and lets it be counted and aborted as if it were.
     pub async fn defer<T>(&self, context: &RequestContext, wait: impl Future<Output = ApiResult<T>>) -> ApiResult<T> {
         let (handle, is_aborted) = oneshot::channel::<()>();
-        let _counted = (self.in_flight.enter(context, handle), self.metrics.count_deferred());
+        let entry = self.in_flight.enter(context, handle);
+        let _counted = self.metrics.count_deferred();
         tokio::select! {
             outcome = wait => outcome,
-            _ = is_aborted => Err(aborted()),
+            _ = is_aborted => Err(entry.abort_error()),
         }
     }
 
@@ -60,7 +61,7 @@ impl Service {
             count,
             arrivals,
             span: self.begin_span(context),
-            _entry: self.in_flight.enter(context, submission),
+            entry: self.in_flight.enter(context, submission),
         })
     }
 
@@ -81,10 +82,6 @@ impl Service {
     }
 }
 
-fn aborted() -> ApiError {
-    ApiError::unavailable("The request was aborted before it was answered.")
-}
-
 impl<T> Results<T> {
     /// In the order of the jobs. If one fails, so does the request.
     pub async fn collect(mut self) -> ApiResult<Vec<T>> {
@@ -97,7 +94,7 @@ impl<T> Results<T> {
                     self.span.fail(error.kind);
                     return Err(error);
                 }
-                (_, Err(_)) => return Err(aborted()),
+                (_, Err(_)) => return Err(self.entry.abort_error()),
             }
         }
         results.sort_by_key(|result| result.0);

@@ -142,11 +142,6 @@ fn empty_message(generation: &Generation) -> MessageResponse {
     }
 }
 
-/// This API has no stop reason for it, and any other would pass a cut-off answer off as whole.
-fn aborted() -> ApiError {
-    ApiError::unavailable("The server aborted the request.")
-}
-
 impl Messages {
     fn tool_use(&mut self, name: String) -> Block {
         self.has_calls = true;
@@ -199,7 +194,8 @@ impl Messages {
 impl Dialect for Messages {
     fn whole(&mut self, generation: &Generation, mut outputs: Vec<Output>) -> Response {
         let Output { parts, finish, stop_reason, stopped_in_call, .. } = outputs.remove(0);
-        let Some(finish) = finish.filter(|&finish| finish != "abort") else { return refuse(aborted()) };
+        // This API has no stop reason for an abort, and any other would pass a cut-off answer off as whole.
+        let Some(finish) = finish.filter(|&finish| finish != "abort") else { return refuse(generation.abort_error()) };
         let mut content = Vec::new();
         for part in parts {
             match (part, content.last_mut()) {
@@ -275,7 +271,7 @@ impl Dialect for Messages {
         }
         match output.finish {
             None => {}
-            Some("abort") => self.fail(generation, aborted(), events),
+            Some("abort") => self.fail(generation, generation.abort_error(), events),
             Some("stop") if !output.stopped_in_call && self.refuses_broken_call(generation, events) => {}
             Some(finish) => {
                 if self.open.is_none() && self.closed == 0 {
