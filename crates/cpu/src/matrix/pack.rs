@@ -316,7 +316,7 @@ mod tests {
             }
             let expected = if isa.is_factored() { "ce33be14960d43a7" } else { "bed1cf54410ade7e" };
             let found = (PACKING_VERSION, &hasher.finalize().to_hex()[..16]);
-            assert_eq!(found, (5, expected), "on {isa}: unless this test changed, raise PACKING_VERSION");
+            assert_eq!(found, (6, expected), "on {isa}: unless this test changed, raise PACKING_VERSION");
         }
     }
 }

@@ -158,12 +158,11 @@ fn halvings(counts: __m256i) -> __m256i {
     _mm256_shuffle_epi8(table, _mm256_min_epi8(indices, _mm256_set1_epi8(15)))
 }
 
-/// `1 << n` for lanes from 0 to 7. The high byte's index is made negative, so that it reads zero.
+/// `128 >> n` for lanes from 1 to 7. Their high bytes are 0, and so read the table's first entry.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn doublings(counts: __m256i) -> __m256i {
-    let table = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
-    _mm256_shuffle_epi8(table, _mm256_or_si256(counts, _mm256_set1_epi16(i16::MIN)))
+fn powers_of_two(counts: __m256i) -> __m256i {
+    _mm256_shuffle_epi8(_mm256_set1_epi64x(0x0102_0408_1020_4000), counts)
 }
 
 impl<const VNNI: bool> Simd for Pair<VNNI> {
@@ -293,7 +292,7 @@ impl<const VNNI: bool> Simd for Pair<VNNI> {
         fn add16(a, b) { _mm256_add_epi16(a, b) }
         fn shl16(a; count) { _mm256_sll_epi16(a, _mm_cvtsi32_si128(count as i32)) }
         fn sar16(a; count) { _mm256_sra_epi16(a, _mm_cvtsi32_si128(count as i32)) }
-        fn shifted_top16(a, counts) { _mm256_mullo_epi16(_mm256_srai_epi16::<7>(a), doublings(_mm256_and_si256(counts, _mm256_set1_epi16(7)))) }
+        fn shifted_top16(a, counts) { _mm256_mullo_epi16(_mm256_srai_epi16::<7>(a), powers_of_two(_mm256_and_si256(counts, _mm256_set1_epi16(7)))) }
         fn scale16(a, b) { _mm256_mulhrs_epi16(a, b) }
         fn shuffle8(a, indices) { _mm256_shuffle_epi8(a, indices) }
         fn halvings16(a) { halvings(a) }

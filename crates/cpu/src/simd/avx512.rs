@@ -131,7 +131,7 @@ impl Simd for Avx512 {
         fn shl16(a; count) { _mm512_sll_epi16(a, _mm_cvtsi32_si128(count as i32)) }
         fn sar16(a; count) { _mm512_sra_epi16(a, _mm_cvtsi32_si128(count as i32)) }
         // One shift, since only two pipes have them.
-        fn shifted_top16(a, counts) { _mm512_srav_epi16(_mm512_and_si512(a, _mm512_set1_epi16(!0x7F)), _mm512_andnot_si512(counts, _mm512_set1_epi16(7))) }
+        fn shifted_top16(a, counts) { _mm512_srav_epi16(_mm512_and_si512(a, _mm512_set1_epi16(!0x7F)), _mm512_and_si512(counts, _mm512_set1_epi16(7))) }
         fn scale16(a, b) { _mm512_mulhrs_epi16(a, b) }
         fn shuffle8(a, indices) { _mm512_shuffle_epi8(a, indices) }
         fn halvings16(a) { _mm512_srlv_epi16(_mm512_set1_epi16(0x4000), a) }

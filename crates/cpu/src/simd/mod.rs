@@ -101,7 +101,7 @@ pub trait Simd: Copy {
     fn dot8(self, a: Self, b: Self) -> Self;
     fn add16(self, other: Self) -> Self;
     fn shl16(self, count: u32) -> Self;
-    /// The signed top nine bits of each lane, shifted left by the low three bits of its lane of `counts`.
+    /// The signed top nine bits of each lane, shifted right by the low three bits of its lane of `counts`: from 1 to 7.
     fn shifted_top16(self, counts: Self) -> Self;
     /// Keeps the sign.
     fn sar16(self, count: u32) -> Self;

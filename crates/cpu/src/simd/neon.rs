@@ -161,7 +161,7 @@ impl<const DOT: bool> Simd for Quad<DOT> {
         fn add16(a, b) { vaddq_s16(a, b) }
         fn shl16(a; count) { vshlq_s16(a, vdupq_n_s16(count as i16)) }
         fn sar16(a; count) { vshlq_s16(a, vdupq_n_s16(-(count as i16))) }
-        fn shifted_top16(a, counts) { vshlq_s16(vshrq_n_s16::<7>(a), vandq_s16(counts, vdupq_n_s16(7))) }
+        fn shifted_top16(a, counts) { vshlq_s16(vshrq_n_s16::<7>(a), vbicq_s16(vdupq_n_s16(7), counts)) }
         fn scale16(a, b) { vqrdmulhq_s16(a, b) }
         fn shuffle8(a, indices) { vqtbl1q_u8(a, indices) }
         fn halvings16(a) { vshlq_s16(vdupq_n_s16(0x4000), vnegq_s16(a)) }

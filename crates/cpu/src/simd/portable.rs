@@ -201,7 +201,7 @@ impl Simd for Portable {
     }
 
     fn shifted_top16(self, counts: Self) -> Self {
-        self.shorts(counts, |a, count| a >> 7 << (count & 7))
+        self.shorts(counts, |a, count| (a & !0x7F) >> (count & 7))
     }
 
     #[inline(never)]

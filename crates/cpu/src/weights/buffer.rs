@@ -13,7 +13,7 @@ use crate::memory::{HUGE_PAGE, Region, WEIGHTS};
 use crate::numa::{self, Node};
 
 /// Raise it whenever the same checkpoint comes to other packed bytes, so that saved buffers are not used.
-pub const PACKING_VERSION: u32 = 5;
+pub const PACKING_VERSION: u32 = 6;
 
 /// Clones share the bytes, which matrices also keep alive.
 #[derive(Clone)]

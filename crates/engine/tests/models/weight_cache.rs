@@ -76,7 +76,7 @@ fn every_format_gives_the_same_bits_when_mapped_and_packs_as_its_version_says() 
         all_bytes.update(&bytes[..bytes.windows(9).rposition(|start| start == br#"{"label":"#).unwrap()]);
     }
     let found = (PACKING_VERSION, &all_bytes.finalize().to_hex()[..16]);
-    assert_eq!(found, (5, "8782499b6e568222"), "unless the fixtures changed, raise PACKING_VERSION");
+    assert_eq!(found, (6, "94f778aa7a9defea"), "unless the fixtures changed, raise PACKING_VERSION");
 }
 
 #[test]

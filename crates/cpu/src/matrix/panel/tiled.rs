@@ -3,11 +3,11 @@
 use std::mem::MaybeUninit;
 
 use super::{Group, Task};
-use crate::matrix::compact::FEW_ROWS;
+use crate::matrix::compact::{Code, FEW_ROWS};
 use crate::matrix::factored::{self, FactoredRow, Factors};
 use crate::matrix::input::Method;
 use crate::matrix::tasks::MAX_TASK_ROWS;
-use crate::matrix::{Form, WORD_BYTES, Widened};
+use crate::matrix::{Form, WORD_BYTES, Widened, bf16};
 use crate::memory::Line;
 use crate::pairs;
 use crate::product::{GROUP, Int16, Prefetch, Product, accumulate, even_parts, tile_width, with_rows};
@@ -30,7 +30,17 @@ impl Task<'_> {
         let tile_rows = if paired { S::PAIRED_ROWS } else { S::TILE_ROWS };
         let tiles = self.rows.len().div_ceil(tile_rows);
         for group in self.groups(sums.as_mut_ptr().cast()) {
+            let mut terms = None;
             let values = match layout.form {
+                Form::Compact(compact) if const { S::PAIRS_EVERY_ROW } && paired && compact.code == Code::Bf16 => {
+                    let (words, to) = (group.packed.wrapping_add(WORD_BYTES), widened.as_mut_ptr().cast());
+                    terms = Some(S::outlined(
+                        #[inline(always)]
+                        // SAFETY: the group has these steps after its scales, and `widened` room for any group.
+                        move || unsafe { bf16::widen_with_terms::<S>(words, P::steps(group.inputs), to) },
+                    ));
+                    to.cast_const()
+                }
                 Form::Compact(compact) if P::INTEGER => {
                     // SAFETY: `widened` has room for any group.
                     unsafe { compact.widen::<S>(group.packed, group.inputs, widened.as_mut_ptr().cast()) }
@@ -47,12 +57,13 @@ impl Task<'_> {
             };
             let stride = bytes.div_ceil(tiles * 2 * P::steps(group.inputs)).min(VECTOR_BYTES);
             let mut ahead = Prefetch { next: group.packed.wrapping_add(lookahead), stride };
-            let mut terms = [S::zero(); 2];
-            if paired {
-                let right = [values, values.wrapping_add(VECTOR_BYTES)];
+            let right = [values, values.wrapping_add(VECTOR_BYTES)];
+            let terms = match terms {
+                Some(terms) => terms,
                 // SAFETY: `values` has all of the group's steps.
-                terms = unsafe { pairs::right_terms(right, WORD_BYTES, P::steps(group.inputs)) };
-            }
+                None if paired => unsafe { pairs::right_terms(right, WORD_BYTES, P::steps(group.inputs)) },
+                None => [S::zero(); 2],
+            };
             for tile in even_parts(self.rows.len(), tile_rows) {
                 // A group early, since another core may hold these lines.
                 if group.index == layout.groups().saturating_sub(2) {
