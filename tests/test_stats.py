@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import http.server
 import io
 import re
 import signal
@@ -203,6 +204,24 @@ def test_polled_totals_are_true_through_a_hang_a_refusal_a_restart_and_ctrl_c(st
     for said in ["did not answer", "Connection refused", f"{mortal.url}/metrics has restarted", "missed"]:
         assert said in warnings
     assert "secret" not in warnings
+
+
+def test_a_urls_password_is_decoded_and_follows_a_redirect_on_its_host():
+    seen = set()
+
+    class Moved(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.add((self.path, self.headers["Authorization"]))
+            self.send_response(404 if self.path == "/moved" else 307)
+            self.send_header("Location", "/moved")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Moved) as host:
+        threading.Thread(target=host.serve_forever, args=[0.01], daemon=True).start()
+        run("stats", f"http://ada:secret%40@127.0.0.1:{host.server_port}?a=b@c", "--window", "1", "--duration", "1s")
+        host.shutdown()
+    assert seen == {(path, "Basic YWRhOnNlY3JldEA=") for path in ["/metrics?a=b@c", "/moved"]}
 
 
 def test_polling_uses_no_proxy_and_is_an_error_without_an_answer(monkeypatch):

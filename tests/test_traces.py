@@ -145,6 +145,15 @@ def test_a_collector_that_is_silent_or_gone_holds_up_no_request(serve, protocol)
     assert server.exit_status() == 0 and server.log.count("Traces are being dropped") == 1
 
 
+def test_an_endpoints_password_is_decoded_and_never_logged(serve):
+    exports = []
+    with over_http(exports) as (endpoint, env):
+        server = serve("--otlp-traces-endpoint", endpoint.replace("://", "://ab:%7E~~@"), env=env | SOON)
+        server.answer()
+        assert until(lambda: exports)[0][1]["Authorization"] == "Basic YWI6fn5+"
+    assert "~~" not in server.log
+
+
 def test_an_endpoint_that_cannot_work_is_refused(toy_folder):
     for endpoint, cause in [
         ("ftp://127.0.0.1", "must start with"),

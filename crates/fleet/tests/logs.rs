@@ -129,7 +129,7 @@ fn a_json_log_has_the_engines_and_hosts_of_its_prefixes() {
         let text = line("", time, 10.0);
         let message = text[text.find("Engine").unwrap()..].trim_end();
         format!(
-            r#"{prefix}{{"time":"2026-{}Z","level":"INFO","pid":{pid},"message":"{message}"}}"#,
+            r#"{prefix}{{"time":"2026-{}Z","level":"INFO","pid":{pid},"pid_ns":0,"message":"{message}"}}"#,
             time.replace(' ', "T")
         )
     };

@@ -15,6 +15,7 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, Span, SpanData, SpanExporter};
+use tokenmill_common::{basic_authorization, split_credentials};
 
 use crate::Background;
 
@@ -85,7 +86,11 @@ fn exporter(endpoint: &str) -> Result<OtlpExporter> {
             ensure!(scheme != "grpc", "the protocol is http/protobuf");
             let agent = tokenmill_hub::agent_config(EXPORT_TIMEOUT).proxy(None).timeout_global(Some(EXPORT_TIMEOUT));
             let builder = OtlpExporter::builder().with_http().with_http_client(Client(agent.build().into()));
-            builder.with_protocol(Protocol::HttpBinary).with_endpoint(format!("{scheme}://{rest}")).build()?
+            let url = format!("{scheme}://{rest}");
+            let (url, credentials) = split_credentials(&url);
+            let headers = credentials.map(|credentials| ("authorization".into(), basic_authorization(credentials)));
+            let builder = builder.with_headers(headers.into_iter().collect());
+            builder.with_protocol(Protocol::HttpBinary).with_endpoint(url).build()?
         }
         other => bail!("the protocol must be grpc or http/protobuf, not {other}"),
     })
@@ -95,7 +100,7 @@ impl Tracer {
     pub fn start(endpoint: &str) -> Result<Self> {
         let background = Background::start("traces")?;
         let within = background.runtime().enter();
-        let (shown, _) = tokenmill_common::split_credentials(endpoint);
+        let (shown, _) = split_credentials(endpoint);
         let exporter = exporter(endpoint).with_context(|| format!("cannot use --otlp-traces-endpoint {shown}"))?;
         let resource =
             Resource::builder().with_attribute(KeyValue::new("vllm.process_id", std::process::id().to_string()));

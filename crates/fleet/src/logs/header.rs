@@ -70,9 +70,11 @@ pub fn parse<'a>(before: &'a [u8], after: &[u8]) -> Option<(Time, Origin<'a>)> {
 
 /// Its quotes are escaped inside Docker's own JSON.
 fn json_pid(head: &[u8]) -> Option<&[u8]> {
-    let rest = &head[JSON_PID.rfind(head)? + "\"pid".len()..];
-    let value = rest.strip_prefix(b"\\").unwrap_or(rest).strip_prefix(b"\":")?;
-    Some(leading_digits(value.trim_ascii_start()))
+    JSON_PID.rfind_iter(head).find_map(|start| {
+        let rest = &head[start + "\"pid".len()..];
+        let value = rest.strip_prefix(b"\\").unwrap_or(rest).strip_prefix(b"\":")?;
+        Some(leading_digits(value.trim_ascii_start()))
+    })
 }
 
 /// Reads the `(Name pid=1, ip=10.0.0.1)` prefixes that end shortly before `at`, and returns what precedes them.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use tokenmill_common::{basic_authorization, split_credentials};
 use ureq::Agent;
+use ureq::config::RedirectAuthHeaders::{Never, SameHost};
 use ureq::http::Uri;
 use ureq::tls::{RootCerts, TlsConfig};
 
@@ -34,24 +35,27 @@ pub struct Answer {
 impl Worker {
     /// `address` is the server's root, its `/v1` or its `/metrics`.
     pub fn new(address: &str, api_key: Option<&str>, timeout: Duration) -> Result<Self> {
-        let (address, credentials) = split_credentials(address);
         let uri: Uri = address.parse()?;
         let (scheme, authority) = uri.scheme_str().zip(uri.authority()).context("it has no host")?;
         let path = uri.path().trim_end_matches('/');
         let root = path.strip_suffix("/metrics").or(path.strip_suffix("/v1")).unwrap_or(path);
         let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
 
+        let origin = format!("{scheme}://{authority}");
+        let (origin, credentials) = split_credentials(&origin);
+
         let crypto = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
             .tls_config(tls.unversioned_rustls_crypto_provider(crypto).build())
             .proxy(None)
+            .redirect_auth_headers(if api_key.is_some() { Never } else { SameHost })
             .timeout_global(Some(timeout))
             // uvicorn closes a connection after 5 idle seconds, just as the next poll would use it.
             .max_idle_connections(0);
         Ok(Self {
-            url: format!("{scheme}://{authority}{root}/metrics{query}"),
-            name: format!("{scheme}://{authority}{root}/metrics"),
+            url: format!("{origin}{root}/metrics{query}"),
+            name: format!("{origin}{root}/metrics"),
             host: authority.host().to_ascii_lowercase(),
             agent: config.build().into(),
             authorization: api_key.map(|key| format!("Bearer {key}")).or_else(|| credentials.map(basic_authorization)),
