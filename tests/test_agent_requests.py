@@ -1,6 +1,7 @@
 """What coding agents send to the Responses and Messages APIs, in requests of our own."""
 
 import json
+from contextlib import nullcontext
 
 import anthropic
 import openai
@@ -179,7 +180,9 @@ def test_a_stop_string_ends_in_a_call_only_if_that_is_whole(agent_server, stop, 
     assert list(chat.create(**ask, tools=tools, stop=stop, stream=True))[-1].choices[0].finish_reason == finish
     ask |= {"tools": [{"name": "box__run", "input_schema": SHELL}], "stop_sequences": [stop]}
     assert server.anthropic().messages.create(**ask).stop_reason == ending
-    with server.anthropic().messages.stream(**ask) as stream:
+    # The client would complete a stream's JSON, so that fails.
+    outcome = nullcontext() if ending == "tool_use" else pytest.raises(anthropic.APIStatusError, match="not valid JSON")
+    with outcome, server.anthropic().messages.stream(**ask) as stream:
         assert stream.get_final_message().stop_reason == ending
 
 

@@ -272,7 +272,7 @@ impl Dialect for Messages {
         match output.finish {
             None => {}
             Some("abort") => self.fail(generation, generation.abort_error(), events),
-            Some("stop") if !output.stopped_in_call && self.refuses_broken_call(generation, events) => {}
+            Some("stop") if self.refuses_broken_call(generation, events) => {}
             Some(finish) => {
                 if self.open.is_none() && self.closed == 0 {
                     self.enter("text", Block::Text { text: String::new() }, events);
