@@ -95,7 +95,7 @@ def test_a_request_that_waits_for_the_wake_can_be_aborted(start):
     server.answer("/sleep")
     *aborted, kept = (server.send(request_id=name) for name in "abc")
     until(lambda: status(server)["waiting_requests"] == 3)
-    assert server.answer("/abort_requests", request_ids=["a", "cmpl-b", "other-c"])["aborted"] == 2
+    assert server.answer("/abort_requests", request_ids=["a", "cmpl-b", "chatcmpl-c"])["aborted"] == 2
     assert [request.getresponse().status for request in aborted] == [499, 499]
     server.answer("/wake_up")
     assert kept.getresponse().status == 200

@@ -28,9 +28,6 @@ const RANK: &str = "x-data-parallel-rank";
 const PRIORITY: &str = "x-vllm-priority";
 pub const MAX_BODY_BYTES: usize = 64 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(300);
-/// What the routes put before a client's `request_id`, to make a response's id.
-const ID_PREFIXES: &str =
-    "cmpl- chatcmpl- resp_ generate-tokens- embd- pooling- classify- score- transcribe- translate-";
 
 /// As an extension of a request: it is a control request or a poll, which must get through a flood of others.
 #[derive(Clone, Copy)]
@@ -117,10 +114,8 @@ impl Call {
                 Some(admitted) => pending.run(body, permit, admitted?, work).map(Break),
                 // Drop the parsed body and parse it again later: the wait can be long, and others need the permit.
                 None => {
-                    let header = pending.head.headers.get(REQUEST_ID).and_then(|id| id.to_str().ok());
-                    let id = header.or(body["request_id"].as_str()).filter(|id| ID_BYTES.check("", id.len()).is_ok());
-                    let id = id.map(str::to_owned);
-                    Ok(Continue((index, pending, downloads, id)))
+                    let ids = ids_of(&pending.head, &body);
+                    Ok(Continue((index, pending, downloads, ids)))
                 }
             }
         };
@@ -130,13 +125,13 @@ impl Call {
         } else {
             preprocessor.prepare(size, begin).await
         };
-        let (index, pending, downloads, id) = match begun?? {
+        let (index, pending, downloads, ids) = match begun?? {
             Break(answer) => return Ok(answer),
             Continue(waiting) => waiting,
         };
         let admitted = match task {
-            Some(task) => models.admit_for(index, task, id).await?,
-            None => models.admit_as(index, need, id).await?,
+            Some(task) => models.admit_for(index, task, ids).await?,
+            None => models.admit_as(index, need, ids).await?,
         };
         let permit = pending.measured.acquire_permit().await;
         let resume = move || pending.measured.parse().and_then(|body| pending.run(body, permit, admitted, work));
@@ -154,12 +149,7 @@ impl Call {
 
     /// Ends its model's requests that have one of `ids`, or all, and returns how many that was.
     pub fn abort(&self, ids: Option<&BTreeSet<String>>) -> usize {
-        // A request that waits for its model has no response yet, and so only its client's id.
-        let own_ids = ids.map(|ids| {
-            let bare = ids.iter().flat_map(|id| ID_PREFIXES.split(' ').filter_map(|prefix| id.strip_prefix(prefix)));
-            bare.map(String::from).chain(ids.iter().cloned()).collect()
-        });
-        let waiting = self.models.registry.abort_waiters(self.service.options.engine_index, own_ids.as_ref());
+        let waiting = self.models.registry.abort_waiters(self.service.options.engine_index, ids);
         waiting + self.service.in_flight.abort(ids)
     }
 
@@ -176,6 +166,20 @@ impl Call {
             ..read_context(&self.service, &self.headers, &self.body, (prefix, fields), self.arrival)?
         })
     }
+}
+
+/// The id that a request's client chose, and the one that a generation's response would have.
+pub fn ids_of(head: &Parts, body: &Value) -> Vec<String> {
+    let header = head.headers.get(REQUEST_ID).and_then(|id| id.to_str().ok());
+    let own = header.or(body["request_id"].as_str()).filter(|id| ID_BYTES.check("", id.len()).is_ok());
+    let prefix = match head.uri.path() {
+        "/v1/completions" => "cmpl-",
+        "/v1/chat/completions" | "/v1/messages" => "chatcmpl-",
+        "/v1/responses" => "resp_",
+        "/inference/v1/generate" => "generate-tokens-",
+        _ => "",
+    };
+    own.map_or_else(Vec::new, |id| vec![id.to_owned(), format!("{prefix}{id}")])
 }
 
 /// The result has no wake guard yet.

@@ -93,7 +93,7 @@ pub async fn serve(listener: Listener, models: Arc<Models>, options: HttpOptions
         }
     }
     drop(listener);
-    models.reject_waiters_of_sleeping();
+    models.begin_shutdown();
 
     let timeout = options.shutdown_timeout;
     tracing::info!("[shutdown] API server: taking no new requests, and giving running ones {timeout:?} to finish.");

@@ -232,25 +232,25 @@ impl Models {
     }
 
     pub(crate) async fn admit(&self, index: usize, need: Need) -> ApiResult<Admitted> {
-        self.admit_as(index, need, None).await
+        self.admit_as(index, need, Vec::new()).await
     }
 
-    /// A request may be aborted by its `id` while it waits.
-    pub(crate) async fn admit_as(&self, index: usize, need: Need, id: Option<String>) -> ApiResult<Admitted> {
+    /// A request may be aborted by one of its `ids` while it waits.
+    pub(crate) async fn admit_as(&self, index: usize, need: Need, ids: Vec<String>) -> ApiResult<Admitted> {
         if let Some(admitted) = self.try_admit(index, need) {
             return admitted;
         }
         let service = self.slots[index].service().filter(|_| need == Need::Awake);
         let _counted = service.map(|service| service.metrics.count_deferred());
-        self.admitted(index, self.registry.admit(index, need, id, self.options.resume_timeout).await)
+        self.admitted(index, self.registry.admit(index, need, ids, self.options.resume_timeout).await)
     }
 
     /// Waits until the model is awake. One that is known to be unable to do `task` is not woken.
-    pub(crate) async fn admit_for(&self, index: usize, task: Task, id: Option<String>) -> ApiResult<Admitted> {
+    pub(crate) async fn admit_for(&self, index: usize, task: Task, ids: Vec<String>) -> ApiResult<Admitted> {
         if let Some(service) = self.slots[index].service() {
             service.require(task)?;
         }
-        let admitted = self.admit_as(index, Need::Awake, id).await?;
+        let admitted = self.admit_as(index, Need::Awake, ids).await?;
         admitted.0.require(task).map(|()| admitted)
     }
 
@@ -264,14 +264,13 @@ impl Models {
         Ok((self.slots[index].service().ok_or_else(gone)?, wake_guard))
     }
 
-    /// For a server that no `/wake_up` can reach any more.
-    pub(crate) fn reject_waiters_of_sleeping(&self) {
-        self.registry.reject_waiters(|entry| entry.status.told_to_sleep);
+    pub(crate) fn begin_shutdown(&self) {
+        self.registry.change(|entries| entries.iter_mut().for_each(|entry| entry.is_shutting_down = true));
     }
 
     /// Ends the requests that run and those that wait.
     pub(crate) fn abort_all(&self) {
-        self.registry.reject_waiters(|_| true);
+        self.registry.reject_waiters();
         for service in self.services() {
             // An engine that has stopped has nothing to abort.
             let _ = service.lifecycle().control(Control::AbortAll);

@@ -60,8 +60,8 @@ pub type Admission = ApiResult<Option<WakeGuard>>;
 
 struct Waiter {
     need: Need,
-    /// The one that its client chose.
-    id: Option<String>,
+    /// Those by which it can be aborted.
+    ids: Vec<String>,
     since: Instant,
     reply: oneshot::Sender<Admission>,
 }
@@ -70,6 +70,8 @@ pub struct ModelEntry {
     pub name: String,
     pub status: ModelStatus,
     pub is_open: bool,
+    /// Then no `/wake_up` can come.
+    pub is_shutting_down: bool,
     /// The latest last. Never empty.
     pub history: VecDeque<Transition>,
     pub failed_at: Option<Instant>,
@@ -82,10 +84,14 @@ pub struct ModelRegistry {
     changes: watch::Sender<()>,
 }
 
+fn shutting_down() -> ApiError {
+    ApiError::unavailable("The server is shutting down.")
+}
+
 impl ModelEntry {
     pub fn new(name: String, status: ModelStatus) -> Self {
         let history = VecDeque::from([Transition::now(State::Loading, "the server started".into())]);
-        Self { name, status, is_open: false, history, failed_at: None, waiters: Vec::new() }
+        Self { name, status, is_open: false, is_shutting_down: false, history, failed_at: None, waiters: Vec::new() }
     }
 
     pub fn latest(&self) -> &Transition {
@@ -124,6 +130,7 @@ impl ModelEntry {
                 status.last_used = Instant::now();
                 Some(Ok(true))
             }
+            _ if status.told_to_sleep && self.is_shutting_down => Some(Err(shutting_down())),
             _ if status.phase == Phase::Failed && self.failed_at.is_some_and(|at| at.elapsed() < RETRY_AFTER) => {
                 Some(Err(ApiError::unavailable(format!("The model `{}` failed: {}", self.name, self.latest().reason))))
             }
@@ -199,7 +206,7 @@ impl ModelRegistry {
         Some(self.admission(index, decision))
     }
 
-    pub async fn admit(self: &Arc<Self>, index: usize, need: Need, id: Option<String>, timeout: Duration) -> Admission {
+    pub async fn admit(self: &Arc<Self>, index: usize, need: Need, ids: Vec<String>, timeout: Duration) -> Admission {
         /// Wakes the supervisor when the request stops waiting, since its model may no longer be needed.
         struct Leaving<'a>(&'a ModelRegistry);
         impl Drop for Leaving<'_> {
@@ -215,12 +222,12 @@ impl ModelRegistry {
                 Err(ApiError::unavailable(format!("{MAX_WAITERS} requests already wait for `{}`.", entry.name)))
             }
             entry => {
-                entry.waiters.push(Waiter { need, id, since: Instant::now(), reply });
+                entry.waiters.push(Waiter { need, ids, since: Instant::now(), reply });
                 Ok(())
             }
         })?;
         match tokio::time::timeout(timeout, answer).await {
-            Ok(answer) => answer.unwrap_or_else(|_| Err(ApiError::unavailable("The server is shutting down."))),
+            Ok(answer) => answer.unwrap_or_else(|_| Err(shutting_down())),
             Err(_) => Err(self.read(|entries| {
                 let name = &entries[index].name;
                 let obstacle = entries[index].obstacle();
@@ -232,15 +239,15 @@ impl ModelRegistry {
     /// Ends the requests that wait to run on a model and have one of `ids`, or all. Returns how many that was.
     pub fn abort_waiters(self: &Arc<Self>, index: usize, ids: Option<&BTreeSet<String>>) -> usize {
         let is_named = |waiter: &mut Waiter| {
-            waiter.need == Need::Awake && ids.is_none_or(|ids| waiter.id.as_ref().is_some_and(|id| ids.contains(id)))
+            waiter.need == Need::Awake && ids.is_none_or(|ids| waiter.ids.iter().any(|id| ids.contains(id)))
         };
         let aborted = self.change(|entries| Vec::from_iter(entries[index].waiters.extract_if(.., is_named)));
         let error = || ApiError::cancelled("The request was aborted while it waited for its model.");
         aborted.into_iter().filter_map(|waiter| waiter.reply.send(Err(error())).ok()).count()
     }
 
-    pub fn reject_waiters(self: &Arc<Self>, of: fn(&ModelEntry) -> bool) {
-        self.change(|entries| entries.iter_mut().filter(|entry| of(entry)).for_each(|entry| entry.waiters.clear()));
+    pub fn reject_waiters(self: &Arc<Self>) {
+        self.change(|entries| entries.iter_mut().for_each(|entry| entry.waiters.clear()));
     }
 }
 

@@ -20,7 +20,7 @@ use tokio::runtime::Handle;
 use self::limiter::AudioLimiter;
 use self::reply::{Stream, Verbose};
 use self::request::{AudioRequest, refuse_other_models_fields};
-use super::call::{MAX_BODY_BYTES, read_context, receive_within};
+use super::call::{MAX_BODY_BYTES, ids_of, read_context, receive_within};
 use super::error::HttpResult;
 use super::route::Route;
 use super::target::Target;
@@ -67,7 +67,7 @@ impl AudioHandler {
         let asked: AudioRequest = lenient::read("body", &fields)?;
         refuse_other_models_fields(&fields)?;
 
-        let (service, wake_guard) = models.admit_for(index, Task::Transcribe, None).await?;
+        let (service, wake_guard) = models.admit_for(index, Task::Transcribe, ids_of(&head, &fields)).await?;
         let prefix = if translate { "translate-" } else { "transcribe-" };
         let context =
             RequestContext { wake_guard, ..read_context(&service, &head.headers, &fields, (prefix, &[]), arrival)? };
