@@ -133,8 +133,10 @@ impl Gateway {
     fn without_keys(&self, target: &str) -> String {
         let hide = |piece: &str| {
             let value = piece.split_once('=').map_or("", |(_, value)| value.trim_end_matches('&'));
-            let decoded = [value, &value.replace('+', " ")].map(|value| Vec::from_iter(percent_decode_str(value)));
-            let is_key = self.options.api_keys.iter().any(|key| key == value || decoded.contains(&key.clone().into()));
+            let spells = |text: &str, key: &str| percent_decode_str(text).eq(key.bytes());
+            let keys = &self.options.api_keys;
+            let is_key =
+                keys.iter().any(|key| key == value || spells(value, key) || spells(&value.replace('+', " "), key));
             if is_key { piece.replace(&format!("={value}"), "=***") } else { piece.to_owned() }
         };
         target.split_inclusive('&').map(hide).collect()

@@ -369,7 +369,7 @@ impl Generation {
             }
             None => append(&mut parts, Part::Content(text.clone())),
         }
-        for part in &parts {
+        if let Some(part) = parts.last() {
             choice.is_in_call = matches!(part, Part::Call(_) | Part::Arguments(_));
         }
         let has_stop_string = matches!(stop_reason, Some(StopReason::Text(_)));
