@@ -32,6 +32,20 @@ impl Container {
         }
     }
 
+    /// Where further files of this kind start in `file`. Its demuxer would stop at the first of them.
+    pub fn joins(self, file: &[u8]) -> impl Iterator<Item = usize> {
+        (1..file.len()).filter(move |&at| match (self, &file[at..]) {
+            (Self::Wav, [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'A', b'V', b'E', ..])
+            | (Self::Flac, [b'f', b'L', b'a', b'C', 0 | 0x80, 0, 0, 34, ..])
+            | (Self::Mp4, [0, 0, 0, _, b'f', b't', b'y', b'p', ..]) => true,
+            // Four bytes occur in sound by chance, so the header must name its kind too.
+            (Self::Matroska, [0x1A, 0x45, 0xDF, 0xA3, header @ ..]) => {
+                header.windows(4).take(64).any(|name| matches!(name, b"webm" | b"matr"))
+            }
+            _ => false,
+        })
+    }
+
     /// Fails if the framing shows that the end is missing, fills in what a live recording left open, and drops stray
     /// bytes that would spoil the end.
     ///

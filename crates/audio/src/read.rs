@@ -19,25 +19,39 @@ const SLACK_SECONDS: f64 = 0.25;
 const PAUSE_SECONDS: f64 = 0.5;
 /// Frames that cannot be decoded, and become silence. So few lose no word.
 const MAX_BAD_PACKETS: usize = 4;
+/// Each has a demuxer, a decoder and a resampler to set up.
+const MAX_JOINED_FILES: usize = 1000;
 
 /// Decodes the first audio track, and mixes it down to one channel at [`RATE`]. The contents tell the format.
+///
+/// Files of one kind that were joined end to end are read in turn.
 pub fn read(mut file: Vec<u8>, max_seconds: f64) -> Result<Vec<f32>, AudioError> {
     drop_tags(&mut file)?;
     if file.is_empty() {
         return Err(AudioError::Empty);
     }
     let container = Container::of(&file);
-    let hidden_channels = container.prepare(&mut file)?;
-    let decoded = catch_panic(|| {
-        let mut reading = Reading { file: &file, container, hidden_channels, max_seconds, samples: Vec::new() };
-        match reading.run() {
+    let joins = Vec::from_iter(container.joins(&file).take(MAX_JOINED_FILES));
+    if joins.len() == MAX_JOINED_FILES {
+        return Err(AudioError::Unsupported(format!("it is over {MAX_JOINED_FILES} files joined together")));
+    }
+    let mut parts = Vec::from_iter(joins.into_iter().rev().map(|start| file.split_off(start)));
+    parts.push(file);
+    let mut samples = Vec::new();
+    for mut part in parts.into_iter().rev() {
+        drop_tags(&mut part)?;
+        let hidden_channels = container.prepare(&mut part)?;
+        let mut reading = Reading { file: &part, container, hidden_channels, max_seconds, samples };
+        let failed = |cause| Err(AudioError::Damaged(format!("its decoder failed: {cause}")));
+        let outcome = catch_panic(|| reading.run());
+        samples = reading.samples;
+        match outcome {
             // Any bytes may happen to look like the start of a frame.
-            _ if container == Container::Frames && reading.samples.is_empty() => Err(AudioError::NotAudio),
-            Ok(()) if reading.samples.is_empty() => Err(AudioError::Empty),
-            outcome => outcome.map(|()| reading.samples),
+            Ok(_) if container == Container::Frames && samples.is_empty() => return Err(AudioError::NotAudio),
+            outcome => outcome.unwrap_or_else(failed)?,
         }
-    });
-    decoded.unwrap_or_else(|cause| Err(AudioError::Damaged(format!("its decoder failed: {cause}"))))
+    }
+    if samples.is_empty() { Err(AudioError::Empty) } else { Ok(samples) }
 }
 
 struct Reading<'a> {

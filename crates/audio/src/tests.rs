@@ -179,3 +179,16 @@ fn features_equal_those_of_transformers() {
     assert_eq!(recorded.lines().count(), 7);
     assert_eq!(Spectrogram::new(&sweep(RATE), 80, 0).window(49, 3)[80..], [0.0; 160]);
 }
+
+#[test]
+fn joined_files_lose_nothing() {
+    for name in CLIPS.into_iter().filter(|name| !name.ends_with(".mp3")) {
+        let alone = read(clip(name), 1.0).unwrap();
+        assert!(read(clip(name).repeat(3), 2.0).unwrap() == alone.repeat(3), "{name}");
+        assert!(matches!(read(clip(name).repeat(3), 1.2), Err(AudioError::TooLong { .. })), "{name}");
+    }
+    let [empty, short] = [0, 1].map(|len| wav(&sweep(RATE)[..len], RATE, 1));
+    assert!(read([empty, wav(&sweep(RATE), RATE, 1)].concat(), 1.0).unwrap() == sweep(RATE));
+    assert_eq!(read(short.repeat(1000), 1.0).unwrap().len(), 1000);
+    assert!(read(short.repeat(1001), 1.0).unwrap_err().to_string().contains("over 1000 files"));
+}
