@@ -1,7 +1,9 @@
 """Shutdown and health."""
 
 import json
+import json
 import os
+import select
 import signal
 import socket
 from itertools import pairwise
@@ -48,6 +50,32 @@ def test_the_deadline_aborts_what_is_left(serve):
     server.process.terminate()
     assert choices_of(chunks_of(stream.read()))[-1]["finish_reason"] == "abort"
     assert server.exit_status() == 0
+
+
+@pytest.mark.parametrize("hold", ["/pause?mode=keep", "/sleep?mode=keep", "/sleep?mode=keep&level=0"])
+def test_frozen_requests_do_not_wait_for_the_deadline(serve, hold):
+    server = serve("--shutdown-timeout", 1000, "--enable-sleep-mode", env={"VLLM_SERVER_DEV_MODE": "1"})
+    request = server.send(**ENDLESS)
+    server.wait_for(running=1, waiting=0)
+    server.answer(hold)
+    server.process.terminate()
+    assert json.load(request.getresponse())["choices"][0]["finish_reason"] == "abort"
+    assert server.exit_status() == 0
+
+
+def test_a_pause_that_waits_loses_only_the_held_requests(serve):
+    server = serve("--shutdown-timeout", 1000, env={"VLLM_SERVER_DEV_MODE": "1"})
+    running = server.send(**ENDLESS)
+    server.wait_for(running=1, waiting=0)
+    pause = server.send("/pause?mode=wait")
+    until(lambda: server.http.get("/is_paused").json()["is_paused"])
+    held = server.send()
+    server.wait_for(running=1, waiting=1)
+    server.process.terminate()
+    assert json.load(held.getresponse())["choices"][0]["finish_reason"] == "abort"
+    assert not select.select([running.sock], [], [], 0.2)[0]
+    running.close()
+    assert (pause.getresponse().status, server.exit_status()) == (200, 0)
 
 
 def test_a_second_signal_ends_the_wait(serve):

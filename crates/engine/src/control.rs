@@ -15,6 +15,10 @@ pub enum Control {
     AbortAll,
     /// As [`Self::AbortAll`], but spares the requests that a pause or a sleep holds back.
     AbortRunning,
+    /// As [`Self::AbortAll`], but only for the requests that wait for a resume, or with `counts_sleep` for a wake.
+    AbortBlocked {
+        counts_sleep: bool,
+    },
     /// Ends every request submitted so far with [`crate::Finish::Error`].
     FailAll(String),
 }
@@ -27,6 +31,7 @@ impl<S: StepLoop> Driver<S> {
             Control::Resume => step_loop.resume(),
             Control::AbortAll => step_loop.abort(ALL),
             Control::AbortRunning => step_loop.abort_started(ALL),
+            Control::AbortBlocked { counts_sleep } => step_loop.abort_blocked(counts_sleep),
             Control::FailAll(cause) => step_loop.fail_all(cause),
         })
     }

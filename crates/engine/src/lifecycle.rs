@@ -100,6 +100,7 @@ impl Lifecycle for Engine {
             Control::Resume => to_all(&|_| Control::Resume),
             Control::AbortAll => to_all(&|_| Control::AbortAll),
             Control::AbortRunning => to_all(&|_| Control::AbortRunning),
+            Control::AbortBlocked { counts_sleep } => to_all(&|_| Control::AbortBlocked { counts_sleep }),
             Control::FailAll(cause) => to_all(&|_| Control::FailAll(cause.clone())),
         }
     }

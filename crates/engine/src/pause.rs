@@ -89,6 +89,17 @@ pub trait StepLoop: Send + Sized + 'static {
         self.abort_started(requests);
     }
 
+    /// Aborts the requests that only the end of a pause could finish, or with `counts_halt` that of a halt.
+    fn abort_blocked(&mut self, counts_halt: bool) {
+        let Pause { paused, halted, held } = self.pause_state();
+        let holds = paused.iter().chain(halted.iter().filter(|_| counts_halt));
+        match holds.map(|hold| hold.frozen).max() {
+            Some(true) => self.abort(ALL),
+            Some(false) => Vec::from_iter(held.keys().copied()).into_iter().for_each(|id| self.abort(id..id + 1)),
+            None => {}
+        }
+    }
+
     fn fail_all(&mut self, cause: String) {
         self.release(ALL);
         self.fail_started(cause);

@@ -264,8 +264,14 @@ impl Models {
         Ok((self.slots[index].service().ok_or_else(gone)?, wake_guard))
     }
 
+    /// Ends the requests that wait for a `/resume` or a `/wake_up`, which can no longer come.
     pub(crate) fn begin_shutdown(&self) {
         self.registry.change(|entries| entries.iter_mut().for_each(|entry| entry.is_shutting_down = true));
+        for service in self.services() {
+            let counts_sleep = self.registry.read(|entries| entries[service.options.engine_index].status.told_to_sleep);
+            // An engine that has stopped has nothing to abort.
+            let _ = service.lifecycle().control(Control::AbortBlocked { counts_sleep });
+        }
     }
 
     /// Ends the requests that run and those that wait.
