@@ -10,7 +10,6 @@ import httpx
 import pytest
 
 import tensors
-import toy
 from harness import COMPLETIONS, ROOT, Server, at_once, until
 
 pytestmark = pytest.mark.prometheus
@@ -75,19 +74,12 @@ def test_every_alert_fires_on_its_fault(launch, toy_folder, watch, tmp_path):
             [lambda: server.post(COMPLETIONS, model="toy", max_tokens=200, ignore_eos=True, temperature=1, n=2)] * 12
         )
 
-    def pauses_with_some_running():
-        """Between the end of some samples and the start of the next, none runs."""
-        server.answer("/resume?model=toy")
-        until(lambda: server.metric("num_requests_running"))
-        server.answer("/pause?mode=keep&clear_cache=false&model=toy")
-        return server.metric("num_requests_running")
-
     fires("ModelFailed")
     fires("RequestsFail", lambda: server.post(COMPLETIONS, model="bad"))
     for name in ["Overloaded", "CacheTooSmall", "SlowFirstToken"]:
         fires(name, crowd)
-    with server.send(model="toy", **toy.ENDLESS | {"max_tokens": 250, "n": 4000, "temperature": 1}).sock:
-        until(pauses_with_some_running)
+    server.answer("/pause?model=toy")
+    with server.send(model="toy").sock:
         fires("Stalled")
     server.process.kill()
     fires("Down")

@@ -14,7 +14,7 @@ groups:
         annotations: {summary: "{{ $labels.model_name }} has failed. /model_states has the cause."}
 
       - alert: TokenmillStalled
-        expr: vllm:num_requests_running > 0 and rate(vllm:iteration_tokens_total_count[2m]) == 0
+        expr: vllm:num_requests_running + vllm:num_requests_waiting > 0 and rate(vllm:iteration_tokens_total_count[2m]) == 0
         for: 3m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.model_name }} has requests and takes no step. It is paused or stuck."}
