@@ -81,7 +81,7 @@ impl ResponseStore {
     }
 
     pub fn hint() -> String {
-        format!("The latest {} MiB of responses are.", MAX_BYTES >> 20)
+        format!("Each model keeps the latest {} MiB of its own responses.", MAX_BYTES >> 20)
     }
 }
 
