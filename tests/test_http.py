@@ -86,6 +86,9 @@ def test_the_root_path_may_be_left_on_or_taken_off(serve):
     statuses = [server.http.get(path).status_code for path in ("/llm/v1/models", "/v1/models", "/llmv1/models")]
     assert statuses == [200, 200, 404]
     assert server.http.get("/llm/openapi.json").json()["servers"] == [{"url": "/llm"}]
+    server = serve("--root-path", "/v1")
+    paths = ["/v1/models", "/v1/v1/models", "/v1/models/toy", "/v1/health", "/health"]
+    assert [server.http.get(path).status_code for path in paths] == [200] * 5
 
 
 def test_a_unix_socket_is_reused_after_a_crash_and_removed_at_exit(serve, tmp_path_factory):

@@ -193,7 +193,8 @@ def test_an_encoder_does_not_wake_with_other_weights(launch, tmp_path):
 def test_an_encoder_parks_and_wakes_beside_a_generator(launch, toy_folder):
     encoder = ["--with-model", MODELS / EMBEDDER, "--served-model-name", "encoder"]
     generator = ["--with-model", toy_folder, "--load-format", "dummy", "--served-model-name", "toy"]
-    server = launch("serve", "--enable-sleep-mode", "--port", 0, *encoder, *generator).ready()
+    env = {"VLLM_SERVER_DEV_MODE": "1"}
+    server = launch("serve", "--enable-sleep-mode", "--port", 0, *encoder, *generator, env=env).ready()
     vectors = embed(server, SHORT, model="encoder")
     assert server.answer(model="toy")["usage"]["completion_tokens"] > 0
     assert "It serves /v1/chat/completions" in server.post(EMBEDDINGS, model="toy", input="a").text
@@ -205,7 +206,10 @@ def test_an_encoder_parks_and_wakes_beside_a_generator(launch, toy_folder):
     # The wrong route is refused at once, and the right one waits.
     assert "cannot generate" in server.post(CHAT, model="encoder").text
     waiting = server.send(EMBEDDINGS, model="encoder", input=SHORT)
-    until(lambda: server.http.get("/load").json()["server_load"] == 1)
+    aborted = server.send(EMBEDDINGS, model="encoder", input=SHORT, request_id="a")
+    until(lambda: server.http.get("/load").json()["server_load"] == 2)
+    assert server.answer("/abort_requests", model="encoder", request_ids=["embd-a"])["aborted"] == 1
+    assert aborted.getresponse().status == 499
     assert server.post("/wake_up?model=encoder").status_code == 200
     assert values_of(json.load(waiting.getresponse())) == vectors
 

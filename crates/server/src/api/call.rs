@@ -33,6 +33,10 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(300);
 #[derive(Clone, Copy)]
 pub struct Urgent;
 
+/// As an extension of a request: what starts the id of its route's responses.
+#[derive(Clone, Copy)]
+pub struct IdPrefix(pub &'static str);
+
 pub struct Call {
     pub models: Arc<Models>,
     pub service: Arc<Service>,
@@ -168,17 +172,11 @@ impl Call {
     }
 }
 
-/// The id that a request's client chose, and the one that a generation's response would have.
+/// The id that a request's client chose, and the one that its response would have.
 pub fn ids_of(head: &Parts, body: &Value) -> Vec<String> {
     let header = head.headers.get(REQUEST_ID).and_then(|id| id.to_str().ok());
     let own = header.or(body["request_id"].as_str()).filter(|id| ID_BYTES.check("", id.len()).is_ok());
-    let prefix = match head.uri.path() {
-        "/v1/completions" => "cmpl-",
-        "/v1/chat/completions" | "/v1/messages" => "chatcmpl-",
-        "/v1/responses" => "resp_",
-        "/inference/v1/generate" => "generate-tokens-",
-        _ => "",
-    };
+    let prefix = head.extensions.get().map_or("", |IdPrefix(prefix)| prefix);
     own.map_or_else(Vec::new, |id| vec![id.to_owned(), format!("{prefix}{id}")])
 }
 

@@ -21,6 +21,8 @@ use super::long;
 use super::openai::{Frame, Nothing, WeightVersion, Whole, routed_experts, weight_versions};
 use super::reply::{Dialect, Reply};
 
+pub const ID_PREFIX: &str = "chatcmpl-";
+
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ChatCompletion {
@@ -193,7 +195,7 @@ impl Prepared {
 
 pub(super) fn prepare(call: &Call) -> ApiResult<Prepared> {
     let service = &call.service;
-    let context = call.context_taking("chatcmpl-", &["functions", "use_beam_search"])?;
+    let context = call.context_taking(ID_PREFIX, &["functions", "use_beam_search"])?;
     let mut frame = Frame::read(call, &context, ["chat.completion", "chat.completion.chunk"])?;
     let (own, request) = read(call)?;
 

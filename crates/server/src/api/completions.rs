@@ -17,6 +17,8 @@ use super::long;
 use super::openai::{Frame, Nothing, WeightVersion, Whole, routed_experts, weight_versions};
 use super::reply::{Dialect, Reply};
 
+pub const ID_PREFIX: &str = "cmpl-";
+
 const DEFAULT_MAX_TOKENS: usize = 16;
 
 #[derive(Deserialize, JsonSchema)]
@@ -143,7 +145,7 @@ pub fn read(call: &Call) -> ApiResult<Reading> {
 
 pub fn start(call: Call) -> ApiResult<Reply> {
     let service = &call.service;
-    let context = call.context_taking("cmpl-", &["suffix", "use_beam_search"])?;
+    let context = call.context_taking(ID_PREFIX, &["suffix", "use_beam_search"])?;
     let frame = Frame::read(&call, &context, ["text_completion"; 2])?;
     let Reading { mut job, echoes, streams_prompt_logprobs } = read(&call)?;
     job.search_beams(service, call.read()?)?;

@@ -18,6 +18,8 @@ use super::openai::{Frame, Usage, WeightVersion, routed_experts, weight_versions
 use super::reply::{Dialect, Reply};
 use super::{logprobs, long};
 
+pub const ID_PREFIX: &str = "generate-tokens-";
+
 #[derive(Deserialize, JsonSchema)]
 pub struct Generate {
     token_ids: Vec<u32>,
@@ -106,7 +108,7 @@ pub fn start(call: Call) -> ApiResult<Reply> {
     const PARAMS: &str = "body.sampling_params";
     let service = &call.service;
     require_flag(&call)?;
-    let context = call.context("generate-tokens-")?;
+    let context = call.context(ID_PREFIX)?;
     let frame = Frame::read(&call, &context, [""; 2])?;
     let Generate { token_ids, sampling_params: params, output_mode: mode } = call.read()?;
     if let Some(field) = ["features", "content_parts"].into_iter().find(|field| !call.body[field].is_null()) {

@@ -68,7 +68,7 @@ struct RenderedSampling {
 }
 
 pub fn chat(call: Call) -> ApiResult<Rendered> {
-    let context = call.context_taking("chatcmpl-", &["functions"])?;
+    let context = call.context_taking(super::chat::ID_PREFIX, &["functions"])?;
     let job = chat::read(&call)?.1.job(&call.service)?.job;
     require(job.images.is_empty(), "messages", "A token request cannot express images.")?;
     require(
@@ -81,7 +81,7 @@ pub fn chat(call: Call) -> ApiResult<Rendered> {
 }
 
 pub fn completions(call: Call) -> ApiResult<Vec<Rendered>> {
-    let context = call.context("cmpl-")?;
+    let context = call.context(super::completions::ID_PREFIX)?;
     let job = completions::read(&call)?.job;
     let copied = COPIED.iter().chain(&["stream_options"]).map(|&field| held_bytes(&call.body[field]));
     REPEATED_BYTES.check("prompt", copied.sum::<usize>() * job.prompts.len())?;

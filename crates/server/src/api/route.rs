@@ -13,7 +13,7 @@ use serde::Serialize;
 use tokenmill_service::error::{ApiError, ApiResult};
 use tokenmill_service::{Envelope, Task};
 
-use super::call::{Call, Urgent};
+use super::call::{Call, IdPrefix, Urgent};
 use super::error::HttpResult;
 use super::reply::Reply;
 use super::target::Target;
@@ -116,6 +116,11 @@ impl Route {
     /// Sends every request to that model.
     pub(super) fn bound_to(self, target: Target) -> Self {
         Self { handler: self.handler.route_layer(Extension(target)), ..self }
+    }
+
+    /// Lets a request that waits for its model be aborted by its response's id, which starts with `prefix`.
+    pub(super) fn with_id_prefix(self, prefix: &'static str) -> Self {
+        Self { handler: self.handler.route_layer(Extension(IdPrefix(prefix))), ..self }
     }
 
     pub(super) fn urgent(self) -> Self {

@@ -48,6 +48,7 @@ async fn invoke(State(models): State<Shared>, request: Request) -> HttpResult<Re
 fn generation_routes() -> [Route; 9] {
     [
         Route::generation("/v1/chat/completions", "Answers a conversation.", chat::start, error_response)
+            .with_id_prefix(chat::ID_PREFIX)
             .takes::<Templating>()
             .takes::<chat::ChatCompletion>()
             .takes::<Calling>()
@@ -57,12 +58,14 @@ fn generation_routes() -> [Route; 9] {
             .takes::<BeamSearchParams>()
             .gives::<chat::ChatResponse>(),
         Route::post("/v1/chat/completions/batch", "Answers several conversations.", chat_batch::answer)
+            .with_id_prefix(chat::ID_PREFIX)
             .takes::<Envelope>()
             .takes::<chat_batch::Conversations>()
             .takes::<Sampling>()
             .takes::<Structure>()
             .gives::<chat_batch::BatchResponse>(),
         Route::generation("/v1/completions", "Continues prompts, or scores them.", completions::start, error_response)
+            .with_id_prefix(completions::ID_PREFIX)
             .takes::<completions::Completion>()
             .takes::<Sampling>()
             .takes::<Structure>()
@@ -70,6 +73,7 @@ fn generation_routes() -> [Route; 9] {
             .takes::<BeamSearchParams>()
             .gives::<completions::CompletionResponse>(),
         Route::generation("/v1/responses", "OpenAI's Responses API.", responses::start, error_response)
+            .with_id_prefix(responses::ID_PREFIX)
             .takes::<responses::ResponsesRequest>()
             .takes::<Calling>()
             .takes::<Sampling>()
@@ -79,12 +83,14 @@ fn generation_routes() -> [Route; 9] {
             .asks::<responses::Retrieve>()
             .gives::<responses::ResponseObject>(),
         Route::generation("/v1/messages", "Anthropic's Messages API.", messages::start, messages::refuse)
+            .with_id_prefix(chat::ID_PREFIX)
             .takes::<messages::MessagesRequest>()
             .takes::<Sampling>()
             .gives::<messages::MessageResponse>(),
         Route::json("/v1/messages/count_tokens", "The length of a prompt.", messages::count_tokens, messages::refuse)
             .takes::<messages::MessagesRequest>(),
         Route::generation("/inference/v1/generate", "Token ids in, token ids out.", generate::start, error_response)
+            .with_id_prefix(generate::ID_PREFIX)
             .takes::<generate::Generate>()
             .takes::<Reporting>()
             .gives::<generate::GenerateResponse>(),
@@ -228,6 +234,10 @@ impl Routes {
             routes.extend(super::tinker::routes().map(|route| route.bound_to(Target(index)).urgent()));
         }
         Self(routes)
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &'static str> {
+        self.0.iter().map(|route| route.path)
     }
 
     pub fn log(&self) {

@@ -67,6 +67,7 @@ pub struct Gateway {
     guard: BrowserGuard,
     models: Arc<Models>,
     router: Router,
+    paths: Vec<&'static str>,
 }
 
 impl Gateway {
@@ -74,6 +75,7 @@ impl Gateway {
         let root = options.root_path.trim_matches('/');
         options.root_path = if root.is_empty() { String::new() } else { format!("/{root}") };
         let routes = if options.hides_docs { routes } else { routes.with_docs(&options.root_path) };
+        let paths = routes.paths().collect();
         let mut router = routes.into_router(models.clone());
         if !options.api_keys.is_empty() {
             let keys = options.api_keys.iter().map(|key| blake3::hash(key.as_bytes())).collect();
@@ -82,7 +84,7 @@ impl Gateway {
         if !options.cors.origins.is_empty() {
             router = router.layer(options.cors.layer()?);
         }
-        Ok(Self { unread: Unread::new(options.max_unread_bytes).into(), options, guard, models, router })
+        Ok(Self { unread: Unread::new(options.max_unread_bytes).into(), options, guard, models, router, paths })
     }
 
     pub async fn handle(&self, mut request: Request<Incoming>, peer: &str, admission: Admission) -> Response {
@@ -142,10 +144,18 @@ impl Gateway {
         target.split_inclusive('&').map(hide).collect()
     }
 
-    /// A proxy may or may not have removed the prefix.
+    fn is_route(&self, target: &str) -> bool {
+        let path = target.split_once('?').map_or(target, |(path, _)| path);
+        self.paths.iter().any(|route| route.split_once('{').map_or(path == *route, |(head, _)| path.starts_with(head)))
+    }
+
+    /// A proxy may or may not have removed the prefix. One such as `/v1` also starts some routes' own paths.
     fn without_root(&self, target: &str) -> Option<Uri> {
         let root = &self.options.root_path;
         let rest = target.strip_prefix(root).filter(|_| !root.is_empty())?;
+        if self.is_route(target) {
+            return None;
+        }
         match rest.chars().next() {
             None | Some('?') => format!("/{rest}").parse().ok(),
             Some('/') => rest.parse().ok(),

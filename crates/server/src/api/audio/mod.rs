@@ -40,12 +40,20 @@ pub fn routes(limits: AudioLimits) -> [Route; 2] {
     let route = |path, summary, translate| {
         let audio = audio.clone();
         let handler = move |State(models), request| async move { audio.answer(models, request, translate).await };
-        Route::form(path, summary, handler).takes::<AudioRequest>().takes::<Envelope>().gives::<Verbose>()
+        Route::form(path, summary, handler)
+            .with_id_prefix(id_prefix(translate))
+            .takes::<AudioRequest>()
+            .takes::<Envelope>()
+            .gives::<Verbose>()
     };
     [
         route(AUDIO_PATHS[0], "Writes down what a recording says.", false),
         route(AUDIO_PATHS[1], "The same, in English.", true),
     ]
+}
+
+fn id_prefix(translate: bool) -> &'static str {
+    if translate { "translate-" } else { "transcribe-" }
 }
 
 impl AudioHandler {
@@ -68,7 +76,7 @@ impl AudioHandler {
         refuse_other_models_fields(&fields)?;
 
         let (service, wake_guard) = models.admit_for(index, Task::Transcribe, ids_of(&head, &fields)).await?;
-        let prefix = if translate { "translate-" } else { "transcribe-" };
+        let prefix = id_prefix(translate);
         let context =
             RequestContext { wake_guard, ..read_context(&service, &head.headers, &fields, (prefix, &[]), arrival)? };
         let mut request = asked.check(&service, translate, context.envelope.stream)?;

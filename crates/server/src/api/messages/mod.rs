@@ -79,7 +79,7 @@ struct Messages {
 }
 
 pub fn start(call: Call) -> ApiResult<Reply> {
-    let context = call.context("chatcmpl-")?;
+    let context = call.context(super::chat::ID_PREFIX)?;
     let mut sampling = call.read::<Sampling>()?;
     let positive = sampling.max_tokens.is_some_and(|limit| limit > 0);
     require(positive, "max_tokens", "max_tokens is required, and must be positive.")?;

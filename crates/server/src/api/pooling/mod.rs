@@ -22,6 +22,10 @@ use super::error::HttpResult;
 use super::{Call, Route};
 use crate::models::Need;
 
+const EMBEDDING_ID: &str = "embd-";
+const POOLING_ID: &str = "pooling-";
+const CLASSIFY_ID: &str = "classify-";
+
 /// Dropping it aborts the request.
 pub type Answer = BoxFuture<'static, ApiResult<Response>>;
 
@@ -97,7 +101,9 @@ pub fn routes() -> impl Iterator<Item = Route> {
         };
         Route::post(path, summary, handler).takes::<Envelope>().takes::<PoolingParams>()
     };
-    let of_pairs = move |path, summary, answer| route(path, summary, Task::Score, answer).takes::<ScoreParams>();
+    let of_pairs = move |path, summary, answer| {
+        route(path, summary, Task::Score, answer).with_id_prefix(scores::ID_PREFIX).takes::<ScoreParams>()
+    };
     let scores = ["/score", "/v1/score"].map(|path| {
         of_pairs(path, "How well texts go together.", scores::score)
             .takes::<scores::Pairs>()
@@ -108,13 +114,17 @@ pub fn routes() -> impl Iterator<Item = Route> {
     });
     let others = [
         route("/v1/embeddings", "A vector for each input.", Task::Embed, embed)
+            .with_id_prefix(EMBEDDING_ID)
             .takes::<Encoding>()
             .gives::<List<Embedding>>(),
         route("/pooling", "The model's output for each input, or for each token.", Task::Pool, pool)
+            .with_id_prefix(POOLING_ID)
             .takes::<Asked>()
             .takes::<Encoding>()
             .gives::<List<Pooling>>(),
-        route("/classify", "The probability of each class.", Task::Classify, classify).gives::<List<Classification>>(),
+        route("/classify", "The probability of each class.", Task::Classify, classify)
+            .with_id_prefix(CLASSIFY_ID)
+            .gives::<List<Classification>>(),
     ];
     others.map(Route::takes::<Inputs>).into_iter().chain(scores).chain(rankings)
 }
@@ -132,7 +142,7 @@ pub fn invoke(call: Call) -> ApiResult<Answer> {
 }
 
 fn embed(call: Call) -> ApiResult<Answer> {
-    vectors(&call, "embd-", Some(PoolingTask::Embed), |index, embedding| Embedding {
+    vectors(&call, EMBEDDING_ID, Some(PoolingTask::Embed), |index, embedding| Embedding {
         index,
         object: "embedding",
         embedding,
@@ -140,11 +150,11 @@ fn embed(call: Call) -> ApiResult<Answer> {
 }
 
 fn pool(call: Call) -> ApiResult<Answer> {
-    vectors(&call, "pooling-", call.read::<Asked>()?.task, |index, data| Pooling { index, object: "pooling", data })
+    vectors(&call, POOLING_ID, call.read::<Asked>()?.task, |index, data| Pooling { index, object: "pooling", data })
 }
 
 fn classify(call: Call) -> ApiResult<Answer> {
-    let context = call.context("classify-")?;
+    let context = call.context(CLASSIFY_ID)?;
     start(&call, &context, job(&call, Some(PoolingTask::Classify))?, |heading, service, pooled| {
         List::respond(heading, pooled, |index, mut pooled| {
             let probs = pooled.rows.swap_remove(0);

@@ -12,6 +12,8 @@ use tokenmill_service::{Input, PoolingJob};
 use super::{Answer, Heading, List, Usage, inputs, start};
 use crate::api::Call;
 
+pub const ID_PREFIX: &str = "score-";
+
 /// The names that each side of a pair goes by.
 pub const QUERIES: [&str; 3] = ["queries", "data_1", "text_1"];
 const DOCUMENTS: [&str; 4] = ["documents", "items", "data_2", "text_2"];
@@ -74,7 +76,7 @@ fn job(call: &Call, sides: [&[Input]; 2]) -> ApiResult<PoolingJob> {
 }
 
 pub fn score(call: Call) -> ApiResult<Answer> {
-    let context = call.context("score-")?;
+    let context = call.context(ID_PREFIX)?;
     let job = job(&call, [&inputs::any_of(&call, &QUERIES)?, &inputs::any_of(&call, &DOCUMENTS)?])?;
     start(&call, &context, job, |heading, _, pooled| {
         List::respond(heading, pooled, |index, pooled| Score { index, object: "score", score: pooled.rows[0][0] })
@@ -82,7 +84,7 @@ pub fn score(call: Call) -> ApiResult<Answer> {
 }
 
 pub fn rerank(call: Call) -> ApiResult<Answer> {
-    let context = call.context("score-")?;
+    let context = call.context(ID_PREFIX)?;
     let Rerank { query, documents, top_n, return_documents } = call.read()?;
     let query = inputs::read(&call, "query", &query)?;
     let documents = inputs::read(&call, "documents", &documents)?;

@@ -35,6 +35,8 @@ use super::long;
 use super::reply::{AGENT_KEEP_ALIVE, Dialect, Reply};
 use crate::Models;
 
+pub const ID_PREFIX: &str = "resp_";
+
 pub use request::ResponsesRequest;
 
 /// Fields of the request that a response repeats as they were sent.
@@ -90,7 +92,7 @@ struct Responses {
 
 pub fn start(call: Call) -> ApiResult<Reply> {
     let service = &call.service;
-    let context = call.context("resp_")?;
+    let context = call.context(ID_PREFIX)?;
     let request: ResponsesRequest = call.read()?;
     let stores = service.options.store_responses && request.store != Some(false);
     let truncation = request.truncation;
