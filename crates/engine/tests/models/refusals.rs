@@ -307,6 +307,15 @@ fn a_config_may_have_pythons_infinity_where_no_size_is_meant() {
 }
 
 #[test]
+fn weights_that_were_saved_over_others_are_never_the_older_ones() {
+    let single = fs::read(Copy::of("qwen2").path(WEIGHTS)).unwrap();
+    Copy::of("llama3").edit(WEIGHTS, |bytes| *bytes = single).is_refused(&["both model.safetensors and a whole set"]);
+    let index = fs::read(Copy::of("llama3").path("model.safetensors.index.json")).unwrap();
+    let copy = Copy::of("qwen2").edit("model.safetensors.index.json", |bytes| *bytes = index);
+    assert!(Fixture::named("qwen2").errors(&copy.start(&Default::default()).unwrap()).within(0.01, 0.1));
+}
+
+#[test]
 fn configs_saved_on_windows_work() {
     let encodings: [fn(&str) -> Vec<u8>; 2] = [
         |text| format!("\u{FEFF}{text}").into(),

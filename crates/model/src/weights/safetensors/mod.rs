@@ -201,6 +201,14 @@ fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
     let whole = folder.join("model.safetensors");
     let index = folder.join("model.safetensors.index.json");
     if whole.exists() {
+        // Saving over a folder leaves an index without its shards, or the single file beside new ones.
+        let has_two_sets =
+            indexed_shards(folder, &index).is_ok_and(|shards| !shards.is_empty() && !shards.contains(&whole));
+        ensure!(
+            !has_two_sets,
+            "{} has both model.safetensors and a whole set of shards; remove the older weights",
+            folder.display()
+        );
         return Ok(vec![whole]);
     }
     if !index.exists() {
@@ -211,7 +219,11 @@ fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
         ensure!(!paths.is_empty(), "{} has no .safetensors weights{advice}", folder.display());
         return Ok(paths);
     }
-    let shards = Fields(&read_json(&index)?).required::<std::collections::BTreeMap<String, PathBuf>>("weight_map");
+    indexed_shards(folder, &index)
+}
+
+fn indexed_shards(folder: &Path, index: &Path) -> Result<Vec<PathBuf>> {
+    let shards = Fields(&read_json(index)?).required::<std::collections::BTreeMap<String, PathBuf>>("weight_map");
     let shards: BTreeSet<_> =
         shards.with_context(|| format!("cannot use {}", index.display()))?.into_values().collect();
     let locate = |shard: PathBuf| {
