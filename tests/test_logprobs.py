@@ -22,6 +22,15 @@ def test_echo_scores_the_prompt(smol, limit):
     assert lists["text_offset"] == [len("".join(lists["tokens"][:at])) for at in range(len(lists["tokens"]))]
 
 
+def test_no_alternative_is_lost_to_another_of_the_same_spelling(serve):
+    server, fields = serve(), {"prompt": "一二三四", "echo": True, "logprobs": 20, "ignore_eos": True}
+    spelt, by_id = (server.choice(return_tokens_as_token_ids=ids, **fields)["logprobs"] for ids in (False, True))
+    assert any(key.startswith("token_id:") for top in spelt["top_logprobs"][1:] for key in top)
+    for at, top in list(enumerate(spelt["top_logprobs"]))[1:]:
+        assert list(top.values()) == list(by_id["top_logprobs"][at].values())
+        assert top[spelt["tokens"][at]] == spelt["token_logprobs"][at]
+
+
 @pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
 @pytest.mark.parametrize("fields", [{"echo": True, "temperature": 1, "top_k": 1}, {"temperature": 0.01, "top_p": 0.3}])
 def test_every_logprob_is_a_finite_number(serve, mode, fields):

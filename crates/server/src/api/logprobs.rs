@@ -1,6 +1,7 @@
 //! Scores in the shapes of each route.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -18,19 +19,24 @@ pub fn value(entry: &Logprob) -> f64 {
     entry.logprob.max(FLOOR).into()
 }
 
-/// A JSON object that keeps its order, and the first of equal keys.
+/// A JSON object that keeps its order.
 #[derive(JsonSchema)]
 pub struct Entries<T>(#[schemars(with = "std::collections::BTreeMap<String, T>")] Vec<(String, T)>);
 
 impl<T: Serialize> Serialize for Entries<T> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut seen = std::collections::HashSet::new();
-        serializer.collect_map(self.0.iter().filter(|entry| seen.insert(&entry.0)).map(|entry| (&entry.0, &entry.1)))
+        serializer.collect_map(self.0.iter().map(|entry| (&entry.0, &entry.1)))
     }
 }
 
-fn entries<T>(scores: &Scores, entry: impl Fn(&Logprob) -> (String, T)) -> Entries<T> {
-    Entries([&scores.chosen].into_iter().chain(&scores.top).map(entry).collect())
+/// The chosen token, and then the others.
+fn entries<T>(scores: &Scores, entry: impl FnMut(&Logprob) -> (String, T)) -> Entries<T> {
+    let others = scores.top.iter().filter(|other| other.id != scores.chosen.id);
+    Entries([&scores.chosen].into_iter().chain(others).map(entry).collect())
+}
+
+fn by_id(id: u32) -> Cow<'static, str> {
+    format!("token_id:{id}").into()
 }
 
 /// Parallel lists, with nulls for the first token of an echoed prompt.
@@ -85,7 +91,7 @@ impl Speller {
     }
 
     fn spell(&self, id: u32) -> Cow<'_, str> {
-        self.decoded(id).filter(|_| !self.as_ids).unwrap_or_else(|| format!("token_id:{id}").into())
+        self.decoded(id).filter(|_| !self.as_ids).unwrap_or_else(|| by_id(id))
     }
 
     /// How many start in a token, which may hold only part of one.
@@ -108,10 +114,17 @@ impl Speller {
             text_offset: (0..run.len()).map(advance).collect(),
             token_logprobs: run.list(|_, _, scores| Some(value(&scores?.chosen))),
             tokens: run.list(|speller, id, _| speller.spell(id).into()),
-            top_logprobs: run.list(|speller, _, scores| {
-                Some(entries(scores?, |entry| (speller.spell(entry.id).into(), value(entry))))
-            }),
+            top_logprobs: run.list(|speller, _, scores| Some(speller.by_spelling(scores?))),
         }
+    }
+
+    /// A token that is spelt like an earlier one, as parts of characters are, goes by its id so that it is not lost.
+    fn by_spelling(&self, scores: &Scores) -> Entries<f64> {
+        let mut taken = HashSet::new();
+        entries(scores, |entry| {
+            let spelling = self.spell(entry.id);
+            (if taken.insert(spelling.clone()) { spelling } else { by_id(entry.id) }.into(), value(entry))
+        })
     }
 
     pub fn chat(&self, scores: Vec<Scores>) -> ChatLogprobs {
