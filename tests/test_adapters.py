@@ -57,6 +57,21 @@ def test_one_adapters_cache_never_serves_another(serve, folders, modules, tmp_pa
         assert scored(server, "a") == (cold[seed], 0)
 
 
+@pytest.mark.parametrize("flags", [[], ["--data-parallel-size", 2]], ids=str)
+def test_a_request_that_a_pause_holds_gets_the_adapter_loaded_meanwhile(serve, folders, modules, flags):
+    server = serve(*modules, *flags, env=UPDATING | {"VLLM_SERVER_DEV_MODE": "1"})
+    kinds = [SCORED, {"use_beam_search": True, "n": 2, "logprobs": 1, "ignore_eos": True}]
+    right = [server.answer(model="b", **fields)["choices"] for fields in kinds]
+    server.answer("/pause?mode=wait")
+    held = [server.send(model=name, **fields) for name in "ab" for fields in kinds]
+    until(lambda: server.http.get("/load").json()["server_load"] == 4)
+    load(server, "a", folders["b"], load_inplace=True)
+    # Its requests keep the one that they named.
+    server.post(UNLOAD, lora_name="b")
+    server.answer("/resume")
+    assert [json.load(request.getresponse())["choices"] for request in held] == right * 2
+
+
 @pytest.mark.parametrize("flags", [[], ["--max-loras", 1], ["--spec-method", "ngram"]], ids=str)
 def test_adapters_and_the_base_share_a_server(serve, modules, flags):
     plain, server, names = serve(*modules), serve(*modules, *flags), ["a", "toy", "b"] * 4

@@ -1,6 +1,8 @@
 """Beam search, against Transformers' recorded beams and a plain search over the server's own logprobs."""
 
 import json
+import select
+import time
 
 import pytest
 
@@ -93,6 +95,35 @@ def test_a_pause_aborts_it_or_waits_for_it(serve):
         server.answer(f"/pause?mode={mode}")
         assert json.load(request.getresponse())["choices"][0]["finish_reason"] == reason
         server.answer("/resume")
+
+
+def test_a_pause_holds_a_new_search_whole(serve):
+    server = serve("--enable-sleep-mode", env={"VLLM_SERVER_DEV_MODE": "1"})
+    first = server.send(use_beam_search=True, n=2, **toy.ENDLESS)
+    until(lambda: server.metric("generation_tokens_total"))
+    pause = server.send("/pause?mode=wait")
+    until(lambda: server.http.get("/is_paused").json()["is_paused"])
+    held = server.send(use_beam_search=True, n=2, max_tokens=9, ignore_eos=True, return_weight_versions=True)
+    until(lambda: server.http.get("/load").json()["server_load"] == 2)
+    before = server.metric("generation_tokens_total")
+    until(lambda: server.metric("generation_tokens_total") > before + 10)
+    assert not select.select([pause.sock], [], [], 0)[0]
+    first.close()
+    assert pause.getresponse().status == 200
+    # None of these waits for the held search, or ends it.
+    for route in ["/pause?mode=wait", "/pause?mode=abort", "/sleep?mode=wait", "/wake_up", "/sleep", "/wake_up"]:
+        server.answer(route)
+    server.answer("/update_weight_version", new_version="next")
+    server.answer("/resume")
+    versions = [choice["weight_versions"] for choice in json.load(held.getresponse())["choices"]]
+    assert versions == [[{"version": "next", "start": 0, "end": 9}]] * 2
+
+
+def test_its_steps_are_timed_from_their_own_start(serve):
+    server, began = serve(), time.monotonic()
+    server.answer(use_beam_search=True, n=2, max_tokens=100, ignore_eos=True)
+    # Two steps run at a time.
+    assert 0 < server.metric("e2e_request_latency_seconds_sum") <= 2 * (time.monotonic() - began)
 
 
 def test_it_is_held_to_a_replys_limit_and_invents_no_beam(serve):

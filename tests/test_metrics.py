@@ -3,7 +3,7 @@
 import time
 
 import toy
-from harness import CHAT, COMPLETIONS
+from harness import CHAT, COMPLETIONS, until
 
 FIRST_TOKEN = (
     "0.001 0.005 0.01 0.02 0.04 0.06 0.08 0.1 0.25 0.5 0.75 1.0 2.5 5.0 7.5 10.0 20.0 40.0 80.0 160.0 640.0 2560.0"
@@ -68,6 +68,13 @@ def test_counters_add_up_and_gauges_come_back(serve):
     server.wait_for(running=0, waiting=0)
     assert server.metric("kv_cache_usage_perc") == 0
     assert server.metric("request_success_total", finished_reason="abort") == 5
+
+
+def test_a_prompt_is_computed_once_for_all_its_samples(serve):
+    server = serve()
+    server.answer(prompt=list(range(81)), n=4, temperature=1)
+    until(lambda: server.metric("request_prefill_kv_computed_tokens_count") == 4)
+    assert server.metric("request_prefill_kv_computed_tokens_sum") == 81
 
 
 def test_preemption_is_counted_and_changes_nothing(serve):

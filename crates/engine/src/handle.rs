@@ -81,10 +81,9 @@ impl Engine {
         let lens: Vec<_> = requests.iter().map(|(request, _)| request.prompt.len()).collect();
         let permits = self.queue().enqueue(&lens, &self.info.limits)?;
         let mut shares = Vec::from_iter(self.replicas.iter().map(|_| Vec::new()));
-        for ((mut request, sink), permit) in requests.into_iter().zip(permits) {
+        for ((request, sink), permit) in requests.into_iter().zip(permits) {
             let (replica, load) = self.router.route(&request);
-            request.adapter = request.adapter.map(|adapter| adapter.on_device(replica));
-            shares[replica].push(Submitted { request, sink, permit, load });
+            shares[replica].push(Submitted { request, sink, permit, load, replica });
         }
         let shares = self.replicas.iter().zip(shares).filter(|(_, share)| !share.is_empty());
         shares.map(|(replica, share)| replica.driver.submit(share)).collect::<Result<_, _>>().map(Submission::join)

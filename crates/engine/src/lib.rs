@@ -63,7 +63,7 @@ pub use options::{EngineInfo, EngineOptions, MaxModelLen, MemoryShare, ReplicaOp
 pub use output::{Finish, Logprob, PromptReport, RoutedExperts, SampleReport, Scores, Sink, Token, WeightVersionSpan};
 pub use params::{LogprobsMode, SamplingParams};
 pub use pause::PauseMode;
-pub use request::{Image, Request};
+pub use request::{Image, Request, RequestGroup};
 pub use sampling::{draw_token, log_normalizer};
 pub use shared::SharedModel;
 pub use speculation::{DraftMethod, Speculation};

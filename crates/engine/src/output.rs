@@ -79,6 +79,17 @@ pub struct WeightVersionSpan {
     pub end: usize,
 }
 
+impl WeightVersionSpan {
+    /// Extends an output's `spans` by its next token.
+    pub fn add_token(spans: &mut Vec<Self>, version: &Arc<str>) {
+        let start = spans.last().map_or(0, |last| last.end);
+        match spans.last_mut().filter(|last| last.version == *version) {
+            Some(last) => last.end += 1,
+            None => spans.push(Self { version: version.clone(), start, end: start + 1 }),
+        }
+    }
+}
+
 /// For the prompt's and the output's tokens, but for the last that was sampled.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RoutedExperts {

@@ -76,8 +76,17 @@ pub trait StepLoop: Send + Sized + 'static {
 
     fn finish_background_work(&mut self) {}
 
+    fn is_continuation(_request: &Self::Request) -> bool {
+        false
+    }
+
+    /// As [`Self::add`], for a request that was held back.
+    fn add_held(&mut self, id: u64, request: Self::Request) {
+        self.add(id, request);
+    }
+
     fn take(&mut self, id: u64, request: Self::Request) {
-        if self.pause_state().holds() {
+        if self.pause_state().holds() && !Self::is_continuation(&request) {
             self.pause_state().held.insert(id, request);
         } else {
             self.add(id, request);
@@ -137,7 +146,7 @@ pub trait StepLoop: Send + Sized + 'static {
     fn release(&mut self, requests: Range<u64>) {
         let released: Vec<_> = self.pause_state().held.extract_if(requests, |_, _| true).collect();
         for (id, request) in released {
-            self.add(id, request);
+            self.add_held(id, request);
         }
     }
 

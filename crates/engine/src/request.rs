@@ -1,5 +1,5 @@
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use tokenmill_common::images::Pixels;
@@ -17,6 +17,30 @@ pub struct Image {
     pub digest: [u8; 32],
     /// It is called only if no cache has what they become, and never on the engine's thread.
     pub pixels: Arc<dyn Fn() -> anyhow::Result<Arc<Pixels>> + Send + Sync>,
+}
+
+/// What the requests that serve one call share: its prompts, or the steps of its beam search.
+#[derive(Default)]
+pub struct RequestGroup {
+    latest_adapter: Option<Box<dyn Fn() -> Option<Adapter> + Send + Sync>>,
+    /// Set as the first of them begins.
+    replacement: OnceLock<Option<Adapter>>,
+}
+
+impl RequestGroup {
+    /// If a pause holds the group back, it then uses what `latest` gives. A trainer replaces adapters during a pause.
+    pub fn following(latest: impl Fn() -> Option<Adapter> + Send + Sync + 'static) -> Self {
+        Self { latest_adapter: Some(Box::new(latest)), ..Self::default() }
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.replacement.get().is_some()
+    }
+
+    /// Returns the adapter that takes the place of the requests' own.
+    pub(crate) fn begin(&self, was_held: bool) -> Option<Adapter> {
+        self.replacement.get_or_init(|| self.latest_adapter.as_ref().filter(|_| was_held)?()).clone()
+    }
 }
 
 pub struct Request {
@@ -39,6 +63,9 @@ pub struct Request {
     pub priority: i64,
     /// What latencies are measured from.
     pub arrival: Instant,
+    pub group: Option<Arc<RequestGroup>>,
+    /// It carries on a group that has begun, so a pause treats it as running.
+    pub is_continuation: bool,
 }
 
 impl Request {
@@ -55,6 +82,8 @@ impl Request {
             cache_salt: None,
             priority: 0,
             arrival: Instant::now(),
+            group: None,
+            is_continuation: false,
         }
     }
 

@@ -97,6 +97,8 @@ pub struct FinishedSample {
     pub reason: &'static str,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
+    /// Of a prompt that was completed. They count for its first sample alone.
+    pub computed_tokens: usize,
     pub generated_tokens: usize,
     pub max_tokens: usize,
     pub preemptions: usize,

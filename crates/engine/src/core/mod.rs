@@ -114,7 +114,7 @@ impl EngineCore {
         }
     }
 
-    fn add_request(&mut self, id: u64, Submitted { request, sink, permit, load }: Submitted) {
+    fn add_request(&mut self, id: u64, Submitted { request, sink, permit, load, .. }: Submitted) {
         let scope = match self.prefix_caching {
             true => Some(request.scope()),
             // Without prefix caching, a scope of the request's own still lets its samples share the prompt.

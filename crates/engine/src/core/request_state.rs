@@ -198,13 +198,7 @@ impl RequestState {
     pub fn emit(&mut self, index: usize, token: Token, eos_token_ids: &[u32], stats: &mut StepStats) {
         let params = &self.params;
         let sample = &mut self.samples[index];
-        match sample.weight_versions.last_mut().filter(|span| span.version == self.weight_version) {
-            Some(span) => span.end += 1,
-            None => {
-                let (version, start) = (self.weight_version.clone(), sample.generated);
-                sample.weight_versions.push(WeightVersionSpan { version, start, end: start + 1 });
-            }
-        }
+        WeightVersionSpan::add_token(&mut sample.weight_versions, &self.weight_version);
         sample.generated += 1;
         stats.generated_tokens += 1;
         sample.token_times.record(self.arrival, Instant::now(), stats);
@@ -257,6 +251,7 @@ impl RequestState {
             reason: finish.reason(),
             prompt_tokens: self.prompt_len,
             cached_tokens: self.cached_tokens,
+            computed_tokens: if index == 0 && self.prompt_done { self.prompt_len - self.cached_tokens } else { 0 },
             generated_tokens: sample.generated,
             max_tokens: self.params.max_tokens,
             preemptions: sample.preemptions,

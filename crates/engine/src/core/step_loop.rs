@@ -15,6 +15,16 @@ pub struct Submitted {
     pub permit: QueuePermit,
     /// Set if there are several replicas.
     pub load: Option<Load>,
+    pub replica: usize,
+}
+
+impl Submitted {
+    /// Settles which adapter it uses.
+    fn begin(mut self, was_held: bool) -> Self {
+        let replacement = self.request.group.take().and_then(|group| group.begin(was_held));
+        self.request.adapter = replacement.or(self.request.adapter).map(|adapter| adapter.on_device(self.replica));
+        self
+    }
 }
 
 impl EngineCore {
@@ -47,7 +57,15 @@ impl StepLoop for EngineCore {
     }
 
     fn add(&mut self, id: u64, submitted: Submitted) {
-        self.add_request(id, submitted);
+        self.add_request(id, submitted.begin(false));
+    }
+
+    fn add_held(&mut self, id: u64, submitted: Submitted) {
+        self.add_request(id, submitted.begin(true));
+    }
+
+    fn is_continuation(submitted: &Submitted) -> bool {
+        submitted.request.is_continuation
     }
 
     fn abort_started(&mut self, requests: Range<u64>) {

@@ -117,6 +117,7 @@ impl<T> JobRecord<T> {
             reason: finish.reason(),
             prompt_tokens: self.prompt_tokens,
             cached_tokens: 0,
+            computed_tokens: if self.started.is_some() { self.prompt_tokens } else { 0 },
             generated_tokens: self.generated_tokens,
             max_tokens: self.generated_tokens,
             preemptions: 0,

@@ -9,13 +9,12 @@ use std::time::Instant;
 use axum::Json;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
-use axum::http::StatusCode;
 use axum::http::request::Parts;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
-use tokenmill_engine::{CacheFormat, Control, LogprobsMode, PauseMode, Precision};
+use tokenmill_engine::{CacheFormat, LogprobsMode, PauseMode, Precision};
 use tokenmill_service::error::{ApiError, ApiResult, blame};
 use tokenmill_service::lenient;
 use tokenmill_service::limits::ID_BYTES;
@@ -111,16 +110,7 @@ pub fn read_query<T: DeserializeOwned>(query: AnyQuery) -> ApiResult<T> {
 
 pub async fn pause(Addressed(service): Addressed, query: AnyQuery) -> Answer {
     let Pause { mode, clear_cache } = read_query(query)?;
-    let mode = mode.into();
-    service.settle_searches(mode).await;
-    let (announce, quiet) = tokio::sync::oneshot::channel();
-    // The caller may have hung up by then.
-    let when_quiet = Box::new(move || announce.send(()).unwrap_or_default());
-    service.lifecycle().control(Control::Pause(mode, when_quiet))?;
-    service.paused.store(true, Relaxed);
-    quiet
-        .await
-        .map_err(|_| ApiError::new(StatusCode::CONFLICT, "Conflict", "The server resumed before it was quiet."))?;
+    service.pause(mode.into()).await?;
     if clear_cache.unwrap_or(true) {
         service.forget_prefixes(false)?;
     }
@@ -128,13 +118,12 @@ pub async fn pause(Addressed(service): Addressed, query: AnyQuery) -> Answer {
 }
 
 pub async fn resume(Addressed(service): Addressed) -> Answer {
-    service.lifecycle().control(Control::Resume)?;
-    service.paused.store(false, Relaxed);
+    service.resume()?;
     Ok(Json(json!({"status": "resumed"})))
 }
 
 pub async fn is_paused(Addressed(service): Addressed) -> Json<Value> {
-    Json(json!({"is_paused": service.paused.load(Relaxed)}))
+    Json(json!({"is_paused": service.pause_mode().is_some()}))
 }
 
 /// Of the first model, unless the query names another.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use axum::Json;
 use axum::extract::rejection::PathRejection;
@@ -102,7 +101,7 @@ pub async fn health(State(models): State<Arc<Models>>) -> HttpResult<Response> {
 pub async fn can_generate(State(models): State<Arc<Models>>) -> HttpResult<Response> {
     let asleep: Vec<_> =
         models.registry.read(|entries| entries.iter().map(|entry| entry.status.told_to_sleep).collect());
-    let paused = models.all().map(|(_, service)| service.is_some_and(|service| service.paused.load(Relaxed)));
+    let paused = models.all().map(|(_, service)| service.is_some_and(|service| service.pause_mode().is_some()));
     if paused.zip(asleep).all(|(is_paused, is_asleep)| is_paused || is_asleep) {
         return Err(ApiError::unavailable("Every model is paused, or was told to sleep.").into());
     }

@@ -196,14 +196,14 @@ impl Builder<'_> {
             ("request_prompt_tokens", "The prompt's length.", lengths, |end| end.num_prompt_tokens as f64),
             ("request_generation_tokens", "A sample's length.", lengths, |end| end.num_generation_tokens as f64),
             ("request_params_max_tokens", "The output limit.", lengths, |end| end.max_tokens_param as f64),
-            ("request_prefill_kv_computed_tokens", "Prompt tokens not cached.", lengths, |end| {
-                (end.num_prompt_tokens - end.num_cached_tokens) as f64
-            }),
         ];
         for (name, help, edges, read) in at_end {
             let values = move |step: &StepStats| step.finished_samples.iter().map(|end| read(end.into())).collect();
             self.histogram((name, help), edges, values)?;
         }
+        self.histogram(("request_prefill_kv_computed_tokens", "Prompt tokens not cached."), lengths, |step| {
+            step.finished_samples.iter().map(|end| end.computed_tokens as f64).collect()
+        })?;
         let about = ("request_num_preemptions", "A sample's preemptions.");
         self.histogram(about, &[1., 2., 3., 4., 5., 10., 20.], |step| {
             step.finished_samples.iter().map(|end| end.preemptions as f64).collect()

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::ensure;
 use serde::Deserialize;
 use tokenmill_common::lock;
-use tokenmill_engine::{Adapter, AdapterModules, ModuleVisitor, PeftAdapter};
+use tokenmill_engine::{Adapter, AdapterModules, ModuleVisitor, PeftAdapter, RequestGroup};
 use tokenmill_hub::Hub;
 
 use super::Service;
@@ -44,8 +44,8 @@ pub struct NamedAdapter {
 }
 
 /// In the order of loading.
-#[derive(Default)]
-pub struct Adapters(Mutex<Vec<Arc<NamedAdapter>>>);
+#[derive(Clone, Default)]
+pub struct Adapters(Arc<Mutex<Vec<Arc<NamedAdapter>>>>);
 
 impl Adapters {
     pub fn all(&self) -> Vec<Arc<NamedAdapter>> {
@@ -54,6 +54,12 @@ impl Adapters {
 
     pub fn find(&self, name: &str) -> Option<Arc<NamedAdapter>> {
         lock(&self.0).iter().find(|known| known.source.name == name).cloned()
+    }
+
+    /// For a request that names `named`.
+    pub(super) fn group_for(&self, named: &NamedAdapter) -> RequestGroup {
+        let (all, name) = (self.clone(), named.source.name.clone());
+        RequestGroup::following(move || all.find(&name).map(|latest| latest.adapter.clone()))
     }
 
     pub fn remove(&self, name: &str) -> ApiResult<()> {

@@ -1,18 +1,20 @@
 //! Beam search, as vLLM does it: each step is a request for one token after each beam, which the prefix cache serves.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokenmill_engine::{
-    Finish, Image, Logprob, LogprobsMode, PauseMode, PromptReport, Request, SamplingParams, Scores, Sink, Submission,
-    Token,
+    Finish, Image, Logprob, LogprobsMode, PauseMode, PromptReport, Request, SampleReport, SamplingParams, Scores, Sink,
+    Submission, Token, WeightVersionSpan,
 };
 use tokenmill_memory::Growth;
 use tokenmill_text::TextOptions;
 use tokio::sync::oneshot;
 
 use super::events::{Event, Inbox, Outbox, Piece, channel};
+use super::in_flight::SearchHandle;
 use super::sink::TextSink;
 use super::{Job, RequestContext, Service};
 use crate::error::{ApiError, ApiResult, require};
@@ -38,8 +40,7 @@ pub(super) struct BeamSearch {
     /// Its sender is dropped to abort the search.
     abort: oneshot::Receiver<()>,
     memory: Growth,
-    /// Others watch it to learn that the search has ended.
-    pub lifetime: Arc<()>,
+    pub handle: Arc<SearchHandle>,
     step: Option<Step>,
 }
 
@@ -63,12 +64,20 @@ struct Tree {
 struct Beam {
     tokens: Vec<Token>,
     logprob: f64,
+    weight_versions: Vec<WeightVersionSpan>,
+}
+
+/// What a step found after one beam.
+#[derive(Clone)]
+struct Alternatives {
+    top: Vec<Logprob>,
+    weight_version: Arc<str>,
 }
 
 struct Step {
     events: Inbox,
     /// For each live beam of each tree.
-    alternatives: Vec<Option<Vec<Logprob>>>,
+    alternatives: Vec<Option<Alternatives>>,
     _submission: Submission,
 }
 
@@ -103,12 +112,16 @@ impl Job {
 
 impl Service {
     /// Treats searches as a pause treats running requests. Between their steps, the engine knows nothing of them.
-    pub async fn settle_searches(&self, mode: PauseMode) {
+    pub(super) async fn settle_searches(&self, mode: PauseMode) {
+        // One that a pause holds back is not running.
+        let is_running = |SearchHandle(group): &SearchHandle| group.has_begun() || self.pause_mode().is_none();
         match mode {
-            PauseMode::Abort => self.in_flight.abort_searches(),
+            PauseMode::Abort => self.in_flight.abort_searches(is_running),
             PauseMode::Wait => {
-                let begun = self.in_flight.searches();
-                while begun.iter().any(|search| search.strong_count() > 0) {
+                let searches = self.in_flight.searches();
+                while self.pause_mode() != Some(PauseMode::Keep)
+                    && searches.iter().filter_map(Weak::upgrade).any(|search| is_running(&search))
+                {
                     tokio::time::sleep(std::time::Duration::from_millis(5)).await;
                 }
             }
@@ -137,28 +150,30 @@ impl Rules {
         !ends_early && !self.params.bad_sequences.iter().any(completes)
     }
 
-    fn extend(&self, beam: &Beam, chosen: Logprob, top: &[Logprob]) -> Beam {
+    fn extend(&self, beam: &Beam, chosen: Logprob, Alternatives { top, weight_version }: &Alternatives) -> Beam {
         let scores = self.params.logprobs.map(|count| Scores { chosen, top: top[..count.min(top.len())].to_vec() });
         let tokens = [&beam.tokens[..], &[Token { id: chosen.id, scores }]].concat();
-        Beam { tokens, logprob: beam.logprob + f64::from(chosen.logprob) }
+        let mut weight_versions = beam.weight_versions.clone();
+        WeightVersionSpan::add_token(&mut weight_versions, weight_version);
+        Beam { tokens, logprob: beam.logprob + f64::from(chosen.logprob), weight_versions }
     }
 }
 
 impl Tree {
-    fn grow(&mut self, alternatives: &[Vec<Logprob>], rules: &Rules) {
+    fn grow(&mut self, alternatives: &[Alternatives], rules: &Rules) {
         let (parents, width) = (std::mem::take(&mut self.live), rules.params.n);
         let mut candidates = Vec::new();
-        for (beam, top) in parents.iter().zip(alternatives) {
-            for &next in top.iter().filter(|next| rules.allows(beam, next.id)).take(2 * width) {
+        for (beam, found) in parents.iter().zip(alternatives) {
+            for &next in found.top.iter().filter(|next| rules.allows(beam, next.id)).take(2 * width) {
                 match rules.finish_at(next.id) {
-                    Some(finish) => self.ended.push((rules.extend(beam, next, top), finish)),
-                    None => candidates.push((beam.logprob + f64::from(next.logprob), beam, next, top)),
+                    Some(finish) => self.ended.push((rules.extend(beam, next, found), finish)),
+                    None => candidates.push((beam.logprob + f64::from(next.logprob), beam, next, found)),
                 }
             }
         }
         candidates.sort_by(|a, b| b.0.total_cmp(&a.0));
         self.live =
-            candidates.into_iter().take(width).map(|(_, beam, next, top)| rules.extend(beam, next, top)).collect();
+            candidates.into_iter().take(width).map(|(_, beam, next, found)| rules.extend(beam, next, found)).collect();
         let Some(best) = self.live.first() else { return self.end(Finish::Length, rules) };
         // Logprobs only fall, so this is the most that any live beam can come to.
         let [now, at_last] = [best.tokens.len(), self.max_tokens].map(|len| rules.score(best.logprob, len));
@@ -186,12 +201,21 @@ impl Tree {
     fn send(self, width: usize, mut sink: TextSink) {
         sink.prompt(self.report.unwrap_or_default());
         let missing = std::iter::repeat_with(|| (Beam::default(), Finish::Abort));
-        for (sample, (Beam { mut tokens, .. }, finish)) in self.ended.into_iter().chain(missing).take(width).enumerate()
+        for (sample, (Beam { mut tokens, weight_versions, .. }, finish)) in
+            self.ended.into_iter().chain(missing).take(width).enumerate()
         {
-            let last = tokens.pop();
-            if tokens.into_iter().try_for_each(|token| sink.output(sample, Some(token), None)).is_continue() {
-                let _ = sink.output(sample, last, Some(finish));
+            let (last, mut sent) = (tokens.pop(), 0);
+            let mut send = |token: Option<Token>, finish| {
+                sent += usize::from(token.is_some());
+                sink.output(sample, token, finish)
+            };
+            if tokens.into_iter().try_for_each(|token| send(Some(token), None)).is_continue() {
+                let _ = send(last, Some(finish));
             }
+            // A stop string may have cut the beam short.
+            let spans = weight_versions.into_iter().filter(|span| span.start < sent);
+            let weight_versions = spans.map(|span| WeightVersionSpan { end: span.end.min(sent), ..span }).collect();
+            sink.ended(sample, SampleReport { weight_versions, routed_experts: None });
         }
         sink.flush(true);
     }
@@ -224,7 +248,7 @@ impl BeamSearch {
             results,
             abort,
             memory: Growth::default(),
-            lifetime: Arc::default(),
+            handle: SearchHandle(context.group.clone()).into(),
             step: None,
         };
         search.submit(service)?;
@@ -243,7 +267,10 @@ impl BeamSearch {
             let prompt = tree.prompt.iter().copied().chain(beam.tokens.iter().map(|token| token.id)).collect();
             let request = Request { images: self.images.clone(), ..Request::new(prompt, params.clone()) };
             let sink = TextSink::new(index, 1, None, &self.text, None, sender.clone(), None);
-            (self.context.request(service, request), Box::new(sink) as Box<dyn Sink>)
+            let request = self.context.request(service, request);
+            let is_continuation = !beam.tokens.is_empty();
+            let arrival = if is_continuation { Instant::now() } else { request.arrival };
+            (Request { is_continuation, arrival, ..request }, Box::new(sink) as Box<dyn Sink>)
         };
         let requests = Vec::from_iter(beams.enumerate().map(request));
         let alternatives = vec![None; requests.len()];
@@ -289,10 +316,13 @@ impl BeamSearch {
                 Event::Piece(Piece { finish: Some(Finish::Error(cause) | Finish::Unsatisfiable(cause)), .. }) => {
                     return Err(ApiError::failed(cause));
                 }
-                Event::Piece(Piece { choice, token, .. }) => match token.and_then(|token| token.scores) {
-                    Some(scores) => step.alternatives[choice] = Some(scores.top),
-                    None => break,
-                },
+                Event::Piece(Piece { choice, token, report, .. }) => {
+                    let version = report.and_then(|report| Some(report.weight_versions.first()?.version.clone()));
+                    let Some((scores, weight_version)) = token.and_then(|token| token.scores).zip(version) else {
+                        break;
+                    };
+                    step.alternatives[choice] = Some(Alternatives { top: scores.top, weight_version });
+                }
                 Event::OutOfMemory(error) => return Err((*error).into()),
                 Event::Progress(_) | Event::Preempted { .. } => {}
             }

@@ -209,7 +209,7 @@ impl Generation {
     }
 
     pub(super) fn searching(mut self, search: BeamSearch) -> Self {
-        self.entry.mark_search(&search.lifetime);
+        self.entry.mark_search(&search.handle);
         self.beam_search = Some(search.into());
         self
     }

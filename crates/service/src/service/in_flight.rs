@@ -4,10 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, Weak};
 
 use tokenmill_common::lock;
+use tokenmill_engine::RequestGroup;
 
 use super::RequestContext;
 use super::adapters::NamedAdapter;
 use crate::error::ApiError;
+
+/// A beam search owns it for as long as it runs.
+pub(super) struct SearchHandle(pub Arc<RequestGroup>);
 
 struct InFlightRequest {
     /// The response's id.
@@ -19,8 +23,7 @@ struct InFlightRequest {
     submission: Option<Box<dyn Send>>,
     /// A client aborted it, and does not want it sent again.
     is_cancelled: bool,
-    /// Set for a beam search, and alive while that runs.
-    search: Option<Weak<()>>,
+    search: Option<Weak<SearchHandle>>,
 }
 
 #[derive(Default)]
@@ -69,14 +72,14 @@ impl InFlight {
         lock(&self.0).values_mut().for_each(|request| request.submission = None);
     }
 
-    pub(super) fn searches(&self) -> Vec<Weak<()>> {
+    pub(super) fn searches(&self) -> Vec<Weak<SearchHandle>> {
         lock(&self.0).values().filter_map(|request| request.search.clone()).collect()
     }
 
-    pub(super) fn abort_searches(&self) {
+    pub(super) fn abort_searches(&self, is_chosen: impl Fn(&SearchHandle) -> bool) {
         lock(&self.0)
             .values_mut()
-            .filter(|request| request.search.is_some())
+            .filter(|request| request.search.as_ref().and_then(Weak::upgrade).is_some_and(|search| is_chosen(&search)))
             .for_each(|request| request.submission = None);
     }
 
@@ -98,8 +101,8 @@ impl Entry {
         }
     }
 
-    pub(super) fn mark_search(&self, lifetime: &Arc<()>) {
-        lock(&self.requests).entry(self.key).and_modify(|request| request.search = Some(Arc::downgrade(lifetime)));
+    pub(super) fn mark_search(&self, handle: &Arc<SearchHandle>) {
+        lock(&self.requests).entry(self.key).and_modify(|request| request.search = Some(Arc::downgrade(handle)));
     }
 }
 

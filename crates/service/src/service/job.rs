@@ -6,7 +6,7 @@ use std::time::Instant;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokenmill_engine::{Constraint, Image, Request, SamplingParams, Sink};
+use tokenmill_engine::{Constraint, Image, Request, RequestGroup, SamplingParams, Sink};
 use tokenmill_telemetry::TraceHeaders;
 use tokenmill_text::TextOptions;
 use tokenmill_text::format::Thinking;
@@ -63,6 +63,7 @@ pub struct RequestContext {
     pub id: String,
     pub arrival: Instant,
     pub adapter: Option<Arc<NamedAdapter>>,
+    pub group: Arc<RequestGroup>,
     pub envelope: Envelope,
     pub wake_guard: Option<WakeGuard>,
     pub reply_limit: Limit,
@@ -142,6 +143,7 @@ impl RequestContext {
         Ok(Self {
             id: format!("{prefix}{}", own_id.cloned().unwrap_or_else(crate::random_hex)),
             arrival,
+            group: adapter.as_ref().map_or_else(Arc::default, |named| service.adapters.group_for(named).into()),
             adapter,
             envelope,
             wake_guard: None,
@@ -161,6 +163,7 @@ impl RequestContext {
             cache_salt: self.envelope.cache_salt.clone(),
             priority: service.priority_of(self),
             arrival: self.arrival,
+            group: Some(self.group.clone()),
             ..request
         }
     }

@@ -12,6 +12,7 @@ mod images;
 mod in_flight;
 mod job;
 mod options;
+mod pause;
 mod pooling;
 pub mod prompt;
 pub mod request_log;
@@ -27,11 +28,11 @@ mod templating;
 mod text;
 mod tools;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, anyhow};
-use tokenmill_engine::{Control, Limits};
+use tokenmill_engine::{Control, Limits, PauseMode};
 use tokenmill_telemetry::{EventPublisher, Tracer};
 use tokenmill_text::{ModelText, Tokenizer};
 
@@ -73,7 +74,7 @@ pub struct Service {
     pub store: ResponseStore,
     pub adapters: Adapters,
     pub in_flight: InFlight,
-    pub paused: AtomicBool,
+    pause_mode: Mutex<Option<PauseMode>>,
     /// Whether clients have given it weights or adapters, which loading it again would lose.
     pub is_altered: AtomicBool,
     pixels: Arc<PixelCache>,
@@ -129,7 +130,7 @@ impl Service {
             store: ResponseStore::default(),
             adapters: Adapters::default(),
             in_flight: InFlight::default(),
-            paused: AtomicBool::new(false),
+            pause_mode: Mutex::default(),
             pixels: Arc::default(),
             sleep: Sleep::default(),
         };
