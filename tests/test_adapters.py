@@ -80,6 +80,15 @@ def test_adapters_and_the_base_share_a_server(serve, modules, flags):
     assert together == [alone[name] for name in names]
 
 
+def test_a_missing_folder_inside_a_local_one_is_not_looked_for_on_the_hub(serve, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    server = serve("--enable-lora", env=UPDATING)
+    for path, is_local in [("runs/step-10", True), ("./others/step-10", True), ("others/step-10", False)]:
+        error = server.post(LOAD, lora_name="a", lora_path=path).json()["error"]
+        assert (error["code"], error["message"].endswith("not a folder on the server.")) == (404, is_local)
+
+
 def test_a_bad_adapter_is_refused_and_fails_nobody_else(serve, tmp_path):
     server = serve("--enable-lora", "--max-lora-rank", 8, env=UPDATING)
     good = tensors.adapter(tmp_path / "good", 1)

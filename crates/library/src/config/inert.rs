@@ -64,7 +64,7 @@ const IDLE: [&str; 7] = [
 /// Each with the values that do nothing, and the reason why any other is refused.
 const IDLE_UNLESS_CHANGED: [(&str, &[&str], &str); 6] = [
     ("anthropic-disabled-thinking-effort=", &["auto", "none"], "use --reasoning-effort-map, as in {\"none\": \"low\"}"),
-    ("config-format=", &["auto", "hf"], "only config.json and GGUF files are read; leave it out"),
+    ("config-format=", &["auto", "hf"], "a folder's config.json or a GGUF file's own is read; leave it out"),
     ("nnodes=", &["1"], ACROSS_HOSTS),
     ("node-rank=", &["0"], ACROSS_HOSTS),
     ("pipeline-parallel-size= prefill-context-parallel-size=", &["1"], "--tensor-parallel-size splits a model"),

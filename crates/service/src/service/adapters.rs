@@ -102,7 +102,9 @@ impl AdapterOptions {
 
     /// Downloads what is missing.
     pub fn locate(&self, path: &Path) -> ApiResult<PathBuf> {
-        let on_hub = self.hub.as_ref().zip(path.to_str()).filter(|_| path.is_relative() && !path.exists());
+        // A checkpoint that is not saved yet must not be taken from whoever has its folder's name on the Hub.
+        let is_local = path.is_absolute() || path.ancestors().any(Path::exists);
+        let on_hub = self.hub.as_ref().zip(path.to_str()).filter(|_| !is_local);
         let cause = match on_hub.map(|(hub, name)| hub.resolve_adapter(name)) {
             _ if path.is_dir() => return Ok(path.into()),
             Some(Ok(folder)) => return Ok(folder),
