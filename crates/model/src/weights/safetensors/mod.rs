@@ -202,11 +202,10 @@ fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
     let index = folder.join("model.safetensors.index.json");
     if whole.exists() {
         // Saving over a folder leaves an index without its shards, or the single file beside new ones.
-        let has_two_sets =
-            indexed_shards(folder, &index).is_ok_and(|shards| !shards.is_empty() && !shards.contains(&whole));
+        let shards = indexed_shards(folder, &index).unwrap_or_default();
         ensure!(
-            !has_two_sets,
-            "{} has both model.safetensors and a whole set of shards; remove the older weights",
+            shards.is_empty() || shards.contains(&whole) || have_same_tensors(&whole, &shards)?,
+            "{} has model.safetensors and a whole set of shards, which differ; remove the older weights",
             folder.display()
         );
         return Ok(vec![whole]);
@@ -220,6 +219,33 @@ fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
         return Ok(paths);
     }
     indexed_shards(folder, &index)
+}
+
+/// Some repositories publish their weights both ways.
+fn have_same_tensors(whole: &Path, shards: &[PathBuf]) -> Result<bool> {
+    const CHUNK_BYTES: usize = 1 << 20;
+    let mut sets = [read_tensors(whole)?, Vec::new()];
+    for shard in shards {
+        sets[1].extend(read_tensors(shard)?);
+    }
+    sets.iter_mut().for_each(|set| set.sort_by(|a, b| a.name.cmp(&b.name)));
+    let [ours, theirs] =
+        sets.each_ref().map(|set| set.iter().map(|tensor| (&tensor.name, &tensor.shape, tensor.element)));
+    if ours.ne(theirs) {
+        return Ok(false);
+    }
+    let mut chunks = [Vec::new(), Vec::new()];
+    for (ours, theirs) in sets[0].iter().zip(&sets[1]) {
+        for start in (0..ours.len).step_by(CHUNK_BYTES) {
+            for (tensor, chunk) in [ours, theirs].into_iter().zip(&mut chunks) {
+                tensor.file.read(tensor.offset + start as u64, CHUNK_BYTES.min(ours.len - start), chunk)?;
+            }
+            if chunks[0] != chunks[1] {
+                return Ok(false);
+            }
+        }
+    }
+    Ok(true)
 }
 
 fn indexed_shards(folder: &Path, index: &Path) -> Result<Vec<PathBuf>> {
