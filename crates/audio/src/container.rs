@@ -34,7 +34,30 @@ impl Container {
 
     /// Where further files of this kind start in `file`. Its demuxer would stop at the first of them.
     pub fn joins(self, file: &[u8]) -> impl Iterator<Item = usize> {
-        (1..file.len()).filter(move |&at| match (self, &file[at..]) {
+        let next = move |&start: &usize| Some(start + self.first_join(&file[start..])?);
+        std::iter::successors(Some(0), next).skip(1)
+    }
+
+    /// How much the first file states to be its own, if that is there. Its sound may contain a header.
+    fn own_len(self, file: &[u8]) -> usize {
+        let whole = |end: &usize| *end <= file.len();
+        match self {
+            Self::Wav => {
+                let end = bytes_at(file, 4).ok().map(|size| u32::from_le_bytes(size) as usize);
+                // Some writers count the header in this size.
+                end.filter(whole).map_or(0, |end| end.saturating_sub(STRAY_BYTES))
+            }
+            Self::Mp4 => {
+                let is_own = |at| at == 0 || bytes_at(file, at + 4).is_ok_and(|kind| &kind != b"ftyp");
+                let next = |&at: &usize| box_end(file, at).ok().filter(|end| whole(end) && is_own(at));
+                std::iter::successors(Some(0), next).last().unwrap_or(0)
+            }
+            _ => 0,
+        }
+    }
+
+    fn first_join(self, file: &[u8]) -> Option<usize> {
+        (self.own_len(file).max(1)..file.len()).find(|&at| match (self, &file[at..]) {
             (Self::Wav, [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'A', b'V', b'E', ..])
             | (Self::Flac, [b'f', b'L', b'a', b'C', 0 | 0x80, 0, 0, 34, ..])
             | (Self::Mp4, [0, 0, 0, _, b'f', b't', b'y', b'p', ..]) => true,
@@ -146,6 +169,16 @@ fn declare_mono(format: &mut [u8]) -> usize {
     channels.into()
 }
 
+/// It is beyond any file for a box that states no size.
+fn box_end(file: &[u8], at: usize) -> Result<usize, AudioError> {
+    let size = match u32::from_be_bytes(bytes_at(file, at)?) {
+        0 => usize::MAX,
+        1 => u64::from_be_bytes(bytes_at(file, at + 8)?) as usize,
+        size => size as usize,
+    };
+    Ok(at.saturating_add(size.max(8)))
+}
+
 /// Returns where the boxes end.
 fn check_boxes(file: &[u8]) -> Result<usize, AudioError> {
     let (mut at, mut indexed) = (0, false);
@@ -156,12 +189,7 @@ fn check_boxes(file: &[u8]) -> Result<usize, AudioError> {
             break;
         }
         indexed |= kind == b"moov";
-        let size = match u32::from_be_bytes(bytes_at(file, at)?) {
-            0 => file.len() - at,
-            1 => u64::from_be_bytes(bytes_at(file, at + 8)?) as usize,
-            size => size as usize,
-        };
-        at = at.saturating_add(size.max(8));
+        at = if bytes_at(file, at)? == [0; 4] { file.len() } else { box_end(file, at)? };
         require(file, at)?;
     }
     if !indexed {

@@ -192,3 +192,13 @@ fn joined_files_lose_nothing() {
     assert_eq!(read(short.repeat(1000), 1.0).unwrap().len(), 1000);
     assert!(read(short.repeat(1001), 1.0).unwrap_err().to_string().contains("over 1000 files"));
 }
+
+#[test]
+fn a_header_inside_a_file_is_no_join() {
+    let mut nested = wav(&sweep(RATE), RATE, 1);
+    nested.copy_within(..12, 48);
+    assert_eq!(read(nested.repeat(2), 2.0).unwrap().len(), 2 * sweep(RATE).len());
+    let name = CLIPS.into_iter().find(|name| name.ends_with(".m4a")).unwrap();
+    let padded = [&clip(name)[..], b"\0\0\0\x10free\0\0\0\x08ftyp"].concat();
+    assert!(read(padded.repeat(2), 2.0).unwrap() == read(clip(name), 1.0).unwrap().repeat(2));
+}
