@@ -152,8 +152,8 @@ def test_adapters_are_listed_and_named_in_every_dialect(serve, folders):
     assert "do nothing" not in server.log
 
 
-def test_the_metric_tells_which_adapters_run_and_which_wait(serve, modules):
-    server = serve(*modules, "--max-loras", 1)
+def test_the_metric_tells_which_adapters_run_and_which_wait(serve, folders, modules):
+    server = serve(*modules, "--max-loras", 1, env=UPDATING | {"VLLM_SERVER_DEV_MODE": "1"})
 
     def state():
         (sample,) = [sample for sample in server.samples() if sample.name == "vllm:lora_requests_info"]
@@ -169,6 +169,12 @@ def test_the_metric_tells_which_adapters_run_and_which_wait(serve, modules):
     until(lambda: state() == ["1", "b", ""])
     second.close()
     until(lambda: state() == ["1", "", ""])
+    server.answer("/pause")
+    with server.send(model="a", **ENDLESS).sock:
+        until(lambda: state() == ["1", "", "a"])
+        load(server, "a", folders["b"], load_inplace=True)
+        server.answer("/resume")
+        until(lambda: state() == ["1", "a", ""])
 
 
 @pytest.mark.parametrize(

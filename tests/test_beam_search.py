@@ -119,6 +119,21 @@ def test_a_pause_holds_a_new_search_whole(serve):
     assert versions == [[{"version": "next", "start": 0, "end": 9}]] * 2
 
 
+def test_held_requests_do_not_crowd_out_a_search_and_a_resume_ends_the_wait_for_it(serve):
+    server = serve("--max-num-queued-reqs", 3, env={"VLLM_SERVER_DEV_MODE": "1"})
+    search = server.send(use_beam_search=True, n=2, **toy.ENDLESS)
+    until(lambda: server.metric("generation_tokens_total"))
+    pause = server.send("/pause?mode=wait")
+    until(lambda: server.http.get("/is_paused").json()["is_paused"])
+    held = [server.send() for _ in range(4)]
+    assert select.select([request.sock for request in held], [], [])[0]
+    before = server.metric("generation_tokens_total")
+    until(lambda: server.metric("generation_tokens_total") > before + 10)
+    server.answer("/resume")
+    assert pause.getresponse().status == 409
+    assert not select.select([search.sock], [], [], 0)[0]
+
+
 def test_its_steps_are_timed_from_their_own_start(serve):
     server, began = serve(), time.monotonic()
     server.answer(use_beam_search=True, n=2, max_tokens=100, ignore_eos=True)

@@ -1,17 +1,17 @@
 """Shutdown and health."""
 
 import json
-import json
 import os
 import select
 import signal
 import socket
+from http.client import HTTPConnection
 from itertools import pairwise
 
 import pytest
 
 import toy
-from harness import choices_of, chunks_of, until
+from harness import COMPLETIONS, choices_of, chunks_of, until
 from toy import ENDLESS
 
 DRAINING = "taking no new requests"
@@ -76,6 +76,20 @@ def test_a_pause_that_waits_loses_only_the_held_requests(serve):
     assert not select.select([running.sock], [], [], 0.2)[0]
     running.close()
     assert (pause.getresponse().status, server.exit_status()) == (200, 0)
+
+
+def test_a_request_that_reaches_a_pause_after_the_signal_ends_too(serve):
+    server = serve("--shutdown-timeout", 1000, env={"VLLM_SERVER_DEV_MODE": "1"})
+    server.answer("/pause")
+    body, late = b'{"prompt": "a"}', HTTPConnection("127.0.0.1", server.port, timeout=60)
+    late.request("POST", COMPLETIONS, headers={"Content-Length": str(len(body)), "Expect": "100-continue"})
+    assert select.select([late.sock], [], [], 60)[0]
+    server.process.terminate()
+    server.logged(DRAINING)
+    late.send(body)
+    response = late.getresponse()
+    assert response.status == 503 or json.load(response)["choices"][0]["finish_reason"] == "abort"
+    assert server.exit_status() == 0
 
 
 def test_a_second_signal_ends_the_wait(serve):

@@ -15,7 +15,7 @@ pub enum Control {
     AbortAll,
     /// As [`Self::AbortAll`], but spares the requests that a pause or a sleep holds back.
     AbortRunning,
-    /// As [`Self::AbortAll`], but only for the requests that wait for a resume, or with `counts_sleep` for a wake.
+    /// For a shutdown. Aborts the requests that wait, now or later, for a resume, or with `counts_sleep` for a wake.
     AbortBlocked {
         counts_sleep: bool,
     },

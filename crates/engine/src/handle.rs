@@ -10,7 +10,7 @@ use crate::driver::Driver;
 use crate::loader::ModelLoader;
 use crate::queue::Queue;
 use crate::router::Router;
-use crate::{Adapter, AdapterModules, EngineInfo, Refusal, Request, SharedModel, Sink, Submission};
+use crate::{Adapter, AdapterModules, EngineInfo, Limits, Refusal, Request, SharedModel, Sink, Submission};
 
 /// Dropping it aborts every request and waits for the threads.
 pub struct Engine {
@@ -79,7 +79,9 @@ impl Engine {
     pub fn submit(&self, requests: Vec<(Request, Box<dyn Sink>)>) -> Result<Submission, Refusal> {
         requests.iter().try_for_each(|(request, _)| self.info.check_request(request))?;
         let lens: Vec<_> = requests.iter().map(|(request, _)| request.prompt.len()).collect();
-        let permits = self.queue().enqueue(&lens, &self.info.limits)?;
+        // A full queue refuses new work, and not the rest of what it took.
+        let has_begun = requests.iter().all(|(request, _)| request.is_continuation);
+        let permits = self.queue().enqueue(&lens, if has_begun { &Limits::WIDEST } else { &self.info.limits })?;
         let mut shares = Vec::from_iter(self.replicas.iter().map(|_| Vec::new()));
         for ((request, sink), permit) in requests.into_iter().zip(permits) {
             let (replica, load) = self.router.route(&request);

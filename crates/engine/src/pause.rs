@@ -25,6 +25,8 @@ pub struct Pause<R> {
     paused: Option<Hold>,
     halted: Option<Hold>,
     held: BTreeMap<u64, R>,
+    /// Set once no resume can come, and true if no wake can either.
+    closed: Option<bool>,
 }
 
 #[derive(Default)]
@@ -35,7 +37,8 @@ struct Hold {
 
 impl<R> Pause<R> {
     pub fn asleep() -> Self {
-        Self { paused: None, halted: Some(Hold { frozen: true, ..Hold::default() }), held: BTreeMap::new() }
+        let halted = Some(Hold { frozen: true, ..Hold::default() });
+        Self { paused: None, halted, held: BTreeMap::new(), closed: None }
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -88,6 +91,9 @@ pub trait StepLoop: Send + Sized + 'static {
     fn take(&mut self, id: u64, request: Self::Request) {
         if self.pause_state().holds() && !Self::is_continuation(&request) {
             self.pause_state().held.insert(id, request);
+            if let Some(counts_halt) = self.pause_state().closed {
+                self.abort_blocked(counts_halt);
+            }
         } else {
             self.add(id, request);
         }
@@ -98,9 +104,10 @@ pub trait StepLoop: Send + Sized + 'static {
         self.abort_started(requests);
     }
 
-    /// Aborts the requests that only the end of a pause could finish, or with `counts_halt` that of a halt.
+    /// From now on, aborts the requests that only the end of a pause could finish, or with `counts_halt` that of a halt.
     fn abort_blocked(&mut self, counts_halt: bool) {
-        let Pause { paused, halted, held } = self.pause_state();
+        let Pause { paused, halted, held, closed } = self.pause_state();
+        *closed = Some(counts_halt);
         let holds = paused.iter().chain(halted.iter().filter(|_| counts_halt));
         match holds.map(|hold| hold.frozen).max() {
             Some(true) => self.abort(ALL),

@@ -37,6 +37,11 @@ impl RequestGroup {
         self.replacement.get().is_some()
     }
 
+    /// The adapter that took the place of the requests' own.
+    pub fn replacement(&self) -> Option<&Adapter> {
+        self.replacement.get()?.as_ref()
+    }
+
     /// Returns the adapter that takes the place of the requests' own.
     pub(crate) fn begin(&self, was_held: bool) -> Option<Adapter> {
         self.replacement.get_or_init(|| self.latest_adapter.as_ref().filter(|_| was_held)?()).clone()

@@ -112,16 +112,21 @@ impl Job {
 
 impl Service {
     /// Treats searches as a pause treats running requests. Between their steps, the engine knows nothing of them.
-    pub(super) async fn settle_searches(&self, mode: PauseMode) {
+    pub(super) async fn settle_searches(&self, mode: PauseMode, ends_at_resume: bool) {
         // One that a pause holds back is not running.
-        let is_running = |SearchHandle(group): &SearchHandle| group.has_begun() || self.pause_mode().is_none();
+        let has_begun = |SearchHandle(group): &SearchHandle| group.has_begun();
         match mode {
-            PauseMode::Abort => self.in_flight.abort_searches(is_running),
+            PauseMode::Abort => {
+                let is_paused = self.pause_mode().is_some();
+                self.in_flight.abort_searches(|search| !is_paused || has_begun(search));
+            }
             PauseMode::Wait => {
                 let searches = self.in_flight.searches();
-                while self.pause_mode() != Some(PauseMode::Keep)
-                    && searches.iter().filter_map(Weak::upgrade).any(|search| is_running(&search))
-                {
+                let is_running = |search: Arc<SearchHandle>| match self.pause_mode() {
+                    None => !ends_at_resume,
+                    Some(mode) => mode != PauseMode::Keep && has_begun(&search),
+                };
+                while searches.iter().filter_map(Weak::upgrade).any(is_running) {
                     tokio::time::sleep(std::time::Duration::from_millis(5)).await;
                 }
             }

@@ -19,6 +19,7 @@ struct InFlightRequest {
     /// The part of it that the client chose.
     own_id: Option<String>,
     adapter: Option<Arc<NamedAdapter>>,
+    group: Arc<RequestGroup>,
     /// Dropped to abort it.
     submission: Option<Box<dyn Send>>,
     /// A client aborted it, and does not want it sent again.
@@ -41,6 +42,7 @@ impl InFlight {
             id: context.id.clone(),
             own_id: context.envelope.request_id.clone(),
             adapter: context.adapter.clone(),
+            group: context.group.clone(),
             submission: Some(Box::new(submission)),
             is_cancelled: false,
             search: None,
@@ -85,9 +87,11 @@ impl InFlight {
 
     /// The name of each version of an adapter that is in use.
     pub fn adapters(&self) -> BTreeMap<u64, String> {
-        let requests = lock(&self.0);
-        let adapters = requests.values().filter_map(|request| request.adapter.as_ref());
-        adapters.map(|named| (named.adapter.version(), named.source.name.clone())).collect()
+        let in_use = |request: &InFlightRequest| {
+            let named = request.adapter.as_ref()?;
+            Some((request.group.replacement().unwrap_or(&named.adapter).version(), named.source.name.clone()))
+        };
+        lock(&self.0).values().filter_map(in_use).collect()
     }
 }
 

@@ -247,6 +247,8 @@ impl Job {
 
         let (sender, receiver) = super::events::channel();
         if let Some(length_penalty) = self.length_penalty {
+            // A pause must find the search registered, and on every replica before it or after it.
+            let _pause_mode = tokenmill_common::lock(&service.pause_mode);
             let (search, owner) = BeamSearch::start(service, (&self, length_penalty), &context, sender)?;
             super::request_log::log_request(&service.options, service.tokenizer(), &context, &self);
             return Ok(Generation::new(service.clone(), context, self, owner, receiver).searching(search));

@@ -14,12 +14,12 @@ impl Service {
         self.set_pause(Some(mode), Control::Pause(mode, Box::new(move || announce.send(()).unwrap_or_default())))?;
         if mode == PauseMode::Abort {
             // A search's later steps pass the pause, and would keep the engine busy.
-            self.settle_searches(mode).await;
+            self.settle_searches(mode, true).await;
         }
         let is_quiet = quiet.await.is_ok();
         if is_quiet {
             // Only now has the engine begun every search that came before the pause.
-            self.settle_searches(mode).await;
+            self.settle_searches(mode, true).await;
         }
         match is_quiet && self.pause_mode().is_some() {
             true => Ok(()),
