@@ -308,18 +308,18 @@ fn a_config_may_have_pythons_infinity_where_no_size_is_meant() {
 
 #[test]
 fn weights_that_were_saved_over_others_are_never_the_older_ones() {
-    let single = fs::read(Copy::of("qwen2").path(WEIGHTS)).unwrap();
+    let single = fs::read(Copy::of("qwen2-yarn-window").path(WEIGHTS)).unwrap();
     Copy::of("llama3").edit(WEIGHTS, |bytes| *bytes = single.clone()).is_refused(&["shards, which differ"]);
     let twice = || {
         let index = json!({"weight_map": {"any": "shard.safetensors"}}).to_string();
-        let copy = Copy::of("qwen2").edit("shard.safetensors", |bytes| *bytes = single.clone());
+        let copy = Copy::of("qwen2-yarn-window").edit("shard.safetensors", |bytes| *bytes = single.clone());
         copy.edit("model.safetensors.index.json", |bytes| *bytes = index.into())
     };
     twice().start(&Default::default()).unwrap();
     twice().edit(WEIGHTS, |bytes| *bytes.last_mut().unwrap() ^= 1).is_refused(&["shards, which differ"]);
     let index = fs::read(Copy::of("llama3").path("model.safetensors.index.json")).unwrap();
-    let copy = Copy::of("qwen2").edit("model.safetensors.index.json", |bytes| *bytes = index);
-    assert!(Fixture::named("qwen2").errors(&copy.start(&Default::default()).unwrap()).within(0.01, 0.1));
+    let copy = Copy::of("qwen2-yarn-window").edit("model.safetensors.index.json", |bytes| *bytes = index);
+    assert!(Fixture::named("qwen2-yarn-window").errors(&copy.start(&Default::default()).unwrap()).within(0.01, 0.1));
 }
 
 #[test]
