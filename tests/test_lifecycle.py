@@ -82,7 +82,8 @@ def test_a_request_that_reaches_a_pause_after_the_signal_ends_too(serve):
     server = serve("--shutdown-timeout", 1000, env={"VLLM_SERVER_DEV_MODE": "1"})
     server.answer("/pause")
     body, late = b'{"prompt": "a"}', HTTPConnection("127.0.0.1", server.port, timeout=60)
-    late.request("POST", COMPLETIONS, headers={"Content-Length": str(len(body)), "Expect": "100-continue"})
+    headers = {"Content-Type": "application/json", "Content-Length": str(len(body)), "Expect": "100-continue"}
+    late.request("POST", COMPLETIONS, headers=headers)
     assert select.select([late.sock], [], [], 60)[0]
     server.process.terminate()
     server.logged(DRAINING)
