@@ -22,12 +22,12 @@ use crate::simd::prefetch_all;
 const SPIN: Duration = Duration::from_micros(500);
 /// Looks between offers of the core to another thread.
 const LOOKS_PER_YIELD: usize = 256;
-/// What a waiting worker prefetches between two looks.
+/// What a waiting thread prefetches between two looks.
 const BYTES_PER_LOOK: usize = 1024;
 /// The most that it prefetches in one wait, which leaves most of its second-level cache alone.
 const MAX_EXPECTED_BYTES: usize = 256 << 10;
-/// A claim of even tasks takes one in this many of a run.
-const CLAIMED_SHARE: usize = 4;
+/// A claim of even tasks takes one in this many of a run. With all of it, a slow thread would delay the region.
+const CLAIMED_SHARE: usize = 2;
 
 type Job<'a> = dyn Fn(Range<usize>) + Sync + 'a;
 
@@ -137,7 +137,8 @@ impl Pool {
         }
         self.announce();
         shared.work(0);
-        while !look_for(|| shared.unfinished.0.load(Acquire) == 0, &mut (0..0)) {
+        let mut expected = shared.take_expected(0).unwrap_or_default();
+        while !look_for(|| shared.unfinished.0.load(Acquire) == 0, &mut expected) {
             thread::yield_now();
         }
         let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
