@@ -49,7 +49,7 @@ impl Container {
             }
             Self::Mp4 => {
                 let is_own = |at| at == 0 || bytes_at(file, at + 4).is_ok_and(|kind| &kind != b"ftyp");
-                let next = |&at: &usize| box_end(file, at).ok().filter(|end| whole(end) && is_own(at));
+                let next = |&at: &usize| box_end(file, at).ok()?.filter(|end| whole(end) && is_own(at));
                 std::iter::successors(Some(0), next).last().unwrap_or(0)
             }
             _ => 0,
@@ -169,14 +169,14 @@ fn declare_mono(format: &mut [u8]) -> usize {
     channels.into()
 }
 
-/// It is beyond any file for a box that states no size.
-fn box_end(file: &[u8], at: usize) -> Result<usize, AudioError> {
+/// `None` for a box that states no size.
+fn box_end(file: &[u8], at: usize) -> Result<Option<usize>, AudioError> {
     let size = match u32::from_be_bytes(bytes_at(file, at)?) {
-        0 => usize::MAX,
+        0 => return Ok(None),
         1 => u64::from_be_bytes(bytes_at(file, at + 8)?) as usize,
         size => size as usize,
     };
-    Ok(at.saturating_add(size.max(8)))
+    Ok(Some(at.saturating_add(size.max(8))))
 }
 
 /// Returns where the boxes end.
@@ -189,7 +189,7 @@ fn check_boxes(file: &[u8]) -> Result<usize, AudioError> {
             break;
         }
         indexed |= kind == b"moov";
-        at = if bytes_at(file, at)? == [0; 4] { file.len() } else { box_end(file, at)? };
+        at = box_end(file, at)?.unwrap_or(file.len());
         require(file, at)?;
     }
     if !indexed {
