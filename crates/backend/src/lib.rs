@@ -93,7 +93,8 @@ pub trait Backend: Storage + Send + 'static {
     /// Copies host values over the rows from `first` on, or adds them to those.
     fn place(&mut self, values: &[f32], first: usize, adds: bool, rows: &mut Self::Rows) {
         let old = self.read(rows);
-        let (width, mut all) = (old[0].len(), old.concat());
+        let width = old[0].len();
+        let mut all = old.concat();
         for (old, new) in all[first * width..][..values.len()].iter_mut().zip(values) {
             *old = if adds { *old + new } else { *new };
         }

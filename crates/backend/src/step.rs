@@ -154,7 +154,8 @@ impl Chunk {
         let mut lag = self.images.lag;
         for ImageRows { positions, columns, .. } in &self.images.images {
             if positions.contains(&position) {
-                let (first, index) = (positions.start - lag, position - positions.start);
+                let first = positions.start - lag;
+                let index = position - positions.start;
                 return [first, first + index / columns, first + index % columns];
             }
             if positions.end <= position {

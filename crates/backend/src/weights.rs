@@ -33,7 +33,8 @@ impl Float {
         match self {
             Self::Bf16 => pairs.map(|bits| f32::from_bits(u32::from(bits) << 16)).collect(),
             Self::F16 => {
-                let (mut values, mut halves) = (vec![0.0; pairs.len()], Vec::new());
+                let mut values = vec![0.0; pairs.len()];
+                let mut halves = Vec::new();
                 for values in values.chunks_mut(4096) {
                     halves.clear();
                     halves.extend(pairs.by_ref().take(values.len()).map(f16::from_bits));

@@ -122,7 +122,8 @@ fn distinct_logs(flags: &StatsFlags) -> Result<Vec<&Path>> {
     let identity = |file: std::fs::Metadata| (file.dev(), file.ino());
     let output =
         flags.output.as_ref().and_then(|path| path.metadata().ok()).filter(|file| file.is_file()).map(identity);
-    let (mut seen, mut paths) = (HashSet::new(), Vec::new());
+    let mut seen = HashSet::new();
+    let mut paths = Vec::new();
     for path in &flags.sources {
         let file = if path == Path::new(STANDARD_INPUT) { Path::new("/dev/stdin") } else { path };
         let file = file.metadata().with_context(|| cannot_read(path))?;

@@ -16,7 +16,8 @@ impl<'a> MetricSample<'a> {
     }
 
     pub fn parse(line: &'a str) -> Option<Self> {
-        let (name, mut labels) = (Self::name_of(line), Vec::new());
+        let name = Self::name_of(line);
+        let mut labels = Vec::new();
         let mut rest = &line[name.len()..];
         if let Some(inside) = rest.strip_prefix('{') {
             rest = inside;
@@ -40,7 +41,8 @@ impl<'a> MetricSample<'a> {
 
 /// The text up to the closing quote, and what follows that.
 fn unquote(quoted: &str) -> Option<(String, &str)> {
-    let (mut text, mut characters) = (String::new(), quoted.chars());
+    let mut text = String::new();
+    let mut characters = quoted.chars();
     loop {
         text.push(match characters.next()? {
             '"' => return Some((text, characters.as_str())),

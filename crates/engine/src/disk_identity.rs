@@ -79,7 +79,8 @@ fn of_file(file: &DataFile, folder: &mut Folder, pool: &Pool) -> Result<Vec<u8>>
     for starts in starts.chunks(4 * pool.threads()) {
         let mut digests = Vec::from_iter(starts.iter().map(|_| Ok(Hash::from([0; 32]))));
         pool.for_each(&mut digests, |index, digest| {
-            let (start, mut piece) = (starts[index], Vec::new());
+            let start = starts[index];
+            let mut piece = Vec::new();
             *digest =
                 file.read(start, PIECE_BYTES.min(file.len - start) as usize, &mut piece).map(|()| blake3::hash(&piece));
         });

@@ -52,7 +52,8 @@ impl Estimate {
     /// Fails as a start would, except for a lack of memory.
     pub fn of(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Self> {
         options.check()?;
-        let (devices, spec) = (options.devices()?, &checkpoint.spec);
+        let devices = options.devices()?;
+        let spec = &checkpoint.spec;
         let tower = options.tower.open(checkpoint, &devices)?.ok();
         let ModelPlan { weight_bytes, block_bytes, max_blocks, config, .. } =
             ModelPlan::measure(checkpoint, tower.clone(), &devices, options)?;

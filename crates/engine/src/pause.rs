@@ -111,7 +111,11 @@ pub trait StepLoop: Send + Sized + 'static {
         let holds = paused.iter().chain(halted.iter().filter(|_| counts_halt));
         match holds.map(|hold| hold.frozen).max() {
             Some(true) => self.abort(ALL),
-            Some(false) => Vec::from_iter(held.keys().copied()).into_iter().for_each(|id| self.abort(id..id + 1)),
+            Some(false) => {
+                for id in Vec::from_iter(held.keys().copied()) {
+                    self.abort(id..id + 1);
+                }
+            }
             None => {}
         }
     }

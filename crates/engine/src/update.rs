@@ -49,7 +49,8 @@ impl Engine {
 
 impl Replica {
     fn open(&self, checkpoint: &Checkpoint) -> Result<Arc<Weights>> {
-        let (model, old) = (&self.loader.target, self.loader.target.weights());
+        let model = &self.loader.target;
+        let old = self.loader.target.weights();
         let mut weights = Weights::open(&model.devices, checkpoint, &model.layout, true)?;
         // A trainer soon overwrites the folder.
         if old.fingerprint.get().is_some() {
@@ -67,7 +68,11 @@ impl Replica {
         let is_loaded = self.driver.is_loaded();
         let model = &self.loader.target;
         let device = model.devices.serving.clone();
-        let label = |core: &mut EngineCore| version.into_iter().for_each(|version| core.set_weight_version(version));
+        let label = |core: &mut EngineCore| {
+            if let Some(version) = version {
+                core.set_weight_version(version);
+            }
+        };
         if !*is_loaded {
             // Load them even while asleep: that validates them, and a trainer may soon overwrite the folder.
             load_beside_old(&weights, &*device)?;

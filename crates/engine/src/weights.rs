@@ -43,7 +43,9 @@ impl Weights {
     }
 
     pub fn with_store(&self, store: Arc<Store>) -> Self {
-        let (served, cpu, tower) = (self.served.clone(), self.cpu.clone(), self.tower.clone());
+        let served = self.served.clone();
+        let cpu = self.cpu.clone();
+        let tower = self.tower.clone();
         Self {
             checkpoint: self.checkpoint.weights_only(),
             served,
@@ -76,7 +78,9 @@ impl Weights {
     }
 
     pub fn release(&self) {
-        self.tower.iter().for_each(|tower| tower.release());
+        if let Some(tower) = &self.tower {
+            tower.release();
+        }
         self.served.release();
         if self.has_cpu_copy() {
             self.cpu.release();

@@ -76,7 +76,8 @@ impl RepoCache {
     /// The error says what is missing.
     pub fn complete_snapshot(&self, revision: &str, wanted: &Wanted) -> Result<Snapshot> {
         let commit = self.commit_of(revision).context("it has not been downloaded")?;
-        let (snapshot, mut present) = (self.snapshot(&commit), Vec::new());
+        let snapshot = self.snapshot(&commit);
+        let mut present = Vec::new();
         files_below(&snapshot, "", &mut present);
 
         // A run may have stopped early or fetched only some files. Where it left the full listing, go by that.
@@ -160,7 +161,8 @@ impl RepoCache {
     /// Writes a small file in one step. Containers that share a cache may share a process id, hence the lock.
     fn replace(&self, name: &str, text: &str) -> Result<()> {
         let _lock = self.lock("draft")?;
-        let (path, draft) = (self.folder.join(name), self.folder.join("draft"));
+        let path = self.folder.join(name);
+        let draft = self.folder.join("draft");
         create_parent(&path)?;
         fs::write(&draft, text)
             .and_then(|()| fs::rename(&draft, &path))

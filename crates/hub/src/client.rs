@@ -76,7 +76,8 @@ impl<'a> Client<'a> {
 
     /// With `quick` there is one attempt, and a short one.
     pub fn revision(&self, revision: &str, quick: bool) -> Result<Revision> {
-        let (endpoint, repo) = (self.endpoint(), self.repo);
+        let endpoint = self.endpoint();
+        let repo = self.repo;
         let url = format!("{endpoint}/api/models/{repo}/revision/{}", utf8_percent_encode(revision, SEGMENT));
         let found = match quick {
             true => self.json(&url, Ask::Within(timeout("HF_HUB_ETAG_TIMEOUT", QUICK_TIMEOUT))),
@@ -93,7 +94,9 @@ impl<'a> Client<'a> {
     /// Every file with its size and digest.
     pub fn tree(&self, commit: &str) -> Result<Vec<RemoteFile>> {
         let tree = format!("{}/api/models/{}/tree/{commit}", self.endpoint(), self.repo);
-        let (mut next, mut seen, mut files) = (Some(format!("{tree}?recursive=true")), HashSet::new(), Vec::new());
+        let mut next = Some(format!("{tree}?recursive=true"));
+        let mut seen = HashSet::new();
+        let mut files = Vec::new();
         while let Some(url) = next {
             ensure!(seen.len() < MAX_PAGES && seen.insert(url.clone()), "the listing at {tree} never ends");
             let (page, headers): (Vec<RemoteFile>, _) = retrying(|| self.json(&url, Ask::From(0)))?;
@@ -172,9 +175,11 @@ impl<'a> Client<'a> {
     }
 
     fn request(&self, url: &str, ask: Ask) -> Result<Response<Body>> {
-        let (repo, endpoint) = (self.repo, self.endpoint());
+        let repo = self.repo;
+        let endpoint = self.endpoint();
         let mut response = self.follow(url, ask).with_context(|| format!("cannot reach {endpoint} for `{repo}`"))?;
-        let (status, headers) = (response.status().as_u16(), response.headers().clone());
+        let status = response.status().as_u16();
+        let headers = response.headers().clone();
         if response.status().is_success() || headers.contains_key("x-linked-size") && matches!(ask, Ask::Headers) {
             return Ok(response);
         }

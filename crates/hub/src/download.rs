@@ -49,7 +49,8 @@ fn download(client: &Client, commit: &str, file: &RemoteFile, path: &Path) -> Re
         .progress_chars("=> ");
     let bar = ProgressBar::new(file.size).with_style(style).with_message(file.path.clone());
 
-    let (mut failures, mut furthest) = (0, out.metadata()?.len());
+    let mut failures = 0;
+    let mut furthest = out.metadata()?.len();
     while out.metadata()?.len() < file.size {
         let Err(error) = append(client, commit, file, &mut out, &bar) else { break };
         let len = out.metadata()?.len();
@@ -86,7 +87,8 @@ fn append(client: &Client, commit: &str, file: &RemoteFile, out: &mut File, bar:
 }
 
 fn hex_digest(algorithm: &'static Algorithm, prefix: &str, mut file: File) -> Result<String> {
-    let (mut hasher, mut buffer) = (digest::Context::new(algorithm), vec![0; 1 << 20]);
+    let mut hasher = digest::Context::new(algorithm);
+    let mut buffer = vec![0; 1 << 20];
     hasher.update(prefix.as_bytes());
     while let len @ 1.. = file.read(&mut buffer)? {
         hasher.update(&buffer[..len]);

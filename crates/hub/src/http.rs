@@ -65,7 +65,8 @@ pub fn redirect(from: &Uri, response: &Response<Body>) -> Result<Option<Uri>> {
         return Ok(None);
     };
     let location = &escape(location.as_bytes());
-    let (scheme, host) = (from.scheme_str().unwrap_or_default(), from.authority().map_or("", |host| host.as_str()));
+    let scheme = from.scheme_str().unwrap_or_default();
+    let host = from.authority().map_or("", |host| host.as_str());
     let url = match location {
         _ if location.starts_with("http://") || location.starts_with("https://") => location.to_owned(),
         _ if location.starts_with("//") => format!("{scheme}:{location}"),

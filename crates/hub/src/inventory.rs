@@ -52,7 +52,8 @@ impl Hub {
 }
 
 fn models_at(repo: &str, cache: &RepoCache, commit: &str) -> Vec<Downloaded> {
-    let (snapshot, mut files) = (cache.snapshot(commit), Vec::new());
+    let snapshot = cache.snapshot(commit);
+    let mut files = Vec::new();
     files_below(&snapshot, "", &mut files);
     let mut sizes = BTreeMap::<Option<&str>, u64>::new();
     for file in &files {

@@ -118,7 +118,8 @@ impl Hub {
         let revision = revision.unwrap_or("main");
         ensure!(cache::is_relative_name(revision), "`{revision}` is not a branch, tag or commit");
 
-        let (cache, wanted) = (RepoCache::new(&self.cache, repo), Wanted { kind, variant, weights });
+        let cache = RepoCache::new(&self.cache, repo);
+        let wanted = Wanted { kind, variant, weights };
         // Fetching one GGUF file moves the branch, and must not hide the others that are cached at an earlier commit.
         let variant_ref = variant.map(|variant| format!("{revision}:{}", variant.to_lowercase().replace('/', ":")));
         let cached = cache.complete_snapshot(revision, &wanted).or_else(|error| {

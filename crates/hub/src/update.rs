@@ -30,7 +30,8 @@ impl Plan {
         names.sort();
         names.dedup();
 
-        let (mut choice, mut files) = (wanted.choose(&names)?, Vec::new());
+        let mut choice = wanted.choose(&names)?;
+        let mut files = Vec::new();
         ensure!(
             !(choice.is_gguf && wanted.kind == Kind::Description),
             "only a GGUF file's own header describes it; name the model that it was made from, or pull it first"

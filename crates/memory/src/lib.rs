@@ -86,7 +86,8 @@ impl Display for Available {
 
 pub fn available() -> Result<Available, Error> {
     // Reservations come first, so that one which is being used up counts twice and is never missed.
-    let (unmapped, mapped) = (UNMAPPED.load(Relaxed), MAPPED.load(Relaxed));
+    let unmapped = UNMAPPED.load(Relaxed);
+    let mapped = MAPPED.load(Relaxed);
     let limits = limits::read_all(Path::new("/")).unwrap_or_default();
     Available::under(&limits, unmapped, mapped).ok_or(Error::Unknown)
 }
@@ -156,7 +157,9 @@ pub fn within<T>(reservation: Reservation, work: impl FnOnce() -> T) -> T {
 /// Says that work [`within`] a reservation has written to `bytes` of it, which would otherwise count twice.
 pub fn note_used(bytes: usize) {
     CURRENT.with_borrow(|current| {
-        current.iter().for_each(|current| current.resize(current.bytes().saturating_sub(bytes)));
+        if let Some(current) = current {
+            current.resize(current.bytes().saturating_sub(bytes));
+        }
     });
 }
 

@@ -37,7 +37,8 @@ pub fn read_all(root: &Path) -> Option<Vec<Limit>> {
 fn machine(root: &Path) -> Option<Vec<Limit>> {
     const STRICT_OVERCOMMIT: &str = "2";
     let info = read(&root.join("proc/meminfo"));
-    let (total, free) = (kibibytes(&info, "MemTotal:")?, kibibytes(&info, "MemAvailable:")?);
+    let total = kibibytes(&info, "MemTotal:")?;
+    let free = kibibytes(&info, "MemAvailable:")?;
     let mut limits = vec![Limit { name: "the machine's memory", total, free, counts_mappings: false }];
     if read(&root.join("proc/sys/vm/overcommit_memory")).trim() == STRICT_OVERCOMMIT
         && let Some((total, used)) = kibibytes(&info, "CommitLimit:").zip(kibibytes(&info, "Committed_AS:"))

@@ -266,7 +266,9 @@ impl<B: Backend> Model for Decoder<B> {
         all.adapted = step.adapted_rows();
         let table = weights.embedding.as_ref().unwrap_or(&weights.head.matrix);
         let mut tokens = step.tokens().to_vec();
-        step.images().for_each(|(rows, _)| tokens[rows].fill(self.padding));
+        for (rows, _) in step.images() {
+            tokens[rows].fill(self.padding);
+        }
         backend.embed(table, &tokens, self.embedding_scale, &mut all.residual);
         place_images(backend, step, 0, &mut all.residual);
         if let Some(embedding) = &weights.layer_embedding {

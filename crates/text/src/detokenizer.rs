@@ -43,7 +43,8 @@ impl Detokenizer {
 
     /// Appends to `out` whatever text is now certain. Returns the stop string that ended the text, if one did.
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32, out: &mut String) -> Option<&str> {
-        let (options, is_special) = (&self.options, tokenizer.is_special(id));
+        let options = &self.options;
+        let is_special = tokenizer.is_special(id);
         let follows_special_token = std::mem::replace(&mut self.follows_special_token, is_special);
         if options.skip_text || options.skip_special_tokens && is_special && !options.markers.contains(&id) {
             return self.push_bytes(&[], out);

@@ -43,9 +43,13 @@ impl JsonStats {
 
     fn count(&mut self, json: &[u8], body_depth: Option<usize>) -> Result<()> {
         // A bit for each open container, the innermost lowest, which is set for an object.
-        let (mut objects, mut depth) = (0u128, 0usize);
-        let (mut at, mut last_string, mut ends_number) = (0, &json[..0], false);
-        let (mut in_ids, mut in_tensors) = (false, false);
+        let mut objects = 0u128;
+        let mut depth = 0usize;
+        let mut at = 0;
+        let mut last_string = &json[..0];
+        let mut ends_number = false;
+        let mut in_ids = false;
+        let mut in_tensors = false;
         while let Some(&byte) = json.get(at) {
             at += 1;
             match byte {

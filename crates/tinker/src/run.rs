@@ -72,7 +72,8 @@ impl Run {
 
 fn work_in_order<T>(mut state: T, inbox: &Receiver<Operation<T>>, gap_timeout: Duration) {
     let mut perform = |Operation { work, promise, .. }| promise.resolve(work(&mut state).unwrap_or_else(Outcome::from));
-    let (mut next, mut early) = (1, BTreeMap::new());
+    let mut next = 1;
+    let mut early = BTreeMap::new();
     loop {
         match inbox.recv_timeout(if early.is_empty() { Duration::MAX } else { gap_timeout }) {
             Ok(operation) => match operation.number {

@@ -10,7 +10,8 @@ use super::split_flag;
 
 /// Replaces the dotted words by one word for each flag, which comes last and so wins.
 pub fn merge(words: Vec<String>) -> Result<Vec<String>> {
-    let (mut kept, mut objects) = (Vec::new(), BTreeMap::new());
+    let mut kept = Vec::new();
+    let mut objects = BTreeMap::new();
     let mut rest = words.iter();
     while let Some(word) = rest.next() {
         let Some((name, path)) = split_flag(word).and_then(|(name, tail)| Some((name, tail.strip_prefix('.')?))) else {

@@ -44,7 +44,8 @@ pub fn run(flags: ThroughputFlags, given: &Object, warnings: &[String]) -> Resul
     let (warmups, samples) = flags.dataset.samples(tokenizer, config.engine.seed.unwrap_or(0))?;
     let request = |sample: tokenmill_bench::Sample| {
         let prompt = tokenizer.encode(&sample.prompt, true)?;
-        let (len, context) = (prompt.len() + sample.output_tokens, llm.limits().max_model_len);
+        let len = prompt.len() + sample.output_tokens;
+        let context = llm.limits().max_model_len;
         anyhow::ensure!(len <= context, "a request has {len} tokens with its output, and the context is {context}");
         let sampling = Sampling {
             n: Some(flags.n),

@@ -88,7 +88,8 @@ fn parameters(estimate: &Estimate) -> String {
     let count = |count: f64| {
         if count < 1e9 { format!("{:.0} million", count / 1e6) } else { format!("{:.1} billion", count / 1e9) }
     };
-    let (all, active) = (estimate.parameters as f64, estimate.active_parameters);
+    let all = estimate.parameters as f64;
+    let active = estimate.active_parameters;
     if active < 0.7 * all { format!("{}, of which a token uses {}", count(all), count(active)) } else { count(all) }
 }
 

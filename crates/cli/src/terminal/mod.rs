@@ -90,7 +90,8 @@ fn run(mut flags: TerminalFlags, turns: Option<Vec<Value>>, given: &Object, warn
     let interrupt_exits = exit_on(&runtime, SignalKind::interrupt(), || eprintln!())?;
     let service = (!is_client).then(|| flags.offline.load.load()).transpose()?;
     tokenmill_library::log_writer::flush();
-    let (url, key) = (flags.url.as_deref().unwrap_or(USUAL_URL), flags.api_key.as_deref().unwrap_or_default());
+    let url = flags.url.as_deref().unwrap_or(USUAL_URL);
+    let key = flags.api_key.as_deref().unwrap_or_default();
     let api = match &service {
         Some(service) => Api::Local(LocalApi::new(service)?),
         None => Api::Remote(runtime.block_on(tokenmill_bench::Remote::open(url, key))?.into()),
@@ -105,7 +106,9 @@ fn run(mut flags: TerminalFlags, turns: Option<Vec<Value>>, given: &Object, warn
         None => session.follow_script(&runtime),
     };
     let ended = talk();
-    service.iter().for_each(|service| service.flush());
+    if let Some(service) = &service {
+        service.flush();
+    }
     // The process is ending: there is no point in freeing memory piece by piece.
     std::mem::forget(service);
     ended

@@ -43,7 +43,8 @@ impl Reply {
         self.prefill = None;
         self.tokens = chunk["usage"]["completion_tokens"].as_u64().or(self.tokens);
         let Some(choice) = chunk["choices"].get(0) else { return Ok(()) };
-        let (now, delta) = (Instant::now(), &choice["delta"]);
+        let now = Instant::now();
+        let delta = &choice["delta"];
         self.times = Some((self.times.map_or(now, |times| times.0), now));
         if let Some(reasoning) = delta["reasoning"].as_str().or(delta["reasoning_content"].as_str()) {
             write_faintly(reasoning);

@@ -52,7 +52,9 @@ impl Exports {
     fn answer_flushed(&mut self) {
         let is_done = |(_, flushed): &mut (_, Receiver<()>)| flushed.try_recv() != Err(TryRecvError::Empty);
         while let Some((request, _)) = self.flushing.pop_front_if(is_done) {
-            request.into_iter().for_each(|request| request.answer());
+            if let Some(request) = request {
+                request.answer();
+            }
         }
     }
 }
@@ -78,7 +80,8 @@ impl EngineCore {
 
     /// Each entry comes with its request.
     pub(super) fn offer_entries(&mut self, entries: impl IntoIterator<Item = (u64, CacheEntry)>) {
-        let (mut offered, mut forced) = (VecDeque::new(), VecDeque::new());
+        let mut offered = VecDeque::new();
+        let mut forced = VecDeque::new();
         for (id, entry) in entries {
             if let Some(request) = self.requests.get(&id).filter(|request| request.is_storable) {
                 let items = if request.overwrites_files { &mut forced } else { &mut offered };
@@ -103,7 +106,8 @@ impl EngineCore {
     pub(super) fn offer_hit(&mut self, id: SequenceId) {
         let entries = self.scheduler.cached_entries(id);
         self.offer_entries(entries.into_iter().map(|entry| (id.request, entry)));
-        let (request, size) = (&self.requests[&id.request], self.scheduler.config().block_size);
+        let request = &self.requests[&id.request];
+        let size = self.scheduler.config().block_size;
         let scored = 0..(request.prompt_scores.len() + 1) / size;
         let routed = 0..request.positions_with_experts(id.sample).unwrap_or(0) / size;
         self.offer_extras(id, Extra::Scores(self.logprobs_mode), scored, false);
@@ -171,13 +175,16 @@ impl EngineCore {
     pub(super) fn drop_exports(&mut self) {
         let Exports { queue, flushing, .. } = std::mem::take(&mut self.exports);
         let queued = queue.into_iter().map(|export| if let Export::Barrier(request) = export { request } else { None });
-        flushing.into_iter().map(|barrier| barrier.0).chain(queued).flatten().for_each(|request| request.answer());
+        for request in flushing.into_iter().map(|barrier| barrier.0).chain(queued).flatten() {
+            request.answer();
+        }
     }
 
     fn bytes_of(&mut self, item: Item, store: &Store) -> Option<Vec<u8>> {
         match item {
             Item::Cache(entry) => {
-                let (blocks, model) = (self.scheduler.blocks_of(entry)?, &mut self.runner.as_mut()?.model);
+                let blocks = self.scheduler.blocks_of(entry)?;
+                let model = &mut self.runner.as_mut()?.model;
                 let _reserved =
                     tokenmill_memory::reserve_unless_small(store.bytes_of(entry), "a block for the disk").ok()?;
                 guard_model(|| model.export_blocks(blocks)).ok()

@@ -65,7 +65,8 @@ impl EngineCore {
     ///
     /// Returns the image that each running sequence lacks first, as a request and an index.
     fn hold_images(&mut self) -> Vec<(u64, usize)> {
-        let (mut held, mut missing) = (HashMap::new(), Vec::new());
+        let mut held = HashMap::new();
+        let mut missing = Vec::new();
         let Some(encodings) = encodings(&mut self.runner) else { return missing };
         for (&id, request) in self.with_images.iter().map(|id| (id, &self.requests[id])) {
             for sequence in (0..request.samples.len()).map(|sample| request.id(sample)) {
@@ -92,6 +93,8 @@ impl EngineCore {
     }
 
     pub(super) fn forget_images(&mut self) {
-        encodings(&mut self.runner).into_iter().for_each(ImageEncodings::clear_cache);
+        if let Some(encodings) = encodings(&mut self.runner) {
+            encodings.clear_cache();
+        }
     }
 }

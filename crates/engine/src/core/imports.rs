@@ -54,7 +54,8 @@ impl EngineCore {
     pub(super) fn advance_imports(&mut self) {
         self.drop_stale_imports();
         let Some(store) = self.store().filter(|_| !self.imports.is_empty()) else { return };
-        let (deadline, buffer_bytes) = (Instant::now() + WAIT, BUFFER_BYTES / self.imports.len());
+        let deadline = Instant::now() + WAIT;
+        let buffer_bytes = BUFFER_BYTES / self.imports.len();
         for mut import in std::mem::take(&mut self.imports) {
             if self.receive(&mut import, deadline) && store.can_read() {
                 import.read_ahead(&store, buffer_bytes);

@@ -122,7 +122,8 @@ impl EngineCore {
         };
         let Request { prompt, images, mut params, constraint, adapter, cache_salt, priority, arrival, .. } = request;
         params.max_tokens = params.max_tokens.min(self.max_model_len - prompt.len());
-        let (salt, epoch) = (cache_salt.as_deref().unwrap_or_default(), self.cache_epoch.to_le_bytes());
+        let salt = cache_salt.as_deref().unwrap_or_default();
+        let epoch = self.cache_epoch.to_le_bytes();
         let keyed = |image: Image| {
             let key = BlockKey::scope(&[&image.digest, &epoch, salt.as_bytes()]);
             (image, key)

@@ -178,7 +178,9 @@ impl RequestState {
         self.prompt_done = true;
         stats.prompts.push((self.prompt_len, self.cached_tokens));
         stats.imported_tokens += self.imported_tokens;
-        self.load.iter_mut().for_each(Load::finish_prompt);
+        if let Some(load) = &mut self.load {
+            load.finish_prompt();
+        }
         let (first, others) = self.samples.split_first_mut().expect("a request has a sample");
         for sample in others {
             sample.experts.clone_from(&first.experts);
@@ -231,7 +233,8 @@ impl RequestState {
     }
 
     fn routed_experts(&self, index: usize) -> Option<RoutedExperts> {
-        let (shape, sample) = (self.expert_shape?, &self.samples[index]);
+        let shape = self.expert_shape?;
+        let sample = &self.samples[index];
         // The last token has passed no layer.
         let end = self.positions_with_experts(index)?.min(self.prompt_len + sample.generated.saturating_sub(1));
         let start = self.params.routed_experts?.min(end);

@@ -125,7 +125,8 @@ impl DiskThread {
     fn spawn(name: &str, folder: Folder, subfolder: Arc<str>) -> std::io::Result<Self> {
         let (tasks, inbox) = channel::<Task>();
         let busy_since = Arc::new(Mutex::new(None));
-        let (clock, mut disk) = (busy_since.clone(), Disk { folder, subfolder });
+        let clock = busy_since.clone();
+        let mut disk = Disk { folder, subfolder };
         std::thread::Builder::new().name(name.into()).spawn(move || {
             for task in inbox {
                 *lock(&clock) = Some(Instant::now());
@@ -210,7 +211,8 @@ impl Store {
     }
 
     pub fn write(&self, (item, used): Stamped, bytes: Vec<u8>) {
-        let (unwritten, failure) = (self.unwritten_bytes.clone(), self.failure.clone());
+        let unwritten = self.unwritten_bytes.clone();
+        let failure = self.failure.clone();
         unwritten.fetch_add(bytes.len(), SeqCst);
         self.writer.run(move |disk| {
             let written = (!is_recent(&failure)).then(|| disk.folder.write(&disk.name(item), &bytes, used));

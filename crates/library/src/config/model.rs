@@ -122,7 +122,9 @@ impl ModelConfig {
 
     /// As [`Self::locate`], but weights that are not on disk are made up.
     pub fn locate_description(&self) -> Result<(PathBuf, CheckpointOptions)> {
-        let (hub, name, revision) = (self.hub(), self.name()?, self.revision.as_deref());
+        let hub = self.hub();
+        let name = self.name()?;
+        let revision = self.revision.as_deref();
         let path = hub.resolve_description(name, revision)?;
         let is_weights =
             |file: std::fs::DirEntry| file.path().extension().is_some_and(|end| end == "safetensors" || end == "gguf");

@@ -107,7 +107,8 @@ impl EncoderCheckpoint {
     }
 
     fn classifier(&self, purpose: Purpose, labels: usize) -> Result<Vec<Dense>> {
-        let (weights, transformer) = (&*self.weights, &self.config.transformer);
+        let weights = &*self.weights;
+        let transformer = &self.config.transformer;
         let width = transformer.width;
         let last = |name| Dense::read(weights, name, (labels, width), true, Squash::None);
         if purpose == Purpose::ClassifyTokens && self.config.head.is_none_or(|head| head.norm.is_none()) {
@@ -126,7 +127,8 @@ impl EncoderCheckpoint {
 
     fn layers<B: Storage>(&self, storage: &mut B) -> Result<Layers<B>> {
         let EncoderConfig { transformer, .. } = &self.config;
-        let (config, width) = (&self.config, transformer.width);
+        let config = &self.config;
+        let width = transformer.width;
         let name = |name: &str| format!("{}{name}", self.prefix);
         let mut loader = PlainLoader::new(storage, &*self.weights, self.quantizer);
         let mut table = |own, rows| loader.matrix(&name(own), (rows, width));

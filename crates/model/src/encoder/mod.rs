@@ -84,7 +84,9 @@ impl<B: Backend> Encoder<B> {
         let Self { backend, config, layers, rotations, buffers } = self;
         let Buffers { hidden, scratch, .. } = buffers;
         let last_type = config.token_types.map_or(0, |count| count as u32 - 1);
-        let (mut tokens, mut positions, mut types) = (Vec::new(), Vec::new(), Vec::new());
+        let mut tokens = Vec::new();
+        let mut positions = Vec::new();
+        let mut types = Vec::new();
         for (passage, _) in batch {
             let mut next = config.padding.map_or(0, |id| id + 1)..;
             for (at, &token) in passage.tokens.iter().enumerate() {

@@ -28,7 +28,9 @@ impl<B: Backend> Storage for Measure<'_, B> {
     fn load_matrix(&mut self, source: &dyn MatrixSource) -> Result<()> {
         let bytes = self.backend.matrix_bytes(source.info());
         let kind = (source.shape().1, source.encoding());
-        self.encodings.extend((!self.encodings.contains(&kind)).then_some(kind));
+        if !self.encodings.contains(&kind) {
+            self.encodings.push(kind);
+        }
         self.matrix_bytes = self.matrix_bytes.saturating_add(bytes);
         Ok(())
     }

@@ -226,7 +226,8 @@ impl TransformerSpec {
             NormNames::Around(input, result) => (Some(input), Some(result), None),
         };
         let mut any = |name| self.norm.load(loader, &format!("{layer}.{name}"), self.width, self.eps);
-        let (input, residual) = (input.map(&mut any).transpose()?, residual.map(&mut any).transpose()?);
+        let input = input.map(&mut any).transpose()?;
+        let residual = residual.map(&mut any).transpose()?;
         let rms = |name| self.norm.load_rms(loader, &format!("{layer}.{name}"), (1, self.width), self.eps);
         Ok(Norms { input, result: result.map(rms).transpose()?, residual })
     }

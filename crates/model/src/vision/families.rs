@@ -188,8 +188,10 @@ impl Configs<'_> {
     ) -> Result<TowerSpec> {
         let keys = ["num_attention_heads", "num_hidden_layers", "layer_norm_eps", "hidden_act"];
         let transformer = self.transformer(keys, SIGLIP)?;
-        let (image, patch) = (self.vision.size("image_size")?, side(self.vision, "patch_size", 16)?);
-        let (patches, merge) = (image / patch, merge(image / patch)?);
+        let image = self.vision.size("image_size")?;
+        let patch = side(self.vision, "patch_size", 16)?;
+        let patches = image / patch;
+        let merge = merge(image / patch)?;
         let fits = (1..=MAX_SIDE).contains(&patches) && patches.is_multiple_of(merge);
         ensure!(fits, "a side of {patches} patches does not make squares of {merge}");
         let stages = [vec![Stage::layer_norm("v.post_ln", transformer.eps)], tail(transformer.eps)].concat();
@@ -367,7 +369,8 @@ fn qwen(configs: Configs) -> Result<TowerSpec> {
     let vision = configs.vision;
     let names = LayerNames { query_key_value: ["attn_qkv"; 3], ..SIGLIP };
     let transformer = rotating(configs.transformer(["num_heads", "depth", "layer_norm_eps", "hidden_act"], names)?)?;
-    let (patch, merge) = (side(vision, "patch_size", 16)?, side(vision, "spatial_merge_size", 2)?);
+    let patch = side(vision, "patch_size", 16)?;
+    let merge = side(vision, "spatial_merge_size", 2)?;
     let mlp = |[first, second]: [String; 2]| {
         let joined = transformer.width * merge * merge;
         vec![Stage::linear(first, joined, true), Stage::Gelu, Stage::linear(second, configs.decoder.hidden_size, true)]

@@ -15,7 +15,8 @@ pub fn find(model: &Path, model_metadata: Fields, decoder: &ModelSpec) -> Result
     let own_name = model_metadata.0.get("general.name");
     let fitting_in = |folder: &Path| {
         let projectors = files_with_extension(folder, "gguf")?.into_iter().filter(|path| Gguf::is_projector(path));
-        let (mut fitting, mut damage) = (Vec::new(), None);
+        let mut fitting = Vec::new();
+        let mut damage = None;
         for path in projectors {
             match Gguf::open(&path) {
                 Ok((_, metadata)) if require_fit(Fields(&metadata), model_metadata, decoder).is_ok() => {
@@ -49,7 +50,8 @@ fn projector_type(metadata: Fields) -> Result<String> {
 }
 
 pub fn require_fit(metadata: Fields, model_metadata: Fields, decoder: &ModelSpec) -> Result<()> {
-    let (kind, architecture) = (projector_type(metadata)?, model_metadata.required::<String>("general.architecture")?);
+    let kind = projector_type(metadata)?;
+    let architecture = model_metadata.required::<String>("general.architecture")?;
     let architectures: &[&str] = match kind.as_str() {
         "idefics3" => &["llama"],
         "gemma3" => &["gemma3"],
@@ -71,7 +73,8 @@ pub fn require_fit(metadata: Fields, model_metadata: Fields, decoder: &ModelSpec
 pub fn translate(file: &mut Gguf, metadata: Fields, decoder: &ModelSpec) -> Result<[Map<String, Value>; 2]> {
     let key = |name: &str| format!("clip.vision.{name}");
     let value = |name: &str| metadata.0.get(&key(name)).cloned().unwrap_or_default();
-    let (width, heads) = (metadata.size(&key("embedding_length"))?, metadata.count(&key("attention.head_count"))?);
+    let width = metadata.size(&key("embedding_length"))?;
+    let heads = metadata.count(&key("attention.head_count"))?;
     let patch = metadata.size(&key("patch_size"))?;
     let scale = metadata.optional_size(&key("projector.scale_factor"))?;
     let table = file.shape("v.position_embd.weight").context("it has no `v.position_embd.weight`")?;

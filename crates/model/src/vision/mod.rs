@@ -128,8 +128,10 @@ impl<B: Backend> Encoder<B> {
     fn run(&mut self, job: &mut Job, phase: Phase) -> Result<()> {
         let Self { backend, weights, buffers, .. } = self;
         let Buffers { hidden, rotations, memory, layer: buffers, scratch: [rows, scratch] } = buffers;
-        let (hidden, rotations) = (&mut hidden[job.slice], &mut rotations[job.slice]);
-        let (spec, range) = (&*weights.spec, job.rows());
+        let hidden = &mut hidden[job.slice];
+        let rotations = &mut rotations[job.slice];
+        let spec = &*weights.spec;
+        let range = job.rows();
         let patches = Patches { spec, pixels: &job.pixels, range: range.clone() };
         let positions = || patches.embeddings(&weights.positions);
         match phase {
@@ -188,7 +190,8 @@ impl<B: Backend> ImageEncoder for Encoder<B> {
 
     fn advance(&mut self) -> Result<Option<Embeddings>> {
         let mut job = self.job.take().context("no crop was begun")?;
-        let (weights, mut multiplies) = (self.weights.clone(), 0.0);
+        let weights = self.weights.clone();
+        let mut multiplies = 0.0;
         while let Some(&phase) = job.phases.front().filter(|_| multiplies < self.slices.multiplies) {
             self.run(&mut job, phase)?;
             let keys = if let Phase::Queries(_) = phase { job.patches } else { 0 };

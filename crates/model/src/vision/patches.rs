@@ -34,7 +34,8 @@ impl Patches<'_> {
         let side = self.spec.square().isqrt();
         let squares = self.grid()[0] / side;
         self.range.clone().map(move |index| {
-            let (square, within) = (index / (side * side), index % (side * side));
+            let square = index / (side * side);
+            let within = index % (side * side);
             [square % squares * side + within % side, square / squares * side + within / side]
         })
     }
@@ -61,7 +62,8 @@ impl Patches<'_> {
 
     /// Each one's row from the learned `table`.
     pub fn embeddings(&self, table: &[f32]) -> Result<Vec<f32>> {
-        let (width, grid) = (self.spec.transformer.width, self.grid());
+        let width = self.spec.transformer.width;
+        let grid = self.grid();
         if let Positions::Axes { len, .. } = self.spec.positions {
             ensure!(
                 grid[0].max(grid[1]) <= len,
@@ -81,7 +83,9 @@ impl Patches<'_> {
                     let corners = rows
                         .into_iter()
                         .flat_map(|row| columns.map(|column| (row.0 * side + column.0, row.1 * column.1)));
-                    corners.filter(|corner| corner.1 > 0.0).for_each(|(row, weight)| add(row, weight));
+                    for (row, weight) in corners.filter(|corner| corner.1 > 0.0) {
+                        add(row, weight);
+                    }
                 }
             }
         }
@@ -109,7 +113,8 @@ impl Patches<'_> {
 
 /// The two of a table's `side` places that `index` of `count` lies between, each with its weight.
 fn neighbours(index: usize, count: usize, side: usize) -> [(usize, f32); 2] {
-    let (scaled, steps) = (index * (side - 1), (count - 1).max(1));
+    let scaled = index * (side - 1);
+    let steps = (count - 1).max(1);
     let share = (scaled % steps) as f32 / steps as f32;
     [(scaled / steps, 1.0 - share), (scaled / steps + 1, share)]
 }

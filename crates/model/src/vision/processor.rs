@@ -101,7 +101,9 @@ impl Processor {
             Sizing::Tiles { side, longest_edge, splits } => tiles(image, side, longest_edge, splits),
             Sizing::Square { side, pans, min_crop, max_crops, min_ratio } => {
                 let mut crops = whole([side; 2]);
-                crops.extend(pans.then(|| pan(image, side, min_crop, max_crops, min_ratio)).into_iter().flatten());
+                if pans {
+                    crops.extend(pan(image, side, min_crop, max_crops, min_ratio));
+                }
                 let texts = panned_texts(crops.len());
                 (Vec::new(), crops, texts)
             }
@@ -188,7 +190,8 @@ fn tiles(image: Size, side: usize, longest_edge: usize, splits: bool) -> (Vec<Si
     let tiled = |len: usize| len.max(1).next_multiple_of(side);
     let last = if splits { with_longer_side(scaled, tiled(scaled[0].max(scaled[1])), tiled) } else { [side; 2] };
     let [columns, rows] = last.map(|len| len / side);
-    let (mut crops, mut texts) = (Vec::new(), Vec::new());
+    let mut crops = Vec::new();
+    let mut texts = Vec::new();
     for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column))) {
         if rows * columns > 1 {
             let new_line = if column == 0 && row > 0 { "\n" } else { "" };
@@ -203,7 +206,8 @@ fn tiles(image: Size, side: usize, longest_edge: usize, splits: bool) -> (Vec<Si
 
 fn pan(image: Size, side: usize, min_crop: usize, max_crops: usize, min_ratio: f64) -> Vec<Crop> {
     let axis = usize::from(image[0] < image[1]);
-    let (long, short) = (image[axis], image[1 - axis]);
+    let long = image[axis];
+    let short = image[1 - axis];
     let ratio = long as f64 / short as f64;
     let count = ((ratio + 0.5) as usize).min(long / min_crop).max(2).min(max_crops);
     let len = long.div_ceil(count);
@@ -219,7 +223,8 @@ fn pan(image: Size, side: usize, min_crop: usize, max_crops: usize, min_ratio: f
 }
 
 fn panned_texts(crops: usize) -> Vec<String> {
-    let (open, close) = ("\n\n<start_of_image>", "<end_of_image>\n\n");
+    let open = "\n\n<start_of_image>";
+    let close = "<end_of_image>\n\n";
     // The wording is what the model was trained with.
     let before = |crop: usize| match crop {
         0 if crops == 1 => open.into(),
@@ -247,7 +252,8 @@ fn round(image: Size, [least, most]: [usize; 2], unit: usize) -> Result<Size> {
         "this model takes no image with one side more than {MAX_ASPECT_RATIO} times the other, and this is {width}x{height}"
     );
     let by = |count: &dyn Fn(f64) -> f64| image.map(|side| count(side as f64) as usize * unit);
-    let (area, unit) = ((width * height) as f64, unit as f64);
+    let area = (width * height) as f64;
+    let unit = unit as f64;
     let nearest = by(&|side| (side / unit).round_ties_even());
     Ok(match nearest[0] * nearest[1] {
         pixels if pixels > most => by(&|side| (side / (area / most as f64).sqrt() / unit).floor().max(1.0)),

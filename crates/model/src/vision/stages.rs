@@ -71,7 +71,8 @@ fn convolution<B: Storage>(
     frames: usize,
     bias: bool,
 ) -> Result<Linear<B>> {
-    let (name, area) = ("v.patch_embd", inputs / 3);
+    let name = "v.patch_embd";
+    let area = inputs / 3;
     let mut sums = Vec::new();
     // An mmproj file has a tensor for each frame, and safetensors have each colour's frames in turn.
     let tensors = if loader.weights.has("v.patch_embd.weight.1") { frames } else { 1 };

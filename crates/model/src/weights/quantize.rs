@@ -47,7 +47,8 @@ impl Quantizer {
 
 /// Rounds to the nearest, and a tie to even.
 fn encode_fp8(value: f32) -> u8 {
-    let (magnitude, sign) = (value.abs().min(LARGEST_FP8), (value.to_bits() >> 24) as u8 & 0x80);
+    let magnitude = value.abs().min(LARGEST_FP8);
+    let sign = (value.to_bits() >> 24) as u8 & 0x80;
     if magnitude < 1.0 / 64.0 {
         return sign | (magnitude * 512.0).round_ties_even() as u8;
     }

@@ -167,7 +167,8 @@ impl Device for Ranks {
     fn load_adapter(&self, adapter: &dyn AdapterModules, _: &BTreeMap<String, Module>) -> Result<Adapter> {
         let (handle, ()) = self.link.create(|id| Query::NewAdapter { id })?;
         let send = |modules| self.link.query::<()>(Query::ExtendAdapter { id: handle.id, modules }).map(drop);
-        let (mut modules, mut bytes) = (Vec::new(), 0);
+        let mut modules = Vec::new();
+        let mut bytes = 0;
         adapter.for_each_module(&mut |name, weights| {
             if bytes >= ADAPTER_MESSAGE_BYTES {
                 send(std::mem::take(&mut modules))?;

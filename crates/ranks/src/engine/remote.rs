@@ -76,7 +76,8 @@ impl RemoteDecoder {
 
 impl Model for RemoteDecoder {
     fn submit(&mut self, step: &Step) -> Result<()> {
-        let (chunks, records_experts) = (self.chunks(step), step.records_experts);
+        let chunks = self.chunks(step);
+        let records_experts = step.records_experts;
         self.handle.link.post(&Command::Submit { decoder: self.handle.id, chunks, records_experts });
         self.handle.link.check()
     }

@@ -12,7 +12,8 @@ const MAX_LOGGED_TYPES: usize = 64;
 /// Logs, once for each type, that a tool which the API's vendor would run is left out.
 pub fn leave_out_hosted_tool(kind: &str) {
     static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let (kind, mut logged) = (format!("{kind:.64}"), lock(&LOGGED));
+    let kind = format!("{kind:.64}");
+    let mut logged = lock(&LOGGED);
     if logged.len() < MAX_LOGGED_TYPES && logged.insert(kind.clone()) {
         tracing::warn!("Tools of the type {kind:?} are left out of requests, since this server cannot run them.");
     }

@@ -218,7 +218,8 @@ pub(super) fn prepare(call: &Call) -> ApiResult<Prepared> {
     let repeated = echo.len().saturating_mul(if context.envelope.stream { 1 } else { job.params.n });
     REPEATED_BYTES.check("echo", repeated)?;
     let prompt_text = own.return_prompt_text.then_some(prompt_text);
-    let (held_bytes, is_legacy) = (repeated + prompt_text.as_ref().map_or(0, String::len), !own.functions.is_empty());
+    let held_bytes = repeated + prompt_text.as_ref().map_or(0, String::len);
+    let is_legacy = !own.functions.is_empty();
     let chat =
         Chat { frame, role, echo, logprobs, prompt_text, call_ids, is_legacy, tool_choice, parses, calls: Vec::new() };
     Ok(Prepared { job, context, chat, held_bytes })

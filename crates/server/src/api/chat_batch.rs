@@ -57,7 +57,8 @@ fn about(index: usize, error: ApiError) -> ApiError {
 /// If one conversation fails, the others are aborted.
 pub async fn answer(State(models): State<Shared>, request: Request) -> HttpResult<Response> {
     let (service, prepared) = Call::handle(models, request, Need::Awake, Some(Task::Generate), prepare).await?;
-    let (mut chats, mut outputs) = (Vec::<(Generation, Chat)>::new(), Vec::new());
+    let mut chats = Vec::<(Generation, Chat)>::new();
+    let mut outputs = Vec::new();
     for (index, conversation) in prepared.into_iter().enumerate() {
         // A batch waits for its own conversations, where they would make the queue refuse it.
         while service.lifecycle().check_capacity().is_err()
@@ -70,7 +71,8 @@ pub async fn answer(State(models): State<Shared>, request: Request) -> HttpResul
     for (generation, _) in &mut chats[outputs.len()..] {
         outputs.push(generation.collect().await?);
     }
-    let (first, others) = (&chats[0].0, &chats[1..]);
+    let first = &chats[0].0;
+    let others = &chats[1..];
     first.hold(others.iter().map(|(other, _)| other.backlog().bytes()).sum());
     let backlog = Extension(first.backlog());
     let write = move || {

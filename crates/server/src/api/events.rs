@@ -97,7 +97,8 @@ async fn long_events_keep_their_places() {
     use http_body_util::BodyExt;
 
     let mut random = fastrand::Rng::with_seed(0);
-    let (mut batches, mut expected) = (Vec::new(), String::new());
+    let mut batches = Vec::new();
+    let mut expected = String::new();
     for _ in 0..8 {
         let mut events = Events::default();
         for letter in ["a", "b", "c"] {

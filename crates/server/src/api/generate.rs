@@ -145,7 +145,8 @@ impl Tokens {
     fn choice(&self, output: Output) -> TokenChoice {
         let token_ids = output.ids();
         let text = (self.mode == OutputMode::Text).then(|| output.content());
-        let (routed_experts, weight_versions) = (routed_experts(&output), weight_versions(&output));
+        let routed_experts = routed_experts(&output);
+        let weight_versions = weight_versions(&output);
         let scores = logprobs::scores_of(output.tokens);
         TokenChoice {
             index: output.choice,

@@ -58,7 +58,8 @@ impl Adapters {
 
     /// For a request that names `named`.
     pub(super) fn group_for(&self, named: &NamedAdapter) -> RequestGroup {
-        let (all, name) = (self.clone(), named.source.name.clone());
+        let all = self.clone();
+        let name = named.source.name.clone();
         RequestGroup::following(move || all.find(&name).map(|latest| latest.adapter.clone()))
     }
 

@@ -166,7 +166,8 @@ impl Rules {
 
 impl Tree {
     fn grow(&mut self, alternatives: &[Alternatives], rules: &Rules) {
-        let (parents, width) = (std::mem::take(&mut self.live), rules.params.n);
+        let parents = std::mem::take(&mut self.live);
+        let width = rules.params.n;
         let mut candidates = Vec::new();
         for (beam, found) in parents.iter().zip(alternatives) {
             for &next in found.top.iter().filter(|next| rules.allows(beam, next.id)).take(2 * width) {
@@ -209,7 +210,8 @@ impl Tree {
         for (sample, (Beam { mut tokens, weight_versions, .. }, finish)) in
             self.ended.into_iter().chain(missing).take(width).enumerate()
         {
-            let (last, mut sent) = (tokens.pop(), 0);
+            let last = tokens.pop();
+            let mut sent = 0;
             let mut send = |token: Option<Token>, finish| {
                 sent += usize::from(token.is_some());
                 sink.output(sample, token, finish)
@@ -313,10 +315,9 @@ impl BeamSearch {
             match event {
                 // In the first step each tree has one beam.
                 Event::Prompt { index, report, .. } => {
-                    self.trees
-                        .get_mut(index)
-                        .into_iter()
-                        .for_each(|tree| _ = tree.report.get_or_insert(report.clone()));
+                    if let Some(tree) = self.trees.get_mut(index) {
+                        tree.report.get_or_insert(report);
+                    }
                 }
                 Event::Piece(Piece { finish: Some(Finish::Error(cause) | Finish::Unsatisfiable(cause)), .. }) => {
                     return Err(ApiError::failed(cause));
@@ -341,7 +342,8 @@ impl BeamSearch {
             }
         }
         let is_aborted = self.step.take().is_some();
-        let (width, tokenizer) = (self.rules.params.n, service.tokenizer());
+        let width = self.rules.params.n;
+        let tokenizer = service.tokenizer();
         for (index, mut tree) in self.trees.drain(..).enumerate() {
             tree.end(Finish::Abort, &self.rules);
             let message =

@@ -88,7 +88,8 @@ impl ChatRequest {
                 reasoning.map(|format| (thinking_in(&format), format)).filter(|state| state.0 != Thinking::Closed);
             if let Some((thinking, reasoning)) = reasoning {
                 let call = format.tools.as_ref().filter(|_| offer.is_some()).and_then(ToolFormat::end_of_reasoning);
-                let (tokenizer, vocab_size) = (text.tokenizer.clone(), service.limits().vocab_size);
+                let tokenizer = text.tokenizer.clone();
+                let vocab_size = service.limits().vocab_size;
                 let limit = ThinkingBudget::new(
                     tokenizer,
                     vocab_size,

@@ -65,9 +65,9 @@ impl Checks {
                     });
                     unchecked.has_calls = true;
                 }
-                Part::Arguments(json) => unchecked.call.iter_mut().for_each(|call| call.json += json),
+                Part::Arguments(json) if let Some(call) = &mut unchecked.call => call.json += json,
                 Part::CallEnd => due.extend(unchecked.call.take()),
-                Part::Content(_) | Part::Reasoning(_) => {}
+                Part::Arguments(_) | Part::Content(_) | Part::Reasoning(_) => {}
             }
         }
         if is_whole {

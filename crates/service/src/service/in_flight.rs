@@ -71,7 +71,9 @@ impl InFlight {
 
     /// For a shutdown, after which clients may send their requests to another server.
     pub fn interrupt(&self) {
-        lock(&self.0).values_mut().for_each(|request| request.submission = None);
+        for request in lock(&self.0).values_mut() {
+            request.submission = None;
+        }
     }
 
     pub(super) fn searches(&self) -> Vec<Weak<SearchHandle>> {
@@ -79,10 +81,11 @@ impl InFlight {
     }
 
     pub(super) fn abort_searches(&self, is_chosen: impl Fn(&SearchHandle) -> bool) {
-        lock(&self.0)
-            .values_mut()
-            .filter(|request| request.search.as_ref().and_then(Weak::upgrade).is_some_and(|search| is_chosen(&search)))
-            .for_each(|request| request.submission = None);
+        for request in lock(&self.0).values_mut() {
+            if request.search.as_ref().and_then(Weak::upgrade).is_some_and(|search| is_chosen(&search)) {
+                request.submission = None;
+            }
+        }
     }
 
     /// The name of each version of an adapter that is in use.

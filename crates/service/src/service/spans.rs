@@ -38,7 +38,8 @@ pub(super) fn describe_outcome(span: &mut RequestSpan, generation: &Generation) 
     span.set("gen_ai.usage.completion_tokens", choices.iter().map(|choice| choice.tokens as i64).sum::<i64>());
     let started = prompts.iter().filter_map(|prompt| prompt.started).min();
     let times = || choices.iter().filter(|choice| choice.tokens > 0).filter_map(|choice| choice.times);
-    let (first, last) = (times().map(|times| times.0).min(), times().map(|times| times.1).max());
+    let first = times().map(|times| times.0).min();
+    let last = times().map(|times| times.1).max();
     let intervals: [(_, Option<Instant>, _); _] = [
         ("gen_ai.latency.time_in_queue", Some(*arrival), started),
         ("gen_ai.latency.time_to_first_token", Some(*arrival), first),

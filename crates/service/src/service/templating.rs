@@ -111,7 +111,8 @@ impl Templating {
     }
 
     fn apply_template(&self, service: &Service, conversation: Conversation) -> ApiResult<String> {
-        let (text, options) = (service.text("messages")?, &service.options.chat);
+        let text = service.text("messages")?;
+        let options = &service.options.chat;
         let for_tools = text.tool_template.as_ref().filter(|_| conversation.tools.is_some());
         if let Some(source) = &self.chat_template {
             let format = self.content_format.unwrap_or(options.content_format);

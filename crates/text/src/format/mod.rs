@@ -210,8 +210,12 @@ impl OutputFormat {
 
     /// For an output that does not start a turn.
     pub fn drop_framing(&mut self) {
-        self.tools.iter_mut().for_each(|tools| tools.framing = Framing::default());
-        self.reasoning.iter_mut().for_each(|reasoning| reasoning.framing = Framing::default());
+        if let Some(tools) = &mut self.tools {
+            tools.framing = Framing::default();
+        }
+        if let Some(reasoning) = &mut self.reasoning {
+            reasoning.framing = Framing::default();
+        }
     }
 
     /// Whether even a plain answer has marks to be taken out.

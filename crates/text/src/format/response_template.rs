@@ -50,7 +50,9 @@ impl ResponseTemplate {
 fn edge(field: &Value, side: &str) -> Result<Pattern> {
     let mut pattern = Pattern::default();
     if let Some(text) = field[side].as_str().or(field[side][0].as_str()) {
-        text.chars().for_each(|letter| pattern.push(letter.into()));
+        for letter in text.chars() {
+            pattern.push(letter.into());
+        }
     } else if let Some(regex) = field[format!("{side}_pattern")].as_str() {
         append(&mut pattern, &regex_syntax::parse(regex)?).with_context(|| format!("cannot follow `{regex}`"))?;
     }
@@ -89,7 +91,8 @@ fn append(pattern: &mut Pattern, regex: &Hir) -> Result<()> {
 const VALUE: Piece = Piece::Any(String::new());
 
 fn syntax(field: &Value) -> Result<Syntax> {
-    let (mut opening, closing) = (edge(field, "open")?, edge(field, "close")?);
+    let mut opening = edge(field, "open")?;
+    let closing = edge(field, "close")?;
     let between = Pattern([&[Piece::Space(String::new())], &opening.0[..]].concat());
     let Some(Piece::Word(open)) = opening.0.drain(..opening.0.len().min(1)).next() else {
         bail!("a call must open with fixed text")

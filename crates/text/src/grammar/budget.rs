@@ -97,7 +97,9 @@ impl Constraint for ThinkingBudget {
         if progress.thinking == Thinking::Open {
             progress.tokens_left = progress.tokens_left.saturating_sub(1);
         }
-        self.marks.tokenizer.bytes_of(token).iter().for_each(|&byte| progress.read(&self.marks, byte));
+        for &byte in self.marks.tokenizer.bytes_of(token).iter() {
+            progress.read(&self.marks, byte);
+        }
         self.inner.iter_mut().try_for_each(|inner| inner.accept(token))
     }
 

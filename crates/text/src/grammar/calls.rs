@@ -39,7 +39,8 @@ impl Writer {
     /// All that follows a syntax's opening.
     fn run(&mut self, syntax: &Syntax, ids: CallIds, calls: &Calls, is_usual: bool) -> Result<String> {
         let name_at = syntax.head.0.iter().position(|piece| *piece == Piece::Name).context("a call has no name")?;
-        let (before, after) = (&syntax.head.0[..name_at], &syntax.head.0[name_at + 1..]);
+        let before = &syntax.head.0[..name_at];
+        let after = &syntax.head.0[name_at + 1..];
         // The text after a name joins it, so that the lexer can tell a name from a longer one.
         let (fixed, after) = after.split_at(after.iter().take_while(|piece| piece.text().is_some()).count());
         let fixed: String = fixed.iter().filter_map(Piece::text).collect();

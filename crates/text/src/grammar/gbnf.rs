@@ -28,7 +28,8 @@ pub(super) fn to_lark(source: &str) -> Result<String> {
     let items = items(source)?;
     let starts: Vec<_> = (1..items.len()).filter(|&at| matches!(items[at], Item::Defines)).map(|at| at - 1).collect();
     ensure!(starts.first() == Some(&0), "the grammar must start with a rule, `name ::= …`");
-    let (mut index, mut bodies) = (HashMap::new(), Vec::new());
+    let mut index = HashMap::new();
+    let mut bodies = Vec::new();
     for (&start, &end) in starts.iter().zip(starts[1..].iter().chain([&items.len()])) {
         let (Item::Name(name), Some(body)) = (&items[start], items.get(start + 2..end)) else {
             bail!("`::=` must follow a rule's name")
@@ -39,7 +40,8 @@ pub(super) fn to_lark(source: &str) -> Result<String> {
     let find = |name: &str| index.get(name).copied().with_context(|| format!("the rule `{name}` is not defined"));
 
     // A rule that reaches no cycle is a regular expression, which is much quicker to match.
-    let (mut unsettled, mut users) = (vec![0; bodies.len()], vec![Vec::new(); bodies.len()]);
+    let mut unsettled = vec![0; bodies.len()];
+    let mut users = vec![Vec::new(); bodies.len()];
     for (rule, item) in bodies.iter().enumerate().flat_map(|(rule, body)| body.iter().map(move |item| (rule, item))) {
         if let Item::Name(name) = item {
             unsettled[rule] += 1;
@@ -50,7 +52,9 @@ pub(super) fn to_lark(source: &str) -> Result<String> {
     while let Some(rule) = regular.pop() {
         for &user in &users[rule] {
             unsettled[user] -= 1;
-            regular.extend((unsettled[user] == 0).then_some(user));
+            if unsettled[user] == 0 {
+                regular.push(user);
+            }
         }
     }
 
@@ -105,7 +109,8 @@ fn items(source: &str) -> Result<Vec<Item<'_>>> {
 
 /// Each character, and whether it was escaped.
 fn characters(text: &str) -> Result<Vec<(char, bool)>> {
-    let (mut rest, mut characters) = (text.chars(), Vec::new());
+    let mut rest = text.chars();
+    let mut characters = Vec::new();
     while let Some(c) = rest.next() {
         let escape = if c == '\\' { rest.next() } else { None };
         let mut code = |digits| {

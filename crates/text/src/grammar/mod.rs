@@ -196,7 +196,8 @@ fn size(sources: &[(String, String)]) -> usize {
 pub(crate) fn try_out(sources: Vec<(String, String)>, vocab_size: usize) -> Result<()> {
     let bytes: Vec<u8> = (0..SPECIAL).collect();
     let names_ids = sources.iter().any(|(_, source)| source.contains("<["));
-    let (end, vocab_size) = (u32::from(SPECIAL), if names_ids { vocab_size.max(256) } else { 256 });
+    let end = u32::from(SPECIAL);
+    let vocab_size = if names_ids { vocab_size.max(256) } else { 256 };
     let compiler = GrammarCompiler::new(vocab_size, &[end], |id| bytes.get(id as usize..=id as usize))?;
     compiler.compile_on_own_stack(sources).map(drop)
 }

@@ -193,7 +193,8 @@ impl Writer {
     }
 
     fn sequence(&mut self, elements: &[Region], ends: &[String]) -> Result<String> {
-        let (mut written, mut rest) = (Vec::new(), None);
+        let mut written = Vec::new();
+        let mut rest = None;
         for (index, element) in elements.iter().enumerate() {
             let element = rest.take().unwrap_or_else(|| element.clone());
             let own_ends = match elements.get(index + 1) {
@@ -237,13 +238,16 @@ impl Writer {
             let (trigger, name) = found.with_context(|| format!("the tag `{}` starts with no trigger", tag.begin))?;
             by_trigger.entry(trigger).or_default().push((name, tag));
         }
-        let (mut at_once, mut after_text) = (Vec::new(), Vec::new());
+        let mut at_once = Vec::new();
+        let mut after_text = Vec::new();
         for (trigger, tags) in by_trigger {
             let tag = self.any_tag(tags.into_iter())?;
             at_once.push(format!("{} {tag}", literal(trigger)));
             after_text.push(format!("{} {tag}", self.free_text(excludes, std::slice::from_ref(trigger))));
         }
-        let (first, later, text) = (one_of(at_once), one_of(after_text), self.free_text(excludes, ends));
+        let first = one_of(at_once);
+        let later = one_of(after_text);
+        let text = self.free_text(excludes, ends);
         Ok(match (at_least_one, stop_after_first) {
             (true, true) => format!("({first} {})", any_end(ends)),
             (true, false) => format!("({first} {later}* {text})"),

@@ -65,7 +65,8 @@ impl Writer {
             _ => String::new(),
         };
         // What may come from here on, if nothing came before and if something did.
-        let (mut first, mut later) = (literal(""), literal(""));
+        let mut first = literal("");
+        let mut later = literal("");
         if let Some(further) = schema.further_properties() {
             let field = self.field(style, None, further, depth)?;
             later = self.rule("", format!("({comma} {field})*"));
@@ -98,7 +99,8 @@ impl Writer {
         let pad = if *is_padded { "\n" } else { "" };
         let end = format!("{pad}{end}");
         let opening = |is_string| spell(tag.write(|hole| if *hole == Piece::Key { "\0" } else { is_string }) + pad);
-        let (mut options, types) = (Vec::new(), schema.types());
+        let mut options = Vec::new();
+        let types = schema.types();
         if let Some(constants) = schema.constants() {
             for (is_string, word) in [(true, "true"), (false, "false")] {
                 let values = constants.iter().filter(|value| value.is_string() == is_string);
@@ -169,7 +171,8 @@ impl Writer {
         if !alternatives.is_empty() && schema.get("properties").is_null() {
             return alternatives.into_iter().map(|option| self.delimited(style, option, depth + 1)).collect();
         }
-        let (mut options, types) = (Vec::new(), schema.types());
+        let mut options = Vec::new();
+        let types = schema.types();
         if types.has(Types::STRING) {
             options.push(format!("{} {}", literal(quote), self.bare_string(schema, quote)));
         }
@@ -267,7 +270,9 @@ fn whole_match(pattern: &str) -> Option<String> {
         is(parts.last(), Look::End) && pattern.ends_with('$'),
     );
     let inner = parts.get(usize::from(starts)..parts.len() - usize::from(ends))?;
-    inner.iter().all(|part| part.properties().look_set().is_empty()).then_some(())?;
+    if inner.iter().any(|part| !part.properties().look_set().is_empty()) {
+        return None;
+    }
     let free = |is_anchored| if is_anchored { "" } else { "(?s:.*)" };
     Some(format!(
         "{}(?:{}){}",

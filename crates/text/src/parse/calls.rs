@@ -102,7 +102,8 @@ async fn object(
     is_callable: impl Fn(&str) -> bool,
     outcome: &mut Outcome,
 ) -> Option<()> {
-    let (mut name, mut waiting) = (None, "{}".to_owned());
+    let mut name = None;
+    let mut waiting = "{}".to_owned();
     reader.take("{").await.then_some(())?;
     loop {
         let key = values::captured_string(reader).await?;

@@ -64,7 +64,9 @@ impl Reader {
 
     pub fn hand_over(&mut self) {
         let mut exchange = lock(&self.exchange);
-        self.parts.drain(..).for_each(|part| append(&mut exchange.parts, part));
+        for part in self.parts.drain(..) {
+            append(&mut exchange.parts, part);
+        }
     }
 
     /// Waits for more text. False if the output has ended.

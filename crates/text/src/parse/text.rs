@@ -36,7 +36,8 @@ async fn reasoning(reader: &mut Reader, format: &ReasoningFormat, tools: Option<
 
 async fn content(reader: &mut Reader, expected: &Expected, tools: Option<&ToolFormat>) {
     let format = &*expected.format;
-    let (mut is_first, mut follows_call) = (true, false);
+    let mut is_first = true;
+    let mut follows_call = false;
     'text: loop {
         reader.forget();
         // Whitespace beside a call belongs to its syntax, unless it parts two texts.

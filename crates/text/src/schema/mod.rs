@@ -102,7 +102,9 @@ impl<'a> Schema<'a> {
 
     /// Itself, and all that it reaches through references and these keywords, each once.
     fn reached(self, keywords: &[&str]) -> Vec<Self> {
-        let (mut found, mut references, mut next) = (vec![self], std::collections::HashSet::new(), 0);
+        let mut found = vec![self];
+        let mut references = std::collections::HashSet::new();
+        let mut next = 0;
         while let Some(&Self { value, .. }) = found.get(next) {
             let reference = value["$ref"].as_str().filter(|reference| references.insert(*reference));
             let target = reference.and_then(|reference| self.root.pointer(reference.strip_prefix('#')?));

@@ -42,8 +42,11 @@ pub(super) fn in_common_syntax(pattern: &str) -> String {
 /// For a regular expression with look-around, word boundaries or back-references: plain ones that each of its matches
 /// also matches.
 pub(super) fn without_assertions(pattern: &str) -> Option<Vec<String>> {
-    let (mut kept, mut others) = (String::new(), Vec::new());
-    let (mut depth, mut is_in_class, mut has_choice) = (0, false, false);
+    let mut kept = String::new();
+    let mut others = Vec::new();
+    let mut depth = 0;
+    let mut is_in_class = false;
+    let mut has_choice = false;
     // The depth and the place of the look-around that is being left out.
     let mut skipped: Option<(i32, usize)> = None;
     let mut letters = pattern.char_indices();

@@ -130,7 +130,9 @@ impl Profile {
         if self.needs(DropEmptyAnswers) {
             messages.retain(|message| message.role != "assistant" || message.has_text() || !message.calls.is_empty());
         }
-        messages.iter_mut().for_each(|message| self.protect_content(message));
+        for message in messages.iter_mut() {
+            self.protect_content(message);
+        }
         if self.needs(DeveloperAsSystem) {
             messages
                 .iter_mut()
@@ -234,7 +236,8 @@ impl Profile {
     fn rewrite_calls(&self, messages: Vec<Message>) -> Vec<Message> {
         use Adaptation::*;
         let last_answer = messages.iter().rposition(|message| message.role == "assistant" && message.calls.is_empty());
-        let (mut rewritten, mut messages) = (Vec::new(), messages.into_iter().enumerate().peekable());
+        let mut rewritten = Vec::new();
+        let mut messages = messages.into_iter().enumerate().peekable();
         while let Some((index, mut message)) = messages.next() {
             if message.calls.is_empty() {
                 let is_stray = message.role == "tool" && self.needs(StrayResultsAsUser);
@@ -356,7 +359,9 @@ fn simplify(schema: &mut Value) {
     let Some(keywords) = schema.as_object_mut() else { return };
     if let Some(Value::Array(types)) = keywords.get("type").cloned() {
         keywords.insert("type".into(), types.iter().find(|&name| name != "null").cloned().unwrap_or("string".into()));
-        keywords.extend(types.contains(&"null".into()).then(|| ("nullable".into(), true.into())));
+        if types.contains(&"null".into()) {
+            keywords.insert("nullable".into(), true.into());
+        }
     }
     if keywords.contains_key("enum")
         && let Some(default) = keywords.get_mut("default").filter(|value| !value.is_string())

@@ -18,7 +18,8 @@ pub fn too_long() -> String {
 /// The error is the cause alone.
 pub fn render(environment: &Environment, name: &str, variables: &Value) -> Result<String, String> {
     let fuel = (LEAST_FUEL + FUEL_PER_BYTE * weight(variables)).min(MOST_FUEL);
-    let (mut environment, mut output) = (environment.clone(), Vec::new());
+    let mut environment = environment.clone();
+    let mut output = Vec::new();
     environment.set_fuel(Some(fuel));
     let template = environment.get_template(name).expect("it was added");
     match template

@@ -75,7 +75,8 @@ impl Sample {
         let format = ranked.min_by_key(|(unread, _)| *unread)?.1;
         // A grammar writes the first syntax, which should be the template's own.
         let agreement = |variant: &ToolFormat| {
-            let (arguments, mut alone) = (arguments(2), variant.clone());
+            let arguments = arguments(2);
+            let mut alone = variant.clone();
             alone.syntaxes.truncate(1);
             let written = variant.write(&[Call { id: "", name: TOOL_NAME, arguments: arguments.as_object()? }]);
             let start = written.split_once(&mark(2))?.0;
@@ -102,11 +103,14 @@ impl Sample {
             [Part::Content(before), rest @ ..] => (self.essence(before), rest),
             rest => (String::new(), rest),
         };
-        (before.is_empty() || openings.iter().any(|opening| self.essence(opening).starts_with(&before)))
-            .then_some(())?;
+        if !before.is_empty() && !openings.iter().any(|opening| self.essence(opening).starts_with(&before)) {
+            return None;
+        }
         for number in (2..=3).filter(|&number| number == 2 || text.contains(&mark(number))) {
             let [Part::Call(name), Part::Arguments(json), Part::CallEnd, later @ ..] = rest else { return None };
-            (name == TOOL_NAME && json.parse::<serde_json::Value>().ok()? == arguments(number)).then_some(())?;
+            if name != TOOL_NAME || json.parse::<serde_json::Value>().ok()? != arguments(number) {
+                return None;
+            }
             rest = later;
         }
         Some(

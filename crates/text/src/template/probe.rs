@@ -74,7 +74,8 @@ pub(super) fn arguments(number: usize) -> Value {
 /// assistant, tool and an unknown one, and capitals give the content in two parts. `c` is a call, to which more letters
 /// add a call `c`, text `a` or unmarked reasoning `r`.
 pub(super) fn conversation(script: &str) -> (Vec<Map<String, Value>>, usize) {
-    let (mut count, mut unanswered) = (0, std::collections::VecDeque::new());
+    let mut count = 0;
+    let mut unanswered = std::collections::VecDeque::new();
     let mut next = || {
         count += 1;
         count

@@ -90,7 +90,9 @@ impl AddedTokens {
             let is_special =
                 self.is_old && self.named.iter().chain(&self.extra).any(|own| own.content == token.content);
             let token = if is_special { AddedToken::from(&token.content, true) } else { token.clone() };
-            tokens.extend((present.get(id) != Some(&token)).then_some(token));
+            if present.get(id) != Some(&token) {
+                tokens.push(token);
+            }
         }
         add(tokenizer, tokens)?;
         // The library numbers new tokens by itself, and the model knows them only by the ids that they were trained with.

@@ -34,7 +34,8 @@ pub fn tokenizer_json(metadata: &Map<String, Value>) -> Result<Value> {
     let mut json =
         json!({"version": "1.0", "added_tokens": added.collect::<Vec<_>>(), "model": {"type": "BPE", "vocab": vocab}});
 
-    let (model, pre) = (get("model").as_str().unwrap_or("none"), get("pre").as_str().unwrap_or_default());
+    let model = get("model").as_str().unwrap_or("none");
+    let pre = get("pre").as_str().unwrap_or_default();
     let mut usually_starts = true;
     match model {
         "gpt2" => {
@@ -69,7 +70,8 @@ pub fn tokenizer_json(metadata: &Map<String, Value>) -> Result<Value> {
         other => bail!("the tokenizer model `{other}` is not supported; gpt2, llama and gemma4 are"),
     }
 
-    let (mut around, mut special) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], Map::new());
+    let mut around = vec![json!({"Sequence": {"id": "A", "type_id": 0}})];
+    let mut special = Map::new();
     for (name, usual, at) in [("eos", false, 1), ("bos", usually_starts, 0)] {
         let id = get(&format!("{name}_token_id")).as_u64().filter(|&id| id < tokens.len() as u64);
         // Gemma 4 writes nonsense without its start token, and its first files said not to add one.

@@ -121,7 +121,10 @@ impl Vocabulary {
         let added = inner.get_added_tokens_decoder();
         let len = added.keys().map(|&id| id as usize + 1).fold(id_count(inner.get_model()), usize::max);
         ensure!(len <= 1 << 24, "it has the token id {len}, which is too large");
-        let (mut bytes, mut ends, mut special, mut longest_token) = (Vec::new(), Vec::new(), Vec::new(), 1);
+        let mut bytes = Vec::new();
+        let mut ends = Vec::new();
+        let mut special = Vec::new();
+        let mut longest_token = 1;
         for id in 0..len as u32 {
             let start = bytes.len();
             spelling.append(&inner.id_to_token(id).unwrap_or_default(), &mut bytes);

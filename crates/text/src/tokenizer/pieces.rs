@@ -22,7 +22,8 @@ struct Cut {
 impl Tokenizer {
     /// The ids that the whole text has, with no special tokens.
     pub(super) fn encode_in_pieces(&self, text: &str, piece_bytes: usize) -> Result<Vec<u32>> {
-        let (mut ids, mut last) = (Vec::new(), Cut::default());
+        let mut ids = Vec::new();
+        let mut last = Cut::default();
         while last.at < text.len() {
             let next = self.cut_after(text, last.at + piece_bytes)?;
             ids.extend(self.encode_whole(&text[last.context..next.at], false)?.into_iter().skip(last.context_ids));

@@ -39,7 +39,9 @@ pub fn end_tokens(metadata: Fields) -> Result<Vec<u32>> {
             continue;
         }
         let is_control = kinds.get(id as usize).is_some_and(|kind| *kind == CONTROL_TOKEN);
-        ids.extend((is_gguf_turn_end(token) || (is_control && CONTROL_ENDS.contains(&token))).then_some(id));
+        if is_gguf_turn_end(token) || (is_control && CONTROL_ENDS.contains(&token)) {
+            ids.push(id);
+        }
     }
     Ok(ids)
 }

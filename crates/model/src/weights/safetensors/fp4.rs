@@ -71,7 +71,8 @@ pub fn open_stacked(tensors: &Index<Dtype>, name: &str, shape: (usize, usize)) -
     let count = codes.shape.first().map_or(0, |&count| count).max(expert + 1);
     codes.require_shape(&[count, shape.0, shape.1 / MX_GROUP, MX_GROUP / 2])?;
     scales.require_shape(&[count, shape.0, shape.1 / MX_GROUP])?;
-    let (stored_rows, first_row) = (count * shape.0, expert * shape.0);
+    let stored_rows = count * shape.0;
+    let first_row = expert * shape.0;
     Ok(Some(Arc::new(Fp4 { codes, scales, global_scale: None, shape, stored_rows, first_row })))
 }
 

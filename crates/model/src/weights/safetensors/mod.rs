@@ -228,7 +228,9 @@ fn have_same_tensors(whole: &Path, shards: &[PathBuf]) -> Result<bool> {
     for shard in shards {
         sets[1].extend(read_tensors(shard)?);
     }
-    sets.iter_mut().for_each(|set| set.sort_by(|a, b| a.name.cmp(&b.name)));
+    for set in sets.iter_mut() {
+        set.sort_by(|a, b| a.name.cmp(&b.name));
+    }
     let [ours, theirs] =
         sets.each_ref().map(|set| set.iter().map(|tensor| (&tensor.name, &tensor.shape, tensor.element)));
     if ours.ne(theirs) {

@@ -118,7 +118,8 @@ impl MessagesRequest {
         let (deferred, listed) = own.into_iter().partition::<Vec<_>, _>(|tool| tool.defer_loading && can_search);
         let [deferred, listed] =
             [deferred, listed].map(|tools| tools.into_iter().map(Tool::into_chat).collect::<ApiResult<Vec<_>>>());
-        let (deferred, listed) = (deferred?, listed?);
+        let deferred = deferred?;
+        let listed = listed?;
 
         let mut messages = Vec::new();
         let mut unseen = deferred.iter().filter_map(|tool| Some((tool["function"]["name"].as_str()?, tool))).collect();
@@ -248,7 +249,10 @@ impl Message {
             push(json!({"role": self.role, "content": self.content}));
             return Ok(());
         };
-        let (mut parts, mut calls, mut results, mut reasoning) = (Vec::new(), Vec::new(), Vec::new(), None);
+        let mut parts = Vec::new();
+        let mut calls = Vec::new();
+        let mut results = Vec::new();
+        let mut reasoning = None;
         for mut block in blocks {
             match block["type"].as_str() {
                 Some("thinking") => {

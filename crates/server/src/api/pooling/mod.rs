@@ -214,7 +214,8 @@ impl<T: Serialize> List<T> {
 }
 
 fn as_bytes(Heading { id, model, usage }: Heading, pooled: &[Pooled], encoding: Encoding) -> Response {
-    let (mut body, mut data) = (Vec::new(), Vec::new());
+    let mut body = Vec::new();
+    let mut data = Vec::new();
     for (index, pooled) in pooled.iter().enumerate() {
         let start = body.len();
         let shape = [pooled.rows.len(), pooled.rows[0].len()];

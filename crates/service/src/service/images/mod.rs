@@ -137,7 +137,9 @@ impl Outline {
         if let Some(marker) = marker {
             let Conversation { messages, tools, documents, variables, .. } = &mut conversation;
             let fields = messages.iter_mut().chain([variables]).flat_map(Map::values_mut);
-            fields.chain(tools.iter_mut().chain(documents).flatten()).for_each(|value| parts::escape(value, marker));
+            for value in fields.chain(tools.iter_mut().chain(documents).flatten()) {
+                parts::escape(value, marker);
+            }
         }
         let split = |conversation| parts::split(&render(conversation)?, marker, parts.len()).map_err(blame(PARAM));
         let as_given = conversation.clone();
@@ -165,7 +167,8 @@ impl Outline {
             Piece::Text(text) => text.split(marker).map(|text| Piece::Text(text.into())).collect(),
             Piece::Tokens(ids) => ids.split(|&id| Some(id) == marker_id).map(|ids| Piece::Tokens(ids.into())).collect(),
         };
-        let (found, count) = (pieces.len() - 1, parts.len());
+        let found = pieces.len() - 1;
+        let count = parts.len();
         require(
             found == count,
             "prompt",

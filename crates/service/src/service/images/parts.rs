@@ -86,7 +86,9 @@ pub fn escape(value: &mut Value, marker: &str) {
         Value::String(text) if text.contains(marker) => *text = hide(text),
         Value::Array(items) => items.iter_mut().for_each(|item| escape(item, marker)),
         Value::Object(fields) => {
-            fields.values_mut().for_each(|field| escape(field, marker));
+            for field in fields.values_mut() {
+                escape(field, marker);
+            }
             if fields.keys().any(|key| key.contains(marker)) {
                 *fields = std::mem::take(fields).into_iter().map(|(key, field)| (hide(&key), field)).collect();
             }
@@ -107,7 +109,8 @@ pub fn split(prompt: &str, marker: Option<&str>, count: usize) -> Result<(Vec<St
         runs.push((Some(part), rest));
     }
     let mut marked = (0..count).filter(|&part| runs.iter().all(|run| run.0 != Some(part)));
-    let (mut texts, mut places) = (Vec::new(), Vec::new());
+    let mut texts = Vec::new();
+    let mut places = Vec::new();
     for (part, run) in &runs {
         places.extend(part.map(|part| Place { part, is_framed: false }));
         for (index, text) in marker.map_or(vec![*run], |marker| run.split(marker).collect()).into_iter().enumerate() {
