@@ -1,16 +1,39 @@
 //! Which waiting sequences begin to run.
 
 use crate::adapters::LoraSlots;
+use crate::budget::may_overtake;
 use crate::fairness::Rank;
-use crate::{Schedule, Scheduler, Sequence, SequenceId};
+use crate::{Schedule, Scheduler, SequenceId};
 
 /// How many waiting sequences one step may pass over.
 const MAX_PASSED_OVER: usize = 64;
+/// How many more it may pass over since they wait for an adapter's slot, which is quick to see.
+const MAX_WITHOUT_SLOT: usize = 4096;
+
+/// The prefills that run, each with the work that it has left.
+struct Prefills(Vec<(Rank, f64)>);
+
+impl Prefills {
+    /// Only those ahead count, or a stream of short prompts that overtook a sequence could keep it waiting for ever.
+    fn ahead_of(&self, rank: Rank) -> impl Iterator<Item = f64> {
+        self.0.iter().filter(move |(other, _)| *other < rank).map(|&(_, work)| work)
+    }
+
+    /// Whether a prompt of this much work would get some of the `reserved` part of a step.
+    fn lets_overtake(&self, rank: Rank, work: f64, reserved: f64) -> bool {
+        if self.0.iter().any(|(other, _)| other.id.priority < rank.id.priority) {
+            return false;
+        }
+        let peers = self.0.iter().filter(|(other, _)| other.id.priority == rank.id.priority);
+        let shorter: f64 = peers.map(|&(_, other)| other).filter(|&other| other <= work).sum();
+        shorter < reserved && self.ahead_of(rank).any(|longer| may_overtake(work, longer))
+    }
+}
 
 impl Scheduler {
     /// Admits waiting sequences in order, while the cache can hold their prompts and those of the running ones.
     ///
-    /// Once the running prefills fill `budget`, only short prompts are admitted, so they need not wait for long ones.
+    /// Once the prefills ahead of a prompt fill `budget`, it is admitted only if it is short enough to overtake them.
     pub(crate) fn admit(&mut self, budget: f64, schedule: &mut Schedule) {
         let max_running = self.config.max_sequences.min(self.config.max_step_tokens);
         let mut surplus: Vec<_> = self.running.ranks().filter(Rank::is_surplus).collect();
@@ -20,11 +43,14 @@ impl Scheduler {
         }
         let mut lora_slots = LoraSlots::new(self);
         let mut needed: usize = self.running.sequences().map(|sequence| sequence.blocks_needed(&self.config)).sum();
-        let prompts = self.running.sequences().map(Sequence::ready).filter(|uncomputed| uncomputed.len() > 1);
-        let mut backlog: f64 = prompts.map(|uncomputed| self.config.work(uncomputed)).sum();
+        let prompts = self.running.ranks().map(|rank| (rank, self.sequence(rank.id).ready()));
+        let prompts = prompts.filter(|(_, uncomputed)| uncomputed.len() > 1);
+        let mut prefills = Prefills(prompts.map(|(rank, uncomputed)| (rank, self.config.work(uncomputed))).collect());
         let mut short_prompt_budget = budget / 2.0;
 
-        for rank in Vec::from_iter(self.waiting.ranks().take(openings + MAX_PASSED_OVER)) {
+        let front = self.waiting.ranks().take(openings + MAX_PASSED_OVER + MAX_WITHOUT_SLOT);
+        let candidates = front.filter(|rank| lora_slots.claim(self.waiting.get(rank.id).expect("the candidate waits")));
+        for rank in Vec::from_iter(candidates.take(openings + MAX_PASSED_OVER)) {
             let may_displace = |victim: &Rank| !rank.is_surplus() && *victim > rank;
             let is_full = self.running.len() == max_running;
             if is_full && !surplus.last().is_some_and(may_displace) {
@@ -34,20 +60,25 @@ impl Scheduler {
             if rank.is_surplus() && !schedule.preempted.is_empty() {
                 break;
             }
-            let sequence = self.waiting.get(rank.id).expect("the candidate waits");
-            if !lora_slots.claim(sequence) {
-                continue;
-            }
             let Some(cached) = self.blocks_to_reuse(rank.id) else { continue };
             let sequence = self.sequence(rank.id);
             let work = self.config.work(cached * self.config.block_size..sequence.tokens().len());
-            if backlog >= budget && work > short_prompt_budget {
+            let overtakes = prefills.ahead_of(rank).sum::<f64>() >= budget;
+            let shares_steps = overtakes && work > short_prompt_budget;
+            if shares_steps && !prefills.lets_overtake(rank, work, budget / 2.0) {
                 continue;
             }
 
             let (_, mut sequence) = self.waiting.remove(rank.id).expect("the candidate waits");
             sequence.reuse(cached, &mut self.pool, &self.config);
-            needed += sequence.blocks_needed(&self.config);
+            let own_blocks = sequence.blocks_needed(&self.config);
+            // Until its turn comes, it must not hold up shorter prompts that do fit.
+            if shares_steps && needed + own_blocks > self.pool.free() {
+                sequence.release(&mut self.pool, &self.config);
+                self.waiting.insert(rank, sequence);
+                continue;
+            }
+            needed += own_blocks;
             while self.running.len() == max_running || needed > self.pool.free() {
                 let Some(victim) = surplus.pop_if(|victim| may_displace(victim)) else {
                     sequence.release(&mut self.pool, &self.config);
@@ -58,10 +89,10 @@ impl Scheduler {
                 self.preempt(victim.id);
                 schedule.preempted.push(victim.id);
             }
-            if backlog >= budget {
+            if overtakes && !shares_steps {
                 short_prompt_budget -= work;
             }
-            backlog += work;
+            prefills.0.push((rank, work));
             schedule.admitted.push((rank.id, cached * self.config.block_size));
             self.running.insert(rank, sequence);
         }
