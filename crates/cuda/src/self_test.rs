@@ -180,18 +180,18 @@ impl CudaDevice {
 
     /// A prompt must get the bits of decode, though other instructions compute it.
     pub(crate) fn test_hopper_attention(&self) -> Result<()> {
-        [(CacheFormat::Fp8, 64), (CacheFormat::Native, 128), (CacheFormat::Native, 256)].into_iter().try_for_each(
-            |(format, head_size)| {
-                self.test_case(&AttentionCase {
-                    head_size,
-                    format,
-                    heads: [2, 1],
-                    window: None,
-                    block_size: 16,
-                    rows: 70,
-                })
-            },
-        )
+        use CacheFormat::{Fp8, Native};
+        for (format, head_size) in [(Fp8, 64), (Native, 128), (Native, 256), (Fp8, 256)] {
+            self.test_case(&AttentionCase {
+                head_size,
+                format,
+                heads: [2, 1],
+                window: None,
+                block_size: 16,
+                rows: 70,
+            })?;
+        }
+        self.test_shared_prefixes(HeadShape { query_heads: 2, kv_heads: 1, head_size: 64 }, Native, 16)
     }
 
     pub(crate) fn test_the_rest(&self, layout: &CacheLayout) -> Result<()> {
