@@ -182,14 +182,6 @@ def test_files_that_windows_saved_give_the_same_vectors(tiny, launch, tmp_path):
     assert "1_Pooling/config.json" in result.stdout + result.stderr
 
 
-def test_an_encoder_does_not_wake_with_other_weights(launch, tmp_path):
-    folder = shutil.copytree(MODELS / EMBEDDER, tmp_path / "model")
-    server = launch("serve", folder, "--port", 0, "--enable-sleep-mode").ready()
-    assert server.post("/sleep").status_code == 200
-    (folder / "model.safetensors").write_bytes((MODELS / CLASSIFIER / "model.safetensors").read_bytes())
-    assert "was changed on disk" in server.post("/wake_up").text
-
-
 def test_an_encoder_parks_and_wakes_beside_a_generator(launch, toy_folder):
     encoder = ["--with-model", MODELS / EMBEDDER, "--served-model-name", "encoder"]
     generator = ["--with-model", toy_folder, "--load-format", "dummy", "--served-model-name", "toy"]

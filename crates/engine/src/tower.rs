@@ -78,8 +78,15 @@ impl LazyTower {
     }
 
     pub fn release(&self) {
-        if !self.is_update {
-            *lock(&self.loaded) = None;
+        let mut loaded = lock(&self.loaded);
+        if self.is_update || loaded.is_none() {
+            return;
+        }
+        match self.checkpoint.files().iter().try_for_each(|file| file.require_unchanged()) {
+            Ok(()) => *loaded = None,
+            Err(error) => {
+                tracing::warn!("The vision tower stays in memory, since there is no other copy to rely on: {error:#}.")
+            }
         }
     }
 }

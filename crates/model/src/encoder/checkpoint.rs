@@ -10,7 +10,7 @@ use tokenmill_backend::{Backend, Float, Storage};
 use super::config::ClassifierSpec;
 use super::{Encoder, EncoderConfig, Layers};
 use crate::config::{Fields, read_config};
-use crate::loading::{Measure, PlainLoader, require_all_used};
+use crate::loading::{FirstLoad, Measure, PlainLoader, require_all_used};
 use crate::pooling::{Dense, Origin, Pooling, Squash};
 use crate::transformer::NormKind;
 use crate::weights::{Dummy, Quantizer, Safetensors, Scheme, TensorNames, Weights};
@@ -43,6 +43,7 @@ pub struct EncoderCheckpoint {
     quantizer: Option<Quantizer>,
     prefix: &'static str,
     weights: Arc<dyn Weights>,
+    first_load: FirstLoad,
 }
 
 impl EncoderCheckpoint {
@@ -68,13 +69,14 @@ impl EncoderCheckpoint {
             quantizer: Quantizer::beside(options.quantizer, quantization),
             prefix,
             weights,
+            first_load: FirstLoad::default(),
         })
     }
 
     /// Checks every tensor's name and shape, and returns the memory that the weights will take on `backend`.
     pub fn measure<B: Backend>(&self, backend: &B) -> Result<usize> {
         let mut measure = Measure::new(backend);
-        self.layers(&mut measure)?;
+        self.layers(&mut measure, &*self.weights)?;
         let is_head = |name: &str| {
             let name = name.strip_prefix(self.prefix).unwrap_or(name);
             CLASS_HEADS.iter().chain(&OTHER_HEADS).any(|head| name.starts_with(head))
@@ -85,10 +87,9 @@ impl EncoderCheckpoint {
 
     /// Reads and packs the weights. Fails if the files are no longer those that were opened.
     pub fn load<B: Backend>(&self, mut backend: B) -> Result<Encoder<B>> {
-        let layers = self.layers(&mut backend);
-        self.weights.files().into_iter().try_for_each(|file| file.require_unchanged())?;
+        let layers = self.first_load.repeat(&*self.weights, |weights| self.layers(&mut backend, weights))?;
         let rotations = self.config.ropes.iter().map(|rope| rope.rotations(self.config.max_tokens)).collect();
-        Ok(Encoder { layers: layers?, backend, config: self.config.clone(), rotations, buffers: Default::default() })
+        Ok(Encoder { layers, backend, config: self.config.clone(), rotations, buffers: Default::default() })
     }
 
     pub fn pooler(&self, purpose: Purpose, settings: &PoolerConfig) -> Result<Pooler> {
@@ -125,12 +126,12 @@ impl EncoderCheckpoint {
         Ok(vec![first, last(output)?])
     }
 
-    fn layers<B: Storage>(&self, storage: &mut B) -> Result<Layers<B>> {
-        let EncoderConfig { transformer, .. } = &self.config;
+    fn layers<B: Storage>(&self, storage: &mut B, weights: &dyn Weights) -> Result<Layers<B>> {
         let config = &self.config;
+        let transformer = &config.transformer;
         let width = transformer.width;
         let name = |name: &str| format!("{}{name}", self.prefix);
-        let mut loader = PlainLoader::new(storage, &*self.weights, self.quantizer);
+        let mut loader = PlainLoader::new(storage, weights, self.quantizer);
         let mut table = |own, rows| loader.matrix(&name(own), (rows, width));
         let words = table(config.words, config.vocab_size)?;
         let positions = config.positions.map(|rows| table("embeddings.position_embeddings", rows)).transpose()?;

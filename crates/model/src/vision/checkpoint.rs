@@ -14,7 +14,7 @@ use super::{TowerSpec, TowerWeights, mmproj};
 use crate::Checkpoint;
 use crate::config::{Fields, read_config};
 use crate::files::DataFile;
-use crate::loading::{Measure, PlainLoader, require_all_used};
+use crate::loading::{FirstLoad, Measure, PlainLoader, require_all_used};
 use crate::weights::{Gguf, Weights};
 
 const POSITIONS: &str = "v.position_embd.weight";
@@ -27,6 +27,7 @@ pub struct TowerCheckpoint {
     pub spec: Arc<TowerSpec>,
     family: &'static Family,
     weights: Arc<dyn Weights>,
+    first_load: FirstLoad,
 }
 
 /// The memory that a tower's weights take on a back end, and the matrices' part of it.
@@ -50,7 +51,12 @@ impl Checkpoint {
             let [config, processor] = mmproj::translate(&mut file, Fields(&metadata), &self.spec)?;
             let family = Family::of(Fields(&config)).expect("a projector that fits has a family");
             let spec = family.parse(Fields(&config), Fields(&processor), &self.spec, true)?;
-            anyhow::Ok(Some(TowerCheckpoint { spec: spec.into(), family, weights: Arc::new(file) }))
+            anyhow::Ok(Some(TowerCheckpoint {
+                spec: spec.into(),
+                family,
+                weights: Arc::new(file),
+                first_load: FirstLoad::default(),
+            }))
         };
         open().with_context(|| format!("cannot use {}", path.display()))
     }
@@ -61,7 +67,7 @@ impl Checkpoint {
         let Some(family) = Family::of(config).filter(|_| config.is_set("vision_config")) else { return Ok(None) };
         let spec = family.parse(config, Fields(&processor_config(&self.path)?), &self.spec, false)?;
         let weights = self.weights.tower(family.renames).context("the checkpoint has none of its tensors")?;
-        Ok(Some(TowerCheckpoint { spec: spec.into(), family, weights }))
+        Ok(Some(TowerCheckpoint { spec: spec.into(), family, weights, first_load: FirstLoad::default() }))
     }
 }
 
@@ -80,13 +86,14 @@ impl TowerCheckpoint {
 
     /// The same tower with the weights of an update, if that has any for it.
     pub fn updated_by(&self, update: &Checkpoint) -> Option<Self> {
-        Some(Self { weights: update.weights.tower(self.family.renames)?, ..self.clone() })
+        let weights = update.weights.tower(self.family.renames)?;
+        Some(Self { weights, first_load: FirstLoad::default(), ..self.clone() })
     }
 
     /// Checks every tensor's name and shape but the position table's, which is large, and that none is left over.
     pub fn measure<B: Backend>(&self, backend: &B) -> Result<TowerSizes> {
         let mut measure = Measure::new(backend);
-        self.layers(&mut measure, Vec::new())?;
+        self.layers(&mut measure, &*self.weights, Vec::new())?;
         let is_harmless = |name: &str| name == POSITIONS || NOT_FOR_PATCHES.iter().any(|start| name.starts_with(start));
         require_all_used(&*self.weights, is_harmless)?;
         Ok(TowerSizes { bytes: measure.bytes(), matrix_bytes: measure.matrix_bytes })
@@ -95,15 +102,20 @@ impl TowerCheckpoint {
     /// Reads and packs the weights. Fails if the files are no longer those that were opened.
     pub fn load<B: Storage>(&self, storage: &mut B) -> Result<TowerWeights<B>> {
         let len = self.spec.positions.rows() * self.spec.transformer.width;
-        let positions = PlainLoader::new(storage, &*self.weights, None).vector(POSITIONS, len);
-        let weights = positions.and_then(|positions| self.layers(storage, positions));
-        self.weights.files().into_iter().try_for_each(|file| file.require_unchanged())?;
-        weights
+        self.first_load.repeat(&*self.weights, |weights| {
+            let positions = PlainLoader::new(storage, weights, None).vector(POSITIONS, len)?;
+            self.layers(storage, weights, positions)
+        })
     }
 
-    fn layers<B: Storage>(&self, storage: &mut B, positions: Vec<f32>) -> Result<TowerWeights<B>> {
+    fn layers<B: Storage>(
+        &self,
+        storage: &mut B,
+        weights: &dyn Weights,
+        positions: Vec<f32>,
+    ) -> Result<TowerWeights<B>> {
         let spec = &*self.spec;
-        let loader = &mut PlainLoader::new(storage, &*self.weights, None);
+        let loader = &mut PlainLoader::new(storage, weights, None);
         let stem = Stages::load(loader, spec, &spec.stem, 3 * spec.patch * spec.patch)?;
         let layers = spec.transformer.load(loader, "")?;
         let heads = spec.heads.iter().map(|head| Stages::load(loader, spec, &head.stages, spec.transformer.width));

@@ -15,7 +15,7 @@ use tokenmill_common::files::read_optional_json;
 use self::layers::{EMBEDDING, HEAD, WhisperLayers};
 use crate::CheckpointOptions;
 use crate::config::{Fields, declared_float, read_config};
-use crate::loading::{Measure, PlainLoader, require_all_used};
+use crate::loading::{FirstLoad, Measure, PlainLoader, require_all_used};
 use crate::weights::{Dummy, Quantizer, Safetensors, Scheme, Weights, has_own_head};
 
 #[derive(Clone, Debug)]
@@ -126,6 +126,7 @@ pub struct WhisperCheckpoint {
     pub generation_config: Map<String, Value>,
     quantizer: Option<Quantizer>,
     weights: Arc<dyn Weights>,
+    first_load: FirstLoad,
 }
 
 impl WhisperCheckpoint {
@@ -141,7 +142,7 @@ impl WhisperCheckpoint {
         };
         let shape = (config.vocab_size, config.hidden_size);
         config.tied_embeddings = config.tied_embeddings && !has_own_head(&*weights, HEAD, EMBEDDING, shape)?;
-        Ok(Self { config, generation_config, quantizer: options.quantizer, weights })
+        Ok(Self { config, generation_config, quantizer: options.quantizer, weights, first_load: FirstLoad::default() })
     }
 
     /// Checks every tensor's name and shape, and returns the memory that the weights will take on `backend`.
@@ -153,7 +154,8 @@ impl WhisperCheckpoint {
     }
 
     fn load<B: Backend>(&self, backend: &mut B) -> Result<WhisperLayers<B>> {
-        let layers = WhisperLayers::load(&mut PlainLoader::new(backend, &*self.weights, self.quantizer), &self.config)?;
-        self.weights.files().into_iter().try_for_each(|file| file.require_unchanged()).map(|()| layers)
+        self.first_load.repeat(&*self.weights, |weights| {
+            WhisperLayers::load(&mut PlainLoader::new(backend, weights, self.quantizer), &self.config)
+        })
     }
 }
