@@ -77,6 +77,10 @@ pub fn run(CacheCommand { action, model, cache }: CacheCommand) -> Result<()> {
         Action::List => format!("{count}, {total} of at most {}, in {folder}", size(cache.max_bytes)),
         Action::Clear => format!("Removed {count}, {total}, from {folder}"),
     });
+    let in_use: u64 = entries.iter().filter(|entry| entry.is_in_use).map(|entry| entry.bytes).sum();
+    if action == Action::Clear && in_use > 0 {
+        lines.push(format!("Running servers use {} of that, which the disk gets back when they end.", size(in_use)));
+    }
     match writeln!(std::io::stdout(), "{}", lines.join("\n")) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),

@@ -24,7 +24,7 @@ const SPARE_DISK_BYTES: u64 = 1 << 30;
 #[derive(Clone, Debug)]
 pub struct WeightCache {
     pub folder: PathBuf,
-    /// Past this, the entries that were used longest ago are removed.
+    /// Past this, the entries that were used longest ago are removed, unless they are in use.
     pub max_bytes: u64,
 }
 
@@ -33,6 +33,8 @@ pub struct CachedWeights {
     pub path: PathBuf,
     pub bytes: u64,
     pub last_used: SystemTime,
+    /// A process has it open, perhaps for a parked model, so removing it would free no space.
+    pub is_in_use: bool,
     /// The checkpoint's path and the form of the weights, or why the file cannot be used.
     pub about: Result<(String, String), String>,
 }
@@ -68,11 +70,7 @@ impl WeightCache {
     pub(super) fn find(&self, label: &EntryLabel) -> Option<(Entry, WeightBuffer)> {
         let path = self.path_of(label);
         match Entry::open(File::open(&path).ok()?, path.clone(), label) {
-            Ok((entry, buffer)) => {
-                // Not the time of change, by which readers know that it is intact. A read-only cache needs no order.
-                let _ = entry.file().set_times(FileTimes::new().set_accessed(SystemTime::now()));
-                Some((entry, buffer))
-            }
+            Ok(found) => Some(found),
             Err(error) => {
                 tracing::warn!("Packing the weights again, since {} cannot be used: {error:#}.", path.display());
                 // If it cannot be removed, it is only ever refused again.
@@ -149,17 +147,24 @@ impl WeightCache {
             let [free, whole] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
             anyhow::Ok((bytes + SPARE_DISK_BYTES.min(whole / 10)).saturating_sub(free))
         };
-        let held: u64 = entries.iter().map(|entry| entry.bytes).sum();
-        let mut excess = lack_of_disk()?.max((held + bytes).saturating_sub(self.max_bytes));
-        if excess <= held {
-            for entry in entries {
+        let (in_use, idle): (Vec<_>, Vec<_>) = entries.into_iter().partition(|entry| entry.is_in_use);
+        let [held, removable] = [&in_use, &idle].map(|entries| entries.iter().map(|entry| entry.bytes).sum::<u64>());
+        ensure!(
+            held + bytes <= self.max_bytes,
+            "they take {}, and running servers use {} of the {} --weight-cache-size",
+            size(bytes),
+            size(held),
+            size(self.max_bytes)
+        );
+        let mut excess = lack_of_disk()?.max((held + removable + bytes).saturating_sub(self.max_bytes));
+        if excess <= removable {
+            for entry in idle {
                 if excess > 0 {
                     remove(&entry.path)?;
                     excess = excess.saturating_sub(entry.bytes);
                 }
             }
         }
-        // An entry that a server still maps frees no space yet.
         ensure!(lack_of_disk()? == 0, "they take {}, and the disk is too full", size(bytes));
         Ok(())
     }
@@ -175,14 +180,16 @@ fn describe(path: PathBuf) -> Option<CachedWeights> {
     let is_ours = extension == EXTENSION && key.len() == 32 && key.bytes().all(|c| c.is_ascii_hexdigit());
     let metadata = fs::metadata(&path).ok().filter(|metadata| is_ours && metadata.is_file())?;
     let last_used = metadata.accessed().ok()?;
-    let about = File::open(&path).map_err(Into::into).and_then(|file| {
+    let file = File::open(&path);
+    let is_in_use = file.as_ref().is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)));
+    let about = file.map_err(Into::into).and_then(|file| {
         let footer = Footer::read(&file);
         // Listing is no use of it.
         let _ = file.set_times(FileTimes::new().set_accessed(last_used));
         footer
     });
     let about = about.map(|footer| (footer.label.model, footer.label.form)).map_err(|error| format!("{error:#}"));
-    Some(CachedWeights { path, bytes: metadata.len(), last_used, about })
+    Some(CachedWeights { path, bytes: metadata.len(), last_used, is_in_use, about })
 }
 
 fn remove(path: &Path) -> Result<()> {

@@ -2,7 +2,7 @@
 //!
 //! The buffer comes first so that its huge pages line up with the file's.
 
-use std::fs::File;
+use std::fs::{File, FileTimes};
 use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -37,7 +37,7 @@ pub struct Footer {
     checksum: u32,
 }
 
-/// An open file that was whole when it was last read or written.
+/// An open file that was whole when it was last read or written. Its shared lock tells the cache that it is in use.
 pub struct Entry {
     file: File,
     path: PathBuf,
@@ -75,7 +75,7 @@ impl Entry {
         ensure!((&footer.label.key, footer.label.bytes) == (&wanted.key, wanted.bytes), "it is another model's");
         let buffer = WeightBuffer::map(&file, wanted.bytes)?;
         ensure!(checksum(&buffer) == footer.checksum, "its checksum is wrong");
-        Ok((Self { file, path, stamp, checksum: footer.checksum }, buffer))
+        Ok((Self { file, path, stamp, checksum: footer.checksum }.in_use(), buffer))
     }
 
     /// `path` is where the file will be.
@@ -91,7 +91,19 @@ impl Entry {
         file.write_all(&[&footer[..], &(footer.len() as u32).to_le_bytes(), &MAGIC].concat())?;
         // Some file systems find that they are full only now, and the file is about to be the only copy.
         file.sync_data()?;
-        Ok(Self { stamp: stamp_of(&file)?, file, path, checksum })
+        Ok(Self { stamp: stamp_of(&file)?, file, path, checksum }.in_use())
+    }
+
+    fn in_use(self) -> Self {
+        // Without the lock it may be evicted, which harms no reader.
+        let _ = self.file.lock_shared();
+        self.mark_used();
+        self
+    }
+
+    pub fn mark_used(&self) {
+        // Not the time of change, by which readers know that it is intact. A read-only cache needs no order.
+        let _ = self.file.set_times(FileTimes::new().set_accessed(SystemTime::now()));
     }
 
     pub fn file(&self) -> &File {

@@ -99,6 +99,9 @@ impl CpuWeights {
         }
         state.is_released = false;
         if let Some(packed) = &state.packed {
+            if let Some(entry) = packed.entry.get() {
+                entry.mark_used();
+            }
             return Ok(packed.clone());
         }
         let packed = self.read_verified()?;
@@ -179,7 +182,8 @@ impl DeviceWeights for CpuWeights {
             (None, Some(slot)) => packed.save(slot, |_| false).unwrap_or_else(|error| slot.warn_once(error)),
             (None, None) => {}
         }
-        if packed.entry.get().is_some() {
+        if let Some(entry) = packed.entry.get() {
+            entry.mark_used();
             state.is_released = true;
             return packed.buffer.release();
         }

@@ -156,19 +156,25 @@ fn replicas_that_start_together_end_up_with_one_file() {
 }
 
 #[test]
-fn the_entry_used_longest_ago_makes_room_and_its_user_goes_on() {
+fn the_entry_used_longest_ago_is_evicted_unless_it_is_in_use() {
     let (fixture, mut cache) = (Fixture::named("mistral-window"), Cache::new());
     let copies = [(); 3].map(|()| changed(&fixture, |bits| bits));
     let engines = [0, 1].map(|index| cache.start(copies[index].path()));
-    let [first, _] = <[_; 2]>::try_from(cache.paths()).unwrap();
-    cache.max_bytes = first.metadata().unwrap().size() * 5 / 2;
-    let expected = score(&cache.start(copies[0].path()), &PROMPT);
+    cache.max_bytes = cache.paths()[0].metadata().unwrap().size() * 5 / 2;
+    let models = || Vec::from_iter(cache.settings().list().unwrap().into_iter().map(|entry| entry.about.unwrap().0));
+    let paths = |indices: [usize; 2]| indices.map(|index| copies[index].path().to_str().unwrap());
     engines[1].sleep(PauseMode::Abort).unwrap();
+    engines[0].sleep(PauseMode::Abort).unwrap();
+    engines[0].wake().unwrap();
+    assert_eq!(models(), paths([1, 0]));
+
+    let third =
+        Engine::start(&Checkpoint::open(copies[2].path(), &Default::default()).unwrap(), &cache.options()).unwrap();
+    assert!(format!("{:#}", third.save_weights().unwrap_err()).contains("running servers use"));
+    assert_eq!(models(), paths([1, 0]));
+    drop((engines, third));
     cache.start(copies[2].path());
-    let models: Vec<_> = cache.settings().list().unwrap().into_iter().map(|entry| entry.about.unwrap().0).collect();
-    assert_eq!(models, [0, 2].map(|index| copies[index].path().to_str().unwrap()));
-    engines[1].wake().unwrap();
-    assert!(score(&engines[1], &PROMPT) == expected);
+    assert_eq!(models(), paths([0, 2]));
 }
 
 #[test]
