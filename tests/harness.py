@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 ROOT = Path(__file__).resolve().parents[1]
 BINARY = Path(os.environ.get("TOKENMILL_BINARY", ROOT / "target/release/tokenmill")).absolute()
-# Built with every optional feature.
+# Built with CUDA, and for the lavapipe suite with Vulkan too.
 FULL_BINARY = Path(os.environ.get("TOKENMILL_FULL_BINARY", BINARY.parents[1] / "debug/tokenmill")).absolute()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_VOCABULARY = 49152
