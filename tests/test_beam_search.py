@@ -119,6 +119,18 @@ def test_a_pause_holds_a_new_search_whole(serve):
     assert versions == [[{"version": "next", "start": 0, "end": 9}]] * 2
 
 
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_sleep_does_not_wait_for_a_search_that_an_earlier_one_kept(serve, level):
+    server = serve("--enable-sleep-mode")
+    search = server.send(use_beam_search=True, n=2, **toy.ENDLESS)
+    until(lambda: server.metric("generation_tokens_total"))
+    for route in [f"/sleep?level={level}&mode=keep", f"/sleep?level={level}&mode=wait", "/wake_up"]:
+        server.answer(route)
+    before = server.metric("generation_tokens_total")
+    until(lambda: server.metric("generation_tokens_total") > before + 10)
+    search.close()
+
+
 def test_held_requests_do_not_crowd_out_a_search_and_a_resume_ends_the_wait_for_it(serve):
     server = serve("--max-num-queued-reqs", 3, env={"VLLM_SERVER_DEV_MODE": "1"})
     search = server.send(use_beam_search=True, n=2, **toy.ENDLESS)

@@ -60,6 +60,13 @@ def test_it_says_what_does_not_fit_and_what_does_not_run(tmp_path):
     assert ended.returncode == 1 and "does not run" in ended.stderr and "Unheard" in ended.stderr
 
 
+def test_it_judges_each_of_several_models_by_the_budget(tmp_path):
+    small, large = toy.write(tmp_path / "small"), toy.write(tmp_path / "large", intermediate_size=1 << 16)
+    ended = run("inspect", large, small, "--memory-budget", "20M", "--max-model-len", 99)
+    assert f"{large} does not fit" in ended.stderr and f"{small} runs" in ended.stdout, ended.stderr
+    assert "would both be served" in run("inspect", small, small).stderr
+
+
 def test_list_says_which_models_load(cached, toy_folder, tmp_path):
     assert "has no models" in run("list").stdout
     whole = toy.write(tmp_path / "whole")

@@ -107,6 +107,21 @@ def test_the_model_used_longest_ago_parks_and_a_pinned_one_never_does(host, alon
     assert ours["tokenmill:model_resume_seconds_count", "b", None] == 1
 
 
+def test_a_context_is_sized_for_what_pinned_models_leave(host, alone):
+    server = host(["--pin", *SMALL], ["--max-model-len", "auto"], shared=["--memory-budget", "6M"])
+    assert server.choice(model="b", **SCORED) == alone[1]
+
+
+def test_a_file_may_name_paths_in_the_home_folder(launch, folders, alone, tmp_path):
+    shutil.copytree(folders[0], tmp_path / "model")
+    tensors.adapter(tmp_path / "adapter", 1)
+    (tmp_path / "chat.jinja").write_text("{{ messages[0].content }}")
+    config = tmp_path / "serve.yaml"
+    config.write_text("model: ~/model\nlora-modules: a=~/adapter\nchat-template: ~/chat.jinja\nstandby-after: never")
+    server = launch("serve", "--config", config, "--port", 0, env={"HOME": str(tmp_path)}).ready()
+    assert server.choice(model="~/model", **SCORED) == alone[0] != server.choice(model="a", **SCORED)
+
+
 def test_an_idle_model_parks_and_looking_at_it_does_not_wake_it(host, alone):
     server = host(["--standby-after", 0.05], [])
     until(lambda: states(server) == ["Standby", "Ready"])

@@ -11,7 +11,7 @@ use tokenmill_library::Options;
 #[derive(clap::Args)]
 pub struct ListFlags {
     /// Where downloads went, in place of the Hugging Face cache
-    #[arg(long, value_name = "DIR", value_parser = tokenmill_library::values::created_path())]
+    #[arg(long, value_name = "DIR", value_parser = tokenmill_library::values::local_path())]
     download_dir: Option<PathBuf>,
 }
 
@@ -21,7 +21,7 @@ pub fn run(flags: ListFlags) -> Result<()> {
     let config = Options::new("").config()?;
     let machine = config.engine.options()?.machine()?;
     let row = |Downloaded { name, revision, bytes, is_adapter, path }| {
-        let status = match path.map(|path| config.inspect(&path, &Default::default(), &machine)) {
+        let status = match path.map(|path| config.inspect(&path, &Default::default(), &machine, None)) {
             Err(error) => format!("incomplete: {error:#}"),
             Ok(_) if is_adapter => "an adapter".into(),
             Ok(Ok(inspection)) if inspection.fits() => format!("loads, and {}", inspection.task),

@@ -7,6 +7,7 @@ use tokenmill_scheduler::{Config, NO_BLOCK};
 
 use crate::{EngineOptions, MaxModelLen, MemoryShare, ReplicaOptions};
 
+pub(crate) const WITHIN_BUDGET: &str = " within --memory-budget, beside any pinned models";
 /// Device memory that is kept for activations. Buffer sizes round up, so it is about five times a 32B model's need.
 const WORKING_BYTES_PER_TOKEN: usize = 3 << 19;
 /// Tokens beyond these get a third of that, since the first leave enough for rounding.
@@ -152,7 +153,7 @@ impl EngineOptions {
     /// Names the limit that caps the available memory, for the end of an error message.
     fn within_limit(&self, memory_budget: MemoryBudget) -> String {
         match (self.memory_share, memory_budget, tokenmill_memory::available()) {
-            (Some(_), ..) => " within --memory-budget".into(),
+            (Some(_), ..) => WITHIN_BUDGET.into(),
             (None, MemoryBudget::Host(_), Ok(available)) => format!(" within {}", available.limit()),
             _ => String::new(),
         }

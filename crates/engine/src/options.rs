@@ -23,10 +23,18 @@ pub enum MaxModelLen {
 /// An engine's part of a memory budget, for its weights and KV cache together.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryShare {
-    /// The whole budget, which then stands for the free memory.
+    /// The budget, less what pinned models hold, which then stands for the free memory.
     pub most: usize,
     /// An equal share for each engine. The KV cache's default size is derived from it.
     pub fair: usize,
+}
+
+impl MemoryShare {
+    /// What is left beside models that never leave the memory.
+    pub fn beside(self, pinned_bytes: usize) -> Self {
+        let most = self.most.saturating_sub(pinned_bytes);
+        Self { most, fair: self.fair.min(most) }
+    }
 }
 
 /// Where one of several copies of the model runs.

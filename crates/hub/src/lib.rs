@@ -111,8 +111,9 @@ impl Hub {
     }
 
     fn resolve_as(&self, kind: Kind, model: &str, revision: Option<&str>, weights: bool) -> Result<PathBuf> {
-        if Path::new(model).exists() {
-            return Ok(model.into());
+        let local = tokenmill_common::files::expand_home(model);
+        if local.exists() {
+            return Ok(local);
         }
         let (repo, variant) = split_name(model)?;
         let revision = revision.unwrap_or("main");

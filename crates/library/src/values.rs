@@ -6,17 +6,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use serde_json::{Map, Value};
+use tokenmill_common::files::expand_home;
 use tokenmill_engine::MaxModelLen;
 
 pub type Object = Map<String, Value>;
 
-/// A path that the server creates. No shell expands `~` in YAML, in Python or after `--flag=`.
-pub fn created_path() -> impl TypedValueParser<Value = PathBuf> {
+pub fn local_path() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().map(expand_home)
-}
-
-pub fn expand_home(path: PathBuf) -> PathBuf {
-    path.strip_prefix("~").ok().zip(std::env::home_dir()).map_or_else(|| path.clone(), |(rest, home)| home.join(rest))
 }
 
 /// `32k` is 32,000 and `32K` is 32,768. Only the lower-case suffixes take decimals.

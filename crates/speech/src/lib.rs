@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 pub use job::{Job, Listener, SpeechRequest, Timing};
-pub use runner::Transcriber;
+pub use runner::{Transcriber, check_options};
 use tokenmill_engine::{EngineOptions, Refusal, Worker};
 use tokenmill_model::WhisperCheckpoint;
 use tokenmill_text::Tokenizer;

@@ -44,7 +44,7 @@ impl Transcriber {
     ) -> Result<Worker<Self>> {
         let (machine, precision, slots) =
             (options.machine()?, options.precision, options.max_num_seqs.min(MAX_WINDOWS));
-        ensure!(options.cache_format != Some(CacheFormat::Fp8), "Whisper has no FP8 cache; leave out --kv-cache-dtype");
+        check_options(options)?;
         let (backend, config) = (Cpu::new(machine.clone(), precision), &checkpoint.config);
         let spec = WorkerSpec {
             vocab_size: config.vocab_size,
@@ -170,4 +170,9 @@ impl Runner for Transcriber {
         self.decode(running);
         running.iter_mut().filter(|running| running.state.written).for_each(|running| self.finish_window(running));
     }
+}
+
+pub fn check_options(options: &EngineOptions) -> Result<()> {
+    ensure!(options.cache_format != Some(CacheFormat::Fp8), "Whisper has no FP8 cache; leave out --kv-cache-dtype");
+    Ok(())
 }

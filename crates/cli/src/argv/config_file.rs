@@ -8,7 +8,7 @@ use clap::Command;
 use serde::de::DeserializeSeed;
 use serde_json::Value;
 use serde_saphyr::{UserMessageFormatter, with_deserializer_from_str_with_options};
-use tokenmill_common::files::read_text;
+use tokenmill_common::files::{expand_home, read_text};
 use tokenmill_library::settings::{Setting, find_flag};
 use tokenmill_library::values::Object;
 
@@ -20,7 +20,7 @@ use super::{CommandLine, respell, split_flag};
 /// What the file says, if `given` names one. Its words go before `given`, which therefore wins.
 pub fn read(given: &[String], command: &Command) -> Result<CommandLine> {
     let Some(path) = last_value(given, "config") else { return Ok(Default::default()) };
-    let text = read_text(path.as_ref())?;
+    let text = read_text(&expand_home(path))?;
     // A snippet would quote lines that may hold a key.
     let options = |strict| serde_saphyr::options! { strict_booleans: strict, with_snippet: false };
     let for_users = |error: serde_saphyr::Error| anyhow!(error.render_with_formatter(&UserMessageFormatter));
@@ -47,12 +47,15 @@ pub fn read(given: &[String], command: &Command) -> Result<CommandLine> {
 
 /// Refuses a key that would look as if it did something, and do nothing.
 fn check_key((key, value): (&String, &Value)) -> Result<()> {
-    let is_blank = value.is_null() || value.as_array().is_some_and(Vec::is_empty);
     match &*flag_of(key) {
-        "--api-key" if is_blank => bail!("`{key}` is empty; leave it out to serve with no key"),
-        "--config" if !is_blank => bail!("it has a `config`, and one file cannot name another"),
+        "--api-key" if is_blank(value) => bail!("`{key}` is empty; leave it out to serve with no key"),
+        "--config" if !is_blank(value) => bail!("it has a `config`, and one file cannot name another"),
         _ => Ok(()),
     }
+}
+
+fn is_blank(value: &Value) -> bool {
+    value.is_null() || value.as_array().is_some_and(Vec::is_empty)
 }
 
 fn flag_of(key: &str) -> String {
@@ -75,9 +78,13 @@ fn words_of(settings: &Object, command: &Command) -> Result<Vec<String>> {
 /// Each item is a model's name, or a mapping with its `model` and its own flags.
 fn models_of(listed: Value, command: &Command) -> Result<Vec<ModelWords>> {
     let model = |item| match item {
-        Value::String(name) => Ok(ModelWords { name, words: Vec::new() }),
+        Value::String(name) => Ok(ModelWords::named(name)),
         Value::Object(mut settings) => match settings.shift_remove("model") {
-            Some(Value::String(name)) => Ok(ModelWords { name, words: words_of(&settings, command)? }),
+            Some(Value::String(name)) => {
+                let blank = settings.iter().filter(|(_, value)| is_blank(value));
+                let cleared = blank.map(|(key, _)| flag_of(key)[2..].to_owned()).collect();
+                Ok(ModelWords { name, words: words_of(&settings, command)?, cleared })
+            }
             _ => bail!("it needs a name or a path as its `model`"),
         },
         _ => bail!("it must be a model's name, or a mapping with its `model` and its flags"),

@@ -21,7 +21,8 @@ pub use self::faults::all_faults;
 use self::models::{ModelWords, WITH_MODEL};
 
 const SECRETS: [&str; 2] = ["api-key", "hf-token"];
-const SHORT_NAMES: [(&str, &str); 10] = [
+const SHORT_NAMES: [(&str, &str); 11] = [
+    ("-q", "--quantization"),
     ("-tp", "--tensor-parallel-size"),
     ("-pp", "--pipeline-parallel-size"),
     ("-dp", "--data-parallel-size"),
@@ -73,7 +74,7 @@ pub fn standardize(
     // The shared dotted keys are merged first, so that a model's own JSON replaces them.
     let shared = finish(shared)?;
     for model in &mut all_models {
-        model.words = finish([&shared[..], &model.words].concat())?;
+        model.words = finish(model.after(&shared, subcommand))?;
     }
     words.extend(shared);
     Ok(CommandLine { words, models: all_models, warnings })
@@ -224,6 +225,20 @@ mod tests {
         let found = parse(&format!("serve --config={}", file.path().display())).unwrap();
         assert_eq!(found["hf_overrides"], json!({"a": false, "n": [true, "no", "y"], "off": {"b": true}, "c": false}));
         assert_eq!([&found["model"], &found["served_model_name"]], [&json!("no"), &json!(["on"])]);
+    }
+
+    #[test]
+    fn a_models_empty_value_takes_back_the_shared_flag() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = "enable-prefix-caching: false\npin: true\nlora-modules: [a=b, c=d]\nhf-overrides.a: 1\nmodels:\n- kept\n\
+                    - {model: own, quantization: null, pin: ~, enable-prefix-caching: ~, lora_modules: [], hf-overrides: ~, max-model-len: ~}";
+        std::fs::write(&file, text).unwrap();
+        let config = format!("--config={}", file.path().display());
+        let words = ["tokenmill", "serve", &config, "-q", "int8", "--max-model-len", "8", "plain"].map(Into::into);
+        let mut line = standardize(words.into(), &crate::commands::command(), crate::serve::is_server_wide).unwrap();
+        assert_eq!(line.models[0].words, line.words[2..]);
+        line.models[1].words.retain(|word| *word != config);
+        assert_eq!(line.models[1].words, ["plain", "--with-model=kept", "--with-model=own"]);
     }
 
     #[test]

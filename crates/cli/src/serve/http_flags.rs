@@ -21,19 +21,19 @@ pub struct HttpFlags {
     #[arg(long, default_value = "8000")]
     port: u16,
     /// Listen on a Unix socket instead
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", value_parser = tokenmill_library::values::local_path())]
     uds: Option<PathBuf>,
     /// Keys that clients must send [env: VLLM_API_KEY]
     #[arg(long, num_args = 1.., action = Set, value_name = "KEY")]
     api_key: Vec<String>,
     /// A PEM certificate chain, for HTTPS
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = tokenmill_library::values::local_path())]
     ssl_certfile: Option<PathBuf>,
     /// Its private key
-    #[arg(long, value_name = "FILE", requires = "ssl_certfile")]
+    #[arg(long, value_name = "FILE", requires = "ssl_certfile", value_parser = tokenmill_library::values::local_path())]
     ssl_keyfile: Option<PathBuf>,
     /// Authorities for clients' certificates
-    #[arg(long, value_name = "FILE", requires = "ssl_certfile")]
+    #[arg(long, value_name = "FILE", requires = "ssl_certfile", value_parser = tokenmill_library::values::local_path())]
     ssl_ca_certs: Option<PathBuf>,
     /// Clients' certificates: 0 ignored, 1 optional, 2 required
     #[arg(long, default_value = "0", value_parser = 0..=2, value_name = "N")]

@@ -3,9 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use tokenmill_bench::{columns, print};
 use tokenmill_common::{byte_size, printable};
-use tokenmill_engine::{Estimate, PeakRates};
+use tokenmill_engine::{Estimate, MemoryShare, PeakRates};
 use tokenmill_library::config::Config;
 use tokenmill_library::{Inspection, Size};
+use tokenmill_server::Models;
 
 use super::ServeLine;
 
@@ -17,18 +18,26 @@ const SMALLER_FORMS: [(&str, f64); 4] =
 pub fn run(line: ServeLine) -> Result<()> {
     line.server.load.log.init_on_stderr();
     line.check()?;
+    let services = line.models.iter().enumerate().map(|(index, flags)| flags.load.service_options(index));
+    Models::check(services.collect::<Result<Vec<_>>>()?.iter())?;
+    let memory_share = line.server.memory_share(line.models.len())?;
+    let mut failures = Vec::new();
     for (index, flags) in line.models.iter().enumerate() {
         print(if index == 0 { "" } else { "\n" })?;
-        describe(&flags.load)?;
+        if let Err(error) = describe(&flags.load, memory_share) {
+            failures.push(format!("{error:#}"));
+        }
     }
+    ensure!(failures.is_empty(), "{}", failures.join("\nerror: "));
     Ok(())
 }
 
-fn describe(config: &Config) -> Result<()> {
+fn describe(config: &Config, memory_share: Option<MemoryShare>) -> Result<()> {
     let name = config.model.name()?;
     let machine = config.engine.options()?.machine()?;
     let (path, reading) = config.model.locate_description()?;
-    let inspection = config.inspect(&path, &reading, &machine).with_context(|| format!("{name} does not run"))?;
+    let inspection =
+        config.inspect(&path, &reading, &machine, memory_share).with_context(|| format!("{name} does not run"))?;
     let Inspection { task, quantization, size, device } = &inspection;
 
     let cpu = format!("the CPU ({}, {} threads)", machine.isa, machine.pool.threads());

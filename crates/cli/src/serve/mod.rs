@@ -37,6 +37,14 @@ pub struct ServeFlags {
     standby: StandbyFlags,
 }
 
+impl ServeFlags {
+    /// For each of so many models.
+    fn memory_share(&self, models: usize) -> Result<Option<MemoryShare>> {
+        let budget = self.standby.budget(models, || self.load.device.memory(&self.load.engine.options()?))?;
+        Ok(budget.map(|most| MemoryShare { most, fair: most / models }))
+    }
+}
+
 /// With `--with-model`, or `models` in a file, no other model need be named.
 fn allow_listed_models(flag: clap::Arg) -> clap::Arg {
     if flag.get_id() == "model_tag" { flag.required_unless_present("with_model") } else { flag }
@@ -77,18 +85,21 @@ pub fn run(line: ServeLine) -> Result<()> {
 
 /// A sole model is loaded now, so that its failure is the command's. Several load while the server listens.
 fn prepare(server: &ServeFlags, models: Vec<ServeFlags>) -> Result<Arc<Models>> {
-    let budget = server.standby.budget(models.len(), || server.load.device.memory(&server.load.engine.options()?))?;
-    let memory_share = budget.map(|most| MemoryShare { most, fair: most / models.len() });
-    let options = server.standby.options(budget);
+    let memory_share = server.memory_share(models.len())?;
+    let options = server.standby.options(memory_share.map(|share| share.most));
     if let [sole] = &models[..] {
         let service = sole.load.load_at(&Placement { memory_share, ..Placement::default() })?;
         return Models::single(service, sole.standby.parking(), options);
     }
     let machine = server.load.engine.options()?.machine()?;
     let spec = |(index, ServeFlags { load, standby, .. })| {
-        let placement = Placement { index, machine: Some(machine.clone()), memory_share, asleep: true };
         let options = load.service_options(index)?;
-        Ok(ServedModel { options, parking: standby.parking(), open: Box::new(move || load.load_at(&placement)) })
+        let machine = Some(machine.clone());
+        let open = move |pinned| {
+            let memory_share = memory_share.map(|share| share.beside(pinned));
+            load.load_at(&Placement { index, machine: machine.clone(), memory_share, asleep: true })
+        };
+        Ok(ServedModel { options, parking: standby.parking(), open: Box::new(open) })
     };
     Models::new(models.into_iter().enumerate().map(spec).collect::<Result<_>>()?, options)
 }

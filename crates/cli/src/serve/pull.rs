@@ -13,7 +13,8 @@ pub fn run(line: ServeLine) -> Result<()> {
         flags.load.model.refresh = Refresh::Required;
         let name = flags.load.model.name()?;
         match flags.load.pull().with_context(|| format!("cannot pull {name}")) {
-            Ok(()) => tracing::info!("{name} is downloaded and packed."),
+            Ok(true) => tracing::info!("{name} is downloaded and packed."),
+            Ok(false) => tracing::info!("{name} is downloaded. The weight cache is only for decoders."),
             Err(error) => failures.push(format!("{error:#}")),
         }
     }

@@ -22,7 +22,7 @@ pub struct StandbyFlags {
     #[arg(long, value_parser = values::size, value_name = "SIZE")]
     memory_budget: Option<usize>,
     /// Park a model that is idle for this long [default: never]
-    #[arg(long, value_parser = values::seconds, value_name = "SECONDS")]
+    #[arg(long, value_parser = seconds_or_never, value_name = "SECONDS")]
     standby_after: Option<Duration>,
     /// Never park this model
     #[arg(long)]
@@ -30,6 +30,10 @@ pub struct StandbyFlags {
     /// How long a request waits for its model
     #[arg(long, default_value = "120", value_parser = values::seconds, value_name = "SECONDS")]
     resume_timeout: Duration,
+}
+
+fn seconds_or_never(text: &str) -> Result<Duration> {
+    if text == "never" { Ok(Duration::MAX) } else { values::seconds(text) }
 }
 
 impl StandbyFlags {

@@ -65,7 +65,7 @@ impl<R: Runner> Worker<R> {
             byte_size(weight_bytes),
             byte_size(working_bytes),
             byte_size(available),
-            if options.memory_share.is_some() { " within --memory-budget" } else { "" }
+            if options.memory_share.is_some() { crate::budget::WITHIN_BUDGET } else { "" }
         );
         let max_queued_requests = options.max_queued_requests;
         let max_queued_tokens = options.max_queued_tokens;

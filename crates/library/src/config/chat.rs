@@ -1,11 +1,11 @@
 //! Templates, tool calls, reasoning and structured output.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use clap::builder::PossibleValuesParser;
-use tokenmill_common::files::read_text;
+use tokenmill_common::files::{expand_home, read_text};
 use tokenmill_service::ChatOptions;
 use tokenmill_text::format::{ReasoningFormat, ResponseTemplate, ToolFormat, reasoning_formats, tool_formats};
 use tokenmill_text::{ContentFormat, Parser, given_template};
@@ -81,9 +81,9 @@ pub enum Strictness {
 
 impl ChatConfig {
     /// It reads nothing, since the file may be a pipe.
-    pub(super) fn template_file(&self) -> Result<Option<&Path>> {
+    pub(super) fn template_file(&self) -> Result<Option<PathBuf>> {
         let Some(given) = &self.chat_template else { return Ok(None) };
-        let path = Path::new(given);
+        let path = expand_home(given);
         ensure!(
             path.exists() || given.contains("{{") || given.contains("{%"),
             "--chat-template {given} does not exist; without the flag, the model's own is used"
@@ -92,7 +92,7 @@ impl ChatConfig {
     }
 
     pub fn options(&self) -> Result<ChatOptions> {
-        let given = self.template_file()?.map(read_text).transpose()?.or(self.chat_template.clone());
+        let given = self.template_file()?.as_deref().map(read_text).transpose()?.or(self.chat_template.clone());
         Ok(ChatOptions {
             template: given.map(given_template).transpose().context("cannot use --chat-template")?,
             content_format: match self.chat_template_content_format {

@@ -1,10 +1,8 @@
 //! A digest of the files that decide a configuration's results.
 
-use std::path::Path;
-
 use anyhow::Result;
 use blake3::{Hash, Hasher};
-use tokenmill_common::files::read_text;
+use tokenmill_common::files::{expand_home, read_text};
 use tokenmill_model::fingerprint::{of_model, of_settings};
 
 use super::Config;
@@ -23,11 +21,11 @@ impl Config {
             digests.push(of_settings(&folder)?);
         }
         if !["auto", "vllm"].contains(&&*self.model.generation_config) {
-            digests.push(of_settings(Path::new(&self.model.generation_config))?);
+            digests.push(of_settings(&expand_home(&self.model.generation_config))?);
         }
         // A pipe can be read only once.
         if let Some(template) = self.chat.template_file()?.filter(|path| path.is_file()) {
-            digests.push(blake3::hash(read_text(template)?.as_bytes()));
+            digests.push(blake3::hash(read_text(&template)?.as_bytes()));
         }
         let mut hasher = Hasher::new();
         for digest in digests {

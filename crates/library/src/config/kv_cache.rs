@@ -18,7 +18,7 @@ const USUAL_DISK_SIZE: usize = 32 << 30;
 #[command(next_help_heading = "KV cache")]
 pub struct KvCacheConfig {
     /// Keep cached prompts in this folder too, which servers may share
-    #[arg(long, value_name = "DIR", value_parser = crate::values::created_path())]
+    #[arg(long, value_name = "DIR", value_parser = crate::values::local_path())]
     pub kv_cache_dir: Option<PathBuf>,
     /// The most that it holds [default: 32G]
     #[arg(long, value_parser = values::size, value_name = "SIZE")]
@@ -89,7 +89,7 @@ impl KvCacheConfig {
         let Some(folder) = self
             .kv_cache_dir
             .clone()
-            .or(transfer.kv_connector_extra_config.shared_storage_path.map(crate::values::expand_home))
+            .or(transfer.kv_connector_extra_config.shared_storage_path.map(tokenmill_common::files::expand_home))
         else {
             ensure!(
                 self.kv_transfer_config.as_ref().is_none_or(Object::is_empty),

@@ -29,7 +29,7 @@ pub struct LogConfig {
     #[arg(long)]
     pub enable_log_timings: bool,
     /// Append each step's statistics to this file, as JSON lines
-    #[arg(long, value_name = "FILE", value_parser = crate::values::created_path())]
+    #[arg(long, value_name = "FILE", value_parser = crate::values::local_path())]
     pub step_stats_file: Option<std::path::PathBuf>,
     /// Send a span for each request to this OpenTelemetry collector
     #[arg(long, value_name = "URL")]

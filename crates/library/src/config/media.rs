@@ -27,7 +27,7 @@ pub struct MediaConfig {
     #[arg(long)]
     pub language_model_only: bool,
     /// A GGUF model's vision tower [default: the mmproj file beside it]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::values::local_path())]
     pub mmproj: Option<PathBuf>,
     /// The folder whose files a file: URL may name
     #[arg(long, value_name = "FOLDER")]
@@ -85,7 +85,11 @@ impl MediaConfig {
 
     pub fn sources(&self) -> Result<MediaOptions> {
         // vLLM's default is the empty path.
-        let folder = self.allowed_local_media_path.as_deref().filter(|path| !path.is_empty()).map(PathBuf::from);
+        let folder = self
+            .allowed_local_media_path
+            .as_deref()
+            .filter(|path| !path.is_empty())
+            .map(tokenmill_common::files::expand_home);
         if let Some(folder) = &folder {
             ensure!(folder.is_dir(), "--allowed-local-media-path {} is not a folder", folder.display());
         }

@@ -25,7 +25,7 @@ pub struct ModelConfig {
     #[arg(long)]
     pub revision: Option<String>,
     /// Where downloads go, in place of the Hugging Face cache
-    #[arg(long, value_name = "DIR", value_parser = crate::values::created_path())]
+    #[arg(long, value_name = "DIR", value_parser = crate::values::local_path())]
     pub download_dir: Option<PathBuf>,
     #[arg(long, hide = true, num_args = 0..=1)]
     pub hf_token: Option<Option<String>>,
@@ -204,7 +204,10 @@ impl ModelConfig {
         let (model, mut operator) = match self.generation_config.as_str() {
             "auto" => (generation_config.clone(), Object::new()),
             "vllm" => Default::default(),
-            folder => (Object::new(), read_json(&Path::new(folder).join("generation_config.json"))?),
+            folder => (
+                Object::new(),
+                read_json(&tokenmill_common::files::expand_home(folder).join("generation_config.json"))?,
+            ),
         };
         for key in ["mirostat", "xtc_probability"] {
             ensure!(

@@ -15,7 +15,7 @@ pub struct TinkerConfig {
     #[arg(long)]
     pub enable_tinker: bool,
     /// For checkpoints [default: ~/.local/state/tokenmill]
-    #[arg(long, value_name = "DIR", value_parser = crate::values::created_path())]
+    #[arg(long, value_name = "DIR", value_parser = crate::values::local_path())]
     pub state_dir: Option<PathBuf>,
     /// Silence that ends a session
     #[arg(long, default_value = "600", value_parser = values::seconds, value_name = "SECONDS")]

@@ -13,7 +13,7 @@ const USUAL_SIZE: usize = 64 << 30;
 #[command(next_help_heading = "Weight cache")]
 pub struct WeightCacheConfig {
     /// For packed weights [default: ~/.cache/tokenmill] [env: TOKENMILL_CACHE_DIR]
-    #[arg(long, value_name = "DIR", value_parser = crate::values::created_path())]
+    #[arg(long, value_name = "DIR", value_parser = crate::values::local_path())]
     pub weight_cache_dir: Option<PathBuf>,
     /// The most that it holds; 0 turns it off [default: 64G] [env: TOKENMILL_CACHE_SIZE]
     #[arg(long, value_parser = values::size, value_name = "SIZE")]

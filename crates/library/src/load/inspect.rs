@@ -4,7 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use tokenmill_engine::{
-    Checkpoint, CheckpointOptions, Cpu, EncoderRunner, EngineOptions, Estimate, Lifecycle, Machine, available_bytes,
+    Checkpoint, CheckpointOptions, Cpu, EncoderRunner, EngineOptions, Estimate, Lifecycle, Machine, MemoryShare,
+    available_bytes,
 };
 use tokenmill_model::{Architecture, EncoderCheckpoint, Purpose, WhisperCheckpoint};
 
@@ -40,8 +41,14 @@ impl Inspection {
 
 impl Config {
     /// Fails as loading would, except for a lack of memory and for faults in the tokenizer or sampling defaults.
-    pub fn inspect(&self, path: &Path, reading: &CheckpointOptions, machine: &Machine) -> Result<Inspection> {
-        let placement = Placement { machine: Some(machine.clone()), ..Placement::default() };
+    pub fn inspect(
+        &self,
+        path: &Path,
+        reading: &CheckpointOptions,
+        machine: &Machine,
+        memory_share: Option<MemoryShare>,
+    ) -> Result<Inspection> {
+        let placement = Placement { machine: Some(machine.clone()), memory_share, ..Placement::default() };
         let mut options = EngineOptions { weight_cache: None, disk_cache: None, ..self.engine_options(&placement)? };
         let purpose = self.pooling.purpose(path, &reading.overrides)?;
         let task = match purpose {
@@ -52,11 +59,13 @@ impl Config {
         };
         let cpu = Cpu::new(machine.clone(), options.precision);
         let fixed = |task, quantization, weight_bytes| {
-            let size = Size::Fixed { weight_bytes, free_bytes: available_bytes()? };
+            let free_bytes = memory_share.map_or_else(available_bytes, |share| Ok(share.most))?;
+            let size = Size::Fixed { weight_bytes, free_bytes };
             anyhow::Ok(Inspection { task, quantization, size, device: None })
         };
         let inspection = match Architecture::of(path) {
             Architecture::Whisper => {
+                tokenmill_speech::check_options(&options)?;
                 fixed("transcribes speech", None, WhisperCheckpoint::open(path, reading)?.measure(&cpu)?)?
             }
             Architecture::Encoder => {

@@ -99,8 +99,8 @@ impl Config {
         Service::new(executor, text, options)
     }
 
-    /// Downloads all that loading would, and packs a decoder's weights into the cache.
-    pub fn pull(&self) -> Result<()> {
+    /// Downloads all that loading would, and packs a decoder's weights into the cache. Returns whether it is a decoder.
+    pub fn pull(&self) -> Result<bool> {
         let options = EngineOptions { disk_cache: None, ..self.engine_options(&Placement::default())? };
         ensure!(
             options.weight_cache.is_some(),
@@ -108,7 +108,7 @@ impl Config {
         );
         self.adapters.locate(self.model.hub())?;
         let loaded = self.start_executor(options, true, &mut ServiceOptions::named(self.model.name()?))?;
-        loaded.executor.engine().map_or(Ok(()), |engine| engine.save_weights())
+        loaded.executor.engine().map_or(Ok(false), |engine| engine.save_weights().map(|()| true))
     }
 }
 

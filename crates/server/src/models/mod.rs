@@ -13,7 +13,7 @@ use anyhow::{Result, bail, ensure};
 use tokenmill_common::lock;
 use tokenmill_engine::{Control, Refusal};
 use tokenmill_service::error::{ApiError, ApiResult};
-use tokenmill_service::{Service, ServiceOptions, Task, WakeGuard};
+use tokenmill_service::{ClientState, Service, ServiceOptions, Stored, Task, WakeGuard};
 use tokenmill_tinker::Tinker;
 use tokio::task::JoinSet;
 
@@ -25,7 +25,7 @@ use crate::preprocessor::Preprocessor;
 pub use registry::{ModelEntry, Need, State, Transition};
 pub use supervisor::TAGS;
 
-type Opener = Box<dyn Fn() -> Result<Arc<Service>> + Send + Sync>;
+type Opener = Box<dyn Fn(usize) -> Result<Arc<Service>> + Send + Sync>;
 /// A model, and a wake guard if the request needs it awake.
 pub type Admitted = (Arc<Service>, Option<WakeGuard>);
 
@@ -58,7 +58,7 @@ pub struct ServedModel {
     /// As the service will have them, as far as its names and routes go.
     pub options: ServiceOptions,
     pub parking: Parking,
-    /// Makes the service, with its engine asleep. It is called again after a failure.
+    /// Makes the service, with its engine asleep, given the bytes that pinned models hold. It is called again after a failure.
     pub open: Opener,
 }
 
@@ -78,6 +78,8 @@ struct Slot {
     options: ServiceOptions,
     open: Option<Opener>,
     opened: Mutex<Option<Opened>>,
+    /// From a service that was closed after a failure, for the next.
+    client_state: Mutex<Option<ClientState>>,
     /// What has yet to be woken after `/sleep`. Held through each sleep and wake-up, so that they run one at a time.
     missing_tags: tokio::sync::Mutex<BTreeSet<&'static str>>,
 }
@@ -103,9 +105,14 @@ impl Slot {
 
 impl Models {
     pub fn new(specs: Vec<ServedModel>, options: ModelsOptions) -> Result<Arc<Self>> {
-        ensure!(!specs.is_empty(), "name a model to serve");
+        Self::check(specs.iter().map(|spec| &spec.options))?;
+        Self::of(specs.into_iter().map(|spec| (spec.options, spec.parking, Some(spec.open))), options)
+    }
+
+    /// Fails unless these models can share a server.
+    pub fn check<'a>(models: impl Iterator<Item = &'a ServiceOptions> + Clone) -> Result<()> {
         let mut owners = BTreeMap::new();
-        for (index, ServedModel { options, .. }) in specs.iter().enumerate() {
+        for (index, options) in models.clone().enumerate() {
             ensure!(!options.names.is_empty(), "each model needs a name to be served under");
             for name in options.names.iter().chain(options.adapters.initial.iter().map(|adapter| &adapter.name)) {
                 if owners.insert(name, index).is_some_and(|owner| owner != index) {
@@ -113,9 +120,10 @@ impl Models {
                 }
             }
         }
-        let trainers = specs.iter().filter(|spec| spec.options.tinker.is_some()).count();
+        ensure!(!owners.is_empty(), "name a model to serve");
+        let trainers = models.filter(|options| options.tinker.is_some()).count();
         ensure!(trainers <= 1, "only one model can have --enable-tinker; give it in that model's own flags");
-        Self::of(specs.into_iter().map(|spec| (spec.options, spec.parking, Some(spec.open))), options)
+        Ok(())
     }
 
     /// One model that is loaded already.
@@ -147,7 +155,16 @@ impl Models {
                 options.names[0].clone(),
                 ModelStatus::new(pinned, parking.standby_after, Instant::now()),
             );
-            (Slot { options, open, opened: Mutex::default(), missing_tags: Default::default() }, entry)
+            (
+                Slot {
+                    options,
+                    open,
+                    opened: Mutex::default(),
+                    client_state: Mutex::default(),
+                    missing_tags: Default::default(),
+                },
+                entry,
+            )
         };
         let (slots, entries): (Vec<_>, _) = specs.into_iter().map(place).unzip();
         let preprocessor = Preprocessor::new(slots[0].options.audio.max_file_bytes);
@@ -185,6 +202,11 @@ impl Models {
 
     pub(crate) fn services(&self) -> impl Iterator<Item = Arc<Service>> {
         self.slots.iter().filter_map(Slot::service)
+    }
+
+    /// A stored response of a model that is closed until its next request.
+    pub(crate) fn stored_while_closed(&self, id: &str) -> Option<Arc<Stored>> {
+        self.slots.iter().find_map(|slot| lock(&slot.client_state).as_ref()?.responses.get(id))
     }
 
     /// The model that has this name, or an adapter of it.

@@ -144,7 +144,8 @@ impl ModelEntry {
             _ if self.status.told_to_sleep => "it is asleep until a POST to /wake_up",
             Phase::Unopened | Phase::Opening | Phase::Failed => "it is still loading",
             Phase::Waking => "its weights are still loading",
-            Phase::Parked | Phase::Awake | Phase::Parking => "other models still hold the memory that it needs",
+            Phase::Awake => "it is finishing its requests, since another model needs its memory",
+            Phase::Parked | Phase::Parking => "other models still hold the memory that it needs",
         }
     }
 }

@@ -94,6 +94,10 @@ impl Models {
                     let [own, pinned, budget] = [status.bytes, pinned, self.options.memory_budget].map(byte_size);
                     let cause =
                         format!("it needs {own}, and pinned models hold {pinned} of the {budget} --memory-budget");
+                    // It may have been sized before the pinned ones had opened.
+                    if status.active == 0 {
+                        self.close(&mut entries[index], index);
+                    }
                     fail(&mut entries[index], index, cause);
                 }
             }
@@ -119,9 +123,17 @@ impl Models {
 
     async fn open(self: Arc<Self>, index: usize) {
         let models = self.clone();
+        let pinned = self.registry.read(|entries| {
+            let stays_awake = |entry: &&ModelEntry| entry.is_open && entry.status.pinned && !entry.status.told_to_sleep;
+            entries.iter().filter(stays_awake).map(|entry| entry.status.bytes).sum()
+        });
         let open = move || {
-            let opener = models.slots[index].open.as_ref().context("it cannot be opened again")?;
-            let service = opener()?;
+            let slot = &models.slots[index];
+            let opener = slot.open.as_ref().context("it cannot be opened again")?;
+            let service = opener(pinned)?;
+            if let Some(state) = lock(&slot.client_state).take() {
+                service.restore(state)?;
+            }
             models.start_tinker(&service)?;
             anyhow::Ok(service)
         };
@@ -139,6 +151,18 @@ impl Models {
         });
     }
 
+    /// Makes the next try start from the files as they are then. Returns false if that would lose the model, or what clients gave it.
+    fn close(&self, entry: &mut ModelEntry, index: usize) -> bool {
+        let slot = &self.slots[index];
+        let is_replaceable = |opened: &mut Opened| slot.open.is_some() && !opened.service.is_altered.load(Relaxed);
+        let Some(closed) = lock(&slot.opened).take_if(is_replaceable) else { return false };
+        *lock(&slot.client_state) = Some(closed.service.take_client_state());
+        entry.is_open = false;
+        // Dropping it waits for its engine's thread, and the caller holds the registry.
+        tokio::task::spawn_blocking(move || drop(closed));
+        true
+    }
+
     async fn resume(&self, index: usize, is_first: bool) {
         let slot = &self.slots[index];
         let began = Instant::now();
@@ -153,16 +177,15 @@ impl Models {
             .inspect_err(|cause| drop(service.lifecycle().control(Control::FailAll(cause.clone()))));
         self.registry.change(|entries| {
             let entry = &mut entries[index];
-            let Err(cause) = woken else {
+            let Err(mut cause) = woken else {
                 entry.status.phase = Phase::Awake;
                 entry.status.fresh = false;
                 entry.status.last_used = Instant::now();
                 let reason = if is_first { "it has loaded".into() } else { format!("it took {:.1?}", began.elapsed()) };
                 return enter(entry, index, State::Ready, reason);
             };
-            // The next try starts from the files as they are then, unless that would lose what clients gave it.
-            if slot.open.is_some() && !service.is_altered.load(Relaxed) {
-                (*lock(&slot.opened), entry.is_open) = (None, false);
+            if slot.open.is_some() && !self.close(entry, index) {
+                cause += "; it is not opened afresh, since clients changed its adapters or weights";
             }
             fail(entry, index, cause);
         });

@@ -103,6 +103,7 @@ impl AdapterOptions {
 
     /// Downloads what is missing.
     pub fn locate(&self, path: &Path) -> ApiResult<PathBuf> {
+        let path = &*tokenmill_common::files::expand_home(path);
         // A checkpoint that is not saved yet must not be taken from whoever has its folder's name on the Hub.
         let is_local = path.is_absolute() || path.ancestors().any(Path::exists);
         let on_hub = self.hub.as_ref().zip(path.to_str()).filter(|_| !is_local);

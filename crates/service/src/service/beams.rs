@@ -126,7 +126,8 @@ impl Service {
                     None => !ends_at_resume,
                     Some(mode) => mode != PauseMode::Keep && has_begun(&search),
                 };
-                while searches.iter().filter_map(Weak::upgrade).any(is_running) {
+                // A search that a sleep kept cannot end before the wake.
+                while !self.is_sleeping() && searches.iter().filter_map(Weak::upgrade).any(is_running) {
                     tokio::time::sleep(std::time::Duration::from_millis(5)).await;
                 }
             }

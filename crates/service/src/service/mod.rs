@@ -4,6 +4,7 @@ mod adapters;
 mod beams;
 mod chat;
 mod checks;
+mod client_state;
 mod events;
 mod executor;
 mod experts;
@@ -63,6 +64,7 @@ pub use tokenmill_telemetry::EventOptions;
 pub use tools::{Calling, ToolChoice};
 
 pub use self::adapters::Adapters;
+pub use self::client_state::ClientState;
 pub use self::store::{ResponseStore, Stored};
 
 /// One model behind the API.

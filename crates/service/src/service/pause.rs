@@ -35,7 +35,7 @@ impl Service {
         *lock(&self.pause_mode)
     }
 
-    fn set_pause(&self, mode: Option<PauseMode>, control: Control) -> ApiResult<()> {
+    pub(super) fn set_pause(&self, mode: Option<PauseMode>, control: Control) -> ApiResult<()> {
         let mut current = lock(&self.pause_mode);
         self.lifecycle().control(control)?;
         *current = mode;

@@ -22,6 +22,8 @@ impl Service {
     /// `mode` is for the requests that run. Later ones wait for [`Self::wake`].
     pub async fn sleep(self: &Arc<Self>, level: u8, mode: PauseMode) -> Result<()> {
         ensure!(level <= 2, "the sleep level must be 0, 1 or 2, not {level}");
+        // What an earlier sleep kept stays kept.
+        let mode = if mode == PauseMode::Wait && self.is_sleeping() { PauseMode::Keep } else { mode };
         self.settle_searches(mode, false).await;
         self.change_sleep(move |service| {
             if level == 0 {

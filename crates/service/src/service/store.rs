@@ -42,6 +42,14 @@ struct Entries {
 }
 
 impl ResponseStore {
+    pub(super) fn take(&self) -> Self {
+        Self(std::mem::take(&mut *lock(&self.0)).into())
+    }
+
+    pub(super) fn replace(&self, other: Self) {
+        std::mem::swap(&mut *lock(&self.0), &mut *lock(&other.0));
+    }
+
     pub fn get(&self, id: &str) -> Option<Arc<Stored>> {
         lock(&self.0).by_id.get(id).cloned()
     }

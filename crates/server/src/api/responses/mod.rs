@@ -150,7 +150,8 @@ pub async fn retrieve(
 ) -> HttpResult<Response> {
     let Retrieve { stream } = read_query(query)?;
     require(stream != Some(true), "stream", "A stored response cannot be streamed again. Retrieve it whole.")?;
-    let stored = models.services().map(|service| request::stored(&service, &id)).reduce(Result::or);
+    let in_open = models.services().map(|service| request::stored(&service, &id));
+    let stored = in_open.chain(models.stored_while_closed(&id).map(Ok)).reduce(Result::or);
     let stored = stored.unwrap_or_else(|| Err(ApiError::not_found("No model has loaded yet.")))?;
     Ok(([(CONTENT_TYPE, "application/json")], stored.response.clone()).into_response())
 }

@@ -177,25 +177,53 @@ impl Planner<'_> {
         let may_go = |status: &ModelStatus| status.phase == Phase::Awake && !status.pinned && !status.draining;
         let mut victims = self.those(|status| may_go(status) && (insists || status.active == 0));
         victims.sort_by_key(|&at| (self.statuses[at].active > 0, !self.was_draining[at], self.statuses[at].last_used));
-        let within_reach = self.free + self.freeing + victims.iter().map(|&at| self.statuses[at].bytes).sum::<usize>();
-        if within_reach < bytes && !insists {
-            return;
-        }
-        let mut victims = victims.into_iter();
-        while let Some(victim) = (self.free + self.freeing < bytes).then(|| victims.next()).flatten() {
+        let missing = bytes.saturating_sub(self.free + self.freeing);
+        let chosen = match self.enough_of(&victims, missing) {
+            Some(chosen) => chosen,
+            // Others are still waking or leaving. It only keeps the free memory from later models.
+            None if insists => Vec::new(),
+            None => return,
+        };
+        for &victim in &chosen {
             self.freeing += self.statuses[victim].bytes;
             match self.statuses[victim].active {
                 0 => self.begin(victim, Action::ParkFor(needed)),
                 _ => self.statuses[victim].draining = true,
             }
         }
-        // The chosen victims may be in long answers. After each further wait, drain one more model, which may end sooner.
-        for (victim, waits) in victims.zip(2..) {
-            let waits_for_busy = self.statuses.iter().any(|status| status.draining);
-            self.statuses[victim].draining = waits_for_busy && self.has_passed(since, DRAIN_AFTER * waits);
-        }
+        self.drain_alternatives(victims, chosen, missing, since);
         self.free = self.free.saturating_sub(bytes.saturating_sub(self.freeing));
         self.freeing = self.freeing.saturating_sub(bytes);
+    }
+
+    /// The first of `victims` that together free `missing`, without those that a later one makes unnecessary.
+    fn enough_of(&self, victims: &[usize], missing: usize) -> Option<Vec<usize>> {
+        let all: usize = victims.iter().map(|&at| self.statuses[at].bytes).sum();
+        let mut surplus = all.checked_sub(missing)?;
+        let mut chosen = Vec::new();
+        for &victim in victims.iter().rev() {
+            match surplus.checked_sub(self.statuses[victim].bytes) {
+                Some(rest) => surplus = rest,
+                None => chosen.insert(0, victim),
+            }
+        }
+        Some(chosen)
+    }
+
+    /// The chosen victims may be in long answers. After each further wait, drains others that could take the place of one.
+    fn drain_alternatives(&mut self, mut victims: Vec<usize>, mut chosen: Vec<usize>, missing: usize, since: Instant) {
+        for waits in 2.. {
+            let without = |&busy: &usize| {
+                let others = Vec::from_iter(victims.iter().copied().filter(|&at| at != busy));
+                Some((self.enough_of(&others, missing)?, others))
+            };
+            let alternative = chosen.iter().filter(|&&at| self.statuses[at].active > 0).find_map(without);
+            let Some(alternative) = alternative.filter(|_| self.has_passed(since, DRAIN_AFTER * waits)) else { return };
+            (chosen, victims) = alternative;
+            for &victim in &chosen {
+                self.statuses[victim].draining = self.statuses[victim].phase == Phase::Awake;
+            }
+        }
     }
 
     /// A model that nobody has asked for takes only memory that is free.

@@ -38,6 +38,25 @@ fn a_model_in_a_long_answer_is_not_the_only_one_to_drain() {
 }
 
 #[test]
+fn a_model_whose_memory_would_not_help_is_left_alone() {
+    let start = Instant::now();
+    for (small_active, large_active) in [(0, 0), (0, 1), (1, 1)] {
+        let mut statuses = [
+            ModelStatus { active: small_active, ..status(Phase::Awake, 2, start) },
+            ModelStatus { active: large_active, ..status(Phase::Awake, 6, start + TICK) },
+            ModelStatus { wanted_since: Some(start), ..status(Phase::Parked, 6, start) },
+        ];
+        let actions = plan(&mut statuses, 10, start + 9 * DRAIN_AFTER).actions;
+        assert_eq!(actions, if large_active == 0 { vec![(1, Action::ParkFor(2))] } else { vec![] });
+        assert_eq!([statuses[0].draining, statuses[1].draining], [false, large_active > 0]);
+
+        statuses[1].phase = Phase::Waking;
+        assert_eq!(plan(&mut statuses, 10, start + 9 * DRAIN_AFTER).actions, []);
+        assert!(!statuses[0].draining);
+    }
+}
+
+#[test]
 fn a_model_parks_when_its_idle_time_is_up_unless_it_is_pinned() {
     let start = Instant::now();
     let idle = ModelStatus { standby_after: Some(TICK), ..status(Phase::Awake, 1, start) };
