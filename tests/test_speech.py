@@ -210,6 +210,25 @@ def test_every_format_is_taken_and_more_requests_than_slots_agree(launch, small)
     assert [response.json() for response in at_once(calls)] == alone
 
 
+def test_a_long_recording_lends_its_slot_to_a_short_one(launch, small):
+    server = launch("serve", *small, "--port", 0, "--max-num-seqs", 1, env={"VLLM_SERVER_DEV_MODE": "1"}).ready()
+    fields = {"response_format": "verbose_json", "temperature": 1, "seed": 2}
+    alone = [upload(server, silence(seconds), **fields).json() for seconds in (1, 590)]
+    ended = []
+
+    def ask(seconds, ahead):
+        server.wait_for(running=0, waiting=ahead)
+        ended.append(upload(server, silence(seconds), **fields).json())
+
+    def resume():
+        server.wait_for(running=0, waiting=2)
+        server.answer("/resume")
+
+    server.answer("/pause")
+    at_once([functools.partial(ask, 590, 0), functools.partial(ask, 1, 1), resume])
+    assert ended == alone
+
+
 def test_a_hang_up_ends_the_work_and_a_sleep_changes_nothing(launch, small):
     server = launch("serve", *small, "--port", 0, "--enable-sleep-mode", env={"VLLM_SERVER_DEV_MODE": "1"}).ready()
     ask = functools.partial(upload, server, silence(590), response_format="verbose_json", temperature=1, seed=2)

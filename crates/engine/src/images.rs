@@ -30,6 +30,14 @@ pub struct ImageEncodings {
     slices: usize,
 }
 
+/// The first image that a running sequence lacks.
+pub struct WantedImage {
+    pub key: BlockKey,
+    pub priority: i64,
+    /// Of this image and the request's later ones.
+    pub tokens_left: usize,
+}
+
 enum Job {
     /// Another thread loads the tower and decodes the pixels.
     Preparing(Receiver<Result<(Tower, Arc<Pixels>)>>),
@@ -46,13 +54,12 @@ impl ImageEncodings {
         self.cache.get(key).or_else(|| self.held.get(key).cloned())
     }
 
-    /// Drops all but the `wanted` jobs, which are by age, and chooses one. Every other slice goes to the smallest, so
-    /// that a large image neither holds up small ones nor starves.
-    pub fn choose(&mut self, wanted: &[(BlockKey, usize)]) -> Option<usize> {
-        self.jobs.retain(|key, _| wanted.iter().any(|own| own.0 == *key));
+    /// Drops all but the `wanted` jobs, which are by age, and chooses one of the most urgent. Every other slice goes to the
+    /// request with the least left, so that a large one neither holds up small ones nor starves.
+    pub fn choose(&mut self, wanted: &[WantedImage]) -> Option<usize> {
+        self.jobs.retain(|key, _| wanted.iter().any(|own| own.key == *key));
         self.slices += 1;
-        let candidates = if self.slices.is_multiple_of(2) { wanted.len() } else { wanted.len().min(1) };
-        (0..candidates).min_by_key(|&index| (wanted[index].1, !self.jobs.contains_key(&wanted[index].0)))
+        next_of(wanted, self.slices.is_multiple_of(2), |key| self.jobs.contains_key(key))
     }
 
     /// Whether the next slice of this job needs the cores. If not, it mostly waits for another thread.
@@ -107,4 +114,21 @@ impl ImageEncodings {
     pub fn clear_cache(&mut self) {
         self.cache.clear();
     }
+}
+
+fn next_of(wanted: &[WantedImage], favours_small: bool, has_begun: impl Fn(&BlockKey) -> bool) -> Option<usize> {
+    (0..wanted.len()).min_by_key(|&index| {
+        let WantedImage { key, priority, tokens_left } = &wanted[index];
+        (priority, favours_small.then(|| (tokens_left, !has_begun(key))))
+    })
+}
+
+#[test]
+fn the_oldest_and_the_smallest_of_the_most_urgent_take_turns() {
+    let wanted = [(1, 8), (0, 1024), (0, 128), (0, 64)].map(|(priority, tokens_left)| WantedImage {
+        key: BlockKey::scope(&[]),
+        priority,
+        tokens_left,
+    });
+    assert_eq!([false, true].map(|favours_small| next_of(&wanted, favours_small, |_| false)), [Some(1), Some(3)]);
 }

@@ -115,6 +115,10 @@ impl Job {
         (self.frames.min(self.window.end) - self.window.start) / STRIDE
     }
 
+    pub(crate) fn windows_left(&self) -> usize {
+        self.frames.saturating_sub(self.window.start).div_ceil(self.window.len()).max(1)
+    }
+
     pub(crate) fn tokens_left(&self) -> usize {
         self.request.sampling.max_tokens.saturating_sub(self.transcript.generated_tokens)
     }

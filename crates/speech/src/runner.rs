@@ -83,7 +83,8 @@ impl Transcriber {
         });
     }
 
-    fn finish_window(&self, Running { job, state, outcome, .. }: &mut Running<Self>) {
+    fn finish_window(&self, Running { job, state, outcome, can_yield, .. }: &mut Running<Self>) {
+        *can_yield = true;
         let Window { heard, writing, fed, .. } =
             std::mem::replace(state, Window { slot: state.slot, ..Window::default() });
         let heads = heard.map(|heard| heard.alignment).filter(|heads| !heads.is_empty());
@@ -151,6 +152,10 @@ impl Runner for Transcriber {
 
     fn prompt_tokens(job: &Job) -> usize {
         job.prompt_tokens
+    }
+
+    fn work_left(job: &Job) -> usize {
+        job.windows_left()
     }
 
     fn admit(&mut self, _: &Job, running: &[Running<Self>]) -> Option<Window> {

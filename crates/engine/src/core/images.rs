@@ -9,7 +9,7 @@ use tokenmill_scheduler::SequenceId;
 use super::EngineCore;
 use crate::Finish;
 use crate::guard::guard_model;
-use crate::images::ImageEncodings;
+use crate::images::{ImageEncodings, WantedImage};
 use crate::loader::ModelRunner;
 
 fn encodings(runner: &mut Option<ModelRunner>) -> Option<&mut ImageEncodings> {
@@ -39,7 +39,11 @@ impl EngineCore {
         let missing = self.hold_images();
         let Some(encodings) = encodings(&mut self.runner) else { return };
         let image_of = |&(id, index): &(u64, usize)| &self.requests[&id].images[index];
-        let wanted = Vec::from_iter(missing.iter().map(image_of).map(|(image, key)| (*key, image.positions.len())));
+        let wanted = Vec::from_iter(missing.iter().map(|&(id, index)| {
+            let request = &self.requests[&id];
+            let tokens_left = request.images[index..].iter().map(|(image, _)| image.positions.len()).sum();
+            WantedImage { key: request.images[index].1, priority: request.id(0).priority, tokens_left }
+        }));
         let Some(chosen) = encodings.choose(&wanted) else {
             if self.with_images.iter().all(|id| self.requests[id].prompt_done) {
                 encodings.release_buffers();

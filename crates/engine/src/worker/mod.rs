@@ -25,6 +25,10 @@ pub trait Runner: Send + Sized + 'static {
     type Output: Send + 'static;
 
     fn prompt_tokens(job: &Self::Job) -> usize;
+    /// In any unit.
+    fn work_left(job: &Self::Job) -> usize {
+        Self::prompt_tokens(job)
+    }
     /// Starts a job, or makes it wait with `None`. A job must be admitted if nothing else runs.
     fn admit(&mut self, job: &Self::Job, running: &[Running<Self>]) -> Option<Self::State>;
     /// Works for a short while, and sets the outcome of each job that has ended.

@@ -13,6 +13,9 @@ use crate::queue::QueuePermit;
 use crate::stats::OutputTimes;
 use crate::{Finish, FinishedSample, StepStats};
 
+/// How far into the queue a job looks for a shorter one.
+const MAX_PASSED_OVER: usize = 64;
+
 type Reply<T> = Box<dyn FnOnce(Result<T, Finish>) + Send>;
 type Ended<T> = (JobRecord<T>, Result<T, Finish>);
 
@@ -22,6 +25,8 @@ pub struct Running<R: Runner> {
     /// The runner adds to it, for the statistics.
     pub generated_tokens: usize,
     pub outcome: Option<Result<R::Output, String>>,
+    /// The runner sets it in a step after which dropping `state` loses no work.
+    pub can_yield: bool,
     record: JobRecord<R::Output>,
 }
 
@@ -174,29 +179,59 @@ impl<R: Runner> WorkerLoop<R> {
         if panic.is_some() {
             self.requeue();
         }
+        for index in (0..self.running.len()).rev() {
+            if std::mem::take(&mut self.running[index].can_yield) {
+                self.yield_to_shorter(index);
+            }
+        }
+    }
+
+    /// Gives a job's place to one with at most a quarter of its work. It keeps its key, and so takes the next free place.
+    fn yield_to_shorter(&mut self, index: usize) {
+        let Running { job, record, .. } = &self.running[index];
+        let is_shorter = |other: &&Waiting<R>| {
+            let may_share = !record.runs_alone && !other.record.runs_alone;
+            may_share
+                && other.record.key.priority <= record.key.priority
+                && 4 * R::work_left(&other.job) <= R::work_left(job)
+        };
+        let Some(shorter) = self.waiting.values().take(MAX_PASSED_OVER).find(is_shorter) else { return };
+        let key = shorter.record.key;
+        let Running { job, record, .. } = self.running.remove(index);
+        self.waiting.insert(record.key, Waiting { job, record });
+        self.start(key);
     }
 
     fn admit(&mut self) {
-        let runner = self.runner.as_mut().expect("a step has its runner");
-        let now = Instant::now();
         while self.running.len() < self.max_running
-            && let Some(next) = self.waiting.first_entry()
-            && self.running.first().is_none_or(|first| !first.record.runs_alone && !next.get().record.runs_alone)
+            && let Some((&key, next)) = self.waiting.first_key_value()
+            && self.running.first().is_none_or(|first| !first.record.runs_alone && !next.record.runs_alone)
         {
-            let state = match guarded(|| runner.admit(&next.get().job, &self.running)) {
-                Ok(None) if !self.running.is_empty() => return,
-                admitted => admitted.and_then(|state| state.ok_or("the model has no capacity for this request".into())),
-            };
-            let Waiting { job, mut record } = next.remove();
-            self.round = self.round.max(record.key.round);
-            record.started.get_or_insert(now);
-            record.permit = None;
-            let generated_tokens = record.generated_tokens;
-            match state {
-                Ok(state) => self.running.push(Running { job, state, generated_tokens, outcome: None, record }),
-                Err(cause) => self.ended.push((record, Err(Finish::Error(cause)))),
+            if !self.start(key) {
+                return;
             }
         }
+    }
+
+    /// Returns false if the job must wait for others to end.
+    fn start(&mut self, key: QueueKey) -> bool {
+        let runner = self.runner.as_mut().expect("a step has its runner");
+        let state = match guarded(|| runner.admit(&self.waiting[&key].job, &self.running)) {
+            Ok(None) if !self.running.is_empty() => return false,
+            admitted => admitted.and_then(|state| state.ok_or("the model has no capacity for this request".into())),
+        };
+        let Waiting { job, mut record } = self.waiting.remove(&key).expect("the job waits");
+        self.round = self.round.max(record.key.round);
+        record.started.get_or_insert_with(Instant::now);
+        record.permit = None;
+        let generated_tokens = record.generated_tokens;
+        match state {
+            Ok(state) => {
+                self.running.push(Running { job, state, generated_tokens, outcome: None, can_yield: false, record })
+            }
+            Err(cause) => self.ended.push((record, Err(Finish::Error(cause)))),
+        }
+        true
     }
 
     fn requeue(&mut self) {
