@@ -3,7 +3,7 @@
 use crate::adapters::LoraSlots;
 use crate::budget::may_overtake;
 use crate::fairness::Rank;
-use crate::{Schedule, Scheduler, SequenceId};
+use crate::{Schedule, Scheduler, Sequence, SequenceId};
 
 /// How many waiting sequences one step may pass over.
 const MAX_PASSED_OVER: usize = 64;
@@ -47,10 +47,12 @@ impl Scheduler {
         let prompts = prompts.filter(|(_, uncomputed)| uncomputed.len() > 1);
         let mut prefills = Prefills(prompts.map(|(rank, uncomputed)| (rank, self.config.work(uncomputed))).collect());
         let mut short_prompt_budget = budget / 2.0;
+        // The first sequence that waits for memory.
+        let mut blocked = None;
 
         let front = self.waiting.ranks().take(openings + MAX_PASSED_OVER + MAX_WITHOUT_SLOT);
         let candidates = front.filter(|rank| lora_slots.claim(self.waiting.get(rank.id).expect("the candidate waits")));
-        for rank in Vec::from_iter(candidates.take(openings + MAX_PASSED_OVER)) {
+        'candidates: for rank in Vec::from_iter(candidates.take(openings + MAX_PASSED_OVER)) {
             let may_displace = |victim: &Rank| !rank.is_surplus() && *victim > rank;
             let is_full = self.running.len() == max_running;
             if is_full && !surplus.last().is_some_and(may_displace) {
@@ -59,6 +61,9 @@ impl Scheduler {
             // Blocks that a preemption has just freed are not for surplus sequences.
             if rank.is_surplus() && !schedule.preempted.is_empty() {
                 break;
+            }
+            if blocked.is_some_and(|blocked| !self.may_pass(rank, blocked)) {
+                continue;
             }
             let Some(cached) = self.blocks_to_reuse(rank.id) else { continue };
             let sequence = self.sequence(rank.id);
@@ -72,18 +77,30 @@ impl Scheduler {
             let (_, mut sequence) = self.waiting.remove(rank.id).expect("the candidate waits");
             sequence.reuse(cached, &mut self.pool, &self.config);
             let own_blocks = sequence.blocks_needed(&self.config);
-            // Until its turn comes, it must not hold up shorter prompts that do fit.
-            if shares_steps && needed + own_blocks > self.pool.free() {
-                sequence.release(&mut self.pool, &self.config);
-                self.waiting.insert(rank, sequence);
+            // Until its turn comes, it takes only what is free.
+            if (shares_steps || blocked.is_some()) && needed + own_blocks > self.pool.free() {
+                self.put_back(rank, sequence);
+                // Memory is then full, and looking up every further prompt at each step would cost much.
+                if blocked.is_some() {
+                    return;
+                }
                 continue;
             }
             needed += own_blocks;
             while self.running.len() == max_running || needed > self.pool.free() {
-                let Some(victim) = surplus.pop_if(|victim| may_displace(victim)) else {
-                    sequence.release(&mut self.pool, &self.config);
-                    self.waiting.insert(rank, sequence);
-                    return;
+                let lacking = needed.saturating_sub(self.pool.free());
+                let victim =
+                    surplus.pop_if(|victim| may_displace(victim)).or_else(|| self.passer_in_the_way(rank, lacking));
+                let Some(victim) = victim else {
+                    let hit_blocks = self.put_back(rank, sequence);
+                    // Once only later sequences may be in its way, no more of them start.
+                    if lacking <= self.blocks_behind(rank) {
+                        return;
+                    }
+                    // Those that pass must not evict its cached prefix.
+                    needed = needed - own_blocks + hit_blocks;
+                    blocked = Some(rank);
+                    continue 'candidates;
                 };
                 needed -= self.sequence(victim.id).blocks_needed(&self.config);
                 self.preempt(victim.id);
@@ -94,17 +111,48 @@ impl Scheduler {
             }
             prefills.0.push((rank, work));
             schedule.admitted.push((rank.id, cached * self.config.block_size));
+            sequence.has_passed = blocked.is_some();
             self.running.insert(rank, sequence);
         }
     }
 
+    /// Returns how many blocks that left idle.
+    fn put_back(&mut self, rank: Rank, mut sequence: Sequence) -> usize {
+        let before = self.pool.free();
+        sequence.release(&mut self.pool, &self.config);
+        self.waiting.insert(rank, sequence);
+        self.pool.free() - before
+    }
+
+    /// The last of the sequences that passed a blocked one, if preempting them all is sure to free what `rank` is `lacking`.
+    fn passer_in_the_way(&self, rank: Rank, lacking: usize) -> Option<Rank> {
+        let is_passer = |other: &Rank| !rank.is_surplus() && *other > rank && self.sequence(other.id).has_passed;
+        let passers = Vec::from_iter(self.running.ranks().filter(is_passer));
+        let blocks = passers.iter().map(|other| self.sequence(other.id).own_blocks(&self.pool, &self.config)).sum();
+        passers.last().copied().filter(|_| (1..=blocks).contains(&lacking))
+    }
+
+    /// Whether a sequence may take memory that is too little for a `blocked` one ahead of it.
+    fn may_pass(&self, rank: Rank, blocked: Rank) -> bool {
+        let [len, longer] = [rank, blocked].map(|rank| self.sequence(rank.id).tokens().len() as f64);
+        !rank.is_surplus() && rank.id.priority == blocked.id.priority && may_overtake(len, longer)
+    }
+
+    /// At least as many blocks as the running sequences behind `rank` hold or need.
+    fn blocks_behind(&self, rank: Rank) -> usize {
+        let behind = self.running.ranks().filter(|other| *other > rank);
+        behind.map(|other| self.config.blocks_for(self.sequence(other.id).tokens().len())).sum()
+    }
+
     /// How many cached blocks a sequence can start from. `None` if it should wait for a running one to compute more.
+    ///
+    /// It waits for none that is less urgent, since that may get no share of a step.
     fn blocks_to_reuse(&mut self, id: SequenceId) -> Option<usize> {
         let Self { config, pool, running, waiting, .. } = self;
         let sequence = waiting.get(id).expect("the candidate waits");
         let cached = sequence.cached_blocks(usize::MAX, pool, config);
         if cached < sequence.reusable_blocks(config)
-            && running.sequences_mut().any(|other| sequence.wait_for(other, cached, config))
+            && running.as_urgent_mut(id.priority).any(|other| sequence.wait_for(other, cached, config))
         {
             return None;
         }

@@ -34,7 +34,12 @@ impl Queue {
     }
 
     pub fn sequences_mut(&mut self) -> impl Iterator<Item = &mut Sequence> {
-        self.sequences.values_mut().map(|(_, sequence)| sequence)
+        self.as_urgent_mut(i64::MAX)
+    }
+
+    /// Those that are at least as urgent as `priority`.
+    pub fn as_urgent_mut(&mut self, priority: i64) -> impl Iterator<Item = &mut Sequence> {
+        self.sequences.iter_mut().take_while(move |(id, _)| id.priority <= priority).map(|(_, (_, sequence))| sequence)
     }
 
     pub fn insert(&mut self, rank: Rank, sequence: Sequence) {

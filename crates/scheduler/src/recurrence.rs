@@ -14,7 +14,7 @@ use crate::{BlockKey, Config};
 
 /// A chat's next turn may lack this many of the prompt's last tokens, such as those that open the reasoning, or of the
 /// answer's, such as a stop string.
-const REWRITTEN_TOKENS: usize = 8;
+pub(crate) const REWRITTEN_TOKENS: usize = 8;
 
 /// The blocks of the states that a chunk reads and writes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

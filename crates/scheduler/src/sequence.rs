@@ -5,8 +5,11 @@ use std::ops::Range;
 use crate::images::{ImageSpan, Images};
 use crate::imports::Pins;
 use crate::pool::BlockPool;
-use crate::recurrence::Recurrence;
+use crate::recurrence::{REWRITTEN_TOKENS, Recurrence};
 use crate::{BlockKey, CacheChange, CacheEntry, Config, NO_BLOCK, Part};
+
+/// Of the sliding windows that a sequence leaves behind, one in so many is cached like its other blocks.
+const KEPT_WINDOW_INTERVAL: usize = 8;
 
 /// Always `computed <= tokens.len()`, and the tables cover at least `computed` positions.
 pub struct Sequence {
@@ -21,11 +24,15 @@ pub struct Sequence {
     keys: Vec<BlockKey>,
     /// One for each cache group.
     tables: Vec<Vec<u32>>,
+    /// In blocks: where its cache hit ended, and where one would have if no window had been evicted.
+    junctions: [usize; 2],
     pub(crate) recurrence: Recurrence,
     pub(crate) images: Images,
     /// Positions from here on are computed even if the cache has them.
     pub(crate) reuse_limit: usize,
     pub(crate) adapter: Option<u64>,
+    /// Whether it was admitted ahead of a sequence that waited for memory, which may then preempt it.
+    pub(crate) has_passed: bool,
     /// Set while it is paused.
     pub(crate) pins: Option<Pins>,
 }
@@ -46,10 +53,12 @@ impl Sequence {
             scope,
             keys: Vec::new(),
             tables: vec![Vec::new(); config.windows.len()],
+            junctions: [0; 2],
             recurrence: Recurrence::default(),
             images: Images { spans: images, encoded: 0 },
             reuse_limit: usize::MAX,
             adapter: None,
+            has_passed: false,
             pins: None,
         };
         sequence.extend_keys(config);
@@ -192,6 +201,13 @@ impl Sequence {
                 table.push(block);
             }
         }
+        if config.windows.iter().any(Option::is_some) {
+            let has = |entry: CacheEntry| {
+                matches!(entry.part, Part::Keys(group) if config.windows[group].is_some())
+                    || pool.blocks_of(entry).is_some()
+            };
+            self.junctions = [blocks, self.longest_hit(usize::MAX, false, has, config)];
+        }
         if config.is_recurrent() {
             // Where the cached keys end, it parts from an earlier sequence. Others are likely to part there too.
             let is_cached = |entry| pool.blocks_of(entry).is_some();
@@ -230,6 +246,13 @@ impl Sequence {
         };
         let keys: usize = self.tables.iter().zip(&config.windows).map(needed).sum();
         (keys + self.recurrence.blocks_needed(config)).saturating_sub(pinned)
+    }
+
+    /// The blocks that it holds alone, and those that it still needs.
+    pub(crate) fn own_blocks(&self, pool: &BlockPool, config: &Config) -> usize {
+        let keys = self.tables.iter().flatten().filter(|&&block| block != NO_BLOCK && pool.is_held_once(block)).count();
+        let states = config.working_state_blocks() - self.recurrence.blocks_needed(config);
+        keys + states + self.blocks_needed(config)
     }
 
     /// How many more blocks the tables need to cover `len` positions.
@@ -283,11 +306,25 @@ impl Sequence {
                 }
             }
             let behind = config.first_visible_block(window, before)..config.first_visible_block(window, computed);
-            for block in &mut self.tables[group][behind] {
-                pool.release(*block);
-                *block = NO_BLOCK;
+            for index in behind {
+                let block = std::mem::replace(&mut self.tables[group][index], NO_BLOCK);
+                if window.is_some_and(|window| self.precedes_likely_hit(index, window, config)) {
+                    pool.release(block);
+                } else {
+                    pool.release_unlikely(block);
+                }
             }
         }
+    }
+
+    /// Whether a block is in the window of a place where another sequence is likely to part from this one.
+    fn precedes_likely_hit(&self, index: usize, window: usize, config: &Config) -> bool {
+        let span = window.div_ceil(config.block_size);
+        let is_within = |end: usize, blocks: usize| index < end && end <= index + blocks;
+        // Two windows, since another question about the same text parts before the prompt's end.
+        is_within(self.prompt_len / config.block_size, 2 * span)
+            || self.junctions.iter().any(|&junction| is_within(junction, span))
+            || (index / span + 1).is_multiple_of(KEPT_WINDOW_INTERVAL)
     }
 
     pub(crate) fn release(&mut self, pool: &mut BlockPool, config: &Config) {
@@ -296,9 +333,25 @@ impl Sequence {
         }
         self.pins.take().unwrap_or_default().release(pool);
         self.recurrence.release(&self.keys, pool);
+        self.touch_last_windows(pool, config);
         self.shrink(0, pool);
         self.computed = 0;
         self.images.encoded = 0;
+    }
+
+    /// A chat's next turn parts a little before the end, and so needs blocks that have just left the windows.
+    fn touch_last_windows(&self, pool: &mut BlockPool, config: &Config) {
+        let next_hit = self.computed.saturating_sub(REWRITTEN_TOKENS + config.block_size);
+        for (group, &window) in config.windows.iter().enumerate() {
+            let behind =
+                config.first_visible_block(window, next_hit)..config.first_visible_block(window, self.computed);
+            for &key in self.keys.get(behind).unwrap_or_default() {
+                if let Some(block) = pool.find((key, group)) {
+                    pool.add_ref(block);
+                    pool.release(block);
+                }
+            }
+        }
     }
 
     /// Releases all but the first `blocks`, last first, so that eviction shortens a cached prefix from its end.

@@ -502,6 +502,67 @@ fn a_window_holds_few_blocks_however_long_the_sequence() {
 }
 
 #[test]
+fn the_windows_that_a_long_prompt_leaves_behind_do_not_flush_a_chat() {
+    let windows = vec![None, Some(8), Some(8), Some(8), Some(8)];
+    let mut world = World::new(Config { windows, blocks: 400, max_step_tokens: 16, ..plain_config() });
+    let (_, chat) = world.run((0..100).collect(), 20);
+    world.run((1000..1500).collect(), 1);
+    assert_eq!(world.run([&chat[..], &[7; 9]].concat(), 1).0, 116);
+    assert_eq!(world.run((0..94).chain([7; 9]).collect(), 1).0, 92);
+    // The first that parts elsewhere starts at the window that was kept at an interval, and leaves one for the next.
+    let mut cached = Vec::new();
+    for own in [8, 9] {
+        cached.push(world.run((0..76).chain([own; 40]).collect(), 1).0);
+        world.run((1000 * own..1000 * own + 200).collect(), 1);
+    }
+    assert_eq!(cached, [64, 76]);
+}
+
+#[test]
+fn small_requests_pass_one_that_waits_for_memory_and_do_not_starve_it() {
+    let mut world = World::new(Config { blocks: 100, ..plain_config() });
+    let first = world.add(vec![1; 100], 160, None, 0);
+    world.step(999.0);
+    let large = world.add(vec![2; 390], 391, None, 0);
+    let talkative = world.add(vec![4; 4], 300, None, 0);
+    while world.live.contains_key(&first) {
+        let small = world.add(vec![3; 4], 12, None, 0);
+        assert!(world.step(999.0).scheduled.contains(&(small, 0..4)));
+    }
+    let schedule = world.step(999.0);
+    assert!(schedule.admitted == [(large, 0)] && schedule.preempted.contains(&talkative));
+    world.drain(999.0);
+}
+
+#[test]
+fn requests_that_pass_leave_the_blocked_one_its_cached_prefix() {
+    let mut world = World::new(Config { blocks: 100, ..plain_config() });
+    world.run(vec![2; 240], 1);
+    let first = world.add(vec![1; 100], 120, None, 0);
+    world.step(999.0);
+    let large = world.add(vec![2; 390], 391, Some(0), 0);
+    for own in 10..30 {
+        world.add(vec![own; 20], 40, None, 0);
+    }
+    while world.live.contains_key(&first) {
+        world.step(999.0);
+    }
+    let (admitted, cached) = world.step(999.0).admitted[0];
+    assert!(admitted == large && cached >= 200, "{cached}");
+}
+
+#[test]
+fn an_urgent_prompt_does_not_wait_for_a_less_urgent_one_with_its_prefix() {
+    let mut world = World::new(plain_config());
+    world.add((0..100).collect(), 101, Some(0), 10);
+    world.step(20.0);
+    world.add(vec![7; 500], 501, Some(0), 0);
+    world.step(20.0);
+    let urgent = world.add((0..101).collect(), 102, Some(0), -10);
+    assert_eq!(world.step(20.0).admitted, [(urgent, 20)]);
+}
+
+#[test]
 fn lookahead_takes_only_free_blocks_and_gives_them_back() {
     let mut world = World::new(Config { blocks: 5, ..plain_config() });
     let [first, second] = [world.add(vec![1; 3], 8, None, 0), world.add(vec![2; 4], 8, None, 0)];

@@ -2,7 +2,7 @@
 
 mod states;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use self::states::State;
 pub use self::states::StateId;
@@ -36,6 +36,8 @@ pub struct BlockPool {
     empty: Vec<u32>,
     /// Least recently used first.
     evictable: BTreeMap<u64, Cached>,
+    /// The keys in `evictable` of blocks that few hits would need.
+    unlikely: BTreeSet<u64>,
     /// How many blocks are evictable, those of snapshots included.
     idle: usize,
     index: HashMap<Entry, u32>,
@@ -56,6 +58,7 @@ impl BlockPool {
             blocks: Vec::new(),
             empty: Vec::new(),
             evictable: BTreeMap::new(),
+            unlikely: BTreeSet::new(),
             idle: 0,
             index: HashMap::new(),
             states: Vec::new(),
@@ -92,6 +95,10 @@ impl BlockPool {
         self.index.get(&entry).copied()
     }
 
+    pub fn is_held_once(&self, id: u32) -> bool {
+        self.blocks[id as usize].ref_count == 1
+    }
+
     /// Takes one of the [`Self::free`] blocks.
     pub fn allocate(&mut self) -> u32 {
         let id = self.take_empty(1).next().expect("one block was taken");
@@ -112,12 +119,15 @@ impl BlockPool {
         self.empty.drain(self.empty.len() - count..)
     }
 
+    /// Unlikely blocks go first once they are a quarter of the idle ones, so that they cannot flush the rest.
     fn evict_oldest(&mut self) {
-        let oldest = self.evictable.first_entry().expect("a block is free");
-        match *oldest.get() {
+        let unlikely = self.unlikely.first().filter(|_| 4 * self.unlikely.len() > self.idle);
+        let &oldest = unlikely.or(self.evictable.keys().next()).expect("a block is free");
+        match self.evictable[&oldest] {
             Cached::Snapshot(id) => self.evict_snapshot(id),
             Cached::Block(id) => {
-                oldest.remove();
+                self.evictable.remove(&oldest);
+                self.unlikely.remove(&oldest);
                 self.idle -= 1;
                 let entry = self.blocks[id as usize].entry.take().expect("an evictable block has an entry");
                 self.index.remove(&entry);
@@ -132,6 +142,7 @@ impl BlockPool {
         let block = &mut self.blocks[id as usize];
         if block.ref_count == 0 {
             self.evictable.remove(&block.released);
+            self.unlikely.remove(&block.released);
             self.idle -= 1;
         }
         block.ref_count += 1;
@@ -151,6 +162,15 @@ impl BlockPool {
                 self.evictable.insert(self.clock, Cached::Block(id));
                 self.idle += 1;
             }
+        }
+    }
+
+    /// As [`Self::release`], for a block that few hits would need.
+    pub fn release_unlikely(&mut self, id: u32) {
+        let before = self.clock;
+        self.release(id);
+        if self.clock > before {
+            self.unlikely.insert(self.clock);
         }
     }
 
