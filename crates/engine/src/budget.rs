@@ -86,6 +86,11 @@ impl EngineOptions {
         Ok(self.replicas.iter().zip(0..).map(own).collect())
     }
 
+    /// For a model that runs on the CPU and has no KV cache to size.
+    pub fn free_host_bytes(&self) -> Result<usize> {
+        self.memory_share.map_or_else(available_bytes, |share| Ok(share.most))
+    }
+
     pub(crate) fn memory_budget(&self, device: &dyn Device) -> Result<MemoryBudget> {
         match self.memory_share {
             Some(share) => Ok(MemoryBudget::Host(share.most)),

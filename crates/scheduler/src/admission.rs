@@ -3,7 +3,7 @@
 use crate::adapters::LoraSlots;
 use crate::budget::may_overtake;
 use crate::fairness::Rank;
-use crate::{Schedule, Scheduler, Sequence, SequenceId};
+use crate::{Schedule, Scheduler, SequenceId};
 
 /// How many waiting sequences one step may pass over.
 const MAX_PASSED_OVER: usize = 64;
@@ -76,9 +76,9 @@ impl Scheduler {
 
             let (_, mut sequence) = self.waiting.remove(rank.id).expect("the candidate waits");
             sequence.reuse(cached, &mut self.pool, &self.config);
-            let own_blocks = sequence.blocks_needed(&self.config);
+            let new_blocks = sequence.blocks_needed(&self.config);
             // Until its turn comes, it takes only what is free.
-            if (shares_steps || blocked.is_some()) && needed + own_blocks > self.pool.free() {
+            if (shares_steps || blocked.is_some()) && needed + new_blocks > self.pool.free() {
                 self.put_back(rank, sequence);
                 // Memory is then full, and looking up every further prompt at each step would cost much.
                 if blocked.is_some() {
@@ -86,7 +86,7 @@ impl Scheduler {
                 }
                 continue;
             }
-            needed += own_blocks;
+            needed += new_blocks;
             while self.running.len() == max_running || needed > self.pool.free() {
                 let lacking = needed.saturating_sub(self.pool.free());
                 let victim =
@@ -98,7 +98,7 @@ impl Scheduler {
                         return;
                     }
                     // Those that pass must not evict its cached prefix.
-                    needed = needed - own_blocks + hit_blocks;
+                    needed = needed - new_blocks + hit_blocks;
                     blocked = Some(rank);
                     continue 'candidates;
                 };
@@ -114,14 +114,6 @@ impl Scheduler {
             sequence.has_passed = blocked.is_some();
             self.running.insert(rank, sequence);
         }
-    }
-
-    /// Returns how many blocks that left idle.
-    fn put_back(&mut self, rank: Rank, mut sequence: Sequence) -> usize {
-        let before = self.pool.free();
-        sequence.release(&mut self.pool, &self.config);
-        self.waiting.insert(rank, sequence);
-        self.pool.free() - before
     }
 
     /// The last of the sequences that passed a blocked one, if preempting them all is sure to free what `rank` is `lacking`.

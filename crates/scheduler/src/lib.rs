@@ -254,8 +254,15 @@ impl Scheduler {
     }
 
     fn preempt(&mut self, id: SequenceId) {
-        let (rank, mut sequence) = self.running.remove(id).expect("the sequence runs");
+        let (rank, sequence) = self.running.remove(id).expect("the sequence runs");
+        self.put_back(rank, sequence);
+    }
+
+    /// Makes a sequence wait, and returns how many blocks that freed.
+    fn put_back(&mut self, rank: Rank, mut sequence: Sequence) -> usize {
+        let before = self.pool.free();
         sequence.release(&mut self.pool, &self.config);
         self.waiting.insert(rank, sequence);
+        self.pool.free() - before
     }
 }

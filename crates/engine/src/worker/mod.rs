@@ -12,8 +12,7 @@ pub use self::worker_loop::Running;
 use self::worker_loop::{JobRecord, Waiting, WorkerLoop};
 use crate::driver::Driver;
 use crate::{
-    CacheFormat, Control, EngineInfo, EngineOptions, Finish, Lifecycle, Limits, Machine, PauseMode, Refusal,
-    Submission, available_bytes,
+    CacheFormat, Control, EngineInfo, EngineOptions, Finish, Lifecycle, Limits, Machine, PauseMode, Refusal, Submission,
 };
 
 /// A model's weights and buffers. Waking builds it, and sleeping drops it.
@@ -62,7 +61,7 @@ impl<R: Runner> Worker<R> {
         build: impl Fn() -> Result<R> + Send + Sync + 'static,
     ) -> Result<Self> {
         options.check()?;
-        let available = options.memory_share.map_or_else(available_bytes, |share| Ok(share.most))?;
+        let available = options.free_host_bytes()?;
         ensure!(
             weight_bytes.saturating_add(working_bytes) <= available,
             "the model is too large: its weights take {} and its work {}, and {} of memory is available{}",

@@ -186,7 +186,7 @@ impl<R: Runner> WorkerLoop<R> {
         }
     }
 
-    /// Gives a job's place to one with at most a quarter of its work. It keeps its place in the queue.
+    /// Gives a job's slot to one with at most a quarter of its work. It keeps its place in the queue.
     fn yield_to_shorter(&mut self, index: usize) {
         let Running { job, record, .. } = &self.running[index];
         let is_shorter = |other: &&Waiting<R>| {

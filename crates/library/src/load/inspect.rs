@@ -5,7 +5,6 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use tokenmill_engine::{
     Checkpoint, CheckpointOptions, Cpu, EncoderRunner, EngineOptions, Estimate, Lifecycle, Machine, MemoryShare,
-    available_bytes,
 };
 use tokenmill_model::{Architecture, EncoderCheckpoint, Purpose, WhisperCheckpoint};
 
@@ -59,8 +58,7 @@ impl Config {
         };
         let cpu = Cpu::new(machine.clone(), options.precision);
         let fixed = |task, quantization, weight_bytes| {
-            let free_bytes = memory_share.map_or_else(available_bytes, |share| Ok(share.most))?;
-            let size = Size::Fixed { weight_bytes, free_bytes };
+            let size = Size::Fixed { weight_bytes, free_bytes: options.free_host_bytes()? };
             anyhow::Ok(Inspection { task, quantization, size, device: None })
         };
         let inspection = match Architecture::of(path) {

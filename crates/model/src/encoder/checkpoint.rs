@@ -85,7 +85,7 @@ impl EncoderCheckpoint {
         Ok(measure.bytes())
     }
 
-    /// Reads and packs the weights. Fails if the files are no longer those that were opened.
+    /// Reads and packs the weights. Fails if they differ from the first load's, or if the files were written to before that.
     pub fn load<B: Backend>(&self, mut backend: B) -> Result<Encoder<B>> {
         let layers = self.first_load.repeat(&*self.weights, |weights| self.layers(&mut backend, weights))?;
         let rotations = self.config.ropes.iter().map(|rope| rope.rotations(self.config.max_tokens)).collect();

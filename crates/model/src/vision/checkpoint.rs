@@ -99,7 +99,7 @@ impl TowerCheckpoint {
         Ok(TowerSizes { bytes: measure.bytes(), matrix_bytes: measure.matrix_bytes })
     }
 
-    /// Reads and packs the weights. Fails if the files are no longer those that were opened.
+    /// Reads and packs the weights. Fails if they differ from the first load's, or if the files were written to before that.
     pub fn load<B: Storage>(&self, storage: &mut B) -> Result<TowerWeights<B>> {
         let len = self.spec.positions.rows() * self.spec.transformer.width;
         self.first_load.repeat(&*self.weights, |weights| {
