@@ -5,17 +5,11 @@
 
 use std::ops::Range;
 
+use crate::prefills::Prefills;
 use crate::{Scheduler, SequenceId};
 
 /// A sequence, and the positions that it computes in this step.
 type Chunk = (SequenceId, Range<usize>);
-
-/// Whether a prompt with so much `work` left may share its steps with a `longer` one ahead of it.
-///
-/// At half the length it would gain nothing, since it runs at half the speed.
-pub(crate) fn may_overtake(work: f64, longer: f64) -> bool {
-    4.0 * work <= longer
-}
 
 /// What is left of a step, or of a part of it.
 #[derive(Clone, Copy)]
@@ -55,15 +49,12 @@ impl Scheduler {
         chunks
     }
 
-    /// Removes the prompts that are much shorter than one ahead of them and as urgent as the first, shortest first.
+    /// Removes the prompts that may overtake, shortest first.
     fn take_overtaking<'a>(&self, prompts: &mut Vec<&'a mut Chunk>) -> Vec<&'a mut Chunk> {
         let work_of = |(_, uncomputed): &Chunk| self.config.work(uncomputed.clone());
-        let priority = prompts.first().map(|(id, _)| id.priority);
-        let mut longest = 0.0f64;
-        let mut overtaking = Vec::from_iter(prompts.extract_if(.., |chunk| {
-            longest = longest.max(work_of(chunk));
-            Some(chunk.0.priority) == priority && may_overtake(work_of(chunk), longest)
-        }));
+        let prefills = Prefills::running(self);
+        let overtakes = |chunk: &mut &mut Chunk| prefills.lets_overtake(self.running.rank(chunk.0), work_of(chunk));
+        let mut overtaking = Vec::from_iter(prompts.extract_if(.., overtakes));
         overtaking.sort_by(|a, b| work_of(a).total_cmp(&work_of(b)));
         overtaking
     }

@@ -103,6 +103,13 @@ impl Scheduler {
         }
     }
 
+    /// The work that is left of the prompts of a batch's leaders.
+    pub(crate) fn leaders_work(&self, batch: u64) -> f64 {
+        let leaders = self.batches.front(batch).take(self.count_leaders(batch));
+        let prompts = leaders.map(|id| self.sequence(id).uncomputed()).filter(|uncomputed| uncomputed.len() > 1);
+        prompts.map(|uncomputed| self.config.work(uncomputed)).sum()
+    }
+
     /// How many of a batch's first sequences are within its quota. The very first always is, so that none starves.
     ///
     /// A sequence counts by its length even while it waits. Otherwise a preemption would make it a leader again.

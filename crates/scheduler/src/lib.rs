@@ -14,6 +14,7 @@ mod journal;
 mod key;
 mod lookahead;
 mod pool;
+mod prefills;
 mod queue;
 mod recurrence;
 mod sequence;
@@ -24,6 +25,7 @@ pub use config::Config;
 pub use images::ImageSpan;
 pub use journal::{CacheChange, CacheEntry, Part};
 pub use key::BlockKey;
+pub use prefills::may_overtake;
 pub use recurrence::States;
 pub use sequence::Sequence;
 
@@ -254,7 +256,8 @@ impl Scheduler {
     }
 
     fn preempt(&mut self, id: SequenceId) {
-        let (rank, sequence) = self.running.remove(id).expect("the sequence runs");
+        let (rank, mut sequence) = self.running.remove(id).expect("the sequence runs");
+        sequence.was_preempted = true;
         self.put_back(rank, sequence);
     }
 

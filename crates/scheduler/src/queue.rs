@@ -24,6 +24,10 @@ impl Queue {
         self.sequences.get_mut(&id).map(|(_, sequence)| sequence)
     }
 
+    pub fn rank(&self, id: SequenceId) -> Rank {
+        self.sequences[&id].0
+    }
+
     pub fn ranks(&self) -> impl DoubleEndedIterator<Item = Rank> {
         self.order.iter().copied()
     }

@@ -33,6 +33,7 @@ pub struct Sequence {
     pub(crate) adapter: Option<u64>,
     /// Whether it was admitted ahead of a sequence that waited for memory, which may then preempt it.
     pub(crate) has_passed: bool,
+    pub(crate) was_preempted: bool,
     /// Set while it is paused.
     pub(crate) pins: Option<Pins>,
 }
@@ -59,6 +60,7 @@ impl Sequence {
             reuse_limit: usize::MAX,
             adapter: None,
             has_passed: false,
+            was_preempted: false,
             pins: None,
         };
         sequence.extend_keys(config);

@@ -112,6 +112,41 @@ fn a_prompt_that_cannot_overtake_does_not_stop_the_next() {
 }
 
 #[test]
+fn a_prompt_runs_at_half_speed_beside_a_request_with_many_like_it() {
+    for len in [320, 640] {
+        let mut traffic = Traffic::new(32.0, 512);
+        for request in 100..108 {
+            traffic.scheduler.add(SequenceId { priority: 0, batch: 100, request, sample: 0 }, vec![1; 512], None);
+        }
+        traffic.step();
+        let single = traffic.add(len, 0);
+        assert!(traffic.steps_until(single, |_| ()).abs_diff(len / 16) <= 1);
+    }
+}
+
+#[test]
+fn a_preempted_sequence_does_not_return_to_be_preempted_at_once() {
+    let mut traffic = Traffic::new(1000.0, 1000);
+    traffic.scheduler.set_blocks(40);
+    let [first, small, last] = [256, 16, 320].map(|len| traffic.add(len, 0));
+    let decode = |scheduler: &mut Scheduler| {
+        let schedule = scheduler.schedule(1000.0);
+        for (id, positions) in schedule.scheduled {
+            scheduler.advance(id, positions.end, &[1]);
+        }
+        schedule.preempted
+    };
+    let scheduler = &mut traffic.scheduler;
+    assert_eq!((0..20).flat_map(|_| decode(scheduler)).collect::<Vec<_>>(), [last]);
+    scheduler.remove(small);
+    assert_eq!(40 - scheduler.used_blocks(), scheduler.config().blocks_for(scheduler.sequence(last).tokens().len()));
+    assert!((0..50).all(|_| decode(scheduler).is_empty()));
+    scheduler.remove(first);
+    decode(scheduler);
+    assert!(scheduler.is_running(last));
+}
+
+#[test]
 fn prompts_of_like_length_run_in_order() {
     let mut traffic = Traffic::new(100.0, 512);
     let ids = [1000, 600, 1000, 700].map(|len| traffic.add(len, 0));
