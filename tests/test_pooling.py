@@ -117,7 +117,7 @@ def test_a_vector_has_the_same_bits_in_any_batch_on_any_threads(launch, name):
     ]
     plain = launch("serve", MODELS / name, *flags, "--threads", 1, "--no-enable-prefix-caching").ready()
     alone = [embed(plain, ids)[0] for ids in inputs]
-    # The decoders are cut into chunks, and have little cache.
+    # The decoders are cut into chunks, and have little cache. The encoders take long inputs a layer at a time.
     tight = ["--threads", 3, "--max-num-batched-tokens", 100, "--num-gpu-blocks-override", 40]
     busy = launch("serve", MODELS / name, *flags, *tight).ready()
     batches = [rng.sample(range(len(inputs)), rng.randint(2, 12)) for _ in range(6)]

@@ -25,7 +25,8 @@ fn pooling() {
         for precision in PRECISIONS {
             let mut encoder = checkpoint.load(backend(precision)).unwrap();
             let mut reducer = Reducer::new(pooler.pooling, passage.tokens.len());
-            for state in encoder.encode(&[(&passage, reducer.wanted())]) {
+            for state in encoder.advance(&[(&passage, reducer.wanted())], &mut Default::default(), usize::MAX).unwrap()
+            {
                 reducer.add(state);
             }
             digests.add((&name, precision), reducer.finish().unwrap());

@@ -1,21 +1,35 @@
-//! An encoder on a worker. Each step packs whole inputs end to end.
+//! An encoder on a worker. Each step packs short inputs end to end, and takes a long one through one layer.
 
 use anyhow::{Result, ensure};
+use tokenmill_backend::Backend;
 use tokenmill_cpu::Cpu;
-use tokenmill_model::{Device, Encoder, EncoderCheckpoint, Passage, Pooling, Reducer};
+use tokenmill_model::{Device, Encoder, EncoderCheckpoint, EncoderProgress, Passage, Pooling, Reducer};
 
 use crate::{EngineOptions, MaxModelLen, Runner, Running, Worker, WorkerSpec};
 
+/// An input is long if it has more tokens than this many steps.
+const LONG_STEPS: usize = 2;
+
 pub struct EncoderRunner {
     encoder: Encoder<Cpu>,
+    /// For the short inputs.
+    progress: Progress,
     /// A step takes inputs until it has this many tokens.
     step_tokens: usize,
+}
+
+type Progress = EncoderProgress<<Cpu as Backend>::Rows>;
+
+pub struct EncoderState {
+    reducer: Reducer,
+    /// Only a long input has its own.
+    progress: Option<Progress>,
 }
 
 impl Runner for EncoderRunner {
     /// Its tokens must be within the worker's limits.
     type Job = (Passage, Pooling);
-    type State = Reducer;
+    type State = EncoderState;
     /// What the reducer gave.
     type Output = Vec<f32>;
 
@@ -23,20 +37,44 @@ impl Runner for EncoderRunner {
         passage.tokens.len()
     }
 
-    fn admit(&mut self, (passage, pooling): &Self::Job, running: &[Running<Self>]) -> Option<Reducer> {
-        let taken: usize = running.iter().map(|running| Self::prompt_tokens(&running.job)).sum();
-        (taken < self.step_tokens).then(|| Reducer::new(*pooling, passage.tokens.len()))
+    fn admit(&mut self, (passage, pooling): &Self::Job, running: &[Running<Self>]) -> Option<EncoderState> {
+        let is_long = passage.tokens.len() > LONG_STEPS * self.step_tokens;
+        let alike = running.iter().filter(|running| running.state.progress.is_some() == is_long);
+        let taken: usize = alike.map(|running| Self::prompt_tokens(&running.job)).sum();
+        let state = || EncoderState {
+            reducer: Reducer::new(*pooling, passage.tokens.len()),
+            progress: is_long.then(Progress::default),
+        };
+        (taken < self.step_tokens).then(state)
     }
 
     fn step(&mut self, running: &mut [Running<Self>]) {
-        let batch: Vec<_> = running.iter().map(|running| (&running.job.0, running.state.wanted())).collect();
-        let mut states = self.encoder.encode(&batch).into_iter();
-        for Running { state: reducer, outcome, .. } in running {
-            for state in states.by_ref().take(reducer.wanted().len()) {
-                reducer.add(state);
-            }
-            *outcome = Some(reducer.finish());
+        let (long, mut short): (Vec<_>, Vec<_>) = running.iter_mut().partition(|job| job.state.progress.is_some());
+        if !short.is_empty() {
+            advance(&mut self.encoder, &mut short, &mut self.progress, usize::MAX);
         }
+        for job in long {
+            let mut progress = job.state.progress.take().expect("the input is long");
+            advance(&mut self.encoder, &mut [&mut *job], &mut progress, 1);
+            job.state.progress = Some(progress);
+        }
+    }
+}
+
+fn advance(
+    encoder: &mut Encoder<Cpu>,
+    jobs: &mut [&mut Running<EncoderRunner>],
+    progress: &mut Progress,
+    layers: usize,
+) {
+    let batch: Vec<_> = jobs.iter().map(|running| (&running.job.0, running.state.reducer.wanted())).collect();
+    let Some(states) = encoder.advance(&batch, progress, layers) else { return };
+    let mut states = states.into_iter();
+    for Running { state: EncoderState { reducer, .. }, outcome, .. } in jobs {
+        for state in states.by_ref().take(reducer.wanted().len()) {
+            reducer.add(state);
+        }
+        *outcome = Some(reducer.finish());
     }
 }
 
@@ -68,7 +106,8 @@ impl EncoderRunner {
         };
         let checkpoint = checkpoint.clone();
         let machine = cpu.machine.clone();
-        let build = move || Ok(Self { encoder: checkpoint.load(cpu.backend())?, step_tokens });
+        let build =
+            move || Ok(Self { encoder: checkpoint.load(cpu.backend())?, progress: Progress::default(), step_tokens });
         Worker::start_asleep(spec, options, machine, build)
     }
 }

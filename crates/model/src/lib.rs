@@ -38,7 +38,7 @@ pub use blocks::{
 pub use checkpoint::{Checkpoint, CheckpointOptions, Survey};
 pub use decoder::Decoder;
 pub use device::{Device, DeviceMemory, DeviceWeights, ResidentWeights};
-pub use encoder::{Encoder, EncoderCheckpoint, EncoderConfig};
+pub use encoder::{Encoder, EncoderCheckpoint, EncoderConfig, EncoderProgress};
 pub use features::Feature;
 pub use layers::Layers;
 pub use loading::{Module, NormSpec};

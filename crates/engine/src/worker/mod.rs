@@ -29,6 +29,8 @@ pub trait Runner: Send + Sized + 'static {
         Self::prompt_tokens(job)
     }
     /// Starts a job, or makes it wait with `None`. A job must be admitted if nothing else runs.
+    ///
+    /// Later jobs may pass one that waits, so they must not take what it waits for.
     fn admit(&mut self, job: &Self::Job, running: &[Running<Self>]) -> Option<Self::State>;
     /// Works for a short while, and sets the outcome of each job that has ended.
     fn step(&mut self, running: &mut [Running<Self>]);

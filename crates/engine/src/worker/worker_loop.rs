@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use tokenmill_cpu::{Turn, Turns};
+use tokenmill_scheduler::may_overtake;
 
 use super::Runner;
 use crate::guard::{guarded, ignore_panic};
@@ -13,7 +14,7 @@ use crate::queue::QueuePermit;
 use crate::stats::OutputTimes;
 use crate::{Finish, FinishedSample, StepStats};
 
-/// How far into the queue a job looks for a shorter one.
+/// How many waiting jobs a shorter one may pass.
 const MAX_PASSED_OVER: usize = 64;
 
 type Reply<T> = Box<dyn FnOnce(Result<T, Finish>) + Send>;
@@ -193,7 +194,7 @@ impl<R: Runner> WorkerLoop<R> {
             let may_share = !record.runs_alone && !other.record.runs_alone;
             may_share
                 && other.record.key.priority <= record.key.priority
-                && 4 * R::work_left(&other.job) <= R::work_left(job)
+                && may_overtake(R::work_left(&other.job) as f64, R::work_left(job) as f64)
         };
         let Some(shorter) = self.waiting.values().take(MAX_PASSED_OVER).find(is_shorter) else { return };
         let key = shorter.record.key;
@@ -202,13 +203,20 @@ impl<R: Runner> WorkerLoop<R> {
         self.start(key);
     }
 
+    /// Jobs of the same priority may pass one that the runner refuses, as short inputs pass a long one.
     fn admit(&mut self) {
-        while self.running.len() < self.max_running
-            && let Some((&key, next)) = self.waiting.first_key_value()
-            && self.running.first().is_none_or(|first| !first.record.runs_alone && !next.record.runs_alone)
-        {
-            if !self.start(key) {
+        let mut refused = None::<QueueKey>;
+        let openings = self.max_running - self.running.len();
+        for key in Vec::from_iter(self.waiting.keys().copied().take(openings.saturating_add(MAX_PASSED_OVER))) {
+            let runs_alone = self.waiting[&key].record.runs_alone;
+            if self.running.len() == self.max_running
+                || self.running.first().is_some_and(|first| first.record.runs_alone || runs_alone)
+                || refused.is_some_and(|refused| refused.priority < key.priority)
+            {
                 return;
+            }
+            if !self.start(key) {
+                refused = Some(key);
             }
         }
     }

@@ -11,6 +11,7 @@ use tokenmill_engine::{
 use crate::support::options;
 
 const PANICS: usize = 13;
+const ONE_AT_A_TIME: usize = 4;
 const ENDLESS: usize = usize::MAX;
 
 type Steps = Arc<Mutex<Vec<Vec<usize>>>>;
@@ -28,8 +29,8 @@ impl Runner for Counter {
         1
     }
 
-    fn admit(&mut self, _: &usize, _: &[Running<Self>]) -> Option<usize> {
-        Some(0)
+    fn admit(&mut self, job: &usize, running: &[Running<Self>]) -> Option<usize> {
+        (*job != ONE_AT_A_TIME || running.iter().all(|other| other.job != *job)).then_some(0)
     }
 
     fn step(&mut self, running: &mut [Running<Self>]) {
@@ -62,6 +63,16 @@ fn jobs_join_by_priority_as_others_end() {
     worker.wake().unwrap();
     assert_eq!(Vec::from_iter(later.1.iter().chain(&sooner.1)), [(0, Ok(1)), (1, Ok(2)), (0, Ok(3))]);
     assert_eq!(*steps.lock().unwrap(), [[3, 1], [3, 2], [3, 2]]);
+}
+
+#[test]
+fn only_jobs_as_urgent_pass_one_that_the_runner_refuses() {
+    let (worker, steps) = asleep(&options()).unwrap();
+    let submitted = [(&[ONE_AT_A_TIME, ONE_AT_A_TIME, 1][..], 0), (&[2], 1)]
+        .map(|(jobs, priority)| submit(&worker, jobs, priority));
+    worker.wake().unwrap();
+    assert_eq!(submitted.iter().flat_map(|(_, replies)| replies).count(), 4);
+    assert_eq!(steps.lock().unwrap()[..5], [&[4, 1][..], &[4], &[4], &[4], &[4, 2]]);
 }
 
 #[test]

@@ -35,54 +35,81 @@ struct Layers<B: Storage> {
 
 #[derive(Default)]
 struct Buffers<Rows, Memory> {
-    hidden: Rows,
     scratch: Rows,
-    /// For each rotary embedding.
-    rotations: Vec<Rows>,
     memory: Memory,
     layer: transformer::Buffers<Rows>,
 }
 
+/// A batch between two layers. Other batches may run meanwhile.
+#[derive(Default)]
+pub struct EncoderProgress<Rows> {
+    next_layer: usize,
+    hidden: Rows,
+    /// For each rotary embedding.
+    rotations: Vec<Rows>,
+}
+
+/// Passages, each with the positions whose states are wanted.
+type Batch<'a> = [(&'a Passage, Range<usize>)];
+
 impl<B: Backend> Encoder<B> {
-    /// The final states at the wanted positions of each passage, one after another.
-    pub fn encode(&mut self, batch: &[(&Passage, Range<usize>)]) -> Vec<&[f32]> {
-        self.embed(batch);
-        let Self { backend, config, layers: Layers { layers, bias, final_norm, .. }, buffers, .. } = self;
-        let Buffers { hidden, scratch, rotations, memory, layer: buffers } = buffers;
+    /// Runs up to `layers` more. After the last it gives the wanted states, one after another, and resets `progress`.
+    pub fn advance<'a>(
+        &mut self,
+        batch: &Batch,
+        progress: &'a mut EncoderProgress<B::Rows>,
+        layers: usize,
+    ) -> Option<Vec<&'a [f32]>> {
+        let start = std::mem::take(&mut progress.next_layer);
+        let end = start.saturating_add(layers).min(self.layers.layers.len());
+        if start == 0 {
+            self.embed(batch, progress);
+        }
+        for index in start..end {
+            self.run_layer(index, batch, progress);
+        }
+        if end < self.layers.layers.len() {
+            progress.next_layer = end;
+            return None;
+        }
+        if let Some(norm) = &self.layers.final_norm {
+            norm.apply(&mut self.backend, &mut progress.hidden, &mut self.buffers.scratch);
+        }
+        Some(self.backend.read(&progress.hidden))
+    }
+
+    fn run_layer(&mut self, index: usize, batch: &Batch, progress: &mut EncoderProgress<B::Rows>) {
+        let Self { backend, config, layers: Layers { layers, bias, .. }, buffers, .. } = self;
+        let Buffers { scratch, memory, layer: buffers } = buffers;
+        let EncoderProgress { hidden, rotations, .. } = progress;
         let all = end_to_end(batch.iter().map(|(passage, _)| passage.tokens.len()));
         let wanted = all.iter().zip(batch).flat_map(|(rows, (_, wanted))| wanted.clone().map(|at| rows.start + at));
         let wanted = Vec::from_iter(wanted);
         let mut queries = Vec::from_iter(all.iter().map(|rows| (rows.clone(), 0)));
 
-        for (index, layer) in layers.iter().enumerate() {
-            let mut pass = Pass { backend, spec: &config.transformer, layer, buffers };
-            // In the last layer, the other rows only matter as keys and values.
-            if index + 1 == layers.len() && all.last().is_some_and(|last| wanted.len() < last.end) {
-                pass.project_heads(hidden, rotations, KEYS_AND_VALUES);
-                for rows in rotations.iter_mut().chain([&mut *hidden]) {
-                    pass.backend.gather(rows, &wanted, scratch);
-                    std::mem::swap(rows, scratch);
-                }
-                pass.project_heads(hidden, rotations, QUERIES);
-                let rows = end_to_end(batch.iter().map(|(_, wanted)| wanted.len()));
-                queries = rows.into_iter().zip(batch.iter().map(|(_, wanted)| wanted.start)).collect();
-            } else {
-                pass.project_heads(hidden, rotations, ALL_HEADS);
+        let mut pass = Pass { backend, spec: &config.transformer, layer: &layers[index], buffers };
+        // In the last layer, the other rows only matter as keys and values.
+        if index + 1 == layers.len() && all.last().is_some_and(|last| wanted.len() < last.end) {
+            pass.project_heads(hidden, rotations, KEYS_AND_VALUES);
+            for rows in rotations.iter_mut().chain([&mut *hidden]) {
+                pass.backend.gather(rows, &wanted, scratch);
+                std::mem::swap(rows, scratch);
             }
-            pass.memorize(&all, 0, memory);
-            let spans = queries.iter().cloned().enumerate();
-            let spans = spans.map(|(sequence, (rows, position))| Span { rows, position, memory: &*memory, sequence });
-            pass.finish(hidden, &Vec::from_iter(spans), bias);
+            pass.project_heads(hidden, rotations, QUERIES);
+            let rows = end_to_end(batch.iter().map(|(_, wanted)| wanted.len()));
+            queries = rows.into_iter().zip(batch.iter().map(|(_, wanted)| wanted.start)).collect();
+        } else {
+            pass.project_heads(hidden, rotations, ALL_HEADS);
         }
-        if let Some(norm) = final_norm {
-            norm.apply(backend, hidden, scratch);
-        }
-        backend.read(hidden)
+        pass.memorize(&all, 0, memory);
+        let spans = queries.into_iter().enumerate();
+        let spans = spans.map(|(sequence, (rows, position))| Span { rows, position, memory: &*memory, sequence });
+        pass.finish(hidden, &Vec::from_iter(spans), bias);
     }
 
-    fn embed(&mut self, batch: &[(&Passage, Range<usize>)]) {
-        let Self { backend, config, layers, rotations, buffers } = self;
-        let Buffers { hidden, scratch, .. } = buffers;
+    fn embed(&mut self, batch: &Batch, progress: &mut EncoderProgress<B::Rows>) {
+        let Self { backend, config, layers, rotations, buffers: Buffers { scratch, .. } } = self;
+        let hidden = &mut progress.hidden;
         let last_type = config.token_types.map_or(0, |count| count as u32 - 1);
         let mut tokens = Vec::new();
         let mut positions = Vec::new();
@@ -105,8 +132,8 @@ impl<B: Backend> Encoder<B> {
         if let Some(norm) = &layers.embedding_norm {
             norm.apply(backend, hidden, scratch);
         }
-        buffers.rotations.resize_with(rotations.len(), Default::default);
-        for (rotations, rows) in rotations.iter().zip(&mut buffers.rotations) {
+        progress.rotations.resize_with(rotations.len(), Default::default);
+        for (rotations, rows) in rotations.iter().zip(&mut progress.rotations) {
             backend.write_rotations(rotations, &Vec::from_iter(positions.iter().map(|&at| [at; 3])), rows);
         }
     }
