@@ -211,6 +211,47 @@ def test_a_stall_outside_a_step_hangs_nothing(start, toy_folder, tmp_path):
         assert_all_end(server)
 
 
+def test_ranks_start_in_a_clusters_job_of_one_task(start, toy_folder):
+    job = {"SLURM_JOBID": "5", "SLURM_NODELIST": "localhost", "SLURM_TASKS_PER_NODE": "1", "SLURM_CPUS_PER_TASK": "2"}
+    assert len(pids(start(toy_folder, 2, *DUMMY, env=job).ready())) == 2
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_stalls_before_it_joins_fails_the_start(start, toy_folder, tmp_path, rank):
+    script = tmp_path / "stall.sh"
+    script.write_text(f'[ "$OMPI_COMM_WORLD_RANK" = {rank} ] && exec sleep 600\nexec "$@"\n')
+    env = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "0.2", "OMPI_MCA_orte_fork_agent": f"/bin/sh {script}"}
+    server = start(toy_folder, 2, *DUMMY, env=env)
+    assert server.exit_status() == 1
+    server.logged("has stalled")
+
+
+def test_ranks_that_are_lost_during_a_drain_make_the_exit_a_failure(start, toy_folder):
+    server = start(toy_folder, 2, *DUMMY, "--shutdown-timeout", 600).ready()
+    body = {"prompt": "a", "max_tokens": 90_000, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", COMPLETIONS, json=body) as response:
+        lines = response.iter_lines()
+        next(lines)
+        server.process.terminate()
+        server.logged("taking no new requests")
+        os.kill(pids(server)[1], signal.SIGKILL)
+        assert any("one has died" in line for line in lines)
+    assert server.exit_status() == 1
+    assert_all_end(server)
+
+
+def test_an_update_keeps_a_draft_model_of_the_same_shape(start, tmp_path):
+    old, draft, new = (tensors.weights(toy.write(tmp_path / name), seed) for seed, name in enumerate("abc"))
+    config = json.dumps({"model": str(draft), "num_speculative_tokens": 2})
+    server = start(old, 2, "--served-model-name", "toy", "--speculative-config", config, "--enable-sleep-mode").ready()
+    server.answer("/update_weights", weight_dir=new)
+    expected = answers(server, "toy")
+    Path(draft, "model.safetensors").unlink()
+    for route in "/sleep?level=2", "/wake_up":
+        assert server.post(route).status_code == 200
+    assert answers(server, "toy") == expected
+
+
 def test_the_users_own_mpirun(start, toy_folder):
     server, plain = start(toy_folder, 2, *DUMMY, under=MPIRUN.split() + OWN_HOST), start(toy_folder, 1, *DUMMY)
     assert answers(server.ready(), str(toy_folder)) == answers(plain.ready(), str(toy_folder))

@@ -83,7 +83,8 @@ fn ranks(size: usize, precision: Precision) -> Ranks {
         let (member, engine) = (Member { rank, table: table.clone() }, far.take());
         std::thread::spawn(move || serve(Arc::new(member), engine, Ok(Core(precision))).unwrap());
     }
-    Ranks::connect(near, FailurePolicy { step_timeout: Duration::from_secs(120), on_loss: || {} }).unwrap()
+    Ranks::connect(near, FailurePolicy { step_timeout: Duration::from_secs(120), on_loss: || {}, on_end: || {} })
+        .unwrap()
 }
 
 fn fixtures() -> PathBuf {
@@ -242,6 +243,6 @@ fn an_adapter_of_several_messages_arrives_whole() {
 #[test]
 fn a_first_rank_that_hangs_up_is_an_error() {
     let (near, _) = UnixStream::pair().unwrap();
-    let policy = FailurePolicy { step_timeout: Duration::from_secs(120), on_loss: || {} };
+    let policy = FailurePolicy { step_timeout: Duration::from_secs(120), on_loss: || {}, on_end: || {} };
     assert!(Ranks::connect(near, policy).unwrap_err().to_string().starts_with("the ranks are lost"));
 }

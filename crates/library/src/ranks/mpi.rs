@@ -3,6 +3,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -43,7 +44,7 @@ pub fn start(flags: &EngineConfig, device: &DeviceConfig) -> Result<Arc<dyn Devi
     }
     let step_timeout = environment::read("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", values::seconds)?;
     let step_timeout = step_timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(STEP_TIMEOUT);
-    let policy = FailurePolicy { step_timeout, on_loss };
+    let policy = FailurePolicy { step_timeout, on_loss: || ARE_LOST.store(true, Relaxed), on_end: end_command };
     let Some((_, size)) = Mpi::launched_as() else {
         let own = own_command().map_or_else(|| vec!["tokenmill".into()], Vec::from);
         let words =
@@ -64,8 +65,7 @@ fn require_size(flags: &EngineConfig, size: usize) -> Result<()> {
     Ok(())
 }
 
-fn on_loss() {
-    ARE_LOST.store(true, Relaxed);
+fn end_command() {
     if IS_COMMAND.load(Relaxed) {
         std::thread::spawn(|| {
             std::thread::sleep(ABORT_GRACE);
@@ -75,22 +75,29 @@ fn on_loss() {
 }
 
 pub fn run(flags: RankFlags) -> Result<()> {
+    // Joining waits for every rank, and the engine times the wait once the first has connected.
+    let is_first = Mpi::launched_as().is_some_and(|(rank, _)| rank == 0);
+    let engine = is_first.then(|| connect(&flags.socket).unwrap_or_else(|error| abandon(&error)));
     let group = Mpi::join()?;
-    let connect = || {
-        UnixStream::connect(&flags.socket).context("cannot reach the engine").unwrap_or_else(|error| abandon(&error))
-    };
-    let engine = (group.rank() == 0).then(connect);
     // The engine talks to whichever connects first, so the others wait.
     <dyn Group>::count(&group, true);
-    let watched = engine.as_ref().map_or_else(|| Ok(connect()), UnixStream::try_clone)?;
-    // This rank may be waiting for one that has stalled, and would never hear that the engine has gone.
+    if !is_first {
+        connect(&flags.socket).unwrap_or_else(|error| abandon(&error));
+    }
+    serve(group, engine, &flags.hardware);
+    Ok(())
+}
+
+/// Also ends the process after the engine, since this rank may be waiting for one that has stalled.
+fn connect(socket: &Path) -> Result<UnixStream> {
+    let engine = UnixStream::connect(socket).context("cannot reach the engine")?;
+    let watched = engine.try_clone()?;
     std::thread::spawn(move || {
         tokenmill_ranks::await_hang_up(&watched);
         std::thread::sleep(ORPHANS_GRACE);
         abandon(&anyhow::anyhow!("the engine has gone, and a rank does not answer"))
     });
-    serve(group, engine, &flags.hardware);
-    Ok(())
+    Ok(engine)
 }
 
 /// Runs `command`, unless this process is only a rank.

@@ -33,17 +33,10 @@ impl Ranks {
         let mpirun = || {
             let mut mpirun = Command::new("mpirun");
             // The ranks divide the cores themselves, and talk through shared memory alone.
-            mpirun.args([
-                "--allow-run-as-root",
-                "--bind-to",
-                "none",
-                "--mca",
-                "pml",
-                "ob1",
-                "--mca",
-                "btl",
-                "self,vader",
-            ]);
+            mpirun.args(["--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"]);
+            // A cluster's job has a slot for the server, and none for its ranks.
+            mpirun.args(["--mca", "ras", "^slurm,tm,lsf,gridengine", "--mca", "plm", "^slurm,tm,lsf"]);
+            mpirun.arg("--allow-run-as-root");
             mpirun.args(["--host", &format!("localhost:{size}"), "-n", &size.to_string()]).args(command).arg(&path);
             // Two that start at once would race to make the usual one. It removes this one, even if we are killed.
             mpirun.env("OMPI_MCA_orte_top_session_dir", session.path());
@@ -65,15 +58,15 @@ impl Ranks {
         }
         .context("cannot run mpirun, which --tensor-parallel-size needs; install Open MPI (apt install openmpi-bin)")?;
 
-        // `on_loss` may end this process, so the watcher calls it only once no rank is left.
-        let link = Link::new(accept(&listener, &mut child)?, FailurePolicy { on_loss: || {}, ..policy });
+        let socket = accept(&listener, &mut child, policy.load_timeout())?;
+        let link = Link::new(socket, FailurePolicy { on_end: || {}, ..policy });
         let watched = Arc::downgrade(&link);
         std::thread::Builder::new().name("mpirun".into()).spawn(move || {
             watch(child, &listener, &watched);
             drop(session);
             if let Some(link) = watched.upgrade() {
                 link.mark_lost(RANK_ENDED);
-                (policy.on_loss)();
+                (policy.on_end)();
             }
         })?;
         Self::handshake(link)
@@ -85,8 +78,9 @@ fn private_folder() -> Result<TempDir> {
     folder.context("cannot make a folder for the ranks")
 }
 
-fn accept(listener: &UnixListener, mpirun: &mut Child) -> Result<UnixStream> {
+fn accept(listener: &UnixListener, mpirun: &mut Child, timeout: Duration) -> Result<UnixStream> {
     listener.set_nonblocking(true)?;
+    let began = Instant::now();
     loop {
         match listener.accept() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
@@ -94,6 +88,11 @@ fn accept(listener: &UnixListener, mpirun: &mut Child) -> Result<UnixStream> {
         }
         if let Some(status) = mpirun.try_wait()? {
             bail!("the ranks did not start: mpirun ended with {status}, and says why on standard error");
+        }
+        if began.elapsed() > timeout {
+            confine::terminate(mpirun);
+            mpirun.wait()?;
+            bail!("the ranks did not start in {timeout:?} (VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS), so one has stalled");
         }
         std::thread::sleep(POLL / 10);
     }

@@ -24,6 +24,14 @@ pub struct FailurePolicy {
     pub step_timeout: Duration,
     /// Called once, on any thread, when they are lost. Every later step fails with the cause, which is in the log.
     pub on_loss: fn(),
+    /// Called after that, once ending this process would leave no rank behind.
+    pub on_end: fn(),
+}
+
+impl FailurePolicy {
+    pub(super) fn load_timeout(&self) -> Duration {
+        self.step_timeout.saturating_mul(STEPS_TO_LOAD)
+    }
 }
 
 pub struct Link {
@@ -71,6 +79,7 @@ impl Link {
             tracing::error!("The engine cannot go on, since {cause}.");
             self.socket.shutdown(Shutdown::Both).unwrap_or_default();
             (self.policy.on_loss)();
+            (self.policy.on_end)();
         }
     }
 
@@ -108,7 +117,7 @@ impl Link {
     pub fn query<T: DeserializeOwned>(&self, query: Query) -> Result<Vec<T>> {
         let mut answer = Vec::new();
         let is_slow = matches!(query, Query::Info | Query::Survey { .. } | Query::Load { .. });
-        let timeout = self.policy.step_timeout.saturating_mul(if is_slow { STEPS_TO_LOAD } else { 1 });
+        let timeout = if is_slow { self.policy.load_timeout() } else { self.policy.step_timeout };
         self.call(&Command::Query(query), timeout, &mut answer)?;
         let outcomes: Vec<Outcome<Vec<u8>>> =
             decode::<Vec<Vec<u8>>>(&answer).iter().map(|bytes| decode(bytes)).collect();

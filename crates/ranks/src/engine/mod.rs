@@ -187,7 +187,7 @@ impl Device for Ranks {
     fn trim(&self) {
         self.link.post(&Command::Trim);
         // An answer shows that all earlier commands are done, and so that the memory is free.
-        self.link.query::<RankInfo>(Query::Info).map(drop).unwrap_or_default();
+        self.link.query::<(usize, usize)>(Query::Memory).map(drop).unwrap_or_default();
     }
 
     fn check(&self) -> Result<()> {

@@ -19,6 +19,8 @@ pub struct RankState<H: Hardware> {
     hardware: H,
     /// They stay open, so that waking works after the files are gone. The first is the served model's.
     opened: Vec<Rc<Opened<H::Backend>>>,
+    /// How many were opened before any was loaded: the model's and a draft model's. Later ones are updates.
+    originals: Option<usize>,
     weights: BTreeMap<Id, Weights<H::Backend>>,
     decoders: BTreeMap<Id, Box<dyn Model>>,
     adapters: BTreeMap<Id, Adapter>,
@@ -42,6 +44,7 @@ impl<H: Hardware> RankState<H> {
             group,
             hardware,
             opened: Vec::new(),
+            originals: None,
             weights: BTreeMap::new(),
             decoders: BTreeMap::new(),
             adapters: BTreeMap::new(),
@@ -64,6 +67,7 @@ impl<H: Hardware> RankState<H> {
             Query::Survey { source, cache } => return Ok(encode(&self.survey(&source, cache)?)),
             Query::Load { id, source } => {
                 let opened = self.open(&source)?;
+                self.originals.get_or_insert(self.opened.len());
                 let mut backend = self.hardware.backend(opened.outline.bytes(&self.hardware.backend(0)?).0)?;
                 let share = Share::load(&opened.outline, &opened.checkpoint, &mut backend);
                 opened.checkpoint.require_unchanged()?;
@@ -107,9 +111,8 @@ impl<H: Hardware> RankState<H> {
         checkpoint.spec.tied_embeddings = source.tied_embeddings;
         let shard = Shard::new(self.hardware.backend(0)?, Share::empty().into(), self.group.clone());
         let opened = Rc::new(Opened { key, outline: Outline::new(&checkpoint, shard)?, checkpoint });
-        // An update takes the place of the one before, and leaves a draft model alone.
-        let others = self.opened.split_off(self.opened.len().min(1)).into_iter();
-        self.opened.extend(others.filter(|other| other.outline.layers.modules != opened.outline.layers.modules));
+        // An update takes the place of the one before.
+        self.opened.truncate(self.originals.unwrap_or(usize::MAX));
         self.opened.push(opened.clone());
         Ok(opened)
     }
