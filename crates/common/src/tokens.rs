@@ -7,6 +7,10 @@ pub trait Constraint: Send + Sync {
     fn accept(&mut self, token: u32) -> Result<(), String>;
     /// An independent copy, for another sample.
     fn fork(&self) -> Box<dyn Constraint>;
+    /// About how much memory a copy takes, if that is worth counting.
+    fn bytes(&self) -> usize {
+        0
+    }
 }
 
 /// A text, or a pair of them, with its special tokens.

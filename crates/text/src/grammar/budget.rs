@@ -107,4 +107,8 @@ impl Constraint for ThinkingBudget {
         let inner = self.inner.as_ref().map(|inner| inner.fork());
         Box::new(Self { marks: self.marks.clone(), progress: self.progress.clone(), inner })
     }
+
+    fn bytes(&self) -> usize {
+        self.inner.as_ref().map_or(0, |inner| inner.bytes())
+    }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::{Grammar, JsonSchema, MAX_GRAMMAR_BYTES, Whitespace, gbnf};
+use super::{Grammar, JsonSchema, MAX_GRAMMAR_BYTES, Whitespace};
 use crate::format::{OutputFormat, ReasoningFormat, Thinking};
 use crate::schema;
 
@@ -14,7 +14,7 @@ const MAX_ALTERNATIVES: usize = 256;
 pub(super) const ANY_TEXT: &str = "/(?s:.*)/";
 const BOUNDED_WHITESPACE: &str = r"[ \t\n\r]{1,24}";
 
-/// Named grammars that refer to each other. The first is the root.
+/// Named grammars that refer to each other. The first is the root, and the others are users' own, in Lark or GBNF.
 pub(super) fn sources(grammar: &Grammar, format: &OutputFormat, thinking: Thinking) -> Result<Vec<(String, String)>> {
     let reasoning = format.reasoning.as_ref().filter(|_| thinking != Thinking::Closed);
     let may_think = reasoning.filter(|_| thinking == Thinking::Possible).map(|format| format.start.clone());
@@ -162,9 +162,8 @@ impl Writer {
                 self.any_of(choices)
             }
             Grammar::Source(source) => {
-                let lark = if gbnf::is_gbnf(source) { gbnf::to_lark(source)? } else { source.clone() };
                 let name = format!("given{}", self.grammars.len());
-                self.grammars.push((name.clone(), lark));
+                self.grammars.push((name.clone(), source.clone()));
                 format!("@{name}")
             }
             Grammar::Tagged(region) => self.region(region, &[])?,

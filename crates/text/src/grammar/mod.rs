@@ -19,7 +19,7 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
 pub use tags::{Region, Tag};
-use tokenmill_common::Constraint;
+use tokenmill_common::{Constraint, caught};
 
 use crate::children::{self, Task, TaskResult};
 use crate::format::{OutputFormat, Thinking, Tool};
@@ -30,7 +30,7 @@ use crate::stack::with_stack;
 /// llguidance keeps text from matching a token that starts with this byte.
 const SPECIAL: u8 = 0xFF;
 const MAX_GRAMMAR_BYTES: usize = 1 << 20;
-/// Each choice has a copy of the compiled grammar, which takes some 15 times its text.
+/// Each choice has a copy of the compiled grammar.
 const MAX_COPIED_BYTES: usize = 32 << 20;
 /// llguidance bounds what grows exponentially, but not all that grows with the square of a grammar's size. So a larger
 /// one is first compiled in the sandbox, once.
@@ -168,13 +168,19 @@ impl GrammarCompiler {
 
     fn compile_on_own_stack(&self, sources: Vec<(String, String)>) -> Result<Box<dyn Constraint>> {
         let stack = STACK_BYTES + size(&sources) * STACK_BYTES_PER_GRAMMAR_BYTE;
-        with_stack(stack, || self.compile_lark(sources))
+        with_stack(stack, || self.compile_sources(sources))
     }
 
-    fn compile_lark(&self, sources: Vec<(String, String)>) -> Result<Box<dyn Constraint>> {
+    fn compile_sources(&self, mut sources: Vec<(String, String)>) -> Result<Box<dyn Constraint>> {
+        for (_, source) in sources[1..].iter_mut().filter(|(_, source)| gbnf::is_gbnf(source)) {
+            *source = caught(|| gbnf::to_lark(source))?;
+        }
         let named = |(name, source)| GrammarWithLexer { name: Some(name), ..GrammarWithLexer::from_lark(source) };
         let grammars = sources.into_iter().map(named).collect();
-        let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar { grammars, max_tokens: None }));
+        let parser = self.factory.create_parser(TopLevelGrammar { grammars, max_tokens: None });
+        // The lexer is two thirds of a copy or more.
+        let lexer_bytes = parser.as_ref().map_or(0, |parser| parser.parser.lexer_stats().num_bytes);
+        let mut matcher = Matcher::new(parser);
         if let Some(error) = matcher.get_error() {
             // llguidance numbers its symbols in 16 bits, and panics when they run out.
             if ["symbols.len()", "CSymIdx", "class too large"].iter().any(|panic| error.contains(panic)) {
@@ -184,7 +190,7 @@ impl GrammarCompiler {
         }
         // This finds grammars that match nothing while they can still be refused.
         matcher.compute_mask_or_eos().map_err(|error| anyhow!(brief(&error)))?;
-        Ok(Box::new(Matching(matcher)))
+        Ok(Box::new(Matching { matcher, bytes: lexer_bytes * 3 / 2 }))
     }
 }
 
@@ -211,23 +217,31 @@ fn brief(error: &impl ToString) -> String {
     text.lines().take_while(|line| !is_quote(line)).collect::<Vec<_>>().join(" ").chars().take(500).collect()
 }
 
-struct Matching(Matcher);
+struct Matching {
+    matcher: Matcher,
+    bytes: usize,
+}
 
 impl Constraint for Matching {
     fn allowed(&mut self) -> Result<Vec<u32>, String> {
-        let mask = self.0.compute_mask_or_eos().map_err(|error| format!("the grammar failed: {}", brief(&error)))?;
+        let mask =
+            self.matcher.compute_mask_or_eos().map_err(|error| format!("the grammar failed: {}", brief(&error)))?;
         Ok(mask.as_slice().to_vec())
     }
 
     fn accept(&mut self, token: u32) -> Result<(), String> {
         // Only an end-of-sequence token was allowed.
-        if self.0.is_stopped() {
+        if self.matcher.is_stopped() {
             return Ok(());
         }
-        self.0.consume_token(token).map_err(|error| format!("the grammar failed: {}", brief(&error)))
+        self.matcher.consume_token(token).map_err(|error| format!("the grammar failed: {}", brief(&error)))
     }
 
     fn fork(&self) -> Box<dyn Constraint> {
-        Box::new(Self(self.0.deep_clone()))
+        Box::new(Self { matcher: self.matcher.deep_clone(), bytes: self.bytes })
+    }
+
+    fn bytes(&self) -> usize {
+        self.bytes
     }
 }

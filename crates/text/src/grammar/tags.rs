@@ -157,7 +157,12 @@ impl Writer {
             }
             Region::QwenXmlParameter { json_schema } => self.tag_schema(json_schema, "qwen_xml")?,
             Region::Grammar { grammar } => self.expression(&Grammar::Source(grammar.clone()))?,
-            Region::Regex { pattern } => self.expression(&Grammar::Regex(pattern.clone()))?,
+            Region::Regex { pattern } => {
+                let regex = self.expression(&Grammar::Regex(pattern.clone()))?;
+                // On its own it would read on through an end that it can match.
+                let attributes = if ends.is_empty() || ends.contains(&String::new()) { "" } else { "[lazy]" };
+                return Ok(self.rule(attributes, format!("{regex} {}", any_end(ends))));
+            }
             Region::Star { content } => format!("({})*", self.region(content, &[])?),
             Region::Plus { content } => format!("({})+", self.region(content, &[])?),
             Region::Repeat { content, min, max } => {
@@ -201,6 +206,10 @@ impl Writer {
                 None => ends.to_vec(),
                 Some(next) if element.is_open_ended() => {
                     let (start, after) = next.split_start().context(RUNS_ON)?;
+                    rest = Some(after);
+                    vec![start]
+                }
+                Some(next) if let (Region::Regex { .. }, Some((start, after))) = (&element, next.split_start()) => {
                     rest = Some(after);
                     vec![start]
                 }

@@ -6,12 +6,12 @@ use super::*;
 use crate::format::{Call, ReasoningFormat, ToolFormat, tool_formats};
 use crate::parse::{Expected, OutputParser, Part};
 
-const END: u32 = 256;
+pub(super) const END: u32 = 256;
 static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| (0..=254).collect());
 static COMPILER: LazyLock<GrammarCompiler> =
     LazyLock::new(|| GrammarCompiler::new(300, &[END], |id| BYTES.get(id as usize..=id as usize)).unwrap());
 
-fn allowed(constraint: &mut dyn Constraint) -> Vec<u32> {
+pub(super) fn allowed(constraint: &mut dyn Constraint) -> Vec<u32> {
     let mask = constraint.allowed().unwrap();
     (0..300).filter(|id| mask[*id as usize / 32] >> (id % 32) & 1 == 1).collect()
 }
@@ -20,7 +20,11 @@ fn format_of(tools: Option<ToolFormat>) -> OutputFormat {
     OutputFormat { tools, reasoning: ReasoningFormat::named("think") }
 }
 
-fn compile(grammar: &Grammar, tools: Option<&ToolFormat>, thinking: Thinking) -> Result<Box<dyn Constraint>> {
+pub(super) fn compile(
+    grammar: &Grammar,
+    tools: Option<&ToolFormat>,
+    thinking: Thinking,
+) -> Result<Box<dyn Constraint>> {
     COMPILER.compile(grammar, &format_of(tools.cloned()), thinking, 1)
 }
 
@@ -53,7 +57,7 @@ fn matches(mut constraint: Box<dyn Constraint>, text: &str) -> bool {
     tokens.all(|id| allowed(&mut *constraint).contains(&id) && constraint.accept(id).is_ok())
 }
 
-fn check(grammar: Grammar, good: &[&str], bad: &[&str]) {
+pub(super) fn check(grammar: Grammar, good: &[&str], bad: &[&str]) {
     for (texts, expected) in [(good, true), (bad, false)] {
         for text in texts {
             assert_eq!(matches_after(Thinking::Closed, &grammar, text), expected, "{text:?} in {grammar:?}");
@@ -144,16 +148,6 @@ fn arguments_that_are_not_json_keep_their_keys_and_types() {
 }
 
 #[test]
-fn gbnf_is_understood() {
-    let source = r#"# Sums. ::= in a comment is not a rule.
-        root ::= sum-of ( "=" [^0-9\n/-]{1,2} | )
-        sum-of ::= term
-            ("+" term)*
-        term ::= [0-9]+ | "(" sum-of ")" | "\x41\u00e9#" ."#;
-    check(Grammar::Source(source.into()), &["1+(20+3)", "7=ab", "Aé#!"], &["1+", "7=1", "7=abc", "7=-", "(1"]);
-}
-
-#[test]
 fn broken_grammars_are_refused_with_their_cause() {
     let json = |schema| Grammar::Json(JsonSchema { schema, whitespace: Whitespace::Bounded });
     for (grammar, cause) in [
@@ -162,7 +156,6 @@ fn broken_grammars_are_refused_with_their_cause() {
         (json(json!({"$ref": "https://schemas.invalid/a.json"})), "schemas.invalid"),
         (Grammar::Regex("(".into()), "unclosed"),
         (Grammar::Choice(Vec::new()), "nothing to choose"),
-        (Grammar::Source("root ::= missing".into()), "`missing` is not defined"),
     ] {
         let error = compile(&grammar, None, Thinking::Closed).err().expect("it is refused").to_string();
         assert!(error.contains(cause), "{error}");
@@ -337,6 +330,9 @@ fn structural_tags_compose() {
         &["ab", "abab"],
         &["", "ababab"],
     );
+    let some = json!({"type": "regex", "pattern": ".{2,}"});
+    let bounded = json!({"type": "sequence", "elements": [tag("<t>", some.clone()), some, text("="), lamp_tag]});
+    check(region(bounded), &[&format!("<t>a<b</>=c={call}")], &[&format!("<t>a</>cd={call}"), "<t>ab</>cd=e"]);
     let xml = tag("<f>\n", json!({"type": "json_schema", "json_schema": lamp(), "style": "qwen_xml"}));
     check(region(xml), &["<f>\n<parameter=on>\ntrue\n</parameter></>"], &["<f>\n</>"]);
     for (broken, cause) in [
