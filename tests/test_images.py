@@ -3,11 +3,12 @@
 import http.server
 import io
 import json
+import resource
 import shutil
 import threading
 import time
 import zlib
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -260,3 +261,20 @@ def test_downloads_are_bounded_and_hold_up_no_other_request(start, host):
         connection.close()
     hasty = start("--allowed-media-domains", "127.0.0.1", env={"VLLM_IMAGE_FETCH_TIMEOUT": "1"})
     assert "did not arrive within" in hasty.post(CHAT, messages=chat([url + "slow"])).text
+
+
+def test_an_image_that_finds_no_memory_for_the_tower_may_be_sent_again(start):
+    server = start(env={"VLLM_SERVER_DEV_MODE": "1"})
+    server.answer("/pause?mode=keep")
+    with closing(server.send(CHAT, messages=chat(TURN), max_tokens=1)) as held:
+        until(lambda: server.metric("num_requests_waiting") == 1)
+        # This much is for the image's thread. The budget keeps more than that back.
+        tight = (server.memory_bytes("VmData") + (16 << 20), resource.RLIM_INFINITY)
+        usual = resource.prlimit(server.process.pid, resource.RLIMIT_DATA, tight)
+        # A measurement of free memory is used for 50 ms.
+        time.sleep(0.1)
+        server.answer("/resume")
+        reply = held.getresponse()
+        assert reply.status == 503 and "cannot load the vision tower: not enough memory" in reply.read().decode()
+    resource.prlimit(server.process.pid, resource.RLIMIT_DATA, usual)
+    assert server.post(CHAT, messages=chat(TURN), max_tokens=1).status_code == 200

@@ -30,10 +30,11 @@ def limit(request):
 def limited(tmp_path):
     """Serves a toy model with Tinker, in a process that may map this many MiB besides the program's code."""
 
-    def start(mebibytes, *flags, limit="data", env=None, **config):
+    def start(mebibytes, *flags, limit="data", env=None, trains=True, **config):
         size = mebibytes * MIB + (mapped_code() if limit == "as" else 0)
         words = ["serve", toy.write(tmp_path / "toy", **config), "--served-model-name", "toy", "--load-format", "dummy"]
-        words += ["--threads", 1, "--port", 0, "--enable-tinker", "--state-dir", tmp_path / "state", *flags]
+        words += ["--threads", 1, "--port", 0, "--state-dir", tmp_path / "state", *flags]
+        words += ["--enable-tinker"] * trains
         command = ("prlimit", f"--{limit}={size}", "--core=0", BINARY)
         return stack.enter_context(Server(*words, env=env, command=command))
 
@@ -190,6 +191,39 @@ def test_a_reply_that_outgrows_memory_fails_alone(limited):
     reply = server.post(COMPLETIONS, prompt=[1], n=256, temperature=1, max_tokens=200, ignore_eos=True, logprobs=319)
     assert reply.status_code == 503 and "a reply that has not been read yet" in reply.json()["error"]["message"]
     assert server.ids() == usual
+
+
+def test_requests_with_grammars_are_refused_before_they_fill_memory(limited):
+    server = limited(256, *SMALL_CACHE, env={"VLLM_SERVER_DEV_MODE": "1"}).ready()
+    usual = server.ids()
+    schema = {"type": "object", "properties": {f"key{at}": {"type": "string"} for at in range(50)}}
+    reply = server.post(COMPLETIONS, prompt="a", n=4096, temperature=1, guided_json=schema)
+    assert reply.status_code == 503 and "each choice's copy of the grammar" in reply.text
+    server.answer("/pause?mode=keep")
+    with ExitStack() as stack:
+        for _ in range(2000):
+            reply = stack.enter_context(closing(server.send(guided_json=schema, stream=True))).getresponse()
+            if reply.status != 200:
+                break
+        assert reply.status == 503 and "not enough memory for" in reply.read().decode()
+    server.answer("/resume")
+    assert server.ids() == usual
+
+
+def test_embeddings_that_memory_cannot_hold_are_refused(limited):
+    server = limited(192, *SMALL_CACHE, "--convert", "embed", trains=False, **WIDE).ready()
+    reply = server.post("/pooling", input=[[1] * 1000] * 100, task="token_embed")
+    assert reply.status_code == 503 and "not enough memory for the request's results" in reply.text
+    assert len(server.answer("/pooling", input=[[1] * 100], task="token_embed")["data"][0]["data"]) == 100
+
+
+def test_a_file_that_reaches_its_size_limit_ends_nothing(toy_folder, tmp_path):
+    words = ["serve", toy_folder, "--load-format", "dummy", "--port", 0, "--step-stats-file", tmp_path / "steps"]
+    # Its log goes through a pipe, which has no such limit.
+    with Server(*words, command=("prlimit", "--fsize=100", BINARY)) as server:
+        usual = server.ready().ids()
+        server.logged("cannot write .*steps: File too large")
+        assert server.ids() == usual
 
 
 def test_a_body_that_memory_cannot_hold_is_refused(limited):

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 import whispers
-from harness import Server, at_once, chunks_of, run, until
+from harness import BINARY, Server, at_once, chunks_of, run, until
 from whispers import WHISPER, silence
 
 TRANSCRIPTIONS, TRANSLATIONS = "/v1/audio/transcriptions", "/v1/audio/translations"
@@ -348,3 +348,13 @@ def test_a_batch_fetches_from_no_private_address_even_by_a_redirect(tmp_path, sm
         host.shutdown()
     assert "not a public address" in by_default.stdout and "localhost is not among" in listed.stdout
     assert asked == ["/a.wav"]
+
+
+def test_a_recording_that_memory_cannot_hold_fails_alone(small):
+    limited = ("prlimit", f"--data={256 << 20}", "--core=0", BINARY)
+    with Server(
+        "serve", *small, "--port", 0, env={"VLLM_MAX_AUDIO_DECODE_DURATION_S": "9000"}, command=limited
+    ) as server:
+        reply = upload(server.ready(), silence(3000))
+        assert reply.status_code == 503 and "not enough memory for decoding a recording" in reply.text
+        assert upload(server, silence(1), max_completion_tokens=1).status_code == 200

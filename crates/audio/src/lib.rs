@@ -33,4 +33,6 @@ pub enum AudioError {
     Unsupported(String),
     #[error("The audio is longer than the limit of {limit} seconds.")]
     TooLong { limit: f64 },
+    #[error("{0}")]
+    OutOfMemory(String),
 }

@@ -7,6 +7,7 @@ use symphonia::core::formats::probe::Hint;
 use symphonia::core::formats::{FormatReader, Track, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream, ReadOnlySource};
 use tokenmill_common::catch_panic;
+use tokenmill_memory::Growth;
 
 use crate::codec::Codec;
 use crate::container::{Container, drop_tags, has_hole, has_partial_frame};
@@ -41,7 +42,8 @@ pub fn read(mut file: Vec<u8>, max_seconds: f64) -> Result<Vec<f32>, AudioError>
     for mut part in parts.into_iter().rev() {
         drop_tags(&mut part)?;
         let hidden_channels = container.prepare(&mut part)?;
-        let mut reading = Reading { file: &part, container, hidden_channels, max_seconds, samples };
+        let mut reading =
+            Reading { file: &part, container, hidden_channels, max_seconds, samples, growth: Growth::default() };
         let failed = |cause| Err(AudioError::Damaged(format!("its decoder failed: {cause}")));
         let outcome = catch_panic(|| reading.run());
         samples = reading.samples;
@@ -60,6 +62,7 @@ struct Reading<'a> {
     hidden_channels: usize,
     max_seconds: f64,
     samples: Vec<f32>,
+    growth: Growth,
 }
 
 impl Reading<'_> {
@@ -195,8 +198,14 @@ impl Reading<'_> {
         self.samples.len() as f64 / RATE as f64
     }
 
-    fn check_length(&self, seconds: f64) -> Result<(), AudioError> {
-        if seconds > self.max_seconds { Err(AudioError::TooLong { limit: self.max_seconds }) } else { Ok(()) }
+    /// Checks that the sound may grow to this length.
+    fn check_length(&mut self, seconds: f64) -> Result<(), AudioError> {
+        if seconds > self.max_seconds {
+            return Err(AudioError::TooLong { limit: self.max_seconds });
+        }
+        // The samples' vector grows by doubling, and their spectrogram takes less.
+        let bytes = 2 * size_of::<f32>() * (seconds * RATE as f64) as usize;
+        self.growth.grow_to(bytes, "decoding a recording").map_err(|error| AudioError::OutOfMemory(error.to_string()))
     }
 
     fn damaged(&self, cause: &str) -> AudioError {

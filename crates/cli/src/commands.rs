@@ -63,6 +63,12 @@ pub fn command() -> Command {
 /// Does what the `tokenmill` binary does with these arguments, of which the first is the program's name.
 /// Like the binary, it ends the process after `--help` or a mistake in the flags.
 pub fn run_command(mut arguments: Vec<OsString>) -> ExitCode {
+    // Uncaught, it ends the process when a file reaches `ulimit -f`. Caught, the write fails as on a full disk.
+    signal_hook::flag::register(
+        signal_hook::consts::SIGXFSZ,
+        std::sync::Arc::<std::sync::atomic::AtomicBool>::default(),
+    )
+    .expect("the signal may be caught");
     if let [_, bench, kind, ..] = &arguments[..]
         && bench == "bench"
         && let Some(kind @ ("serve" | "throughput")) = kind.to_str()

@@ -39,6 +39,8 @@ pub enum Finish {
     Abort,
     /// The request's own constraints allow no next token, so trying it again would not help.
     Unsatisfiable(String),
+    /// Trying it again later may help.
+    OutOfMemory(String),
     Error(String),
 }
 
@@ -51,7 +53,7 @@ impl Finish {
             Self::EndOfSequence | Self::StopToken(_) | Self::Stopped => "stop",
             Self::Length => "length",
             Self::Abort => "abort",
-            Self::Unsatisfiable(_) | Self::Error(_) => "error",
+            Self::Unsatisfiable(_) | Self::OutOfMemory(_) | Self::Error(_) => "error",
         }
     }
 }

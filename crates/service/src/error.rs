@@ -2,7 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::Serialize;
-use tokenmill_engine::Refusal;
+use tokenmill_engine::{Finish, Refusal};
 use tokenmill_text::sandbox::Busy;
 
 // vLLM's error bodies carry an HTTP status, with or without a server.
@@ -84,6 +84,22 @@ impl ApiError {
     pub fn failed(cause: String) -> Self {
         Self::internal(format!("The request failed: {cause}"))
     }
+
+    /// `None` unless the sample failed.
+    pub(crate) fn of_finish(finish: &Finish) -> Option<Self> {
+        match finish {
+            Finish::Error(cause) => Some(Self::failed(cause.clone())),
+            Finish::OutOfMemory(cause) => Some(Self::out_of_memory(cause)),
+            Finish::Unsatisfiable(cause) => {
+                Some(Self { param: None, ..Self::invalid("", format!("The request cannot be met: {cause}")) })
+            }
+            _ => None,
+        }
+    }
+
+    pub fn out_of_memory(cause: impl std::fmt::Display) -> Self {
+        Self::new(SERVICE_UNAVAILABLE, OUT_OF_MEMORY, format!("The request cannot be served now: {cause}."))
+    }
 }
 
 pub fn require(valid: bool, param: &str, message: impl Into<String>) -> ApiResult<()> {
@@ -112,6 +128,6 @@ pub const OUT_OF_MEMORY: &str = "OutOfMemoryError";
 
 impl From<tokenmill_memory::Error> for ApiError {
     fn from(error: tokenmill_memory::Error) -> Self {
-        Self::new(SERVICE_UNAVAILABLE, OUT_OF_MEMORY, format!("The request cannot be served now: {error}."))
+        Self::out_of_memory(error)
     }
 }

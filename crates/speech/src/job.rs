@@ -62,19 +62,19 @@ pub struct Writing {
 }
 
 impl Job {
-    pub(crate) fn new(
+    pub(crate) fn new<E: From<Refusal>>(
         vocabulary: &Vocabulary,
         request: SpeechRequest,
-        sound: impl FnOnce() -> Result<Vec<f32>, Refusal>,
-    ) -> Result<Self, Refusal> {
+        sound: impl FnOnce() -> Result<Vec<f32>, E>,
+    ) -> Result<Self, E> {
         let config = &vocabulary.config;
         request.sampling.check(&Limits { vocab_size: config.vocab_size, max_samples: 1, ..Limits::WIDEST })?;
         if request.translate && !config.multilingual {
-            return Err(Refusal::invalid("model", "The model knows only English, so it cannot translate."));
+            return Err(Refusal::invalid("model", "The model knows only English, so it cannot translate.").into());
         }
         if request.timing == Timing::Words && config.alignment_heads.is_empty() {
             let message = "The model cannot time words: its generation_config.json has no `alignment_heads`.";
-            return Err(Refusal::invalid("timestamp_granularities", message));
+            return Err(Refusal::invalid("timestamp_granularities", message).into());
         }
         let (language, context) =
             (vocabulary.language(request.language.as_deref())?, vocabulary.context(&request.prompt)?);

@@ -40,11 +40,11 @@ impl Speech {
     }
 
     /// Checks the request before it asks for the sound, which [`tokenmill_audio::read`] gives.
-    pub fn job(
+    pub fn job<E: From<Refusal>>(
         &self,
         request: SpeechRequest,
-        sound: impl FnOnce() -> Result<Vec<f32>, Refusal>,
-    ) -> Result<Job, Refusal> {
+        sound: impl FnOnce() -> Result<Vec<f32>, E>,
+    ) -> Result<Job, E> {
         Job::new(&self.vocabulary, request, sound)
     }
 }

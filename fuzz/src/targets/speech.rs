@@ -97,7 +97,7 @@ fn transcribe(folder: &Path) -> Result<()> {
     let sampling = SamplingParams { max_tokens: 12, temperature: 0.0, ..Default::default() };
     let request =
         SpeechRequest { language: None, translate: false, prompt: "ab".into(), timing, sampling, listener: None };
-    let job = speech.job(request, || Ok((0..3000).map(|at| (at as f32).sin()).collect()))?;
+    let job = speech.job(request, || anyhow::Ok((0..3000).map(|at| (at as f32).sin()).collect()))?;
     let (sender, replies) = channel();
     let _submission = speech.worker.submit(vec![job], 0, Instant::now(), move |_, reply| drop(sender.send(reply)))?;
     match replies.recv()? {

@@ -8,7 +8,7 @@ use tokenmill_scheduler::SequenceId;
 
 use super::EngineCore;
 use crate::Finish;
-use crate::guard::guard_model;
+use crate::guard::{guarded, model_error};
 use crate::images::{ImageEncodings, WantedImage};
 use crate::loader::ModelRunner;
 
@@ -55,13 +55,18 @@ impl EngineCore {
             // Loading the tower takes a turn of its own.
             self.turn = None;
         }
-        match guard_model(|| encodings.advance(*key, image)) {
+        let failure = |error: anyhow::Error| match error.is::<tokenmill_memory::Error>() {
+            true => Finish::OutOfMemory(format!("{error:#}")),
+            false => Finish::Error(model_error(error)),
+        };
+        match guarded(|| encodings.advance(*key, image)).map_err(Finish::Error).and_then(|slice| slice.map_err(failure))
+        {
             Ok(false) => {}
             Ok(true) => {
                 self.requests.get_mut(&id).expect("the request is active").encoded_images += 1;
                 self.hold_images();
             }
-            Err(cause) => self.end_request(id, &Finish::Error(cause)),
+            Err(finish) => self.end_request(id, &finish),
         }
     }
 

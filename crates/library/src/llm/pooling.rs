@@ -56,7 +56,7 @@ impl Llm {
     pub fn pool_checked(&self, requests: Vec<CheckedPooling>) -> Result<Vec<Pooled>, Error> {
         let arrival = std::time::Instant::now();
         let mut results = Vec::new();
-        let start = |CheckedPooling(job, context)| job.start(self.service(), &RequestContext { arrival, ..context });
+        let start = |CheckedPooling(job, context)| job.start(self.service(), &RequestContext { arrival, ..context }, 0);
         for running in requests.into_iter().map(start).collect::<Result<Vec<_>, _>>()? {
             results.extend(self.runtime().block_on(running.collect(|_, pooled| pooled))?);
         }

@@ -320,8 +320,8 @@ impl BeamSearch {
                         tree.report.get_or_insert(report);
                     }
                 }
-                Event::Piece(Piece { finish: Some(Finish::Error(cause) | Finish::Unsatisfiable(cause)), .. }) => {
-                    return Err(ApiError::failed(cause));
+                Event::Piece(Piece { finish: Some(finish), .. }) if let Some(error) = ApiError::of_finish(&finish) => {
+                    return Err(error);
                 }
                 Event::Piece(Piece { choice, token, report, .. }) => {
                     let version = report.and_then(|report| Some(report.weight_versions.first()?.version.clone()));

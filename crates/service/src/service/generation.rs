@@ -43,6 +43,8 @@ pub struct Generation {
     entries: usize,
     /// For the prompts' scores, which the engine gathers before it sends any.
     for_scores: Reservation,
+    /// For the choices' copies of a constraint, which the engine makes at the end of each prompt.
+    for_copies: Reservation,
     checks: Checks,
     due: Vec<Check>,
     is_raw: bool,
@@ -191,6 +193,7 @@ impl Generation {
             reply_limit,
             entries: 0,
             for_scores: Reservation::default(),
+            for_copies: Reservation::default(),
             checks: job.checks,
             due: Vec::new(),
             is_raw: job.is_raw,
@@ -205,6 +208,11 @@ impl Generation {
     pub(super) fn counting(mut self, entries: usize, for_scores: Reservation) -> Self {
         self.entries = entries;
         self.for_scores = for_scores;
+        self
+    }
+
+    pub(super) fn holding(mut self, for_copies: Reservation) -> Self {
+        self.for_copies = for_copies;
         self
     }
 
@@ -266,6 +274,7 @@ impl Generation {
                     self.prompts[index].started = Some(started);
                     if self.prompts.iter().all(|prompt| prompt.started.is_some()) {
                         self.for_scores = Reservation::default();
+                        self.for_copies = Reservation::default();
                     }
                 }
                 Event::Progress(progress) => return Ok(Some(Output { progress: Some(progress), ..Output::default() })),
@@ -326,7 +335,7 @@ impl Generation {
         let choice = first.choice;
         let mut output = self.read(first)?;
         // Stop before a failure, so that the output ahead of it still reaches the client.
-        let fails = |piece: &Piece| matches!(piece.finish, Some(Finish::Error(_) | Finish::Unsatisfiable(_)));
+        let fails = |piece: &Piece| piece.finish.as_ref().is_some_and(|finish| ApiError::of_finish(finish).is_some());
         let follows = |event: &Event| matches!(event, Event::Piece(next) if next.choice == choice && !fails(next));
         while let Some(Event::Piece(piece)) = self.engine.next_if(follows) {
             output.absorb(self.read(piece)?);
@@ -336,14 +345,8 @@ impl Generation {
 
     fn read(&mut self, piece: Piece) -> ApiResult<Output> {
         let Piece { choice: index, token, text, finish, stop_string, at, report } = piece;
+        finish.as_ref().and_then(ApiError::of_finish).map_or(Ok(()), Err)?;
         let stop_reason = match finish {
-            Some(Finish::Error(cause)) => return Err(ApiError::failed(cause)),
-            Some(Finish::Unsatisfiable(cause)) => {
-                return Err(ApiError {
-                    param: None,
-                    ..ApiError::invalid("", format!("The request cannot be met: {cause}"))
-                });
-            }
             Some(Finish::StopToken(id)) => Some(StopReason::Token(id)),
             _ => stop_string.map(StopReason::Text),
         };

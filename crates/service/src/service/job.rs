@@ -253,6 +253,9 @@ impl Job {
             super::request_log::log_request(&service.options, service.tokenizer(), &context, &self);
             return Ok(Generation::new(service.clone(), context, self, owner, receiver).searching(search));
         }
+        let copy_bytes = self.constraint.as_ref().map_or(0, |constraint| constraint.bytes());
+        let purpose = "each choice's copy of the grammar";
+        let for_copies = tokenmill_memory::reserve_unless_small(copy_bytes * self.choices(), purpose)?;
         let text = Arc::new(self.text.clone());
         let interval = envelope.stream.then(|| envelope.stream_interval.unwrap_or(service.options.stream_interval));
         let request = |(index, prompt): (usize, &Vec<u32>)| {
@@ -266,8 +269,10 @@ impl Job {
             (request, Box::new(sink) as Box<dyn Sink>)
         };
         let requests = self.prompts.iter().enumerate().map(request).collect();
+        // Each prompt now has its first copy.
+        for_copies.resize(for_copies.bytes().saturating_sub(copy_bytes * self.prompts.len()));
         let submission = service.count_rejection(service.generator()?.submit(requests))?;
         super::request_log::log_request(&service.options, service.tokenizer(), &context, &self);
-        Ok(Generation::new(service.clone(), context, self, submission, receiver))
+        Ok(Generation::new(service.clone(), context, self, submission, receiver).holding(for_copies))
     }
 }

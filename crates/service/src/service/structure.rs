@@ -13,6 +13,9 @@ use super::{Job, Service};
 use crate::error::{ApiError, ApiResult, blame, require};
 use crate::lenient;
 
+/// What a usual grammar leaves mapped. It lies in pages of its compiler's thread, which no other thread fills.
+const COMPILER_BYTES: usize = 8 << 20;
+
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Structure {
@@ -216,6 +219,7 @@ impl Service {
         if !job.starts_a_turn {
             format.drop_framing();
         }
+        let _reserved = tokenmill_memory::reserve_unless_small(COMPILER_BYTES, "compiling a grammar")?;
         let compiler = text.compiler(self.generator()?.info());
         let refuse = |error: anyhow::Error| blame(param)(error.context(format!("`{param}` cannot be used")));
         match compiler.and_then(|compiler| compiler.compile(grammar, &format, thinking, job.choices())) {

@@ -11,8 +11,7 @@ use std::time::Instant;
 use axum::extract::{Request, State};
 use axum::response::Response;
 use tokenmill_audio::AudioError;
-use tokenmill_engine::Refusal;
-use tokenmill_service::error::require;
+use tokenmill_service::error::{ApiError, require};
 use tokenmill_service::request_log::{log_output, log_recording};
 use tokenmill_service::{AudioLimits, Envelope, RequestContext, Task, lenient};
 use tokio::runtime::Handle;
@@ -118,7 +117,12 @@ impl AudioHandler {
     }
 }
 
-fn refuse_file(error: AudioError) -> Refusal {
-    let advice = if let AudioError::TooLong { .. } = error { " See VLLM_MAX_AUDIO_DECODE_DURATION_S." } else { "" };
-    Refusal::invalid("file", format!("{error}{advice}"))
+fn refuse_file(error: AudioError) -> ApiError {
+    match error {
+        AudioError::OutOfMemory(cause) => ApiError::out_of_memory(cause),
+        AudioError::TooLong { .. } => {
+            ApiError::invalid("file", format!("{error} See VLLM_MAX_AUDIO_DECODE_DURATION_S."))
+        }
+        _ => ApiError::invalid("file", error.to_string()),
+    }
 }

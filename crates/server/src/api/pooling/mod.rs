@@ -4,7 +4,6 @@ mod encoding;
 mod inputs;
 mod scores;
 
-use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, header};
 use axum::response::{IntoResponse, Response};
@@ -25,6 +24,10 @@ use crate::models::Need;
 const EMBEDDING_ID: &str = "embd-";
 const POOLING_ID: &str = "pooling-";
 const CLASSIFY_ID: &str = "classify-";
+/// The most that a number takes of a reply, as JSON with its comma.
+const VALUE_BYTES: usize = 17;
+/// More than a list's item takes beside its numbers, as a rule.
+const ITEM_BYTES: usize = 128;
 
 /// Dropping it aborts the request.
 pub type Answer = BoxFuture<'static, ApiResult<Response>>;
@@ -194,7 +197,7 @@ fn start(
     require(!context.envelope.stream, "stream", "This route cannot stream.")?;
     let id = context.id.clone();
     let model = call.service.answering_name(context.adapter.as_deref()).to_owned();
-    Ok(Box::pin(job.start(&call.service, context)?.collect(move |service, pooled| {
+    Ok(Box::pin(job.start(&call.service, context, VALUE_BYTES)?.collect(move |service, pooled| {
         let tokens = pooled.iter().map(|pooled| pooled.prompt_token_ids.len()).sum();
         let usage =
             Usage { prompt_tokens: tokens, total_tokens: tokens, completion_tokens: 0, prompt_tokens_details: None };
@@ -208,9 +211,17 @@ impl<T: Serialize> List<T> {
         pooled: Vec<Pooled>,
         item: impl Fn(usize, Pooled) -> T,
     ) -> Response {
+        // A body that grew by doubling would take three times as much as was reserved.
+        let mut body = Vec::with_capacity(values(&pooled) * VALUE_BYTES + (pooled.len() + 2) * ITEM_BYTES);
         let data = pooled.into_iter().enumerate().map(|(index, pooled)| item(index, pooled)).collect();
-        Json(Self { id, object: "list", created: tokenmill_service::unix_time(), model, data, usage }).into_response()
+        let list = Self { id, object: "list", created: tokenmill_service::unix_time(), model, data, usage };
+        serde_json::to_writer(&mut body, &list).expect("a list is valid JSON");
+        ([(header::CONTENT_TYPE, "application/json")], body).into_response()
     }
+}
+
+fn values(pooled: &[Pooled]) -> usize {
+    pooled.iter().flat_map(|pooled| &pooled.rows).map(Vec::len).sum()
 }
 
 fn as_bytes(Heading { id, model, usage }: Heading, pooled: &[Pooled], encoding: Encoding) -> Response {

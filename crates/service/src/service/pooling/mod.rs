@@ -8,6 +8,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokenmill_engine::{Engine, Finish, Request, SamplingParams, Sink};
+use tokenmill_memory::Reservation;
 use tokenmill_model::{Passage, Pooling, Purpose, Reducer, cosine};
 
 use self::passages::Fitter;
@@ -19,8 +20,9 @@ use crate::limits::INPUTS;
 
 pub use passages::Input;
 
-/// The most inputs in a request, the most tokens in its pairs, and the most numbers in its results for each token.
+/// The most tokens in a request's pairs.
 const MAX_PAIRED_TOKENS: usize = 1 << 24;
+/// The most numbers in its results for each token.
 const MAX_VALUES: usize = 1 << 26;
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]
@@ -86,6 +88,7 @@ pub struct RunningPooling {
     service: Arc<Service>,
     job: PoolingJob,
     states: Results<Vec<f32>>,
+    reserved: Reservation,
 }
 
 impl PoolingJob {
@@ -182,7 +185,19 @@ impl PoolingJob {
         })
     }
 
-    pub fn start(self, service: &Arc<Service>, context: &RequestContext) -> ApiResult<RunningPooling> {
+    /// Presenting the results takes up to `reply_bytes` for each of their numbers.
+    pub fn start(
+        self,
+        service: &Arc<Service>,
+        context: &RequestContext,
+        reply_bytes: usize,
+    ) -> ApiResult<RunningPooling> {
+        let rows = |passage: &Passage| if self.pooling == Pooling::All { passage.tokens.len() } else { 1 };
+        let pooler = service.pooler()?;
+        let reply_width = if self.compared.is_some() { 1 } else { self.dimensions.unwrap_or(pooler.width()) };
+        let row_bytes = pooler.state_width().max(pooler.width()) * size_of::<f32>() + reply_width * reply_bytes;
+        let bytes = self.passages.iter().map(rows).sum::<usize>() * row_bytes;
+        let reserved = tokenmill_memory::reserve_unless_small(bytes, "the request's results")?;
         let mut states = match &service.executor {
             Executor::Encoder(worker, _) => service.run(
                 worker,
@@ -197,7 +212,7 @@ impl PoolingJob {
         let tokens = self.passages.iter().map(|passage| passage.tokens.len() as i64);
         states.span.set("gen_ai.usage.prompt_tokens", tokens.sum::<i64>());
         super::request_log::log_pooling(&service.options, service.tokenizer(), &context.id, &self.passages);
-        Ok(RunningPooling { service: service.clone(), job: self, states })
+        Ok(RunningPooling { service: service.clone(), job: self, states, reserved })
     }
 
     fn submit(&self, engine: &Engine, service: &Service, context: &RequestContext) -> ApiResult<Results<Vec<f32>>> {
@@ -236,7 +251,7 @@ impl RunningPooling {
         self,
         present: impl FnOnce(&Service, Vec<Pooled>) -> T + Send + 'static,
     ) -> ApiResult<T> {
-        let Self { service, job, states } = self;
+        let Self { service, job, states, reserved: _reserved } = self;
         let states = states.collect().await?;
         off_thread(move || Ok(present(&service, job.finish(&service, states)?))).await?
     }
