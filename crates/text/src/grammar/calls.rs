@@ -55,6 +55,11 @@ impl Writer {
         let call = self.rule("", format!("{named} {}", literal(&syntax.tail.text())));
         // What leads up to a name is one literal, since the lexer cannot go back into a closing that starts alike.
         let [lead, between] = [&syntax.lead, &syntax.between].map(|start| pieces(&[&start.0, before].concat(), ids));
+        // A bare call's brace stands apart, or the lexer would take a JSON answer's for it.
+        let lead = match lead.strip_prefix(r#""{"#).filter(|_| syntax.open.is_empty()) {
+            Some(rest) => format!(r#""{{" "{rest}"#),
+            None => lead,
+        };
         let more = if calls.parallel { format!("({between} {call})*") } else { String::new() };
         let close = syntax.close.text();
         // Only the end of a list must be there, once the model has strayed from the usual syntax.

@@ -51,6 +51,8 @@ pub(super) struct Writer {
     pub may_think: Option<String>,
     /// The opening of calls at which the parser ends reasoning, and what must follow it.
     pub ending_call: Option<(String, String)>,
+    /// What may stand before each key of arguments in tags.
+    pub before_key: &'static str,
     /// Rules that a recursive schema may refer to before they are written, by the schema's address.
     pub declared: HashMap<usize, String>,
     declarations: usize,

@@ -177,8 +177,10 @@ impl Writer {
             }
             Region::Tag(tag) => format!("{} {}", literal(&tag.begin), self.after_begin(tag)?),
             Region::TagsWithSeparator { tags, separator, at_least_one, stop_after_first } => {
-                let tag = self.any_tag(tags.iter().map(|tag| (tag.begin.as_str(), tag)))?;
-                let more = if *stop_after_first { String::new() } else { format!("({} {tag})*", literal(separator)) };
+                let options = self.tag_options(tags.iter().map(|tag| (tag.begin.as_str(), tag)))?;
+                // The separator joins each beginning, so that the lexer can tell it from an end that starts alike.
+                let [tag, later] = ["", separator].map(|before| self.any_tag(before, &options));
+                let more = if *stop_after_first { String::new() } else { format!("{later}*") };
                 format!("({tag} {more}){}", if *at_least_one { "" } else { "?" })
             }
         };
@@ -229,10 +231,15 @@ impl Writer {
     }
 
     /// Each tag comes with what is still to be written of its beginning.
-    fn any_tag<'a>(&mut self, tags: impl Iterator<Item = (&'a str, &'a Tag)>) -> Result<String> {
+    fn tag_options<'a>(&mut self, tags: impl Iterator<Item = (&'a str, &'a Tag)>) -> Result<Vec<(&'a str, String)>> {
         let options = tags.map(|(begin, tag)| Ok((begin, self.after_begin(tag)?))).collect::<Result<Vec<_>>>()?;
         ensure!(!options.is_empty(), "it needs tags");
-        Ok(self.by_name(&Vec::from_iter(options.iter().map(|(begin, rest)| (*begin, rest.as_str())))))
+        Ok(options)
+    }
+
+    fn any_tag(&mut self, before: &str, options: &[(&str, String)]) -> String {
+        let begins = Vec::from_iter(options.iter().map(|(begin, _)| format!("{before}{begin}")));
+        self.by_name(&Vec::from_iter(begins.iter().zip(options).map(|(begin, (_, rest))| (&**begin, &**rest))))
     }
 
     fn triggered(&mut self, region: &Region, ends: &[String]) -> Result<String> {
@@ -250,7 +257,8 @@ impl Writer {
         let mut at_once = Vec::new();
         let mut after_text = Vec::new();
         for (trigger, tags) in by_trigger {
-            let tag = self.any_tag(tags.into_iter())?;
+            let options = self.tag_options(tags.into_iter())?;
+            let tag = self.any_tag("", &options);
             at_once.push(format!("{} {tag}", literal(trigger)));
             after_text.push(format!("{} {tag}", self.free_text(excludes, std::slice::from_ref(trigger))));
         }
@@ -288,11 +296,14 @@ impl Writer {
             bail!("a schema in this style cannot have the format {format}");
         }
         let mut style = ToolFormat::named(parser).expect("it is built in").syntaxes.swap_remove(0).arguments;
-        // The tag around the arguments has the whitespace before the first.
+        // The tag around the arguments may have the line break before the first, so each is optional.
         if let crate::format::Arguments::Tags { key, .. } = &mut style {
             key.0.remove(0);
         }
-        self.arguments(&style, &relaxed)
+        self.before_key = r"/\n?/";
+        let arguments = self.arguments(&style, &relaxed);
+        self.before_key = "";
+        arguments
     }
 }
 

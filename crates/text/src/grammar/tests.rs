@@ -134,9 +134,11 @@ fn javascripts_patterns_and_pydantics_references_compile() {
 fn arguments_that_are_not_json_keep_their_keys_and_types() {
     let text_or_count = json!({"anyOf": [{"type": "string"}, {"type": "integer"}]});
     let headers = json!({"type": "object", "additionalProperties": {"type": "string"}});
-    let parameters = json!({"type": "object", "properties": {"a": text_or_count, "b": text_or_count, "c": headers}});
+    let parameters = json!({"type": "object", "properties": {"a": text_or_count, "b": text_or_count, "c": headers,
+        "limit": {"type": "integer"}}, "additionalProperties": {"type": "string"}});
     let tools = vec![Tool { name: "get".into(), parameters }];
-    let arguments = json!({"a": "1.5", "b": 2, "c": {"2024": "x", "Content-Type": "y", "first name": "", "城市": "z"}});
+    let arguments = json!({"a": "1.5", "b": 2, "c": {"2024": "x", "Content-Type": "y", "first name": "", "城市": "z"},
+        "line": "w"});
     for format in ["gemma4", "qwen3_coder", "glm47", "minimax_m2"].map(|name| ToolFormat::named(name).unwrap()) {
         let text = write(&format, "get", &arguments);
         let grammar = Grammar::Calls(Calls { tools: tools.clone(), required: true, parallel: false });
@@ -144,6 +146,72 @@ fn arguments_that_are_not_json_keep_their_keys_and_types() {
         let parts = parse(&format, Thinking::Closed, &tools, &text);
         let [_, Part::Arguments(json), Part::CallEnd] = &parts[..] else { panic!("{parts:?}") };
         assert_eq!(json.parse::<Value>().unwrap(), arguments, "{text}");
+    }
+}
+
+#[test]
+fn no_option_of_a_schema_hides_another() {
+    let beside_null = |limit: Value| json!({"anyOf": [limit, {"type": "null"}]});
+    let object = |p: Value| json!({"type": "object", "properties": {"p": p}});
+    let only = |key: &str| json!({"properties": {key: {"type": "integer"}}, "required": [key]});
+    let cases = [
+        (object(beside_null(json!({"type": "string", "minLength": 8}))), json!({"p": null}), json!({"p": "short"})),
+        (object(beside_null(json!({"type": "string", "pattern": r"\.py$"}))), json!({"p": null}), json!({"p": "a.c"})),
+        (object(json!({"type": "integer", "nullable": true})), json!({"p": null}), json!({"p": "a"})),
+        (object(json!({"type": "string", "nullable": true})), json!({"p": null}), json!({"q": "a"})),
+        (object(json!({"type": "object", "additionalProperties": true})), json!({"p": {"a": 1}}), json!({"p": 1})),
+        (object(json!({"enum": ["n", null]})), json!({"p": null}), json!({"p": true})),
+        (object(json!({"anyOf": [{"enum": ["a", "b"]}, {"type": "string"}]})), json!({"p": "ab"}), json!({"q": 1})),
+        (
+            json!({"properties": {"limit": {"type": "integer"}}, "additionalProperties": true}),
+            json!({"line": "a"}),
+            json!({"limit": "a"}),
+        ),
+        (
+            json!({"properties": {"p": {"type": "integer"}}, "oneOf": [only("x"), only("y")]}),
+            json!({"p": 1, "y": 2}),
+            json!({"p": 1, "y": "a"}),
+        ),
+    ];
+    for name in ["hermes", "qwen3_coder", "glm47", "minimax_m2", "deepseek_v32", "gemma4", "pythonic"] {
+        let format = ToolFormat::named(name).unwrap();
+        for (parameters, good, bad) in &cases {
+            let tools = vec![Tool { name: "get".into(), parameters: parameters.clone() }];
+            let grammar = Grammar::Calls(Calls { tools, required: true, parallel: false });
+            let compiled = compile(&grammar, Some(&format), Thinking::Closed).unwrap();
+            let [good, bad] = [good, bad].map(|arguments| write(&format, "get", arguments));
+            assert!(matches(compiled.fork(), &good), "{good}");
+            // JSON may have keys that its schema does not list.
+            assert!(bad.contains("\"q\": ") || !matches(compiled, &bad), "{bad}");
+        }
+    }
+}
+
+#[test]
+fn keys_that_are_not_listed_may_stand_anywhere() {
+    let parameters = json!({"properties": {"b": true, "d": true}, "required": ["d"], "additionalProperties": true});
+    for format in ["qwen3_coder", "gemma4", "pythonic"].map(|name| ToolFormat::named(name).unwrap()) {
+        let tools = vec![Tool { name: "get".into(), parameters: parameters.clone() }];
+        let grammar = Grammar::Calls(Calls { tools, required: true, parallel: false });
+        let compiled = compile(&grammar, Some(&format), Thinking::Closed).unwrap();
+        for subset in 0..32 {
+            let keys = ["a", "b", "c", "d", "e"].into_iter().enumerate().filter(|(at, _)| subset >> at & 1 == 1);
+            let arguments = Value::from_iter(keys.map(|(_, key)| (key, 1)));
+            let text = write(&format, "get", &arguments);
+            assert_eq!(matches(compiled.fork(), &text), arguments.get("d").is_some(), "{text}");
+        }
+    }
+}
+
+#[test]
+fn a_json_answer_is_possible_beside_bare_calls() {
+    let format = ToolFormat::named("llama3_json").unwrap();
+    let calls =
+        Calls { tools: vec![Tool { name: "lamp".into(), parameters: lamp() }], required: true, parallel: false };
+    let answer = JsonSchema { schema: lamp(), whitespace: Whitespace::Bounded };
+    let grammar = Grammar::Either([Grammar::Calls(calls), Grammar::Json(answer)].into());
+    for text in [r#"{"on": true}"#, &write(&format, "lamp", &json!({"on": true}))] {
+        assert!(matches(compile(&grammar, Some(&format), Thinking::Closed).unwrap(), text), "{text}");
     }
 }
 
@@ -334,7 +402,15 @@ fn structural_tags_compose() {
     let bounded = json!({"type": "sequence", "elements": [tag("<t>", some.clone()), some, text("="), lamp_tag]});
     check(region(bounded), &[&format!("<t>a<b</>=c={call}")], &[&format!("<t>a</>cd={call}"), "<t>ab</>cd=e"]);
     let xml = tag("<f>\n", json!({"type": "json_schema", "json_schema": lamp(), "style": "qwen_xml"}));
-    check(region(xml), &["<f>\n<parameter=on>\ntrue\n</parameter></>"], &["<f>\n</>"]);
+    let on = "<f>\n<parameter=on>\ntrue\n</parameter>";
+    check(
+        region(xml),
+        &[&format!("{on}</>"), &format!("{on}\n<parameter=room>\nhall\n</parameter></>")],
+        &["<f>\n</>"],
+    );
+    let lines = json!({"type": "tags_with_separator", "tags": [lamp_tag], "separator": "\n"});
+    let block = json!({"type": "tag", "begin": "<all>", "content": lines, "end": "\n</all>"});
+    check(region(block), &[&format!("<all>{call}\n{call}\n</all>")], &[&format!("<all>{call}\n\n</all>")]);
     for (broken, cause) in [
         (json!({"type": "star", "content": {"type": "any_text"}}), "free text must be last"),
         (json!({"type": "json_schema", "json_schema": {"uniqueItems": true}}), "`uniqueItems`"),

@@ -25,6 +25,18 @@ const FORMATS: [(&str, &str); 4] = [
 ];
 const DATE: &str = "[0-9]{4}-((0[13578]|1[02])-31|(0[13-9]|1[0-2])-30|(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]))";
 const TIME: &str = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])";
+/// JSON's words, each with Python's.
+const WORDS: [(Types, Value, &str); 3] = [
+    (Types::BOOLEAN, Value::Bool(true), "True"),
+    (Types::BOOLEAN, Value::Bool(false), "False"),
+    (Types::NULL, Value::Null, "None"),
+];
+
+enum Key<'a> {
+    Listed(&'a str),
+    /// Any that this terminal matches.
+    Free(String),
+}
 
 impl Writer {
     pub fn arguments(&mut self, style: &Arguments, parameters: &Value) -> Result<String> {
@@ -56,6 +68,7 @@ impl Writer {
                 alternatives.into_iter().map(|option| self.fields(style, option, 1)).collect::<Result<Vec<_>>>()?;
             return Ok(one_of(options));
         }
+        properties.extend(schema.properties_of_alternatives());
         let comma = match style {
             Arguments::Keywords => literal(", "),
             Arguments::Delimited { .. } => {
@@ -64,31 +77,40 @@ impl Writer {
             }
             _ => String::new(),
         };
+        // Keys that are not listed may stand anywhere, since a model may sort them in.
+        let mut free_field = None;
+        if let Some(further) = schema.further_properties() {
+            let mut key =
+                if let Arguments::Delimited { .. } = style { FREE_DELIMITED_KEY } else { FREE_KEY }.to_owned();
+            if !properties.is_empty() {
+                key += &format!(" & ~{}", self.any_of(properties.iter().map(|property| property.key)));
+            }
+            let key = Key::Free(self.terminal(key));
+            free_field = Some(self.field(style, key, further, depth)?);
+        }
+        let free = free_field.as_ref().map_or(String::new(), |field| self.rule("", format!("({comma} {field})*")));
         // What may come from here on, if nothing came before and if something did.
         let mut first = literal("");
         let mut later = literal("");
-        if let Some(further) = schema.further_properties() {
-            let field = self.field(style, None, further, depth)?;
-            later = self.rule("", format!("({comma} {field})*"));
-            first = self.rule("", format!("({field} {later})?"));
-        }
         for property in properties.iter().rev() {
             self.check_size()?;
-            let field = self.field(style, Some(property.key), property.schema, depth)?;
+            let field = self.field(style, Key::Listed(property.key), property.schema, depth)?;
             let (skip_first, mark) =
                 if property.is_required { (String::new(), "") } else { (format!(" | {first}"), "?") };
-            first = self.rule("", format!("{field} {later}{skip_first}"));
-            later = self.rule("", format!("({comma} {field}){mark} {later}"));
+            first = self.rule("", format!("{field} {free} {later}{skip_first}"));
+            later = self.rule("", format!("({comma} {field} {free}){mark} {later}"));
         }
-        Ok(if comma.is_empty() { later } else { first })
+        Ok(match free_field {
+            _ if comma.is_empty() => format!("{free} {later}"),
+            Some(field) => one_of([format!("{field} {free} {later}"), first]),
+            None => first,
+        })
     }
 
-    /// Without a `key`, any is taken.
-    fn field(&mut self, style: &Arguments, key: Option<&str>, schema: Schema, depth: usize) -> Result<String> {
-        let free_key = if let Arguments::Delimited { .. } = style { FREE_DELIMITED_KEY } else { FREE_KEY };
-        let spell = |text: String| match key {
-            Some(key) => literal(&text.replace('\0', key)),
-            None => Vec::from_iter(text.split('\0').map(literal)).join(&format!(" {free_key} ")),
+    fn field(&mut self, style: &Arguments, key: Key, schema: Schema, depth: usize) -> Result<String> {
+        let spell = |text: String| match &key {
+            Key::Listed(key) => literal(&text.replace('\0', key)),
+            Key::Free(key) => Vec::from_iter(text.split('\0').map(literal)).join(&format!(" {key} ")),
         };
         let Arguments::Tags { key: tag, end, is_padded } = style else {
             return Ok(match style {
@@ -98,28 +120,38 @@ impl Writer {
         };
         let pad = if *is_padded { "\n" } else { "" };
         let end = format!("{pad}{end}");
-        let opening = |is_string| spell(tag.write(|hole| if *hole == Piece::Key { "\0" } else { is_string }) + pad);
+        // One terminal, or the lexer would read on into a listed key that starts like a free one.
+        let [string_opening, other_opening] = ["true", "false"].map(|is_string| {
+            let opening = spell(tag.write(|hole| if *hole == Piece::Key { "\0" } else { is_string }) + pad);
+            self.terminal(format!("{} {opening}", self.before_key))
+        });
         let mut options = Vec::new();
         let types = schema.types();
         if let Some(constants) = schema.constants() {
-            for (is_string, word) in [(true, "true"), (false, "false")] {
+            for (is_string, opening) in [(true, &string_opening), (false, &other_opening)] {
                 let values = constants.iter().filter(|value| value.is_string() == is_string);
                 let values = Vec::from_iter(values.map(|value| write_value(style, value) + &end));
                 if !values.is_empty() {
-                    options.push(format!("{} {}", opening(word), self.any_of(values)));
+                    options.push(format!("{opening} {}", self.any_of(values)));
                 }
             }
             ensure!(!options.is_empty(), "an `enum` has no values");
             return Ok(one_of(options));
         }
         if types.has(Types::STRING) {
-            options.push(format!("{} {}", opening("true"), self.bare_string(schema, &end)));
+            options.push(format!("{string_opening} {}", self.bare_string("", schema, &end)));
         }
         // Free text also spells every literal, unless the tag says which it is.
         let is_spelt = types.has(Types::STRING) && string_limits(schema).is_none() && !tag.0.contains(&Piece::IsString);
         if types != Types::STRING && !is_spelt {
             let value = self.literal_value(schema, types.without(Types::STRING))?;
-            options.push(format!("{} {value} {}", opening("false"), literal(&end)));
+            options.push(format!("{other_opening} {value} {}", literal(&end)));
+            // A string that is too short would read on through a word and into its end.
+            let words = words_of(schema).flat_map(|(json, python)| [format!("{json}{end}"), format!("{python}{end}")]);
+            let words = Vec::from_iter(words);
+            if types.has(Types::STRING) && !words.is_empty() {
+                options.push(format!("{other_opening} {}", self.any_of(words)));
+            }
         }
         Ok(one_of(options))
     }
@@ -134,17 +166,15 @@ impl Writer {
             own = json!({"allOf": [own, others], "$defs": definitions});
         }
         let mut options = vec![self.json(&own, &Whitespace::Fixed)?];
-        let words = [(Types::BOOLEAN, "True"), (Types::BOOLEAN, "False"), (Types::NULL, "None")];
-        let is_free = schema.constants().is_none();
-        options.extend(words.iter().filter(|word| is_free && schema.types().has(word.0)).map(|word| literal(word.1)));
+        options.extend(words_of(schema).map(|(_, python)| literal(python)));
         Ok(one_of(options))
     }
 
-    /// A string without quotes or escapes, and the mark that ends it.
-    fn bare_string(&mut self, schema: Schema, end: &str) -> String {
-        let Some(limits) = string_limits(schema) else { return self.text_through(end) };
-        let end = literal(end);
-        self.rule("[lazy]", format!("({limits} & ~({ANY_TEXT} {end} {ANY_TEXT})) {end}"))
+    /// A string without escapes, between two marks.
+    fn bare_string(&mut self, start: &str, schema: Schema, end: &str) -> String {
+        let [start, end] = [start, end].map(literal);
+        let text = string_limits(schema).map(|limits| format!("({limits} & ~({ANY_TEXT} {end} {ANY_TEXT}))"));
+        self.rule("[lazy]", format!("{start} {} {end}", text.as_deref().unwrap_or(ANY_TEXT)))
     }
 
     /// A value in [`Arguments::Delimited`].
@@ -174,7 +204,8 @@ impl Writer {
         let mut options = Vec::new();
         let types = schema.types();
         if types.has(Types::STRING) {
-            options.push(format!("{} {}", literal(quote), self.bare_string(schema, quote)));
+            // The opening quote is in the same lexeme, as that of a constant beside it is.
+            options.push(self.bare_string(quote, schema, quote));
         }
         if types.has(Types::NUMBER) {
             let is_whole = |name: &Value| {
@@ -188,8 +219,7 @@ impl Writer {
             }
             options.push(self.json(&number, &Whitespace::Fixed)?);
         }
-        let words = [(Types::BOOLEAN, "true"), (Types::BOOLEAN, "false"), (Types::NULL, "null")];
-        options.extend(words.iter().filter(|word| types.has(word.0)).map(|word| literal(word.1)));
+        options.extend(words_of(schema).map(|(json, _)| literal(&json.to_string())));
         if types.has(Types::ARRAY) {
             options.push(format!(r#""[" {} "]""#, self.delimited_items(style, schema, depth + 1)?));
         }
@@ -221,6 +251,14 @@ impl Writer {
             _ => format!("{item} {rest}"),
         })
     }
+}
+
+/// Those of [`WORDS`] that a schema allows.
+fn words_of(schema: Schema) -> impl Iterator<Item = (Value, &'static str)> {
+    let is_allowed = move |(kind, json, _): &(Types, Value, _)| {
+        schema.types().has(*kind) && schema.constants().is_none_or(|constants| constants.contains(json))
+    };
+    WORDS.into_iter().filter(is_allowed).map(|(_, json, python)| (json, python))
 }
 
 /// A `format` in the schema that a bare string is not held to, if there is any.

@@ -7,7 +7,7 @@ use jsonschema::{Draft, Keyword, ValidationError};
 use serde_json::{Number, Value, json};
 
 use super::patterns::in_common_syntax;
-use super::relax::{ANNOTATIONS, number_exclusive_bounds};
+use super::relax::{ANNOTATIONS, list_null_type, number_exclusive_bounds};
 use super::{escape_references, for_all_subschemas};
 use crate::children::{self, Task, TaskResult};
 use crate::stack::with_stack;
@@ -51,11 +51,7 @@ fn prepare(schema: &mut Value, dialect: &mut Dialect) {
     if let Some(Value::Number(constant)) = keywords.get("const").cloned() {
         keywords.entry("enum").or_insert(json!([constant]));
     }
-    if keywords.get("nullable") == Some(&Value::Bool(true))
-        && let Some(name) = keywords.get_mut("type").filter(|name| name.is_string() && *name != "null")
-    {
-        *name = json!([name.take(), "null"]);
-    }
+    list_null_type(keywords);
     dialect.has_item_lists |= keywords.get("items").is_some_and(Value::is_array);
     for_all_subschemas(keywords, &mut |inner| prepare(inner, dialect));
 }

@@ -198,11 +198,30 @@ impl<'a> Schema<'a> {
             .collect()
     }
 
-    /// The schema of keys that it does not list, where it has no others or describes them.
+    /// Those that only its alternatives list, as optional. One that several list may have any value.
+    pub fn properties_of_alternatives(self) -> Vec<Property<'a>> {
+        let own = std::collections::HashSet::<_>::from_iter(self.properties().into_iter().map(|own| own.key));
+        let mut found = Vec::<Property>::new();
+        let mut places = std::collections::HashMap::new();
+        for Property { key, schema, .. } in self.alternatives().into_iter().flat_map(Self::properties) {
+            if own.contains(key) {
+                continue;
+            }
+            let place = *places.entry(key).or_insert(found.len());
+            match found.get_mut(place) {
+                Some(earlier) if earlier.schema.value != schema.value => earlier.schema = self.at(&Value::Bool(true)),
+                Some(_) => {}
+                None => found.push(Property { key, schema, is_required: false }),
+            }
+        }
+        found
+    }
+
+    /// The schema of keys that it does not list, where it has no others or speaks of them.
     pub fn further_properties(self) -> Option<Self> {
         match self.get("additionalProperties") {
             Value::Bool(false) => None,
-            described @ Value::Object(_) => Some(self.at(described)),
+            described @ (Value::Object(_) | Value::Bool(true)) => Some(self.at(described)),
             _ => self.get("properties").is_null().then(|| self.at(&Value::Bool(true))),
         }
     }

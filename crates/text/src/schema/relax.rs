@@ -61,6 +61,7 @@ fn relax_part(schema: &mut Value) -> Option<&'static str> {
     let keywords = schema.as_object_mut()?;
     keywords.retain(|keyword, _| !ANNOTATIONS.contains(&keyword.as_str()));
     simplify_keys(keywords);
+    list_null_type(keywords);
     number_exclusive_bounds(keywords);
     let mut lost = ["const", "enum"].into_iter().find(|&keyword| keywords.get(keyword).is_some_and(is_rounded));
     for keyword in UNENFORCED {
@@ -105,6 +106,15 @@ fn relax_part(schema: &mut Value) -> Option<&'static str> {
         lost = lost.into_iter().chain(relax_part(inner)).min_by_key(|lost| APPROXIMATE.contains(lost))
     });
     lost
+}
+
+/// OpenAPI 3.0 allows null by a keyword of its own.
+pub(super) fn list_null_type(keywords: &mut Map<String, Value>) {
+    if keywords.get("nullable") == Some(&Value::Bool(true))
+        && let Some(name) = keywords.get_mut("type").filter(|name| name.is_string() && *name != "null")
+    {
+        *name = json!([name.take(), "null"]);
+    }
 }
 
 /// Draft 4 and OpenAPI 3.0 make a bound exclusive by a boolean beside it.
