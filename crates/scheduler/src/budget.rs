@@ -51,6 +51,9 @@ impl Scheduler {
 
     /// Removes the prompts that may overtake, shortest first.
     fn take_overtaking<'a>(&self, prompts: &mut Vec<&'a mut Chunk>) -> Vec<&'a mut Chunk> {
+        if prompts.is_empty() {
+            return Vec::new();
+        }
         let work_of = |(_, uncomputed): &Chunk| self.config.work(uncomputed.clone());
         let prefills = Prefills::running(self);
         let overtakes = |chunk: &mut &mut Chunk| prefills.lets_overtake(self.running.rank(chunk.0), work_of(chunk));

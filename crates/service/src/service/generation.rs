@@ -41,10 +41,8 @@ pub struct Generation {
     pub reply_limit: Limit,
     /// The tokens and logprobs that a whole reply has so far.
     entries: usize,
-    /// For the prompts' scores, which the engine gathers before it sends any.
-    for_scores: Reservation,
-    /// For the choices' copies of a constraint, which the engine makes at the end of each prompt.
-    for_copies: Reservation,
+    /// For what the engine has allocated by the end of the prompts: their scores, and the choices' copies of a constraint.
+    for_prompts: Vec<Reservation>,
     checks: Checks,
     due: Vec<Check>,
     is_raw: bool,
@@ -192,8 +190,7 @@ impl Generation {
             unfinished: count,
             reply_limit,
             entries: 0,
-            for_scores: Reservation::default(),
-            for_copies: Reservation::default(),
+            for_prompts: Vec::new(),
             checks: job.checks,
             due: Vec::new(),
             is_raw: job.is_raw,
@@ -205,14 +202,14 @@ impl Generation {
     }
 
     /// Counts `entries` that the reply has beside what [`Self::collect`] gathers.
-    pub(super) fn counting(mut self, entries: usize, for_scores: Reservation) -> Self {
+    pub(super) fn counting(mut self, entries: usize) -> Self {
         self.entries = entries;
-        self.for_scores = for_scores;
         self
     }
 
-    pub(super) fn holding(mut self, for_copies: Reservation) -> Self {
-        self.for_copies = for_copies;
+    /// Keeps a reservation until every prompt has been computed.
+    pub(super) fn holding(mut self, reserved: Reservation) -> Self {
+        self.for_prompts.push(reserved);
         self
     }
 
@@ -273,8 +270,7 @@ impl Generation {
                     self.prompts[index].report = report.into();
                     self.prompts[index].started = Some(started);
                     if self.prompts.iter().all(|prompt| prompt.started.is_some()) {
-                        self.for_scores = Reservation::default();
-                        self.for_copies = Reservation::default();
+                        self.for_prompts.clear();
                     }
                 }
                 Event::Progress(progress) => return Ok(Some(Output { progress: Some(progress), ..Output::default() })),

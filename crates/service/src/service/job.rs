@@ -238,7 +238,7 @@ impl Job {
             shape.map_or(0, |shape| 3 * size_of::<u16>() * shape.width() * self.prompt_tokens() * self.params.n);
         let purpose = if experts > bytes { "the prompts' routed experts" } else { "the prompts' logprobs" };
         let reserved = tokenmill_memory::reserve_unless_small(bytes.saturating_add(experts), purpose)?;
-        Ok(self.start(service, context)?.counting(scores, reserved))
+        Ok(self.start(service, context)?.counting(scores).holding(reserved))
     }
 
     pub fn start(self, service: &Arc<Service>, context: RequestContext) -> ApiResult<Generation> {

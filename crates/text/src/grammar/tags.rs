@@ -206,15 +206,14 @@ impl Writer {
             let element = rest.take().unwrap_or_else(|| element.clone());
             let own_ends = match elements.get(index + 1) {
                 None => ends.to_vec(),
-                Some(next) if element.is_open_ended() => {
-                    let (start, after) = next.split_start().context(RUNS_ON)?;
+                Some(next)
+                    if (element.is_open_ended() || matches!(element, Region::Regex { .. }))
+                        && let Some((start, after)) = next.split_start() =>
+                {
                     rest = Some(after);
                     vec![start]
                 }
-                Some(next) if let (Region::Regex { .. }, Some((start, after))) = (&element, next.split_start()) => {
-                    rest = Some(after);
-                    vec![start]
-                }
+                Some(_) if element.is_open_ended() => bail!(RUNS_ON),
                 Some(_) => Vec::new(),
             };
             written.push(self.region(&element, &own_ends)?);

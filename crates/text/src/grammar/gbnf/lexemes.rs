@@ -15,7 +15,9 @@ const MAX_NEW_LEXEMES: usize = 1500;
 /// If overlaps cannot be removed, the lexemes are what the author wrote as one: literals, repeated classes and regular rules.
 pub fn choose(bodies: &[Expr], start: usize) -> Vec<Expr> {
     let splitter = Splitter { bodies, is_regular: regular_rules(bodies) };
-    splitter.without_overlaps(start).unwrap_or_else(|| bodies.iter().map(|body| splitter.as_written(body)).collect())
+    splitter
+        .without_overlaps(start)
+        .unwrap_or_else(|| bodies.iter().map(|body| splitter.as_written(body.clone())).collect())
 }
 
 /// Whether each rule reaches no cycle.
@@ -84,26 +86,18 @@ impl Splitter<'_> {
         }
     }
 
-    fn split(&self, mut expr: Expr) -> Expr {
-        if let Expr::Text(text) = &expr {
-            return Expr::sequence(text.chars().map(|c| Expr::Text(c.into())).collect());
+    fn split(&self, expr: Expr) -> Expr {
+        match expr {
+            Expr::Text(text) => Expr::sequence(text.chars().map(|c| Expr::Text(c.into())).collect()),
+            _ => expr.map_parts(|part| self.marked(part)),
         }
-        for part in expr.parts_mut() {
-            *part = self.marked(std::mem::replace(part, Expr::EMPTY));
-        }
-        expr
     }
 
-    fn as_written(&self, expr: &Expr) -> Expr {
-        let mut marked = expr.clone();
-        match expr {
-            Expr::Rule(rule) if self.is_regular[*rule] => return Expr::Lexeme(marked.into()),
-            Expr::Repeat(part, ..) if matches!(**part, Expr::Class(_)) => return Expr::Lexeme(marked.into()),
-            _ => {}
+    fn as_written(&self, expr: Expr) -> Expr {
+        match &expr {
+            Expr::Rule(rule) if self.is_regular[*rule] => Expr::Lexeme(expr.into()),
+            Expr::Repeat(part, ..) if matches!(**part, Expr::Class(_)) => Expr::Lexeme(expr.into()),
+            _ => expr.map_parts(|part| self.as_written(part)),
         }
-        for part in marked.parts_mut() {
-            *part = self.as_written(part);
-        }
-        marked
     }
 }

@@ -49,11 +49,13 @@ impl Expr {
         }
     }
 
-    fn parts_mut(&mut self) -> &mut [Self] {
+    fn map_parts(self, map: impl Fn(Self) -> Self) -> Self {
         match self {
-            Self::Text(_) | Self::Class(_) | Self::Rule(_) => &mut [],
-            Self::Sequence(parts) | Self::AnyOf(parts) => parts,
-            Self::Repeat(part, ..) | Self::Lexeme(part) => std::slice::from_mut(part),
+            Self::Text(_) | Self::Class(_) | Self::Rule(_) => self,
+            Self::Sequence(parts) => Self::Sequence(parts.into_iter().map(map).collect()),
+            Self::AnyOf(parts) => Self::AnyOf(parts.into_iter().map(map).collect()),
+            Self::Repeat(part, min, max) => Self::Repeat(map(*part).into(), min, max),
+            Self::Lexeme(part) => Self::Lexeme(map(*part).into()),
         }
     }
 
